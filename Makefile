@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: install demo test test-sglang bench lint format proto lock
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml requirements/dev.txt scripts/install-torch.sh
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("rolloutd needs Python 3.11 or newer: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q --no-deps -r requirements/dev.txt
+	scripts/install-torch.sh $(BIN)/python -c requirements/dev.txt
+	$(BIN)/python -m pip install -q --no-deps -e .
+	touch $@
+
+demo: $(INSTALLED)
+	$(BIN)/rolloutd demo
+
+test: $(INSTALLED)
+	$(BIN)/pytest
+
+test-sglang: $(INSTALLED)
+	PYTHON=$(PYTHON) scripts/sglang-cpu/install.sh
+	$(BIN)/pytest -m sglang --timeout 900
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks.scheduling
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+	$(BIN)/buf lint
+	$(BIN)/buf format --diff --exit-code
+	scripts/stubs.sh --check
+
+format: $(INSTALLED)
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+	$(BIN)/buf format --write
+
+proto: $(INSTALLED)
+	scripts/stubs.sh
+
+# torch is pinned in scripts/install-torch.sh, because its build depends on the machine.
+lock: $(INSTALLED)
+	$(BIN)/uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate \
+		--extra server --group dev pyproject.toml requirements/torch.in -o requirements/dev.txt

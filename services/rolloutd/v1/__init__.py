@@ -1,0 +1,1 @@
+"""Generated gRPC stubs. Edit the files under `proto/` and run `make proto`."""
