@@ -1,0 +1,3 @@
+from rolloutd.cli import main
+
+main()

@@ -1,0 +1,34 @@
+"""A one-line progress bar. It is hand-made because the base install must stay small."""
+
+import os
+from typing import TextIO
+
+from rolloutd.v1 import buffer_pb2 as pb
+
+_BAR_CELLS = 20
+_CLEAR_LINE = "\r\x1b[2K"
+
+
+class ProgressBar:
+    """Draws on `stream` if that is a terminal, and does nothing otherwise."""
+
+    def __init__(self, stream: TextIO | None, train_step: int) -> None:
+        self._stream = stream if stream is not None and stream.isatty() else None
+        self._train_step = train_step
+
+    def show(self, progress: pb.Progress) -> None:
+        if self._stream is None:
+            return
+        filled = _BAR_CELLS * progress.ready // max(progress.needed, 1)
+        # The reason can quote a judge's error, which must not steer the terminal.
+        reason = "".join(c if c.isprintable() else " " for c in progress.waiting_for)
+        line = (
+            f"step {self._train_step} [{'#' * filled:-<{_BAR_CELLS}}] "
+            f"{progress.ready}/{progress.needed} {reason}"
+        )
+        columns = os.get_terminal_size(self._stream.fileno()).columns or 80
+        print(_CLEAR_LINE + line[: columns - 1], end="", file=self._stream, flush=True)
+
+    def clear(self) -> None:
+        if self._stream is not None:
+            print(_CLEAR_LINE, end="", file=self._stream, flush=True)

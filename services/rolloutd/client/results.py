@@ -1,0 +1,153 @@
+"""What the client's calls return. `proto/rolloutd/v1/buffer.proto` defines each field."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from google.protobuf.message import Message
+
+from rolloutd.data import Group
+from rolloutd.v1 import buffer_pb2 as pb
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchStats:
+    """Statistics of a batch, or of one task's part in it.
+
+    Times are seconds, and a sample is a rollout. `group_gen_*` is the wall time to generate and
+    judge each delivered group. `leftover_*` counts the groups held after the batch was taken. The
+    other counters cover the time since the last batch. A figure that does not apply is None.
+    """
+
+    group_gen_count: int | None
+    group_gen_mean_s: float | None
+    group_gen_p50_s: float | None
+    group_gen_p99_s: float | None
+    group_gen_p99_p50_ratio: float | None
+    group_gen_pause_time_s: float | None
+    leftover_init: int
+    leftover_running: int
+    leftover_completed: int
+    leftover_aborted: int
+    leftover_expired: int
+    produced_samples: int
+    produced_tokens: int
+    failed_samples: int
+    filtered_samples: int
+    produce_time_s: float
+    raw_rewards_sum: float
+    raw_rewards_count: int
+    discarded_tokens: int
+    staleness_mean: float | None
+    staleness_max: int | None
+    task_batch_sizes: dict[str, int]
+    task_results: dict[str, "BatchStats"] = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Batch:
+    """The groups of one training step.
+
+    Attributes:
+        train_step: The step that names this batch.
+        model_step: The run's model step when the batch was taken.
+        replayed: The batch had been taken before this call.
+        short: The datasets ended, so there are fewer groups than asked for.
+        groups: Task by task, each in the order of its replay policy.
+        stats: Timing, leftovers and counters.
+    """
+
+    train_step: int
+    model_step: int
+    replayed: bool
+    short: bool
+    groups: list[Group] = field(repr=False)
+    stats: BatchStats
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightsResult:
+    """Which workers serve new weights.
+
+    Attributes:
+        version: `<model_step>.<id>`, as the engines report it.
+        confirmed_workers: Their names; at least one.
+        failed_workers: The reason for each worker that did not confirm.
+    """
+
+    version: str
+    confirmed_workers: list[str]
+    failed_workers: dict[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskStatus:
+    """One task: its groups by status, its place in the dataset, and its last error or ""."""
+
+    counts: dict[str, int]
+    epoch: int
+    position: int
+    dataset_ended: bool
+    skipped_prompts: int
+    suspended: bool
+    last_error: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerStatus:
+    """One model server. Its `state` is "starting", "loading", "ready" or "failed"."""
+
+    name: str
+    state: str
+    weights_version: str
+    error: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunStatus:
+    """The run as it is now.
+
+    Attributes:
+        train_step: The last batch taken; 0 before the first.
+        waiting_for: What the next batch waits for, in words.
+        counts: Groups by status, over all tasks.
+        weights_paths: The checkpoints that a worker may still read. Others can be deleted.
+    """
+
+    run: str
+    strategy: str
+    model_step: int
+    train_step: int
+    paused: bool
+    waiting_for: str
+    counts: dict[str, int]
+    tasks: dict[str, TaskStatus]
+    workers: list[WorkerStatus]
+    weights_version: str
+    weights_paths: list[str]
+
+
+_CLASSES: dict[type[Message], type[Any]] = {
+    pb.BatchStats: BatchStats,
+    pb.WeightsResult: WeightsResult,
+    pb.TaskStatus: TaskStatus,
+    pb.WorkerStatus: WorkerStatus,
+    pb.GetStatusResponse: RunStatus,
+}
+
+
+def from_wire(value: Any) -> Any:
+    """Turns a message, or one of its fields, into plain values and the classes above."""
+    if isinstance(value, Message):
+        cls = _CLASSES[type(value)]
+        return cls(**{f.name: _field(value, f.name) for f in fields(cls)})
+    if isinstance(value, str | int | float):
+        return value
+    if hasattr(value, "items"):
+        return {key: from_wire(value[key]) for key in sorted(value)}
+    return [from_wire(item) for item in value]
+
+
+def _field(message: Message, name: str) -> Any:
+    if message.DESCRIPTOR.fields_by_name[name].has_presence and not message.HasField(name):
+        return None
+    return from_wire(getattr(message, name))

@@ -1,0 +1,67 @@
+"""Reads a YAML file, lays `ROLLOUTD_*` variables over it, and explains what is wrong."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from rolloutd.config.run import Config
+from rolloutd.errors import SetupError
+
+_PREFIX = "ROLLOUTD_"
+
+
+def load_config(path: Path, environ: Mapping[str, str] = os.environ) -> Config:
+    data = _read_yaml(path)
+    overrides = sorted(name for name in environ if name.startswith(_PREFIX) and environ[name])
+    for name in overrides:
+        _override(data, name, environ[name])
+    try:
+        return Config.model_validate(data, context={"folder": path.absolute().parent})
+    except ValidationError as error:
+        source = f"{path} (with {', '.join(overrides)})" if overrides else str(path)
+        raise SetupError(f"{source}: {'; '.join(map(_describe, error.errors()))}") from None
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        data = yaml.safe_load(path.read_bytes())
+    except OSError as error:
+        raise SetupError(f"cannot read the config {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise SetupError(f"{path}{line}: not valid YAML: {error.problem}") from None
+    except yaml.YAMLError:
+        raise SetupError(f"{path} is not a text file in UTF-8 or UTF-16") from None
+    if not isinstance(data, dict):
+        raise SetupError(f"{path} must be a YAML mapping with at least `model` and `tasks`")
+    return data
+
+
+def _override(data: dict[str, Any], name: str, text: str) -> None:
+    *sections, key = name.removeprefix(_PREFIX).lower().split("__")
+    for section in sections:
+        data = data.setdefault(section, {})
+        if not isinstance(data, dict):
+            raise SetupError(f"{name} cannot be applied: '{section}' is not a mapping")
+    # Scalars stay text for pydantic to convert, so that a key such as 0123 is not read as a number.
+    is_yaml = text == "null" or text.startswith(("[", "{"))
+    try:
+        data[key] = yaml.safe_load(text) if is_yaml else text
+    except yaml.YAMLError:
+        raise SetupError(f"{name} is not a valid YAML list or mapping") from None
+
+
+def _describe(error: ErrorDetails) -> str:
+    where = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in error["loc"]).lstrip(".")
+    message = {
+        "missing": "this key is required",
+        "model_type": "must be a mapping",
+        "tuple_type": "must be a list",
+        "string_pattern_mismatch": "may hold only letters, digits, '_', '.' and '-'",
+    }.get(error["type"], error["msg"].removeprefix("Value error, "))
+    return f"{where}: {message}" if where else message

@@ -1,0 +1,75 @@
+"""How much is generated, and how stale it may get."""
+
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+
+from rolloutd.config.section import Seconds, Section
+
+_SYNC_DEFAULTS = {
+    "over_sample_threshold": 0.0,
+    "enable_partial_rollout": False,
+    "max_staleness": 0,
+    "replay_policy": "fifo",
+}
+
+
+class TaskProduction(Section):
+    """The settings that a task may override."""
+
+    over_sample_threshold: float = Field(0.2, ge=0)
+    enable_partial_rollout: bool = True
+    max_staleness: NonNegativeInt | None = 1
+    max_token_staleness: NonNegativeInt | None = None
+    tail_batch_trigger_size: int = Field(0, ge=-1)
+    max_attempts: PositiveInt = 3
+    max_buffered_batches: PositiveInt = 4
+    max_rejected_streak: PositiveInt | None = None
+    replay_policy: Literal["fifo", "staleness"] = "staleness"
+
+
+class Production(TaskProduction):
+    """The run's settings, or a task's with its overrides applied."""
+
+    strategy: Literal["sync", "async", "continuous"] = "sync"
+    sync_weights_interval: PositiveInt = 1
+    retain_batches: PositiveInt = 4
+    stall_timeout_s: Seconds = 600
+    weights_wait_s: Seconds = 120
+    lease_s: Seconds = 15
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sync_is_on_policy(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("strategy", "sync") == "sync":
+            return _SYNC_DEFAULTS | data
+        return data
+
+    def waste(self) -> list[str]:
+        """The ways in which these settings work, but throw tokens away or do nothing."""
+        bounds = [b for b in (self.max_staleness, self.max_token_staleness) if b is not None]
+        nothing_carries_over = 0 in bounds and self.sync_weights_interval == 1
+        over_samples = self.over_sample_threshold > 0
+        checks = {
+            "over_sample_threshold has no effect under sync; use async": (
+                self.strategy == "sync" and over_samples
+            ),
+            "with a staleness bound of 0, over-sampled tokens are never trained on": (
+                self.strategy != "sync" and over_samples and nothing_carries_over
+            ),
+            "with a staleness bound of 0, continuous cannot generate while the trainer trains": (
+                self.strategy == "continuous" and nothing_carries_over
+            ),
+            "without enable_partial_rollout, each weight update discards the unfinished rollouts": (
+                not self.enable_partial_rollout
+                and (self.strategy == "continuous" or (self.strategy == "async" and over_samples))
+            ),
+            "max_token_staleness has no effect unless it is below max_staleness": (
+                len(bounds) == 2 and bounds[1] >= bounds[0]
+            ),
+            "max_buffered_batches leaves no room for all of over_sample_threshold": (
+                self.strategy != "sync"
+                and 1 + self.over_sample_threshold > self.max_buffered_batches
+            ),
+        }
+        return [message for message, applies in checks.items() if applies]

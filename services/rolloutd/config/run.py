@@ -1,0 +1,88 @@
+"""The whole config of one run."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, PrivateAttr, SecretStr, ValidationInfo, field_validator, model_validator
+
+from rolloutd.config.production import Production
+from rolloutd.config.section import ConfigPath, Name, Section, config_folder
+from rolloutd.config.services import Buffer, Inference
+from rolloutd.config.task import Task
+
+
+class Config(Section):
+    run: Name = "default"
+    model: str = Field(min_length=1)
+    state_dir: ConfigPath = Path(".rolloutd")
+    redis_url: SecretStr | None = None
+    buffer: Buffer = Buffer()
+    inference: Inference = Inference()
+    production: Production = Production()
+    tasks: tuple[Task, ...]
+    eval_tasks: tuple[Any, ...] = ()
+
+    _folder: Path = PrivateAttr()
+
+    @property
+    def folder(self) -> Path:
+        """The config file's folder, where the user's judges and filters are looked up first."""
+        return self._folder
+
+    @cached_property
+    def task_by_name(self) -> Mapping[str, Task]:
+        return {task.name: task for task in self.tasks}
+
+    @cached_property
+    def task_production(self) -> Mapping[str, Production]:
+        """Each task's production settings: the run's, with the task's own on top."""
+        return {
+            task.name: self.production.model_copy(
+                update=task.production.model_dump(exclude_unset=True)
+            )
+            for task in self.tasks
+        }
+
+    def warnings(self) -> list[str]:
+        found = [
+            f"task {name}: {message}"
+            for name, production in self.task_production.items()
+            for message in production.waste()
+        ]
+        if self.inference.request_timeout_s >= self.production.stall_timeout_s:
+            found.append(
+                "inference.request_timeout_s is not below production.stall_timeout_s, so one long "
+                "answer can end a call as stalled"
+            )
+        return found
+
+    @field_validator("model")
+    @classmethod
+    def _folder_or_hub_name(cls, model: str, info: ValidationInfo) -> str:
+        path = config_folder(info) / Path(model).expanduser()
+        return str(path) if model.startswith((".", "/", "~")) or path.exists() else model
+
+    @field_validator("tasks")
+    @classmethod
+    def _distinct_tasks(cls, tasks: tuple[Task, ...]) -> tuple[Task, ...]:
+        if not tasks:
+            raise ValueError("at least one task is needed")
+        names = [task.name for task in tasks]
+        for name in names:
+            if names.count(name) > 1:
+                raise ValueError(f"two tasks are named '{name}'")
+        return tasks
+
+    @field_validator("eval_tasks")
+    @classmethod
+    def _no_evaluation(cls, tasks: tuple[Any, ...]) -> tuple[Any, ...]:
+        if tasks:
+            raise ValueError("evaluation is not supported; leave this list empty")
+        return tasks
+
+    @model_validator(mode="after")
+    def _remember_folder(self, info: ValidationInfo) -> Self:
+        self._folder = config_folder(info)
+        return self

@@ -1,0 +1,43 @@
+"""What every part of the config has in common."""
+
+import difflib
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, model_validator
+
+Seconds = Annotated[float, Field(gt=0)]
+# Names become parts of Redis keys and file names.
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=100)]
+
+
+def config_folder(info: ValidationInfo) -> Path:
+    return Path(info.context["folder"]) if info.context else Path.cwd()
+
+
+def _from_config_folder(path: Path, info: ValidationInfo) -> Path:
+    return config_folder(info) / path.expanduser()
+
+
+ConfigPath = Annotated[Path, AfterValidator(_from_config_folder)]
+"""A path that, if relative, starts at the config file's folder."""
+
+
+def suggest(word: str, choices: Collection[str]) -> str:
+    if nearest := difflib.get_close_matches(word, choices, n=1):
+        return f"did you mean '{nearest[0]}'?"
+    return f"the choices are {', '.join(choices)}"
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, validate_default=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            for key in data:
+                if key not in cls.model_fields:
+                    raise ValueError(f"unknown key '{key}'; {suggest(str(key), cls.model_fields)}")
+        return data

@@ -1,0 +1,62 @@
+"""Where the two services listen, and what they run on."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, PositiveInt, SecretStr, field_validator, model_validator
+
+from rolloutd.config.section import Seconds, Section
+
+Port = Annotated[int, Field(ge=0, le=65535)]
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+class Buffer(Section):
+    host: str = "127.0.0.1"
+    grpc_port: Port = 50051
+    http_port: Port = 8000
+
+    def local_address(self, port: int) -> str:
+        """How a process on the buffer's machine reaches one of its ports."""
+        return join_address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host), port)
+
+
+class Inference(Section):
+    engine: Literal["auto", "sglang", "transformers"] = "auto"
+    buffer_address: str | None = None
+    urls: tuple[str, ...] = ()
+    api_key: SecretStr | None = None
+    admin_api_key: SecretStr | None = None
+    tensor_parallel_size: PositiveInt = 1
+    sglang_command: tuple[str, ...] = ()
+    sglang_args: tuple[str, ...] = ()
+    max_concurrency: PositiveInt | None = None
+    startup_timeout_s: Seconds | None = None
+    request_timeout_s: Seconds = 300
+    abort_timeout_s: Seconds = 10
+    judge_processes: PositiveInt = 2
+    judge_timeout_s: Seconds = 30
+
+    @field_validator("sglang_command", "sglang_args", mode="before")
+    @classmethod
+    def _numbers_are_words(cls, words: object) -> object:
+        return [str(word) for word in words] if isinstance(words, list) else words
+
+    @field_validator("urls")
+    @classmethod
+    def _distinct_http_urls(cls, urls: tuple[str, ...]) -> tuple[str, ...]:
+        urls = tuple(url.rstrip("/") for url in urls)
+        for url in urls:
+            if not url.startswith(("http://", "https://")):
+                raise ValueError(f"'{url}' must start with http:// or https://")
+            if urls.count(url) > 1:
+                raise ValueError(f"'{url}' is listed twice")
+        return urls
+
+    @model_validator(mode="after")
+    def _urls_are_sglang(self) -> Self:
+        if self.urls and self.engine == "transformers":
+            raise ValueError("urls are SGLang servers, but engine is transformers")
+        return self

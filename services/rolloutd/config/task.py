@@ -1,0 +1,89 @@
+"""A task: a dataset, and how its prompts are answered and judged."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+
+from rolloutd.config.production import TaskProduction
+from rolloutd.config.section import ConfigPath, Name, Section
+
+
+class Dataset(Section):
+    path: ConfigPath
+    shuffle: bool = True
+    seed: int = Field(1, ge=0, lt=2**32)
+    epochs: PositiveInt | None = None
+    prompt_key: str | None = None
+    label_key: str | None = None
+    system_prompt: str | None = None
+    max_prompt_tokens: PositiveInt | None = None
+
+
+class Sampling(Section):
+    max_tokens: PositiveInt = 2048
+    min_tokens: NonNegativeInt = 0
+    temperature: float = Field(1.0, ge=0)
+    top_p: float = Field(1.0, gt=0, le=1)
+    top_k: PositiveInt | None = None
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    stop_token_ids: tuple[NonNegativeInt, ...] = ()
+    seeded: bool = True
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < 1e-6 or self.top_k == 1
+
+    @model_validator(mode="after")
+    def _min_within_max(self) -> Self:
+        if self.min_tokens > self.max_tokens:
+            raise ValueError(f"min_tokens {self.min_tokens} exceeds max_tokens {self.max_tokens}")
+        return self
+
+
+class Plugin(Section):
+    """An agent, judge or filter: a built-in name or `module:function`, with its options."""
+
+    name: str
+    options: dict[str, Any] = Field(default_factory=dict)
+
+    @property
+    def is_none(self) -> bool:
+        return self.name == "none"
+
+
+class Task(Section):
+    name: Name = "default"
+    dataset: Dataset
+    group_size: PositiveInt = 8
+    weight: float = Field(1.0, gt=0)
+    sampling: Sampling = Sampling()
+    agent: Plugin = Plugin(name="single_turn")
+    judge: Plugin = Plugin(name="math")
+    filter: Plugin = Plugin(name="none")
+    return_routed_experts: bool = False
+    production: TaskProduction = TaskProduction()
+
+    @field_validator("dataset", mode="before")
+    @classmethod
+    def _path_alone(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+    @field_validator("agent", "judge", "filter", mode="before")
+    @classmethod
+    def _name_alone(cls, value: Any) -> Any:
+        return {"name": value or "none"} if isinstance(value, str | None) else value
+
+    @model_validator(mode="after")
+    def _filter_can_pass(self) -> Self:
+        if self.filter.name == "mixed_rewards":
+            causes = {
+                "group_size is 1": self.group_size == 1,
+                "there is no judge": self.judge.is_none,
+                "greedy sampling makes all rollouts the same": self.sampling.greedy,
+            }
+            for cause, applies in causes.items():
+                if applies:
+                    raise ValueError(f"mixed_rewards would reject every group, because {cause}")
+        return self

@@ -1,0 +1,80 @@
+"""The error tree, and the gRPC status of each error."""
+
+from typing import ClassVar
+
+from grpc import StatusCode
+
+ERROR_TRAILER = "rolloutd-error"
+"""The trailing metadata key that names the class, since several share a status code."""
+
+
+class Error(Exception):
+    """Base of every error that rolloutd raises."""
+
+    code: ClassVar[StatusCode] = StatusCode.UNKNOWN
+
+
+class InvalidRequest(Error):
+    """An argument is wrong, whatever the state of the run."""
+
+    code = StatusCode.INVALID_ARGUMENT
+
+
+class Conflict(Error):
+    """The call does not fit where the run stands, as with a skipped step."""
+
+    code = StatusCode.FAILED_PRECONDITION
+
+
+class WeightsNeeded(Error):
+    """The batch needs newer weights, and nobody is loading any."""
+
+    code = StatusCode.FAILED_PRECONDITION
+
+
+class WeightsRejected(Error):
+    """No worker loaded the weights. The old ones keep serving."""
+
+    code = StatusCode.FAILED_PRECONDITION
+
+
+class Stalled(Error):
+    """The call cannot make progress, for the reason in the message. It may be repeated."""
+
+    code = StatusCode.ABORTED
+
+
+class DatasetExhausted(Error):
+    """Every dataset has ended, and all work is delivered."""
+
+    code = StatusCode.OUT_OF_RANGE
+
+
+class Unavailable(Error):
+    """The buffer cannot be reached, stands by, or has lost Redis."""
+
+    code = StatusCode.UNAVAILABLE
+
+
+class Timeout(Error):
+    """The call's own `timeout` ran out. Nothing is lost, and it may be repeated."""
+
+    code = StatusCode.DEADLINE_EXCEEDED
+
+
+class SetupError(Error):
+    """A service cannot run with this config, data or machine."""
+
+    code = StatusCode.FAILED_PRECONDITION
+
+
+def missing_extra(extra: str, what: str) -> SetupError:
+    return SetupError(
+        f"{what} needs the '{extra}' extra. In a clone of rolloutd, run: pip install '.[{extra}]'"
+    )
+
+
+def brief(error: BaseException) -> str:
+    """One bounded line about another library's exception, for a message of ours."""
+    text = " ".join(str(error).split())[:500]
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

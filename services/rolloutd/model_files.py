@@ -1,0 +1,68 @@
+"""What the services need from a model besides its weights: the tokenizer and a few sizes."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rolloutd.errors import SetupError, brief
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    tokenizer: "PreTrainedTokenizerBase"
+    vocab_size: int
+    context_length: int | None
+    eos_ids: frozenset[int]
+    experts_per_token: int | None
+
+    def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str:
+        return str(self.tokenizer.decode(list(ids), skip_special_tokens=not special_tokens))
+
+    def check_ids(self, ids: Sequence[int]) -> None:
+        """Raises ValueError for an id that the model lacks. One such id would kill SGLang."""
+        for extreme in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= extreme < self.vocab_size:
+                raise ValueError(
+                    f"token id {extreme} is outside the model's vocabulary of {self.vocab_size}"
+                )
+
+
+def load_model_files(model: str) -> ModelFiles:
+    """Loads from a folder or the Hugging Face hub. It runs no code from the model."""
+    if Path(model).is_absolute() and not Path(model).is_dir():
+        raise SetupError(f"the model folder {model} does not exist")
+
+    from transformers import AutoTokenizer  # Takes seconds, which a bad config should not wait for.
+
+    try:
+        config = _read_json(model, "config.json")
+        if not config:
+            raise FileNotFoundError("it has no config.json")
+        generation = _read_json(model, "generation_config.json")
+        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+    except Exception as error:  # transformers and the hub raise many unrelated types.
+        raise SetupError(f"cannot load the model '{model}': {brief(error)}") from error
+
+    config |= config.get("text_config", {})
+    eos = (config.get("eos_token_id"), generation.get("eos_token_id"), tokenizer.eos_token_id)
+    return ModelFiles(
+        tokenizer=tokenizer,
+        vocab_size=config.get("vocab_size") or len(tokenizer),
+        context_length=config.get("max_position_embeddings") or config.get("n_positions"),
+        eos_ids=frozenset(
+            i for ids in eos if ids is not None for i in (ids if isinstance(ids, list) else [ids])
+        ),
+        experts_per_token=config.get("num_experts_per_tok"),
+    )
+
+
+def _read_json(model: str, name: str) -> dict[str, Any]:
+    from transformers.utils.hub import cached_file
+
+    path = cached_file(model, name, _raise_exceptions_for_missing_entries=False)
+    return json.loads(Path(path).read_bytes()) if path else {}

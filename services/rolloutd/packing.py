@@ -1,0 +1,58 @@
+"""Per-token arrays to and from their form on the wire and in Redis."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from rolloutd.v1 import rollout_pb2 as pb
+
+NOT_SAMPLED = -1
+"""The model step of a token that no model sampled."""
+
+ID_BYTES = 4
+
+
+def pack_ids(ids: ArrayLike) -> bytes:
+    return np.asarray(ids, dtype="<i4").tobytes()
+
+
+def unpack_ids(data: bytes) -> NDArray[np.int32]:
+    return np.frombuffer(data, dtype="<i4")
+
+
+def pack_logprobs(logprobs: ArrayLike) -> bytes:
+    return np.asarray(logprobs, dtype="<f4").tobytes()
+
+
+def unpack_logprobs(data: bytes) -> NDArray[np.float32]:
+    return np.frombuffer(data, dtype="<f4")
+
+
+def pack_runs(values: ArrayLike) -> pb.Runs:
+    array = np.asarray(values, dtype=np.int64)
+    if not array.size:
+        return pb.Runs()
+    edges = [0, *(np.flatnonzero(array[1:] != array[:-1]) + 1).tolist(), array.size]
+    return pb.Runs(values=array[edges[:-1]].tolist(), lengths=np.diff(edges).tolist())
+
+
+def unpack_runs(runs: pb.Runs) -> NDArray[np.int32]:
+    return np.array(runs.values[:], dtype=np.int32).repeat(runs.lengths[:])
+
+
+def pack_experts(experts: NDArray[np.integer[Any]]) -> pb.RoutedExperts:
+    """Packs a [rows, layers, top_k] array in the smallest integer type that holds it."""
+    low, high = int(experts.min(initial=0)), int(experts.max(initial=0))
+    dtype = np.min_scalar_type(high if low >= 0 else min(low, -high - 1))
+    return pb.RoutedExperts(
+        data=experts.astype(dtype.newbyteorder("<")).tobytes(),
+        dtype=dtype.name,
+        layers=experts.shape[1],
+        top_k=experts.shape[2],
+    )
+
+
+def unpack_experts(experts: pb.RoutedExperts) -> NDArray[np.integer[Any]]:
+    flat = np.frombuffer(experts.data, dtype=np.dtype(experts.dtype).newbyteorder("<"))
+    return flat.reshape(-1, experts.layers, experts.top_k)

@@ -1,0 +1,67 @@
+"""A long-running child, such as Redis or an SGLang server."""
+
+import asyncio
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+_TETHER = Path(__file__).with_name("tether.py")
+
+
+def tethered(command: Sequence[str], grace_s: float) -> list[str]:
+    """A command line that runs `command` for as long as its own standard input stays open."""
+    return [sys.executable, "-I", "-S", str(_TETHER), str(grace_s), *command]
+
+
+class Child:
+    def __init__(self, process: asyncio.subprocess.Process, log: Path) -> None:
+        self._process = process
+        self._log = log
+
+    @classmethod
+    async def start(
+        cls,
+        command: Sequence[str],
+        *,
+        log: Path,
+        grace_s: float,
+        env: Mapping[str, str] | None = None,
+        keep_fds: Sequence[int] = (),
+    ) -> Self:
+        """Starts `command`, appending its output to `log`.
+
+        When stopped, it has `grace_s` between SIGTERM and SIGKILL. `keep_fds` stay open until it
+        has exited.
+        """
+        with log.open("ab") as output:
+            process = await asyncio.create_subprocess_exec(
+                *tethered(command, grace_s),
+                stdin=asyncio.subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                env={**os.environ, **(env or {})},
+                pass_fds=keep_fds,
+                start_new_session=True,  # Ctrl-C reaches only the parent, which stops in order.
+            )
+        return cls(process, log)
+
+    @property
+    def exited(self) -> bool:
+        return self._process.returncode is not None
+
+    async def wait(self) -> None:
+        await self._process.wait()
+
+    async def stop(self) -> None:
+        if self._process.stdin is not None:
+            self._process.stdin.close()
+        await self._process.wait()
+
+    def describe_exit(self) -> str:
+        with self._log.open("rb") as log:
+            log.seek(max(0, self._log.stat().st_size - 4096))
+            lines = log.read().decode(errors="replace").strip().splitlines()
+        last_words = " | ".join(line.strip() for line in lines[-2:])[-500:]
+        return f"exited with status {self._process.returncode}: {last_words} (see {self._log})"
