@@ -1,0 +1,163 @@
+"""The trainer's controls: start, update weights, pause and continue."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from rolloutd.buffer import waiting
+from rolloutd.buffer.fleet import serves
+from rolloutd.buffer.rules import steps
+from rolloutd.buffer.rules.records import Weights
+from rolloutd.buffer.rules.status import Status
+from rolloutd.buffer.scheduler import Scheduler
+from rolloutd.errors import Conflict, InvalidRequest, Stalled, WeightsRejected
+from rolloutd.v1.buffer_pb2 import WeightsResult
+from rolloutd.v1.worker_pb2 import WorkerClaim
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Control:
+    """Runs one operation at a time, each to its end even if its caller leaves."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._ledger = scheduler.ledger
+        self._fleet = scheduler.fleet
+        self._timeout_s = scheduler.ledger.config.production.stall_timeout_s
+        self._turn = asyncio.Lock()
+        self._operations: set[asyncio.Task[Any]] = set()
+
+    async def start(self, model_step: int, path: str, fresh: bool) -> WeightsResult:
+        if model_step < 0:
+            raise InvalidRequest(f"model_step must be at least 0, not {model_step}")
+        if model_step > 0 and not path:
+            raise InvalidRequest(f"model_step {model_step} needs the path of its weights")
+        weights = Weights.new(model_step, path or self._ledger.config.model)
+
+        def commit() -> None:
+            self._fleet.void_leases()
+            self._scheduler.end_calls(Conflict("the run was restarted by a call to start"))
+            steps.start(self._ledger, weights, self._scheduler.clock(), fresh=fresh)
+
+        return await self._in_turn(lambda: self._load(weights, commit))
+
+    async def update_weights(self, model_step: int, path: str) -> WeightsResult:
+        if not path:
+            raise InvalidRequest("path must name a Hugging Face checkpoint")
+
+        async def update() -> WeightsResult:
+            run = self._ledger.run
+            weights = await self._scheduler.apply(
+                lambda: steps.weights_for_update(run, model_step, path)
+            )
+
+            def commit() -> None:
+                run.weights = weights
+
+            return await self._load(weights, commit)
+
+        return await self._in_turn(update)
+
+    async def pause(self) -> None:
+        def begin() -> None:
+            run = self._ledger.run
+            if not run.paused:
+                up = [w for w in self._fleet.workers if w.instance and w.status.state != "loading"]
+                run.paused, run.paused_instances = True, tuple(w.instance for w in up)
+
+        async def pause() -> None:
+            await self._scheduler.apply(begin)
+            idle = await self._scheduler.until(
+                lambda: not self._ledger.total(Status.RUNNING), self._timeout_s
+            )
+            if not idle:
+                raise Stalled(f"groups were still running {self._timeout_s:g} s into the pause")
+
+        await self._in_turn(pause)
+
+    async def resume(self, model_step: int | None) -> None:
+        def end() -> None:
+            run = self._ledger.run
+            is_repeat = not run.paused and model_step == run.weights.model_step
+            if model_step is not None and not is_repeat:
+                steps.check_model_step(run, model_step)
+                if not run.paused and self._fleet.workers:
+                    raise Conflict(
+                        "call pause_produce before loading the engines: without it, nobody knows "
+                        "which weights made a token"
+                    )
+                path = run.weights.path if model_step == run.weights.model_step else ""
+                run.weights = Weights.new(model_step, path, run.paused_instances)
+            run.paused, run.paused_instances = False, ()
+
+        await self._in_turn(lambda: self._scheduler.apply(end))
+
+    async def _load(self, weights: Weights, commit: Callable[[], None]) -> WeightsResult:
+        """Orders every worker to load. Commits when one confirms, then waits for the rest."""
+        scheduler, order_id = self._scheduler, secrets.token_hex(4)
+
+        def confirmed() -> list[str]:
+            return [w.status.name for w in self._fleet.workers if serves(w, weights.version)]
+
+        def may_yet_confirm(worker: WorkerClaim) -> bool:
+            answered = serves(worker, weights.version) or worker.failed_order_id == order_id
+            return bool(worker.instance) and not answered
+
+        def all_answered() -> bool:
+            return not any(map(may_yet_confirm, self._fleet.workers))
+
+        def decided() -> bool:
+            refused = any(worker.failed_order_id == order_id for worker in self._fleet.workers)
+            return bool(confirmed()) or (refused and all_answered())
+
+        def begin() -> None:
+            scheduler.order_id = order_id
+            scheduler.loading = None if weights == self._ledger.run.weights else weights
+
+        def commit_if_confirmed() -> None:
+            if not confirmed():
+                raise WeightsRejected(
+                    f"no worker loaded {weights.path} ({waiting.describe(self._fleet.workers)})"
+                )
+            commit()
+            scheduler.loading = None
+
+        def end() -> None:
+            scheduler.order_id, scheduler.loading = "", None
+
+        await scheduler.apply(begin)
+        try:
+            await scheduler.until(decided, self._timeout_s)
+            await scheduler.apply(commit_if_confirmed)
+            await scheduler.until(all_answered, self._timeout_s)
+            log.info("weights %s from %s are serving", weights.version, weights.path)
+            return WeightsResult(
+                version=weights.version,
+                confirmed_workers=confirmed(),
+                failed_workers={
+                    worker.status.name: worker.status.error or f"it is {worker.status.state}"
+                    for worker in self._fleet.workers
+                    if not serves(worker, weights.version)
+                },
+            )
+        finally:
+            await scheduler.apply(end)
+
+    async def _in_turn(self, operation: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        await self._turn.acquire()  # A caller that leaves while queued has asked for nothing.
+        task = asyncio.create_task(operation())
+        self._operations.add(task)
+        task.add_done_callback(self._finished)
+        await asyncio.wait([task])
+        return task.result()
+
+    def _finished(self, task: asyncio.Task[Any]) -> None:
+        self._operations.discard(task)
+        self._turn.release()
+        if not task.cancelled() and (error := task.exception()):
+            log.warning("%s", error)

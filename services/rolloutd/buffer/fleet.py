@@ -1,0 +1,162 @@
+"""The inference services, as the buffer sees them. None of this is stored."""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from rolloutd.buffer.rules import lifecycle
+from rolloutd.buffer.rules.ledger import Ledger
+from rolloutd.buffer.rules.records import GroupRecord
+from rolloutd.v1 import worker_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+Outbox = asyncio.Queue[pb.WorkResponse | None]
+"""The messages for one stream. None ends the stream."""
+
+
+@dataclass(eq=False)
+class Service:
+    service_id: str
+    last_seen: float
+    outbox: Outbox | None = None  # None while it is not connected.
+    workers: list[pb.WorkerClaim] = field(default_factory=list)
+    order: pb.WeightsOrder | None = None  # The last one sent on this stream.
+    recalled: dict[str, str] = field(default_factory=dict)  # Lease token -> task name.
+    draft: pb.WorkResponse = field(default_factory=pb.WorkResponse)  # Sent after the commit.
+
+    def capacity(self, version: str) -> int:
+        return sum(worker.capacity for worker in self.workers if serves(worker, version))
+
+    def hang_up(self) -> None:
+        if self.outbox:
+            self.outbox.put_nowait(None)
+        self.outbox, self.workers, self.order = None, [], None
+
+
+def serves(worker: pb.WorkerClaim, version: str) -> bool:
+    return worker.status.state == "ready" and worker.status.weights_version == version
+
+
+def lease_of(group: GroupRecord) -> pb.Lease:
+    return pb.Lease(group_id=group.group_id, token=group.lease.token if group.lease else "")
+
+
+class Fleet:
+    """Streams only add to the inbox. Everything else happens inside the scheduler's tick."""
+
+    def __init__(self, ledger: Ledger, now: float) -> None:
+        self._ledger = ledger
+        self._inbox: list[tuple[str, Outbox, pb.WorkRequest | None]] = []
+        # Services that hold leases from before a restart get the usual time to come back.
+        self.services = {service_id: Service(service_id, now) for service_id in ledger.load}
+
+    @property
+    def workers(self) -> list[pb.WorkerClaim]:
+        return [worker for service in self.services.values() for worker in service.workers]
+
+    @property
+    def recalled_tasks(self) -> set[str]:
+        return {name for service in self.services.values() for name in service.recalled.values()}
+
+    def receive(self, service_id: str, outbox: Outbox, message: pb.WorkRequest | None) -> None:
+        """Takes a stream's next message, or None when the stream has ended."""
+        self._inbox.append((service_id, outbox, message))
+
+    def absorb(self, now: float) -> bool:
+        """Applies the inbox and drops silent services. Returns whether any work advanced."""
+        inbox, self._inbox = self._inbox, []
+        advanced = False
+        for service_id, outbox, message in inbox:
+            if message is not None and message.HasField("hello"):
+                self._greet(message.hello, outbox, now)
+            service = self.services.get(service_id)
+            if service is None or service.outbox is not outbox:
+                continue  # An older stream. The service repeats what matters on its new one.
+            if message is None:
+                service.hang_up()
+                continue
+            service.last_seen, service.workers = now, list(message.workers)
+            for report in message.reports:
+                advanced |= lifecycle.report(self._ledger, report, now)
+                if lifecycle.leased(self._ledger, report.lease) is None:
+                    self._settle(service, report.lease)
+        for service in list(self.services.values()):
+            if now - service.last_seen > self._ledger.config.production.lease_s:
+                self._forget(service, now)
+        return advanced
+
+    def roomiest(self) -> Service | None:
+        """The least loaded service that has room for a group under the run's weights."""
+        version, load = self._ledger.run.weights.version, self._ledger.load
+        usage = {
+            service: load[service.service_id] / capacity
+            for service in self.services.values()
+            if load[service.service_id] < (capacity := service.capacity(version))
+        }
+        return min(usage, key=usage.__getitem__, default=None)
+
+    def recall(self, group: GroupRecord) -> None:
+        if group.lease is not None:
+            service = self.services[group.lease.service_id]
+            if group.lease.token not in service.recalled:
+                service.recalled[group.lease.token] = group.task_name
+                service.draft.recalled.append(lease_of(group))
+
+    def void_leases(self) -> None:
+        """Tells every service to forget its leases. Call it just before the ledger drops them."""
+        for service in self.services.values():
+            for group in list(self._leased_to(service)):
+                self._settle(service, lease_of(group))
+
+    def flush(self, order: pb.WeightsOrder) -> None:
+        for service in self.services.values():
+            message, service.draft = service.draft, pb.WorkResponse()
+            if service.outbox is None:
+                continue
+            if service.order != order:
+                service.order = order
+                message.weights.CopyFrom(order)
+            if message.ListFields():
+                service.outbox.put_nowait(message)
+
+    def close(self) -> None:
+        for service in self.services.values():
+            service.hang_up()
+        for _, outbox, _ in self._inbox:
+            outbox.put_nowait(None)
+
+    def _greet(self, hello: pb.Hello, outbox: Outbox, now: float) -> None:
+        if earlier := self.services.get(hello.service_id):
+            earlier.hang_up()
+        log.info("inference service %s connected", hello.service_id)
+        service = self.services[hello.service_id] = Service(hello.service_id, now, outbox)
+        held = {lease.token for lease in hello.leases}
+        for group in list(self._leased_to(service)):
+            if lease_of(group).token not in held:
+                lifecycle.release(self._ledger, group, now)
+        for lease in hello.leases:
+            if lifecycle.leased(self._ledger, lease) is None:
+                self._settle(service, lease)
+
+    def _forget(self, service: Service, now: float) -> None:
+        groups = list(self._leased_to(service))
+        if groups or service.outbox:
+            log.warning(
+                "inference service %s went silent; taking back its %d groups",
+                *(service.service_id, len(groups)),
+            )
+        for group in groups:
+            lifecycle.release(self._ledger, group, now)
+        service.hang_up()
+        del self.services[service.service_id]
+
+    def _settle(self, service: Service, lease: pb.Lease) -> None:
+        service.recalled.pop(lease.token, None)
+        service.draft.settled.append(lease)
+
+    def _leased_to(self, service: Service) -> Iterator[GroupRecord]:
+        for group in self._ledger.running():
+            if group.lease and group.lease.service_id == service.service_id:
+                yield group

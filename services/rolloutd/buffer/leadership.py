@@ -1,0 +1,93 @@
+"""One process schedules a run at a time, under a lease in Redis. The others stand by."""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from rolloutd.buffer.control import Control
+from rolloutd.buffer.prompts.source import PromptSource
+from rolloutd.buffer.scheduler import Scheduler
+from rolloutd.buffer.store.connection import StoreError
+from rolloutd.buffer.store.store import Store
+from rolloutd.config import Config
+from rolloutd.errors import Unavailable
+from rolloutd.tasks import run_together
+
+log = logging.getLogger(__name__)
+
+_RELEASE_TIMEOUT_S = 2
+
+
+@dataclass(frozen=True)
+class Term:
+    """One unbroken stretch of holding the lease."""
+
+    scheduler: Scheduler
+    control: Control
+
+
+class Leadership:
+    def __init__(self, config: Config, store: Store, sources: Mapping[str, PromptSource]) -> None:
+        self.changed = asyncio.Event()
+        self._config = config
+        self._store = store
+        self._sources = sources
+        self._term: Term | None = None
+        self._why_not = "the buffer is starting"
+
+    @property
+    def leading(self) -> bool:
+        return self._term is not None
+
+    @property
+    def term(self) -> Term:
+        if self._term is None:
+            raise Unavailable(self._why_not)
+        return self._term
+
+    async def run(self) -> None:
+        try:
+            while True:
+                try:
+                    if await self._store.acquire():
+                        await run_together(self._keep_lease(), self._lead())
+                    self._stand_by(
+                        f"standing by: another buffer holds the run '{self._config.run}'"
+                    )
+                except StoreError as error:
+                    self._stand_by(str(error))
+                await asyncio.sleep(min(0.5, self._config.production.lease_s / 5))
+        finally:
+            await self._release()
+
+    async def _lead(self) -> None:
+        scheduler = Scheduler(self._store, await self._store.load(), self._sources)
+        run = scheduler.ledger.run
+        log.info(
+            "scheduling the run '%s': next train_step %d, model_step %d",
+            *(self._config.run, run.next_step, run.weights.model_step),
+        )
+        self._term, self._why_not = Term(scheduler, Control(scheduler)), "the buffer is stopping"
+        self.changed.set()
+        try:
+            await scheduler.run()
+        finally:
+            self._term = None
+            self.changed.set()
+
+    async def _keep_lease(self) -> None:
+        while True:
+            await asyncio.sleep(self._config.production.lease_s / 5)
+            await self._store.renew()
+
+    def _stand_by(self, reason: str) -> None:
+        if reason != self._why_not:
+            log.warning("%s", reason)
+        self._why_not = reason
+
+    async def _release(self) -> None:
+        try:
+            await asyncio.wait_for(self._store.release(), _RELEASE_TIMEOUT_S)
+        except (StoreError, TimeoutError) as error:
+            log.warning("could not give up the run's lease, so it must run out: %r", error)

@@ -1,0 +1,1 @@
+"""Scheduling, staleness and statistics as plain functions over a `Ledger`, with no I/O."""

@@ -1,0 +1,98 @@
+"""Which groups may start. The three strategies differ only in `is_producing` and `_target`."""
+
+import math
+from dataclasses import dataclass
+from itertools import chain, islice
+
+from rolloutd.buffer.rules.ledger import Ledger
+from rolloutd.buffer.rules.plan import Plan, TaskPlan
+from rolloutd.buffer.rules.records import GroupRecord
+from rolloutd.buffer.rules.staleness import last_step_of_weights
+from rolloutd.buffer.rules.status import STARTABLE, Status
+
+
+@dataclass(frozen=True)
+class Admission:
+    groups: list[GroupRecord]  # Held groups to start, in order.
+    new_prompts: int  # How many more to draw from the dataset.
+
+
+def is_producing(ledger: Ledger, plan: Plan) -> bool:
+    """Whether the engines should be at work. If not, whatever runs is recalled."""
+    if ledger.run.paused:
+        return False
+    if ledger.config.production.strategy == "continuous":
+        return True
+    return ledger.run.requested and bool(plan.lacking)
+
+
+def update_modes(ledger: Ledger, plan: Plan) -> None:
+    """Starts tail batches and suspensions. A batch ends the first, and a new call the second."""
+    for task in plan.tasks:
+        record, settings = ledger.task(task.name), ledger.settings(task.name)
+        if 0 < settings.tail_batch_trigger_size <= ledger.count(task.name, Status.EXPIRED):
+            record.tail_batch = True
+        if record.rejected_streak >= (settings.max_rejected_streak or max(100, 4 * task.share)):
+            record.suspended = True
+
+
+def admit(ledger: Ledger, task: TaskPlan, limit: int) -> Admission:
+    """What the task may start now, up to `limit` groups."""
+    record, settings = ledger.task(task.name), ledger.settings(task.name)
+    if record.suspended or task.needs_model_step is not None:
+        return Admission([], 0)
+
+    awaited = {group.group_id: group for group in task.reserved if group.status in STARTABLE}
+    room = max(0, min(limit, _room(ledger, task)) - len(awaited))
+    if record.tail_batch:
+        order = [Status.EXPIRED, Status.ABORTED, Status.INIT]
+    elif settings.tail_batch_trigger_size <= 0 or task.dataset_ended:
+        order = [Status.ABORTED, Status.EXPIRED, Status.INIT]
+    else:
+        order = [Status.ABORTED, Status.INIT]
+    held = chain.from_iterable(ledger.queue(task.name, status) for status in order)
+    groups = list(islice((group for group in held if group.group_id not in awaited), room))
+    return Admission([*awaited.values(), *groups], 0 if task.dataset_ended else room - len(groups))
+
+
+def need(ledger: Ledger, task: TaskPlan) -> float:
+    """The fraction of its share that a task has in hand. The lowest gets the next free room."""
+    in_hand = ledger.count(task.name, Status.COMPLETED)
+    running = ledger.count(task.name, Status.RUNNING) * _keep_rate(ledger, task)
+    return (in_hand + running) / (task.share or task.usual_share or 1) + (not task.share)
+
+
+def _room(ledger: Ledger, task: TaskPlan) -> int:
+    completed = ledger.count(task.name, Status.COMPLETED)
+    # Start as many as it takes for the filter to leave the target, instead of refilling one by one.
+    wanted = _ceil((_target(ledger, task) - completed) / _keep_rate(ledger, task))
+    cap = _groups_in(task, ledger.settings(task.name).max_buffered_batches)
+    return min(wanted, cap - completed) - ledger.count(task.name, Status.RUNNING)
+
+
+def _target(ledger: Ledger, task: TaskPlan) -> int:
+    """How many groups the task should have completed or on their way."""
+    settings = ledger.settings(task.name)
+    if settings.strategy == "sync":
+        return task.share
+    over_sample = 0 if ledger.task(task.name).tail_batch else settings.over_sample_threshold
+    batches = 1.0
+    if settings.strategy == "continuous":
+        last_step = last_step_of_weights(ledger.run.weights.model_step, settings)
+        batches = min(last_step - ledger.run.train_step, settings.max_buffered_batches)
+    return _groups_in(task, batches) + _ceil(over_sample * task.share)
+
+
+def _keep_rate(ledger: Ledger, task: TaskPlan) -> float:
+    if ledger.config.production.strategy == "sync":
+        return 1.0  # It never interrupts, so it may start only what is missing.
+    record = ledger.task(task.name)
+    return max(record.filter_kept / record.filter_seen, 0.01)
+
+
+def _groups_in(task: TaskPlan, batches: float) -> int:
+    return task.share + _ceil((batches - 1) * task.usual_share)
+
+
+def _ceil(number: float) -> int:
+    return math.ceil(round(number, 6))  # 0.2 * 15 is a little over 3 in floating point.

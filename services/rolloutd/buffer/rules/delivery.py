@@ -1,0 +1,91 @@
+"""Batches as stored facts: which step may be asked for, and taking it."""
+
+from itertools import islice
+
+from msgspec.structs import replace
+
+from rolloutd.buffer.rules import lifecycle
+from rolloutd.buffer.rules.ledger import Ledger
+from rolloutd.buffer.rules.plan import Plan, TaskPlan
+from rolloutd.buffer.rules.records import BatchRecord, GroupRecord, Tally
+from rolloutd.buffer.rules.staleness import first_trainable_step
+from rolloutd.buffer.rules.stats import Stopwatch, batch_stats
+from rolloutd.buffer.rules.status import Status
+from rolloutd.errors import Conflict, InvalidRequest
+
+_WAYS_OUT = (
+    "Call start(fresh=True) to begin again, or start(model_step=..., path=...) to resume from the "
+    "trainer's checkpoint."
+)
+
+
+def request(ledger: Ledger, train_step: int, batch_size: int, *, joins: bool) -> BatchRecord | None:
+    """Returns the step's batch if it was taken before. Otherwise asks for it to be produced.
+
+    `joins` says that another call is already waiting for the next batch.
+    """
+    for name, value in ("batch_size", batch_size), ("train_step", train_step):
+        if value < 1:
+            raise InvalidRequest(f"{name} must be at least 1, not {value}")
+    run = ledger.run
+    batch = ledger.batches.get(train_step)
+    if batch is None and train_step != run.next_step:
+        problem = "would skip a step" if train_step > run.next_step else "is no longer kept"
+        raise Conflict(
+            f"train_step {train_step} {problem}: the next one is {run.next_step}. {_WAYS_OUT}"
+        )
+    earlier_size = batch.batch_size if batch else run.batch_size if joins else batch_size
+    if batch_size != earlier_size:
+        raise Conflict(
+            f"train_step {train_step} was asked for with batch_size {earlier_size}, "
+            f"not {batch_size}. {_WAYS_OUT}"
+        )
+    if batch is None and not joins:
+        run.batch_size, run.requested = batch_size, True
+        for task in run.tasks.values():
+            if task.suspended:
+                task.suspended, task.rejected_streak = False, 0
+    return batch
+
+
+def can_take(ledger: Ledger, plan: Plan) -> bool:
+    must_be_idle = ledger.config.production.strategy != "continuous"
+    busy = must_be_idle and ledger.total(Status.RUNNING) > 0
+    return plan.needed > 0 and not plan.lacking and not busy
+
+
+def take(ledger: Ledger, plan: Plan, stopwatch: Stopwatch) -> BatchRecord:
+    """Takes the next batch. Expiry must have run since the last change to the ledger."""
+    run = ledger.run
+    delivered = {task.name: _choose(ledger, task) for task in plan.tasks}
+    groups = [group for of_task in delivered.values() for group in of_task]
+    for group in groups:
+        ledger.put(replace(group, status=Status.ARCHIVED))
+    run.train_step, run.requested = run.next_step, False
+    lifecycle.expire(ledger)
+
+    batch = BatchRecord(
+        train_step=run.train_step,
+        model_step=run.weights.model_step,
+        batch_size=plan.batch_size,
+        group_ids=tuple(group.group_id for group in groups),
+        trainable_from={
+            name: first_trainable_step(run.train_step, ledger.settings(name)) for name in delivered
+        },
+        stats=batch_stats(ledger, delivered, stopwatch).SerializeToString(),
+    )
+    ledger.put_batch(batch)
+    stopwatch.reset()
+    for task in plan.tasks:
+        record = ledger.task(task.name)
+        record.tally, record.carry, record.tail_batch = Tally(), task.carry, False
+    for train_step in sorted(ledger.batches)[: -ledger.config.production.retain_batches]:
+        for group_id in ledger.delete_batch(train_step).group_ids:
+            ledger.delete(group_id)
+    return batch
+
+
+def _choose(ledger: Ledger, task: TaskPlan) -> list[GroupRecord]:
+    reserved = {group.group_id for group in task.reserved}
+    others = (g for g in ledger.queue(task.name, Status.COMPLETED) if g.group_id not in reserved)
+    return [*task.reserved, *islice(others, task.share - len(reserved))]

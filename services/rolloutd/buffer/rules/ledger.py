@@ -1,0 +1,152 @@
+"""The run's records in memory, indexed so that no decision scans the buffer.
+
+Redis is the truth. The one process that holds the run's lease keeps this copy, changes it, and
+commits `take_changes()` before acting on them. If a commit fails, the copy is thrown away.
+"""
+
+import itertools
+import math
+import secrets
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from sortedcontainers import SortedList
+
+from rolloutd.buffer.rules.records import BatchRecord, GroupRecord, RunRecord, TaskRecord
+from rolloutd.buffer.rules.staleness import last_step_of_group
+from rolloutd.buffer.rules.status import TRANSITIONS, UNDELIVERED, Status
+from rolloutd.config import Config
+from rolloutd.config.production import Production
+
+_Entry = tuple[float, int]  # A sort key, then the group id.
+
+
+@dataclass
+class Changes:
+    """One atomic step. None stands for a record that does not exist."""
+
+    groups: dict[int, tuple[GroupRecord | None, GroupRecord | None]] = field(default_factory=dict)
+    payloads: dict[int, dict[str, bytes]] = field(default_factory=dict)
+    batches: dict[int, BatchRecord | None] = field(default_factory=dict)
+
+
+class Ledger:
+    def __init__(
+        self,
+        config: Config,
+        run: RunRecord,
+        groups: Iterable[GroupRecord] = (),
+        batches: Iterable[BatchRecord] = (),
+    ) -> None:
+        self.config = config
+        self.run = run
+        self.groups: dict[int, GroupRecord] = {}
+        self.batches = {batch.train_step: batch for batch in batches}
+        self.load: Counter[str] = Counter()  # Open rollouts by inference service.
+        self._queues: defaultdict[Any, SortedList[_Entry]] = defaultdict(SortedList)
+        self._changes = Changes()
+        self._writer = secrets.token_hex(3)
+        self._writes = itertools.count()
+        for group in groups:
+            self._index(group)
+        for name in config.task_by_name:
+            self.task(name)
+
+    def task(self, name: str) -> TaskRecord:
+        if name not in self.run.tasks:
+            self.run.tasks[name] = TaskRecord()
+        return self.run.tasks[name]
+
+    def settings(self, task_name: str) -> Production:
+        """A task that has left the config keeps its groups, under the run's settings."""
+        return self.config.task_production.get(task_name, self.config.production)
+
+    def count(self, task_name: str, *statuses: Status) -> int:
+        return sum(len(self._queues[task_name, status]) for status in statuses)
+
+    def total(self, *statuses: Status) -> int:
+        return sum(self.count(name, *statuses) for name in self.run.tasks)
+
+    def queue(self, task_name: str, status: Status) -> Iterator[GroupRecord]:
+        """A task's groups of one status, in the order in which they should move on."""
+        return self._walk(self._queues[task_name, status])
+
+    def running(self) -> list[GroupRecord]:
+        return [group for name in self.run.tasks for group in self.queue(name, Status.RUNNING)]
+
+    def reserved(self, task_name: str) -> Iterator[GroupRecord]:
+        """The undelivered groups that have reached `max_attempts`, oldest first."""
+        return self._walk(self._queues[task_name, "reserved"])
+
+    def too_stale(self) -> list[GroupRecord]:
+        """The undelivered groups that cannot serve the next batch as they are."""
+        due = self._queues["last step"].irange(maximum=(self.run.next_step, -1))
+        return list(self._walk(due))
+
+    def put(self, group: GroupRecord) -> GroupRecord:
+        old = self.groups.get(group.group_id)
+        before = old.status if old else None
+        if group.status is not before and group.status not in TRANSITIONS[before]:
+            raise RuntimeError(f"group {group.group_id} cannot go from {before} to {group.status}")
+        self._replace(group.group_id, group)
+        return group
+
+    def delete(self, group_id: int) -> None:
+        self._replace(group_id, None)
+
+    def stage(self, group_id: int, owner: str, payload: bytes) -> str:
+        """Names a payload, to be written with the next commit. No name is used twice."""
+        name = f"{owner}:{self._writer}{next(self._writes):x}"
+        self._changes.payloads.setdefault(group_id, {})[name] = payload
+        return name
+
+    def put_batch(self, batch: BatchRecord) -> None:
+        self.batches[batch.train_step] = self._changes.batches[batch.train_step] = batch
+
+    def delete_batch(self, train_step: int) -> BatchRecord:
+        self._changes.batches[train_step] = None
+        return self.batches.pop(train_step)
+
+    def take_changes(self) -> Changes:
+        changes, self._changes = self._changes, Changes()
+        return changes
+
+    def _walk(self, entries: Iterable[_Entry]) -> Iterator[GroupRecord]:
+        return (self.groups[group_id] for _, group_id in entries)
+
+    def _replace(self, group_id: int, new: GroupRecord | None) -> None:
+        old = self.groups.get(group_id)
+        committed = self._changes.groups.get(group_id, (old, None))[0]
+        self._changes.groups[group_id] = (committed, new)
+        if old:
+            self._unindex(old)
+        if new:
+            self._index(new)
+
+    def _index(self, group: GroupRecord) -> None:
+        self.groups[group.group_id] = group
+        for queue, key in self._places(group):
+            self._queues[queue].add((key, group.group_id))
+        if group.lease:
+            self.load[group.lease.service_id] += group.open_rollouts
+
+    def _unindex(self, group: GroupRecord) -> None:
+        del self.groups[group.group_id]
+        for queue, key in self._places(group):
+            self._queues[queue].remove((key, group.group_id))
+        if group.lease:
+            self.load -= {group.lease.service_id: group.open_rollouts}
+
+    def _places(self, group: GroupRecord) -> Iterator[tuple[Any, float]]:
+        settings = self.settings(group.task_name)
+        stalest_first = group.status is Status.ABORTED or (
+            group.status is Status.COMPLETED and settings.replay_policy == "staleness"
+        )
+        oldest = group.oldest_step if stalest_first else None
+        yield (group.task_name, group.status), math.inf if oldest is None else oldest
+        if group.status in UNDELIVERED:
+            yield "last step", last_step_of_group(group, settings)
+            if group.attempts >= settings.max_attempts:
+                yield (group.task_name, "reserved"), 0

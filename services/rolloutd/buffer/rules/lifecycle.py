@@ -1,0 +1,178 @@
+"""What happens to one group: it is added, leased, reported on, returned, and perhaps expires."""
+
+import secrets
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from rolloutd.buffer.rules.ledger import Ledger
+from rolloutd.buffer.rules.records import GroupRecord, Lease, RolloutRecord
+from rolloutd.buffer.rules.staleness import last_step_of_rollout
+from rolloutd.buffer.rules.status import Status, status_at_rest
+from rolloutd.packing import ID_BYTES, NOT_SAMPLED
+from rolloutd.v1 import rollout_pb2, worker_pb2
+
+REJECTED_GROUPS_KEPT = 100  # For each task, of each of failed, filtered and dropped.
+_FILTER_MEMORY = 0.99  # The keep rate follows about the last 100 groups.
+
+_REPORTED = {
+    rollout_pb2.STATUS_COMPLETED: Status.COMPLETED,
+    rollout_pb2.STATUS_FAILED: Status.FAILED,
+}
+
+
+def add(
+    ledger: Ledger, task_name: str, prompt: bytes, session_ids: Sequence[int], now: float
+) -> GroupRecord:
+    run = ledger.run
+    run.last_group_id += 1
+    rollouts = tuple(
+        RolloutRecord(rollout_id, session_id)
+        for rollout_id, session_id in enumerate(session_ids, start=run.last_rollout_id + 1)
+    )
+    run.last_rollout_id += len(rollouts)
+    name = ledger.stage(run.last_group_id, "prompt", prompt)
+    return ledger.put(GroupRecord(run.last_group_id, task_name, Status.INIT, name, now, rollouts))
+
+
+def lease(ledger: Ledger, group: GroupRecord, service_id: str, now: float) -> GroupRecord:
+    model_step = ledger.run.weights.model_step
+    if not ledger.settings(group.task_name).enable_partial_rollout:
+        restarted = discard(
+            ledger, group, lambda r: not r.finished and r.oldest_step != model_step, Status.ABORTED
+        )
+        if restarted.tokens < group.tokens:
+            group = replace(restarted, attempts=group.attempts + 1)
+    rollouts = tuple(
+        r if r.status is Status.COMPLETED else replace(r, status=Status.RUNNING)
+        for r in group.rollouts
+    )
+    granted = Lease(secrets.token_hex(8), service_id, model_step, now)
+    return ledger.put(replace(group, status=Status.RUNNING, rollouts=rollouts, lease=granted))
+
+
+def leased(ledger: Ledger, claim: worker_pb2.Lease) -> GroupRecord | None:
+    """The group that this lease is for, unless the lease is void."""
+    group = ledger.groups.get(claim.group_id)
+    return group if group and group.lease and group.lease.token == claim.token else None
+
+
+def report(ledger: Ledger, news: worker_pb2.Report, now: float) -> bool:
+    """Applies a report, if its lease holds. Returns whether it brought anything new."""
+    before = leased(ledger, news.lease)
+    if before is None:
+        return False
+    reported = {rollout.rollout_id: rollout for rollout in news.rollouts}
+    rollouts = tuple(
+        _advance(ledger, before, record, reported[record.rollout_id])
+        if record.rollout_id in reported and record.status is Status.RUNNING
+        else record
+        for record in before.rollouts
+    )
+    error = before.error or next((r.error for r in news.rollouts if r.error), "")
+    group = ledger.put(replace(before, rollouts=rollouts, error=error))
+    if news.final:
+        release(ledger, group, now, filtered=news.filtered)
+    return group.tokens > before.tokens or group.open_rollouts < before.open_rollouts
+
+
+def _advance(
+    ledger: Ledger, group: GroupRecord, record: RolloutRecord, rollout: rollout_pb2.Rollout
+) -> RolloutRecord:
+    steps = [step for step in rollout.response_model_steps.values if step != NOT_SAMPLED]
+    advanced = replace(
+        record,
+        status=_REPORTED.get(rollout.status, Status.RUNNING),
+        payload=ledger.stage(group.group_id, str(record.rollout_id), rollout.SerializeToString()),
+        tokens=len(rollout.response_ids) // ID_BYTES,
+        oldest_step=min(steps, default=None),
+        newest_step=max(steps, default=None),
+        finished=bool(rollout.finish_reason),
+        reward=rollout.reward if rollout.HasField("reward") else None,
+    )
+    tally = ledger.task(group.task_name).tally
+    tally.produced_tokens += advanced.tokens - record.tokens
+    if advanced.status is Status.COMPLETED:
+        tally.produced_samples += 1
+        if advanced.reward is not None:
+            tally.raw_rewards_sum += advanced.reward
+            tally.raw_rewards_count += 1
+    return advanced
+
+
+def release(ledger: Ledger, group: GroupRecord, now: float, *, filtered: bool = False) -> None:
+    """Ends a group's lease, whether it was returned or lost. This never counts as an attempt."""
+    becomes = {Status.RUNNING: Status.ABORTED}
+    if filtered:
+        becomes[Status.COMPLETED] = Status.FILTERED
+    rollouts = tuple(replace(r, status=becomes.get(r.status, r.status)) for r in group.rollouts)
+    group = replace(
+        group,
+        status=status_at_rest(r.status for r in rollouts),
+        rollouts=rollouts,
+        generation_s=group.generation_s + (max(0, now - group.lease.since) if group.lease else 0),
+        lease=None,
+    )
+    _count_outcome(ledger, group)
+    if group.status in (Status.FAILED, Status.FILTERED):
+        _reject(ledger, group)
+    else:
+        ledger.put(group)
+
+
+def _count_outcome(ledger: Ledger, group: GroupRecord) -> None:
+    task = ledger.task(group.task_name)
+    match group.status:
+        case Status.COMPLETED:
+            task.tally.kept_groups += 1
+            task.rejected_streak = 0
+        case Status.FILTERED:
+            task.tally.filtered_groups += 1
+            task.tally.filtered_samples += len(group.rollouts)
+            task.rejected_streak += 1
+        case Status.FAILED:
+            task.tally.failed_groups += 1
+            task.tally.failed_samples += len(group.rollouts)
+            task.rejected_streak += 1
+            task.last_error = group.error
+    if group.status in (Status.COMPLETED, Status.FILTERED):
+        task.filter_kept = task.filter_kept * _FILTER_MEMORY + (group.status is Status.COMPLETED)
+        task.filter_seen = task.filter_seen * _FILTER_MEMORY + 1
+
+
+def expire(ledger: Ledger) -> None:
+    """Expires every group at rest that is too stale for the next batch."""
+    for group in ledger.too_stale():
+        if group.status is not Status.RUNNING:
+            _expire_group(ledger, group)
+
+
+def _expire_group(ledger: Ledger, group: GroupRecord) -> None:
+    settings = ledger.settings(group.task_name)
+    if settings.tail_batch_trigger_size < 0:
+        _reject(ledger, replace(group, status=Status.DROPPED))
+        return
+    step = ledger.run.next_step
+    reset = discard(
+        ledger, group, lambda r: last_step_of_rollout(r, settings) < step, Status.EXPIRED
+    )
+    # More of a group can go stale while it waits for a tail batch. That is not another attempt.
+    attempts = group.attempts + (group.status is not Status.EXPIRED)
+    ledger.put(replace(reset, status=Status.EXPIRED, attempts=attempts))
+
+
+def discard(
+    ledger: Ledger, group: GroupRecord, unusable: Callable[[RolloutRecord], bool], status: Status
+) -> GroupRecord:
+    """Returns `group` with its unusable rollouts emptied, and counts their tokens as discarded."""
+    rollouts = tuple(r.emptied(status) if r.payload and unusable(r) else r for r in group.rollouts)
+    kept = replace(group, rollouts=rollouts)
+    ledger.task(group.task_name).tally.discarded_tokens += group.tokens - kept.tokens
+    return kept
+
+
+def _reject(ledger: Ledger, group: GroupRecord) -> None:
+    ledger.put(group)
+    ledger.task(group.task_name).tally.discarded_tokens += group.tokens
+    if ledger.count(group.task_name, group.status) > REJECTED_GROUPS_KEPT:
+        ledger.delete(next(ledger.queue(group.task_name, group.status)).group_id)

@@ -1,0 +1,76 @@
+"""What the next batch takes from each task, and whether that is there yet."""
+
+from dataclasses import dataclass
+from itertools import islice
+
+from rolloutd.buffer.rules.ledger import Ledger
+from rolloutd.buffer.rules.records import GroupRecord
+from rolloutd.buffer.rules.shares import apportion, limit_to_supply
+from rolloutd.buffer.rules.staleness import model_step_needed
+from rolloutd.buffer.rules.status import UNDELIVERED, Status
+
+
+@dataclass(frozen=True)
+class TaskPlan:
+    name: str
+    share: int  # Groups in the next batch.
+    usual_share: float  # Groups in a later batch, on average.
+    ready: int  # Completed groups that count towards the share.
+    reserved: list[GroupRecord]  # Groups at `max_attempts` that the batch waits for.
+    carry: float  # To store if this batch is taken.
+    dataset_ended: bool
+    needs_model_step: int | None  # Set while today's weights are too old to generate with.
+
+    @property
+    def full(self) -> bool:
+        return self.ready == self.share
+
+
+@dataclass(frozen=True)
+class Plan:
+    batch_size: int
+    tasks: list[TaskPlan]
+
+    @property
+    def needed(self) -> int:
+        return sum(task.share for task in self.tasks)
+
+    @property
+    def ready(self) -> int:
+        return sum(task.ready for task in self.tasks)
+
+    @property
+    def lacking(self) -> list[TaskPlan]:
+        return [task for task in self.tasks if not task.full]
+
+
+def dataset_ended(ledger: Ledger, task_name: str) -> bool:
+    epochs = ledger.config.task_by_name[task_name].dataset.epochs
+    return epochs is not None and ledger.task(task_name).cursor.epoch >= epochs
+
+
+def plan_batch(ledger: Ledger, batch_size: int) -> Plan:
+    weights = {task.name: task.weight for task in ledger.config.tasks}
+    supply = {n: ledger.count(n, *UNDELIVERED) for n in weights if dataset_ended(ledger, n)}
+    shares, carry = apportion(batch_size, weights, {n: ledger.task(n).carry for n in weights})
+    shares = limit_to_supply(shares, weights, supply)
+    live_weight = sum(weight for name, weight in weights.items() if supply.get(name) != 0)
+
+    tasks = []
+    for name, share in shares.items():
+        reserved = list(islice(ledger.reserved(name), share))
+        awaited = sum(group.status is not Status.COMPLETED for group in reserved)
+        needed = model_step_needed(ledger.run.next_step, ledger.settings(name))
+        tasks.append(
+            TaskPlan(
+                name=name,
+                share=share,
+                usual_share=batch_size * weights[name] / live_weight if live_weight else 0,
+                ready=min(share - awaited, ledger.count(name, Status.COMPLETED)),
+                reserved=reserved,
+                carry=carry[name],
+                dataset_ended=name in supply,
+                needs_model_step=needed if ledger.run.weights.model_step < needed else None,
+            )
+        )
+    return Plan(batch_size, tasks)

@@ -1,0 +1,136 @@
+"""What the buffer knows about a run, apart from tokens. Redis holds these records as JSON.
+
+They are a stored format: a new field needs a default, and any other change needs a migration.
+"""
+
+import secrets
+from typing import Self
+
+from msgspec import Struct, field
+
+from rolloutd.buffer.rules.status import Status
+
+FORMAT_VERSION = 1
+
+
+class RolloutRecord(Struct, frozen=True, omit_defaults=True):
+    rollout_id: int
+    session_id: int
+    status: Status = Status.INIT
+    payload: str | None = None  # The name of its stored tokens.
+    tokens: int = 0
+    oldest_step: int | None = None  # The model steps of its sampled tokens.
+    newest_step: int | None = None
+    finished: bool = False  # Generation has ended, though it may still lack a reward.
+    reward: float | None = None
+
+    def emptied(self, status: Status) -> "RolloutRecord":
+        return RolloutRecord(self.rollout_id, self.session_id, status)
+
+
+class Lease(Struct, frozen=True):
+    token: str
+    service_id: str
+    model_step: int
+    since: float  # Unix time.
+
+
+class GroupRecord(Struct, frozen=True, omit_defaults=True):
+    group_id: int
+    task_name: str
+    status: Status
+    prompt: str  # The name of its stored prompt.
+    created_at: float  # Unix time.
+    rollouts: tuple[RolloutRecord, ...]
+    attempts: int = 0
+    generation_s: float = 0.0  # Summed over its finished leases.
+    lease: Lease | None = None
+    error: str = ""
+
+    @property
+    def tokens(self) -> int:
+        return sum(rollout.tokens for rollout in self.rollouts)
+
+    @property
+    def oldest_step(self) -> int | None:
+        steps = (r.oldest_step for r in self.rollouts if r.oldest_step is not None)
+        return min(steps, default=None)
+
+    @property
+    def open_rollouts(self) -> int:
+        return sum(rollout.status is not Status.COMPLETED for rollout in self.rollouts)
+
+    @property
+    def payloads(self) -> set[str]:
+        return {self.prompt, *(r.payload for r in self.rollouts if r.payload)}
+
+
+class BatchRecord(Struct, frozen=True):
+    train_step: int
+    model_step: int
+    batch_size: int  # As asked for.
+    group_ids: tuple[int, ...]
+    trainable_from: dict[str, int]  # By task: tokens from earlier model steps get mask 0.
+    stats: bytes  # A rolloutd.v1.BatchStats.
+
+
+class Cursor(Struct, frozen=True):
+    epoch: int = 0
+    position: int = 0  # In this epoch's order of rows.
+    skipped: int = 0
+
+
+class Tally(Struct):
+    """What happened in one task since the last batch."""
+
+    produced_samples: int = 0
+    produced_tokens: int = 0
+    failed_samples: int = 0
+    filtered_samples: int = 0
+    raw_rewards_sum: float = 0.0
+    raw_rewards_count: int = 0
+    discarded_tokens: int = 0
+    kept_groups: int = 0
+    failed_groups: int = 0
+    filtered_groups: int = 0
+
+
+class TaskRecord(Struct):
+    cursor: Cursor = Cursor()
+    tally: Tally = field(default_factory=Tally)
+    carry: float = 0.0  # The fraction of a group that earlier batches owe this task.
+    tail_batch: bool = False
+    # Fading counts of what the filter kept and saw. They start as if it had kept a few.
+    filter_kept: float = 4.0
+    filter_seen: float = 4.0
+    rejected_streak: int = 0
+    suspended: bool = False
+    last_error: str = ""
+
+
+class Weights(Struct, frozen=True):
+    model_step: int
+    version: str
+    path: str  # Empty when the trainer loaded the engines itself.
+    relabel_instances: tuple[str, ...] = ()  # With no path: the workers that hold these weights.
+
+    @classmethod
+    def new(cls, model_step: int, path: str, relabel_instances: tuple[str, ...] = ()) -> Self:
+        return cls(model_step, f"{model_step}.{secrets.token_hex(4)}", path, relabel_instances)
+
+
+class RunRecord(Struct):
+    weights: Weights
+    format_version: int = FORMAT_VERSION
+    train_step: int = 0  # The last batch taken.
+    batch_size: int | None = None  # As last asked for.
+    requested: bool = False  # A call has asked for the next batch.
+    paused: bool = False
+    paused_instances: tuple[str, ...] = ()  # The workers that were up when the pause began.
+    last_group_id: int = 0
+    last_rollout_id: int = 0
+    tasks: dict[str, TaskRecord] = field(default_factory=dict)
+
+    @property
+    def next_step(self) -> int:
+        return self.train_step + 1

@@ -1,0 +1,41 @@
+"""How tasks divide a batch."""
+
+import math
+from collections.abc import Mapping
+
+
+def apportion(
+    size: int, weights: Mapping[str, float], carry: Mapping[str, float]
+) -> tuple[dict[str, int], dict[str, float]]:
+    """Splits `size` by largest remainder. Returns the shares, and the carry for the next batch.
+
+    The carry is what rounding took from or gave to a task. It lets a task whose share is under
+    one group get its share over time.
+    """
+    total = sum(weights.values())
+    quotas = {name: size * weight / total + carry.get(name, 0) for name, weight in weights.items()}
+    shares = {name: max(0, math.floor(quota)) for name, quota in quotas.items()}
+
+    def remainder(name: str) -> float:
+        return round(quotas[name] - shares[name], 9)  # Ties go to the first task, not to noise.
+
+    while sum(shares.values()) < size:
+        shares[max(shares, key=remainder)] += 1
+    while sum(shares.values()) > size:
+        shares[min((name for name in shares if shares[name]), key=remainder)] -= 1
+    return shares, {name: quotas[name] - shares[name] for name in shares}
+
+
+def limit_to_supply(
+    shares: Mapping[str, int], weights: Mapping[str, float], supply: Mapping[str, int]
+) -> dict[str, int]:
+    """Passes on what a task cannot fill. `supply` lists only the tasks whose dataset has ended."""
+    limited = dict(shares)
+    while over := [name for name in supply if limited[name] > supply[name]]:
+        spare = sum(limited[name] - supply[name] for name in over)
+        limited |= {name: supply[name] for name in over}
+        takers = {n: w for n, w in weights.items() if limited[n] < supply.get(n, math.inf)}
+        if takers:
+            for name, more in apportion(spare, takers, {})[0].items():
+                limited[name] += more
+    return limited

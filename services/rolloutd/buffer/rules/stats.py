@@ -1,0 +1,108 @@
+"""The statistics of a batch. `proto/rolloutd/v1/buffer.proto` defines each of them."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from statistics import fmean
+
+from rolloutd.buffer.rules.ledger import Ledger
+from rolloutd.buffer.rules.records import GroupRecord
+from rolloutd.buffer.rules.staleness import staleness
+from rolloutd.buffer.rules.status import Status
+from rolloutd.v1.buffer_pb2 import BatchStats
+
+_WHOLE_RUN = ""  # No task has this name.
+
+
+class Stopwatch:
+    """Time spent producing and pausing since the last batch, for each task and for the run."""
+
+    def __init__(self) -> None:
+        self.producing_s: Counter[str] = Counter()
+        self.pausing_s: Counter[str] = Counter()
+        self._producing: Collection[str] = ()
+        self._pausing: Collection[str] = ()
+        self._since = 0.0
+
+    def advance(self, now: float) -> None:
+        elapsed, self._since = max(0, now - self._since), now
+        for total, tasks in (self.producing_s, self._producing), (self.pausing_s, self._pausing):
+            if tasks:
+                total.update(dict.fromkeys((_WHOLE_RUN, *tasks), elapsed))
+
+    def watch(self, producing: Collection[str], pausing: Collection[str]) -> None:
+        """Names the tasks that the time until the next `advance` counts for."""
+        self._producing, self._pausing = producing, pausing
+
+    def reset(self) -> None:
+        self.producing_s.clear()
+        self.pausing_s.clear()
+
+
+def batch_stats(
+    ledger: Ledger, delivered: Mapping[str, Sequence[GroupRecord]], stopwatch: Stopwatch
+) -> BatchStats:
+    """Call this once the batch has left the buffer, and before the tallies are reset."""
+    stats = _stats(ledger, delivered, stopwatch, _WHOLE_RUN)
+    for name, groups in delivered.items():
+        stats.task_results[name].CopyFrom(_stats(ledger, {name: groups}, stopwatch, name))
+    return stats
+
+
+def _stats(
+    ledger: Ledger,
+    delivered: Mapping[str, Sequence[GroupRecord]],
+    stopwatch: Stopwatch,
+    timer: str,
+) -> BatchStats:
+    def left(status: Status) -> int:
+        return sum(ledger.count(name, status) for name in delivered)
+
+    tallies = [ledger.task(name).tally for name in delivered]
+    stats = BatchStats(
+        leftover_init=left(Status.INIT),
+        leftover_running=left(Status.RUNNING),
+        leftover_completed=left(Status.COMPLETED),
+        leftover_aborted=left(Status.ABORTED),
+        leftover_expired=left(Status.EXPIRED),
+        produced_samples=sum(tally.produced_samples for tally in tallies),
+        produced_tokens=sum(tally.produced_tokens for tally in tallies),
+        failed_samples=sum(tally.failed_samples for tally in tallies),
+        filtered_samples=sum(tally.filtered_samples for tally in tallies),
+        raw_rewards_sum=sum(tally.raw_rewards_sum for tally in tallies),
+        raw_rewards_count=sum(tally.raw_rewards_count for tally in tallies),
+        discarded_tokens=sum(tally.discarded_tokens for tally in tallies),
+        produce_time_s=stopwatch.producing_s[timer],
+        task_batch_sizes={name: len(groups) for name, groups in delivered.items()},
+    )
+    if ledger.config.production.strategy != "sync":
+        stats.group_gen_pause_time_s = stopwatch.pausing_s[timer]
+    if groups := [group for of_task in delivered.values() for group in of_task]:
+        ages = [staleness(group, ledger.run.train_step) for group in groups]
+        stats.staleness_mean, stats.staleness_max = fmean(ages), max(ages)
+        stats.MergeFrom(generation_times([group.generation_s for group in groups]))
+    return stats
+
+
+def generation_times(seconds: Sequence[float]) -> BatchStats:
+    ordered = sorted(seconds)
+    p50, p99 = ordered[len(ordered) // 2], ordered[int(0.99 * len(ordered))]
+    return BatchStats(
+        group_gen_count=len(ordered),
+        group_gen_mean_s=fmean(ordered),
+        group_gen_p50_s=p50,
+        group_gen_p99_s=p99,
+        group_gen_p99_p50_ratio=p99 / p50 if p50 else None,
+    )
+
+
+def log_line(stats: BatchStats) -> str:
+    """Every figure that is set, as `name=value`, with each task's own if there are several."""
+    present = {field.name for field, _ in stats.ListFields()}
+    words = [
+        f"{field.name}={round(getattr(stats, field.name), 3)}"
+        for field in BatchStats.DESCRIPTOR.fields
+        if not field.message_type and (field.name in present or not field.has_presence)
+    ]
+    if len(stats.task_results) > 1:
+        words += [f"[{name}: {log_line(own)}]" for name, own in sorted(stats.task_results.items())]
+    return " ".join([f"groups={sum(stats.task_batch_sizes.values())}", *words])

@@ -1,0 +1,81 @@
+"""Moving the run to other weights, or to where the trainer stands."""
+
+from msgspec.structs import replace
+
+from rolloutd.buffer.rules import lifecycle
+from rolloutd.buffer.rules.ledger import Ledger
+from rolloutd.buffer.rules.records import RunRecord, Tally, TaskRecord, Weights
+from rolloutd.buffer.rules.status import UNDELIVERED, Status, status_at_rest
+from rolloutd.errors import Conflict
+
+
+def check_model_step(run: RunRecord, model_step: int) -> None:
+    """Refuses a step that would make the staleness of tokens wrong."""
+    if model_step < run.weights.model_step:
+        raise Conflict(
+            f"model_step {model_step} is before the run's {run.weights.model_step}. "
+            "To go back, call start(model_step=..., path=...)."
+        )
+    if model_step > run.train_step:
+        raise Conflict(
+            f"model_step {model_step} is ahead of the last batch, train_step {run.train_step}. "
+            "It counts batches trained on. To jump ahead, call start(model_step=..., path=...)."
+        )
+
+
+def weights_for_update(run: RunRecord, model_step: int, path: str) -> Weights:
+    """The run's own weights if the update is a repeat, and a new version otherwise."""
+    check_model_step(run, model_step)
+    if model_step > run.weights.model_step or not run.weights.path:
+        return Weights.new(model_step, path)
+    if path != run.weights.path:
+        raise Conflict(
+            f"model_step {model_step} was loaded from {run.weights.path}, not {path}. "
+            "To replace it, call start(model_step=..., path=...)."
+        )
+    return run.weights
+
+
+def start(ledger: Ledger, weights: Weights, now: float, *, fresh: bool) -> None:
+    """Makes `weights.model_step + 1` the next batch. The id counters never go back."""
+    run = ledger.run
+    if fresh:
+        _empty(ledger)
+    else:
+        _rewind(ledger, weights, now)
+    run.weights, run.train_step = weights, weights.model_step
+    run.batch_size, run.requested, run.paused, run.paused_instances = None, False, False, ()
+
+
+def _empty(ledger: Ledger) -> None:
+    for train_step in list(ledger.batches):
+        ledger.delete_batch(train_step)
+    for group_id in list(ledger.groups):
+        ledger.delete(group_id)
+    ledger.run.tasks = {name: TaskRecord() for name in ledger.config.task_by_name}
+
+
+def _rewind(ledger: Ledger, weights: Weights, now: float) -> None:
+    for group in ledger.running():
+        lifecycle.release(ledger, group, now)
+    for task in ledger.run.tasks.values():
+        task.tally, task.tail_batch = Tally(), False
+
+    # Another path for the run's current step may hold other weights, so that step's tokens go too.
+    current = ledger.run.weights
+    replaced = weights.model_step == current.model_step and weights.path != current.path
+    first_lost = weights.model_step if replaced else weights.model_step + 1
+    for group in [group for group in ledger.groups.values() if group.status in UNDELIVERED]:
+        kept = lifecycle.discard(
+            ledger, group, lambda r: (r.newest_step or 0) >= first_lost, Status.ABORTED
+        )
+        if kept != group:
+            ledger.put(replace(kept, status=status_at_rest(r.status for r in kept.rollouts)))
+
+    for train_step in [step for step in ledger.batches if step > weights.model_step]:
+        for group_id in ledger.delete_batch(train_step).group_ids:
+            group = ledger.groups[group_id]
+            rollouts = tuple(rollout.emptied(Status.INIT) for rollout in group.rollouts)
+            ledger.put(
+                replace(group, status=Status.INIT, rollouts=rollouts, attempts=0, generation_s=0.0)
+            )

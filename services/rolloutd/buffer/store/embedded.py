@@ -1,0 +1,116 @@
+"""The Redis that a buffer starts for itself when the config has no `redis_url`."""
+
+import asyncio
+import fcntl
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import IO
+
+from rolloutd.errors import SetupError, brief
+from rolloutd.processes import Child
+
+log = logging.getLogger(__name__)
+
+_VALKEY = "valkey-server 9.*"
+_FETCH_TIMEOUT_S = 300
+_START_TIMEOUT_S = 300  # Replaying a large append-only file takes a while.
+_LOCK_TIMEOUT_S = 3  # The Redis of a killed buffer needs a moment to shut down.
+
+
+@asynccontextmanager
+async def embedded_redis(state_dir: Path) -> AsyncIterator[str]:
+    """Runs a server that keeps its data under `state_dir`, and gives its URL."""
+    folder = state_dir / "redis"
+    program = await server_program()
+    # It listens on no port. The socket has its own folder, as its path must be short.
+    with _open_lock(folder) as lock, tempfile.TemporaryDirectory(prefix="rolloutd-") as private:
+        await _hold(lock, state_dir)
+        socket = Path(private, "redis.sock")
+        options = {
+            "port": "0",
+            "unixsocket": str(socket),
+            "dir": str(folder),
+            "save": "",
+            "appendonly": "yes",
+            "appendfsync": "always",
+            "maxmemory-policy": "noeviction",
+        }
+        server = await Child.start(
+            [program, *(word for key, value in options.items() for word in (f"--{key}", value))],
+            log=folder / "server.log",
+            grace_s=30,
+            keep_fds=[lock.fileno()],
+        )
+        try:
+            await _until_serving(server, socket)
+            yield f"unix://{socket}"
+        finally:
+            await server.stop()
+
+
+async def server_program() -> str:
+    """A Redis or Valkey on PATH, or else conda-forge's Valkey, fetched once and cached."""
+    if found := shutil.which("redis-server") or shutil.which("valkey-server"):
+        return found
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    prefix = cache / "rolloutd" / "valkey"
+    fetched = prefix / "fetched"
+    if not fetched.exists():
+        import rattler
+
+        log.info("no redis-server on PATH; fetching Valkey from conda-forge into %s", prefix)
+        try:
+            async with asyncio.timeout(_FETCH_TIMEOUT_S):
+                machine = rattler.VirtualPackage.detect()
+                records = await rattler.solve(["conda-forge"], [_VALKEY], virtual_packages=machine)
+                await rattler.install(records, target_prefix=prefix, show_progress=False)
+        except Exception as error:  # rattler's errors have no common base.
+            raise SetupError(
+                f"cannot fetch Valkey ({brief(error)}). Install redis-server, or set redis_url."
+            ) from error
+        fetched.touch()
+    return str(prefix / "bin" / "valkey-server")
+
+
+def _open_lock(folder: Path) -> IO[bytes]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        return (folder / "lock").open("wb")
+    except OSError as error:
+        raise SetupError(f"cannot write to state_dir {folder.parent}: {error.strerror}") from None
+
+
+async def _hold(lock: IO[bytes], state_dir: Path) -> None:
+    for _ in range(_LOCK_TIMEOUT_S * 10):
+        try:
+            return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            await asyncio.sleep(0.1)
+    raise SetupError(f"another rolloutd is using state_dir {state_dir}")
+
+
+async def _until_serving(server: Child, socket: Path) -> None:
+    for _ in range(_START_TIMEOUT_S * 50):
+        if server.exited:
+            raise SetupError(f"the embedded Redis {server.describe_exit()}")
+        if await _answers_ping(socket):
+            return
+        await asyncio.sleep(0.02)
+    raise SetupError(f"the embedded Redis did not start within {_START_TIMEOUT_S} s")
+
+
+async def _answers_ping(socket: Path) -> bool:
+    try:
+        reader, writer = await asyncio.open_unix_connection(socket)
+        try:
+            writer.write(b"PING\r\n")
+            return await asyncio.wait_for(reader.readline(), 5) == b"+PONG\r\n"
+        finally:
+            writer.close()
+    except OSError:  # Not listening yet. The caller sees if it has exited, and bounds the wait.
+        return False

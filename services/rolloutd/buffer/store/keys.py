@@ -1,0 +1,32 @@
+"""Every key of a run. All start with `rolloutd:{RUN}:`; the braces keep them in one hash slot.
+
+    owner                 string      the fencing token of the scheduling process; expires
+    sequence              string      the number of the last commit
+    run                   string      a RunRecord
+    groups                hash        group id -> GroupRecord
+    batches               hash        train step -> BatchRecord
+    status:TASK:STATUS    sorted set  group ids, scored by themselves
+    payload:GROUP_ID      hash        "prompt:WRITE" -> rolloutd.v1.Group, without its rollouts
+                                      "ROLLOUT_ID:WRITE" -> rolloutd.v1.Rollout
+
+WRITE is unique to each write, and a payload counts only once a GroupRecord names it. So a process
+that has lost the run cannot overwrite tokens.
+"""
+
+from rolloutd.buffer.rules.status import Status
+
+
+class Keys:
+    def __init__(self, run: str) -> None:
+        self.prefix = f"rolloutd:{{{run}}}:"
+        self.owner = f"{self.prefix}owner"
+        self.sequence = f"{self.prefix}sequence"
+        self.run = f"{self.prefix}run"
+        self.groups = f"{self.prefix}groups"
+        self.batches = f"{self.prefix}batches"
+
+    def status(self, task_name: str, status: Status) -> str:
+        return f"{self.prefix}status:{task_name}:{status}"
+
+    def payload(self, group_id: int) -> str:
+        return f"{self.prefix}payload:{group_id}"

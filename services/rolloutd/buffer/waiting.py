@@ -1,0 +1,95 @@
+"""Says in words why the next batch is not there, and decides when a call has waited enough."""
+
+from collections.abc import Sequence
+
+from rolloutd.buffer.fleet import serves
+from rolloutd.buffer.rules.ledger import Ledger
+from rolloutd.buffer.rules.plan import Plan
+from rolloutd.buffer.rules.records import Weights
+from rolloutd.buffer.rules.status import Status
+from rolloutd.errors import DatasetExhausted, Error, Stalled, WeightsNeeded
+from rolloutd.v1.worker_pb2 import WorkerClaim
+
+
+def waiting_for(
+    ledger: Ledger, plan: Plan | None, workers: Sequence[WorkerClaim], loading: Weights | None
+) -> str:
+    """Completes the sentence "The next batch is waiting for ..."."""
+    run, running = ledger.run, ledger.total(Status.RUNNING)
+    if loading:
+        return f"the weights of model step {loading.model_step} to load ({describe(workers)})"
+    if plan and not plan.needed:
+        return "nothing: every dataset has ended"
+    if run.paused:
+        return "continue_produce: production is paused"
+    if plan and (suspended := _suspension(ledger, plan)):
+        return f"a new call: {suspended}"
+    if plan and not plan.lacking and running and ledger.config.production.strategy != "continuous":
+        return f"{running} interrupted groups to be stored"
+    if not plan or not plan.lacking or not (run.requested or running):
+        return "the trainer to ask for it"
+    if (needed := _weights_needed(plan)) is not None:
+        return f"the weights of model step {needed}; the engines have step {run.weights.model_step}"
+    if not any(serves(worker, run.weights.version) for worker in workers):
+        return f"a worker ({describe(workers)})"
+    rejections = [
+        f"; {_outcomes(ledger, task.name)}"
+        for task in plan.lacking
+        if ledger.task(task.name).tally.filtered_groups
+        or ledger.task(task.name).tally.failed_groups
+    ]
+    return f"{plan.needed - plan.ready} more groups, with {running} running{''.join(rejections)}"
+
+
+def describe(workers: Sequence[WorkerClaim]) -> str:
+    if not workers:
+        return "no inference service is connected"
+    states = [worker.status.state for worker in workers]
+    counts = ", ".join(f"{states.count(state)} {state}" for state in sorted(set(states)))
+    errors = (f"; {w.status.name}: {w.status.error}" for w in workers if w.status.error)
+    return f"workers: {counts}{next(errors, '')}"
+
+
+def reason_to_give_up(ledger: Ledger, plan: Plan, idle_s: float, reason: str) -> Error | None:
+    """The error that ends the request for the next batch, if it is time for one."""
+    settings, step = ledger.config.production, ledger.run.next_step
+    if not plan.needed:
+        return DatasetExhausted(f"there is no batch {step}: every dataset has ended")
+    if suspended := _suspension(ledger, plan):
+        return Stalled(f"batch {step} cannot fill: {suspended}")
+    if _weights_needed(plan) is not None and idle_s > settings.weights_wait_s:
+        return WeightsNeeded(
+            f"batch {step} needs the weights of model step {_weights_needed(plan)}, but the run "
+            f"is at step {ledger.run.weights.model_step}. Call update_weights after training, or "
+            "set max_staleness to null to only generate data."
+        )
+    if idle_s > settings.stall_timeout_s:
+        return Stalled(
+            f"batch {step} made no progress for {settings.stall_timeout_s:g} s, "
+            f"waiting for {reason}"
+        )
+    return None
+
+
+def _weights_needed(plan: Plan) -> int | None:
+    steps = (task.needs_model_step for task in plan.lacking if task.needs_model_step is not None)
+    return max(steps, default=None)
+
+
+def _suspension(ledger: Ledger, plan: Plan) -> str | None:
+    for task in plan.lacking:
+        if ledger.task(task.name).suspended:
+            cause = "too many groups in a row were filtered or failed"
+            return f"a task is suspended, as {cause}; {_outcomes(ledger, task.name)}"
+    return None
+
+
+def _outcomes(ledger: Ledger, task_name: str) -> str:
+    task = ledger.task(task_name)
+    tally = task.tally
+    generated = tally.kept_groups + tally.filtered_groups + tally.failed_groups
+    error = f", the last with: {task.last_error}" if tally.failed_groups else ""
+    return (
+        f"task {task_name} generated {generated} groups: {tally.kept_groups} kept, "
+        f"{tally.filtered_groups} filtered, {tally.failed_groups} failed{error}"
+    )
