@@ -1,0 +1,1 @@
+"""Engines: the kinds of model server, behind the one interface in `base`."""

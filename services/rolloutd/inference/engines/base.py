@@ -1,0 +1,98 @@
+"""What the service needs from a model server."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rolloutd.config.task import Sampling
+
+UNLABELLED = "default"
+"""The weight version of a server that has just started."""
+
+
+class EngineError(Exception):
+    """A call failed, and may work if repeated."""
+
+
+class Refused(EngineError):
+    """The server will not do this, and has changed nothing."""
+
+
+class ContextFull(Refused):
+    """The request does not fit the server's context."""
+
+
+class QueueFull(EngineError):
+    """The server has no room just now."""
+
+
+class Stuck(EngineError):
+    """The server goes on with a request after being told to abort it."""
+
+
+@dataclass(frozen=True)
+class ServerInfo:
+    version: str
+    max_length: int  # Of prompt and response together, in tokens.
+    max_running: int  # Requests at once.
+
+
+@dataclass(frozen=True)
+class Request:
+    request_id: str
+    input_ids: list[int]  # The prompt, then the response so far.
+    prompt_length: int
+    sampling: Sampling
+    max_new_tokens: int
+    min_new_tokens: int
+    seed: int | None
+    experts_from: int | None  # The first row of routed experts to return. None for no rows.
+
+
+@dataclass(frozen=True)
+class Completion:
+    finish: Literal["stop", "length", "abort"]
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: frozenset[str] = frozenset()  # Every weight version that the reply names.
+    experts: NDArray[np.int32] | None = None  # Flat.
+
+
+class Engine(ABC):
+    """Drives one model server. Every method but `run` fails with an `EngineError`."""
+
+    name: str
+
+    @abstractmethod
+    async def run(self) -> None:
+        """Keeps the server and the connections to it up, until cancelled."""
+
+    @abstractmethod
+    async def probe(self) -> ServerInfo: ...
+
+    @abstractmethod
+    async def generate(self, request: Request) -> Completion:
+        """Has no time limit of its own. After an abort, it returns the tokens so far."""
+
+    @abstractmethod
+    async def abort(self, request_ids: Collection[str] | None) -> None:
+        """Asks for these requests to end, or for all. It may miss one that is on its way."""
+
+    @abstractmethod
+    async def clear(self) -> None:
+        """Leaves the server idle and its prefix cache empty, or raises `Stuck`."""
+
+    @abstractmethod
+    async def load(self, path: str, version: str) -> None:
+        """Loads weights into an idle server. Only `Refused` leaves the old ones intact."""
+
+    @abstractmethod
+    async def relabel(self, version: str) -> None:
+        """Names the weights that someone else has loaded."""
+
+    def restart(self) -> None:  # noqa: B027
+        """Replaces a server that has stopped responding, if this engine launched it."""

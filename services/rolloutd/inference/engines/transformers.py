@@ -1,0 +1,138 @@
+"""The model inside this process, through transformers. It runs anywhere that torch does."""
+
+import asyncio
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+from rolloutd.errors import brief
+from rolloutd.inference.engines.base import (
+    UNLABELLED,
+    Completion,
+    Engine,
+    EngineError,
+    Refused,
+    Request,
+    ServerInfo,
+)
+from rolloutd.inference.engines.stopping import Stops
+from rolloutd.inference.engines.torch_batch import Batch, load_model
+from rolloutd.inference.engines.torch_sampling import sample
+from rolloutd.model_files import ModelFiles
+
+T = TypeVar("T")
+
+_MAX_BATCH = 64
+_DEFAULT_CONTEXT = 32_768
+_GATHER_S = 0.02  # Requests come in bursts, and one prefill for a burst is cheaper than several.
+
+
+@dataclass(eq=False)
+class _Sequence:
+    request: Request
+    stops: Stops
+    ids: list[int]  # The input, then the new tokens.
+    logprobs: list[float] = field(default_factory=list)
+    result: asyncio.Future[Completion] = field(default_factory=asyncio.Future)
+
+
+class Transformers(Engine):
+    """Decodes one token for a whole batch at a time, in a thread. All else is on the event loop."""
+
+    def __init__(self, name: str, files: ModelFiles) -> None:
+        self.name = name
+        self._files = files
+        self._model: Any = None  # Loaded when the buffer names the run's weights.
+        self._version = UNLABELLED
+        self._open: dict[str, _Sequence] = {}
+        self._arrived = asyncio.Event()
+        self._thread = ThreadPoolExecutor(1, "transformers")
+
+    async def run(self) -> None:
+        try:
+            while True:
+                await self._arrived.wait()
+                await asyncio.sleep(_GATHER_S)
+                self._arrived.clear()
+                while sequences := self._unfinished()[:_MAX_BATCH]:
+                    try:
+                        await self._decode(sequences)
+                    except Exception as error:  # noqa: BLE001 - each request gets the error
+                        for sequence in sequences:
+                            if not sequence.result.done():
+                                sequence.result.set_exception(EngineError(brief(error)))
+        finally:
+            self._thread.shutdown(wait=False, cancel_futures=True)
+
+    async def probe(self) -> ServerInfo:
+        return ServerInfo(self._version, self._files.context_length or _DEFAULT_CONTEXT, _MAX_BATCH)
+
+    async def generate(self, request: Request) -> Completion:
+        sequence = _Sequence(request, Stops(request.sampling, self._files), [*request.input_ids])
+        self._open[request.request_id] = sequence
+        self._arrived.set()
+        try:
+            return await sequence.result
+        finally:
+            del self._open[request.request_id]
+
+    async def abort(self, request_ids: Collection[str] | None) -> None:
+        for sequence in self._unfinished():
+            if request_ids is None or sequence.request.request_id in request_ids:
+                self._finish(sequence, "abort")
+
+    async def clear(self) -> None:
+        await self.abort(None)  # No cache outlives its batch.
+
+    async def load(self, path: str, version: str) -> None:
+        try:
+            self._model = await self._in_thread(load_model, path, self._files.vocab_size)
+        except Exception as error:  # transformers and safetensors raise many unrelated types.
+            raise Refused(f"cannot load {path}: {brief(error)}") from error
+        self._version = version
+
+    async def relabel(self, version: str) -> None:
+        raise Refused("nobody else can load weights into the transformers engine")
+
+    async def _decode(self, sequences: list[_Sequence]) -> None:
+        """Decodes until all are done, or so many wait that a new batch is worth its prefill."""
+        batch = await self._in_thread(Batch, self._model, [s.ids for s in sequences])
+        while True:
+            picks = await self._in_thread(_sample_all, batch, sequences)
+            for sequence, (token, logprob) in zip(sequences, picks, strict=True):
+                self._append(sequence, token, logprob)
+            rows = [row for row, sequence in enumerate(sequences) if not sequence.result.done()]
+            sequences = [sequences[row] for row in rows]
+            if 2 * len(sequences) <= min(len(self._unfinished()), _MAX_BATCH):
+                return
+            await self._in_thread(batch.advance, rows, [s.ids[-1] for s in sequences])
+
+    def _append(self, sequence: _Sequence, token: int, logprob: float) -> None:
+        if sequence.result.done():
+            return
+        sequence.ids.append(token)
+        sequence.logprobs.append(logprob)
+        response = sequence.ids[sequence.request.prompt_length :]
+        if sequence.stops.end(response, checked=len(response) - 1):
+            self._finish(sequence, "stop")
+        elif len(sequence.logprobs) >= sequence.request.max_new_tokens:
+            self._finish(sequence, "length")
+
+    def _finish(self, sequence: _Sequence, finish: Literal["stop", "length", "abort"]) -> None:
+        ids = sequence.ids[len(sequence.request.input_ids) :]
+        completion = Completion(finish, ids, sequence.logprobs, frozenset([self._version]))
+        sequence.result.set_result(completion)
+
+    def _unfinished(self) -> list[_Sequence]:
+        return [sequence for sequence in self._open.values() if not sequence.result.done()]
+
+    async def _in_thread(self, function: Callable[..., T], *args: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
+
+
+def _sample_all(batch: Batch, sequences: list[_Sequence]) -> list[tuple[int, float]]:
+    return [
+        sample(logits, sequence.request, sequence.ids, sequence.stops.ids)
+        for logits, sequence in zip(batch.logits, sequences, strict=True)
+    ]

@@ -1,0 +1,185 @@
+"""Generates one rollout, in as many requests as it takes.
+
+Whatever breaks a request (an interrupt, a timeout, a dead worker), the next one starts from the
+very ids that were sampled, and the rollout ends as an unbroken one would.
+"""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rolloutd.config.task import Task
+from rolloutd.inference.draft import Draft
+from rolloutd.inference.engines.base import (
+    Completion,
+    ContextFull,
+    EngineError,
+    QueueFull,
+    Refused,
+    Request,
+)
+from rolloutd.inference.engines.stopping import Stops
+from rolloutd.inference.interrupt import Interrupt, Interrupted
+from rolloutd.inference.worker import Worker
+from rolloutd.model_files import ModelFiles
+from rolloutd.v1 import rollout_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+_MAX_FAILURES = 5  # In a row, on workers that are otherwise healthy.
+_FIRST_BACKOFF_S = 0.05
+_QUEUE_FULL_BACKOFF_S = 0.5
+
+
+@dataclass(eq=False)
+class GroupSetting:
+    """What the rollouts of one leased group share."""
+
+    task: Task
+    model: ModelFiles
+    workers: Sequence[Worker]
+    version: str
+    prompt_ids: list[int]
+    interrupt: Interrupt
+    prompt_cached_on: Worker | None = None
+
+
+class Generation:
+    def __init__(self, group: GroupSetting, draft: Draft) -> None:
+        self._group = group
+        self._draft = draft
+        self._sampling = group.task.sampling
+        self._stops = Stops(self._sampling, group.model)
+        self._worker: Worker | None = None
+        self._failures = 0
+
+    async def generate(self) -> None:
+        """Samples until the response ends. Raises `Interrupted`, or an `EngineError` for good."""
+        try:
+            self._group.model.check_ids(self._group.prompt_ids)
+        except ValueError as error:
+            raise Refused(f"the prompt was not sent: {error}") from None
+        try:
+            while not self._draft.finished:
+                await self._request_once(self._choose_worker())
+        finally:
+            self._move_to(None)
+
+    def _choose_worker(self) -> Worker:
+        """The session's own worker, or else the least loaded one."""
+        group = self._group
+        ready = [worker for worker in group.workers if worker.serves(group.version)]
+        if group.interrupt.is_set or not ready:
+            raise Interrupted
+        if self._worker is not None and self._worker in ready:
+            return self._worker
+        self._move_to(None)
+        choice = min(ready, key=lambda worker: worker.sessions / worker.capacity)
+        if not self._draft.ids:
+            # Sharing the prompt's prefill is worth an imbalance of a few percent.
+            cached = group.prompt_cached_on
+            if (
+                cached in ready
+                and cached
+                and cached.sessions - choice.sessions < cached.capacity / 32
+            ):
+                choice = cached
+            group.prompt_cached_on = choice
+        self._move_to(choice)
+        return choice
+
+    def _move_to(self, worker: Worker | None) -> None:
+        if self._worker:
+            self._worker.sessions -= 1
+        if worker:
+            worker.sessions += 1
+        self._worker = worker
+
+    async def _request_once(self, worker: Worker) -> None:
+        group, sent_at = self._group, time.monotonic()
+        try:
+            completion = await worker.generate(
+                self._request(worker), group.version, group.interrupt
+            )
+            self._take(completion)
+        except ContextFull:
+            if not self._draft.ids:
+                raise
+            self._draft.finish(pb.FINISH_REASON_CONTEXT_LIMIT)
+        except Refused:
+            raise
+        except QueueFull:
+            await self._wait(_QUEUE_FULL_BACKOFF_S)  # The buffer's stall timeout bounds this.
+        except EngineError as error:
+            await self._count_failure(worker, error)
+        else:
+            if completion.ids:
+                self._failures = 0
+            elif worker.last_tokens_at < sent_at:  # Otherwise it was only queued behind others.
+                await self._count_failure(worker, EngineError("the request ended with no tokens"))
+
+    def _request(self, worker: Worker) -> Request:
+        group, response = self._group, self._draft.ids
+        length = len(group.prompt_ids) + len(response)
+        max_length = worker.info.max_length if worker.info else 0
+        if length >= max_length:
+            raise ContextFull(f"{length} tokens leave no room in a context of {max_length}")
+        budget = min(self._sampling.max_tokens - len(response), max_length - length)
+        if self._stops.may_straddle(response):
+            budget = min(budget, self._stops.span)  # The engine would run past this stop.
+        budget = max(budget, 1)  # max_tokens may have been lowered since the rollout began.
+        return Request(
+            # SGLang aborts by prefix and remembers old aborts: ids are of one length, and all new.
+            request_id=secrets.token_hex(16),
+            input_ids=group.prompt_ids + response,
+            prompt_length=len(group.prompt_ids),
+            sampling=self._sampling,
+            max_new_tokens=budget,
+            min_new_tokens=min(max(0, self._sampling.min_tokens - len(response)), budget),
+            seed=self._draft.session_id if self._sampling.seeded else None,
+            experts_from=self._draft.expert_rows if group.task.return_routed_experts else None,
+        )
+
+    def _take(self, completion: Completion) -> None:
+        if not completion.ids:
+            if completion.finish == "length":
+                raise ContextFull("the engine has no room for another token")
+            return
+        group, draft = self._group, self._draft
+        checked = len(draft.ids)
+        end = self._stops.end(draft.ids + completion.ids, checked)
+        keep = len(completion.ids) if end is None else end - checked
+        if group.task.return_routed_experts:
+            rows = len(group.prompt_ids) + checked + len(completion.ids) - 1 - draft.expert_rows
+            top_k = group.model.experts_per_token or 1
+            if completion.experts is None and completion.finish == "abort":
+                return  # Tokens without their experts cannot be trained on.
+            if completion.experts is None or completion.experts.size % (rows * top_k):
+                raise Refused(
+                    "the reply lacks its routed experts; start SGLang with "
+                    "--enable-return-routed-experts"
+                )
+            dropped = len(completion.ids) - keep
+            draft.add_experts(completion.experts.reshape(rows, -1, top_k)[: rows - dropped])
+        model_step = int(group.version.partition(".")[0])
+        draft.add_sampled(completion.ids[:keep], completion.logprobs[:keep], model_step)
+        if end is not None or completion.finish == "stop":
+            draft.finish(pb.FINISH_REASON_STOP)
+        elif len(draft.ids) >= self._sampling.max_tokens:
+            draft.finish(pb.FINISH_REASON_LENGTH)
+
+    async def _count_failure(self, worker: Worker, error: EngineError) -> None:
+        await self._wait(_FIRST_BACKOFF_S * 2**self._failures)
+        # The worker has been probed meanwhile. If it has died, that is not this rollout's fault.
+        if worker.serves(self._group.version):
+            self._failures += 1
+            if self._failures == _MAX_FAILURES:
+                raise EngineError(f"worker {worker.name} failed {_MAX_FAILURES} times: {error}")
+            log.warning("worker %s: %s; trying again", worker.name, error)
+
+    async def _wait(self, seconds: float) -> None:
+        async with self._group.interrupt.cutting_short(grace_s=0):
+            await asyncio.sleep(seconds)

@@ -1,0 +1,129 @@
+"""One leased group: generate, judge and filter it, or bring back as much as there is."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+
+from rolloutd.config import Config
+from rolloutd.errors import brief
+from rolloutd.inference.agents import AGENTS
+from rolloutd.inference.draft import Draft
+from rolloutd.inference.engines.base import EngineError
+from rolloutd.inference.generation import Generation, GroupSetting
+from rolloutd.inference.interrupt import Interrupt, Interrupted
+from rolloutd.inference.plugins.pool import PluginError, PluginPool
+from rolloutd.inference.worker import Worker
+from rolloutd.model_files import ModelFiles
+from rolloutd.packing import unpack_ids
+from rolloutd.v1 import rollout_pb2 as pb
+from rolloutd.v1 import worker_pb2
+
+log = logging.getLogger(__name__)
+
+# How long a pause waits for a judge. After that, the rollout is stored and judged next time.
+_JUDGE_GRACE_S = 0.25
+
+
+@dataclass(frozen=True)
+class Resources:
+    config: Config
+    model: ModelFiles
+    workers: Sequence[Worker]
+    plugins: PluginPool
+
+
+class Job:
+    def __init__(
+        self,
+        assignment: worker_pb2.Assignment,
+        resources: Resources,
+        on_change: Callable[["Job"], None],
+    ) -> None:
+        self.lease = deepcopy(assignment.lease)
+        self.interrupt = Interrupt()
+        self._version = assignment.weights_version
+        self._resources = resources
+        self._on_change = on_change
+        # Copies free the message that held this group and its neighbours.
+        self._prompt = deepcopy(assignment.group)
+        self._drafts = [Draft(deepcopy(r), self._changed) for r in self._prompt.rollouts]
+        self._prompt.ClearField("rollouts")
+        self._unreported: set[Draft] = set()
+        self._filtered = False
+        self._stopped = False
+
+    @property
+    def done(self) -> bool:
+        return self._stopped or all(draft.completed for draft in self._drafts)
+
+    async def run(self) -> None:
+        resources, name = self._resources, self._prompt.task_name
+        unfinished = [draft for draft in self._drafts if not draft.completed]
+        if task := resources.config.task_by_name.get(name):
+            prompt_ids = unpack_ids(self._prompt.prompt_ids).tolist()
+            group = GroupSetting(
+                task, resources.model, resources.workers, self._version, prompt_ids, self.interrupt
+            )
+            await asyncio.gather(*(self._run_rollout(group, draft) for draft in unfinished))
+        else:
+            unfinished[0].fail(f"this inference service's config has no task '{name}'")
+        self._stopped = True
+        self._on_change(self)
+
+    def report(self) -> worker_pb2.Report:
+        """What has changed since the last report."""
+        rollouts = [draft.rollout for draft in self._unreported]
+        self._unreported.clear()
+        return worker_pb2.Report(
+            lease=self.lease, rollouts=rollouts, final=self.done, filtered=self._filtered
+        )
+
+    def report_again(self) -> None:
+        """Earlier reports may have been lost with their stream."""
+        self._unreported.update(d for d in self._drafts if d.ids or d.rollout.error)
+        self._on_change(self)
+
+    def _changed(self, draft: Draft) -> None:
+        self._unreported.add(draft)
+        self._on_change(self)
+
+    async def _run_rollout(self, group: GroupSetting, draft: Draft) -> None:
+        try:
+            await AGENTS[group.task.agent.name](Generation(group, draft))
+            async with self.interrupt.cutting_short(_JUDGE_GRACE_S):
+                await self._judge(group, draft)
+        except Interrupted:
+            self.interrupt.set()  # If no worker is left for one, the whole group goes back.
+        except (EngineError, PluginError) as error:
+            self._fail(draft, str(error))
+        except Exception as error:
+            log.exception("rollout %d hit an unexpected error", draft.rollout.rollout_id)
+            self._fail(draft, brief(error))
+
+    async def _judge(self, group: GroupSetting, draft: Draft) -> None:
+        """The last rollout counts as completed only once the filter has seen the whole group."""
+        plugins, task = self._resources.plugins, group.task
+        judged = deepcopy(draft.rollout)
+        judged.response = await asyncio.to_thread(group.model.decode, draft.ids)
+        if not task.judge.is_none:
+            score = await plugins.judge(task.name, self._with([judged]))
+            judged.reward = score.reward
+            judged.reward_parts.update(score.parts)
+        judged.status = pb.STATUS_COMPLETED
+        if not task.filter.is_none and all(d.completed or d is draft for d in self._drafts):
+            rollouts = [judged if d is draft else d.rollout for d in self._drafts]
+            self._filtered = not await plugins.keep(task.name, self._with(rollouts))
+        draft.complete(judged)
+
+    def _with(self, rollouts: Sequence[pb.Rollout]) -> pb.Group:
+        group = deepcopy(self._prompt)
+        group.rollouts.extend(rollouts)
+        return group
+
+    def _fail(self, draft: Draft, error: str) -> None:
+        if not self.interrupt.is_set:
+            log.warning("group %d failed: %s", self.lease.group_id, error)
+        draft.fail(error.encode(errors="replace").decode())
+        self.interrupt.set()  # The group is lost, so its other rollouts would be wasted.

@@ -1,0 +1,141 @@
+"""The stream to the buffer: leases in, reports out. Work goes on while it is broken."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import socket
+from copy import deepcopy
+from typing import Any
+
+import grpc
+
+from rolloutd.client.calls import CHANNEL_OPTIONS
+from rolloutd.errors import SetupError
+from rolloutd.inference.job import Job, Resources
+from rolloutd.tasks import run_together, wait_for_event
+from rolloutd.v1 import worker_pb2 as pb
+from rolloutd.v1.worker_pb2_grpc import WorkerServiceStub
+
+log = logging.getLogger(__name__)
+
+Stream = grpc.aio.StreamStreamCall[Any, Any]
+
+_RECONNECT_S = 0.2
+_PROGRESS_DELAY_S = 0.1  # News of an unfinished group waits this long for company.
+_MESSAGE_BYTES = 4 << 20
+_HAND_BACK_S = 5
+
+
+class Link:
+    def __init__(self, address: str, resources: Resources, news: asyncio.Event) -> None:
+        """`news` is set whenever the buffer should hear from this service."""
+        self._address = address
+        self._resources = resources
+        self._news = news
+        self._service_id = f"{socket.gethostname()}-{secrets.token_hex(4)}"
+        self._jobs: dict[str, Job] = {}  # By lease token, until the buffer settles the lease.
+        self._changed: dict[Job, None] = {}
+        self._running: set[asyncio.Task[None]] = set()
+        self._all_settled = asyncio.Event()
+        self._trouble = ""
+        self._leaving = False
+
+    async def run(self) -> None:
+        options = (*CHANNEL_OPTIONS, ("grpc.max_receive_message_length", -1))
+        try:
+            async with grpc.aio.insecure_channel(self._address, options) as channel:
+                while True:
+                    await self._converse(WorkerServiceStub(channel).Work())
+                    await asyncio.sleep(_RECONNECT_S)
+        finally:
+            for task in self._running:
+                task.cancel()
+            await asyncio.gather(*self._running, return_exceptions=True)
+
+    async def hand_back(self) -> None:
+        """Offers no more room, and returns every lease with its tokens."""
+        self._leaving = True
+        self._news.set()
+        for job in self._jobs.values():
+            job.interrupt.set()
+        if self._jobs and not self._trouble:
+            self._all_settled.clear()
+            await wait_for_event(self._all_settled, _HAND_BACK_S)
+        if self._jobs:
+            log.warning("leaving %d groups for their leases to run out", len(self._jobs))
+
+    async def _converse(self, stream: Stream) -> None:
+        try:
+            await run_together(self._listen(stream), self._speak(stream))
+        except grpc.aio.AioRpcError as error:
+            trouble = error.details() or error.code().name
+            if error.code() in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.UNIMPLEMENTED):
+                raise SetupError(f"{self._address} refused this service: {trouble}") from None
+            if not self._trouble:
+                log.warning("waiting for the buffer at %s: %s", self._address, trouble)
+            self._trouble = trouble
+        finally:
+            stream.cancel()
+
+    async def _listen(self, stream: Stream) -> None:
+        async for message in stream:
+            if self._trouble:
+                log.info("connected to the buffer at %s", self._address)
+                self._trouble = ""
+            self._obey(message)
+
+    def _obey(self, message: pb.WorkResponse) -> None:
+        if message.HasField("weights"):
+            for worker in self._resources.workers:
+                worker.follow(deepcopy(message.weights))
+            self._news.set()
+        for lease in (*message.settled, *message.recalled):
+            if job := self._jobs.get(lease.token):
+                job.interrupt.set()
+        for lease in message.settled:
+            self._jobs.pop(lease.token, None)
+        for assignment in message.assignments:
+            job = self._jobs[assignment.lease.token] = Job(assignment, self._resources, self._note)
+            if self._leaving:
+                job.interrupt.set()
+            task = asyncio.create_task(job.run())
+            self._running.add(task)
+            task.add_done_callback(self._running.discard)
+        if not self._jobs:
+            self._all_settled.set()
+
+    def _note(self, job: Job) -> None:
+        if not self._changed:
+            asyncio.get_running_loop().call_later(_PROGRESS_DELAY_S, self._news.set)
+        self._changed[job] = None
+        if job.done:
+            self._news.set()
+
+    async def _speak(self, stream: Stream) -> None:
+        config = self._resources.config
+        leases = [job.lease for job in self._jobs.values()]
+        hello = pb.Hello(run=config.run, service_id=self._service_id, leases=leases)
+        # A failed write does not say why. The listener gets the stream's status, and ends both.
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            await stream.write(pb.WorkRequest(hello=hello))
+            for job in self._jobs.values():
+                job.report_again()
+            while True:
+                await stream.write(self._next_message())
+                await wait_for_event(self._news, min(1, config.production.lease_s / 5))
+        await asyncio.Future()
+
+    def _next_message(self) -> pb.WorkRequest:
+        workers = () if self._leaving else self._resources.workers
+        message = pb.WorkRequest(workers=[worker.claim() for worker in workers])
+        size = 0
+        for job in list(self._changed):
+            if size > _MESSAGE_BYTES:
+                self._news.set()
+                break
+            del self._changed[job]
+            if job.lease.token in self._jobs:
+                message.reports.append(job.report())
+                size += message.reports[-1].ByteSize()
+        return message

@@ -1,0 +1,84 @@
+"""Puts the inference service together."""
+
+import asyncio
+import resource
+import time
+from collections.abc import Sequence
+
+from rolloutd.config import Config
+from rolloutd.config.section import suggest
+from rolloutd.errors import SetupError
+from rolloutd.inference.agents import AGENTS
+from rolloutd.inference.engines.selection import select_engines
+from rolloutd.inference.job import Resources
+from rolloutd.inference.link import Link
+from rolloutd.inference.plugins.pool import open_plugins
+from rolloutd.inference.worker import Worker
+from rolloutd.model_files import ModelFiles
+from rolloutd.tasks import run_together
+
+_ATTACH_TIMEOUT_S = 10
+_OPEN_FILES = 65_536  # Each request in flight holds a socket.
+
+
+async def run_inference(config: Config, model: ModelFiles, buffer_address: str) -> None:
+    """Works for the buffer until cancelled, and then hands its groups back."""
+    _check_tasks(config, model)
+    _allow_many_sockets()
+    news = asyncio.Event()
+    engines = await asyncio.to_thread(select_engines, config, model)
+    workers = [Worker(engine, config.inference, news.set) for engine in engines]
+    async with open_plugins(config) as plugins:
+        link = Link(buffer_address, Resources(config, model, workers, plugins), news)
+
+        async def serve() -> None:
+            try:
+                if config.inference.urls:
+                    await _reach_one(
+                        workers, config.inference.startup_timeout_s or _ATTACH_TIMEOUT_S
+                    )
+                await asyncio.Future()
+            finally:
+                await link.hand_back()
+
+        await run_together(_run_all(workers), link.run(), serve())
+
+
+async def _run_all(workers: Sequence[Worker]) -> None:
+    """Runs the workers, and stops them side by side: each server may take seconds to exit."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for worker in workers:
+                group.create_task(worker.run())
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+
+
+async def _reach_one(workers: Sequence[Worker], timeout_s: float) -> None:
+    deadline = time.monotonic() + timeout_s
+    while not any(worker.info for worker in workers):
+        if time.monotonic() > deadline:
+            cause = workers[0].error or "no answer"
+            raise SetupError(f"none of inference.urls answered within {timeout_s:g} s: {cause}")
+        await asyncio.sleep(0.1)
+
+
+def _check_tasks(config: Config, model: ModelFiles) -> None:
+    for task in config.tasks:
+        try:
+            if task.agent.name not in AGENTS:
+                raise ValueError(
+                    f"no agent '{task.agent.name}'; {suggest(task.agent.name, AGENTS)}"
+                )
+            if task.return_routed_experts and not model.experts_per_token:
+                raise ValueError("return_routed_experts needs a mixture-of-experts model")
+            model.check_ids(task.sampling.stop_token_ids)
+        except ValueError as error:
+            raise SetupError(f"task {task.name}: {error}") from None
+
+
+def _allow_many_sockets() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

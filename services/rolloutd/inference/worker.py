@@ -1,0 +1,203 @@
+"""One model server: is it there, and does it hold the weights that the buffer ordered?
+
+A worker compares the order with what the server itself reports, and loads until they agree. So a
+restart, a late join and a failed update all take the same path.
+"""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Callable
+
+from rolloutd.config.services import Inference
+from rolloutd.inference.engines.base import (
+    UNLABELLED,
+    Completion,
+    Engine,
+    EngineError,
+    Refused,
+    Request,
+    ServerInfo,
+    Stuck,
+)
+from rolloutd.inference.interrupt import Interrupt
+from rolloutd.inference.traffic import Traffic
+from rolloutd.tasks import run_together, wait_for_event
+from rolloutd.v1 import buffer_pb2, worker_pb2
+
+log = logging.getLogger(__name__)
+
+_PROBE_INTERVAL_S = 1.0
+_FIRST_RETRY_S, _LONGEST_RETRY_S = 1.0, 60.0
+_RESTART_AFTER_S = 60.0  # Of failed probes.
+_DEFAULT_MAX_CONCURRENCY = 512
+
+
+class Worker:
+    def __init__(self, engine: Engine, settings: Inference, on_change: Callable[[], None]) -> None:
+        self.name = engine.name
+        self.info: ServerInfo | None = None  # From the last probe that was answered.
+        self.sessions = 0  # Rollouts that are kept on this worker.
+        self.last_tokens_at = 0.0
+        self.error = ""
+        self._engine = engine
+        self._settings = settings
+        self._on_change = on_change
+        self._traffic = Traffic(engine, settings)
+        self._order = worker_pb2.WeightsOrder()
+        self._instance = ""  # Empty while the server cannot be reached.
+        self._answered_at = 0.0
+        self._tainted = False  # A load failed half-way, so the label means nothing.
+        self._stuck = False
+        self._loading_path = ""
+        self._failed_order_id: str | None = None
+        self._retry_at, self._retry_s = 0.0, _FIRST_RETRY_S
+        self._wake = asyncio.Event()
+
+    async def run(self) -> None:
+        await run_together(self._engine.run(), self._traffic.run(), self._supervise())
+
+    def follow(self, order: worker_pb2.WeightsOrder) -> None:
+        self._order = order
+        self._wake.set()
+
+    @property
+    def version(self) -> str:
+        return self.info.version if self.info and self._instance and not self._tainted else ""
+
+    @property
+    def state(self) -> str:
+        if not self._instance:
+            return "failed" if self.info else "starting"
+        if not self._stuck and not self._needs_weights:
+            return "loading" if self._loading_path else "ready"
+        return (
+            "failed" if self._stuck or self._order.order_id == self._failed_order_id else "loading"
+        )
+
+    @property
+    def capacity(self) -> int:
+        running = min(self.info.max_running if self.info else 1, _DEFAULT_MAX_CONCURRENCY)
+        # A short queue keeps the server full while reports and new leases travel.
+        return self._settings.max_concurrency or running + running // 8
+
+    def serves(self, version: str) -> bool:
+        return self.version == version and self.state == "ready"
+
+    def claim(self) -> worker_pb2.WorkerClaim:
+        state = self.state
+        status = buffer_pb2.WorkerStatus(
+            name=self.name,
+            state=state,
+            weights_version=self.version,
+            error=self.error if state in ("starting", "failed") else "",
+        )
+        return worker_pb2.WorkerClaim(
+            status=status,
+            capacity=self.capacity,
+            instance=self._instance,
+            failed_order_id=self._failed_order_id or "",
+            loading_path=self._loading_path,
+        )
+
+    async def generate(self, request: Request, version: str, interrupt: Interrupt) -> Completion:
+        """Gives only tokens that the server says were sampled by `version`."""
+        try:
+            completion = await self._traffic.generate(request, interrupt)
+            if completion.ids and completion.versions != {version}:
+                found = ", ".join(sorted(completion.versions))
+                raise EngineError(f"discarded a reply from weights {found}; expected {version}")
+        except EngineError as error:
+            if isinstance(error, Stuck) and interrupt.is_set:  # The server was meant to be idle.
+                self._stuck, self.error = True, str(error)
+                self._on_change()
+            self._wake.set()
+            raise
+        if completion.ids:
+            self.last_tokens_at = time.monotonic()
+        return completion
+
+    @property
+    def _needs_weights(self) -> bool:
+        return self._order.version not in ("", self.version)
+
+    async def _supervise(self) -> None:
+        while True:
+            before = self.claim()
+            await self._probe()
+            backing_off = (
+                self._order.order_id == self._failed_order_id and time.monotonic() < self._retry_at
+            )
+            if self._instance and (self._stuck or self._needs_weights) and not backing_off:
+                self._on_change()
+                await self._carry_out(self._order)
+            if self.claim() != before:
+                self._on_change()
+            await wait_for_event(self._wake, _PROBE_INTERVAL_S if self._instance else 0.2)
+
+    async def _probe(self) -> None:
+        try:
+            info = await self._engine.probe()
+        except EngineError as error:
+            await self._lose(error)
+            return
+        lost_label = info.version == UNLABELLED and self.info and self.info.version != UNLABELLED
+        if not self._instance or lost_label:
+            self._instance, self._failed_order_id = secrets.token_hex(8), None
+        self.info, self._answered_at = info, time.monotonic()
+
+    async def _lose(self, error: EngineError) -> None:
+        if self._instance or not self.error:
+            log.log(
+                logging.WARNING if self.info else logging.INFO, "worker %s: %s", self.name, error
+            )
+        self._instance, self.error = "", str(error)
+        self._on_change()
+        silent_s = time.monotonic() - self._answered_at
+        if silent_s > self._settings.abort_timeout_s:
+            await self._traffic.drain()  # Its rollouts move to other workers.
+        if silent_s > _RESTART_AFTER_S:
+            self._engine.restart()
+
+    async def _carry_out(self, order: worker_pb2.WeightsOrder) -> None:
+        try:
+            await self._traffic.drain()
+            await self._engine.clear()
+            self._stuck = False
+            if order.version not in ("", self.version):
+                await self._take_weights(order)
+        except EngineError as error:
+            log.warning("worker %s: %s", self.name, error)
+            if isinstance(error, Stuck):
+                self._stuck = True
+                self._engine.restart()
+            repeated = self._failed_order_id == order.order_id
+            self._retry_s = min(2 * self._retry_s, _LONGEST_RETRY_S) if repeated else _FIRST_RETRY_S
+            self._retry_at = time.monotonic() + self._retry_s
+            self._failed_order_id, self.error = order.order_id, str(error)
+        else:
+            self._failed_order_id = None
+        finally:
+            self._loading_path = ""
+
+    async def _take_weights(self, order: worker_pb2.WeightsOrder) -> None:
+        if order.path:
+            self._loading_path = order.path
+            self._on_change()
+            try:
+                await self._engine.load(order.path, order.version)
+            except EngineError as error:
+                self._tainted |= not isinstance(error, Refused)
+                raise
+        elif self._instance in order.relabel_instances:
+            await self._engine.relabel(order.version)
+        else:
+            raise Refused(
+                f"it was not up while the trainer loaded weights {order.version}, which have no "
+                "path, so it waits for the next update"
+            )
+        self.info = await self._engine.probe()
+        self._tainted = False
+        if self.info.version != order.version:
+            raise EngineError(f"it reports weights {self.info.version}, not {order.version}")
