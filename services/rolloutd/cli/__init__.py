@@ -1,0 +1,24 @@
+"""The `rolloutd` command."""
+
+import os
+import sys
+from importlib.util import find_spec
+
+from rolloutd.errors import Error, missing_extra
+
+_SERVER_MODULES = ("typer", "pydantic", "msgspec", "aiohttp", "redis", "grpc_health", "math_verify")
+
+
+def main() -> None:
+    # Other libraries' chatter would bury our one-line errors. The user's own settings win.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
+    try:
+        if not all(map(find_spec, _SERVER_MODULES)):
+            raise missing_extra("cpu" if sys.argv[1:2] == ["demo"] else "server", "This command")
+
+        from rolloutd.cli.commands import app
+
+        app(prog_name="rolloutd")
+    except Error as error:
+        sys.exit(f"error: {error}")

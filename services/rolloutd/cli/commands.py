@@ -1,0 +1,93 @@
+"""The commands. Each imports what it runs, so that `--help` and a bad config answer at once."""
+
+import asyncio
+import logging
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rolloutd.cli.running import run_until_signal
+from rolloutd.cli.simulate import simulate
+from rolloutd.config import Config, load_config
+from rolloutd.errors import missing_extra
+from rolloutd.model_files import ModelFiles, load_model_files
+from rolloutd.tasks import run_together
+
+log = logging.getLogger(__name__)
+
+app = typer.Typer(
+    help="A rollout buffer service for reinforcement learning on language models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The run's YAML file.")]
+
+
+@app.command()
+def demo(
+    steps: Annotated[int, typer.Option(min=1, help="Training steps.")] = 8,
+    model: Annotated[
+        str, typer.Option(help="A hub name or a folder.")
+    ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+) -> None:
+    """Train a small model for a few steps, on a CPU, through the real services."""
+    if find_spec("torch") is None:
+        raise missing_extra("cpu", "The demo")
+
+    from rolloutd.demo import run_demo
+
+    run_demo(model, steps)
+
+
+@app.command()
+def up(path: ConfigFile) -> None:
+    """Run Redis, the buffer and an inference service on this machine, in the foreground."""
+
+    async def serve(config: Config) -> None:
+        from rolloutd.buffer.service import open_buffer
+        from rolloutd.inference.service import run_inference
+
+        model = await _prepare(config)
+        async with open_buffer(config, model) as service:
+            await run_together(service.run(), run_inference(config, model, service.grpc_address))
+
+    run_until_signal(serve(load_config(path)))
+
+
+@app.command()
+def buffer(path: ConfigFile) -> None:
+    """Run the buffer service, with an embedded Redis unless the config has a redis_url."""
+
+    async def serve(config: Config) -> None:
+        from rolloutd.buffer.service import open_buffer
+
+        async with open_buffer(config, await _prepare(config)) as service:
+            await service.run()
+
+    run_until_signal(serve(load_config(path)))
+
+
+@app.command()
+def inference(path: ConfigFile) -> None:
+    """Run an inference service. Start one on each GPU node."""
+
+    async def serve(config: Config) -> None:
+        from rolloutd.inference.service import run_inference
+
+        own = config.buffer.local_address(config.buffer.grpc_port)
+        await run_inference(config, await _prepare(config), config.inference.buffer_address or own)
+
+    run_until_signal(serve(load_config(path)))
+
+
+app.command()(simulate)
+
+
+async def _prepare(config: Config) -> ModelFiles:
+    for warning in config.warnings():
+        log.warning("%s", warning)
+    return await asyncio.to_thread(load_model_files, config.model)

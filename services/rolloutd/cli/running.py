@@ -1,0 +1,34 @@
+"""Runs a service in the foreground, until it fails or is told to stop."""
+
+import asyncio
+import logging
+import os
+import signal
+from collections.abc import Coroutine
+from typing import Any
+
+import uvloop
+
+from rolloutd.tasks import run_together
+
+log = logging.getLogger(__name__)
+
+
+def run_until_signal(service: Coroutine[Any, Any, None]) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("rolloutd").setLevel(logging.INFO)
+    uvloop.run(run_together(service, _first_signal()))
+
+
+async def _first_signal() -> None:
+    received = asyncio.Event()
+
+    def on_signal(number: int) -> None:
+        if received.is_set():
+            os._exit(128 + number)  # Child processes notice, and end by themselves.
+        log.info("stopping; send the signal again to stop at once")
+        received.set()
+
+    for number in signal.SIGINT, signal.SIGTERM:
+        asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+    await received.wait()

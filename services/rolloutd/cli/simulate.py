@@ -1,0 +1,77 @@
+"""`rolloutd simulate`. It takes SGLang's launch flags, so it can be a run's `sglang_command`."""
+
+import logging
+from typing import Annotated
+
+from typer import Option
+
+from rolloutd.cli.running import run_until_signal
+from rolloutd.errors import Error
+from rolloutd.model_files import load_model_files
+from rolloutd.simulator.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_DEFAULT = Settings()
+
+
+def simulate(
+    model_path: Annotated[
+        str | None, Option(help="The run's model, for its tokenizer. Weights are never read.")
+    ] = None,
+    host: str = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535)] = 30_000,
+    api_key: str | None = None,
+    admin_api_key: Annotated[str | None, Option(envvar="SGLANG_ADMIN_API_KEY")] = None,
+    context_length: Annotated[int, Option(min=8)] = _DEFAULT.context_length,
+    max_running_requests: Annotated[int, Option(min=1)] = _DEFAULT.max_running_requests,
+    max_queued_requests: Annotated[int | None, Option(min=1)] = None,
+    max_total_tokens: Annotated[int, Option(min=1)] = _DEFAULT.max_total_tokens,
+    incremental_streaming_output: Annotated[bool, Option("--incremental-streaming-output")] = False,
+    enable_return_routed_experts: Annotated[bool, Option("--enable-return-routed-experts")] = False,
+    tp_size: Annotated[int, Option(help="Accepted, and has no effect.")] = 1,
+    median_tokens: Annotated[
+        float, Option(min=1, help="The median length of a response.")
+    ] = _DEFAULT.median_tokens,
+    prompt_sigma: Annotated[
+        float, Option(min=0, help="The spread of log length between prompts.")
+    ] = _DEFAULT.prompt_sigma,
+    rollout_sigma: Annotated[
+        float, Option(min=0, help="The spread of log length within a group.")
+    ] = _DEFAULT.rollout_sigma,
+    load_s: Annotated[
+        float, Option(min=0, help="Simulated seconds to load weights.")
+    ] = _DEFAULT.load_s,
+    speedup: Annotated[
+        float, Option(min=0.001, help="Simulated seconds in one real second.")
+    ] = _DEFAULT.speedup,
+) -> None:
+    """Run a simulated SGLang server."""
+    settings = Settings(
+        model_path=model_path or _DEFAULT.model_path,
+        api_key=api_key,
+        admin_api_key=admin_api_key,
+        context_length=context_length,
+        max_running_requests=max_running_requests,
+        max_queued_requests=max_queued_requests,
+        max_total_tokens=max_total_tokens,
+        incremental_streaming_output=incremental_streaming_output,
+        expert_layers=4 if enable_return_routed_experts else 0,
+        median_tokens=median_tokens,
+        prompt_sigma=prompt_sigma,
+        rollout_sigma=rollout_sigma,
+        load_s=load_s,
+        speedup=speedup,
+    )
+
+    async def run() -> None:
+        from rolloutd.simulator.server import serve
+        from rolloutd.simulator.state import State
+
+        state = State(settings, load_model_files(model_path) if model_path else None)
+        async with serve(state, host, port) as url:
+            log.info("simulating SGLang on %s", url)
+            await state.crashed.wait()
+        raise Error("a request held a token id outside the vocabulary, which kills SGLang")
+
+    run_until_signal(run())

@@ -1,0 +1,170 @@
+"""The routes that pause the server, change its weights, and describe it."""
+
+import asyncio
+import time
+from pathlib import Path
+
+import msgspec
+from aiohttp import web
+
+from rolloutd.simulator.settings import Faults
+from rolloutd.simulator.state import State, json_response
+
+_IDLE_CHECK_S = 0.005
+_PAUSED_HEALTH_S = 20
+
+
+async def pause_generation(state: State, request: web.Request) -> web.Response:
+    state.pause_mode = (await request.json()).get("mode", "abort")
+    state.admitting.clear()
+    state.engine.advance()
+    state.engine.frozen = True
+    if state.pause_mode == "abort":
+        state.abort_all()
+    elif state.pause_mode == "retract":
+        for sequence in state.engine.running:
+            state.engine.retract(sequence)
+    return json_response({"message": "Generation paused successfully.", "status": "ok"})
+
+
+async def continue_generation(state: State, _: web.Request) -> web.Response:
+    state.engine.advance()
+    state.pause_mode, state.engine.frozen = None, False
+    state.admitting.set()
+    return json_response({"message": "Generation continued successfully.", "status": "ok"})
+
+
+async def flush_cache(state: State, request: web.Request) -> web.Response:
+    deadline = time.monotonic() + float(request.query.get("timeout", 0))
+    if not await _becomes_idle(state, deadline):
+        return web.Response(text="Flush cache failed.\n", status=400)
+    state.engine.flush_cache()
+    return web.Response(text="Cache flushed.\n")
+
+
+async def update_weights_from_disk(state: State, request: web.Request) -> web.Response:
+    body, engine = await request.json(), state.engine
+    path = body["model_path"]
+    if path != state.settings.model_path and not _holds_weights(path):
+        return _outcome(
+            f"Failed to get weights iterator: Cannot find any model weights with `{path}`."
+        )
+    if body.get("abort_all_requests"):
+        state.abort_all()
+    state.admitting.clear()  # New requests wait behind the update.
+    try:
+        if not state.pause_mode:
+            await _becomes_idle(state, deadline=float("inf"))
+        await asyncio.sleep(state.settings.load_s / state.settings.speedup)
+        state.loading_s += state.settings.load_s
+    finally:
+        if not state.pause_mode:
+            state.admitting.set()
+    if state.faults.fires("fail_updates"):
+        engine.weights = f"half of {path}"
+        return _outcome("Failed to update weights: simulated failure. Rollback failed.")
+    engine.weights = path
+    if engine.running:  # Paused in place. As SGLang does, it fails after loading the weights.
+        return _outcome("The cache could not be flushed.")
+    engine.flush_cache()
+    engine.relabel(body.get("weight_version") or engine.version)
+    return _outcome(None)
+
+
+async def update_weight_version(state: State, request: web.Request) -> web.Response:
+    body = await request.json()
+    if not isinstance(body.get("new_version"), str):
+        return _outcome("new_version must be a string.")
+    if body.get("abort_all_requests", True):
+        state.abort_all()
+    state.engine.relabel(body["new_version"])
+    return _outcome(None)
+
+
+async def memory_occupation(state: State, _: web.Request) -> web.Response:
+    """Releasing and resuming free nothing here, but are refused while the server is busy."""
+    if state.engine.busy:
+        return json_response({"error": {"message": "The server must be idle."}}, 400)
+    return json_response(None)
+
+
+async def health(state: State, _: web.Request) -> web.Response:
+    if state.pause_mode:
+        await asyncio.sleep(_PAUSED_HEALTH_S / state.settings.speedup)
+    return await ready(state, _)
+
+
+async def ready(state: State, _: web.Request) -> web.Response:
+    return web.Response(status=503 if state.pause_mode else 200)
+
+
+async def model_info(state: State, _: web.Request) -> web.Response:
+    return json_response(
+        {"model_path": state.engine.weights, "weight_version": state.engine.version}
+    )
+
+
+async def server_info(state: State, _: web.Request) -> web.Response:
+    settings = state.settings
+    return json_response(
+        {
+            "version": "simulated",
+            "context_length": settings.context_length,
+            "max_req_input_len": state.max_req_input_len,
+            "max_total_num_tokens": settings.max_total_tokens,
+            "max_running_requests": settings.max_running_requests,
+            "incremental_streaming_output": settings.incremental_streaming_output,
+            "weight_version": "default",  # As SGLang does: the version at start-up.
+        }
+    )
+
+
+async def loads(state: State, _: web.Request) -> web.Response:
+    engine = state.engine
+    engine.advance()
+    load = {
+        "num_running_reqs": len(engine.running),
+        "num_waiting_reqs": len(engine.waiting),
+        "num_used_tokens": engine.used_tokens,
+    }
+    return json_response({"loads": [load]})
+
+
+async def set_faults(state: State, request: web.Request) -> web.Response:
+    try:
+        state.set_faults(msgspec.json.decode(await request.read(), type=Faults))
+    except msgspec.DecodeError as error:
+        return json_response({"error": str(error)}, 400)
+    return json_response(state.faults)
+
+
+async def stats(state: State, request: web.Request) -> web.Response:
+    engine = state.engine
+    engine.advance()
+    return json_response(
+        {
+            "busy_s": engine.busy_s,
+            "loading_s": state.loading_s,
+            "generated_tokens": engine.generated_tokens,
+            "samples": list(engine.samples) if "samples" in request.query else [],
+        }
+    )
+
+
+async def _becomes_idle(state: State, deadline: float) -> bool:
+    """Retracted requests hold no memory, so under that pause they do not count."""
+    state.engine.advance()
+    while state.engine.running or (state.engine.waiting and state.pause_mode != "retract"):
+        if time.monotonic() >= deadline:
+            return False
+        await asyncio.sleep(_IDLE_CHECK_S)
+    return True
+
+
+def _holds_weights(path: str) -> bool:
+    return any(Path(path).glob("*.safetensors")) or any(Path(path).glob("*.bin"))
+
+
+def _outcome(failure: str | None) -> web.Response:
+    body = {"success": not failure, "message": failure or "Succeeded.", "num_paused_requests": 0}
+    return json_response(body, 400 if failure else 200)

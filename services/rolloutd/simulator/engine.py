@@ -1,0 +1,249 @@
+"""The simulated scheduler: a queue, a running batch, a prefix cache and a clock.
+
+Time is computed, not slept through. Whenever someone looks, `advance` plays the decode steps that
+fit in the time that has passed, at a constant cost for each step.
+"""
+
+import asyncio
+import itertools
+import time
+import zlib
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rolloutd.simulator.model import Continuation, Ids, Model, SamplingParams
+from rolloutd.simulator.settings import Settings
+from rolloutd.tasks import wait_for_event
+
+ABORTED = {"type": "abort", "message": "Aborted", "status_code": None, "err_type": None}
+ABORTED_IN_QUEUE = {"type": "abort", "message": "Abort in waiting queue"}
+
+_LONGEST_SLEEP_S = 0.05
+_SAMPLE_EVERY_S = 0.25  # Simulated.
+_SAMPLES_KEPT = 100_000
+_PREFIXES_KEPT = 100_000
+
+
+@dataclass(eq=False)
+class Sequence:
+    rid: str
+    input_ids: Ids
+    params: SamplingParams
+    seed: int
+    hold_at: int | None = None
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    spans: list[dict[str, Any]] = field(default_factory=list)
+    cached_tokens: int | None = None  # None until it has run.
+    retractions: int = 0
+    finish_reason: dict[str, Any] | None = None
+    finished: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def length(self) -> int:
+        return len(self.input_ids) + len(self.ids)
+
+
+@dataclass
+class _Run:
+    """What a running sequence will write, and how much of that it has been given."""
+
+    plan: Continuation
+    first_step: int
+    last_step: int
+    given: int = 0
+
+
+class Engine:
+    def __init__(self, settings: Settings, model: Model) -> None:
+        self.weights = settings.model_path
+        self.version = "default"
+        self.frozen = False  # Paused, or loading weights.
+        self.waiting: deque[Sequence] = deque()
+        self.held: list[Sequence] = []  # Stopped by a fault. They still count as running.
+        self.used_tokens = 0
+        self.generated_tokens = 0
+        self.busy_s = 0.0
+        self.samples: deque[tuple[float, int]] = deque(maxlen=_SAMPLES_KEPT)  # Unix time, running.
+        self._settings = settings
+        self._model = model
+        self._running: dict[Sequence, _Run] = {}
+        self._ends: defaultdict[int, list[Sequence]] = defaultdict(list)
+        self._cache: dict[tuple[int, int | None], int] = {}
+        self._step = 0
+        self._clock = self._sampled_at = self._now()
+        self._wake = asyncio.Event()
+
+    @property
+    def running(self) -> list[Sequence]:
+        return [*self._running, *self.held]
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._running or self.held or self.waiting)
+
+    async def run(self) -> None:
+        while True:
+            self.advance()
+            sleep_s = _LONGEST_SLEEP_S
+            if self._running and not self.frozen:
+                due = self._clock + (min(self._ends) - self._step) * self._step_cost()
+                sleep_s = min(sleep_s, max(0.001, (due - self._now()) / self._settings.speedup))
+            await wait_for_event(self._wake, sleep_s)
+
+    def add(self, sequence: Sequence) -> None:
+        self.advance()
+        self.waiting.append(sequence)
+        self._admit()
+        self._wake.set()
+
+    def advance(self) -> None:
+        now = self._now()
+        self._admit()
+        while self._running and not self.frozen and self._clock + self._step_cost() <= now:
+            self._spend(self._step_cost())
+            self._step += 1
+            self.used_tokens += len(self._running)
+            self.generated_tokens += len(self._running)
+            for sequence in list(self._ends.get(self._step, ())):
+                self._reach_end(sequence)
+            while self.used_tokens > self._settings.max_total_tokens and len(self._running) > 1:
+                self.retract(next(reversed(self._running)))
+            self._admit()
+        if self.frozen or not self._running:
+            self._clock = max(self._clock, now)
+            self._sample(0)
+
+    def catch_up(self, sequence: Sequence) -> None:
+        """Gives a sequence the tokens that it has decoded so far."""
+        if (run := self._running.get(sequence)) and (
+            count := self._step - run.first_step
+        ) > run.given:
+            if not sequence.spans or sequence.spans[-1]["version"] != self.version:
+                sequence.spans.append({"version": self.version, "start": len(sequence.ids)})
+            sequence.ids += run.plan.ids[run.given : count].tolist()
+            sequence.logprobs += run.plan.logprobs[run.given : count].tolist()
+            sequence.spans[-1]["end"], run.given = len(sequence.ids), count
+
+    def abort(self, sequence: Sequence) -> None:
+        if sequence in self._running:
+            self._stop_running(sequence)
+            self._finish(sequence, ABORTED)
+        elif sequence in self.held:
+            self.held.remove(sequence)
+            self._finish(sequence, ABORTED)
+        elif not sequence.finished.is_set():
+            if sequence in self.waiting:
+                self.waiting.remove(sequence)
+            self._finish(sequence, ABORTED_IN_QUEUE)
+
+    def retract(self, sequence: Sequence) -> None:
+        """Frees a running sequence's memory, and puts it at the head of the queue."""
+        if sequence in self._running:
+            self._stop_running(sequence)
+            self._cache.pop(self._cache_keys(sequence)[1], None)
+            sequence.retractions += 1
+            self.waiting.appendleft(sequence)
+
+    def release_held(self) -> None:
+        for sequence in itertools.chain(self.held, self.waiting):
+            sequence.hold_at = None
+        self.waiting.extend(self.held)
+        self.held.clear()
+
+    def relabel(self, version: str) -> None:
+        for sequence in self._running:
+            self.catch_up(sequence)
+        self.version = version
+
+    def flush_cache(self) -> None:
+        self._cache.clear()
+
+    def _admit(self) -> None:
+        settings = self._settings
+        while self.waiting and not self.frozen:
+            sequence = self.waiting[0]
+            # Some headroom, or each admission would soon force a retraction.
+            needed = self.used_tokens + sequence.length + 64 * len(self._running)
+            full = len(self._running) + len(self.held) >= settings.max_running_requests
+            if full or (self._running and needed > settings.max_total_tokens):
+                return
+            self._start(self.waiting.popleft())
+
+    def _start(self, sequence: Sequence) -> None:
+        context = np.concatenate([sequence.input_ids, np.array(sequence.ids, dtype=np.int64)])
+        shared, own = self._cache_keys(sequence)
+        cached = min(max(self._cache.get(shared, 0), self._cache.get(own, 0)), len(context) - 1)
+        self._remember(shared, self._model.prompt_length(sequence.input_ids))
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = cached
+        self._spend((len(context) - cached) * self._settings.prefill_s_per_token)
+
+        written = len(sequence.ids)
+        plan = self._model.write(context, written, sequence.params, sequence.seed, self.weights)
+        steps = len(plan.ids)
+        if sequence.hold_at is not None:
+            steps = min(steps, sequence.hold_at - written)
+        self._running[sequence] = _Run(plan, self._step, self._step + steps)
+        self._ends[self._step + steps].append(sequence)
+        self.used_tokens += len(context)
+        if not steps:
+            self._reach_end(sequence)
+
+    def _reach_end(self, sequence: Sequence) -> None:
+        run = self._stop_running(sequence)
+        # A hold on the very last token shows SGLang's habit of letting an abort hide a stop.
+        if len(sequence.ids) == sequence.hold_at:
+            self.held.append(sequence)
+        else:
+            self._finish(sequence, run.plan.finish_reason)
+
+    def _stop_running(self, sequence: Sequence) -> _Run:
+        self.catch_up(sequence)
+        run = self._running.pop(sequence)
+        self._ends[run.last_step].remove(sequence)
+        if not self._ends[run.last_step]:
+            del self._ends[run.last_step]
+        self.used_tokens -= sequence.length
+        self._remember(self._cache_keys(sequence)[1], sequence.length - 1)
+        return run
+
+    def _finish(self, sequence: Sequence, reason: dict[str, Any]) -> None:
+        sequence.finish_reason = reason
+        sequence.finished.set()
+
+    def _cache_keys(self, sequence: Sequence) -> tuple[tuple[int, None], tuple[int, int]]:
+        """One key for the prompt, which a group shares, and one for this sequence's own tokens."""
+        prompt = sequence.input_ids[: self._model.prompt_length(sequence.input_ids)]
+        key = zlib.crc32(prompt.tobytes())
+        return (key, None), (key, sequence.seed)
+
+    def _remember(self, key: tuple[int, int | None], length: int) -> None:
+        self._cache[key] = length
+        if len(self._cache) > _PREFIXES_KEPT:
+            del self._cache[next(iter(self._cache))]
+
+    def _step_cost(self) -> float:
+        settings = self._settings
+        return (
+            settings.step_s
+            + settings.step_s_per_request * len(self._running)
+            + settings.step_s_per_context_token * self.used_tokens
+        )
+
+    def _spend(self, seconds: float) -> None:
+        self._clock += seconds
+        self.busy_s += seconds
+        self._sample(len(self._running))
+
+    def _sample(self, running: int) -> None:
+        if self._clock - self._sampled_at >= _SAMPLE_EVERY_S:
+            self._sampled_at = self._clock
+            ago_s = (self._now() - self._clock) / self._settings.speedup
+            self.samples.append((time.time() - ago_s, running))
+
+    def _now(self) -> float:
+        return time.monotonic() * self._settings.speedup

@@ -1,0 +1,45 @@
+"""What the routes of one simulated server share."""
+
+import asyncio
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from rolloutd.model_files import ModelFiles
+from rolloutd.simulator.engine import Engine, Sequence
+from rolloutd.simulator.model import Model
+from rolloutd.simulator.settings import Faults, Settings
+
+
+class State:
+    def __init__(self, settings: Settings, files: ModelFiles | None) -> None:
+        self.settings = settings
+        self.model = Model(settings, files)
+        self.engine = Engine(settings, self.model)
+        self.faults = Faults()
+        self.max_req_input_len = settings.context_length - 6  # As SGLang has it.
+        self.open: dict[str, Sequence] = {}
+        self.early_aborts: dict[str, float] = {}
+        self.pause_mode: str | None = None
+        self.loading_s = 0.0
+        self.admitting = asyncio.Event()
+        self.admitting.set()
+        self.crashed = asyncio.Event()
+        # A test sets this to a list, and gets each POST's path and body.
+        self.journal: list[tuple[str, Any]] | None = None
+
+    def abort_all(self) -> None:
+        self.engine.advance()
+        for sequence in [*self.engine.waiting, *self.engine.running]:
+            self.engine.abort(sequence)
+
+    def set_faults(self, faults: Faults) -> None:
+        if self.faults.hold_all_at is not None and faults.hold_all_at is None:
+            self.engine.release_held()
+        self.faults = faults
+
+
+def json_response(content: Any, status: int = 200) -> web.Response:
+    body = msgspec.json.encode(content)
+    return web.Response(body=body, status=status, content_type="application/json")
