@@ -105,7 +105,8 @@ class Scheduler:
         met: asyncio.Future[None] = asyncio.Future()
         self._conditions.append((condition, met))
         try:
-            await asyncio.wait_for(met, timeout)
+            async with asyncio.timeout(timeout):
+                await met
         except TimeoutError:
             return False
         return True

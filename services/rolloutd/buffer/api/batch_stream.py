@@ -2,11 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 
 from rolloutd.buffer.groups import assemble, mask_stale_tokens
 from rolloutd.buffer.rules.records import GroupRecord
 from rolloutd.buffer.scheduler import Delivery, Scheduler
+from rolloutd.buffer.store.store import Store
 from rolloutd.v1 import buffer_pb2 as pb
 
 _MESSAGE_BYTES = 1 << 20  # The fastest size, and well below the 4 MiB that any client accepts.
@@ -31,11 +32,17 @@ async def batch_stream(
     finally:
         outcome.cancel()
 
-    delivery = outcome.result()
+    async for message in delivery_messages(scheduler.store, outcome.result()):
+        yield message
+
+
+async def delivery_messages(
+    store: Store, delivery: Delivery
+) -> AsyncIterator[pb.ProduceBatchResponse]:
     batch = delivery.batch
     for records in _reads(delivery):
         message = pb.ProduceBatchResponse()
-        stored = await scheduler.store.read_payloads(records)
+        stored = await store.read_payloads(records)
         for record, payloads in zip(records, stored, strict=True):
             group = message.groups.groups.add()
             assemble(group, record, payloads, batch.train_step)

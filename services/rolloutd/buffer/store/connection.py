@@ -1,5 +1,6 @@
 """Connecting to Redis, with a bound on every wait."""
 
+import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from urllib.parse import urlsplit
@@ -18,10 +19,15 @@ class StoreError(Unavailable):
 
 @contextmanager
 def store_errors() -> Iterator[None]:
+    task = asyncio.current_task()
+    cancellations = task.cancelling() if task else 0
     try:
         yield
     except RedisError as error:
         raise StoreError(f"Redis failed: {brief(error)}") from error
+    # redis-py sends through asyncio.wait_for, which on Python 3.11 can swallow a cancellation.
+    if task and task.cancelling() > cancellations:
+        raise asyncio.CancelledError
 
 
 @asynccontextmanager

@@ -109,7 +109,8 @@ async def _answers_ping(socket: Path) -> bool:
         reader, writer = await asyncio.open_unix_connection(socket)
         try:
             writer.write(b"PING\r\n")
-            return await asyncio.wait_for(reader.readline(), 5) == b"+PONG\r\n"
+            async with asyncio.timeout(5):
+                return await reader.readline() == b"+PONG\r\n"
         finally:
             writer.close()
     except OSError:  # Not listening yet. The caller sees if it has exited, and bounds the wait.

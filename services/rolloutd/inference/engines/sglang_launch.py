@@ -103,7 +103,8 @@ class LaunchedSGLang(SGLang):
             self._up.clear()  # A probe may have reached it while it was stopping.
 
     async def _until_unwanted(self) -> None:
-        await asyncio.wait_for(self._up.wait(), self._startup_timeout_s)
+        async with asyncio.timeout(self._startup_timeout_s):
+            await self._up.wait()
         await self._unwanted.wait()
 
 

@@ -1,5 +1,6 @@
 """Forward passes for the transformers engine."""
 
+import inspect
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,9 @@ class Batch:
     def __init__(self, model: Any, sequences: Sequence[Sequence[int]]) -> None:
         self._model = model
         self._cache: Any = None
+        # transformers renamed this during version 5, and a model ignores a name it does not know.
+        takes_cache = "cache" in inspect.signature(model.forward).parameters
+        self._cache_name = "cache" if takes_cache else "past_key_values"
         # The rollouts of a group start alike, so each distinct sequence is computed once.
         distinct = list(dict.fromkeys(map(tuple, sequences)))
         width = max(map(len, distinct))
@@ -72,11 +76,11 @@ class Batch:
             input_ids=ids,
             attention_mask=self._mask,
             position_ids=positions,
-            past_key_values=self._cache,
             use_cache=True,
             logits_to_keep=1,
+            **{self._cache_name: self._cache},
         )
-        self._cache, self.logits = output.past_key_values, output.logits[:, -1].float().cpu()
+        self._cache, self.logits = output[self._cache_name], output.logits[:, -1].float().cpu()
 
     def _tensor(self, values: Sequence[Any]) -> torch.Tensor:
         return torch.tensor(values, device=self._model.device)

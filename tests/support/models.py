@@ -1,0 +1,92 @@
+"""A tiny model with a byte-level tokenizer, made on the spot, and reference logprobs."""
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import (
+    AutoModelForCausalLM,
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedTokenizerFast,
+)
+
+BOS, EOS = 1, 2
+FIRST_WORD = 3 + 256  # The 64 tokens from here, " 0" to " 63", are what the simulator writes.
+VOCAB_SIZE = FIRST_WORD + 64
+CONTEXT = 4096
+
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+
+def write_model(path, seed=0):
+    """Its tokenizer adds a BOS, and its chat template writes one too."""
+    pieces = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    pieces += [f"Ġ{number}" for number in range(64)]
+    core = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges=[]))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        pad_token="<pad>",
+        bos_token="<s>",
+        eos_token="</s>",
+        chat_template=TEMPLATE,
+    ).save_pretrained(path)
+
+    torch.manual_seed(seed)
+    config = LlamaConfig(
+        vocab_size=VOCAB_SIZE,
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        max_position_embeddings=CONTEXT,
+        initializer_range=0.1,
+        bos_token_id=BOS,
+        eos_token_id=EOS,
+        num_experts_per_tok=2,  # Only the simulator heeds this.
+    )
+    LlamaForCausalLM(config).save_pretrained(path)
+    return path
+
+
+def load(path):
+    return AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).eval()
+
+
+def write_changed_weights(source, path, seed):
+    model = load(source)
+    torch.manual_seed(seed)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.02 * parameter.std() * torch.randn_like(parameter)
+    model.save_pretrained(path)
+    return path
+
+
+@torch.inference_mode()
+def forward_logprobs(model, prompt_ids, response_ids, temperature=1.0, banned=()):
+    """From one plain forward pass: no cache, no batch and no padding."""
+    ids = torch.tensor(np.concatenate([prompt_ids, response_ids])).long()
+    logits = model(ids[None, :-1], logits_to_keep=len(response_ids)).logits[0]
+    logits[:, list(banned)] = -torch.inf  # As `min_tokens` bans the end-of-sequence token.
+    logprobs = (logits / temperature).log_softmax(-1)
+    return logprobs.gather(-1, ids[len(prompt_ids) :, None])[:, 0].numpy()
+
+
+def worst_logprob_error(groups, model_by_step, temperature=1.0, banned=()):
+    """Holds each token against the weights that its model step names."""
+    errors = []
+    for group in groups:
+        for rollout in group.rollouts:
+            for step in np.unique(rollout.response_model_steps):
+                expected = forward_logprobs(
+                    model_by_step[step], group.prompt_ids, rollout.response_ids, temperature, banned
+                )
+                own = rollout.response_model_steps == step
+                errors.append(np.abs(expected - rollout.logprobs)[own].max())
+    return max(errors)

@@ -1,0 +1,160 @@
+"""The commands, as real processes."""
+
+import contextlib
+import signal
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.support.cluster import ADMIN_KEY, free_port, rows_of, task
+from tests.support.loop import until
+
+ROLLOUTD = [sys.executable, "-m", "rolloutd"]
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Starts a command in the config's folder. Its output goes to `process.log`."""
+    processes = []
+
+    def launch(*words):
+        log = tmp_path / f"{len(processes)}.log"
+        with log.open("wb") as output:
+            process = subprocess.Popen([*ROLLOUTD, *words], cwd=tmp_path, stderr=output)
+        process.log = log
+        processes.append(process)
+        return process
+
+    yield launch
+    for process in processes:
+        process.kill()
+        process.wait()
+
+
+def gone(processes):
+    def ended(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    return all(map(ended, processes))
+
+
+def test_up_keeps_its_data_through_ctrl_c_and_sigkill_and_leaves_no_orphans(cluster, launch):
+    cluster.configure(task(judge="plugins:constant"), lease_s=2, stall_timeout_s=600)
+    cluster.write_config(redis_url=None, inference={"urls": [cluster.add_simulator().url]})
+
+    for step, ending in enumerate([signal.SIGINT, signal.SIGKILL, signal.SIGTERM], start=1):
+        up = launch("up", "run.yaml")
+        assert rows_of(cluster.step(step)) == [2 * step - 2, 2 * step - 1]
+        children = psutil.Process(up.pid).children(recursive=True)
+        assert len(children) >= 3
+
+        up.send_signal(ending)
+
+        assert up.wait(30) == (-ending if ending == signal.SIGKILL else 0)
+        until(lambda children=children: gone(children))
+        assert "Traceback" not in up.log.read_text()
+        assert "WARNING" not in up.log.read_text().partition("batch ")[2]
+
+
+def test_buffer_inference_and_simulate_run_apart(cluster, launch):
+    port = free_port()
+    cluster.configure()
+    cluster.write_config(inference={"urls": [f"http://127.0.0.1:{port}"], "startup_timeout_s": 60})
+    flags = f"--port {port} --admin-api-key {ADMIN_KEY} --speedup 30"
+    launch("simulate", "--model-path", str(cluster.model_dir), *flags.split())
+    services = launch("inference", "run.yaml"), launch("buffer", "run.yaml")
+
+    assert rows_of(cluster.batch(1)) == [0, 1]
+
+    for service in services:
+        service.terminate()
+        assert service.wait(30) == 0
+
+
+@pytest.fixture
+def taken_port():
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as server:
+        yield server.getsockname()[1]
+
+
+BAD_INPUT = {
+    "config": (lambda _: {"prodution": {"strategy": "sync"}}, "did you mean 'production'?"),
+    "dataset": (lambda _: {"tasks": [{"dataset": "absent.jsonl"}]}, "absent.jsonl: No such file"),
+    "model": (lambda _: {"model": "./absent"}, "absent does not exist"),
+    "grpc port": (
+        lambda port: {"buffer": {"grpc_port": port}},
+        "grpc_port): Address already in use",
+    ),
+    "http port": (
+        lambda port: {"buffer": {"http_port": port}},
+        "http_port): Address already in use",
+    ),
+    "redis": (
+        lambda _: {"redis_url": f"redis://:hunter2@127.0.0.1:{free_port()}"},
+        "cannot reach Redis at 127.0.0.1:",
+    ),
+    "engine": (
+        lambda _: {
+            "inference": {"urls": [f"http://127.0.0.1:{free_port()}"], "startup_timeout_s": 0.3}
+        },
+        "cannot reach SGLang at http://127.0.0.1:",
+    ),
+    "judge": (
+        lambda _: {"tasks": [{"dataset": "sums.jsonl", "judge": "maths"}]},
+        "did you mean 'math'",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", BAD_INPUT)
+def test_bad_input_gives_one_message_and_no_traceback(cluster, launch, taken_port, case):
+    changes, words = BAD_INPUT[case]
+    cluster.configure(stall_timeout_s=600)
+    cluster.write_config(**changes(taken_port))
+
+    up = launch("up", "run.yaml")
+
+    assert up.wait(60) == 1
+    *logged, last = up.log.read_text().splitlines()
+    assert last.startswith("error: ")
+    assert words in last
+    assert all(" INFO " in line for line in logged)
+    assert "hunter2" not in last
+
+
+def test_a_missing_config_file_is_named(launch):
+    up = launch("up", "absent.yaml")
+
+    assert up.wait(60) == 1
+    assert (
+        up.log.read_text()
+        == "error: cannot read the config absent.yaml: No such file or directory\n"
+    )
+
+
+def test_the_client_needs_no_extra_and_the_command_says_how_to_get_one():
+    program = (
+        "import sys, rolloutd\n"
+        "print(sorted({'pydantic', 'redis', 'aiohttp', 'torch', 'transformers'} & set(sys.modules)))\n"
+        "sys.modules['typer'] = None\n"
+        "import rolloutd.cli; rolloutd.cli.main()"
+    )
+
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+
+    assert result.stdout == "[]\n"
+    assert result.stderr.endswith("pip install '.[server]'\n")
+
+
+def test_the_demo_prints_a_row_for_each_step(model_dir, tmp_path):
+    command = [*ROLLOUTD, "demo", "--model", str(model_dir), "--steps", "3"]
+
+    output = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=110)
+
+    assert [line.split()[0] for line in output.splitlines()[1:]] == ["step", "1", "2", "3"]
+    assert list(tmp_path.iterdir()) == []

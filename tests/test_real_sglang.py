@@ -1,0 +1,79 @@
+"""The whole path, with the real SGLang launched by the inference service."""
+
+import json
+from importlib.resources import files
+
+import pytest
+
+import rolloutd
+from rolloutd.model_files import load_model_files
+from tests.support import models, real_sglang
+from tests.support.cluster import Cluster, rollouts_of, task
+from tests.support.loop import until
+
+pytestmark = pytest.mark.sglang
+
+SUMS = [
+    json.loads(line) for line in (files("rolloutd.demo") / "sums.jsonl").read_text().splitlines()
+]
+
+
+@pytest.fixture
+def cluster(loop, tmp_path, redis_url):
+    path = real_sglang.small_model()
+    cluster = Cluster(loop, tmp_path, redis_url, path, load_model_files(str(path)))
+    yield cluster
+    cluster.close()
+
+
+def start(cluster, spec, **production):
+    cluster.start(spec, workers=0, stall_timeout_s=400, **production)
+    cluster.start_inference(engine="sglang", sglang_command=[real_sglang.SERVE], admin_api_key=None)
+    cluster.until_ready(1, timeout=real_sglang.START_TIMEOUT_S)
+    return cluster.client
+
+
+def test_delivered_logprobs_match_a_forward_pass_across_updates(cluster, tmp_path):
+    sampling = {"max_tokens": 16, "temperature": 0.8, "top_p": 0.9}
+    buffer = start(cluster, task(rows=SUMS, group_size=4, judge="math", sampling=sampling))
+    by_step, groups = {0: models.load(cluster.model_dir)}, []
+
+    for step in 1, 2, 3:
+        groups += cluster.batch(step).groups
+        path = models.write_changed_weights(cluster.model_dir, tmp_path / str(step), seed=step)
+        with pytest.raises(rolloutd.WeightsRejected, match="Cannot find any model weights"):
+            buffer.update_weights(model_step=step, path=tmp_path)
+        buffer.update_weights(model_step=step, path=path)
+        by_step[step] = models.load(path)
+
+    assert [int(g.rollouts[0].response_model_steps[0]) for g in groups] == [0, 0, 1, 1, 2, 2]
+    assert {rollout.reward for group in groups for rollout in group.rollouts} == {0, 1}
+    assert models.worst_logprob_error(groups, by_step, 0.8) < 1e-3
+    assert models.worst_logprob_error(groups[4:], {2: by_step[1]}, 0.8) > 1e-2
+
+
+def test_an_interrupted_rollout_continues_under_changed_weights(cluster, tmp_path):
+    story = [{"question": "Tell me a very long story about a lighthouse."}]
+    spec = task(rows=story, sampling={"max_tokens": 120, "min_tokens": 120})
+    buffer = start(
+        cluster,
+        spec,
+        strategy="continuous",
+        over_sample_threshold=0,
+        max_staleness=None,
+        max_buffered_batches=1,
+        inference={"request_timeout_s": 3},
+    )
+    path = models.write_changed_weights(cluster.model_dir, tmp_path / "changed", seed=1)
+    cluster.batch(1, size=1)
+    # Each request timeout stores the tokens so far, which shows that the next group is under way.
+    until(lambda: all("tokens" in r for r in cluster.records()[2]["rollouts"]), timeout=120)
+
+    buffer.update_weights(model_step=1, path=path)
+    batch = cluster.batch(2, size=1)
+
+    assert [set(r.response_model_steps) for r in rollouts_of(batch)] == [{0, 1}] * 2
+    old, new, eos = models.load(cluster.model_dir), models.load(path), list(cluster.model.eos_ids)
+    assert models.worst_logprob_error(batch.groups, {0: old, 1: new}, banned=eos) < 1e-3
+    assert models.worst_logprob_error(batch.groups, {0: old, 1: old}, banned=eos) > 1e-2
+    assert models.worst_logprob_error(batch.groups, {0: new, 1: new}, banned=eos) > 1e-2
