@@ -1,8 +1,10 @@
 """From dataset rows to prompts."""
 
 import json
+import shutil
 
 import pytest
+from tokenizers import Tokenizer, normalizers
 
 from rolloutd.buffer.prompts.source import PromptSource
 from rolloutd.buffer.rules.records import Cursor
@@ -90,6 +92,16 @@ def test_a_model_with_no_template_gets_plain_text_and_its_bos(source, model_dir)
     (group,) = groups(source(questions(1), files))
 
     assert files.decode(group.prompt_ids, special_tokens=True) == "<s>What is 0 + 1?"
+
+
+def test_text_is_split_as_tokenizer_json_says_whatever_class_the_model_names(model_dir, tmp_path):
+    folder = shutil.copytree(model_dir, tmp_path / "model")
+    published = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    published.normalizer = normalizers.Lowercase()
+    published.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+
+    assert load_model_files(str(folder)).tokenizer.encode("ABC") == published.encode("abc").ids
 
 
 def test_a_prompt_of_300_tokens_under_a_limit_of_100_is_skipped_and_counted(cluster):

@@ -37,14 +37,12 @@ def load_model_files(model: str) -> ModelFiles:
     if Path(model).is_absolute() and not Path(model).is_dir():
         raise SetupError(f"the model folder {model} does not exist")
 
-    from transformers import AutoTokenizer  # Takes seconds, which a bad config should not wait for.
-
     try:
         config = _read_json(model, "config.json")
         if not config:
             raise FileNotFoundError("it has no config.json")
         generation = _read_json(model, "generation_config.json")
-        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+        tokenizer = _load_tokenizer(model)
     except Exception as error:  # transformers and the hub raise many unrelated types.
         raise SetupError(f"cannot load the model '{model}': {brief(error)}") from error
 
@@ -61,8 +59,26 @@ def load_model_files(model: str) -> ModelFiles:
     )
 
 
+def _load_tokenizer(model: str) -> "PreTrainedTokenizerBase":
+    """Takes `tokenizer.json` as it is, if there is one.
+
+    AutoTokenizer rebuilds the tokenizer from its class's defaults. For some models that splits text
+    otherwise than in training, and than in SGLang. It also imports torch, which takes seconds.
+    """
+    import transformers
+
+    exact = _find(model, "tokenizer.json")
+    loader: Any = transformers.PreTrainedTokenizerFast if exact else transformers.AutoTokenizer
+    tokenizer: PreTrainedTokenizerBase = loader.from_pretrained(model, trust_remote_code=False)
+    return tokenizer
+
+
 def _read_json(model: str, name: str) -> dict[str, Any]:
+    path = _find(model, name)
+    return json.loads(Path(path).read_bytes()) if path else {}
+
+
+def _find(model: str, name: str) -> str | None:
     from transformers.utils.hub import cached_file
 
-    path = cached_file(model, name, _raise_exceptions_for_missing_entries=False)
-    return json.loads(Path(path).read_bytes()) if path else {}
+    return cached_file(model, name, _raise_exceptions_for_missing_entries=False)
