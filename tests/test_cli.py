@@ -140,7 +140,8 @@ def test_a_missing_config_file_is_named(launch):
 def test_the_client_needs_no_extra_and_the_command_says_how_to_get_one():
     program = (
         "import sys, rolloutd\n"
-        "print(sorted({'pydantic', 'redis', 'aiohttp', 'torch', 'transformers'} & set(sys.modules)))\n"
+        "heavy = {'pydantic', 'redis', 'aiohttp', 'torch', 'transformers'}\n"
+        "print(sorted(heavy & set(sys.modules)))\n"
         "sys.modules['typer'] = None\n"
         "import rolloutd.cli; rolloutd.cli.main()"
     )

@@ -44,7 +44,8 @@ def test_one_server_runs_on_each_gpu_group_and_is_restarted_when_it_dies(cluster
 
     first.kill()
     cluster.until_ready(1)
-    cluster.step(2)
+    with pytest.warns(UserWarning, match="lacks weights 2"):
+        cluster.step(2)
     cluster.until_ready(2, timeout=90)
 
     cluster.check_tokens(cluster.batch(3, size=16))

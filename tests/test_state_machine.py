@@ -40,9 +40,9 @@ PRODUCTION = st.fixed_dictionaries(
     {
         "strategy": st.sampled_from(["async", "continuous", "sync"]),
         "over_sample_threshold": st.sampled_from([1, 0.4, 0]),
-        "enable_partial_rollout": st.booleans(),
-        "max_staleness": st.sampled_from([0, 1, 2, None]),
-        "max_token_staleness": st.sampled_from([None, 0, 1]),
+        "enable_partial_rollout": st.sampled_from([True, False]),
+        "max_staleness": st.sampled_from([1, 0, 2, None]),
+        "max_token_staleness": st.sampled_from([0, None, 1]),
         "sync_weights_interval": st.sampled_from([1, 1, 2]),
         "tail_batch_trigger_size": st.sampled_from([0, -1, 2]),
         "max_attempts": st.integers(1, 3),
@@ -67,8 +67,13 @@ class Run(RuleBasedStateMachine):
         self.sent = Counter()  # What the played service produced under valid leases.
         self.counted = Counter()  # What batches reported or held.
 
-    @initialize(production=PRODUCTION, size=st.integers(1, 4), epochs=st.sampled_from([None, 1]))
-    def begin(self, production, size, epochs):
+    @initialize(
+        production=PRODUCTION,
+        size=st.integers(1, 4),
+        epochs=st.sampled_from([None, 1]),
+        steps_behind=st.sampled_from([3, 0, 1]),
+    )
+    def begin(self, production, size, epochs, steps_behind):
         self.size, self.production = size, production
         tasks = [
             {"name": "a", "dataset": {"path": self.dataset, "epochs": epochs}, "group_size": 2},
@@ -81,6 +86,8 @@ class Run(RuleBasedStateMachine):
         self.sources = {task.name: PromptSource(task, self.model) for task in self.config.tasks}
         self.store = Store(self.redis, self.config)
         self.restart_buffer()
+        for _ in range(steps_behind):
+            self.train_a_step()
         self.ask()
 
     def teardown(self):

@@ -38,7 +38,7 @@ class Loop:
         return Background(self, self.call(asyncio.create_task, coroutine))
 
     def enter(self, manager, work=None):
-        """Keeps an async context open, running `work(value)` in it. Gives the value and a handle."""
+        """Keeps an async context open, running `work(value)`. Gives the value and a handle."""
         entered = self.call(asyncio.Future)
 
         async def hold():

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 Stream = grpc.aio.StreamStreamCall[Any, Any]
 
 _RECONNECT_S = 0.2
+_FAILURES_WORTH_A_WARNING = 5  # Fewer are normal while the buffer starts.
 _PROGRESS_DELAY_S = 0.1  # News of an unfinished group waits this long for company.
 _MESSAGE_BYTES = 4 << 20
 _HAND_BACK_S = 5
@@ -38,7 +39,8 @@ class Link:
         self._changed: dict[Job, None] = {}
         self._running: set[asyncio.Task[None]] = set()
         self._all_settled = asyncio.Event()
-        self._trouble = ""
+        self._greeted = asyncio.Event()  # The buffer has answered on the current stream.
+        self._failures = 0  # Streams in a row.
         self._leaving = False
 
     async def run(self) -> None:
@@ -59,7 +61,7 @@ class Link:
         self._news.set()
         for job in self._jobs.values():
             job.interrupt.set()
-        if self._jobs and not self._trouble:
+        if self._jobs and self._greeted.is_set():
             self._all_settled.clear()
             await wait_for_event(self._all_settled, _HAND_BACK_S)
         if self._jobs:
@@ -72,17 +74,19 @@ class Link:
             trouble = error.details() or error.code().name
             if error.code() in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.UNIMPLEMENTED):
                 raise SetupError(f"{self._address} refused this service: {trouble}") from None
-            if not self._trouble:
+            self._failures += 1
+            if self._failures == _FAILURES_WORTH_A_WARNING:
                 log.warning("waiting for the buffer at %s: %s", self._address, trouble)
-            self._trouble = trouble
         finally:
+            self._greeted.clear()
             stream.cancel()
 
     async def _listen(self, stream: Stream) -> None:
         async for message in stream:
-            if self._trouble:
-                log.info("connected to the buffer at %s", self._address)
-                self._trouble = ""
+            if not self._greeted.is_set():
+                log.info("working for the buffer at %s", self._address)
+                self._greeted.set()
+                self._failures = 0
             self._obey(message)
 
     def _obey(self, message: pb.WorkResponse) -> None:
@@ -119,6 +123,7 @@ class Link:
         # A failed write does not say why. The listener gets the stream's status, and ends both.
         with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
             await stream.write(pb.WorkRequest(hello=hello))
+            await self._greeted.wait()  # Writing into a refusal would hide its reason.
             for job in self._jobs.values():
                 job.report_again()
             while True:

@@ -87,8 +87,8 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
         self, requests: AsyncIterator[worker_pb2.WorkRequest], context: Context
     ) -> None:
         async with _errors_as_status(context):
-            scheduler = self._leadership.term.scheduler
             first = await anext(requests, worker_pb2.WorkRequest())
+            scheduler = self._leadership.term.scheduler
             run, service_id = scheduler.ledger.config.run, first.hello.service_id
             if first.hello.run != run:
                 raise InvalidRequest(f"the buffer serves the run '{run}', not '{first.hello.run}'")
