@@ -25,6 +25,7 @@ MAX_TOKENS = 16_000
 
 _VOCAB_SIZE = 49_152  # The simulator's own, when it is given no model.
 _START_TIMEOUT_S = 120
+_REAL_TIME_S = 1.0  # Long enough for a step's requests to be sent.
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Workload:
     median_tokens: int
     prompt_sigma: float
     rollout_sigma: float
+    speedup: float  # Of decoding. It must leave the services time to take in the replies.
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class Rig:
 
 @contextmanager
 def open_rig(
-    folder: Path, workload: Workload, production: Mapping[str, Any], seed: int, speedup: float
+    folder: Path, workload: Workload, production: Mapping[str, Any], seed: int
 ) -> Iterator[Rig]:
     grpc_port, *ports = _free_ports(1 + ENGINES)
     urls = [f"http://127.0.0.1:{port}" for port in ports]
@@ -78,7 +80,8 @@ def open_rig(
     }
     (folder / "run.yaml").write_text(yaml.safe_dump(config))
     simulate = (
-        f"simulate --admin-api-key key --speedup {speedup} --median-tokens {workload.median_tokens}"
+        f"simulate --admin-api-key key --speedup {workload.speedup} --real-time-s {_REAL_TIME_S}"
+        f" --median-tokens {workload.median_tokens}"
         f" --prompt-sigma {workload.prompt_sigma} --rollout-sigma {workload.rollout_sigma}"
     )
     commands = [f"{simulate} --port {port}" for port in ports]

@@ -1,4 +1,4 @@
-"""One training run on the rig, with a trainer that takes no time."""
+"""One training run on the rig. All times are simulated seconds."""
 
 import tempfile
 import time
@@ -7,64 +7,69 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.rig import ENGINES, Workload, open_rig
+from benchmarks.rig import ENGINES, Rig, Workload, open_rig
+
+WARM_UP_STEPS = 3  # The buffer starts empty, and takes this long to hold what it usually does.
 
 
 @dataclass(frozen=True)
 class Setting:
     workload: Workload
-    label: str
     production: Mapping[str, Any]
-    steps: int
-    speedup: float  # Our own overhead counts this many times over.
+    steps: int  # After the warm-up.
+    train_s: float = 0.0  # It matters only where the fleet works while the trainer trains.
 
 
 @dataclass(frozen=True)
-class Trial:
-    """Times are simulated seconds, from the first call to the end of the last weight update."""
+class Step:
+    """From one weight update's end to the next one's."""
 
     seconds: float
+    busy_s: float  # The mean over the engines.
     trained_tokens: int
     trained_rollouts: int
     generated_tokens: int  # As the engines count them.
-    held_tokens: int  # Still in the buffer or the engines at the end: neither trained on nor lost.
-    discarded_tokens: int
-    busy_fraction: float
     mean_staleness: float
-    step_ends: list[float]
-    load: list[list[tuple[float, int]]]  # For each engine: the time, and its running requests.
+    load: list[list[tuple[float, int]]]  # For each engine: seconds into the step, and requests.
 
 
-def run_trial(setting: Setting, seed: int) -> Trial:
-    workload = setting.workload
+def run_trial(setting: Setting, seed: int) -> list[Step]:
     with (
         tempfile.TemporaryDirectory(prefix="rolloutd-bench-") as folder,
-        open_rig(Path(folder), workload, setting.production, seed, setting.speedup) as rig,
+        open_rig(Path(folder), setting.workload, setting.production, seed) as rig,
     ):
-        began = time.time()
+        marks, batches = [rig.engine_stats()], []
+        for step in range(1, WARM_UP_STEPS + setting.steps + 1):
+            batches.append(_train(rig, setting, step))
+            marks.append(rig.engine_stats())
+        samples = [engine["samples"] for engine in rig.engine_stats("samples")]
 
-        def simulated(moment: float) -> float:
-            return (moment - began) * setting.speedup
+    steps = []
+    for before, after, (lengths, staleness) in zip(marks, marks[1:], batches, strict=False):
+        spans = list(zip(before, after, strict=True))
+        steps.append(
+            Step(
+                # An idle engine's clock is not sped up, so the fleet's time is the busiest one's.
+                seconds=max(b["clock_s"] - a["clock_s"] for a, b in spans),
+                busy_s=sum(b["busy_s"] - a["busy_s"] for a, b in spans) / ENGINES,
+                trained_tokens=sum(lengths),
+                trained_rollouts=len(lengths),
+                generated_tokens=sum(
+                    b["generated_tokens"] - a["generated_tokens"] for a, b in spans
+                ),
+                mean_staleness=staleness,
+                load=[
+                    [(t - a["clock_s"], n) for t, n in own if a["clock_s"] <= t < b["clock_s"]]
+                    for (a, b), own in zip(spans, samples, strict=True)
+                ],
+            )
+        )
+    return steps[WARM_UP_STEPS:]
 
-        lengths, stats, step_ends = [], [], []
-        for step in range(1, setting.steps + 1):
-            batch = rig.buffer.produce_batch(batch_size=workload.batch_size, train_step=step)
-            rig.buffer.update_weights(model_step=step, path=rig.checkpoint(step))
-            step_ends.append(simulated(time.time()))
-            lengths += [int(r.response_mask.sum()) for g in batch.groups for r in g.rollouts]
-            stats.append(batch.stats)
-        engines = rig.engine_stats("samples")
 
-    discarded = sum(s.discarded_tokens for s in stats)
-    return Trial(
-        seconds=step_ends[-1],
-        trained_tokens=sum(lengths),
-        trained_rollouts=len(lengths),
-        generated_tokens=sum(engine["generated_tokens"] for engine in engines),
-        held_tokens=sum(s.produced_tokens for s in stats) - sum(lengths) - discarded,
-        discarded_tokens=discarded,
-        busy_fraction=sum(engine["busy_s"] for engine in engines) / ENGINES / step_ends[-1],
-        mean_staleness=sum(s.staleness_mean or 0 for s in stats) / len(stats),
-        step_ends=step_ends,
-        load=[[(simulated(t), n) for t, n in e["samples"] if t >= began] for e in engines],
-    )
+def _train(rig: Rig, setting: Setting, step: int) -> tuple[list[int], float]:
+    batch = rig.buffer.produce_batch(batch_size=setting.workload.batch_size, train_step=step)
+    time.sleep(setting.train_s / setting.workload.speedup)
+    rig.buffer.update_weights(model_step=step, path=rig.checkpoint(step))
+    lengths = [int(r.response_mask.sum()) for group in batch.groups for r in group.rollouts]
+    return lengths, batch.stats.staleness_mean or 0

@@ -45,6 +45,10 @@ def simulate(
     speedup: Annotated[
         float, Option(min=0.001, help="Simulated seconds in one real second.")
     ] = _DEFAULT.speedup,
+    real_time_s: Annotated[
+        float | None,
+        Option(min=0, help="Apply no speedup while idle, nor for this long after work begins."),
+    ] = None,
 ) -> None:
     """Run a simulated SGLang server."""
     settings = Settings(
@@ -62,6 +66,7 @@ def simulate(
         rollout_sigma=rollout_sigma,
         load_s=load_s,
         speedup=speedup,
+        real_time_s=real_time_s,
     )
 
     async def run() -> None:

@@ -56,7 +56,6 @@ async def update_weights_from_disk(state: State, request: web.Request) -> web.Re
         if not state.pause_mode:
             await _becomes_idle(state, deadline=float("inf"))
         await asyncio.sleep(state.settings.load_s / state.settings.speedup)
-        state.loading_s += state.settings.load_s
     finally:
         if not state.pause_mode:
             state.admitting.set()
@@ -143,8 +142,8 @@ async def stats(state: State, request: web.Request) -> web.Response:
     engine.advance()
     return json_response(
         {
+            "clock_s": engine.clock.now(),
             "busy_s": engine.busy_s,
-            "loading_s": state.loading_s,
             "generated_tokens": engine.generated_tokens,
             "samples": list(engine.samples) if "samples" in request.query else [],
         }

@@ -6,7 +6,6 @@ fit in the time that has passed, at a constant cost for each step.
 
 import asyncio
 import itertools
-import time
 import zlib
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from rolloutd.simulator.clock import Clock
 from rolloutd.simulator.model import Continuation, Ids, Model, SamplingParams
 from rolloutd.simulator.settings import Settings
 from rolloutd.tasks import wait_for_event
@@ -67,14 +67,15 @@ class Engine:
         self.used_tokens = 0
         self.generated_tokens = 0
         self.busy_s = 0.0
-        self.samples: deque[tuple[float, int]] = deque(maxlen=_SAMPLES_KEPT)  # Unix time, running.
+        self.clock = Clock(settings.speedup, settings.real_time_s)
+        self.samples: deque[tuple[float, int]] = deque(maxlen=_SAMPLES_KEPT)  # Time, running.
         self._settings = settings
         self._model = model
         self._running: dict[Sequence, _Run] = {}
         self._ends: defaultdict[int, list[Sequence]] = defaultdict(list)
         self._cache: dict[tuple[int, int | None], int] = {}
         self._step = 0
-        self._clock = self._sampled_at = self._now()
+        self._played = self._sampled_at = 0.0  # Simulated time, up to which steps are played.
         self._wake = asyncio.Event()
 
     @property
@@ -90,20 +91,23 @@ class Engine:
             self.advance()
             sleep_s = _LONGEST_SLEEP_S
             if self._running and not self.frozen:
-                due = self._clock + (min(self._ends) - self._step) * self._step_cost()
-                sleep_s = min(sleep_s, max(0.001, (due - self._now()) / self._settings.speedup))
+                due = self._played + (min(self._ends) - self._step) * self._step_cost()
+                sleep_s = min(
+                    sleep_s, max(0.001, (due - self.clock.now()) / self._settings.speedup)
+                )
             await wait_for_event(self._wake, sleep_s)
 
     def add(self, sequence: Sequence) -> None:
         self.advance()
         self.waiting.append(sequence)
+        self.clock.set_busy(True)
         self._admit()
         self._wake.set()
 
     def advance(self) -> None:
-        now = self._now()
+        now = self.clock.now()
         self._admit()
-        while self._running and not self.frozen and self._clock + self._step_cost() <= now:
+        while self._running and not self.frozen and self._played + self._step_cost() <= now:
             self._spend(self._step_cost())
             self._step += 1
             self.used_tokens += len(self._running)
@@ -114,7 +118,7 @@ class Engine:
                 self.retract(next(reversed(self._running)))
             self._admit()
         if self.frozen or not self._running:
-            self._clock = max(self._clock, now)
+            self._played = max(self._played, now)
             self._sample(0)
 
     def catch_up(self, sequence: Sequence) -> None:
@@ -214,6 +218,7 @@ class Engine:
     def _finish(self, sequence: Sequence, reason: dict[str, Any]) -> None:
         sequence.finish_reason = reason
         sequence.finished.set()
+        self.clock.set_busy(self.busy)
 
     def _cache_keys(self, sequence: Sequence) -> tuple[tuple[int, None], tuple[int, int]]:
         """One key for the prompt, which a group shares, and one for this sequence's own tokens."""
@@ -235,15 +240,11 @@ class Engine:
         )
 
     def _spend(self, seconds: float) -> None:
-        self._clock += seconds
+        self._played += seconds
         self.busy_s += seconds
         self._sample(len(self._running))
 
     def _sample(self, running: int) -> None:
-        if self._clock - self._sampled_at >= _SAMPLE_EVERY_S:
-            self._sampled_at = self._clock
-            ago_s = (self._now() - self._clock) / self._settings.speedup
-            self.samples.append((time.time() - ago_s, running))
-
-    def _now(self) -> float:
-        return time.monotonic() * self._settings.speedup
+        if self._played - self._sampled_at >= _SAMPLE_EVERY_S:
+            self._sampled_at = self._played
+            self.samples.append((self._played, running))

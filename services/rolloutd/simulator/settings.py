@@ -24,6 +24,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     prefill_s_per_token: float = 3e-5
     load_s: float = 0.0
     speedup: float = 1.0  # Simulated seconds in one real second.
+    real_time_s: float | None = None  # See `Clock`.
 
     # A response has median_tokens * exp(a + b) tokens, with a drawn for the prompt and b for it.
     median_tokens: float = 466

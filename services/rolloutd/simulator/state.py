@@ -22,7 +22,6 @@ class State:
         self.open: dict[str, Sequence] = {}
         self.early_aborts: dict[str, float] = {}
         self.pause_mode: str | None = None
-        self.loading_s = 0.0
         self.admitting = asyncio.Event()
         self.admitting.set()
         self.crashed = asyncio.Event()
