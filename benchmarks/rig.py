@@ -81,7 +81,7 @@ def open_rig(
     (folder / "run.yaml").write_text(yaml.safe_dump(config))
     simulate = (
         f"simulate --admin-api-key key --speedup {workload.speedup} --real-time-s {_REAL_TIME_S}"
-        f" --median-tokens {workload.median_tokens}"
+        f" --incremental-streaming-output --median-tokens {workload.median_tokens}"
         f" --prompt-sigma {workload.prompt_sigma} --rollout-sigma {workload.rollout_sigma}"
     )
     commands = [f"{simulate} --port {port}" for port in ports]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.rig import ENGINES, Rig, Workload, open_rig
+from rolloutd import BatchStats
 
 WARM_UP_STEPS = 3  # The buffer starts empty, and takes this long to hold what it usually does.
 
@@ -29,6 +30,7 @@ class Step:
     trained_tokens: int
     trained_rollouts: int
     generated_tokens: int  # As the engines count them.
+    discarded_tokens: int
     mean_staleness: float
     load: list[list[tuple[float, int]]]  # For each engine: seconds into the step, and requests.
 
@@ -45,7 +47,7 @@ def run_trial(setting: Setting, seed: int) -> list[Step]:
         samples = [engine["samples"] for engine in rig.engine_stats("samples")]
 
     steps = []
-    for before, after, (lengths, staleness) in zip(marks, marks[1:], batches, strict=False):
+    for before, after, (lengths, stats) in zip(marks, marks[1:], batches, strict=False):
         spans = list(zip(before, after, strict=True))
         steps.append(
             Step(
@@ -57,7 +59,8 @@ def run_trial(setting: Setting, seed: int) -> list[Step]:
                 generated_tokens=sum(
                     b["generated_tokens"] - a["generated_tokens"] for a, b in spans
                 ),
-                mean_staleness=staleness,
+                discarded_tokens=stats.discarded_tokens,
+                mean_staleness=stats.staleness_mean or 0,
                 load=[
                     [(t - a["clock_s"], n) for t, n in own if a["clock_s"] <= t < b["clock_s"]]
                     for (a, b), own in zip(spans, samples, strict=True)
@@ -67,9 +70,9 @@ def run_trial(setting: Setting, seed: int) -> list[Step]:
     return steps[WARM_UP_STEPS:]
 
 
-def _train(rig: Rig, setting: Setting, step: int) -> tuple[list[int], float]:
+def _train(rig: Rig, setting: Setting, step: int) -> tuple[list[int], BatchStats]:
     batch = rig.buffer.produce_batch(batch_size=setting.workload.batch_size, train_step=step)
     time.sleep(setting.train_s / setting.workload.speedup)
     rig.buffer.update_weights(model_step=step, path=rig.checkpoint(step))
     lengths = [int(r.response_mask.sum()) for group in batch.groups for r in group.rollouts]
-    return lengths, batch.stats.staleness_mean or 0
+    return lengths, batch.stats

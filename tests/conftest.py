@@ -7,7 +7,7 @@ import redis
 
 from rolloutd.buffer.store.embedded import server_program
 from rolloutd.model_files import load_model_files
-from tests.support.loop import Loop, until
+from tests.support.loop import Loop, Proxy, until
 
 pytest.register_assert_rewrite("tests.support.audit", "tests.support.cluster")
 
@@ -74,3 +74,12 @@ def cluster(loop, tmp_path, redis_url, model_dir, model):
     cluster = Cluster(loop, tmp_path, redis_url, model_dir, model)
     yield cluster
     cluster.close()
+
+
+@pytest.fixture
+def proxy(cluster):
+    proxy = Proxy(cluster.port)
+    port, serving = cluster.loop.enter(proxy.serve())
+    proxy.address = f"127.0.0.1:{port}"
+    yield proxy
+    serving.stop()

@@ -17,16 +17,7 @@ from rolloutd.errors import SetupError
 from rolloutd.v1.buffer_pb2 import ProduceBatchRequest
 from rolloutd.v1.buffer_pb2_grpc import BufferServiceStub
 from tests.support.cluster import free_port, rollouts_of, rows_of, task
-from tests.support.loop import Proxy, until
-
-
-@pytest.fixture
-def proxy(cluster):
-    proxy = Proxy(cluster.port)
-    port, serving = cluster.loop.enter(proxy.serve())
-    proxy.address = f"127.0.0.1:{port}"
-    yield proxy
-    serving.stop()
+from tests.support.loop import until
 
 
 def test_aborts_and_probes_get_through_256_open_requests(cluster):

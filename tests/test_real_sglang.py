@@ -54,7 +54,7 @@ def test_delivered_logprobs_match_a_forward_pass_across_updates(cluster, tmp_pat
 
 def test_an_interrupted_rollout_continues_under_changed_weights(cluster, tmp_path):
     story = [{"question": "Tell me a very long story about a lighthouse."}]
-    spec = task(rows=story, sampling={"max_tokens": 120, "min_tokens": 120})
+    spec = task(rows=story, sampling={"max_tokens": 200, "min_tokens": 200})
     buffer = start(
         cluster,
         spec,
@@ -62,11 +62,9 @@ def test_an_interrupted_rollout_continues_under_changed_weights(cluster, tmp_pat
         over_sample_threshold=0,
         max_staleness=None,
         max_buffered_batches=1,
-        inference={"request_timeout_s": 3},
     )
     path = models.write_changed_weights(cluster.model_dir, tmp_path / "changed", seed=1)
     cluster.batch(1, size=1)
-    # Each request timeout stores the tokens so far, which shows that the next group is under way.
     until(lambda: all("tokens" in r for r in cluster.records()[2]["rollouts"]), timeout=120)
 
     buffer.update_weights(model_step=1, path=path)

@@ -30,7 +30,7 @@ def launch(kind, model_dir, log):
     if kind == "real":
         command = [real_sglang.SERVE]
     command += ["--model-path", str(model_dir), "--port", str(port), "--max-running-requests", "2"]
-    command += ["--admin-api-key", ADMIN_KEY]
+    command += ["--admin-api-key", ADMIN_KEY, "--incremental-streaming-output"]
     process = subprocess.Popen(
         tethered(command, grace_s=2), stdin=subprocess.PIPE, stdout=log, stderr=log
     )
@@ -175,14 +175,31 @@ async def test_a_seeded_request_resumes_as_if_unbroken(api):
     assert await api.ids(max_new_tokens=8, sampling_seed=8) != whole
 
 
-async def test_a_stream_is_cumulative_and_ends_with_done(api):
-    _, text = await api.generate(top={"stream": True}, max_new_tokens=6, temperature=0)
+async def test_a_stream_gives_new_tokens_at_its_interval_with_their_total_and_version(api):
+    params = {"max_new_tokens": 60, "temperature": 0}
+
+    _, text = await api.generate(top={"stream": True}, stream_interval=20, **params)
 
     *events, done = [line.removeprefix("data: ") for line in text.splitlines() if line]
-    outputs = [json.loads(event)["output_ids"] for event in events]
-    assert done == "[DONE]"
-    assert outputs[-1] == await api.ids(max_new_tokens=6, temperature=0)
-    assert all(output == outputs[-1][: len(output)] for output in outputs)
+    ids = []
+    for event in map(json.loads, events):
+        ids += event["output_ids"]
+        meta = event["meta_info"]
+        assert [entry[1] for entry in meta["output_token_logprobs"]] == event["output_ids"]
+        assert (meta["completion_tokens"], meta["weight_version"]) == (
+            len(ids),
+            await api.version(),
+        )
+    assert (done, ids) == ("[DONE]", await api.ids(**params))
+    assert 2 <= len(events) <= 4
+
+
+async def test_a_refused_stream_is_an_event_with_a_code(api):
+    status, text = await api.generate(top={"stream": True}, max_new_tokens=CONTEXT)
+
+    error = json.loads(text.splitlines()[0].removeprefix("data: "))["error"]
+    assert (status, error["code"]) == (200, 400)
+    assert "context length" in error["message"]
 
 
 @pytest.mark.parametrize(

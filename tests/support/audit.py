@@ -27,6 +27,7 @@ def audit(redis_url, run):
         f"payload:{i}": {
             group["prompt"],
             *(r["payload"] for r in group["rollouts"] if "payload" in r),
+            *(f"{r['payload']}+{n}" for r in group["rollouts"] for n in range(r.get("pieces", 0))),
         }
         for i, group in groups.items()
     }, "no payload is missing, and none has leaked"

@@ -1,6 +1,6 @@
 """Joins a group's record and its stored payloads into the message that goes on the wire."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from rolloutd import packing
 from rolloutd.buffer.rules.records import GroupRecord
@@ -24,9 +24,17 @@ def assemble(
     group.staleness = staleness(record, train_step)
     for stored in record.rollouts:
         rollout = group.rollouts.add(rollout_id=stored.rollout_id, session_id=stored.session_id)
-        if stored.payload:
-            rollout.MergeFromString(payloads[stored.payload])
+        _join(rollout, [payloads[name] for name in stored.payloads])
         rollout.status = _ON_THE_WIRE[stored.status]
+
+
+def _join(rollout: pb.Rollout, parts: Sequence[bytes]) -> None:
+    """Merging appends to repeated fields, such as the runs, but it replaces bytes."""
+    rollout.MergeFromString(b"".join(parts))
+    if len(parts) > 1:
+        parsed = [pb.Rollout.FromString(part) for part in parts]
+        rollout.response_ids = b"".join(part.response_ids for part in parsed)
+        rollout.logprobs = b"".join(part.logprobs for part in parsed)
 
 
 def mask_stale_tokens(group: pb.Group, trainable_from: int) -> None:

@@ -1,6 +1,7 @@
 """A rollout while this service works on it."""
 
-from collections.abc import Callable, Sequence
+from array import array
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,16 +9,30 @@ from numpy.typing import NDArray
 
 from rolloutd import packing
 from rolloutd.v1 import rollout_pb2 as pb
+from rolloutd.v1 import worker_pb2
 
 
 class Draft:
-    """Keeps the four per-token arrays at one length, and tells `on_change` of every change."""
+    """Keeps the four per-token arrays at one length, and knows how much of them was reported.
 
-    def __init__(self, rollout: pb.Rollout, on_change: Callable[["Draft"], None]) -> None:
-        self.rollout = rollout
-        self.session_id = rollout.session_id
-        self.ids: list[int] = packing.unpack_ids(rollout.response_ids).tolist()
-        self._on_change = on_change
+    The arrays stay outside the message, since protobuf frees no old value of a field that grows.
+    """
+
+    def __init__(self, stored: pb.Rollout) -> None:
+        self.rollout = pb.Rollout()  # Everything but the arrays.
+        self.rollout.CopyFrom(stored)
+        self.ids = array("i", packing.unpack_ids(stored.response_ids).tolist())
+        self._logprobs = array("f", packing.unpack_logprobs(stored.logprobs).tolist())
+        self._mask = _Runs(stored.response_mask)
+        self._steps = _Runs(stored.response_model_steps)
+        self._experts: list[NDArray[np.integer[Any]]] = []
+        if stored.HasField("routed_experts"):
+            self._experts.append(packing.unpack_experts(stored.routed_experts))
+        for name in _ARRAYS:
+            self.rollout.ClearField(name)
+        self._reported = len(self.ids)
+        self._pieces: int | None = None  # None when the next report must be in full.
+        self._changed = False
 
     @property
     def finished(self) -> bool:
@@ -29,40 +44,88 @@ class Draft:
 
     @property
     def expert_rows(self) -> int:
-        return len(self._experts()) if self.rollout.HasField("routed_experts") else 0
+        return sum(map(len, self._experts))
+
+    @property
+    def has_news(self) -> bool:
+        return self._changed
 
     def add_sampled(self, ids: Sequence[int], logprobs: Sequence[float], model_step: int) -> None:
-        self.ids += ids
-        self.rollout.response_ids += packing.pack_ids(ids)
-        self.rollout.logprobs += packing.pack_logprobs(logprobs)
-        _extend(self.rollout.response_mask, 1, len(ids))
-        _extend(self.rollout.response_model_steps, model_step, len(ids))
-        self._on_change(self)
+        self.ids.extend(ids)
+        self._logprobs.extend(logprobs)
+        self._mask.extend(1, len(ids))
+        self._steps.extend(model_step, len(ids))
+        self._changed = True
 
     def add_experts(self, rows: NDArray[np.int32]) -> None:
         """Earlier rows stay as they are: they belong to the weights that sampled those tokens."""
-        whole = np.concatenate([self._experts(), rows]) if self.expert_rows else rows
-        self.rollout.routed_experts.CopyFrom(packing.pack_experts(whole))
+        self._experts.append(packing.unpack_experts(packing.pack_experts(rows)))
+        self.report_in_full()
 
     def finish(self, reason: pb.FinishReason.ValueType) -> None:
         self.rollout.finish_reason = reason
-        self._on_change(self)
+        self.report_in_full()
 
-    def complete(self, judged: pb.Rollout) -> None:
-        self.rollout.CopyFrom(judged)
-        self._on_change(self)
+    def complete(self) -> None:
+        self.rollout.status = pb.STATUS_COMPLETED
+        self.report_in_full()
 
     def fail(self, error: str) -> None:
         self.rollout.status, self.rollout.error = pb.STATUS_FAILED, error
-        self._on_change(self)
+        self.report_in_full()
 
-    def _experts(self) -> NDArray[np.integer[Any]]:
-        return packing.unpack_experts(self.rollout.routed_experts)
+    def report_in_full(self) -> None:
+        self._changed, self._pieces = True, None
+
+    def report(self, report: worker_pb2.Report) -> None:
+        """Adds its news to `report`. A final report joins the pieces into one stored rollout."""
+        if self._changed and self._pieces is not None and not report.final:
+            piece = report.pieces.add(number=self._pieces).rollout
+            piece.rollout_id = self.rollout.rollout_id
+            self._write_tokens(piece, self._reported)
+            self._pieces += 1
+        elif self._changed or (report.final and self._pieces):
+            self.write(report.rollouts.add())
+            self._pieces = 0
+        self._changed, self._reported = False, len(self.ids)
+
+    def write(self, rollout: pb.Rollout) -> None:
+        """Fills in `rollout`, in place so that large messages are not copied."""
+        rollout.CopyFrom(self.rollout)
+        self._write_tokens(rollout, 0)
+        if self._experts:
+            rollout.routed_experts.CopyFrom(packing.pack_experts(np.concatenate(self._experts)))
+
+    def _write_tokens(self, rollout: pb.Rollout, start: int) -> None:
+        rollout.response_ids = packing.pack_ids(self.ids[start:])
+        rollout.logprobs = packing.pack_logprobs(self._logprobs[start:])
+        self._mask.write(rollout.response_mask, start)
+        self._steps.write(rollout.response_model_steps, start)
 
 
-def _extend(runs: pb.Runs, value: int, length: int) -> None:
-    if runs.values and runs.values[-1] == value:
-        runs.lengths[-1] += length
-    else:
-        runs.values.append(value)
-        runs.lengths.append(length)
+_ARRAYS: tuple[Any, ...] = (
+    "response_ids",
+    "logprobs",
+    "response_mask",
+    "response_model_steps",
+    "routed_experts",
+)
+
+
+class _Runs:
+    def __init__(self, stored: pb.Runs) -> None:
+        self._values, self._lengths = list(stored.values), list(stored.lengths)
+
+    def extend(self, value: int, length: int) -> None:
+        if self._values and self._values[-1] == value:
+            self._lengths[-1] += length
+        elif length:
+            self._values.append(value)
+            self._lengths.append(length)
+
+    def write(self, runs: pb.Runs, start: int) -> None:
+        for value, length in zip(self._values, self._lengths, strict=True):
+            if length > start:
+                runs.values.append(value)
+                runs.lengths.append(length - start)
+            start = max(0, start - length)

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from rolloutd.config.task import Task
 from rolloutd.inference.draft import Draft
 from rolloutd.inference.engines.base import (
-    Completion,
+    Chunk,
     ContextFull,
     EngineError,
     QueueFull,
@@ -99,12 +99,9 @@ class Generation:
         self._worker = worker
 
     async def _request_once(self, worker: Worker) -> None:
-        group, sent_at = self._group, time.monotonic()
+        group, sent_at, length = self._group, time.monotonic(), len(self._draft.ids)
         try:
-            completion = await worker.generate(
-                self._request(worker), group.version, group.interrupt
-            )
-            self._take(completion)
+            await worker.generate(self._request(worker), group.version, self._take, group.interrupt)
         except ContextFull:
             if not self._draft.ids:
                 raise
@@ -116,9 +113,8 @@ class Generation:
         except EngineError as error:
             await self._count_failure(worker, error)
         else:
-            if completion.ids:
-                self._failures = 0
-            elif worker.last_tokens_at < sent_at:  # Otherwise it was only queued behind others.
+            only_queued = worker.last_tokens_at >= sent_at
+            if len(self._draft.ids) == length and not only_queued:
                 await self._count_failure(worker, EngineError("the request ended with no tokens"))
 
     def _request(self, worker: Worker) -> Request:
@@ -134,42 +130,50 @@ class Generation:
         return Request(
             # SGLang aborts by prefix and remembers old aborts: ids are of one length, and all new.
             request_id=secrets.token_hex(16),
-            input_ids=group.prompt_ids + response,
+            input_ids=[*group.prompt_ids, *response],
             prompt_length=len(group.prompt_ids),
             sampling=self._sampling,
             max_new_tokens=budget,
             min_new_tokens=min(max(0, self._sampling.min_tokens - len(response)), budget),
-            seed=self._draft.session_id if self._sampling.seeded else None,
+            seed=self._draft.rollout.session_id if self._sampling.seeded else None,
             experts_from=self._draft.expert_rows if group.task.return_routed_experts else None,
         )
 
-    def _take(self, completion: Completion) -> None:
-        if not completion.ids:
-            if completion.finish == "length":
+    def _take(self, chunk: Chunk) -> None:
+        group, draft = self._group, self._draft
+        if draft.finished:
+            return  # It ended on a stop string that the engine could not see.
+        if not chunk.ids:
+            if chunk.finish == "stop" and draft.ids:
+                draft.finish(pb.FINISH_REASON_STOP)
+            elif chunk.finish == "length":
                 raise ContextFull("the engine has no room for another token")
             return
-        group, draft = self._group, self._draft
-        checked = len(draft.ids)
-        end = self._stops.end(draft.ids + completion.ids, checked)
-        keep = len(completion.ids) if end is None else end - checked
+        seen = draft.ids[max(0, len(draft.ids) - self._stops.span) :].tolist()
+        end = self._stops.end(seen + chunk.ids, len(seen))
+        keep = len(chunk.ids) if end is None else end - len(seen)
         if group.task.return_routed_experts:
-            rows = len(group.prompt_ids) + checked + len(completion.ids) - 1 - draft.expert_rows
-            top_k = group.model.experts_per_token or 1
-            if completion.experts is None and completion.finish == "abort":
+            if chunk.experts is None and chunk.finish == "abort":
                 return  # Tokens without their experts cannot be trained on.
-            if completion.experts is None or completion.experts.size % (rows * top_k):
-                raise Refused(
-                    "the reply lacks its routed experts; start SGLang with "
-                    "--enable-return-routed-experts"
-                )
-            dropped = len(completion.ids) - keep
-            draft.add_experts(completion.experts.reshape(rows, -1, top_k)[: rows - dropped])
+            self._take_experts(chunk, keep)
         model_step = int(group.version.partition(".")[0])
-        draft.add_sampled(completion.ids[:keep], completion.logprobs[:keep], model_step)
-        if end is not None or completion.finish == "stop":
+        draft.add_sampled(chunk.ids[:keep], chunk.logprobs[:keep], model_step)
+        self._failures = 0
+        if end is not None or chunk.finish == "stop":
             draft.finish(pb.FINISH_REASON_STOP)
         elif len(draft.ids) >= self._sampling.max_tokens:
             draft.finish(pb.FINISH_REASON_LENGTH)
+
+    def _take_experts(self, chunk: Chunk, keep: int) -> None:
+        group, draft = self._group, self._draft
+        rows = len(group.prompt_ids) + len(draft.ids) + len(chunk.ids) - 1 - draft.expert_rows
+        top_k = group.model.experts_per_token or 1
+        if chunk.experts is None or chunk.experts.size % (rows * top_k):
+            raise Refused(
+                "the reply lacks its routed experts; start SGLang with "
+                "--enable-return-routed-experts"
+            )
+        draft.add_experts(chunk.experts.reshape(rows, -1, top_k)[: rows - len(chunk.ids) + keep])
 
     async def _count_failure(self, worker: Worker, error: EngineError) -> None:
         await self._wait(_FIRST_BACKOFF_S * 2**self._failures)

@@ -48,9 +48,8 @@ class Job:
         self._on_change = on_change
         # Copies free the message that held this group and its neighbours.
         self._prompt = deepcopy(assignment.group)
-        self._drafts = [Draft(deepcopy(r), self._changed) for r in self._prompt.rollouts]
+        self._drafts = [Draft(rollout) for rollout in self._prompt.rollouts]
         self._prompt.ClearField("rollouts")
-        self._unreported: set[Draft] = set()
         self._filtered = False
         self._stopped = False
 
@@ -72,21 +71,23 @@ class Job:
         self._stopped = True
         self._on_change(self)
 
-    def report(self) -> worker_pb2.Report:
-        """What has changed since the last report."""
-        rollouts = [draft.rollout for draft in self._unreported]
-        self._unreported.clear()
-        return worker_pb2.Report(
-            lease=self.lease, rollouts=rollouts, final=self.done, filtered=self._filtered
-        )
+    @property
+    def has_news(self) -> bool:
+        return any(draft.has_news for draft in self._drafts)
+
+    def report(self, report: worker_pb2.Report, *, progress: bool) -> None:
+        """Fills in what has changed. Running rollouts are left out unless `progress` is set."""
+        report.lease.CopyFrom(self.lease)
+        report.final, report.filtered = self.done, self._filtered
+        for draft in self._drafts:
+            if progress or report.final or draft.completed:
+                draft.report(report)
 
     def report_again(self) -> None:
         """Earlier reports may have been lost with their stream."""
-        self._unreported.update(d for d in self._drafts if d.ids or d.rollout.error)
-        self._on_change(self)
-
-    def _changed(self, draft: Draft) -> None:
-        self._unreported.add(draft)
+        for draft in self._drafts:
+            if draft.ids or draft.rollout.error:
+                draft.report_in_full()
         self._on_change(self)
 
     async def _run_rollout(self, group: GroupSetting, draft: Draft) -> None:
@@ -105,21 +106,22 @@ class Job:
     async def _judge(self, group: GroupSetting, draft: Draft) -> None:
         """The last rollout counts as completed only once the filter has seen the whole group."""
         plugins, task = self._resources.plugins, group.task
-        judged = deepcopy(draft.rollout)
+        judged = draft.rollout
         judged.response = await asyncio.to_thread(group.model.decode, draft.ids)
         if not task.judge.is_none:
-            score = await plugins.judge(task.name, self._with([judged]))
+            score = await plugins.judge(task.name, self._with([draft]))
             judged.reward = score.reward
             judged.reward_parts.update(score.parts)
-        judged.status = pb.STATUS_COMPLETED
         if not task.filter.is_none and all(d.completed or d is draft for d in self._drafts):
-            rollouts = [judged if d is draft else d.rollout for d in self._drafts]
-            self._filtered = not await plugins.keep(task.name, self._with(rollouts))
-        draft.complete(judged)
+            self._filtered = not await plugins.keep(task.name, self._with(self._drafts))
+        draft.complete()
+        self._on_change(self)
 
-    def _with(self, rollouts: Sequence[pb.Rollout]) -> pb.Group:
+    def _with(self, drafts: Sequence[Draft]) -> pb.Group:
         group = deepcopy(self._prompt)
-        group.rollouts.extend(rollouts)
+        for draft in drafts:
+            draft.write(rollout := group.rollouts.add())
+            rollout.status = pb.STATUS_COMPLETED
         return group
 
     def _fail(self, draft: Draft, error: str) -> None:

@@ -23,7 +23,8 @@ Stream = grpc.aio.StreamStreamCall[Any, Any]
 
 _RECONNECT_S = 0.2
 _FAILURES_WORTH_A_WARNING = 5  # Fewer are normal while the buffer starts.
-_PROGRESS_DELAY_S = 0.1  # News of an unfinished group waits this long for company.
+_NEWS_DELAY_S = 0.1  # A completed rollout of an unfinished group waits this long for company.
+_PROGRESS_EVERY_S = 5.0  # The tokens of running rollouts are stored at least this often.
 _MESSAGE_BYTES = 4 << 20
 _HAND_BACK_S = 5
 
@@ -36,7 +37,7 @@ class Link:
         self._news = news
         self._service_id = f"{socket.gethostname()}-{secrets.token_hex(4)}"
         self._jobs: dict[str, Job] = {}  # By lease token, until the buffer settles the lease.
-        self._changed: dict[Job, None] = {}
+        self._changed: dict[Job, bool] = {}  # True if its running rollouts are due too.
         self._running: set[asyncio.Task[None]] = set()
         self._all_settled = asyncio.Event()
         self._greeted = asyncio.Event()  # The buffer has answered on the current stream.
@@ -69,7 +70,7 @@ class Link:
 
     async def _converse(self, stream: Stream) -> None:
         try:
-            await run_together(self._listen(stream), self._speak(stream))
+            await run_together(self._listen(stream), self._speak(stream), self._note_progress())
         except grpc.aio.AioRpcError as error:
             trouble = error.details() or error.code().name
             if error.code() in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.UNIMPLEMENTED):
@@ -111,9 +112,16 @@ class Link:
 
     def _note(self, job: Job) -> None:
         if not self._changed:
-            asyncio.get_running_loop().call_later(_PROGRESS_DELAY_S, self._news.set)
-        self._changed[job] = None
+            asyncio.get_running_loop().call_later(_NEWS_DELAY_S, self._news.set)
+        self._changed.setdefault(job, False)
         if job.done:
+            self._news.set()
+
+    async def _note_progress(self) -> None:
+        every_s = min(_PROGRESS_EVERY_S, self._resources.config.production.lease_s / 3)
+        while True:
+            await asyncio.sleep(every_s)
+            self._changed |= {job: True for job in self._jobs.values() if job.has_news}
             self._news.set()
 
     async def _speak(self, stream: Stream) -> None:
@@ -139,8 +147,8 @@ class Link:
             if size > _MESSAGE_BYTES:
                 self._news.set()
                 break
-            del self._changed[job]
+            progress = self._changed.pop(job)
             if job.lease.token in self._jobs:
-                message.reports.append(job.report())
-                size += message.reports[-1].ByteSize()
+                job.report(report := message.reports.add(), progress=progress)
+                size += report.ByteSize()
         return message

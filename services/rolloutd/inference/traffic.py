@@ -4,7 +4,7 @@ import asyncio
 import logging
 
 from rolloutd.config.services import Inference
-from rolloutd.inference.engines.base import Completion, Engine, EngineError, Request, Stuck
+from rolloutd.inference.engines.base import Engine, EngineError, Request, Stuck, Take
 from rolloutd.inference.interrupt import Interrupt
 from rolloutd.tasks import wait_for_event
 
@@ -42,7 +42,7 @@ class Traffic:
             await wait_for_event(self._more_to_stop, repeat_s)
             repeat_s = min(2 * repeat_s, _LONGEST_REPEAT_S)
 
-    async def generate(self, request: Request, interrupt: Interrupt) -> Completion:
+    async def generate(self, request: Request, take: Take, interrupt: Interrupt) -> None:
         """Aborts the request on the interrupt, or after `request_timeout_s`."""
         request_id = request.request_id
         loop = asyncio.get_running_loop()
@@ -51,7 +51,7 @@ class Traffic:
         try:
             async with asyncio.timeout(None) as self._open[request_id]:
                 with interrupt.calling(lambda: self._stop(request_id)):
-                    return await self._engine.generate(request)
+                    await self._engine.generate(request, take)
         except TimeoutError:
             waited = self._settings.abort_timeout_s
             raise Stuck(f"a request was still open {waited:g} s after its abort") from None

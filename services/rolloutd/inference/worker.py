@@ -13,13 +13,14 @@ from collections.abc import Callable
 from rolloutd.config.services import Inference
 from rolloutd.inference.engines.base import (
     UNLABELLED,
-    Completion,
+    Chunk,
     Engine,
     EngineError,
     Refused,
     Request,
     ServerInfo,
     Stuck,
+    Take,
 )
 from rolloutd.inference.interrupt import Interrupt
 from rolloutd.inference.traffic import Traffic
@@ -101,22 +102,27 @@ class Worker:
             loading_path=self._loading_path,
         )
 
-    async def generate(self, request: Request, version: str, interrupt: Interrupt) -> Completion:
-        """Gives only tokens that the server says were sampled by `version`."""
+    async def generate(
+        self, request: Request, version: str, take: Take, interrupt: Interrupt
+    ) -> None:
+        """Passes on only tokens that the server says were sampled by `version`."""
+
+        def check(chunk: Chunk) -> None:
+            if chunk.ids:
+                if chunk.versions != {version}:
+                    found = ", ".join(sorted(chunk.versions))
+                    raise EngineError(f"discarded a reply from weights {found}; expected {version}")
+                self.last_tokens_at = time.monotonic()
+            take(chunk)
+
         try:
-            completion = await self._traffic.generate(request, interrupt)
-            if completion.ids and completion.versions != {version}:
-                found = ", ".join(sorted(completion.versions))
-                raise EngineError(f"discarded a reply from weights {found}; expected {version}")
+            await self._traffic.generate(request, check, interrupt)
         except EngineError as error:
             if isinstance(error, Stuck) and interrupt.is_set:  # The server was meant to be idle.
                 self._stuck, self.error = True, str(error)
                 self._on_change()
             self._wake.set()
             raise
-        if completion.ids:
-            self.last_tokens_at = time.monotonic()
-        return completion
 
     @property
     def _needs_weights(self) -> bool:

@@ -16,12 +16,13 @@ import numpy as np
 from rolloutd.simulator.clock import Clock
 from rolloutd.simulator.model import Continuation, Ids, Model, SamplingParams
 from rolloutd.simulator.settings import Settings
-from rolloutd.tasks import wait_for_event
+from rolloutd.tasks import run_together, wait_for_event
 
 ABORTED = {"type": "abort", "message": "Aborted", "status_code": None, "err_type": None}
 ABORTED_IN_QUEUE = {"type": "abort", "message": "Abort in waiting queue"}
 
 _LONGEST_SLEEP_S = 0.05
+_STREAM_CHECK_S = 0.125
 _SAMPLE_EVERY_S = 0.25  # Simulated.
 _SAMPLES_KEPT = 100_000
 _PREFIXES_KEPT = 100_000
@@ -41,6 +42,7 @@ class Sequence:
     retractions: int = 0
     finish_reason: dict[str, Any] | None = None
     finished: asyncio.Event = field(default_factory=asyncio.Event)
+    news: asyncio.Event = field(default_factory=asyncio.Event)  # For a stream to look again.
 
     @property
     def length(self) -> int:
@@ -87,6 +89,17 @@ class Engine:
         return bool(self._running or self.held or self.waiting)
 
     async def run(self) -> None:
+        await run_together(self._keep_time(), self._wake_streams())
+
+    async def _wake_streams(self) -> None:
+        """Events are merged under a speedup, as its client gets no more CPU than usual."""
+        while True:
+            await asyncio.sleep(min(1, _STREAM_CHECK_S * self._settings.speedup))
+            self.advance()
+            for sequence in self.running:
+                sequence.news.set()
+
+    async def _keep_time(self) -> None:
         while True:
             self.advance()
             sleep_s = _LONGEST_SLEEP_S
@@ -202,6 +215,7 @@ class Engine:
         # A hold on the very last token shows SGLang's habit of letting an abort hide a stop.
         if len(sequence.ids) == sequence.hold_at:
             self.held.append(sequence)
+            sequence.news.set()
         else:
             self._finish(sequence, run.plan.finish_reason)
 
@@ -218,6 +232,7 @@ class Engine:
     def _finish(self, sequence: Sequence, reason: dict[str, Any]) -> None:
         sequence.finish_reason = reason
         sequence.finished.set()
+        sequence.news.set()
         self.clock.set_busy(self.busy)
 
     def _cache_keys(self, sequence: Sequence) -> tuple[tuple[int, None], tuple[int, int]]:

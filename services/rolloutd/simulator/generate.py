@@ -16,7 +16,6 @@ from rolloutd.simulator.model import SamplingParams
 from rolloutd.simulator.state import State, json_response
 
 _REMEMBER_ABORT_S = 30
-_STREAM_INTERVAL_S = 0.005
 
 
 class _Body(msgspec.Struct):
@@ -158,17 +157,21 @@ async def _stream(
 ) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
     await response.prepare(request)
-    sent, finished = 0, False
-    while not finished:
-        await asyncio.sleep(_STREAM_INTERVAL_S)
-        state.engine.advance()
+    sent, interval = 0, body.sampling_params.stream_interval or 1
+    while True:
+        await sequence.news.wait()
+        sequence.news.clear()
         state.engine.catch_up(sequence)
-        finished = sequence.finished.is_set()
-        if finished or len(sequence.ids) > sent:
-            skip = sent if state.settings.incremental_streaming_output else 0
+        skip = sent if state.settings.incremental_streaming_output else 0
+        if sequence.finished.is_set():
+            break
+        if len(sequence.ids) >= (sent + interval if sent else 1):
             sent = len(sequence.ids)
             await response.write(_event(_reply(state, body, sequence, skip)))
-    await response.write(_DONE)
+    last = _event(_reply(state, body, sequence, skip))
+    if state.faults.reply_delay_s:
+        await asyncio.sleep(state.faults.reply_delay_s)
+    await response.write_eof(last + _DONE)
     return response
 
 

@@ -41,6 +41,7 @@ class SamplingParams(Struct, forbid_unknown_fields=True):
     skip_special_tokens: bool = True
     no_stop_trim: bool = False
     sampling_seed: int | None = None
+    stream_interval: int | None = None
 
 
 @dataclass(frozen=True)

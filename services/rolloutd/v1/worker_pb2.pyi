@@ -156,6 +156,7 @@ class Report(_message.Message):
     ROLLOUTS_FIELD_NUMBER: _builtins.int
     FINAL_FIELD_NUMBER: _builtins.int
     FILTERED_FIELD_NUMBER: _builtins.int
+    PIECES_FIELD_NUMBER: _builtins.int
     final: _builtins.bool
     """The service has stopped working on the group and returns the lease. A report that completes
     the last rollout is always final, so that no group slips past its filter.
@@ -166,7 +167,11 @@ class Report(_message.Message):
     def lease(self) -> Global___Lease: ...
     @_builtins.property
     def rollouts(self) -> _containers.RepeatedCompositeFieldContainer[_rollout_pb2.Rollout]:
-        """The rollouts that changed, each in full."""
+        """Rollouts in full. Each replaces what is stored of it."""
+
+    @_builtins.property
+    def pieces(self) -> _containers.RepeatedCompositeFieldContainer[Global___Piece]:
+        """What running rollouts have gained. A rollout's first report on a stream is always in full."""
 
     def __init__(
         self,
@@ -175,14 +180,43 @@ class Report(_message.Message):
         rollouts: _abc.Iterable[_rollout_pb2.Rollout] | None = ...,
         final: _builtins.bool = ...,
         filtered: _builtins.bool = ...,
+        pieces: _abc.Iterable[Global___Piece] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["filtered", b"filtered", "final", b"final", "lease", b"lease", "rollouts", b"rollouts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["filtered", b"filtered", "final", b"final", "lease", b"lease", "pieces", b"pieces", "rollouts", b"rollouts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Report: _TypeAlias = Report  # noqa: Y015
+
+@_typing.final
+class Piece(_message.Message):
+    """What a rollout has gained since it was last reported, so that reports grow only with its length."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    ROLLOUT_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    """From 0, since the rollout was last reported in full."""
+    @_builtins.property
+    def rollout(self) -> _rollout_pb2.Rollout:
+        """Its id, and only the new part of each array."""
+
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        rollout: _rollout_pb2.Rollout | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["rollout", b"rollout"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["number", b"number", "rollout", b"rollout"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Piece: _TypeAlias = Piece  # noqa: Y015
 
 @_typing.final
 class WorkResponse(_message.Message):

@@ -12,9 +12,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec.structs import replace
 from sortedcontainers import SortedList
 
-from rolloutd.buffer.rules.records import BatchRecord, GroupRecord, RunRecord, TaskRecord
+from rolloutd.buffer.rules.records import (
+    BatchRecord,
+    GroupRecord,
+    RolloutRecord,
+    RunRecord,
+    TaskRecord,
+)
 from rolloutd.buffer.rules.staleness import last_step_of_group
 from rolloutd.buffer.rules.status import TRANSITIONS, UNDELIVERED, Status
 from rolloutd.config import Config
@@ -101,6 +108,11 @@ class Ledger:
         name = f"{owner}:{self._writer}{next(self._writes):x}"
         self._changes.payloads.setdefault(group_id, {})[name] = payload
         return name
+
+    def stage_piece(self, group_id: int, rollout: RolloutRecord, payload: bytes) -> RolloutRecord:
+        extended = replace(rollout, pieces=rollout.pieces + 1)
+        self._changes.payloads.setdefault(group_id, {})[extended.payloads[-1]] = payload
+        return extended
 
     def put_batch(self, batch: BatchRecord) -> None:
         self.batches[batch.train_step] = self._changes.batches[batch.train_step] = batch

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
+from rolloutd.buffer.rules import summary
 from rolloutd.buffer.rules.ledger import Ledger
 from rolloutd.buffer.rules.records import GroupRecord, Lease, RolloutRecord
 from rolloutd.buffer.rules.staleness import last_step_of_rollout
 from rolloutd.buffer.rules.status import Status, status_at_rest
-from rolloutd.packing import ID_BYTES, NOT_SAMPLED
 from rolloutd.v1 import rollout_pb2, worker_pb2
 
 REJECTED_GROUPS_KEPT = 100  # For each task, of each of failed, filtered and dropped.
@@ -62,42 +62,42 @@ def report(ledger: Ledger, news: worker_pb2.Report, now: float) -> bool:
     before = leased(ledger, news.lease)
     if before is None:
         return False
-    reported = {rollout.rollout_id: rollout for rollout in news.rollouts}
-    rollouts = tuple(
-        _advance(ledger, before, record, reported[record.rollout_id])
-        if record.rollout_id in reported and record.status is Status.RUNNING
-        else record
-        for record in before.rollouts
-    )
+    records = {record.rollout_id: record for record in before.rollouts}
+    running = {i for i, record in records.items() if record.status is Status.RUNNING}
+    for rollout in news.rollouts:
+        if (i := rollout.rollout_id) in running:
+            records[i] = _replace_rollout(ledger, before, records[i], rollout)
+    for piece in news.pieces:
+        i = piece.rollout.rollout_id
+        if i in running and records[i].payload and records[i].pieces == piece.number:
+            stored = ledger.stage_piece(
+                before.group_id, records[i], piece.rollout.SerializeToString()
+            )
+            records[i] = summary.extended(stored, piece.rollout)
     error = before.error or next((r.error for r in news.rollouts if r.error), "")
-    group = ledger.put(replace(before, rollouts=rollouts, error=error))
+    group = replace(before, rollouts=tuple(records.values()), error=error)
+    gained = group.tokens - before.tokens
+    ledger.task(group.task_name).tally.produced_tokens += gained
     if news.final:
         release(ledger, group, now, filtered=news.filtered)
-    return group.tokens > before.tokens or group.open_rollouts < before.open_rollouts
+    else:
+        ledger.put(group)
+    return gained > 0 or group.open_rollouts < before.open_rollouts
 
 
-def _advance(
+def _replace_rollout(
     ledger: Ledger, group: GroupRecord, record: RolloutRecord, rollout: rollout_pb2.Rollout
 ) -> RolloutRecord:
-    steps = [step for step in rollout.response_model_steps.values if step != NOT_SAMPLED]
-    advanced = replace(
-        record,
-        status=_REPORTED.get(rollout.status, Status.RUNNING),
-        payload=ledger.stage(group.group_id, str(record.rollout_id), rollout.SerializeToString()),
-        tokens=len(rollout.response_ids) // ID_BYTES,
-        oldest_step=min(steps, default=None),
-        newest_step=max(steps, default=None),
-        finished=bool(rollout.finish_reason),
-        reward=rollout.reward if rollout.HasField("reward") else None,
-    )
-    tally = ledger.task(group.task_name).tally
-    tally.produced_tokens += advanced.tokens - record.tokens
-    if advanced.status is Status.COMPLETED:
+    status = _REPORTED.get(rollout.status, Status.RUNNING)
+    payload = ledger.stage(group.group_id, str(record.rollout_id), rollout.SerializeToString())
+    record = summary.summarize(rollout, status, payload)
+    if status is Status.COMPLETED:
+        tally = ledger.task(group.task_name).tally
         tally.produced_samples += 1
-        if advanced.reward is not None:
-            tally.raw_rewards_sum += advanced.reward
+        if record.reward is not None:
+            tally.raw_rewards_sum += record.reward
             tally.raw_rewards_count += 1
-    return advanced
+    return record
 
 
 def release(ledger: Ledger, group: GroupRecord, now: float, *, filtered: bool = False) -> None:

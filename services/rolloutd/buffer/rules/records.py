@@ -18,11 +18,19 @@ class RolloutRecord(Struct, frozen=True, omit_defaults=True):
     session_id: int
     status: Status = Status.INIT
     payload: str | None = None  # The name of its stored tokens.
+    pieces: int = 0  # Stored after those, while it ran.
     tokens: int = 0
     oldest_step: int | None = None  # The model steps of its sampled tokens.
     newest_step: int | None = None
     finished: bool = False  # Generation has ended, though it may still lack a reward.
     reward: float | None = None
+
+    @property
+    def payloads(self) -> list[str]:
+        """The names of its stored parts, in order."""
+        if self.payload is None:
+            return []
+        return [self.payload, *(f"{self.payload}+{number}" for number in range(self.pieces))]
 
     def emptied(self, status: Status) -> "RolloutRecord":
         return RolloutRecord(self.rollout_id, self.session_id, status)
@@ -62,7 +70,7 @@ class GroupRecord(Struct, frozen=True, omit_defaults=True):
 
     @property
     def payloads(self) -> set[str]:
-        return {self.prompt, *(r.payload for r in self.rollouts if r.payload)}
+        return {self.prompt, *(name for rollout in self.rollouts for name in rollout.payloads)}
 
 
 class BatchRecord(Struct, frozen=True):

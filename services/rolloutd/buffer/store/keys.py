@@ -8,6 +8,7 @@
     status:TASK:STATUS    sorted set  group ids, scored by themselves
     payload:GROUP_ID      hash        "prompt:WRITE" -> rolloutd.v1.Group, without its rollouts
                                       "ROLLOUT_ID:WRITE" -> rolloutd.v1.Rollout
+                                      "ROLLOUT_ID:WRITE+N" -> what that rollout gained afterwards
 
 WRITE is unique to each write, and a payload counts only once a GroupRecord names it. So a process
 that has lost the run cannot overwrite tokens.

@@ -1,7 +1,7 @@
 """What the service needs from a model server."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -54,12 +54,20 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Completion:
-    finish: Literal["stop", "length", "abort"]
+class Chunk:
+    """The tokens since the request's last chunk."""
+
+    finish: Literal["stop", "length", "abort"] | None  # Set in the last chunk only.
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: frozenset[str] = frozenset()  # Every weight version that the reply names.
-    experts: NDArray[np.int32] | None = None  # Flat.
+    experts: NDArray[np.int32] | None = None  # Flat, and in the last chunk only.
+
+
+Take = Callable[[Chunk], None]
+
+CHUNK_TOKENS = 128
+"""A few seconds of decoding, which is what a worker that dies takes with it."""
 
 
 class Engine(ABC):
@@ -75,8 +83,11 @@ class Engine(ABC):
     async def probe(self) -> ServerInfo: ...
 
     @abstractmethod
-    async def generate(self, request: Request) -> Completion:
-        """Has no time limit of its own. After an abort, it returns the tokens so far."""
+    async def generate(self, request: Request, take: Take) -> None:
+        """Gives `take` the tokens as they come, until the request ends or `take` raises.
+
+        It has no time limit of its own. An abort ends it with the tokens so far.
+        """
 
     @abstractmethod
     async def abort(self, request_ids: Collection[str] | None) -> None:

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import AsyncIterator, Collection, Mapping
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 import aiohttp
@@ -12,13 +13,13 @@ from rolloutd.errors import brief
 from rolloutd.inference.engines import sglang_wire as wire
 from rolloutd.inference.engines.base import (
     UNLABELLED,
-    Completion,
     Engine,
     EngineError,
     Refused,
     Request,
     ServerInfo,
     Stuck,
+    Take,
 )
 
 T = TypeVar("T")
@@ -47,6 +48,7 @@ class SGLang(Engine):
         self._admin = _headers(admin_api_key or api_key)
         self._abort_timeout_s = abort_timeout_s
         self._settings: wire.ServerSettings | None = None
+        self._incremental = False
 
     async def run(self) -> None:
         # With no limit on connections, an abort or a probe never queues behind generation. Control
@@ -68,15 +70,25 @@ class SGLang(Engine):
         version = (await self._get("/model_info", wire.ModelInfo)).weight_version
         if known is None or version == UNLABELLED:  # It may have restarted with other flags.
             known = await self._get("/server_info", wire.ServerSettings)
-        self._settings = known
+        self._settings, self._incremental = known, known.incremental_streaming_output
         # One more than the longest input, so that a response can be continued at any length.
         max_length = known.max_req_input_len + 1
         return ServerInfo(version, max_length, known.max_running or _DEFAULT_MAX_RUNNING)
 
-    async def generate(self, request: Request) -> Completion:
-        body = wire.encode_request(request)
-        reply = await self._send(self._requests, "/generate", self._user, body, timeout_s=None)
-        return wire.decode_reply(reply)
+    async def generate(self, request: Request, take: Take) -> None:
+        body = wire.encode_request(request, incremental=self._incremental)
+        async with self._open(self._requests, "/generate", self._user, body, None) as response:
+            if not wire.streams(request):
+                return take(wire.decode_reply(await response.read(), taken=0))
+            taken, finished, unread = 0, False, bytearray()
+            async for data in response.content.iter_any():
+                for event in wire.complete_events(unread, data):
+                    chunk = wire.decode_reply(event, taken)
+                    taken, finished = taken + len(chunk.ids), bool(chunk.finish)
+                    take(chunk)
+        if not finished:
+            raise EngineError("SGLang's stream ended before its request did")
+        return None
 
     async def abort(self, request_ids: Collection[str] | None) -> None:
         if request_ids is None:
@@ -110,34 +122,40 @@ class SGLang(Engine):
         await self._post("/continue_generation", {})
 
     async def _get(self, path: str, shape: type[T]) -> T:
-        body = await self._send(self._control, path, self._user, None, _CONTROL_TIMEOUT_S)
+        body = await self._send(path, self._user, None, _CONTROL_TIMEOUT_S)
         try:
             return msgspec.json.decode(body, type=shape)
         except msgspec.DecodeError as error:
             raise EngineError(f"{self._url}{path} does not answer like SGLang: {error}") from None
 
     async def _post(self, path: str, body: Any, timeout_s: float = _CONTROL_TIMEOUT_S) -> None:
-        await self._send(self._control, path, self._admin, msgspec.json.encode(body), timeout_s)
+        await self._send(path, self._admin, msgspec.json.encode(body), timeout_s)
 
     async def _send(
+        self, path: str, headers: Mapping[str, str], body: bytes | None, timeout_s: float
+    ) -> bytes:
+        async with self._open(self._control, path, headers, body, timeout_s) as response:
+            return await response.read()
+
+    @asynccontextmanager
+    async def _open(
         self,
         session: aiohttp.ClientSession,
         path: str,
         headers: Mapping[str, str],
         body: bytes | None,
         timeout_s: float | None,
-    ) -> bytes:
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
         method, timeout = "GET" if body is None else "POST", aiohttp.ClientTimeout(timeout_s)
         try:
             async with session.request(
                 method, self._url + path, data=body, headers=headers, timeout=timeout
             ) as response:
-                reply = await response.read()
+                if response.status != 200:
+                    raise wire.error_for(response.status, wire.error_message(await response.read()))
+                yield response
         except (aiohttp.ClientError, TimeoutError) as error:
             raise EngineError(f"cannot reach SGLang at {self._url}: {brief(error)}") from None
-        if response.status != 200:
-            raise wire.error_for(response.status, wire.error_message(reply))
-        return reply
 
 
 def _headers(key: str | None) -> dict[str, str]:

@@ -40,7 +40,7 @@ class LaunchedSGLang(SGLang):
         self._command = [
             *(settings.sglang_command or (sys.executable, "-m", "sglang.launch_server")),
             *("--model-path", config.model, "--host", "127.0.0.1", "--port", str(port)),
-            *("--tp-size", str(settings.tensor_parallel_size)),
+            *("--tp-size", str(settings.tensor_parallel_size), "--incremental-streaming-output"),
             *(["--enable-return-routed-experts"] if wants_experts else []),
             *settings.sglang_args,
         ]
@@ -57,7 +57,7 @@ class LaunchedSGLang(SGLang):
     async def probe(self) -> ServerInfo:
         if not self._up.is_set():
             try:
-                await self._send(self._control, "/ready", {}, None, timeout_s=5)
+                await self._send("/ready", {}, None, timeout_s=5)
             except EngineError:
                 raise EngineError(f"SGLang is not up yet (see {self._log})") from None
             self._up.set()

@@ -8,13 +8,16 @@ import msgspec
 import numpy as np
 
 from rolloutd.inference.engines.base import (
-    Completion,
+    CHUNK_TOKENS,
+    Chunk,
     ContextFull,
     EngineError,
     QueueFull,
     Refused,
     Request,
 )
+
+_CUMULATIVE_EVENTS = 16
 
 
 class _FinishReason(msgspec.Struct):
@@ -33,17 +36,26 @@ class _Logprob(msgspec.Struct, array_like=True, gc=False):
 
 
 class _Meta(msgspec.Struct):
-    finish_reason: _FinishReason
+    finish_reason: _FinishReason | None = None
     # A request aborted in the queue comes back without most of these.
+    completion_tokens: int = 0
     weight_version: str = ""
     weight_versions: list[_Span] | None = None
     output_token_logprobs: list[_Logprob] | None = None
     routed_experts: str | None = None
 
 
+class _Refusal(msgspec.Struct):
+    message: str = ""
+    code: int | None = None
+
+
 class _Reply(msgspec.Struct):
-    meta_info: _Meta
+    """A whole reply, or one event of a stream."""
+
+    meta_info: _Meta = msgspec.field(default_factory=_Meta)
     output_ids: list[int] | None = None
+    error: _Refusal | None = None
 
 
 class ModelInfo(msgspec.Struct):
@@ -57,6 +69,7 @@ class _SchedulerState(msgspec.Struct):
 class ServerSettings(msgspec.Struct):
     max_req_input_len: int
     max_running_requests: int | None = None
+    incremental_streaming_output: bool = False
     internal_states: list[_SchedulerState] = []
 
     @property
@@ -68,7 +81,12 @@ class ServerSettings(msgspec.Struct):
 _decode_reply = msgspec.json.Decoder(_Reply).decode
 
 
-def encode_request(request: Request) -> bytes:
+def streams(request: Request) -> bool:
+    """Routed experts come only at the end, and tokens are of no use without them."""
+    return request.experts_from is None and request.max_new_tokens > CHUNK_TOKENS
+
+
+def encode_request(request: Request, *, incremental: bool) -> bytes:
     sampling = request.sampling
     body: dict[str, Any] = {
         "rid": request.request_id,
@@ -87,36 +105,53 @@ def encode_request(request: Request) -> bytes:
             "sampling_seed": request.seed,
         },
     }
+    if streams(request):
+        # Unless it is incremental, each event repeats all tokens, so their number must be bounded.
+        fewest = 0 if incremental else request.max_new_tokens // _CUMULATIVE_EVENTS
+        body["stream"], body["sampling_params"]["stream_interval"] = True, max(CHUNK_TOKENS, fewest)
     if request.experts_from is not None:
         body |= {"return_routed_experts": True, "routed_experts_start_len": request.experts_from}
     return msgspec.json.encode(body)
 
 
-def decode_reply(body: bytes) -> Completion:
+def complete_events(unread: bytearray, data: bytes) -> list[bytearray]:
+    """Adds `data` to `unread`, and takes the JSON of each whole server-sent event out of it."""
+    unread += data
+    if b"\n" not in data:
+        return []
+    *lines, unread[:] = unread.split(b"\n")
+    return [line[6:] for line in lines if line.startswith(b"data: {")]
+
+
+def decode_reply(body: bytes | bytearray, taken: int) -> Chunk:
+    """What a reply or an event holds beyond the request's first `taken` tokens.
+
+    An event may repeat earlier tokens, but it always ends with the newest and gives their total.
+    """
     try:
         reply = _decode_reply(body)
         meta = reply.meta_info
-        experts = np.frombuffer(base64.b64decode(meta.routed_experts or ""), np.int32)
+        experts = None
+        if meta.routed_experts:
+            experts = np.frombuffer(base64.b64decode(meta.routed_experts), np.int32)
     except (msgspec.DecodeError, binascii.Error, ValueError) as error:
         raise EngineError(f"cannot read SGLang's reply: {error}") from None
-    finish, ids, scored = (
-        meta.finish_reason,
-        reply.output_ids or [],
-        meta.output_token_logprobs or [],
-    )
-    if finish.status_code:
-        raise error_for(finish.status_code, finish.message or "")
-    if [entry.token_id for entry in scored] != ids:
-        if finish.type == "abort":
-            return Completion("abort")  # Tokens without their logprobs cannot be trained on.
+    if reply.error:
+        raise error_for(reply.error.code or 400, reply.error.message)
+    reason = meta.finish_reason
+    if reason and reason.status_code:
+        raise error_for(reason.status_code, reason.message or "")
+
+    finish, count = reason.type if reason else None, meta.completion_tokens - taken
+    if count <= 0:
+        return Chunk(finish)
+    ids, scored = (reply.output_ids or [])[-count:], (meta.output_token_logprobs or [])[-count:]
+    if len(ids) < count or [entry.token_id for entry in scored] != ids:
+        if finish == "abort":
+            return Chunk("abort")  # Tokens without their logprobs cannot be trained on.
         raise EngineError("SGLang's logprobs do not match its tokens")
-    return Completion(
-        finish=finish.type,
-        ids=ids,
-        logprobs=[entry.logprob for entry in scored],
-        versions=frozenset([meta.weight_version, *(s.version for s in meta.weight_versions or ())]),
-        experts=experts if experts.size else None,
-    )
+    versions = [meta.weight_version, *(span.version for span in meta.weight_versions or ())]
+    return Chunk(finish, ids, [entry.logprob for entry in scored], frozenset(versions), experts)
 
 
 def error_for(status: int, message: str) -> EngineError:

@@ -8,13 +8,15 @@ from typing import Any, Literal, TypeVar
 
 from rolloutd.errors import brief
 from rolloutd.inference.engines.base import (
+    CHUNK_TOKENS,
     UNLABELLED,
-    Completion,
+    Chunk,
     Engine,
     EngineError,
     Refused,
     Request,
     ServerInfo,
+    Take,
 )
 from rolloutd.inference.engines.stopping import Stops
 from rolloutd.inference.engines.torch_batch import Batch, load_model
@@ -34,7 +36,9 @@ class _Sequence:
     stops: Stops
     ids: list[int]  # The input, then the new tokens.
     logprobs: list[float] = field(default_factory=list)
-    result: asyncio.Future[Completion] = field(default_factory=asyncio.Future)
+    given: int = 0  # New tokens that are in a chunk.
+    chunks: asyncio.Queue[Chunk | EngineError] = field(default_factory=asyncio.Queue)
+    done: bool = False
 
 
 class Transformers(Engine):
@@ -60,27 +64,32 @@ class Transformers(Engine):
                         await self._decode(sequences)
                     except Exception as error:  # noqa: BLE001 - each request gets the error
                         for sequence in sequences:
-                            if not sequence.result.done():
-                                sequence.result.set_exception(EngineError(brief(error)))
+                            sequence.done = True
+                            sequence.chunks.put_nowait(EngineError(brief(error)))
         finally:
             self._thread.shutdown(wait=False, cancel_futures=True)
 
     async def probe(self) -> ServerInfo:
         return ServerInfo(self._version, self._files.context_length or _DEFAULT_CONTEXT, _MAX_BATCH)
 
-    async def generate(self, request: Request) -> Completion:
+    async def generate(self, request: Request, take: Take) -> None:
         sequence = _Sequence(request, Stops(request.sampling, self._files), [*request.input_ids])
         self._open[request.request_id] = sequence
         self._arrived.set()
         try:
-            return await sequence.result
+            while isinstance(chunk := await sequence.chunks.get(), Chunk):
+                take(chunk)
+                if chunk.finish:
+                    return
+            raise chunk
         finally:
+            sequence.done = True
             del self._open[request.request_id]
 
     async def abort(self, request_ids: Collection[str] | None) -> None:
         for sequence in self._unfinished():
             if request_ids is None or sequence.request.request_id in request_ids:
-                self._finish(sequence, "abort")
+                self._give(sequence, "abort")
 
     async def clear(self) -> None:
         await self.abort(None)  # No cache outlives its batch.
@@ -102,30 +111,33 @@ class Transformers(Engine):
             picks = await self._in_thread(_sample_all, batch, sequences)
             for sequence, (token, logprob) in zip(sequences, picks, strict=True):
                 self._append(sequence, token, logprob)
-            rows = [row for row, sequence in enumerate(sequences) if not sequence.result.done()]
+            rows = [row for row, sequence in enumerate(sequences) if not sequence.done]
             sequences = [sequences[row] for row in rows]
             if 2 * len(sequences) <= min(len(self._unfinished()), _MAX_BATCH):
                 return
             await self._in_thread(batch.advance, rows, [s.ids[-1] for s in sequences])
 
     def _append(self, sequence: _Sequence, token: int, logprob: float) -> None:
-        if sequence.result.done():
+        if sequence.done:
             return
         sequence.ids.append(token)
         sequence.logprobs.append(logprob)
         response = sequence.ids[sequence.request.prompt_length :]
         if sequence.stops.end(response, checked=len(response) - 1):
-            self._finish(sequence, "stop")
+            self._give(sequence, "stop")
         elif len(sequence.logprobs) >= sequence.request.max_new_tokens:
-            self._finish(sequence, "length")
+            self._give(sequence, "length")
+        elif len(sequence.logprobs) - sequence.given == CHUNK_TOKENS:
+            self._give(sequence, None)
 
-    def _finish(self, sequence: _Sequence, finish: Literal["stop", "length", "abort"]) -> None:
-        ids = sequence.ids[len(sequence.request.input_ids) :]
-        completion = Completion(finish, ids, sequence.logprobs, frozenset([self._version]))
-        sequence.result.set_result(completion)
+    def _give(self, sequence: _Sequence, finish: Literal["stop", "length", "abort"] | None) -> None:
+        ids = sequence.ids[len(sequence.request.input_ids) + sequence.given :]
+        logprobs = sequence.logprobs[sequence.given :]
+        sequence.chunks.put_nowait(Chunk(finish, ids, logprobs, frozenset([self._version])))
+        sequence.given, sequence.done = len(sequence.logprobs), finish is not None
 
     def _unfinished(self) -> list[_Sequence]:
-        return [sequence for sequence in self._open.values() if not sequence.result.done()]
+        return [sequence for sequence in self._open.values() if not sequence.done]
 
     async def _in_thread(self, function: Callable[..., T], *args: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
