@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 import redis
+import trustme
 
 from rolloutd.buffer.store.embedded import server_program
 from rolloutd.model_files import load_model_files
@@ -23,26 +24,30 @@ def _no_overrides(monkeypatch):
 
 @pytest.fixture(scope="session")
 def start_redis(tmp_path_factory):
-    program, servers = asyncio.run(server_program()), []
+    program, servers = asyncio.run(server_program()), {}
 
-    def start(*options):
-        port = free_port()
-        command = [program, "--bind", "127.0.0.1", "--port", str(port), "--save", "", *options]
-        folder = tmp_path_factory.mktemp("redis")
-        servers.append(subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL))
+    def start(*options, first=(), port=None):
+        """Gives the URL. `start.servers[url]` is the process. `first` goes before all options."""
+        port = port or free_port()
+        command = [program, *first, "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+        folder, url = tmp_path_factory.mktemp("redis"), f"redis://127.0.0.1:{port}"
+        servers[url] = subprocess.Popen([*command, *options], cwd=folder, stdout=subprocess.DEVNULL)
 
         def answers():
             try:
                 with redis.Redis("127.0.0.1", port, retry=None) as client:
                     return client.ping()
+            except redis.AuthenticationError:
+                return True
             except redis.ConnectionError:
                 return False
 
         until(answers)
-        return f"redis://127.0.0.1:{port}"
+        return url
 
+    start.servers = servers
     yield start
-    for server in servers:
+    for server in servers.values():
         server.kill()
         server.wait()
 
@@ -83,3 +88,18 @@ def proxy(cluster):
     proxy.address = f"127.0.0.1:{port}"
     yield proxy
     serving.stop()
+
+
+@pytest.fixture(scope="session")
+def certificates(tmp_path_factory):
+    """The config's `tls`, for 127.0.0.1."""
+    folder, authority = tmp_path_factory.mktemp("tls"), trustme.CA()
+    issued = authority.issue_cert("127.0.0.1")
+    blobs = {
+        "ca": authority.cert_pem,
+        "cert": issued.cert_chain_pems[0],
+        "key": issued.private_key_pem,
+    }
+    for name, blob in blobs.items():
+        blob.write_to_path(folder / name)
+    return {name: str(folder / name) for name in blobs}

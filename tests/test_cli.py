@@ -61,6 +61,35 @@ def test_up_keeps_its_data_through_ctrl_c_and_sigkill_and_leaves_no_orphans(clus
         assert "WARNING" not in up.log.read_text().partition("batch ")[2]
 
 
+def test_the_embedded_redis_is_started_again_after_sigkill_with_every_write(cluster, launch):
+    cluster.configure(stall_timeout_s=600)
+    cluster.write_config(redis_url=None, inference={"urls": [cluster.add_simulator().url]})
+    up = launch("up", "run.yaml")
+    cluster.step(1)
+    children = psutil.Process(up.pid).children(recursive=True)
+
+    next(child for child in children if child.name().endswith("-server")).kill()
+
+    assert rows_of(cluster.step(2)) == [2, 3]
+    assert cluster.batch(1).replayed
+    assert "starting it again" in up.log.read_text()
+
+
+def test_sigterm_hands_the_tokens_back_long_before_the_lease_runs_out(cluster, launch):
+    buffer = cluster.start(workers=0, lease_s=600)
+    cluster.write_config(inference={"urls": [cluster.add_simulator().url]})
+    cluster.simulator.faults(hold_all_at=3)
+    inference = launch("inference", "run.yaml")
+    cluster.leave_request(1, 2)
+    cluster.simulator.until_held(4)
+
+    inference.terminate()
+
+    assert inference.wait(30) == 0
+    assert buffer.status().counts["aborted"] == 2
+    assert {r["tokens"] for group in cluster.stored().values() for r in group["rollouts"]} == {3}
+
+
 def test_buffer_inference_and_simulate_run_apart(cluster, launch):
     port = free_port()
     cluster.configure()

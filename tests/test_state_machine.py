@@ -99,7 +99,7 @@ class Run(RuleBasedStateMachine):
 
     @rule()
     def restart_buffer(self):
-        assert self.wait(self.store.acquire())
+        assert self.wait(self.store.lease.acquire())
         ledger = self.wait(self.store.load())
         if hasattr(self, "scheduler"):
             assert (ledger.run, ledger.groups) == (self.ledger.run, self.ledger.groups)
@@ -239,7 +239,7 @@ class Run(RuleBasedStateMachine):
     async def receive(self, delivery):
         assembly = BatchAssembly()
         async for message in delivery_messages(self.store, delivery):
-            assembly.add(message)
+            assembly.add(buffer_pb2.ProduceBatchResponse.FromString(message))
         return assembly.finish()
 
     def check_batch(self, batch: rolloutd.Batch):

@@ -1,17 +1,24 @@
 """Commits are atomic, fenced and safe to repeat."""
 
 import json
+import random
+import time
 
+import grpc
 import pytest
 from redis import Redis as SyncRedis
 
-from rolloutd.buffer.rules import lifecycle
+from rolloutd.buffer.rules import cuts, lifecycle
+from rolloutd.buffer.rules.status import Status
 from rolloutd.buffer.store.connection import StoreError, connect
 from rolloutd.buffer.store.store import Store
 from rolloutd.config import Config
 from rolloutd.errors import SetupError
+from rolloutd.v1 import rollout_pb2, worker_pb2
+from rolloutd.v1.buffer_pb2 import ProduceBatchRequest
+from rolloutd.v1.buffer_pb2_grpc import BufferServiceStub
 from tests.support.audit import audit
-from tests.support.cluster import rows_of
+from tests.support.cluster import rows_of, task
 from tests.support.loop import Proxy, until
 
 
@@ -28,7 +35,7 @@ async def redis(redis_url):
 
 async def lead(redis, config):
     store = Store(redis, config)
-    assert await store.acquire()
+    assert await store.lease.acquire()
     return store, await store.load()
 
 
@@ -36,9 +43,9 @@ def add(ledger, prompt=b"prompt"):
     return lifecycle.add(ledger, "default", prompt, [1, 2], now=0)
 
 
-async def test_a_process_that_lost_the_lease_changes_nothing(redis, config):
+async def test_a_process_that_lost_the_lease_changes_nothing(redis, redis_url, config):
     old, old_ledger = await lead(redis, config)
-    assert not await Store(redis, config).acquire()
+    assert not await Store(redis, config).lease.acquire()
     await redis.delete(f"rolloutd:{{{config.run}}}:owner")
     new, ledger = await lead(redis, config)
     group = add(ledger, b"the new owner's")
@@ -48,10 +55,11 @@ async def test_a_process_that_lost_the_lease_changes_nothing(redis, config):
     with pytest.raises(StoreError, match="no longer holds"):
         await old.commit(old_ledger)
     with pytest.raises(StoreError, match="ran out"):
-        await old.renew()
+        await old.lease.renew()
 
     assert (await new.load()).groups == {1: group}
-    assert (await new.read_payloads([group]))[0][group.prompt] == b"the new owner's"
+    assert (await new.payloads.read([group]))[0][group.prompt] == b"the new owner's"
+    assert list(audit(redis_url, config.run)) == [1]
 
 
 async def test_a_commit_whose_reply_is_lost_is_applied_once(redis_url, config):
@@ -61,7 +69,7 @@ async def test_a_commit_whose_reply_is_lost_is_applied_once(redis_url, config):
         group = add(ledger)
         await store.commit(ledger)
         lifecycle.lease(ledger, group, "service", now=0)
-        proxy.drop_reply_to = b"EXEC"
+        proxy.drop_reply_to = b":running"
 
         await store.commit(ledger)
 
@@ -83,18 +91,38 @@ async def test_a_commit_that_does_not_fit_redis_writes_nothing(redis, config):
     assert list((await store.load()).groups.values()) == groups
 
 
-async def test_one_commit_can_hold_20000_groups_with_large_ids(redis, redis_url, config):
+async def test_20000_groups_expire_are_requeued_and_are_restored(redis, redis_url, config):
     store, ledger = await lead(redis, config)
-    ledger.run.last_group_id = 2**53 - 30_000
-    groups = {group.group_id: group for group in (add(ledger) for _ in range(20_000))}
-    await store.commit(ledger)
-    assert (await store.load()).groups == groups
+    ledger.run.last_group_id = ledger.run.last_rollout_id = 2**53 - 30_000
+    for _ in range(20_000):
+        group = lifecycle.lease(ledger, lifecycle.add(ledger, "default", b"", [1], 0), "s", now=0)
+        rollout = rollout_pb2.Rollout(
+            rollout_id=group.rollouts[0].rollout_id,
+            response_ids=b"four",
+            response_model_steps={"values": [0], "lengths": [1]},
+        )
+        lease = worker_pb2.Lease(group_id=group.group_id, token=group.lease.token)
+        lifecycle.report(ledger, worker_pb2.Report(lease=lease, rollouts=[rollout], final=True), 0)
 
-    for group_id in groups:
-        ledger.delete(group_id)
-    await store.commit(ledger)
+    async def stored_as(status):
+        await store.commit(ledger)
+        return await redis.zcard(f"rolloutd:{{{config.run}}}:status:default:{status}")
 
-    assert audit(redis_url, config.run) == {}
+    assert await stored_as(Status.ABORTED) == 20_000
+    ledger.run.train_step = 1
+    lifecycle.expire(ledger)
+    assert await stored_as(Status.EXPIRED) == 20_000
+    cut = cuts.take(ledger, None, now=0)
+    for group in cut.groups:
+        lifecycle.requeue(ledger, group)
+    assert await stored_as(Status.INIT) == 20_000
+    async with store.payloads.pin():
+        await store.payloads.stage({group.group_id: {group.prompt: b""} for group in cut.groups})
+        list(cuts.restore(ledger, cut, ledger.run.weights, ""))
+        assert await stored_as(Status.EXPIRED) == 20_000
+
+    assert (await store.load()).groups == {group.group_id: group for group in cut.groups}
+    assert max(audit(redis_url, config.run)) == 2**53 - 10_000
 
 
 async def test_a_newer_format_is_refused(redis, config):
@@ -116,6 +144,43 @@ def test_a_batch_is_on_the_replica_before_the_trainer_has_it(cluster, start_redi
 
         assert primary.info("commandstats")["cmdstat_wait"]["calls"] == 1
     assert [group["status"] for group in audit(replica, cluster.run).values()] == ["archived"] * 2
+
+
+def test_a_batch_whose_commit_is_not_answered_is_taken_once(cluster):
+    proxy = Proxy(int(cluster.redis_url.rpartition(":")[2]))
+    port, serving = cluster.loop.enter(proxy.serve())
+    cluster.configure(max_staleness=None)
+    cluster.start_buffer(redis_url=f"redis://127.0.0.1:{port}")
+    cluster.start_inference(cluster.add_simulator())
+    proxy.drop_reply_to = b":archived"
+
+    batches = [cluster.batch(1), cluster.batch(2)]
+
+    assert proxy.drop_reply_to is None
+    assert [(rows_of(b), b.stats.produced_samples) for b in batches] == [([0, 1], 4), ([2, 3], 4)]
+    cluster.services.pop().stop()
+    cluster.buffers.pop().stop()
+    serving.stop()
+
+
+@pytest.mark.filterwarnings("ignore:step 1 is a replay")
+def test_200_cancelled_calls_lose_no_group_and_mix_up_no_reply(cluster):
+    cluster.start(task(rows=1000), max_staleness=None)
+    moments, step, rows = random.Random(1), 1, []
+
+    with grpc.insecure_channel(cluster.address) as channel:
+        for cancelled in range(1, 201):
+            request = ProduceBatchRequest(batch_size=2, train_step=step)
+            stream = BufferServiceStub(channel).ProduceBatch(request)
+            time.sleep(moments.uniform(0, 0.012))  # The moment is the input of this test.
+            stream.cancel()
+            if cancelled % 4 == 0:
+                cluster.check_tokens(batch := cluster.batch(step))
+                assert batch.train_step == step
+                step, rows = step + 1, rows + rows_of(batch)
+
+    assert rows == list(range(100))
+    assert len(cluster.simulator.requests) == 200
 
 
 def test_a_run_goes_on_after_redis_was_out_of_reach(cluster):

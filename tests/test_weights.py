@@ -1,5 +1,6 @@
 """Start, UpdateWeights, and trainers that load the engines themselves."""
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -159,6 +160,22 @@ def test_a_service_that_leaves_during_an_update_does_not_hold_it_up(cluster):
     service.stop()
 
     assert len(updating.result().confirmed_workers) == 1
+    cluster.check_tokens(cluster.batch(2))
+
+
+def test_an_update_outlasts_the_death_of_the_only_worker(cluster):
+    cluster.start()
+    cluster.batch(1)
+    state = cluster.simulator.state
+    state.settings = msgspec.structs.replace(state.settings, load_s=10_000)
+    update = cluster.threads.submit(cluster.update, 1)
+    until(lambda: cluster.weights.get(1) in cluster.client.status().weights_paths)
+    until(lambda: cluster.simulator.state.journal[-1][1].get("model_path") == cluster.weights[1])
+
+    cluster.simulator.stop()
+    cluster.add_simulator(port=cluster.simulator.port)
+
+    assert update.result().failed_workers == {}
     cluster.check_tokens(cluster.batch(2))
 
 

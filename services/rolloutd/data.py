@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from rolloutd import packing
 from rolloutd.v1 import rollout_pb2 as pb
 
-_STATUSES = {number: name.removeprefix("STATUS_").lower() for name, number in pb.Status.items()}
-_FINISH_REASONS = {
+STATUSES = {number: name.removeprefix("STATUS_").lower() for name, number in pb.Status.items()}
+FINISH_REASONS = {
     number: name.removeprefix("FINISH_REASON_").lower()
     for name, number in pb.FinishReason.items()
     if number
@@ -98,9 +98,9 @@ def read_rollout(rollout: pb.Rollout) -> Rollout:
     return Rollout(
         rollout_id=rollout.rollout_id,
         session_id=rollout.session_id,
-        status=_STATUSES[rollout.status],
+        status=STATUSES[rollout.status],
         response=rollout.response,
-        finish_reason=_FINISH_REASONS.get(rollout.finish_reason),
+        finish_reason=FINISH_REASONS.get(rollout.finish_reason),
         reward=rollout.reward if rollout.HasField("reward") else None,
         reward_parts=dict(rollout.reward_parts),
         metadata=json.loads(rollout.metadata_json or "{}"),
@@ -124,7 +124,7 @@ def read_group(group: pb.Group) -> Group:
         row=group.row,
         epoch=group.epoch,
         metadata=json.loads(group.metadata_json or "{}"),
-        status=_STATUSES[group.status],
+        status=STATUSES[group.status],
         staleness=group.staleness,
         attempts=group.attempts,
         rollouts=[read_rollout(rollout) for rollout in group.rollouts],

@@ -62,6 +62,36 @@ class Timeout(Error):
     code = StatusCode.DEADLINE_EXCEEDED
 
 
+class NotFound(Error):
+    """There is no such checkpoint, group or task."""
+
+    code = StatusCode.NOT_FOUND
+
+
+class CheckpointError(Error):
+    """A checkpoint could not be written, or is damaged. The run has not changed."""
+
+    code = StatusCode.DATA_LOSS
+
+
+class LimitExceeded(Error):
+    """The request is larger than rolloutd takes."""
+
+    code = StatusCode.RESOURCE_EXHAUSTED
+
+
+class Unauthenticated(Error):
+    """The token is missing or wrong."""
+
+    code = StatusCode.UNAUTHENTICATED
+
+
+class PermissionDenied(Error):
+    """The token may only read, or the request came from another site's page."""
+
+    code = StatusCode.PERMISSION_DENIED
+
+
 class SetupError(Error):
     """A service cannot run with this config, data or machine."""
 

@@ -56,3 +56,13 @@ def pack_experts(experts: NDArray[np.integer[Any]]) -> pb.RoutedExperts:
 def unpack_experts(experts: pb.RoutedExperts) -> NDArray[np.integer[Any]]:
     flat = np.frombuffer(experts.data, dtype=np.dtype(experts.dtype).newbyteorder("<"))
     return flat.reshape(-1, experts.layers, experts.top_k)
+
+
+def as_field(number: int, pieces: list[bytes]) -> list[bytes]:
+    """Makes the pieces of a serialized message into field `number` of another, with no copy."""
+    head, length = bytearray([number << 3 | 2]), sum(map(len, pieces))  # Numbers up to 15.
+    while length > 0x7F:
+        head.append(length & 0x7F | 0x80)
+        length >>= 7
+    head.append(length)
+    return [bytes(head), *pieces]

@@ -2,8 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import Coroutine
-from typing import Any
+import logging
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 async def run_together(*coroutines: Coroutine[Any, Any, object]) -> None:
@@ -40,3 +45,25 @@ async def wait_for_event(event: asyncio.Event, timeout: float) -> None:
         async with asyncio.timeout(timeout):
             await event.wait()
     event.clear()
+
+
+class Turns:
+    """Runs one operation at a time, each to its end even if its caller leaves."""
+
+    def __init__(self) -> None:
+        self._lock = asyncio.Lock()
+        self._current: asyncio.Task[Any] | None = None
+
+    async def take(self, operation: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        await self._lock.acquire()  # A caller that leaves while queued has asked for nothing.
+        task = asyncio.create_task(operation())
+        self._current = task  # The loop itself holds only a weak reference.
+        task.add_done_callback(self._finished)
+        await asyncio.wait([task])
+        return task.result()
+
+    def _finished(self, task: asyncio.Task[Any]) -> None:
+        self._current = None
+        self._lock.release()
+        if not task.cancelled() and (error := task.exception()):
+            log.warning("%s", error)

@@ -18,7 +18,10 @@ def audit(redis_url, run):
             if key.startswith("status:")
             for member in client.zrange(prefix + key, 0, -1)
         )
-        payloads = {k: set(client.hkeys(prefix + k)) for k in keys if k.startswith("payload:")}
+        names, pipe = [key for key in keys if key.startswith("payload:")], client.pipeline()
+        for name in names:
+            pipe.hkeys(prefix + name)
+        payloads = dict(zip(names, map(set, pipe.execute()), strict=True))
 
     assert places == sorted(
         (i, f"status:{group['task_name']}:{group['status']}") for i, group in groups.items()

@@ -110,7 +110,7 @@ class Cluster:
         self.run = f"test-{secrets.token_hex(4)}"
         self.port = free_port()
         self.address = f"127.0.0.1:{self.port}"
-        self.client = rolloutd.Client(self.address, connect_timeout=20)
+        self.client = rolloutd.Client(self.address, connect_timeout=20, reconnect_timeout=20)
         self.threads = ThreadPoolExecutor(8)
         self.simulators, self.services, self.buffers = [], [], []
         self.weights = {0: str(model_dir)}
@@ -163,6 +163,16 @@ class Cluster:
     def restart_buffer(self):
         self.buffers.pop().stop()
         self.start_buffer()
+
+    def restart(self, *tasks, **production):
+        """Restarts both services with another config."""
+        while self.services:
+            self.services.pop().stop()
+        self.buffers.pop().stop()
+        self.configure(*tasks, **production)
+        self.start_buffer()
+        self.start_inference(*self.simulators)
+        self.until_ready(len(self.simulators))
 
     def add_simulator(self, port=0, **settings):
         """By default, its answers have about 20 tokens and take about 5 ms."""

@@ -1,36 +1,31 @@
 """The trainer's controls: start, update weights, pause and continue."""
 
-import asyncio
 import logging
 import secrets
-from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
+from collections.abc import Callable
 
 from rolloutd.buffer import waiting
 from rolloutd.buffer.fleet import serves
-from rolloutd.buffer.rules import steps
+from rolloutd.buffer.rules import changes, lifecycle, steps
 from rolloutd.buffer.rules.records import Weights
 from rolloutd.buffer.rules.status import Status
 from rolloutd.buffer.scheduler import Scheduler
 from rolloutd.errors import Conflict, InvalidRequest, Stalled, WeightsRejected
+from rolloutd.tasks import Turns
 from rolloutd.v1.buffer_pb2 import WeightsResult
 from rolloutd.v1.worker_pb2 import WorkerClaim
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 
 class Control:
-    """Runs one operation at a time, each to its end even if its caller leaves."""
-
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
+        self._mailbox = scheduler.mailbox
         self._ledger = scheduler.ledger
         self._fleet = scheduler.fleet
         self._timeout_s = scheduler.ledger.config.production.stall_timeout_s
-        self._turn = asyncio.Lock()
-        self._operations: set[asyncio.Task[Any]] = set()
+        self.turns = Turns()
 
     async def start(self, model_step: int, path: str, fresh: bool) -> WeightsResult:
         if model_step < 0:
@@ -40,28 +35,27 @@ class Control:
         weights = Weights.new(model_step, path or self._ledger.config.model)
 
         def commit() -> None:
-            self._fleet.void_leases()
-            self._scheduler.end_calls(Conflict("the run was restarted by a call to start"))
+            self.cut_off("the run was restarted by a call to start")
             steps.start(self._ledger, weights, self._scheduler.clock(), fresh=fresh)
+            changes.review(self._ledger)
 
-        return await self._in_turn(lambda: self._load(weights, commit))
+        return await self.turns.take(lambda: self.load(weights, commit))
 
     async def update_weights(self, model_step: int, path: str) -> WeightsResult:
         if not path:
             raise InvalidRequest("path must name a Hugging Face checkpoint")
 
         async def update() -> WeightsResult:
-            run = self._ledger.run
-            weights = await self._scheduler.apply(
-                lambda: steps.weights_for_update(run, model_step, path)
+            weights = await self._mailbox.apply(
+                lambda: steps.weights_for_update(self._ledger.run, model_step, path)
             )
 
             def commit() -> None:
-                run.weights = weights
+                self._ledger.run.weights = weights
 
-            return await self._load(weights, commit)
+            return await self.load(weights, commit)
 
-        return await self._in_turn(update)
+        return await self.turns.take(update)
 
     async def pause(self) -> None:
         def begin() -> None:
@@ -71,16 +65,16 @@ class Control:
                 run.paused, run.paused_instances = True, tuple(w.instance for w in up)
 
         async def pause() -> None:
-            await self._scheduler.apply(begin)
-            idle = await self._scheduler.until(
+            await self._mailbox.apply(begin)
+            idle = await self._mailbox.until(
                 lambda: not self._ledger.total(Status.RUNNING), self._timeout_s
             )
             if not idle:
                 raise Stalled(f"groups were still running {self._timeout_s:g} s into the pause")
 
-        await self._in_turn(pause)
+        await self.turns.take(pause)
 
-    async def resume(self, model_step: int | None) -> None:
+    async def continue_(self, model_step: int | None) -> None:
         def end() -> None:
             run = self._ledger.run
             is_repeat = not run.paused and model_step == run.weights.model_step
@@ -95,9 +89,28 @@ class Control:
                 run.weights = Weights.new(model_step, path, run.paused_instances)
             run.paused, run.paused_instances = False, ()
 
-        await self._in_turn(lambda: self._scheduler.apply(end))
+        await self.turns.take(lambda: self._mailbox.apply(end))
 
-    async def _load(self, weights: Weights, commit: Callable[[], None]) -> WeightsResult:
+    async def accept_changes(self) -> None:
+        ledger = self._ledger
+
+        def accept() -> None:
+            stored = {name: task.fingerprint for name, task in ledger.run.tasks.items()}
+            changes.check_tokenizer(ledger, stored, "the run's")
+            if ledger.changed:
+                self._fleet.void_leases()
+                for group in ledger.running():
+                    lifecycle.release(ledger, group, self._scheduler.clock())
+                changes.accept(ledger)
+
+        await self.turns.take(lambda: self._mailbox.apply(accept))
+
+    def cut_off(self, reason: str) -> None:
+        """Voids all leases and ends all waiting calls. Use it inside a tick, before a rewind."""
+        self._fleet.void_leases()
+        self._scheduler.end_calls(Conflict(reason))
+
+    async def load(self, weights: Weights, commit: Callable[[], object]) -> WeightsResult:
         """Orders every worker to load. Commits when one confirms, then waits for the rest."""
         scheduler, order_id = self._scheduler, secrets.token_hex(4)
 
@@ -119,22 +132,22 @@ class Control:
             scheduler.order_id = order_id
             scheduler.loading = None if weights == self._ledger.run.weights else weights
 
-        def commit_if_confirmed() -> None:
+        def commit_if_confirmed() -> object:
             if not confirmed():
                 raise WeightsRejected(
                     f"no worker loaded {weights.path} ({waiting.describe(self._fleet.workers)})"
                 )
-            commit()
             scheduler.loading = None
+            return commit()
 
         def end() -> None:
             scheduler.order_id, scheduler.loading = "", None
 
-        await scheduler.apply(begin)
+        await self._mailbox.apply(begin)
         try:
-            await scheduler.until(decided, self._timeout_s)
-            await scheduler.apply(commit_if_confirmed)
-            await scheduler.until(all_answered, self._timeout_s)
+            await self._mailbox.until(decided, self._timeout_s)
+            await self._mailbox.apply(commit_if_confirmed)
+            await self._mailbox.until(all_answered, self._timeout_s)
             log.info("weights %s from %s are serving", weights.version, weights.path)
             return WeightsResult(
                 version=weights.version,
@@ -146,18 +159,4 @@ class Control:
                 },
             )
         finally:
-            await scheduler.apply(end)
-
-    async def _in_turn(self, operation: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        await self._turn.acquire()  # A caller that leaves while queued has asked for nothing.
-        task = asyncio.create_task(operation())
-        self._operations.add(task)
-        task.add_done_callback(self._finished)
-        await asyncio.wait([task])
-        return task.result()
-
-    def _finished(self, task: asyncio.Task[Any]) -> None:
-        self._operations.discard(task)
-        self._turn.release()
-        if not task.cancelled() and (error := task.exception()):
-            log.warning("%s", error)
+            await self._mailbox.apply(end)

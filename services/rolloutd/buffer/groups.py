@@ -1,45 +1,108 @@
-"""Joins a group's record and its stored payloads into the message that goes on the wire."""
+"""Between a group's record with its stored payloads, and the message that goes on the wire.
 
-from collections.abc import Mapping, Sequence
+Serialized messages merge when they are joined end to end, and a later field wins. So stored bytes
+go to the wire as they are, with the record's few fields after them.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 
 from rolloutd import packing
-from rolloutd.buffer.rules.records import GroupRecord
+from rolloutd.buffer.rules.records import GroupRecord, RolloutRecord
 from rolloutd.buffer.rules.staleness import staleness
 from rolloutd.buffer.rules.status import Status
+from rolloutd.buffer.rules.summary import summarize
 from rolloutd.buffer.store.connection import StoreError
+from rolloutd.data import STATUSES
 from rolloutd.v1 import rollout_pb2 as pb
 
 _ON_THE_WIRE = {status: pb.Status.Value(f"STATUS_{status.name}") for status in Status}
+_STATUS_FIELD = {s: pb.Rollout(status=wire).SerializeToString() for s, wire in _ON_THE_WIRE.items()}
+_BYTES_A_TOKEN = 12  # An id, a logprob and some text.
 
 
-def assemble(
-    group: pb.Group, record: GroupRecord, payloads: Mapping[str, bytes], train_step: int
-) -> None:
-    """Fills in `group`, in place so that large messages are not copied."""
-    if not record.payloads <= payloads.keys():
-        raise StoreError(f"the tokens of group {record.group_id} are no longer in Redis")
-    group.MergeFromString(payloads[record.prompt])
-    group.group_id, group.task_name = record.group_id, record.task_name
-    group.status, group.attempts = _ON_THE_WIRE[record.status], record.attempts
-    group.staleness = staleness(record, train_step)
-    for stored in record.rollouts:
-        rollout = group.rollouts.add(rollout_id=stored.rollout_id, session_id=stored.session_id)
-        _join(rollout, [payloads[name] for name in stored.payloads])
-        rollout.status = _ON_THE_WIRE[stored.status]
+def serialized(
+    record: GroupRecord, payloads: Mapping[str, bytes], train_step: int, trainable_from: int = 0
+) -> list[bytes]:
+    """Pieces that join into a Group. Tokens from before `trainable_from` get mask 0."""
+    header = pb.Group(
+        group_id=record.group_id,
+        task_name=record.task_name,
+        status=_ON_THE_WIRE[record.status],
+        attempts=record.attempts,
+        staleness=staleness(record, train_step),
+    )
+    try:
+        pieces = [payloads[record.prompt], header.SerializeToString()]
+        for stored in record.rollouts:
+            parts = [_rollout(stored, payloads, trainable_from), _STATUS_FIELD[stored.status]]
+            pieces += packing.as_field(pb.Group.ROLLOUTS_FIELD_NUMBER, parts)
+    except KeyError:
+        raise StoreError(f"the tokens of group {record.group_id} are no longer in Redis") from None
+    return pieces
 
 
-def _join(rollout: pb.Rollout, parts: Sequence[bytes]) -> None:
-    """Merging appends to repeated fields, such as the runs, but it replaces bytes."""
-    rollout.MergeFromString(b"".join(parts))
-    if len(parts) > 1:
-        parsed = [pb.Rollout.FromString(part) for part in parts]
-        rollout.response_ids = b"".join(part.response_ids for part in parsed)
-        rollout.logprobs = b"".join(part.logprobs for part in parsed)
+def assemble(record: GroupRecord, payloads: Mapping[str, bytes], train_step: int) -> pb.Group:
+    return pb.Group.FromString(b"".join(serialized(record, payloads, train_step)))
 
 
-def mask_stale_tokens(group: pb.Group, trainable_from: int) -> None:
+def take_apart(
+    group: pb.Group, write: str, created_at: float
+) -> tuple[GroupRecord, dict[str, bytes]]:
+    """The reverse of `assemble`. It uses `group` up. `write` makes the payloads' names unique."""
+    payloads, rollouts = {}, []
     for rollout in group.rollouts:
-        if min(rollout.response_model_steps.values, default=trainable_from) < trainable_from:
-            fresh = packing.unpack_runs(rollout.response_model_steps) >= trainable_from
-            mask = packing.unpack_runs(rollout.response_mask) * fresh
-            rollout.response_mask.CopyFrom(packing.pack_runs(mask))
+        status = Status(STATUSES[rollout.status])
+        if rollout.response_ids or rollout.error:
+            payloads[name := f"{rollout.rollout_id}:{write}"] = rollout.SerializeToString()
+            rollouts.append(summarize(rollout, status, name))
+        else:
+            rollouts.append(RolloutRecord(rollout.rollout_id, rollout.session_id, status))
+    record = GroupRecord(
+        group_id=group.group_id,
+        task_name=group.task_name,
+        status=Status(STATUSES[group.status]),
+        prompt=f"prompt:{write}",
+        created_at=created_at,
+        rollouts=tuple(rollouts),
+        attempts=group.attempts,
+    )
+    for field in "group_id", "task_name", "status", "staleness", "attempts", "rollouts":
+        group.ClearField(field)
+    return record, payloads | {record.prompt: group.SerializeToString()}
+
+
+def in_parts(
+    records: Sequence[GroupRecord], part_bytes: int, part_groups: int
+) -> Iterator[list[GroupRecord]]:
+    """Splits groups into runs whose payloads should each have about `part_bytes`."""
+    part, size = [], 0
+    for record in records:
+        part.append(record)
+        size += record.tokens * _BYTES_A_TOKEN
+        if size >= part_bytes or len(part) == part_groups:
+            yield part
+            part, size = [], 0
+    if part:
+        yield part
+
+
+def _rollout(stored: RolloutRecord, payloads: Mapping[str, bytes], trainable_from: int) -> bytes:
+    if stored.payload is None:
+        empty = pb.Rollout(rollout_id=stored.rollout_id, session_id=stored.session_id)
+        return empty.SerializeToString()
+    has_stale_tokens = stored.oldest_step is not None and stored.oldest_step < trainable_from
+    if not (stored.pieces or has_stale_tokens):
+        return payloads[stored.payload]
+
+    # Merging appends to repeated fields, such as the runs, but it replaces bytes.
+    parts = [pb.Rollout.FromString(payloads[name]) for name in stored.payloads]
+    rollout = pb.Rollout()
+    for part in parts:
+        rollout.MergeFrom(part)
+    rollout.response_ids = b"".join(part.response_ids for part in parts)
+    rollout.logprobs = b"".join(part.logprobs for part in parts)
+    if has_stale_tokens:
+        fresh = packing.unpack_runs(rollout.response_model_steps) >= trainable_from
+        mask = packing.unpack_runs(rollout.response_mask) * fresh
+        rollout.response_mask.CopyFrom(packing.pack_runs(mask))
+    return rollout.SerializeToString()

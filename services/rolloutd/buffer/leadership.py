@@ -5,8 +5,10 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from rolloutd.buffer.checkpoints.keeper import Keeper
 from rolloutd.buffer.control import Control
 from rolloutd.buffer.prompts.source import PromptSource
+from rolloutd.buffer.rules import changes
 from rolloutd.buffer.scheduler import Scheduler
 from rolloutd.buffer.store.connection import StoreError
 from rolloutd.buffer.store.store import Store
@@ -25,14 +27,22 @@ class Term:
 
     scheduler: Scheduler
     control: Control
+    checkpoints: Keeper
 
 
 class Leadership:
-    def __init__(self, config: Config, store: Store, sources: Mapping[str, PromptSource]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        store: Store,
+        sources: Mapping[str, PromptSource],
+        fingerprints: Mapping[str, Mapping[str, str]],
+    ) -> None:
         self.changed = asyncio.Event()
         self._config = config
         self._store = store
         self._sources = sources
+        self._fingerprints = fingerprints
         self._term: Term | None = None
         self._why_not = "the buffer is starting"
 
@@ -50,7 +60,7 @@ class Leadership:
         try:
             while True:
                 try:
-                    if await self._store.acquire():
+                    if await self._store.lease.acquire(alone=self._config.redis_url is None):
                         await run_together(self._keep_lease(), self._lead())
                     self._stand_by(
                         f"standing by: another buffer holds the run '{self._config.run}'"
@@ -62,13 +72,21 @@ class Leadership:
             await self._release()
 
     async def _lead(self) -> None:
-        scheduler = Scheduler(self._store, await self._store.load(), self._sources)
-        run = scheduler.ledger.run
+        ledger = await self._store.load()
+        ledger.fingerprints, run = self._fingerprints, ledger.run
+        changes.follow_model(ledger)
+        changes.review(ledger)
+        if ledger.changed:
+            log.warning("%s", ledger.changed)
+        scheduler = Scheduler(self._store, ledger, self._sources)
         log.info(
-            "scheduling the run '%s': next train_step %d, model_step %d",
+            "scheduling the run '%s': next train_step %d, model_step %d from %s",
             *(self._config.run, run.next_step, run.weights.model_step),
+            run.weights.path or "the trainer",
         )
-        self._term, self._why_not = Term(scheduler, Control(scheduler)), "the buffer is stopping"
+        control = Control(scheduler)
+        self._term = Term(scheduler, control, Keeper(scheduler, control))
+        self._why_not = "the buffer has stopped scheduling this run"
         self.changed.set()
         try:
             await scheduler.run()
@@ -79,7 +97,8 @@ class Leadership:
     async def _keep_lease(self) -> None:
         while True:
             await asyncio.sleep(self._config.production.lease_s / 5)
-            await self._store.renew()
+            await self._store.lease.renew()
+            await self._store.check()
 
     def _stand_by(self, reason: str) -> None:
         if reason != self._why_not:
@@ -88,6 +107,6 @@ class Leadership:
 
     async def _release(self) -> None:
         try:
-            await asyncio.wait_for(self._store.release(), _RELEASE_TIMEOUT_S)
+            await asyncio.wait_for(self._store.lease.release(), _RELEASE_TIMEOUT_S)
         except (StoreError, TimeoutError) as error:
             log.warning("could not give up the run's lease, so it must run out: %r", error)

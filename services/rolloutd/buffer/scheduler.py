@@ -1,7 +1,7 @@
 """The one loop that changes a run.
 
 Each tick takes in what happened, decides, commits to Redis, and only then lets anyone know. Calls
-never touch the ledger themselves: they hand a function to `apply`. So there are no locks, and a
+never touch the ledger themselves: they hand a function to the mailbox. So there are no locks, and a
 cancelled call cannot leave a change half made. An error in a tick ends the scheduler, and the next
 one starts from Redis.
 """
@@ -11,15 +11,15 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
 from rolloutd.buffer import dispatch, waiting
 from rolloutd.buffer.fleet import Fleet, Service, lease_of
-from rolloutd.buffer.groups import assemble
+from rolloutd.buffer.groups import serialized
+from rolloutd.buffer.mailbox import LATER, Mailbox
 from rolloutd.buffer.prompts.source import PromptSource
-from rolloutd.buffer.rules import admission, delivery, lifecycle
+from rolloutd.buffer.rules import admission, changes, delivery, lifecycle
 from rolloutd.buffer.rules.ledger import Ledger
 from rolloutd.buffer.rules.plan import Plan, plan_batch
 from rolloutd.buffer.rules.records import BatchRecord, GroupRecord, Weights
@@ -27,12 +27,9 @@ from rolloutd.buffer.rules.stats import Stopwatch, log_line
 from rolloutd.buffer.rules.status import Status
 from rolloutd.buffer.store.store import Store
 from rolloutd.errors import Error, Unavailable
-from rolloutd.tasks import wait_for_event
 from rolloutd.v1 import buffer_pb2, worker_pb2
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 _TIMEOUT_CHECK_S = 0.25  # Events wake the loop at once. This is only for leases and stalls.
 
@@ -62,6 +59,7 @@ class Scheduler:
         self.store = store
         self.ledger = ledger
         self.clock = clock
+        self.mailbox = Mailbox()
         self.fleet = Fleet(ledger, clock())
         self.loading: Weights | None = None  # Ordered from the workers, and not yet committed.
         self.order_id = ""  # Set for as long as a call waits for workers to load weights.
@@ -69,59 +67,28 @@ class Scheduler:
         self._sources = sources
         self._stopwatch = Stopwatch()
         self._calls: list[BatchCall] = []
-        self._commands: list[tuple[Callable[[], Any], asyncio.Future[Any]]] = []
-        self._conditions: list[tuple[Callable[[], object], asyncio.Future[None]]] = []
-        self._answers: list[tuple[asyncio.Future[Any], Any]] = []
         self._last_progress = clock()
-        self._wake = asyncio.Event()
-        self._closed = False
 
     async def run(self) -> None:
         try:
             while True:
                 await self.tick()
-                await wait_for_event(self._wake, _TIMEOUT_CHECK_S)
+                await self.mailbox.wait(_TIMEOUT_CHECK_S)
         finally:
-            self._close()
-
-    def wake(self) -> None:
-        if self._closed:
-            raise Unavailable("the buffer has stopped scheduling this run")
-        self._wake.set()
-
-    async def apply(self, change: Callable[[], T]) -> T:
-        """Runs `change` in the next tick, and returns once that is committed.
-
-        It may raise a `rolloutd.Error`, but only before it has changed anything.
-        """
-        self.wake()
-        done: asyncio.Future[T] = asyncio.Future()
-        self._commands.append((change, done))
-        return await done
-
-    async def until(self, condition: Callable[[], object], timeout: float) -> bool:
-        """Waits for a committed state in which `condition` holds. Returns False on a timeout."""
-        self.wake()
-        met: asyncio.Future[None] = asyncio.Future()
-        self._conditions.append((condition, met))
-        try:
-            async with asyncio.timeout(timeout):
-                await met
-        except TimeoutError:
-            return False
-        return True
+            self.fleet.close()
+            self.end_calls(Unavailable())
+            self.mailbox.close()
 
     def ask(self, train_step: int, batch_size: int) -> asyncio.Future[Delivery]:
         """Asks for a batch. Cancel the future to leave."""
-        self.wake()
         call = BatchCall(train_step, batch_size)
-        # Checking the call is a command, so that it sees only what has been decided before it.
-        self._commands.append((lambda: self._join(call), call.outcome))
+        self.mailbox.post(lambda: self._join(call), call.outcome)
         return call.outcome
 
     def end_calls(self, outcome: Delivery | Error) -> None:
         """Answers every call that waits for the next batch. Use it inside a tick."""
-        self._answers += [(call.outcome, outcome) for call in self._calls]
+        for call in self._calls:
+            self.mailbox.answer(call.outcome, outcome)
         self._calls.clear()
 
     async def tick(self) -> None:
@@ -130,7 +97,10 @@ class Scheduler:
         self._stopwatch.advance(now)
         if self.fleet.absorb(now) or self.loading:
             self._last_progress = now
-        self._run_commands()
+        self._calls = [call for call in self._calls if not call.outcome.done()]
+        ledger.redis_full = self.store.full
+        changes.review(ledger)
+        await self.mailbox.run_changes()
         lifecycle.expire(ledger)
         self._deliver(now)
         leased = await self._produce(now)
@@ -140,24 +110,13 @@ class Scheduler:
         await self.store.commit(ledger, replicate=replicate)
         await self._assign(leased)
         self.fleet.flush(self._weights_order())
-        self._answer()
+        self.mailbox.send_answers()
 
     def _plan(self) -> Plan | None:
         size = self.ledger.run.batch_size
         return None if size is None else plan_batch(self.ledger, size)
 
-    def _run_commands(self) -> None:
-        self._calls = [call for call in self._calls if not call.outcome.done()]
-        for change, done in self._commands:
-            try:
-                result = change()
-            except Error as refusal:
-                result = refusal
-            if not isinstance(result, BatchCall):
-                self._answers.append((done, result))
-        self._commands.clear()
-
-    def _join(self, call: BatchCall) -> Delivery | BatchCall:
+    def _join(self, call: BatchCall) -> object:
         """Gives the batch if it exists. Otherwise the call stays, to be answered later."""
         joins = bool(self._calls)
         if batch := delivery.request(self.ledger, call.train_step, call.batch_size, joins=joins):
@@ -166,7 +125,7 @@ class Scheduler:
             self._last_progress = self.clock()
         if not call.outcome.done():
             self._calls.append(call)
-        return call
+        return LATER
 
     def _deliver(self, now: float) -> None:
         ledger, plan = self.ledger, self._plan()
@@ -201,7 +160,7 @@ class Scheduler:
         drew = await dispatch.draw_prompts(ledger, plan, self._sources, now)
         leased = dispatch.lease_groups(ledger, plan, self.fleet, now)
         if drew or leased:
-            self._wake.set()  # There may be more than one round.
+            self.mailbox.wake()  # There may be more than one round.
         return leased
 
     def _note_progress(self) -> None:
@@ -217,12 +176,12 @@ class Scheduler:
 
     async def _assign(self, leased: list[tuple[Service, GroupRecord]]) -> None:
         run = self.ledger.run
-        stored = await self.store.read_payloads([group for _, group in leased])
+        stored = await self.store.payloads.read([group for _, group in leased])
         for (service, group), payloads in zip(leased, stored, strict=True):
             assignment = service.draft.assignments.add(
                 lease=lease_of(group), weights_version=run.weights.version
             )
-            assemble(assignment.group, group, payloads, run.next_step)
+            assignment.group.ParseFromString(b"".join(serialized(group, payloads, run.next_step)))
 
     def _weights_order(self) -> worker_pb2.WeightsOrder:
         if self.ledger.run.paused and not self.order_id:
@@ -234,24 +193,3 @@ class Scheduler:
             path=weights.path,
             relabel_instances=weights.relabel_instances,
         )
-
-    def _answer(self) -> None:
-        self._answers += [(met, None) for condition, met in self._conditions if condition()]
-        for future, answer in self._answers:
-            if future.done():
-                continue  # The caller has left.
-            if isinstance(answer, Error):
-                future.set_exception(answer)
-            else:
-                future.set_result(answer)
-        self._answers.clear()
-        self._conditions = [entry for entry in self._conditions if not entry[1].done()]
-
-    def _close(self) -> None:
-        self._closed = True
-        self.fleet.close()
-        waiters = [future for future, _ in self._answers] + [call.outcome for call in self._calls]
-        waiters += [future for _, future in (*self._commands, *self._conditions)]
-        error = Unavailable("the buffer has stopped scheduling this run")
-        self._answers, self._conditions = [(future, error) for future in waiters], []
-        self._answer()

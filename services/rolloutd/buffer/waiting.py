@@ -7,7 +7,7 @@ from rolloutd.buffer.rules.ledger import Ledger
 from rolloutd.buffer.rules.plan import Plan
 from rolloutd.buffer.rules.records import Weights
 from rolloutd.buffer.rules.status import Status
-from rolloutd.errors import DatasetExhausted, Error, Stalled, WeightsNeeded
+from rolloutd.errors import Conflict, DatasetExhausted, Error, Stalled, WeightsNeeded
 from rolloutd.v1.worker_pb2 import WorkerClaim
 
 
@@ -18,6 +18,8 @@ def waiting_for(
     run, running = ledger.run, ledger.total(Status.RUNNING)
     if loading:
         return f"the weights of model step {loading.model_step} to load ({describe(workers)})"
+    if ledger.changed:
+        return f"a decision: {ledger.changed}"
     if plan and not plan.needed:
         return "nothing: every dataset has ended"
     if run.paused:
@@ -28,6 +30,8 @@ def waiting_for(
         return f"{running} interrupted groups to be stored"
     if not plan or not plan.lacking or not (run.requested or running):
         return "the trainer to ask for it"
+    if ledger.redis_full:
+        return "room in Redis: raise its maxmemory, or lower retain_batches"
     if (needed := _weights_needed(plan)) is not None:
         return f"the weights of model step {needed}; the engines have step {run.weights.model_step}"
     if not any(serves(worker, run.weights.version) for worker in workers):
@@ -53,6 +57,8 @@ def describe(workers: Sequence[WorkerClaim]) -> str:
 def reason_to_give_up(ledger: Ledger, plan: Plan, idle_s: float, reason: str) -> Error | None:
     """The error that ends the request for the next batch, if it is time for one."""
     settings, step = ledger.config.production, ledger.run.next_step
+    if ledger.changed:
+        return Conflict(ledger.changed)
     if not plan.needed:
         return DatasetExhausted(f"there is no batch {step}: every dataset has ended")
     if suspended := _suspension(ledger, plan):

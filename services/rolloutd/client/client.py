@@ -1,23 +1,20 @@
 """The trainer's handle on a run."""
 
 import os
+import secrets
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
-import grpc
-
-from rolloutd.client import calls
 from rolloutd.client.assembly import BatchAssembly
+from rolloutd.client.channels import Target, split_addresses
+from rolloutd.client.connection import Connection
 from rolloutd.client.progress import ProgressBar
-from rolloutd.client.results import Batch, RunStatus, WeightsResult, from_wire
+from rolloutd.client.results import Batch, Checkpoint, RunStatus, WeightsResult, from_wire
 from rolloutd.errors import Timeout
 from rolloutd.v1 import buffer_pb2 as pb
-from rolloutd.v1.buffer_pb2_grpc import BufferServiceStub
-
-T = TypeVar("T")
 
 
 class Client:
@@ -27,23 +24,29 @@ class Client:
     still ends a call that makes no progress. All errors derive from `rolloutd.Error`.
 
     Args:
-        address: The buffer's gRPC address, as `host:port`.
-        connect_timeout: Seconds for which a call retries while the buffer is unavailable.
+        address: The buffer's gRPC address, as `host:port`. With standbys, all of their addresses,
+            in a list or with commas between.
+        token: The run's token. None means the variable `ROLLOUTD_TOKEN`, if that is set.
+        tls: True to trust the system's certificates, or the path of a PEM file with those to trust.
+        connect_timeout: Seconds for which a call retries if the buffer has never answered.
+        reconnect_timeout: Seconds for which a call retries if it has, as through a restart.
         progress: Show a progress bar while a batch is made, if standard error is a terminal.
     """
 
     def __init__(
         self,
-        address: str = "127.0.0.1:50051",
+        address: str | Sequence[str] = "127.0.0.1:50051",
+        token: str | None = None,
         *,
+        tls: bool | str | os.PathLike[str] = False,
         connect_timeout: float = 60.0,
+        reconnect_timeout: float = 600.0,
         progress: bool = True,
     ) -> None:
-        self._address = address
-        self._connect_timeout = connect_timeout
+        token = os.environ.get("ROLLOUTD_TOKEN") if token is None else token
+        target = Target(split_addresses(address), token, tls)
+        self._connection = Connection(target, connect_timeout, reconnect_timeout)
         self._progress = progress
-        self._channel = grpc.insecure_channel(address, options=calls.CHANNEL_OPTIONS)
-        self._stub = BufferServiceStub(self._channel)
         self._knows_step = False
 
     def __enter__(self) -> Self:
@@ -54,7 +57,7 @@ class Client:
 
     def close(self) -> None:
         """Closes the connection. The run goes on."""
-        self._channel.close()
+        self._connection.close()
 
     def produce_batch(
         self, *, batch_size: int, train_step: int, timeout: float | None = None
@@ -67,7 +70,8 @@ class Client:
             timeout: Seconds. A call that times out loses nothing.
 
         Raises:
-            Conflict: The step skips one, is no longer kept, or was asked for with another size.
+            Conflict: The step skips one, is no longer kept, or was asked for with another size;
+                or the config has changed under held groups.
             WeightsNeeded: The step needs weights that nobody is loading.
             Stalled: A task was suspended, or nothing moved for `stall_timeout_s`.
             DatasetExhausted: Every dataset has ended, and all work is delivered.
@@ -76,23 +80,19 @@ class Client:
         bar = ProgressBar(sys.stderr if self._progress else None, train_step)
         waiting_for = "an answer from the buffer"
 
-        def attempt(seconds_left: float | None) -> Batch:
+        def read(messages: Iterator[pb.ProduceBatchResponse]) -> Batch:
             nonlocal waiting_for
             assembly = BatchAssembly()
-            stream = self._stub.ProduceBatch(request, timeout=seconds_left)
-            try:
-                for message in stream:
-                    if message.HasField("progress"):
-                        waiting_for = message.progress.waiting_for
-                        bar.show(message.progress)
-                    else:
-                        assembly.add(message)
-            finally:
-                stream.cancel()  # On Ctrl-C, the buffer must learn that this caller has left.
+            for message in messages:
+                if message.HasField("progress"):
+                    waiting_for = message.progress.waiting_for
+                    bar.show(message.progress)
+                else:
+                    assembly.add(message)
             return assembly.finish()
 
         try:
-            batch = self._call(attempt, timeout)
+            batch = self._connection.stream("ProduceBatch", request, read, timeout)
         except Timeout:
             raise Timeout(
                 f"no batch for step {train_step} after {timeout} s; waiting for {waiting_for}"
@@ -131,7 +131,7 @@ class Client:
             WeightsRejected: No worker loaded the weights, so nothing changed.
         """
         request = pb.StartRequest(model_step=model_step, path=_for_workers(path), fresh=fresh)
-        response = self._call(lambda left: self._stub.Start(request, timeout=left), timeout)
+        response = self._connection.call("Start", request, timeout)
         self._knows_step = True
         return _weights_result(response.weights)
 
@@ -151,13 +151,13 @@ class Client:
             WeightsRejected: No worker loaded the weights. The old ones keep serving.
         """
         request = pb.UpdateWeightsRequest(model_step=model_step, path=_for_workers(path))
-        response = self._call(lambda left: self._stub.UpdateWeights(request, timeout=left), timeout)
+        response = self._connection.call("UpdateWeights", request, timeout)
         return _weights_result(response.weights)
 
     def pause_produce(self, *, timeout: float | None = None) -> None:
         """Interrupts generation and stores it. Returns once the engines are idle."""
         request = pb.PauseProduceRequest()
-        self._call(lambda left: self._stub.PauseProduce(request, timeout=left), timeout)
+        self._connection.call("PauseProduce", request, timeout)
 
     def continue_produce(
         self, *, model_step: int | None = None, timeout: float | None = None
@@ -170,20 +170,78 @@ class Client:
             timeout: Seconds.
         """
         request = pb.ContinueProduceRequest(model_step=model_step)
-        self._call(lambda left: self._stub.ContinueProduce(request, timeout=left), timeout)
+        self._connection.call("ContinueProduce", request, timeout)
+
+    def accept_changes(self, *, timeout: float | None = None) -> None:
+        """Keeps what the run holds, after a restart with a changed dataset, agent or judge.
+
+        Held groups are judged or generated again where the change calls for it.
+
+        Raises:
+            Conflict: The tokenizer has changed, so nothing can be kept.
+        """
+        self._connection.call("AcceptChanges", pb.AcceptChangesRequest(), timeout)
+
+    def save(
+        self, name: str, train_step: int | None = None, *, timeout: float | None = None
+    ) -> Checkpoint:
+        """Writes a checkpoint on the buffer's machine, while production goes on.
+
+        Args:
+            name: Letters, digits, "_", "." and "-". It replaces a checkpoint of the same name.
+            train_step: The last batch trained on. Later batches are saved too, and replay after
+                a resume. None means the last batch taken.
+            timeout: Seconds. The save goes on after a timeout.
+
+        Raises:
+            Conflict: The batches after `train_step` are no longer kept, or the weights are past it.
+            CheckpointError: It could not be written. Older checkpoints are intact.
+        """
+        request = pb.SaveCheckpointRequest(name=name, train_step=train_step)
+        saved: Checkpoint = from_wire(
+            self._connection.call("SaveCheckpoint", request, timeout).checkpoint
+        )
+        return saved
+
+    def resume(
+        self,
+        name: str,
+        replace: bool = False,
+        *,
+        path: str | os.PathLike[str] | None = None,
+        timeout: float | None = None,
+    ) -> Checkpoint:
+        """Rewinds the run to a checkpoint. The next batch is its `train_step + 1`.
+
+        Call it from one rank. If it raises, nothing has changed.
+
+        Args:
+            name: As given to `save`.
+            replace: Discard what the run holds. Without it, a run that holds anything is refused.
+            path: Where the weights of the checkpoint's `model_step` are now. None means where
+                they were when it was saved.
+            timeout: Seconds. The resume goes on after a timeout.
+
+        Raises:
+            NotFound: There is no such checkpoint.
+            CheckpointError: It is damaged, or from a newer release.
+            Conflict: The run holds groups, or has another tokenizer.
+            WeightsRejected: No worker loaded the weights.
+        """
+        request = pb.ResumeCheckpointRequest(
+            name=name, replace=replace, path=_for_workers(path), request_id=secrets.token_hex(8)
+        )
+        resumed: Checkpoint = from_wire(
+            self._connection.call("ResumeCheckpoint", request, timeout).checkpoint
+        )
+        self._knows_step = True
+        return resumed
 
     def status(self, *, timeout: float | None = None) -> RunStatus:
         """Describes the run, and says in words what the next batch waits for."""
         request = pb.GetStatusRequest()
-        status: RunStatus = from_wire(
-            self._call(lambda left: self._stub.GetStatus(request, timeout=left), timeout)
-        )
+        status: RunStatus = from_wire(self._connection.call("GetStatus", request, timeout))
         return status
-
-    def _call(self, attempt: Callable[[float | None], T], timeout: float | None) -> T:
-        return calls.call(
-            attempt, address=self._address, timeout=timeout, connect_timeout=self._connect_timeout
-        )
 
 
 def _for_workers(path: str | os.PathLike[str] | None) -> str:

@@ -80,6 +80,27 @@ class WeightsResult:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    """A saved cut of the run.
+
+    Attributes:
+        path: Its folder on the buffer's machine.
+        train_step: The last batch trained on. After a resume, ask for the next one.
+        weights_path: The folder of the weights of `model_step`, or "" if they came from none.
+        groups: How many it holds.
+        created_at: Unix time.
+    """
+
+    name: str
+    path: str
+    train_step: int
+    model_step: int
+    weights_path: str
+    groups: int
+    created_at: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class TaskStatus:
     """One task: its groups by status, its place in the dataset, and its last error or ""."""
 
@@ -129,6 +150,7 @@ class RunStatus:
 _CLASSES: dict[type[Message], type[Any]] = {
     pb.BatchStats: BatchStats,
     pb.WeightsResult: WeightsResult,
+    pb.Checkpoint: Checkpoint,
     pb.TaskStatus: TaskStatus,
     pb.WorkerStatus: WorkerStatus,
     pb.GetStatusResponse: RunStatus,

@@ -62,6 +62,6 @@ def _describe(error: ErrorDetails) -> str:
         "missing": "this key is required",
         "model_type": "must be a mapping",
         "tuple_type": "must be a list",
-        "string_pattern_mismatch": "may hold only letters, digits, '_', '.' and '-'",
+        "string_pattern_mismatch": "may hold only letters, digits, '_', '.' and '-' (at most 100)",
     }.get(error["type"], error["msg"].removeprefix("Value error, "))
     return f"{where}: {message}" if where else message

@@ -7,9 +7,10 @@ from typing import Any, Self
 
 from pydantic import Field, PrivateAttr, SecretStr, ValidationInfo, field_validator, model_validator
 
+from rolloutd.config.access import Tls, Token
 from rolloutd.config.production import Production
 from rolloutd.config.section import ConfigPath, Name, Section, config_folder
-from rolloutd.config.services import Buffer, Inference
+from rolloutd.config.services import Buffer, Checkpoints, Inference
 from rolloutd.config.task import Task
 
 
@@ -18,7 +19,11 @@ class Config(Section):
     model: str = Field(min_length=1)
     state_dir: ConfigPath = Path(".rolloutd")
     redis_url: SecretStr | None = None
+    token: Token | None = None
+    read_token: Token | None = None
+    tls: Tls | None = None
     buffer: Buffer = Buffer()
+    checkpoints: Checkpoints = Checkpoints()
     inference: Inference = Inference()
     production: Production = Production()
     tasks: tuple[Task, ...]
@@ -30,6 +35,10 @@ class Config(Section):
     def folder(self) -> Path:
         """The config file's folder, where the user's judges and filters are looked up first."""
         return self._folder
+
+    @property
+    def checkpoint_folder(self) -> Path:
+        return (self.checkpoints.dir or self.state_dir / "checkpoints") / self.run
 
     @cached_property
     def task_by_name(self) -> Mapping[str, Task]:
@@ -81,6 +90,12 @@ class Config(Section):
         if tasks:
             raise ValueError("evaluation is not supported; leave this list empty")
         return tasks
+
+    @model_validator(mode="after")
+    def _read_token_is_the_weaker(self) -> Self:
+        if self.read_token and self.token in (None, self.read_token):
+            raise ValueError("read_token needs a token too, and must differ from it")
+        return self
 
     @model_validator(mode="after")
     def _remember_folder(self, info: ValidationInfo) -> Self:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, SecretStr, field_validator, model_validator
 
-from rolloutd.config.section import Seconds, Section
+from rolloutd.config.section import ConfigPath, Seconds, Section
 
 Port = Annotated[int, Field(ge=0, le=65535)]
 
@@ -17,10 +17,17 @@ class Buffer(Section):
     host: str = "127.0.0.1"
     grpc_port: Port = 50051
     http_port: Port = 8000
+    allow_anonymous: bool = False
+    allowed_hosts: tuple[str, ...] = ()
 
     def local_address(self, port: int) -> str:
         """How a process on the buffer's machine reaches one of its ports."""
         return join_address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host), port)
+
+
+class Checkpoints(Section):
+    dir: ConfigPath | None = None
+    keep: PositiveInt = 5
 
 
 class Inference(Section):
@@ -49,6 +56,8 @@ class Inference(Section):
     def _distinct_http_urls(cls, urls: tuple[str, ...]) -> tuple[str, ...]:
         urls = tuple(url.rstrip("/") for url in urls)
         for url in urls:
+            if "@" in url:
+                raise ValueError("a URL may hold no password; use api_key and admin_api_key")
             if not url.startswith(("http://", "https://")):
                 raise ValueError(f"'{url}' must start with http:// or https://")
             if urls.count(url) > 1:

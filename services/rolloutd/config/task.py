@@ -4,6 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
+from rolloutd import limits
 from rolloutd.config.production import TaskProduction
 from rolloutd.config.section import ConfigPath, Name, Section
 
@@ -20,7 +21,7 @@ class Dataset(Section):
 
 
 class Sampling(Section):
-    max_tokens: PositiveInt = 2048
+    max_tokens: int = Field(2048, gt=0, le=limits.ROLLOUT_TOKENS)
     min_tokens: NonNegativeInt = 0
     temperature: float = Field(1.0, ge=0)
     top_p: float = Field(1.0, gt=0, le=1)
@@ -56,7 +57,7 @@ class Plugin(Section):
 class Task(Section):
     name: Name = "default"
     dataset: Dataset
-    group_size: PositiveInt = 8
+    group_size: int = Field(8, gt=0, le=limits.GROUP_SIZE)
     weight: float = Field(1.0, gt=0)
     sampling: Sampling = Sampling()
     agent: Plugin = Plugin(name="single_turn")

@@ -58,16 +58,13 @@ class Job:
         return self._stopped or all(draft.completed for draft in self._drafts)
 
     async def run(self) -> None:
-        resources, name = self._resources, self._prompt.task_name
+        resources, prompt_ids = self._resources, unpack_ids(self._prompt.prompt_ids).tolist()
+        task = resources.config.task_by_name[self._prompt.task_name]
+        group = GroupSetting(
+            task, resources.model, resources.workers, self._version, prompt_ids, self.interrupt
+        )
         unfinished = [draft for draft in self._drafts if not draft.completed]
-        if task := resources.config.task_by_name.get(name):
-            prompt_ids = unpack_ids(self._prompt.prompt_ids).tolist()
-            group = GroupSetting(
-                task, resources.model, resources.workers, self._version, prompt_ids, self.interrupt
-            )
-            await asyncio.gather(*(self._run_rollout(group, draft) for draft in unfinished))
-        else:
-            unfinished[0].fail(f"this inference service's config has no task '{name}'")
+        await asyncio.gather(*(self._run_rollout(group, draft) for draft in unfinished))
         self._stopped = True
         self._on_change(self)
 
@@ -107,6 +104,8 @@ class Job:
         """The last rollout counts as completed only once the filter has seen the whole group."""
         plugins, task = self._resources.plugins, group.task
         judged = draft.rollout
+        judged.ClearField("reward")  # It has one if the judge has changed since.
+        judged.ClearField("reward_parts")
         judged.response = await asyncio.to_thread(group.model.decode, draft.ids)
         if not task.judge.is_none:
             score = await plugins.judge(task.name, self._with([draft]))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import secrets
 import socket
@@ -10,8 +11,9 @@ from typing import Any
 
 import grpc
 
-from rolloutd.client.calls import CHANNEL_OPTIONS
+from rolloutd.client.channels import Target, split_addresses
 from rolloutd.errors import SetupError
+from rolloutd.fingerprint import fingerprint, flat
 from rolloutd.inference.job import Job, Resources
 from rolloutd.tasks import run_together, wait_for_event
 from rolloutd.v1 import worker_pb2 as pb
@@ -27,12 +29,21 @@ _NEWS_DELAY_S = 0.1  # A completed rollout of an unfinished group waits this lon
 _PROGRESS_EVERY_S = 5.0  # The tokens of running rollouts are stored at least this often.
 _MESSAGE_BYTES = 4 << 20
 _HAND_BACK_S = 5
+_REFUSALS = ("INVALID_ARGUMENT", "UNIMPLEMENTED", "UNAUTHENTICATED", "PERMISSION_DENIED")
 
 
 class Link:
-    def __init__(self, address: str, resources: Resources, news: asyncio.Event) -> None:
+    def __init__(self, addresses: str, resources: Resources, news: asyncio.Event) -> None:
         """`news` is set whenever the buffer should hear from this service."""
-        self._address = address
+        config, tls = resources.config, resources.config.tls
+        self._target = Target(
+            split_addresses(addresses),
+            token=config.token.get_secret_value() if config.token else None,
+            tls=(tls.ca or True) if tls else False,
+            silence_s=config.production.lease_s,  # In time to reach a standby with its leases.
+            server_name=tls.server_name if tls else None,
+        )
+        self._fingerprint = flat(fingerprint(config, resources.model))
         self._resources = resources
         self._news = news
         self._service_id = f"{socket.gethostname()}-{secrets.token_hex(4)}"
@@ -45,12 +56,14 @@ class Link:
         self._leaving = False
 
     async def run(self) -> None:
-        options = (*CHANNEL_OPTIONS, ("grpc.max_receive_message_length", -1))
+        target = self._target
         try:
-            async with grpc.aio.insecure_channel(self._address, options) as channel:
-                while True:
-                    await self._converse(WorkerServiceStub(channel).Work())
-                    await asyncio.sleep(_RECONNECT_S)
+            for address in itertools.cycle(target.addresses):
+                # A new channel each time, as a load balancer may now point at another buffer.
+                async with target.open_async(address) as channel:
+                    stream = WorkerServiceStub(channel).Work(metadata=target.metadata)
+                    await self._converse(stream, address)
+                await asyncio.sleep(_RECONNECT_S / len(target.addresses))
         finally:
             for task in self._running:
                 task.cancel()
@@ -68,24 +81,26 @@ class Link:
         if self._jobs:
             log.warning("leaving %d groups for their leases to run out", len(self._jobs))
 
-    async def _converse(self, stream: Stream) -> None:
+    async def _converse(self, stream: Stream, address: str) -> None:
         try:
-            await run_together(self._listen(stream), self._speak(stream), self._note_progress())
+            await run_together(
+                self._listen(stream, address), self._speak(stream), self._note_progress()
+            )
         except grpc.aio.AioRpcError as error:
             trouble = error.details() or error.code().name
-            if error.code() in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.UNIMPLEMENTED):
-                raise SetupError(f"{self._address} refused this service: {trouble}") from None
+            if error.code().name in _REFUSALS:
+                raise SetupError(f"{address} refused this service: {trouble}") from None
             self._failures += 1
             if self._failures == _FAILURES_WORTH_A_WARNING:
-                log.warning("waiting for the buffer at %s: %s", self._address, trouble)
+                log.warning("waiting for the buffer at %s: %s", address, trouble)
         finally:
             self._greeted.clear()
             stream.cancel()
 
-    async def _listen(self, stream: Stream) -> None:
+    async def _listen(self, stream: Stream, address: str) -> None:
         async for message in stream:
             if not self._greeted.is_set():
-                log.info("working for the buffer at %s", self._address)
+                log.info("working for the buffer at %s", address)
                 self._greeted.set()
                 self._failures = 0
             self._obey(message)
@@ -127,7 +142,12 @@ class Link:
     async def _speak(self, stream: Stream) -> None:
         config = self._resources.config
         leases = [job.lease for job in self._jobs.values()]
-        hello = pb.Hello(run=config.run, service_id=self._service_id, leases=leases)
+        hello = pb.Hello(
+            run=config.run,
+            service_id=self._service_id,
+            leases=leases,
+            fingerprint=self._fingerprint,
+        )
         # A failed write does not say why. The listener gets the stream's status, and ends both.
         with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
             await stream.write(pb.WorkRequest(hello=hello))

@@ -21,6 +21,7 @@ from rolloutd.inference.engines.base import (
     ServerInfo,
     Stuck,
     Take,
+    Unreachable,
 )
 from rolloutd.inference.interrupt import Interrupt
 from rolloutd.inference.traffic import Traffic
@@ -173,6 +174,8 @@ class Worker:
             self._stuck = False
             if order.version not in ("", self.version):
                 await self._take_weights(order)
+        except Unreachable as error:  # No refusal: it tries again once it is back.
+            await self._lose(error)
         except EngineError as error:
             log.warning("worker %s: %s", self.name, error)
             if isinstance(error, Stuck):

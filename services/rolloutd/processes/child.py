@@ -35,7 +35,8 @@ class Child:
         When stopped, it has `grace_s` between SIGTERM and SIGKILL. `keep_fds` stay open until it
         has exited.
         """
-        with log.open("ab") as output:
+        private = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)  # It may log keys.
+        with os.fdopen(private, "ab") as output:
             process = await asyncio.create_subprocess_exec(
                 *tethered(command, grace_s),
                 stdin=asyncio.subprocess.PIPE,

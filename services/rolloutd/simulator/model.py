@@ -84,6 +84,10 @@ class Model:
     def text(self, ids: Ids) -> str:
         return self._files.decode(ids.tolist()) if self._files else ""
 
+    def words(self, first_position: int, count: int, seed: int, weights: str) -> Ids:
+        keys = np.arange(first_position, first_position + count) + (seed % 2**40 << 20)
+        return self._words[_hash(keys, weights) % len(self._words)]
+
     def write(
         self, context: Ids, written: int, params: SamplingParams, seed: int, weights: str
     ) -> Continuation:
@@ -91,8 +95,7 @@ class Model:
         start, prompt_length = len(context), self.prompt_length(context)
 
         def words(count: int) -> Ids:
-            keys = np.arange(start, start + count) + (seed % 2**40 << 20)
-            return self._words[_hash(keys, weights) % len(self._words)]
+            return self.words(start, count, seed, weights)
 
         first_token = context[prompt_length] if start > prompt_length else words(1)[0]
         natural = self._length(context[:prompt_length], seed, int(first_token))

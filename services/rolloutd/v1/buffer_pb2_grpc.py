@@ -31,6 +31,9 @@ class BufferServiceStub:
     No response exceeds gRPC's default limit of 4 MiB. Every call is safe to repeat. Any call may end
     with UNAVAILABLE while the buffer stands by or has lost Redis. An error's trailing metadata holds
     `rolloutd-error`, the name of the matching Python exception.
+
+    If the run has a token, send it as the metadata `authorization: Bearer TOKEN`. A request over
+    64 MiB, or past another limit, ends with RESOURCE_EXHAUSTED.
     """
 
     def __init__(self, channel):
@@ -64,6 +67,21 @@ class BufferServiceStub:
                 request_serializer=rolloutd_dot_v1_dot_buffer__pb2.ContinueProduceRequest.SerializeToString,
                 response_deserializer=rolloutd_dot_v1_dot_buffer__pb2.ContinueProduceResponse.FromString,
                 _registered_method=True)
+        self.AcceptChanges = channel.unary_unary(
+                '/rolloutd.v1.BufferService/AcceptChanges',
+                request_serializer=rolloutd_dot_v1_dot_buffer__pb2.AcceptChangesRequest.SerializeToString,
+                response_deserializer=rolloutd_dot_v1_dot_buffer__pb2.AcceptChangesResponse.FromString,
+                _registered_method=True)
+        self.SaveCheckpoint = channel.unary_unary(
+                '/rolloutd.v1.BufferService/SaveCheckpoint',
+                request_serializer=rolloutd_dot_v1_dot_buffer__pb2.SaveCheckpointRequest.SerializeToString,
+                response_deserializer=rolloutd_dot_v1_dot_buffer__pb2.SaveCheckpointResponse.FromString,
+                _registered_method=True)
+        self.ResumeCheckpoint = channel.unary_unary(
+                '/rolloutd.v1.BufferService/ResumeCheckpoint',
+                request_serializer=rolloutd_dot_v1_dot_buffer__pb2.ResumeCheckpointRequest.SerializeToString,
+                response_deserializer=rolloutd_dot_v1_dot_buffer__pb2.ResumeCheckpointResponse.FromString,
+                _registered_method=True)
         self.GetStatus = channel.unary_unary(
                 '/rolloutd.v1.BufferService/GetStatus',
                 request_serializer=rolloutd_dot_v1_dot_buffer__pb2.GetStatusRequest.SerializeToString,
@@ -77,6 +95,9 @@ class BufferServiceServicer:
     No response exceeds gRPC's default limit of 4 MiB. Every call is safe to repeat. Any call may end
     with UNAVAILABLE while the buffer stands by or has lost Redis. An error's trailing metadata holds
     `rolloutd-error`, the name of the matching Python exception.
+
+    If the run has a token, send it as the metadata `authorization: Bearer TOKEN`. A request over
+    64 MiB, or past another limit, ends with RESOURCE_EXHAUSTED.
     """
 
     def ProduceBatch(self, request, context):
@@ -89,8 +110,8 @@ class BufferServiceServicer:
         Errors:
         INVALID_ARGUMENT     `batch_size` or `train_step` is below 1.
         FAILED_PRECONDITION  The step skips one, is no longer kept, or was asked for with another
-        size (Conflict); or newer weights are needed and nobody is loading them
-        (WeightsNeeded).
+        size, or the config has changed (Conflict); or newer weights are needed
+        and nobody is loading them (WeightsNeeded).
         ABORTED              A task was suspended, or nothing moved for `stall_timeout_s` (Stalled).
         OUT_OF_RANGE         Every dataset has ended and all work is delivered (DatasetExhausted).
         """
@@ -138,6 +159,42 @@ class BufferServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AcceptChanges(self, request, context):
+        """Keeps what the run holds, after a restart with a changed dataset, group size, agent or judge.
+
+        Held groups are judged or generated again where the change calls for it. Nothing can be kept
+        across another tokenizer (FAILED_PRECONDITION, Conflict).
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SaveCheckpoint(self, request, context):
+        """Writes a consistent cut of the run to the buffer's disk, while production goes on.
+
+        It appears atomically, and replaces one of the same name. If it cannot be written, the older
+        checkpoints stay as they were (DATA_LOSS, CheckpointError).
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResumeCheckpoint(self, request, context):
+        """Rewinds the run to a checkpoint, and loads its weights on the workers that are up.
+
+        It checks everything before it changes anything. Like Start, it lifts a pause, voids all leases
+        and ends waiting calls. It never lowers the id counters.
+
+        Errors:
+        NOT_FOUND            There is no such checkpoint.
+        DATA_LOSS            It is damaged, or from a newer release (CheckpointError).
+        FAILED_PRECONDITION  The run holds groups and `replace` is not set, or it has another
+        tokenizer (Conflict); or no worker loaded the weights (WeightsRejected).
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetStatus(self, request, context):
         """Describes the run. Changes nothing.
         """
@@ -173,6 +230,21 @@ def add_BufferServiceServicer_to_server(servicer, server):
                     request_deserializer=rolloutd_dot_v1_dot_buffer__pb2.ContinueProduceRequest.FromString,
                     response_serializer=rolloutd_dot_v1_dot_buffer__pb2.ContinueProduceResponse.SerializeToString,
             ),
+            'AcceptChanges': grpc.unary_unary_rpc_method_handler(
+                    servicer.AcceptChanges,
+                    request_deserializer=rolloutd_dot_v1_dot_buffer__pb2.AcceptChangesRequest.FromString,
+                    response_serializer=rolloutd_dot_v1_dot_buffer__pb2.AcceptChangesResponse.SerializeToString,
+            ),
+            'SaveCheckpoint': grpc.unary_unary_rpc_method_handler(
+                    servicer.SaveCheckpoint,
+                    request_deserializer=rolloutd_dot_v1_dot_buffer__pb2.SaveCheckpointRequest.FromString,
+                    response_serializer=rolloutd_dot_v1_dot_buffer__pb2.SaveCheckpointResponse.SerializeToString,
+            ),
+            'ResumeCheckpoint': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResumeCheckpoint,
+                    request_deserializer=rolloutd_dot_v1_dot_buffer__pb2.ResumeCheckpointRequest.FromString,
+                    response_serializer=rolloutd_dot_v1_dot_buffer__pb2.ResumeCheckpointResponse.SerializeToString,
+            ),
             'GetStatus': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStatus,
                     request_deserializer=rolloutd_dot_v1_dot_buffer__pb2.GetStatusRequest.FromString,
@@ -192,6 +264,9 @@ class BufferService:
     No response exceeds gRPC's default limit of 4 MiB. Every call is safe to repeat. Any call may end
     with UNAVAILABLE while the buffer stands by or has lost Redis. An error's trailing metadata holds
     `rolloutd-error`, the name of the matching Python exception.
+
+    If the run has a token, send it as the metadata `authorization: Bearer TOKEN`. A request over
+    64 MiB, or past another limit, ends with RESOURCE_EXHAUSTED.
     """
 
     @staticmethod
@@ -319,6 +394,87 @@ class BufferService:
             '/rolloutd.v1.BufferService/ContinueProduce',
             rolloutd_dot_v1_dot_buffer__pb2.ContinueProduceRequest.SerializeToString,
             rolloutd_dot_v1_dot_buffer__pb2.ContinueProduceResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AcceptChanges(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolloutd.v1.BufferService/AcceptChanges',
+            rolloutd_dot_v1_dot_buffer__pb2.AcceptChangesRequest.SerializeToString,
+            rolloutd_dot_v1_dot_buffer__pb2.AcceptChangesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SaveCheckpoint(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolloutd.v1.BufferService/SaveCheckpoint',
+            rolloutd_dot_v1_dot_buffer__pb2.SaveCheckpointRequest.SerializeToString,
+            rolloutd_dot_v1_dot_buffer__pb2.SaveCheckpointResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResumeCheckpoint(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolloutd.v1.BufferService/ResumeCheckpoint',
+            rolloutd_dot_v1_dot_buffer__pb2.ResumeCheckpointRequest.SerializeToString,
+            rolloutd_dot_v1_dot_buffer__pb2.ResumeCheckpointResponse.FromString,
             options,
             channel_credentials,
             insecure,

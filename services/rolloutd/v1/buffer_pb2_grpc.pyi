@@ -36,6 +36,9 @@ class BufferServiceStub:
     No response exceeds gRPC's default limit of 4 MiB. Every call is safe to repeat. Any call may end
     with UNAVAILABLE while the buffer stands by or has lost Redis. An error's trailing metadata holds
     `rolloutd-error`, the name of the matching Python exception.
+
+    If the run has a token, send it as the metadata `authorization: Bearer TOKEN`. A request over
+    64 MiB, or past another limit, ends with RESOURCE_EXHAUSTED.
     """
 
     @_typing.overload
@@ -52,8 +55,8 @@ class BufferServiceStub:
     Errors:
       INVALID_ARGUMENT     `batch_size` or `train_step` is below 1.
       FAILED_PRECONDITION  The step skips one, is no longer kept, or was asked for with another
-                           size (Conflict); or newer weights are needed and nobody is loading them
-                           (WeightsNeeded).
+                           size, or the config has changed (Conflict); or newer weights are needed
+                           and nobody is loading them (WeightsNeeded).
       ABORTED              A task was suspended, or nothing moved for `stall_timeout_s` (Stalled).
       OUT_OF_RANGE         Every dataset has ended and all work is delivered (DatasetExhausted).
     """
@@ -80,6 +83,30 @@ class BufferServiceStub:
     """
     ContinueProduce: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.ContinueProduceRequest, _buffer_pb2.ContinueProduceResponse]
     """Ends a pause."""
+    AcceptChanges: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.AcceptChangesRequest, _buffer_pb2.AcceptChangesResponse]
+    """Keeps what the run holds, after a restart with a changed dataset, group size, agent or judge.
+
+    Held groups are judged or generated again where the change calls for it. Nothing can be kept
+    across another tokenizer (FAILED_PRECONDITION, Conflict).
+    """
+    SaveCheckpoint: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.SaveCheckpointRequest, _buffer_pb2.SaveCheckpointResponse]
+    """Writes a consistent cut of the run to the buffer's disk, while production goes on.
+
+    It appears atomically, and replaces one of the same name. If it cannot be written, the older
+    checkpoints stay as they were (DATA_LOSS, CheckpointError).
+    """
+    ResumeCheckpoint: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.ResumeCheckpointRequest, _buffer_pb2.ResumeCheckpointResponse]
+    """Rewinds the run to a checkpoint, and loads its weights on the workers that are up.
+
+    It checks everything before it changes anything. Like Start, it lifts a pause, voids all leases
+    and ends waiting calls. It never lowers the id counters.
+
+    Errors:
+      NOT_FOUND            There is no such checkpoint.
+      DATA_LOSS            It is damaged, or from a newer release (CheckpointError).
+      FAILED_PRECONDITION  The run holds groups and `replace` is not set, or it has another
+                           tokenizer (Conflict); or no worker loaded the weights (WeightsRejected).
+    """
     GetStatus: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.GetStatusRequest, _buffer_pb2.GetStatusResponse]
     """Describes the run. Changes nothing."""
 
@@ -90,6 +117,9 @@ class BufferServiceAsyncStub(BufferServiceStub):
     No response exceeds gRPC's default limit of 4 MiB. Every call is safe to repeat. Any call may end
     with UNAVAILABLE while the buffer stands by or has lost Redis. An error's trailing metadata holds
     `rolloutd-error`, the name of the matching Python exception.
+
+    If the run has a token, send it as the metadata `authorization: Bearer TOKEN`. A request over
+    64 MiB, or past another limit, ends with RESOURCE_EXHAUSTED.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -103,8 +133,8 @@ class BufferServiceAsyncStub(BufferServiceStub):
     Errors:
       INVALID_ARGUMENT     `batch_size` or `train_step` is below 1.
       FAILED_PRECONDITION  The step skips one, is no longer kept, or was asked for with another
-                           size (Conflict); or newer weights are needed and nobody is loading them
-                           (WeightsNeeded).
+                           size, or the config has changed (Conflict); or newer weights are needed
+                           and nobody is loading them (WeightsNeeded).
       ABORTED              A task was suspended, or nothing moved for `stall_timeout_s` (Stalled).
       OUT_OF_RANGE         Every dataset has ended and all work is delivered (DatasetExhausted).
     """
@@ -131,6 +161,30 @@ class BufferServiceAsyncStub(BufferServiceStub):
     """
     ContinueProduce: _aio.UnaryUnaryMultiCallable[_buffer_pb2.ContinueProduceRequest, _buffer_pb2.ContinueProduceResponse]  # type: ignore[assignment]
     """Ends a pause."""
+    AcceptChanges: _aio.UnaryUnaryMultiCallable[_buffer_pb2.AcceptChangesRequest, _buffer_pb2.AcceptChangesResponse]  # type: ignore[assignment]
+    """Keeps what the run holds, after a restart with a changed dataset, group size, agent or judge.
+
+    Held groups are judged or generated again where the change calls for it. Nothing can be kept
+    across another tokenizer (FAILED_PRECONDITION, Conflict).
+    """
+    SaveCheckpoint: _aio.UnaryUnaryMultiCallable[_buffer_pb2.SaveCheckpointRequest, _buffer_pb2.SaveCheckpointResponse]  # type: ignore[assignment]
+    """Writes a consistent cut of the run to the buffer's disk, while production goes on.
+
+    It appears atomically, and replaces one of the same name. If it cannot be written, the older
+    checkpoints stay as they were (DATA_LOSS, CheckpointError).
+    """
+    ResumeCheckpoint: _aio.UnaryUnaryMultiCallable[_buffer_pb2.ResumeCheckpointRequest, _buffer_pb2.ResumeCheckpointResponse]  # type: ignore[assignment]
+    """Rewinds the run to a checkpoint, and loads its weights on the workers that are up.
+
+    It checks everything before it changes anything. Like Start, it lifts a pause, voids all leases
+    and ends waiting calls. It never lowers the id counters.
+
+    Errors:
+      NOT_FOUND            There is no such checkpoint.
+      DATA_LOSS            It is damaged, or from a newer release (CheckpointError).
+      FAILED_PRECONDITION  The run holds groups and `replace` is not set, or it has another
+                           tokenizer (Conflict); or no worker loaded the weights (WeightsRejected).
+    """
     GetStatus: _aio.UnaryUnaryMultiCallable[_buffer_pb2.GetStatusRequest, _buffer_pb2.GetStatusResponse]  # type: ignore[assignment]
     """Describes the run. Changes nothing."""
 
@@ -140,6 +194,9 @@ class BufferServiceServicer(metaclass=_abc_1.ABCMeta):
     No response exceeds gRPC's default limit of 4 MiB. Every call is safe to repeat. Any call may end
     with UNAVAILABLE while the buffer stands by or has lost Redis. An error's trailing metadata holds
     `rolloutd-error`, the name of the matching Python exception.
+
+    If the run has a token, send it as the metadata `authorization: Bearer TOKEN`. A request over
+    64 MiB, or past another limit, ends with RESOURCE_EXHAUSTED.
     """
 
     @_abc_1.abstractmethod
@@ -157,8 +214,8 @@ class BufferServiceServicer(metaclass=_abc_1.ABCMeta):
         Errors:
           INVALID_ARGUMENT     `batch_size` or `train_step` is below 1.
           FAILED_PRECONDITION  The step skips one, is no longer kept, or was asked for with another
-                               size (Conflict); or newer weights are needed and nobody is loading them
-                               (WeightsNeeded).
+                               size, or the config has changed (Conflict); or newer weights are needed
+                               and nobody is loading them (WeightsNeeded).
           ABORTED              A task was suspended, or nothing moved for `stall_timeout_s` (Stalled).
           OUT_OF_RANGE         Every dataset has ended and all work is delivered (DatasetExhausted).
         """
@@ -209,6 +266,48 @@ class BufferServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_buffer_pb2.ContinueProduceResponse, _abc.Awaitable[_buffer_pb2.ContinueProduceResponse]]:
         """Ends a pause."""
+
+    @_abc_1.abstractmethod
+    def AcceptChanges(
+        self,
+        request: _buffer_pb2.AcceptChangesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_buffer_pb2.AcceptChangesResponse, _abc.Awaitable[_buffer_pb2.AcceptChangesResponse]]:
+        """Keeps what the run holds, after a restart with a changed dataset, group size, agent or judge.
+
+        Held groups are judged or generated again where the change calls for it. Nothing can be kept
+        across another tokenizer (FAILED_PRECONDITION, Conflict).
+        """
+
+    @_abc_1.abstractmethod
+    def SaveCheckpoint(
+        self,
+        request: _buffer_pb2.SaveCheckpointRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_buffer_pb2.SaveCheckpointResponse, _abc.Awaitable[_buffer_pb2.SaveCheckpointResponse]]:
+        """Writes a consistent cut of the run to the buffer's disk, while production goes on.
+
+        It appears atomically, and replaces one of the same name. If it cannot be written, the older
+        checkpoints stay as they were (DATA_LOSS, CheckpointError).
+        """
+
+    @_abc_1.abstractmethod
+    def ResumeCheckpoint(
+        self,
+        request: _buffer_pb2.ResumeCheckpointRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_buffer_pb2.ResumeCheckpointResponse, _abc.Awaitable[_buffer_pb2.ResumeCheckpointResponse]]:
+        """Rewinds the run to a checkpoint, and loads its weights on the workers that are up.
+
+        It checks everything before it changes anything. Like Start, it lifts a pause, voids all leases
+        and ends waiting calls. It never lowers the id counters.
+
+        Errors:
+          NOT_FOUND            There is no such checkpoint.
+          DATA_LOSS            It is damaged, or from a newer release (CheckpointError).
+          FAILED_PRECONDITION  The run holds groups and `replace` is not set, or it has another
+                               tokenizer (Conflict); or no worker loaded the weights (WeightsRejected).
+        """
 
     @_abc_1.abstractmethod
     def GetStatus(

@@ -13,7 +13,7 @@ from rolloutd.buffer.api.listening import listen
 from rolloutd.buffer.leadership import Leadership
 from rolloutd.buffer.status import describe_run
 from rolloutd.client.results import RunStatus, from_wire
-from rolloutd.config.services import Buffer
+from rolloutd.config import Config
 from rolloutd.errors import Unavailable
 
 
@@ -50,17 +50,20 @@ class _Server(uvicorn.Server):
 
 
 @contextlib.asynccontextmanager
-async def http_server(settings: Buffer, leadership: Leadership) -> AsyncIterator[int]:
+async def http_server(config: Config, leadership: Leadership) -> AsyncIterator[int]:
     """Serves for as long as the block runs, and gives the port."""
-    config = uvicorn.Config(
+    settings, tls = config.buffer, config.tls
+    options = uvicorn.Config(
         _app(leadership),
         log_config=None,
         log_level="warning",
         lifespan="off",
         ws="none",
         timeout_graceful_shutdown=1,
+        ssl_certfile=tls.cert if tls else None,
+        ssl_keyfile=tls.key if tls else None,
     )
-    server = _Server(config)
+    server = _Server(options)
     with listen(settings.host, settings.http_port, "http_port") as socket:
         serving = asyncio.create_task(server.serve([socket]))
         try:

@@ -1,114 +1,121 @@
 """The two gRPC services. They only translate: the work is done elsewhere."""
 
-from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
-from typing import Any
-
-import grpc
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 
 from rolloutd.buffer.api.batch_stream import batch_stream
 from rolloutd.buffer.fleet import Outbox
-from rolloutd.buffer.leadership import Leadership
+from rolloutd.buffer.leadership import Leadership, Term
 from rolloutd.buffer.status import describe_run
-from rolloutd.errors import ERROR_TRAILER, Error, InvalidRequest, Unavailable
+from rolloutd.errors import InvalidRequest, Unavailable
+from rolloutd.fingerprint import flat
 from rolloutd.tasks import run_together
 from rolloutd.v1 import buffer_pb2 as pb
-from rolloutd.v1 import buffer_pb2_grpc, worker_pb2, worker_pb2_grpc
-
-Context = grpc.aio.ServicerContext[Any, Any]
-
-_MAX_DETAILS = 2_000  # Details travel escaped in a header, and clients limit headers to 8 KiB.
+from rolloutd.v1 import worker_pb2
 
 
-@asynccontextmanager
-async def _errors_as_status(context: Context) -> AsyncIterator[None]:
-    try:
-        yield
-    except Error as error:
-        details = str(error).encode(errors="replace")[:_MAX_DETAILS].decode(errors="ignore")
-        await context.abort(error.code, details, ((ERROR_TRAILER, type(error).__name__),))
-
-
-class BufferServicer(buffer_pb2_grpc.BufferServiceServicer):
+class BufferServicer:
     def __init__(self, leadership: Leadership) -> None:
         self._leadership = leadership
 
-    async def ProduceBatch(
-        self, request: pb.ProduceBatchRequest, context: Context
-    ) -> AsyncIterator[pb.ProduceBatchResponse]:
-        async with (
-            _errors_as_status(context),
-            aclosing(batch_stream(self._leadership.term.scheduler, request)) as messages,
-        ):
-            async for message in messages:
-                yield message
+    @property
+    def _term(self) -> Term:
+        return self._leadership.term
 
-    async def Start(self, request: pb.StartRequest, context: Context) -> pb.StartResponse:
-        async with _errors_as_status(context):
-            control = self._leadership.term.control
-            result = await control.start(request.model_step, request.path, request.fresh)
+    def ProduceBatch(self, request: pb.ProduceBatchRequest) -> AsyncGenerator[bytes]:
+        return batch_stream(self._term.scheduler, request)
+
+    async def Start(self, request: pb.StartRequest) -> pb.StartResponse:
+        result = await self._term.control.start(request.model_step, request.path, request.fresh)
         return pb.StartResponse(weights=result)
 
-    async def UpdateWeights(
-        self, request: pb.UpdateWeightsRequest, context: Context
-    ) -> pb.UpdateWeightsResponse:
-        async with _errors_as_status(context):
-            control = self._leadership.term.control
-            result = await control.update_weights(request.model_step, request.path)
+    async def UpdateWeights(self, request: pb.UpdateWeightsRequest) -> pb.UpdateWeightsResponse:
+        result = await self._term.control.update_weights(request.model_step, request.path)
         return pb.UpdateWeightsResponse(weights=result)
 
-    async def PauseProduce(
-        self, request: pb.PauseProduceRequest, context: Context
-    ) -> pb.PauseProduceResponse:
-        async with _errors_as_status(context):
-            await self._leadership.term.control.pause()
+    async def PauseProduce(self, _: pb.PauseProduceRequest) -> pb.PauseProduceResponse:
+        await self._term.control.pause()
         return pb.PauseProduceResponse()
 
     async def ContinueProduce(
-        self, request: pb.ContinueProduceRequest, context: Context
+        self, request: pb.ContinueProduceRequest
     ) -> pb.ContinueProduceResponse:
         model_step = request.model_step if request.HasField("model_step") else None
-        async with _errors_as_status(context):
-            await self._leadership.term.control.resume(model_step)
+        await self._term.control.continue_(model_step)
         return pb.ContinueProduceResponse()
 
-    async def GetStatus(
-        self, request: pb.GetStatusRequest, context: Context
-    ) -> pb.GetStatusResponse:
-        async with _errors_as_status(context):
-            return describe_run(self._leadership.term.scheduler)
+    async def AcceptChanges(self, _: pb.AcceptChangesRequest) -> pb.AcceptChangesResponse:
+        await self._term.control.accept_changes()
+        return pb.AcceptChangesResponse()
+
+    async def SaveCheckpoint(self, request: pb.SaveCheckpointRequest) -> pb.SaveCheckpointResponse:
+        train_step = request.train_step if request.HasField("train_step") else None
+        saved = await self._term.checkpoints.save(request.name, train_step)
+        return pb.SaveCheckpointResponse(checkpoint=saved)
+
+    async def ResumeCheckpoint(
+        self, request: pb.ResumeCheckpointRequest
+    ) -> pb.ResumeCheckpointResponse:
+        resumed = await self._term.checkpoints.resume(
+            request.name, replace=request.replace, path=request.path, request_id=request.request_id
+        )
+        return pb.ResumeCheckpointResponse(checkpoint=resumed)
+
+    async def GetStatus(self, _: pb.GetStatusRequest) -> pb.GetStatusResponse:
+        return describe_run(self._term.scheduler)
 
 
-class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
+class WorkerServicer:
     def __init__(self, leadership: Leadership) -> None:
         self._leadership = leadership
 
-    async def Work(  # type: ignore[override]
-        self, requests: AsyncIterator[worker_pb2.WorkRequest], context: Context
+    async def Work(
+        self,
+        requests: AsyncIterator[worker_pb2.WorkRequest],
+        send: Callable[[worker_pb2.WorkResponse], Awaitable[None]],
     ) -> None:
-        async with _errors_as_status(context):
-            first = await anext(requests, worker_pb2.WorkRequest())
-            scheduler = self._leadership.term.scheduler
-            run, service_id = scheduler.ledger.config.run, first.hello.service_id
-            if first.hello.run != run:
-                raise InvalidRequest(f"the buffer serves the run '{run}', not '{first.hello.run}'")
-            outbox = Outbox()
+        first = await anext(requests, worker_pb2.WorkRequest())
+        scheduler, service_id = self._leadership.term.scheduler, first.hello.service_id
+        self._check(first.hello)
+        outbox = Outbox()
 
-            def hand_over(message: worker_pb2.WorkRequest | None) -> None:
-                scheduler.wake()
-                scheduler.fleet.receive(service_id, outbox, message)
+        def hand_over(message: worker_pb2.WorkRequest | None) -> None:
+            scheduler.mailbox.wake()
+            scheduler.fleet.receive(service_id, outbox, message)
 
-            async def read() -> None:
-                async for message in requests:
-                    hand_over(message)
+        async def read() -> None:
+            async for message in requests:
+                hand_over(message)
 
-            async def write() -> None:
-                while message := await outbox.get():
-                    await context.write(message)
-                raise Unavailable("the buffer ended this stream")
+        async def write() -> None:
+            while message := await outbox.get():
+                await send(message)
+            raise Unavailable("the buffer ended this stream")
 
-            hand_over(first)
-            try:
-                await run_together(read(), write())
-            finally:
-                scheduler.fleet.receive(service_id, outbox, None)
+        hand_over(first)
+        try:
+            await run_together(read(), write())
+        finally:
+            scheduler.fleet.receive(service_id, outbox, None)
+
+    def _check(self, hello: worker_pb2.Hello) -> None:
+        ledger = self._leadership.term.scheduler.ledger
+        if hello.run != ledger.config.run:
+            raise InvalidRequest(
+                f"the buffer serves the run '{ledger.config.run}', not '{hello.run}'"
+            )
+        ours, theirs = flat(ledger.fingerprints), hello.fingerprint
+        unlike = [
+            f"{key} is {theirs[key]} here and {ours[key]} there"
+            for key in ours
+            if key in theirs and theirs[key] != ours[key]
+        ]
+        unlike += [
+            f"it lacks the task {name}"
+            for name in ledger.fingerprints
+            if f"{name}/agent" not in theirs
+        ]
+        if unlike:
+            raise InvalidRequest(
+                f"its config differs from the buffer's: {'; '.join(unlike)}. Start both from the "
+                "same files."
+            )

@@ -1,6 +1,7 @@
 """A JSON Lines file, read by row number without holding its rows in memory."""
 
 import codecs
+import hashlib
 import json
 from array import array
 from collections.abc import Iterable, Iterator
@@ -24,6 +25,8 @@ class JsonLines:
                         self._offsets.append(offset)
                         self._lines.append(number)
                     offset += len(line)
+                file.seek(0)
+                self.checksum = hashlib.file_digest(file, "sha256").hexdigest()
         except OSError as error:
             raise SetupError(f"cannot read the dataset {path}: {error.strerror}") from None
         if not self._offsets:

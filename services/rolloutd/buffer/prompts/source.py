@@ -1,6 +1,5 @@
 """A task's prompts, in an order that depends only on its seed and the stored cursor."""
 
-import hashlib
 import json
 import logging
 import math
@@ -13,8 +12,10 @@ from numpy.typing import NDArray
 from rolloutd.buffer.prompts.jsonl import JsonLines
 from rolloutd.buffer.prompts.layout import Row, read_row
 from rolloutd.buffer.rules.records import Cursor
+from rolloutd.buffer.rules.sessions import session_ids
 from rolloutd.config.task import Task
 from rolloutd.errors import SetupError
+from rolloutd.fingerprint import digest
 from rolloutd.model_files import ModelFiles
 from rolloutd.packing import pack_ids
 from rolloutd.v1 import rollout_pb2
@@ -43,6 +44,16 @@ class PromptSource:
         room = model.context_length - 1 if model.context_length else math.inf
         self._max_tokens = min(task.dataset.max_prompt_tokens or math.inf, room)
         self._check_rows()
+
+    def fingerprint(self) -> dict[str, str]:
+        dataset = self._task.dataset
+        wording = (dataset.prompt_key, dataset.label_key, dataset.system_prompt)
+        order = f"seed {dataset.seed}" if dataset.shuffle else "in order"
+        return {
+            "dataset": digest(self._rows.checksum, *wording),
+            "dataset order": f"{len(self._rows)} rows, {order}",
+            "chat template": digest(self._model.tokenizer.chat_template),
+        }
 
     def draw(self, cursor: Cursor, count: int) -> tuple[list[Prompt], Cursor]:
         """Reads up to `count` rows of the cursor's epoch. Skips and counts unusable prompts."""
@@ -95,8 +106,7 @@ class PromptSource:
             metadata_json=json.dumps(row.metadata) if row.metadata else "",
         )
         origin = f"{self._task.name}:{self._task.dataset.seed}:{epoch}:{number}"
-        sessions = [_session_id(f"{origin}:{place}") for place in range(self._task.group_size)]
-        return Prompt(group.SerializeToString(), sessions)
+        return Prompt(group.SerializeToString(), session_ids(origin, self._task.group_size))
 
     def _tokenize(self, row: Row) -> list[int]:
         ids = row.prompt_ids or self._encode(row)
@@ -123,8 +133,3 @@ class PromptSource:
             raise _Unusable("it holds half of a surrogate pair") from None
         # A template writes its own special tokens. Adding them again would double the BOS.
         return list(tokenizer.encode(text, add_special_tokens=not tokenizer.chat_template))
-
-
-def _session_id(origin: str) -> int:
-    digest = hashlib.blake2b(origin.encode(), digest_size=8).digest()
-    return int.from_bytes(digest, "little") % (2**53 - 1) + 1

@@ -19,7 +19,7 @@ class Admission:
 
 def is_producing(ledger: Ledger, plan: Plan) -> bool:
     """Whether the engines should be at work. If not, whatever runs is recalled."""
-    if ledger.run.paused:
+    if ledger.run.paused or ledger.changed or ledger.redis_full:
         return False
     if ledger.config.production.strategy == "continuous":
         return True

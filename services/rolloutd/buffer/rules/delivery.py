@@ -4,6 +4,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
+from rolloutd import limits
 from rolloutd.buffer.rules import lifecycle
 from rolloutd.buffer.rules.ledger import Ledger
 from rolloutd.buffer.rules.plan import Plan, TaskPlan
@@ -11,11 +12,11 @@ from rolloutd.buffer.rules.records import BatchRecord, GroupRecord, Tally
 from rolloutd.buffer.rules.staleness import first_trainable_step
 from rolloutd.buffer.rules.stats import Stopwatch, batch_stats
 from rolloutd.buffer.rules.status import Status
-from rolloutd.errors import Conflict, InvalidRequest
+from rolloutd.errors import Conflict, InvalidRequest, LimitExceeded
 
 _WAYS_OUT = (
-    "Call start(fresh=True) to begin again, or start(model_step=..., path=...) to resume from the "
-    "trainer's checkpoint."
+    "Call start(fresh=True) to begin again, start(model_step=..., path=...) to go on from the "
+    "trainer's weights, or resume(name, replace=True) to go back to a checkpoint."
 )
 
 
@@ -41,6 +42,9 @@ def request(ledger: Ledger, train_step: int, batch_size: int, *, joins: bool) ->
             f"not {batch_size}. {_WAYS_OUT}"
         )
     if batch is None and not joins:
+        _check_size(ledger, batch_size)
+        if ledger.changed:
+            raise Conflict(ledger.changed)
         run.batch_size, run.requested = batch_size, True
         for task in run.tasks.values():
             if task.suspended:
@@ -48,10 +52,23 @@ def request(ledger: Ledger, train_step: int, batch_size: int, *, joins: bool) ->
     return batch
 
 
+def _check_size(ledger: Ledger, batch_size: int) -> None:
+    if batch_size > limits.BATCH_SIZE:
+        raise LimitExceeded(f"batch_size {batch_size} is over the limit of {limits.BATCH_SIZE}")
+    buffered = max(s.max_buffered_batches for s in ledger.config.task_production.values())
+    if (
+        held := batch_size * (buffered + ledger.config.production.retain_batches)
+    ) > limits.HELD_GROUPS:
+        raise LimitExceeded(
+            f"with batch_size {batch_size}, the buffer could come to hold {held} groups, over the "
+            f"limit of {limits.HELD_GROUPS}. Lower max_buffered_batches or retain_batches."
+        )
+
+
 def can_take(ledger: Ledger, plan: Plan) -> bool:
     must_be_idle = ledger.config.production.strategy != "continuous"
     busy = must_be_idle and ledger.total(Status.RUNNING) > 0
-    return plan.needed > 0 and not plan.lacking and not busy
+    return plan.needed > 0 and not (plan.lacking or busy or ledger.changed)
 
 
 def take(ledger: Ledger, plan: Plan, stopwatch: Stopwatch) -> BatchRecord:

@@ -8,7 +8,7 @@ import itertools
 import math
 import secrets
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,6 +37,7 @@ class Changes:
     groups: dict[int, tuple[GroupRecord | None, GroupRecord | None]] = field(default_factory=dict)
     payloads: dict[int, dict[str, bytes]] = field(default_factory=dict)
     batches: dict[int, BatchRecord | None] = field(default_factory=dict)
+    adopted: int | None = None  # The number of staged payloads that these groups name.
 
 
 class Ledger:
@@ -52,6 +53,10 @@ class Ledger:
         self.groups: dict[int, GroupRecord] = {}
         self.batches = {batch.train_step: batch for batch in batches}
         self.load: Counter[str] = Counter()  # Open rollouts by inference service.
+        # None of these three is stored.
+        self.fingerprints: Mapping[str, Mapping[str, str]] = {}  # Of the config, by task.
+        self.changed = ""  # How they differ from the tasks' own, if the user must decide.
+        self.redis_full = False
         self._queues: defaultdict[Any, SortedList[_Entry]] = defaultdict(SortedList)
         self._changes = Changes()
         self._writer = secrets.token_hex(3)
@@ -99,6 +104,11 @@ class Ledger:
             raise RuntimeError(f"group {group.group_id} cannot go from {before} to {group.status}")
         self._replace(group.group_id, group)
         return group
+
+    def restore(self, group: GroupRecord) -> None:
+        """Puts a group from a checkpoint, whose payloads the store has staged."""
+        self._replace(group.group_id, group)
+        self._changes.adopted = (self._changes.adopted or 0) + len(group.payloads)
 
     def delete(self, group_id: int) -> None:
         self._replace(group_id, None)

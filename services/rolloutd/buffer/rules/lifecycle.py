@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from rolloutd.buffer.rules import summary
 from rolloutd.buffer.rules.ledger import Ledger
 from rolloutd.buffer.rules.records import GroupRecord, Lease, RolloutRecord
+from rolloutd.buffer.rules.sessions import session_ids
 from rolloutd.buffer.rules.staleness import last_step_of_rollout
 from rolloutd.buffer.rules.status import Status, status_at_rest
 from rolloutd.v1 import rollout_pb2, worker_pb2
@@ -22,17 +23,27 @@ _REPORTED = {
 
 
 def add(
-    ledger: Ledger, task_name: str, prompt: bytes, session_ids: Sequence[int], now: float
+    ledger: Ledger, task_name: str, prompt: bytes, sessions: Sequence[int], now: float
 ) -> GroupRecord:
-    run = ledger.run
-    run.last_group_id += 1
-    rollouts = tuple(
-        RolloutRecord(rollout_id, session_id)
-        for rollout_id, session_id in enumerate(session_ids, start=run.last_rollout_id + 1)
-    )
-    run.last_rollout_id += len(rollouts)
-    name = ledger.stage(run.last_group_id, "prompt", prompt)
-    return ledger.put(GroupRecord(run.last_group_id, task_name, Status.INIT, name, now, rollouts))
+    group_id = ledger.run.last_group_id = ledger.run.last_group_id + 1
+    name, rollouts = ledger.stage(group_id, "prompt", prompt), _new_rollouts(ledger, sessions)
+    return ledger.put(GroupRecord(group_id, task_name, Status.INIT, name, now, rollouts))
+
+
+def requeue(ledger: Ledger, group: GroupRecord) -> None:
+    """Keeps only the prompt, with as many rollouts as its task has now."""
+    task = ledger.config.task_by_name.get(group.task_name)
+    size = task.group_size if task else len(group.rollouts)
+    kept = tuple(rollout.emptied(Status.INIT) for rollout in group.rollouts[:size])
+    added = _new_rollouts(ledger, session_ids(str(kept[0].session_id), size)[len(kept) :])
+    fresh = {"attempts": 0, "generation_s": 0.0, "error": ""}
+    ledger.put(replace(group, status=Status.INIT, rollouts=kept + added, **fresh))
+
+
+def _new_rollouts(ledger: Ledger, sessions: Sequence[int]) -> tuple[RolloutRecord, ...]:
+    first = ledger.run.last_rollout_id + 1
+    ledger.run.last_rollout_id += len(sessions)
+    return tuple(RolloutRecord(i, session) for i, session in enumerate(sessions, start=first))
 
 
 def lease(ledger: Ledger, group: GroupRecord, service_id: str, now: float) -> GroupRecord:
@@ -102,22 +113,28 @@ def _replace_rollout(
 
 def release(ledger: Ledger, group: GroupRecord, now: float, *, filtered: bool = False) -> None:
     """Ends a group's lease, whether it was returned or lost. This never counts as an attempt."""
+    group = at_rest(group, now, filtered=filtered)
+    _count_outcome(ledger, group)
+    if group.status in (Status.FAILED, Status.FILTERED):
+        _reject(ledger, group)
+    else:
+        ledger.put(group)
+
+
+def at_rest(group: GroupRecord, now: float, *, filtered: bool = False) -> GroupRecord:
     becomes = {Status.RUNNING: Status.ABORTED}
     if filtered:
         becomes[Status.COMPLETED] = Status.FILTERED
-    rollouts = tuple(replace(r, status=becomes.get(r.status, r.status)) for r in group.rollouts)
-    group = replace(
+    rollouts = tuple(
+        replace(r, status=becomes[r.status]) if r.status in becomes else r for r in group.rollouts
+    )
+    return replace(
         group,
         status=status_at_rest(r.status for r in rollouts),
         rollouts=rollouts,
         generation_s=group.generation_s + (max(0, now - group.lease.since) if group.lease else 0),
         lease=None,
     )
-    _count_outcome(ledger, group)
-    if group.status in (Status.FAILED, Status.FILTERED):
-        _reject(ledger, group)
-    else:
-        ledger.put(group)
 
 
 def _count_outcome(ledger: Ledger, group: GroupRecord) -> None:

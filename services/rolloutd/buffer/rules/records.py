@@ -60,6 +60,12 @@ class GroupRecord(Struct, frozen=True, omit_defaults=True):
         return sum(rollout.tokens for rollout in self.rollouts)
 
     @property
+    def reward_mean(self) -> float | None:
+        """Over the rollouts that have a reward."""
+        rewards = [rollout.reward for rollout in self.rollouts if rollout.reward is not None]
+        return sum(rewards) / len(rewards) if rewards else None
+
+    @property
     def oldest_step(self) -> int | None:
         steps = (r.oldest_step for r in self.rollouts if r.oldest_step is not None)
         return min(steps, default=None)
@@ -114,6 +120,7 @@ class TaskRecord(Struct):
     rejected_streak: int = 0
     suspended: bool = False
     last_error: str = ""
+    fingerprint: dict[str, str] = field(default_factory=dict)  # What its groups were made with.
 
 
 class Weights(Struct, frozen=True):
@@ -130,11 +137,13 @@ class Weights(Struct, frozen=True):
 class RunRecord(Struct):
     weights: Weights
     format_version: int = FORMAT_VERSION
+    model: str = ""  # The config's, when a buffer last took the run.
     train_step: int = 0  # The last batch taken.
     batch_size: int | None = None  # As last asked for.
     requested: bool = False  # A call has asked for the next batch.
     paused: bool = False
     paused_instances: tuple[str, ...] = ()  # The workers that were up when the pause began.
+    resumed_by: str = ""  # The id of the last request to resume.
     last_group_id: int = 0
     last_rollout_id: int = 0
     tasks: dict[str, TaskRecord] = field(default_factory=dict)

@@ -21,18 +21,25 @@ UNDELIVERED = (*STARTABLE, Status.RUNNING, Status.COMPLETED)
 REJECTED = (Status.FAILED, Status.FILTERED, Status.DROPPED)
 
 # None is a group that does not exist yet. A group may stay in its status, or be deleted from any.
+# Any group at rest may be requeued, which makes it `init`.
 TRANSITIONS: dict[Status | None, set[Status]] = {
     None: {Status.INIT},
     Status.INIT: {Status.RUNNING},
     Status.RUNNING: {Status.COMPLETED, Status.ABORTED, Status.FAILED, Status.FILTERED},
-    # A completed group becomes aborted when `start` discards the weights that made part of it.
-    Status.COMPLETED: {Status.ARCHIVED, Status.EXPIRED, Status.DROPPED, Status.ABORTED},
-    Status.ABORTED: {Status.RUNNING, Status.EXPIRED, Status.DROPPED},
-    Status.EXPIRED: {Status.RUNNING, Status.DROPPED},
+    # A completed group becomes aborted when part of it must be generated or judged again.
+    Status.COMPLETED: {
+        Status.ARCHIVED,
+        Status.EXPIRED,
+        Status.DROPPED,
+        Status.ABORTED,
+        Status.INIT,
+    },
+    Status.ABORTED: {Status.RUNNING, Status.EXPIRED, Status.DROPPED, Status.INIT},
+    Status.EXPIRED: {Status.RUNNING, Status.DROPPED, Status.INIT},
     Status.ARCHIVED: {Status.INIT},
-    Status.FAILED: set(),
-    Status.FILTERED: set(),
-    Status.DROPPED: set(),
+    Status.FAILED: {Status.INIT},
+    Status.FILTERED: {Status.INIT},
+    Status.DROPPED: {Status.INIT},
 }
 
 

@@ -74,8 +74,4 @@ def _rewind(ledger: Ledger, weights: Weights, now: float) -> None:
 
     for train_step in [step for step in ledger.batches if step > weights.model_step]:
         for group_id in ledger.delete_batch(train_step).group_ids:
-            group = ledger.groups[group_id]
-            rollouts = tuple(rollout.emptied(Status.INIT) for rollout in group.rollouts)
-            ledger.put(
-                replace(group, status=Status.INIT, rollouts=rollouts, attempts=0, generation_s=0.0)
-            )
+            lifecycle.requeue(ledger, ledger.groups[group_id])

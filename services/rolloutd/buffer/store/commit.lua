@@ -1,39 +1,64 @@
--- Applies one step of the scheduler: all of it or none of it, and at most once.
+#!lua flags=allow-oom
+-- Applies one step of the scheduler: all of it or none of it, and at most once. It runs even when
+-- Redis is full, since taking a batch is what frees memory.
 --
--- KEYS  owner, sequence, run, groups, batches (see keys.py)
+-- KEYS  owner, sequence, run, groups, trash, staged (see keys.py)
 -- ARGV  fencing token, commit number, the run's record, changes
 --
 -- `changes` is JSON. Ids are strings, and an absent `record` deletes.
---   groups:  [{id, record?, from?, to?, payloads, unused: [name]}]
---            from and to are status keys; payloads is the group's payload key
---   batches: [{step, record?}]
+--   groups:   [{id, record?, from?, to?, payloads, written: [name], unused: [name]}]
+--             from and to are status keys; payloads is the group's payload key
+--   entries:  [{key, field, record?}], for the other hashes
+--   keep:     true to put unused payloads in the trash, as a checkpoint may be reading them
+--   adopted:  the number of staged payloads, if the groups name them
 --
 -- Returns "ok", or why nothing was changed.
 
-local owner, sequence, run, groups, batches = unpack(KEYS)
+local owner, sequence, run, groups, trash, staged = unpack(KEYS)
 local token, number = ARGV[1], tonumber(ARGV[2])
 local changes = cjson.decode(ARGV[4])
 
+-- The payloads were written just before this script. Take back those that no record names.
+local function refuse(reason)
+  for _, group in ipairs(changes.groups) do
+    local stored = #group.written > 0 and redis.call("HGET", groups, group.id)
+    local record = stored and cjson.decode(stored) or { prompt = "", rollouts = {} }
+    local named = { [record.prompt] = true }
+    for _, rollout in ipairs(record.rollouts) do
+      if rollout.payload then named[rollout.payload] = true end
+      for piece = 1, rollout.pieces or 0 do named[rollout.payload .. "+" .. piece - 1] = true end
+    end
+    for _, name in ipairs(group.written) do
+      if not named[name] then redis.call("HDEL", group.payloads, name) end
+    end
+  end
+  return reason
+end
+
 if redis.call("GET", owner) ~= token then
-  return "this process no longer holds the run's lease"
+  return refuse("this process no longer holds the run's lease")
 end
 local last = tonumber(redis.call("GET", sequence) or "0")
 if number <= last then
   return "ok" -- A retry, after the reply was lost.
 end
 if number ~= last + 1 then
-  return "Redis has lost commits after number " .. last
+  return refuse("Redis has lost commits after number " .. last)
 end
 
 -- A script cannot roll back, so everything is checked before the first write.
+if changes.adopted and changes.adopted ~= redis.call("SCARD", staged) then
+  return refuse("the staged payloads are not the ones that were written")
+end
 for _, group in ipairs(changes.groups) do
   if group.from and not redis.call("ZSCORE", group.from, group.id) then
-    return "group " .. group.id .. " is not in " .. group.from
+    return refuse("group " .. group.id .. " is not in " .. group.from)
   end
 end
 
 redis.call("SET", sequence, ARGV[2])
 redis.call("SET", run, ARGV[3])
+if changes.adopted then redis.call("UNLINK", staged) end
 
 for _, group in ipairs(changes.groups) do
   if group.from ~= group.to then
@@ -42,20 +67,23 @@ for _, group in ipairs(changes.groups) do
   end
   if group.record then
     redis.call("HSET", groups, group.id, group.record)
-    for _, name in ipairs(group.unused) do
-      redis.call("HDEL", group.payloads, name)
-    end
   else
     redis.call("HDEL", groups, group.id)
+  end
+  if changes.keep then
+    for _, name in ipairs(group.unused) do redis.call("SADD", trash, group.id .. " " .. name) end
+  elseif group.record then
+    for _, name in ipairs(group.unused) do redis.call("HDEL", group.payloads, name) end
+  else
     redis.call("UNLINK", group.payloads)
   end
 end
 
-for _, batch in ipairs(changes.batches) do
-  if batch.record then
-    redis.call("HSET", batches, batch.step, batch.record)
+for _, entry in ipairs(changes.entries) do
+  if entry.record then
+    redis.call("HSET", entry.key, entry.field, entry.record)
   else
-    redis.call("HDEL", batches, batch.step)
+    redis.call("HDEL", entry.key, entry.field)
   end
 end
 

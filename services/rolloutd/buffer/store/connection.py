@@ -1,16 +1,22 @@
 """Connecting to Redis, with a bound on every wait."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from typing import Any
 from urllib.parse import urlsplit
 
 from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
+from redis.asyncio.sentinel import MasterNotFoundError, Sentinel
 from redis.backoff import ExponentialBackoff
 from redis.exceptions import RedisError
 
 from rolloutd.errors import SetupError, Unavailable, brief
+
+log = logging.getLogger(__name__)
 
 
 class StoreError(Unavailable):
@@ -24,7 +30,7 @@ def store_errors() -> Iterator[None]:
     try:
         yield
     except RedisError as error:
-        raise StoreError(f"Redis failed: {brief(error)}") from error
+        raise StoreError(f"Redis failed: {_describe(error)}") from error
     # redis-py sends through asyncio.wait_for, which on Python 3.11 can swallow a cancellation.
     if task and task.cancelling() > cancellations:
         raise asyncio.CancelledError
@@ -32,22 +38,81 @@ def store_errors() -> Iterator[None]:
 
 @asynccontextmanager
 async def connect(url: str) -> AsyncIterator[Redis]:
-    try:
-        pool = BlockingConnectionPool.from_url(
-            url,
-            max_connections=32,
-            timeout=30,
-            socket_connect_timeout=2,
-            socket_timeout=30,
-            retry=Retry(ExponentialBackoff(cap=1, base=0.1), retries=4),
-        )
-    except ValueError as error:
-        raise SetupError(f"redis_url is not valid: {error}") from None
-    async with Redis.from_pool(pool) as redis:
+    """Connects, and refuses a server that could not keep a run."""
+    async with AsyncExitStack() as stack:
         try:
-            await redis.ping()
-        except RedisError as error:
-            parts = urlsplit(url)
-            place = parts.netloc.rpartition("@")[2] or parts.path  # Without the password.
-            raise SetupError(f"cannot reach Redis at {place}: {brief(error)}") from None
+            place = _place(url)
+            client = _through_sentinels(url, stack) if "+sentinel://" in url else _direct(url)
+        except ValueError:  # Its text may quote part of the password.
+            raise SetupError(
+                "redis_url is not valid. It must look like redis://:PASSWORD@HOST:PORT/DB, with "
+                "special characters in the password percent-encoded."
+            ) from None
+        redis = await stack.enter_async_context(client)
+        try:
+            info = await redis.info()
+        except (RedisError, TypeError) as error:  # TypeError is for an unknown option in the URL.
+            raise SetupError(f"cannot reach Redis at {place}: {_describe(error)}") from None
+        _check(info, place)
         yield redis
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, MasterNotFoundError):  # Its text lists the connections' settings.
+        return "no sentinel names a primary, or none accepts sentinel_password"
+    return brief(error)
+
+
+def _place(url: str) -> str:
+    """Where the URL points, without its password."""
+    rest = url.partition("://")[2]
+    return rest.rpartition("@")[2].partition("?")[0].removesuffix("/0")
+
+
+def _options() -> dict[str, Any]:
+    retry = Retry(ExponentialBackoff(cap=1, base=0.1), retries=4)
+    return {"socket_connect_timeout": 2, "socket_timeout": 30, "retry": retry}
+
+
+def _direct(url: str) -> Redis:
+    pool = BlockingConnectionPool.from_url(url, max_connections=32, timeout=30, **_options())
+    return Redis.from_pool(pool)
+
+
+def _through_sentinels(url: str, stack: AsyncExitStack) -> Redis:
+    """redis[s]+sentinel://:PASSWORD@HOST:PORT,HOST:PORT/PRIMARY/DB?sentinel_password=..."""
+    parts = urlsplit(url)
+    login, _, hosts = parts.netloc.rpartition("@")
+    primary, _, db = parts.path.strip("/").partition("/")
+    if not primary:
+        raise ValueError("no name of the primary")
+    options: dict[str, Any] = dict(parse_url(f"redis://{login}@unused/{db}?{parts.query}"))
+    del options["host"]
+    options["ssl"] = parts.scheme.startswith("rediss")
+    of_sentinels = {key: value for key, value in options.items() if key.startswith("ssl")}
+    of_sentinels |= {"password": options.pop("sentinel_password", None), "socket_timeout": 1}
+    places = [urlsplit(f"//{host}") for host in hosts.split(",")]
+    sentinels = Sentinel(
+        [(place.hostname or "", place.port or 26379) for place in places],
+        sentinel_kwargs=of_sentinels | {"retry": None},
+        **_options() | options,
+    )
+    for sentinel in sentinels.sentinels:
+        stack.push_async_callback(sentinel.aclose)
+    redis: Redis = sentinels.master_for(primary)
+    return redis
+
+
+def _check(info: dict[str, Any], place: str) -> None:
+    version, policy = str(info["redis_version"]), info.get("maxmemory_policy", "noeviction")
+    if int(version.partition(".")[0]) < 7:
+        raise SetupError(f"Redis at {place} is version {version}; rolloutd needs 7.0 or newer")
+    if info.get("cluster_enabled"):
+        raise SetupError(f"Redis at {place} is in cluster mode, which rolloutd does not support")
+    if policy != "noeviction":
+        raise SetupError(
+            f"Redis at {place} has maxmemory-policy {policy}, so it would delete groups in "
+            "silence when it is full. Set it to noeviction."
+        )
+    if not info.get("aof_enabled") and not info.get("connected_slaves"):
+        log.warning("Redis at %s has appendonly off, so its restart would lose the run", place)

@@ -2,29 +2,34 @@
 
 import asyncio
 import fcntl
+import functools
 import logging
 import os
 import shutil
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from rolloutd.errors import SetupError, brief
 from rolloutd.processes import Child
 
 log = logging.getLogger(__name__)
 
+Supervisor = Callable[[], Coroutine[Any, Any, None]]
+"""Starts the server again whenever it dies, until cancelled."""
+
 _VALKEY = "valkey-server 9.*"
 _FETCH_TIMEOUT_S = 300
 _START_TIMEOUT_S = 300  # Replaying a large append-only file takes a while.
-_LOCK_TIMEOUT_S = 3  # The Redis of a killed buffer needs a moment to shut down.
+_RESTART_S = 1
+_LOCK_TIMEOUT_S = 10  # The Redis of a killed buffer needs a moment to shut down.
 
 
 @asynccontextmanager
-async def embedded_redis(state_dir: Path) -> AsyncIterator[str]:
-    """Runs a server that keeps its data under `state_dir`, and gives its URL."""
+async def embedded_redis(state_dir: Path) -> AsyncIterator[tuple[str, Supervisor]]:
+    """Runs a server that keeps its data under `state_dir`, and gives its URL and supervisor."""
     folder = state_dir / "redis"
     program = await server_program()
     # It listens on no port. The socket has its own folder, as its path must be short.
@@ -40,15 +45,26 @@ async def embedded_redis(state_dir: Path) -> AsyncIterator[str]:
             "appendfsync": "always",
             "maxmemory-policy": "noeviction",
         }
-        server = await Child.start(
+        launch = functools.partial(
+            Child.start,
             [program, *(word for key, value in options.items() for word in (f"--{key}", value))],
             log=folder / "server.log",
             grace_s=30,
             keep_fds=[lock.fileno()],
         )
+        server = await launch()
+
+        async def keep_up() -> None:
+            nonlocal server
+            while True:
+                await server.wait()
+                log.error("the embedded Redis %s; starting it again", server.describe_exit())
+                await asyncio.sleep(_RESTART_S)
+                server = await launch()
+
         try:
             await _until_serving(server, socket)
-            yield f"unix://{socket}"
+            yield f"unix://{socket}", keep_up
         finally:
             await server.stop()
 

@@ -9,6 +9,8 @@
     payload:GROUP_ID      hash        "prompt:WRITE" -> rolloutd.v1.Group, without its rollouts
                                       "ROLLOUT_ID:WRITE" -> rolloutd.v1.Rollout
                                       "ROLLOUT_ID:WRITE+N" -> what that rollout gained afterwards
+    trash                 set         "GROUP_ID NAME": payloads to delete once a checkpoint is read
+    staged                set         the same, for the payloads of a resume that is not committed
 
 WRITE is unique to each write, and a payload counts only once a GroupRecord names it. So a process
 that has lost the run cannot overwrite tokens.
@@ -25,9 +27,11 @@ class Keys:
         self.run = f"{self.prefix}run"
         self.groups = f"{self.prefix}groups"
         self.batches = f"{self.prefix}batches"
+        self.trash = f"{self.prefix}trash"
+        self.staged = f"{self.prefix}staged"
 
     def status(self, task_name: str, status: Status) -> str:
         return f"{self.prefix}status:{task_name}:{status}"
 
-    def payload(self, group_id: int) -> str:
+    def payload(self, group_id: int | str) -> str:
         return f"{self.prefix}payload:{group_id}"

@@ -1,12 +1,13 @@
-"""One run in Redis, as seen by a process that wants to schedule it."""
+"""One run's records in Redis: loading them, and committing each step."""
 
-import secrets
-from collections.abc import Sequence
-from importlib.resources import files
-from typing import Any, Literal
+import asyncio
+import logging
+from collections.abc import Collection
+from typing import Any
 
 import msgspec
 from redis.asyncio import Redis
+from redis.exceptions import OutOfMemoryError
 
 from rolloutd.buffer.rules.ledger import Changes, Ledger
 from rolloutd.buffer.rules.records import (
@@ -16,16 +17,21 @@ from rolloutd.buffer.rules.records import (
     RunRecord,
     Weights,
 )
+from rolloutd.buffer.store import scripts
 from rolloutd.buffer.store.connection import StoreError, store_errors
 from rolloutd.buffer.store.keys import Keys
+from rolloutd.buffer.store.lease import RunLease
+from rolloutd.buffer.store.payloads import Payloads
 from rolloutd.config import Config
 from rolloutd.errors import SetupError
 
-# Sent whole each time: a NOSCRIPT error inside MULTI would come after the payloads were written.
-_COMMIT = files(__package__).joinpath("commit.lua").read_text()
-_LEASE = files(__package__).joinpath("lease.lua").read_text()
+log = logging.getLogger(__name__)
 
-_REPLICA_WAIT_MS = 5_000
+_FULL_AT = 0.9  # Of maxmemory. The rest is for the tokens that are on their way.
+_LARGE_COMMIT = 2_000  # Groups. Describing more would hold up the event loop.
+
+_encode = msgspec.json.encode
+_decode_group = msgspec.json.Decoder(GroupRecord).decode
 
 
 class Store:
@@ -33,30 +39,11 @@ class Store:
         self._redis = redis
         self._config = config
         self._keys = Keys(config.run)
-        self._process = secrets.token_hex(8)
-        self._token = ""
         self._sequence = 0
         self._committed_run = b""
-
-    async def acquire(self) -> bool:
-        """Tries for the run's lease, under a new fencing token."""
-        self._token = f"{self._process}:{secrets.token_hex(8)}"
-        return await self._lease("acquire")
-
-    async def renew(self) -> None:
-        if not await self._lease("renew"):
-            raise StoreError("the run's lease ran out")
-
-    async def release(self) -> None:
-        await self._lease("release")
-
-    async def _lease(self, action: Literal["acquire", "renew", "release"]) -> bool:
-        lease_ms = max(1, round(self._config.production.lease_s * 1000))
-        with store_errors():
-            held = await self._redis.eval(
-                _LEASE, 1, self._keys.owner, action, self._token, lease_ms
-            )
-        return bool(held)
+        self.lease = RunLease(redis, config)
+        self.payloads = Payloads(redis, self._keys, self.lease)
+        self.full = False
 
     async def load(self) -> Ledger:
         """Reads the run's records. Hold the lease, so that they stand still."""
@@ -67,10 +54,13 @@ class Store:
             groups = {key: value async for key, value in redis.hscan_iter(keys.groups, count=1000)}
             batches = await redis.hvals(keys.batches)
         self._sequence, self._committed_run = int(sequence or 0), b""
-        return Ledger(
+        await self.payloads.tidy()
+        await self.check()
+        return await asyncio.to_thread(
+            Ledger,
             self._config,
             run,
-            (msgspec.json.decode(group, type=GroupRecord) for group in groups.values()),
+            map(_decode_group, groups.values()),
             (msgspec.json.decode(batch, type=BatchRecord) for batch in batches),
         )
 
@@ -84,64 +74,82 @@ class Store:
             )
         return msgspec.json.decode(stored, type=RunRecord)
 
+    async def check(self) -> None:
+        """Sets `full`, and notices if Redis has come back without its last commits."""
+        committed = self._sequence
+        with store_errors():
+            stored = int(await self._redis.get(self._keys.sequence) or 0)
+            memory = await self._redis.info("memory")
+        if stored < committed:
+            raise StoreError(f"Redis has lost commits after number {stored}")
+        used = memory["used_memory"] - memory.get("mem_not_counted_for_evict", 0)
+        self._set_full(0 < _FULL_AT * memory.get("maxmemory", 0) < used)
+
     async def commit(self, ledger: Ledger, *, replicate: bool = False) -> None:
         """Writes the ledger's changes atomically. `replicate` waits for a replica, if any."""
-        changes, run = ledger.take_changes(), msgspec.json.encode(ledger.run)
+        changes, run = ledger.take_changes(), _encode(ledger.run)
         if not (changes.groups or changes.batches or run != self._committed_run):
             return
         keys = self._keys
+        if len(changes.groups) > _LARGE_COMMIT:
+            described = await asyncio.to_thread(self._describe, changes)
+        else:
+            described = self._describe(changes)
+        script = (
+            *(scripts.COMMIT, 6, keys.owner, keys.sequence, keys.run, keys.groups),
+            *(keys.trash, keys.staged, self.lease.token, self._sequence + 1, run, described),
+        )
         with store_errors():
-            # Payloads go beside the script and not through it, since Lua would copy them.
+            outcome = (await self._write(changes, script)).decode()
+        if outcome != "ok":
+            raise StoreError(f"commit refused: {outcome}")
+        self._sequence, self._committed_run = self._sequence + 1, run
+        if replicate:
+            await self.lease.wait_for_replica()
+
+    async def _write(self, changes: Changes, script: tuple[Any, ...]) -> Any:
+        """Payloads go beside the script and not through it, since Lua would copy them."""
+        if not changes.payloads:
+            return await self._redis.eval(*script)
+        try:
             async with self._redis.pipeline(transaction=True) as pipe:
                 for group_id, payloads in changes.payloads.items():
-                    for name, payload in payloads.items():
-                        pipe.hset(keys.payload(group_id), name, payload)
-                pipe.eval(
-                    *(_COMMIT, 5, keys.owner, keys.sequence, keys.run, keys.groups, keys.batches),
-                    *(self._token, self._sequence + 1, run, self._describe(changes)),
-                )
-                outcome = (await pipe.execute())[-1].decode()
-            if outcome != "ok":
-                raise StoreError(f"commit refused: {outcome}")
-            self._sequence, self._committed_run = self._sequence + 1, run
-            if replicate:
-                await self._wait_for_replica()
+                    pipe.hset(self._keys.payload(group_id), mapping=dict(payloads.items()))
+                pipe.eval(*script)
+                return (await pipe.execute())[-1]
+        except OutOfMemoryError:  # Redis has refused the whole transaction.
+            self._set_full(True)
+        async with self._redis.pipeline(transaction=False) as pipe:
+            for group_id, payloads in changes.payloads.items():
+                for name, payload in payloads.items():
+                    pipe.eval(scripts.OVERDRAW, 1, self._keys.payload(group_id), name, payload)
+            await pipe.execute()
+        return await self._redis.eval(*script)
+
+    def _set_full(self, full: bool) -> None:
+        if full != self.full:
+            state = "is full, so production holds back" if full else "has room again"
+            log.warning("Redis %s", state)
+        self.full = full
 
     def _describe(self, changes: Changes) -> bytes:
-        keys, encode = self._keys, msgspec.json.encode
-        groups = []
+        keys, groups = self._keys, []
         for group_id, (old, new) in changes.groups.items():
+            written: Collection[str] = changes.payloads.get(group_id, ())
             entry: dict[str, Any] = {"id": str(group_id), "payloads": keys.payload(group_id)}
-            written = set(changes.payloads.get(group_id, ()))
+            entry["written"], entry["unused"] = list(written), set(written)
             if old:
                 entry["from"] = keys.status(old.task_name, old.status)
-                written |= old.payloads
+                entry["unused"] |= old.payloads
             if new:
                 entry["to"] = keys.status(new.task_name, new.status)
-                entry["record"] = encode(new).decode()
-                entry["unused"] = written - new.payloads
+                entry["record"] = _encode(new).decode()
+                entry["unused"] -= new.payloads
             groups.append(entry)
-        batches = [
-            {"step": str(step)} | ({"record": encode(batch).decode()} if batch else {})
+        entries = [
+            {"key": keys.batches, "field": str(step)}
+            | ({"record": _encode(batch).decode()} if batch else {})
             for step, batch in changes.batches.items()
         ]
-        return encode({"groups": groups, "batches": batches})
-
-    async def _wait_for_replica(self) -> None:
-        if not (await self._redis.info("replication")).get("connected_slaves"):
-            return
-        # WAIT covers only what its own connection wrote, so write something after the commit.
-        async with self._redis.pipeline(transaction=False) as pipe:
-            pipe.append(self._keys.sequence, "")
-            pipe.wait(1, _REPLICA_WAIT_MS)
-            if not (await pipe.execute())[-1]:
-                raise StoreError(f"no replica confirmed a commit within {_REPLICA_WAIT_MS} ms")
-
-    async def read_payloads(self, groups: Sequence[GroupRecord]) -> list[dict[str, bytes]]:
-        """Each group's payloads by name. A payload that has since been deleted is left out."""
-        with store_errors():
-            async with self._redis.pipeline(transaction=False) as pipe:
-                for group in groups:
-                    pipe.hgetall(self._keys.payload(group.group_id))
-                stored = await pipe.execute()
-        return [{name.decode(): data for name, data in payloads.items()} for payloads in stored]
+        described = {"groups": groups, "entries": entries, "keep": self.payloads.pinned}
+        return _encode(described | ({"adopted": changes.adopted} if changes.adopted else {}))

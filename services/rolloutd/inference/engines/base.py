@@ -18,6 +18,10 @@ class EngineError(Exception):
     """A call failed, and may work if repeated."""
 
 
+class Unreachable(EngineError):
+    """The server did not answer. It may have died, so this says nothing about what was asked."""
+
+
 class Refused(EngineError):
     """The server will not do this, and has changed nothing."""
 

@@ -20,6 +20,7 @@ from rolloutd.inference.engines.base import (
     ServerInfo,
     Stuck,
     Take,
+    Unreachable,
 )
 
 T = TypeVar("T")
@@ -155,7 +156,7 @@ class SGLang(Engine):
                     raise wire.error_for(response.status, wire.error_message(await response.read()))
                 yield response
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise EngineError(f"cannot reach SGLang at {self._url}: {brief(error)}") from None
+            raise Unreachable(f"cannot reach SGLang at {self._url}: {brief(error)}") from None
 
 
 def _headers(key: str | None) -> dict[str, str]:

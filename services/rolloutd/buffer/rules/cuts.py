@@ -1,0 +1,69 @@
+"""A consistent cut of the run's records: taking one, and rewinding to one."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from rolloutd.buffer.rules import lifecycle
+from rolloutd.buffer.rules.ledger import Ledger
+from rolloutd.buffer.rules.records import BatchRecord, GroupRecord, RunRecord, Weights
+from rolloutd.buffer.rules.status import Status
+from rolloutd.errors import Conflict
+
+
+@dataclass(frozen=True)
+class Cut:
+    train_step: int  # The last batch trained on.
+    run: RunRecord
+    batches: list[BatchRecord]  # Those taken after `train_step`.
+    groups: list[GroupRecord]  # All at rest.
+
+
+def take(ledger: Ledger, train_step: int | None, now: float) -> Cut:
+    """Changes nothing. A running group is cut as if it had been interrupted."""
+    run = ledger.run
+    train_step = run.train_step if train_step is None else train_step
+    if train_step > run.train_step:
+        raise Conflict(f"train_step {train_step} is ahead of the last batch, {run.train_step}")
+    if train_step < run.weights.model_step:
+        raise Conflict(
+            f"train_step {train_step} is before the run's model step, {run.weights.model_step}. "
+            "Save before the next update_weights."
+        )
+    later = range(train_step + 1, run.next_step)
+    if later and later[0] not in ledger.batches:
+        raise Conflict(f"batch {later[0]} is no longer kept, so it could not be replayed")
+    batches = [ledger.batches[step] for step in later]
+    replayed = {group_id for batch in batches for group_id in batch.group_ids}
+    groups = [
+        lifecycle.at_rest(group, now) if group.lease else group
+        for group in ledger.groups.values()
+        if group.status is not Status.ARCHIVED or group.group_id in replayed
+    ]
+    return Cut(train_step, copy.deepcopy(run), batches, groups)
+
+
+def restore(ledger: Ledger, cut: Cut, weights: Weights, request_id: str) -> Iterator[None]:
+    """Replaces all that the ledger holds. It yields after each group, as there may be many."""
+    for train_step in list(ledger.batches):
+        ledger.delete_batch(train_step)
+    for group_id in list(ledger.groups):
+        ledger.delete(group_id)
+        yield
+    ledger.run = replace(
+        cut.run,
+        weights=weights,
+        requested=False,
+        paused=False,
+        paused_instances=(),
+        resumed_by=request_id,
+        last_group_id=max(cut.run.last_group_id, ledger.run.last_group_id),
+        last_rollout_id=max(cut.run.last_rollout_id, ledger.run.last_rollout_id),
+    )
+    for batch in cut.batches:
+        ledger.put_batch(batch)
+    for group in cut.groups:
+        ledger.restore(group)
+        yield

@@ -1,0 +1,8 @@
+#!lua flags=allow-oom
+-- Writes one payload although Redis is full. Production stops then, so this is only for the tokens
+-- that were already on their way.
+--
+-- KEYS  the group's payload key
+-- ARGV  name, payload
+
+return redis.call("HSET", KEYS[1], ARGV[1], ARGV[2])

@@ -1,0 +1,109 @@
+"""Makes a call survive a restart of the buffer, and turns gRPC's errors into ours."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from rolloutd import errors
+from rolloutd.client.channels import Target
+from rolloutd.v1.buffer_pb2_grpc import BufferServiceStub
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_RETRY_PAUSE_S = 0.1
+# A call that lasted this long had reached the buffer, so its failure begins a new outage.
+_CONNECTED_S = 30.0
+_WORTH_A_WARNING_S = 10.0
+
+_BY_NAME = {cls.__name__: cls for cls in errors.Error.__subclasses__()}
+_BY_CODE = {cls.code: cls for cls in (errors.Unavailable, errors.Timeout, errors.LimitExceeded)}
+_BY_CODE[grpc.StatusCode.CANCELLED] = errors.Unavailable  # As a server that stops ends its calls.
+
+
+class Connection:
+    """Every RPC is safe to repeat, so a call tries each address in turn until one serves it."""
+
+    def __init__(self, target: Target, connect_timeout: float, reconnect_timeout: float) -> None:
+        self._target = target
+        self._channels = [target.open(address) for address in target.addresses]
+        self._stubs = [BufferServiceStub(channel) for channel in self._channels]
+        self._leader = 0
+        self._patience_s = connect_timeout
+        self._reconnect_timeout = reconnect_timeout
+        self._closed = False
+
+    def close(self) -> None:
+        self._closed = True
+        for channel in self._channels:
+            channel.close()
+
+    def call(self, method: str, request: Message, timeout: float | None) -> Any:
+        def attempt(stub: BufferServiceStub, seconds_left: float | None) -> Any:
+            return getattr(stub, method)(request, seconds_left, self._target.metadata)
+
+        return self._retry(attempt, timeout)
+
+    def stream(
+        self,
+        method: str,
+        request: Message,
+        read: Callable[[Iterator[Any]], T],
+        timeout: float | None,
+    ) -> T:
+        """`read` starts from the first message again after each retry."""
+
+        def attempt(stub: BufferServiceStub, seconds_left: float | None) -> T:
+            messages = getattr(stub, method)(request, seconds_left, self._target.metadata)
+            try:
+                return read(messages)
+            finally:
+                messages.cancel()  # On Ctrl-C, the buffer must learn that this caller has left.
+
+        return self._retry(attempt, timeout)
+
+    def _retry(
+        self, attempt: Callable[[BufferServiceStub, float | None], T], timeout: float | None
+    ) -> T:
+        began = outage_began = time.monotonic()
+        index, causes, warned = self._leader, {}, False
+        while not self._closed:
+            attempt_began = time.monotonic()
+            left = None if timeout is None else began + timeout - attempt_began
+            try:
+                result = attempt(self._stubs[index], left)
+            except grpc.RpcError as failure:
+                error = _translate(failure)
+            else:
+                self._leader, self._patience_s = index, self._reconnect_timeout
+                return result
+            if not isinstance(error, errors.Unavailable):
+                raise error
+            causes[index] = (
+                f"the buffer at {self._target.addresses[index]} is not available: {error}"
+            )
+            index, now = (index + 1) % len(self._stubs), time.monotonic()
+            if now - attempt_began > _CONNECTED_S:
+                outage_began = now
+            out_of_time = timeout is not None and now + _RETRY_PAUSE_S - began >= timeout
+            if out_of_time or now - outage_began >= self._patience_s:
+                raise errors.Unavailable("; ".join(causes.values()))
+            if now - outage_began > _WORTH_A_WARNING_S and not warned:
+                log.warning(
+                    "%s; trying for up to %g s", "; ".join(causes.values()), self._patience_s
+                )
+                warned = True
+            time.sleep(_RETRY_PAUSE_S / len(self._stubs))
+        raise errors.Unavailable("the client is closed")
+
+
+def _translate(failure: grpc.RpcError) -> errors.Error:
+    trailers: Any = failure.trailing_metadata() or ()
+    name = dict(trailers).get(errors.ERROR_TRAILER, "")
+    cls = _BY_NAME.get(name) or _BY_CODE.get(failure.code(), errors.Error)
+    return cls(failure.details() or failure.code().name)

@@ -1,0 +1,65 @@
+"""What decides the meaning of a task's groups, in a form that can be stored and compared.
+
+The buffer holds this against what a run was made with, and against each inference service's. These
+values are stored, so the way in which they are computed must not change.
+"""
+
+import ast
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rolloutd.config import Config
+from rolloutd.config.secrets import without_secrets
+from rolloutd.config.task import Plugin, Task
+from rolloutd.model_files import ModelFiles
+
+
+def digest(*values: Any) -> str:
+    text = json.dumps(values, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def fingerprint(config: Config, model: ModelFiles) -> dict[str, dict[str, str]]:
+    """By task and part: everything but the datasets, which only the buffer reads."""
+    vocabulary = digest(model.tokenizer.get_vocab())
+    return {
+        task.name: {"tokenizer": vocabulary, **_of_task(task, config.folder)}
+        for task in config.tasks
+    }
+
+
+def flat(fingerprints: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
+    return {
+        f"{task_name}/{part}": value
+        for task_name, parts in fingerprints.items()
+        for part, value in parts.items()
+    }
+
+
+def _of_task(task: Task, folder: Path) -> dict[str, str]:
+    return {
+        "group_size": str(task.group_size),
+        "temperature": str(task.sampling.temperature),  # Logprobs include it.
+        "return_routed_experts": str(task.return_routed_experts),
+        "agent": _of_plugin(task.agent, folder),
+        "judge": _of_plugin(task.judge, folder),
+        "filter": _of_plugin(task.filter, folder),
+    }
+
+
+def _of_plugin(plugin: Plugin, folder: Path) -> str:
+    options, code = without_secrets(plugin.options), _code(plugin.name, folder)
+    return f"{plugin.name}#{digest(options, code)}" if options or code else plugin.name
+
+
+def _code(name: str, folder: Path) -> str:
+    """The module's source without comments and layout, if it is a file beside the config."""
+    module, _, attribute = name.rpartition(":")
+    path = folder / (module if module.endswith(".py") else f"{module.replace('.', '/')}.py")
+    try:
+        return ast.unparse(ast.parse(path.read_bytes())) if module and attribute else ""
+    except (OSError, SyntaxError, ValueError):  # Installed elsewhere, or loading it will say why.
+        return ""
