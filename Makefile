@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-sglang bench lint format proto lock
+.PHONY: install demo test test-sglang chaos bench lint format proto lock
 
 install: $(INSTALLED)
 
@@ -23,6 +23,9 @@ test: $(INSTALLED)
 test-sglang: $(INSTALLED)
 	PYTHON=$(PYTHON) scripts/sglang-cpu/install.sh
 	$(BIN)/pytest -m sglang --timeout 900
+
+chaos: $(INSTALLED)
+	$(BIN)/pytest -m chaos -s -q
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.scheduling

@@ -63,7 +63,7 @@ class Rig:
 def open_rig(
     folder: Path, workload: Workload, production: Mapping[str, Any], seed: int
 ) -> Iterator[Rig]:
-    grpc_port, *ports = _free_ports(1 + ENGINES)
+    grpc_port, *ports = free_ports(1 + ENGINES)
     urls = [f"http://127.0.0.1:{port}" for port in ports]
     task = {
         "dataset": {"path": str(_write_prompts(folder, workload, seed)), "seed": seed},
@@ -72,7 +72,7 @@ def open_rig(
         "judge": "none",
     }
     config = {
-        "model": str(_write_model(folder)),
+        "model": str(write_model(folder)),
         "buffer": {"grpc_port": grpc_port, "http_port": 0},
         "inference": {"urls": urls, "admin_api_key": "key", "startup_timeout_s": _START_TIMEOUT_S},
         "production": dict(production),
@@ -102,7 +102,7 @@ def open_rig(
         yield Rig(buffer, folder, urls)
 
 
-def _free_ports(count: int) -> list[int]:
+def free_ports(count: int) -> list[int]:
     with ExitStack() as stack:
         held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [server.getsockname()[1] for server in held]
@@ -117,7 +117,7 @@ def _write_prompts(folder: Path, workload: Workload, seed: int) -> Path:
     return path
 
 
-def _write_model(folder: Path) -> Path:
+def write_model(folder: Path) -> Path:
     """A tokenizer and a config: all that the services read of a model."""
     path = folder / "model"
     path.mkdir()

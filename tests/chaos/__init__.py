@@ -1,0 +1,1 @@
+"""Kills, freezes and dropped connections across real processes. `make chaos` runs them."""

@@ -1,0 +1,65 @@
+"""A trainer that may be killed at any moment. It writes down every batch and error that it gets.
+
+python -m tests.chaos.trainer ADDRESSES
+"""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import rolloutd
+
+BATCH_SIZE = 6
+ARRAYS = ("response_ids", "logprobs", "response_mask", "response_model_steps")
+
+
+def write_down(step, content):
+    Path("unfinished").write_text(json.dumps(content))
+    Path("unfinished").rename(f"journal/{step:06}-{os.getpid()}.json")
+
+
+def describe(batch):
+    return [
+        {
+            "prompt": [group.epoch, group.row],
+            "prompt_ids": group.prompt_ids.tolist(),
+            "rollouts": [
+                {name: getattr(r, name).tolist() for name in ARRAYS}
+                | {"session_id": r.session_id, "reward": r.reward}
+                for r in group.rollouts
+            ],
+        }
+        for group in batch.groups
+    ]
+
+
+def train(buffer, step):
+    batch = buffer.produce_batch(batch_size=BATCH_SIZE, train_step=step)
+    discarded = batch.stats.discarded_tokens
+    write_down(step, {"at": time.time(), "discarded": discarded, "groups": describe(batch)})
+    weights = Path(f"weights-{step}")
+    weights.mkdir(exist_ok=True)
+    (weights / "model.safetensors").touch()
+    buffer.update_weights(model_step=step, path=weights)
+    if step % 5 == 0:
+        buffer.save(f"step-{step}")
+
+
+def main():
+    # It cannot know whether it got past its last batch, so it asks for that one again.
+    step = max((int(path.name[:6]) for path in Path("journal").iterdir()), default=1)
+    with rolloutd.Client(sys.argv[1], progress=False) as buffer:
+        while True:
+            try:
+                train(buffer, step)
+            except rolloutd.Error as error:
+                with Path("errors").open("a") as errors:
+                    print(f"step {step}: {error!r}", file=errors)
+                raise
+            step += 1
+
+
+if __name__ == "__main__":
+    main()
