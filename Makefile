@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-sglang chaos bench lint format proto lock
+.PHONY: install demo test test-browser test-sglang chaos bench lint format proto lock
 
 install: $(INSTALLED)
 
@@ -19,6 +19,9 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest
+
+test-browser: $(INSTALLED)
+	$(BIN)/pytest -m browser
 
 test-sglang: $(INSTALLED)
 	PYTHON=$(PYTHON) scripts/sglang-cpu/install.sh

@@ -1,8 +1,5 @@
 """ProduceBatch under `sync`: what a batch holds, and how it is named by its step."""
 
-import json
-import urllib.request
-
 import numpy as np
 import pytest
 
@@ -173,18 +170,3 @@ def test_rollouts_spread_over_services_and_workers(cluster):
     for simulator in cluster.simulators:
         simulator.faults()
     cluster.check_tokens(call.result())
-
-
-def test_http_reports_readiness_and_status(cluster):
-    cluster.configure()
-    service = cluster.start_buffer()
-    cluster.client.status()
-
-    def get(path):
-        with urllib.request.urlopen(f"http://{service.http_address}{path}", timeout=10) as reply:
-            return json.load(reply)
-
-    assert get("/healthz") == {"status": "alive"}
-    assert get("/readyz") == {"status": "ready", "run": cluster.run}
-    status = get("/v1/status")
-    assert (status["train_step"], status["counts"]["completed"]) == (0, 0)

@@ -3,7 +3,7 @@
 import pytest
 
 import rolloutd
-from rolloutd.inference.plugins.math_judge import is_correct
+from rolloutd.plugins.math_judge import is_correct
 from tests.support.cluster import rollouts_of, task
 
 

@@ -9,7 +9,10 @@ if ! cmp -s "$here/requirements.txt" "$venv/installed"; then
   "${PYTHON:-python3}" -m venv "$venv"
   pip=("$venv/bin/python" -m pip install -q --no-compile --no-deps)
   "${pip[@]}" -r "$here/requirements.txt"
-  [ -z "${SGLANG_VERSION:-}" ] || "${pip[@]}" "sglang==$SGLANG_VERSION"
+  if [ -n "${SGLANG_VERSION:-}" ]; then
+    "${pip[@]}" "sglang==$SGLANG_VERSION"
+    "$venv/bin/python" -m pip install -q ipython orjson # 0.5 imports these too.
+  fi
   TORCH_CPU=1 "$here/../install-torch.sh" "$venv/bin/python" --no-compile --no-deps
   cp "$here/requirements.txt" "$venv/installed"
 fi

@@ -9,6 +9,9 @@ from rolloutd.client.results import (
     Batch,
     BatchStats,
     Checkpoint,
+    GroupSummary,
+    PutResult,
+    QueryResult,
     RunStatus,
     TaskStatus,
     WeightsResult,
@@ -17,6 +20,7 @@ from rolloutd.client.results import (
 from rolloutd.contexts import FilterContext, JudgeContext
 from rolloutd.data import Group, Rollout
 from rolloutd.errors import (
+    BufferFull,
     CheckpointError,
     Conflict,
     DatasetExhausted,
@@ -36,6 +40,7 @@ from rolloutd.errors import (
 __all__ = [
     "Batch",
     "BatchStats",
+    "BufferFull",
     "Checkpoint",
     "CheckpointError",
     "Client",
@@ -44,11 +49,14 @@ __all__ = [
     "Error",
     "FilterContext",
     "Group",
+    "GroupSummary",
     "InvalidRequest",
     "JudgeContext",
     "LimitExceeded",
     "NotFound",
     "PermissionDenied",
+    "PutResult",
+    "QueryResult",
     "Rollout",
     "RunStatus",
     "Stalled",

@@ -1,13 +1,14 @@
 """Groups and rollouts as Python code sees them: in a trainer, a judge or a filter."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from rolloutd import packing
+from rolloutd.errors import InvalidRequest
 from rolloutd.v1 import rollout_pb2 as pb
 
 STATUSES = {number: name.removeprefix("STATUS_").lower() for name, number in pb.Status.items()}
@@ -16,6 +17,7 @@ FINISH_REASONS = {
     for name, number in pb.FinishReason.items()
     if number
 }
+_UNSET: Any = None
 
 
 @dataclass(kw_only=True, eq=False)
@@ -23,6 +25,9 @@ class Rollout:
     """One answer to a prompt.
 
     The four per-token arrays have one length. Arrays may be read-only; copy one to change it.
+
+    To make one for `put_groups`, give `response_ids`, `logprobs`, `reward`, and `model_step` if one
+    set of weights sampled all its tokens. Lists do for arrays.
 
     Attributes:
         rollout_id: Unique within the run.
@@ -36,31 +41,47 @@ class Rollout:
         error: Why the rollout failed, or None.
         response_ids: The sampled ids, with the token that ended the answer.
         logprobs: After temperature, before top-p and top-k.
-        response_mask: 1 where the token should be trained on, else 0.
+        response_mask: 1 where the token should be trained on, else 0. It is 0 for a token that no
+            model sampled, such as tool output, which has logprob 0 and model step -1.
         response_model_steps: The model step of the weights that sampled each token.
         routed_experts: Shaped [rows, layers, top_k], with a row for each token of prompt and
             response but the last. None unless the task has `return_routed_experts`.
     """
 
-    rollout_id: int
-    session_id: int
-    status: str
-    response: str
-    finish_reason: str | None
-    reward: float | None
-    reward_parts: dict[str, float]
-    metadata: dict[str, Any]
-    error: str | None
+    rollout_id: int = 0
+    session_id: int = 0
+    status: str = "completed"
+    response: str = ""
+    finish_reason: str | None = "stop"
+    reward: float | None = None
+    reward_parts: dict[str, float] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
+    error: str | None = None
     response_ids: NDArray[np.int32] = field(repr=False)
     logprobs: NDArray[np.float32] = field(repr=False)
-    response_mask: NDArray[np.int32] = field(repr=False)
-    response_model_steps: NDArray[np.int32] = field(repr=False)
-    routed_experts: NDArray[np.integer[Any]] | None = field(repr=False)
+    response_mask: NDArray[np.int32] = field(default=_UNSET, repr=False)
+    response_model_steps: NDArray[np.int32] = field(default=_UNSET, repr=False)
+    routed_experts: NDArray[np.integer[Any]] | None = field(default=None, repr=False)
+    model_step: InitVar[int | None] = None
+
+    def __post_init__(self, model_step: int | None) -> None:
+        self.response_ids = _integers(self.response_ids, "response_ids")
+        self.logprobs = np.asarray(self.logprobs, dtype=np.float32)
+        if (self.response_model_steps is _UNSET) == (model_step is None):
+            raise InvalidRequest("a rollout needs one of model_step and response_model_steps")
+        if model_step is not None:
+            self.response_model_steps = np.full(len(self.response_ids), model_step)
+        self.response_model_steps = _integers(self.response_model_steps, "response_model_steps")
+        if self.response_mask is _UNSET:
+            self.response_mask = (self.response_model_steps != packing.NOT_SAMPLED).astype(np.int32)
+        self.response_mask = _integers(self.response_mask, "response_mask")
 
 
 @dataclass(kw_only=True, eq=False)
 class Group:
     """One prompt, answered several times.
+
+    To make one for `put_groups`, give `task_name`, `prompt_ids` and `rollouts`.
 
     Attributes:
         group_id: Unique within the run.
@@ -78,19 +99,37 @@ class Group:
         rollouts: The answers.
     """
 
-    group_id: int
-    task_name: str
+    group_id: int = 0
+    task_name: str = ""
     prompt_ids: NDArray[np.int32] = field(repr=False)
-    messages: list[dict[str, Any]]
-    label: Any
-    data_source: str
-    row: int
-    epoch: int
-    metadata: dict[str, Any]
-    status: str
-    staleness: int
-    attempts: int
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    label: Any = None
+    data_source: str = ""
+    row: int = 0
+    epoch: int = 0
+    metadata: dict[str, Any] = field(default_factory=dict)
+    status: str = "completed"
+    staleness: int = 0
+    attempts: int = 0
     rollouts: list[Rollout] = field(repr=False)
+
+    def __post_init__(self) -> None:
+        self.prompt_ids = _integers(self.prompt_ids, "prompt_ids")
+
+
+def _integers(values: ArrayLike, name: str) -> NDArray[np.int32]:
+    """Refuses what a cast would change in silence."""
+    array = np.asarray(values)
+    if array.ndim == 1 and array.dtype == np.int32:
+        return array
+    if (
+        array.ndim != 1
+        or array.dtype.kind not in "biuf"
+        or (np.abs(array) >= 2**31).any()
+        or (array % 1).any()
+    ):
+        raise InvalidRequest(f"{name} must be a flat list of 32-bit integers")
+    return array.astype(np.int32)
 
 
 def read_rollout(rollout: pb.Rollout) -> Rollout:
@@ -129,3 +168,47 @@ def read_group(group: pb.Group) -> Group:
         attempts=group.attempts,
         rollouts=[read_rollout(rollout) for rollout in group.rollouts],
     )
+
+
+def write_group(group: Group, message: pb.Group) -> None:
+    """Fills in `message`, in place so that large messages are not copied."""
+    try:
+        message.MergeFrom(
+            pb.Group(
+                group_id=group.group_id,
+                task_name=group.task_name,
+                messages_json=_json(group.messages or None),
+                label_json=_json(group.label),
+                data_source=group.data_source,
+                row=group.row,
+                epoch=group.epoch,
+                metadata_json=_json(group.metadata or None),
+            )
+        )
+        message.prompt_ids = packing.pack_ids(group.prompt_ids)
+        for rollout in group.rollouts:
+            _write_rollout(rollout, message)
+    except (TypeError, ValueError, IndexError) as error:
+        raise InvalidRequest(f"a group cannot be sent: {error}") from None
+
+
+def _write_rollout(rollout: Rollout, group: pb.Group) -> None:
+    experts = rollout.routed_experts
+    group.rollouts.add(
+        rollout_id=rollout.rollout_id,
+        session_id=rollout.session_id,
+        response=rollout.response,
+        finish_reason=f"FINISH_REASON_{(rollout.finish_reason or 'unspecified').upper()}",
+        reward=None if rollout.reward is None else float(rollout.reward),
+        reward_parts=rollout.reward_parts,
+        metadata_json=_json(rollout.metadata or None),
+        response_ids=packing.pack_ids(rollout.response_ids),
+        logprobs=packing.pack_logprobs(rollout.logprobs),
+        response_mask=packing.pack_runs(rollout.response_mask),
+        response_model_steps=packing.pack_runs(rollout.response_model_steps),
+        routed_experts=None if experts is None else packing.pack_experts(np.asarray(experts)),
+    )
+
+
+def _json(value: Any) -> str:
+    return "" if value is None else json.dumps(value)

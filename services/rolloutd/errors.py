@@ -80,6 +80,12 @@ class LimitExceeded(Error):
     code = StatusCode.RESOURCE_EXHAUSTED
 
 
+class BufferFull(Error):
+    """The task holds as many groups as it may. Put more once the trainer has taken a batch."""
+
+    code = StatusCode.RESOURCE_EXHAUSTED
+
+
 class Unauthenticated(Error):
     """The token is missing or wrong."""
 

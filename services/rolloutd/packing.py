@@ -30,9 +30,11 @@ def unpack_logprobs(data: bytes) -> NDArray[np.float32]:
 
 
 def pack_runs(values: ArrayLike) -> pb.Runs:
-    array = np.asarray(values, dtype=np.int64)
+    array = np.asarray(values, dtype=np.int32)
     if not array.size:
         return pb.Runs()
+    if (data := array.tobytes())[ID_BYTES:] == data[:-ID_BYTES]:  # One run, as nearly always.
+        return pb.Runs(values=[array.item(0)], lengths=[array.size])
     edges = [0, *(np.flatnonzero(array[1:] != array[:-1]) + 1).tolist(), array.size]
     return pb.Runs(values=array[edges[:-1]].tolist(), lengths=np.diff(edges).tolist())
 

@@ -40,5 +40,5 @@ def audit(redis_url, run):
     for group in groups.values():
         assert ("lease" in group) == (group["status"] == "running")
     others = {key for key in keys if not key.startswith(("status:", "payload:"))}
-    assert others <= {"owner", "sequence", "run", "groups", "batches"}
+    assert others <= {"owner", "sequence", "run", "groups", "batches", "history", "receipts"}
     return groups

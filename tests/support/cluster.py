@@ -1,5 +1,7 @@
 """A run for one test: the real services, a real Redis, and simulated SGLang servers."""
 
+import contextlib
+import http.client
 import json
 import secrets
 import shutil
@@ -52,6 +54,16 @@ def task(name="sums", *, rows=200, dataset=None, sampling=None, **settings):
         "group_size": 2,
         "judge": "none",
     } | settings
+
+
+def outside_group(rewards=(0.0, 1.0), model_step=0, **fields):
+    rollouts = [
+        rolloutd.Rollout(
+            response_ids=[7, 8, 9], logprobs=[-1, -2, -3], reward=r, model_step=model_step
+        )
+        for r in rewards
+    ]
+    return rolloutd.Group(**{"prompt_ids": [5, 6], "rollouts": rollouts} | fields)
 
 
 def rollouts_of(batch):
@@ -132,8 +144,9 @@ class Cluster:
     def configure(self, *tasks, inference=None, **production):
         tasks = [dict(spec) for spec in tasks or [task()]]
         for spec in tasks:
-            path = write_rows(self.folder / f"{spec['name']}.jsonl", spec.pop("rows"))
-            spec["dataset"] = {"path": path.name} | spec["dataset"]
+            if "rows" in spec:
+                path = write_rows(self.folder / f"{spec['name']}.jsonl", spec.pop("rows"))
+                spec["dataset"] = {"path": path.name} | spec["dataset"]
         self.settings = {
             "run": self.run,
             "model": str(self.model_dir),
@@ -158,7 +171,23 @@ class Cluster:
         opened = open_buffer(self.config(**changes), self.model)
         service, running = self.loop.enter(opened, lambda service: service.run())
         self.buffers.append(running)
+        self.url = f"http://{service.http_address}"
         return service
+
+    def http(self, method, path, body=None, **headers):
+        """Gives the status, and the reply as JSON if it is that. Text is sent as it is."""
+        data = body if isinstance(body, str | None) else json.dumps(body)
+        connection = http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=30)
+        with contextlib.closing(connection):
+            connection.request(method, path, data, headers)
+            reply = connection.getresponse()
+            text = reply.read().decode()
+        return reply.status, json.loads(text) if "json" in reply.headers["content-type"] else text
+
+    def api(self, method, path, body=None):
+        status, reply = self.http(method, f"/v1/{path}", body)
+        assert status == 200, reply
+        return reply
 
     def restart_buffer(self):
         self.buffers.pop().stop()

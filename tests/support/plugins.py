@@ -21,7 +21,7 @@ async def first_rollout_wins(context):
 
 
 def raises(context):
-    raise RuntimeError("the reward server is on fire")
+    raise RuntimeError(context.options.get("text", "the reward server is on fire"))
 
 
 def busy_while_flagged(context):

@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 from rolloutd.buffer import waiting
 from rolloutd.buffer.fleet import serves
-from rolloutd.buffer.rules import changes, lifecycle, steps
+from rolloutd.buffer.rules import changes, lifecycle, overrides, steps
 from rolloutd.buffer.rules.records import Weights
 from rolloutd.buffer.rules.status import Status
 from rolloutd.buffer.scheduler import Scheduler
+from rolloutd.config.steering import ConfigPatch
 from rolloutd.errors import Conflict, InvalidRequest, Stalled, WeightsRejected
 from rolloutd.tasks import Turns
 from rolloutd.v1.buffer_pb2 import WeightsResult
@@ -39,7 +40,8 @@ class Control:
             steps.start(self._ledger, weights, self._scheduler.clock(), fresh=fresh)
             changes.review(self._ledger)
 
-        return await self.turns.take(lambda: self.load(weights, commit))
+        move = self.load if path else self.rewind  # A path that the trainer gives must be tried.
+        return await self.turns.take(lambda: move(weights, commit))
 
     async def update_weights(self, model_step: int, path: str) -> WeightsResult:
         if not path:
@@ -109,6 +111,23 @@ class Control:
         """Voids all leases and ends all waiting calls. Use it inside a tick, before a rewind."""
         self._fleet.void_leases()
         self._scheduler.end_calls(Conflict(reason))
+
+    async def steer(self, patch: ConfigPatch) -> None:
+        ledger = self._ledger
+
+        def change() -> None:
+            overrides.add(ledger.file_config, ledger.run, patch.settings(ledger.config))
+            ledger.reconfigure()
+
+        await self._mailbox.apply(change)
+        log.info("the config was changed: %s", patch.model_dump_json(exclude_unset=True))
+
+    async def rewind(self, weights: Weights, commit: Callable[[], object]) -> WeightsResult:
+        """Like `load`, but it waits for no worker to come up. Each loads before it gets work."""
+        if weights.path and any(worker.instance for worker in self._fleet.workers):
+            return await self.load(weights, commit)
+        await self._mailbox.apply(commit)
+        return WeightsResult(version=weights.version)
 
     async def load(self, weights: Weights, commit: Callable[[], object]) -> WeightsResult:
         """Orders every worker to load. Commits when one confirms, then waits for the rest."""

@@ -106,9 +106,12 @@ class Fleet:
 
     def void_leases(self) -> None:
         """Tells every service to forget its leases. Call it just before the ledger drops them."""
-        for service in self.services.values():
-            for group in list(self._leased_to(service)):
-                self._settle(service, lease_of(group))
+        for group in self._ledger.running():
+            self.void_lease(group)
+
+    def void_lease(self, group: GroupRecord) -> None:
+        if group.lease is not None:
+            self._settle(self.services[group.lease.service_id], lease_of(group))
 
     def flush(self, order: pb.WeightsOrder) -> None:
         for service in self.services.values():

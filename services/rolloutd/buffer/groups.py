@@ -7,10 +7,10 @@ go to the wire as they are, with the record's few fields after them.
 from collections.abc import Iterator, Mapping, Sequence
 
 from rolloutd import packing
-from rolloutd.buffer.rules.records import GroupRecord, RolloutRecord
+from rolloutd.buffer.rules.records import BatchRecord, GroupRecord, RolloutRecord
 from rolloutd.buffer.rules.staleness import staleness
 from rolloutd.buffer.rules.status import Status
-from rolloutd.buffer.rules.summary import summarize
+from rolloutd.buffer.rules.summary import prompt_of, summarize
 from rolloutd.buffer.store.connection import StoreError
 from rolloutd.data import STATUSES
 from rolloutd.v1 import rollout_pb2 as pb
@@ -41,6 +41,12 @@ def serialized(
     return pieces
 
 
+def as_delivered(
+    batch: BatchRecord, record: GroupRecord, payloads: Mapping[str, bytes]
+) -> list[bytes]:
+    return serialized(record, payloads, batch.train_step, batch.trainable_from[record.task_name])
+
+
 def assemble(record: GroupRecord, payloads: Mapping[str, bytes], train_step: int) -> pb.Group:
     return pb.Group.FromString(b"".join(serialized(record, payloads, train_step)))
 
@@ -66,9 +72,7 @@ def take_apart(
         rollouts=tuple(rollouts),
         attempts=group.attempts,
     )
-    for field in "group_id", "task_name", "status", "staleness", "attempts", "rollouts":
-        group.ClearField(field)
-    return record, payloads | {record.prompt: group.SerializeToString()}
+    return record, payloads | {record.prompt: prompt_of(group)}
 
 
 def in_parts(

@@ -5,8 +5,11 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from rolloutd.buffer.browser import Browser
 from rolloutd.buffer.checkpoints.keeper import Keeper
 from rolloutd.buffer.control import Control
+from rolloutd.buffer.exporter import export_batches
+from rolloutd.buffer.intake.intake import Intake
 from rolloutd.buffer.prompts.source import PromptSource
 from rolloutd.buffer.rules import changes
 from rolloutd.buffer.scheduler import Scheduler
@@ -14,11 +17,23 @@ from rolloutd.buffer.store.connection import StoreError
 from rolloutd.buffer.store.store import Store
 from rolloutd.config import Config
 from rolloutd.errors import Unavailable
+from rolloutd.model_files import ModelFiles
+from rolloutd.plugins.pool import PluginPool
 from rolloutd.tasks import run_together
 
 log = logging.getLogger(__name__)
 
 _RELEASE_TIMEOUT_S = 2
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What the process has read from its files, once for all its terms."""
+
+    model: ModelFiles
+    sources: Mapping[str, PromptSource]
+    fingerprints: Mapping[str, Mapping[str, str]]
+    filters: PluginPool
 
 
 @dataclass(frozen=True)
@@ -28,21 +43,16 @@ class Term:
     scheduler: Scheduler
     control: Control
     checkpoints: Keeper
+    browser: Browser
+    intake: Intake
 
 
 class Leadership:
-    def __init__(
-        self,
-        config: Config,
-        store: Store,
-        sources: Mapping[str, PromptSource],
-        fingerprints: Mapping[str, Mapping[str, str]],
-    ) -> None:
+    def __init__(self, config: Config, store: Store, inputs: Inputs) -> None:
         self.changed = asyncio.Event()
         self._config = config
         self._store = store
-        self._sources = sources
-        self._fingerprints = fingerprints
+        self._inputs = inputs
         self._term: Term | None = None
         self._why_not = "the buffer is starting"
 
@@ -72,24 +82,31 @@ class Leadership:
             await self._release()
 
     async def _lead(self) -> None:
-        ledger = await self._store.load()
-        ledger.fingerprints, run = self._fingerprints, ledger.run
+        config, inputs, ledger = self._config, self._inputs, await self._store.load()
+        ledger.fingerprints, run = inputs.fingerprints, ledger.run
         changes.follow_model(ledger)
         changes.review(ledger)
         if ledger.changed:
             log.warning("%s", ledger.changed)
-        scheduler = Scheduler(self._store, ledger, self._sources)
+        scheduler = Scheduler(self._store, ledger, inputs.sources)
         log.info(
             "scheduling the run '%s': next train_step %d, model_step %d from %s",
             *(self._config.run, run.next_step, run.weights.model_step),
             run.weights.path or "the trainer",
         )
         control = Control(scheduler)
-        self._term = Term(scheduler, control, Keeper(scheduler, control))
+        self._term = Term(
+            scheduler,
+            control,
+            Keeper(scheduler, control),
+            Browser(scheduler),
+            Intake(scheduler, inputs.model, inputs.filters),
+        )
         self._why_not = "the buffer has stopped scheduling this run"
         self.changed.set()
         try:
-            await scheduler.run()
+            exporting = [export_batches(scheduler, config.export)] if config.export else []
+            await run_together(scheduler.run(), *exporting)
         finally:
             self._term = None
             self.changed.set()

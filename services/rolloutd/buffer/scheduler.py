@@ -10,7 +10,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 from msgspec.structs import replace
 
@@ -26,6 +26,7 @@ from rolloutd.buffer.rules.records import BatchRecord, GroupRecord, Weights
 from rolloutd.buffer.rules.stats import Stopwatch, log_line
 from rolloutd.buffer.rules.status import Status
 from rolloutd.buffer.store.store import Store
+from rolloutd.client.results import from_wire
 from rolloutd.errors import Error, Unavailable
 from rolloutd.v1 import buffer_pb2, worker_pb2
 
@@ -91,6 +92,10 @@ class Scheduler:
             self.mailbox.answer(call.outcome, outcome)
         self._calls.clear()
 
+    def note_progress(self) -> None:
+        """Puts off the moment at which a waiting call counts as stalled."""
+        self._last_progress = self.clock()
+
     async def tick(self) -> None:
         now, ledger = self.clock(), self.ledger
         milestones = (ledger.run.train_step, ledger.run.weights)
@@ -104,7 +109,7 @@ class Scheduler:
         lifecycle.expire(ledger)
         self._deliver(now)
         leased = await self._produce(now)
-        self._note_progress()
+        self._describe_progress()
 
         replicate = milestones != (ledger.run.train_step, ledger.run.weights)
         await self.store.commit(ledger, replicate=replicate)
@@ -112,15 +117,16 @@ class Scheduler:
         self.fleet.flush(self._weights_order())
         self.mailbox.send_answers()
 
-    def _plan(self) -> Plan | None:
+    def plan(self) -> Plan | None:
         size = self.ledger.run.batch_size
         return None if size is None else plan_batch(self.ledger, size)
 
     def _join(self, call: BatchCall) -> object:
         """Gives the batch if it exists. Otherwise the call stays, to be answered later."""
         joins = bool(self._calls)
-        if batch := delivery.request(self.ledger, call.train_step, call.batch_size, joins=joins):
-            return self._delivery(batch, replayed=True)
+        asked = (call.train_step, call.batch_size, self.clock())
+        if batch := delivery.request(self.ledger, *asked, joins=joins):
+            return self.delivery_of(batch, replayed=True)
         if not joins:
             self._last_progress = self.clock()
         if not call.outcome.done():
@@ -128,16 +134,19 @@ class Scheduler:
         return LATER
 
     def _deliver(self, now: float) -> None:
-        ledger, plan = self.ledger, self._plan()
+        ledger, plan = self.ledger, self.plan()
         if plan is None:
             return
         admission.update_modes(ledger, plan)
         if delivery.can_take(ledger, plan):
             if self._calls:
-                batch = delivery.take(ledger, plan, self._stopwatch)
+                batch = delivery.take(ledger, plan, self._stopwatch, now)
                 stats = buffer_pb2.BatchStats.FromString(batch.stats)
-                log.info("batch %d: %s", batch.train_step, log_line(stats))
-                self.end_calls(self._delivery(batch, replayed=False))
+                fields = {"train_step": batch.train_step, "stats": asdict(from_wire(stats))}
+                log.info(
+                    "batch %d: %s", batch.train_step, log_line(stats), extra={"fields": fields}
+                )
+                self.end_calls(self.delivery_of(batch, replayed=False))
                 admission.update_modes(ledger, plan)
         elif ledger.run.requested:
             idle_s = now - self._last_progress
@@ -146,12 +155,12 @@ class Scheduler:
                 ledger.run.requested = False
                 self.end_calls(error)
 
-    def _delivery(self, batch: BatchRecord, *, replayed: bool) -> Delivery:
+    def delivery_of(self, batch: BatchRecord, *, replayed: bool) -> Delivery:
         groups = [replace(self.ledger.groups[i], status=Status.COMPLETED) for i in batch.group_ids]
         return Delivery(batch, groups, replayed)
 
     async def _produce(self, now: float) -> list[tuple[Service, GroupRecord]]:
-        ledger, plan = self.ledger, self._plan()
+        ledger, plan = self.ledger, self.plan()
         producing = plan and not self.loading and admission.is_producing(ledger, plan)
         for group in ledger.too_stale() if producing else ledger.running():
             self.fleet.recall(group)
@@ -163,8 +172,8 @@ class Scheduler:
             self.mailbox.wake()  # There may be more than one round.
         return leased
 
-    def _note_progress(self) -> None:
-        ledger, plan = self.ledger, self._plan()
+    def _describe_progress(self) -> None:
+        ledger, plan = self.ledger, self.plan()
         running = [name for name in ledger.run.tasks if ledger.count(name, Status.RUNNING)]
         self._stopwatch.watch(running, self.fleet.recalled_tasks)
         self.progress = buffer_pb2.Progress(

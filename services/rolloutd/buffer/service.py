@@ -7,17 +7,18 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from rolloutd.buffer.api import access
+from rolloutd import access
 from rolloutd.buffer.api.grpc_server import grpc_server
-from rolloutd.buffer.api.http_server import http_server
-from rolloutd.buffer.leadership import Leadership
+from rolloutd.buffer.leadership import Inputs, Leadership
 from rolloutd.buffer.prompts.source import PromptSource
+from rolloutd.buffer.rest.server import http_server
 from rolloutd.buffer.store.connection import connect
 from rolloutd.buffer.store.embedded import embedded_redis
 from rolloutd.buffer.store.store import Store
 from rolloutd.config import Config
 from rolloutd.fingerprint import fingerprint
 from rolloutd.model_files import ModelFiles
+from rolloutd.plugins.pool import open_plugins
 from rolloutd.tasks import run_together
 
 log = logging.getLogger(__name__)
@@ -37,8 +38,10 @@ class BufferService:
 @asynccontextmanager
 async def open_buffer(config: Config, model: ModelFiles) -> AsyncIterator[BufferService]:
     """Checks the datasets, connects to Redis and opens the ports."""
-    access.check_settings(config)
-    sources = {t.name: await asyncio.to_thread(PromptSource, t, model) for t in config.tasks}
+    access.check_settings(config, config.buffer.host, "buffer.host")
+    sources = {
+        t.name: await asyncio.to_thread(PromptSource, t, model) for t in config.tasks if t.dataset
+    }
     fingerprints = await asyncio.to_thread(fingerprint, config, model)
     for name, source in sources.items():
         fingerprints[name] |= source.fingerprint()
@@ -50,9 +53,11 @@ async def open_buffer(config: Config, model: ModelFiles) -> AsyncIterator[Buffer
             url, supervisor = await stack.enter_async_context(embedded_redis(config.state_dir))
             parts.append(supervisor)
         redis = await stack.enter_async_context(connect(url))
-        leadership = Leadership(config, Store(redis, config), sources, fingerprints)
+        filters = await stack.enter_async_context(open_plugins(config, only_filters=True))
+        inputs = Inputs(model, sources, fingerprints, filters)
+        leadership = Leadership(config, Store(redis, config), inputs)
         grpc = await stack.enter_async_context(grpc_server(config, leadership))
-        http_port = await stack.enter_async_context(http_server(config, leadership))
+        http_port = await stack.enter_async_context(http_server(config, leadership, model))
 
         grpc_address, http_address = map(config.buffer.local_address, (grpc.port, http_port))
         scheme = "https" if config.tls else "http"

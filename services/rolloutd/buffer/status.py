@@ -1,6 +1,8 @@
-"""Describes a run."""
+"""Describes a run, and a group in it."""
 
 from rolloutd.buffer.rules.plan import dataset_ended
+from rolloutd.buffer.rules.records import GroupRecord
+from rolloutd.buffer.rules.staleness import staleness
 from rolloutd.buffer.rules.status import Status
 from rolloutd.buffer.scheduler import Scheduler
 from rolloutd.v1 import buffer_pb2 as pb
@@ -35,4 +37,22 @@ def describe_run(scheduler: Scheduler) -> pb.GetStatusResponse:
         workers=[worker.status for worker in scheduler.fleet.workers],
         weights_version=run.weights.version,
         weights_paths=sorted(paths - {""}),
+        waiting_s=scheduler.clock() - run.requested_at
+        if run.requested and run.requested_at
+        else None,
+    )
+
+
+def describe_group(group: GroupRecord, next_step: int) -> pb.GroupSummary:
+    return pb.GroupSummary(
+        group_id=group.group_id,
+        task_name=group.task_name,
+        status=group.status.value,
+        staleness=staleness(group, next_step),
+        reward_mean=group.reward_mean,
+        response_tokens=group.tokens,
+        attempts=group.attempts,
+        created_at=group.created_at,
+        train_step=group.train_step,
+        error=group.error,
     )

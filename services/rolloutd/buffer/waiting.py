@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from rolloutd.buffer.fleet import serves
+from rolloutd.buffer.rules.delivery import unexported
 from rolloutd.buffer.rules.ledger import Ledger
 from rolloutd.buffer.rules.plan import Plan
 from rolloutd.buffer.rules.records import Weights
@@ -28,12 +29,16 @@ def waiting_for(
         return f"a new call: {suspended}"
     if plan and not plan.lacking and running and ledger.config.production.strategy != "continuous":
         return f"{running} interrupted groups to be stored"
+    if plan and not plan.lacking and (step := unexported(ledger)):
+        return f"batch {step} to be written to export.dir; the log says if that is failing"
     if not plan or not plan.lacking or not (run.requested or running):
         return "the trainer to ask for it"
     if ledger.redis_full:
         return "room in Redis: raise its maxmemory, or lower retain_batches"
     if (needed := _weights_needed(plan)) is not None:
         return f"the weights of model step {needed}; the engines have step {run.weights.model_step}"
+    if not any(task.has_dataset for task in plan.lacking):
+        return f"{plan.needed - plan.ready} more groups from outside producers"
     if not any(serves(worker, run.weights.version) for worker in workers):
         return f"a worker ({describe(workers)})"
     rejections = [

@@ -4,9 +4,10 @@ import os
 import sys
 from importlib.util import find_spec
 
+from rolloutd.client.progress import printable
 from rolloutd.errors import Error, missing_extra
 
-_SERVER_MODULES = ("typer", "pydantic", "msgspec", "aiohttp", "redis", "grpc_health", "math_verify")
+_SERVER_MODULES = ("typer", "pydantic", "msgspec", "aiohttp", "redis", "grpc_health", "pyarrow")
 
 
 def main() -> None:
@@ -21,4 +22,4 @@ def main() -> None:
 
         app(prog_name="rolloutd")
     except Error as error:
-        sys.exit(f"error: {error}")
+        sys.exit(f"error: {printable(str(error))}")

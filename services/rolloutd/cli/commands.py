@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
+from collections.abc import Callable, Coroutine
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from rolloutd.cli import admin, files
 from rolloutd.cli.running import run_until_signal
 from rolloutd.cli.simulate import simulate
 from rolloutd.config import Config, load_config
@@ -55,7 +57,7 @@ def up(path: ConfigFile) -> None:
         async with open_buffer(config, model) as service:
             await run_together(service.run(), run_inference(config, model, service.grpc_address))
 
-    run_until_signal(serve(load_config(path)))
+    _run(serve, path)
 
 
 @app.command()
@@ -68,7 +70,7 @@ def buffer(path: ConfigFile) -> None:
         async with open_buffer(config, await _prepare(config)) as service:
             await service.run()
 
-    run_until_signal(serve(load_config(path)))
+    _run(serve, path)
 
 
 @app.command()
@@ -81,10 +83,17 @@ def inference(path: ConfigFile) -> None:
         own = config.buffer.local_address(config.buffer.grpc_port)
         await run_inference(config, await _prepare(config), config.inference.buffer_address or own)
 
-    run_until_signal(serve(load_config(path)))
+    _run(serve, path)
 
 
 app.command()(simulate)
+for command in admin.status, admin.groups, admin.save, admin.resume, files.inspect, files.export:
+    app.command(rich_help_panel="Looking at a run")(command)
+
+
+def _run(serve: Callable[[Config], Coroutine[Any, Any, None]], path: Path) -> None:
+    config = load_config(path)
+    run_until_signal(serve(config), config.log_format)
 
 
 async def _prepare(config: Config) -> ModelFiles:

@@ -9,14 +9,14 @@ from typing import Any
 
 import uvloop
 
+from rolloutd.cli.logs import set_up_logs
 from rolloutd.tasks import run_together
 
 log = logging.getLogger(__name__)
 
 
-def run_until_signal(service: Coroutine[Any, Any, None]) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("rolloutd").setLevel(logging.INFO)
+def run_until_signal(service: Coroutine[Any, Any, None], log_format: str = "text") -> None:
+    set_up_logs(log_format)
     uvloop.run(run_together(service, _first_signal()))
 
 

@@ -1,4 +1,6 @@
-"""Puts a batch together from the messages of its stream."""
+"""Puts groups and batches together from the messages of a stream."""
+
+from typing import Any
 
 from rolloutd.client.results import Batch, from_wire
 from rolloutd.data import Group, read_group
@@ -6,24 +8,31 @@ from rolloutd.errors import Unavailable
 from rolloutd.v1 import buffer_pb2, rollout_pb2
 
 
-class BatchAssembly:
+class GroupAssembly:
     def __init__(self) -> None:
-        self._groups: list[Group] = []
+        self.groups: list[Group] = []
         self._fragments: list[bytes] = []
-        self._summary: buffer_pb2.BatchSummary | None = None
+
+    def add(self, message: Any) -> None:
+        """Takes any response that can carry groups."""
+        if message.HasField("groups"):
+            self.groups += map(read_group, message.groups.groups)
+        elif message.HasField("group_fragment"):
+            self._fragments.append(message.group_fragment.data)
+            if message.group_fragment.last:
+                whole = rollout_pb2.Group.FromString(b"".join(self._fragments))
+                self.groups.append(read_group(whole))
+                self._fragments.clear()
+
+
+class BatchAssembly(GroupAssembly):
+    _summary: buffer_pb2.BatchSummary | None = None
 
     def add(self, message: buffer_pb2.ProduceBatchResponse) -> None:
-        match message.WhichOneof("content"):
-            case "groups":
-                self._groups += map(read_group, message.groups.groups)
-            case "group_fragment":
-                self._fragments.append(message.group_fragment.data)
-                if message.group_fragment.last:
-                    whole = rollout_pb2.Group.FromString(b"".join(self._fragments))
-                    self._groups.append(read_group(whole))
-                    self._fragments.clear()
-            case "summary":
-                self._summary = message.summary
+        if message.HasField("summary"):
+            self._summary = message.summary
+        else:
+            super().add(message)
 
     def finish(self) -> Batch:
         if self._summary is None:
@@ -33,6 +42,6 @@ class BatchAssembly:
             model_step=self._summary.model_step,
             replayed=self._summary.replayed,
             short=self._summary.short,
-            groups=self._groups,
+            groups=self.groups,
             stats=from_wire(self._summary.stats),
         )

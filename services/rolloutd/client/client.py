@@ -1,19 +1,30 @@
 """The trainer's handle on a run."""
 
+import json
 import os
 import secrets
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from rolloutd.client.assembly import BatchAssembly
+from rolloutd.client.assembly import BatchAssembly, GroupAssembly
 from rolloutd.client.channels import Target, split_addresses
 from rolloutd.client.connection import Connection
 from rolloutd.client.progress import ProgressBar
-from rolloutd.client.results import Batch, Checkpoint, RunStatus, WeightsResult, from_wire
-from rolloutd.errors import Timeout
+from rolloutd.client.puts import put_requests
+from rolloutd.client.results import (
+    Batch,
+    Checkpoint,
+    PutResult,
+    QueryResult,
+    RunStatus,
+    WeightsResult,
+    from_wire,
+)
+from rolloutd.data import Group
+from rolloutd.errors import InvalidRequest, Timeout
 from rolloutd.v1 import buffer_pb2 as pb
 
 
@@ -237,11 +248,86 @@ class Client:
         self._knows_step = True
         return resumed
 
+    def put_groups(
+        self,
+        groups: Iterable[Group],
+        *,
+        request_id: str | None = None,
+        timeout: float | None = None,
+    ) -> PutResult:
+        """Adds groups that were made elsewhere. It waits while their task is at its cap.
+
+        They pass the task's filter and staleness bound, and get new ids. They travel in requests
+        of about 2 MiB, each added whole or not at all. So after an error, earlier groups may be in.
+
+        Args:
+            groups: See `Group` and `Rollout` for what each needs.
+            request_id: Makes a repeat of this call, with the same groups, add none of them twice.
+                The client's own retries are safe without it.
+            timeout: Seconds, for each request.
+
+        Raises:
+            InvalidRequest: A group is malformed. The message names it.
+            BufferFull: There was no room within `timeout`, or within `stall_timeout_s`.
+        """
+        merged = pb.PutGroupsResponse()
+        for request in put_requests(groups, request_id or secrets.token_hex(8)):
+            response = self._connection.call("PutGroups", request, timeout)
+            merged.MergeFrom(response)
+            merged.replayed = response.replayed
+        result: PutResult = from_wire(merged)
+        return result
+
+    def query(
+        self,
+        where: Mapping[str, Any] | None = None,
+        *,
+        limit: int | None = 100,
+        offset: int = 0,
+        timeout: float | None = None,
+    ) -> QueryResult:
+        """Summarizes the groups that match, in the order of their ids. It reads no tokens.
+
+        Args:
+            where: Such as `{"task_name": "math", "staleness": {"$between": [1, 3]}}`.
+            limit: The size of the page. None means all.
+            offset: How many matches come before the page.
+            timeout: Seconds.
+        """
+
+        def read(messages: Iterator[pb.QueryGroupsResponse]) -> QueryResult:
+            total = next(messages).total
+            groups = [group for message in messages for group in message.summaries.groups]
+            return QueryResult(total=total, groups=from_wire(groups))
+
+        request = pb.QueryGroupsRequest(where_json=_json(where), limit=limit, offset=offset)
+        return self._connection.stream("QueryGroups", request, read, timeout)
+
+    def get_groups(self, group_ids: Iterable[int], *, timeout: float | None = None) -> list[Group]:
+        """Reads whole groups, in the order of their ids. Those no longer held are left out."""
+
+        def read(messages: Iterator[pb.QueryGroupsResponse]) -> list[Group]:
+            assembly = GroupAssembly()
+            for message in messages:
+                assembly.add(message)
+            return assembly.groups
+
+        where = _json({"group_id": {"$in": [int(group_id) for group_id in group_ids]}})
+        request = pb.QueryGroupsRequest(where_json=where, whole=True)
+        return self._connection.stream("QueryGroups", request, read, timeout)
+
     def status(self, *, timeout: float | None = None) -> RunStatus:
         """Describes the run, and says in words what the next batch waits for."""
         request = pb.GetStatusRequest()
         status: RunStatus = from_wire(self._connection.call("GetStatus", request, timeout))
         return status
+
+
+def _json(where: Mapping[str, Any] | None) -> str:
+    try:
+        return json.dumps({} if where is None else where)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequest(f"the query is not JSON: {error}") from None
 
 
 def _for_workers(path: str | os.PathLike[str] | None) -> str:

@@ -9,6 +9,11 @@ _BAR_CELLS = 20
 _CLEAR_LINE = "\r\x1b[2K"
 
 
+def printable(text: str) -> str:
+    """Text from a model or a judge must not steer the terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
+
+
 class ProgressBar:
     """Draws on `stream` if that is a terminal, and does nothing otherwise."""
 
@@ -20,8 +25,7 @@ class ProgressBar:
         if self._stream is None:
             return
         filled = _BAR_CELLS * progress.ready // max(progress.needed, 1)
-        # The reason can quote a judge's error, which must not steer the terminal.
-        reason = "".join(c if c.isprintable() else " " for c in progress.waiting_for)
+        reason = printable(progress.waiting_for)
         line = (
             f"step {self._train_step} [{'#' * filled:-<{_BAR_CELLS}}] "
             f"{progress.ready}/{progress.needed} {reason}"

@@ -39,6 +39,9 @@ class BatchStats:
     discarded_tokens: int
     staleness_mean: float | None
     staleness_max: int | None
+    reward_mean: float | None
+    step_time_s: float | None
+    wait_time_s: float
     task_batch_sizes: dict[str, int]
     task_results: dict[str, "BatchStats"] = field(repr=False)
 
@@ -70,7 +73,7 @@ class WeightsResult:
 
     Attributes:
         version: `<model_step>.<id>`, as the engines report it.
-        confirmed_workers: Their names; at least one.
+        confirmed_workers: Their names. Empty only if the call had no need to wait for one.
         failed_workers: The reason for each worker that did not confirm.
     """
 
@@ -98,6 +101,53 @@ class Checkpoint:
     weights_path: str
     groups: int
     created_at: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class PutResult:
+    """What became of each group that was put, in order.
+
+    Attributes:
+        statuses: "completed", "filtered", "dropped" (too stale), or "failed" (in the filter).
+        replayed: The request id had been seen before, so nothing was added.
+    """
+
+    group_ids: list[int]
+    statuses: list[str]
+    replayed: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupSummary:
+    """What the buffer knows of a group without reading its tokens.
+
+    Attributes:
+        staleness: In the batch that delivered it, or else in the next batch.
+        reward_mean: None if no rollout has a reward.
+        response_tokens: Of all its rollouts together.
+        created_at: Unix time.
+        train_step: The batch that delivered it, or None.
+        error: Why it failed, or "".
+    """
+
+    group_id: int
+    task_name: str
+    status: str
+    staleness: int
+    reward_mean: float | None
+    response_tokens: int
+    attempts: int
+    created_at: float
+    train_step: int | None
+    error: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class QueryResult:
+    """One page of the groups that match, and how many there are on all pages."""
+
+    total: int
+    groups: list[GroupSummary]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,6 +180,7 @@ class RunStatus:
     Attributes:
         train_step: The last batch taken; 0 before the first.
         waiting_for: What the next batch waits for, in words.
+        waiting_s: How long the trainer has waited for it. None if it has not asked.
         counts: Groups by status, over all tasks.
         weights_paths: The checkpoints that a worker may still read. Others can be deleted.
     """
@@ -145,12 +196,15 @@ class RunStatus:
     workers: list[WorkerStatus]
     weights_version: str
     weights_paths: list[str]
+    waiting_s: float | None
 
 
 _CLASSES: dict[type[Message], type[Any]] = {
     pb.BatchStats: BatchStats,
     pb.WeightsResult: WeightsResult,
     pb.Checkpoint: Checkpoint,
+    pb.PutGroupsResponse: PutResult,
+    pb.GroupSummary: GroupSummary,
     pb.TaskStatus: TaskStatus,
     pb.WorkerStatus: WorkerStatus,
     pb.GetStatusResponse: RunStatus,

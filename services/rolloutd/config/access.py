@@ -18,7 +18,7 @@ Token = Annotated[SecretStr, AfterValidator(_fits_a_header)]
 
 
 class Tls(Section):
-    """PEM files. The buffer reads `cert` and `key`, and inference services read `ca`."""
+    """PEM files. Whatever listens reads `cert` and `key`, and inference services read `ca`."""
 
     cert: ConfigPath
     key: ConfigPath

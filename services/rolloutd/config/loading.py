@@ -24,7 +24,7 @@ def load_config(path: Path, environ: Mapping[str, str] = os.environ) -> Config:
         return Config.model_validate(data, context={"folder": path.absolute().parent})
     except ValidationError as error:
         source = f"{path} (with {', '.join(overrides)})" if overrides else str(path)
-        raise SetupError(f"{source}: {'; '.join(map(_describe, error.errors()))}") from None
+        raise SetupError(f"{source}: {'; '.join(map(describe_problem, error.errors()))}") from None
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:
@@ -56,7 +56,7 @@ def _override(data: dict[str, Any], name: str, text: str) -> None:
         raise SetupError(f"{name} is not a valid YAML list or mapping") from None
 
 
-def _describe(error: ErrorDetails) -> str:
+def describe_problem(error: ErrorDetails) -> str:
     where = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in error["loc"]).lstrip(".")
     message = {
         "missing": "this key is required",

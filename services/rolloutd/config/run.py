@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, SecretStr, ValidationInfo, field_validator, model_validator
 
 from rolloutd.config.access import Tls, Token
 from rolloutd.config.production import Production
 from rolloutd.config.section import ConfigPath, Name, Section, config_folder
-from rolloutd.config.services import Buffer, Checkpoints, Inference
+from rolloutd.config.services import Buffer, Checkpoints, Export, Inference
 from rolloutd.config.task import Task
 
 
@@ -24,6 +24,8 @@ class Config(Section):
     tls: Tls | None = None
     buffer: Buffer = Buffer()
     checkpoints: Checkpoints = Checkpoints()
+    export: Export | None = None
+    log_format: Literal["text", "json"] = "text"
     inference: Inference = Inference()
     production: Production = Production()
     tasks: tuple[Task, ...]
@@ -53,6 +55,13 @@ class Config(Section):
             )
             for task in self.tasks
         }
+
+    def replaced(self, **changes: Any) -> Self:
+        """A copy with these fields changed. They are not validated."""
+        copy = self.model_copy(update=changes)
+        for cached in "task_by_name", "task_production":
+            copy.__dict__.pop(cached, None)
+        return copy
 
     def warnings(self) -> list[str]:
         found = [

@@ -30,9 +30,18 @@ class Checkpoints(Section):
     keep: PositiveInt = 5
 
 
+class Export(Section):
+    """Every delivered batch is written to a file."""
+
+    dir: ConfigPath
+    format: Literal["parquet", "jsonl"] = "parquet"
+
+
 class Inference(Section):
     engine: Literal["auto", "sglang", "transformers"] = "auto"
     buffer_address: str | None = None
+    host: str = "127.0.0.1"
+    http_port: Port | None = None
     urls: tuple[str, ...] = ()
     api_key: SecretStr | None = None
     admin_api_key: SecretStr | None = None

@@ -56,7 +56,7 @@ class Plugin(Section):
 
 class Task(Section):
     name: Name = "default"
-    dataset: Dataset
+    dataset: Dataset | None = None  # Without one, groups and prompts come only from calls.
     group_size: int = Field(8, gt=0, le=limits.GROUP_SIZE)
     weight: float = Field(1.0, gt=0)
     sampling: Sampling = Sampling()
@@ -81,7 +81,7 @@ class Task(Section):
         if self.filter.name == "mixed_rewards":
             causes = {
                 "group_size is 1": self.group_size == 1,
-                "there is no judge": self.judge.is_none,
+                "there is no judge": self.judge.is_none and self.dataset is not None,
                 "greedy sampling makes all rollouts the same": self.sampling.greedy,
             }
             for cause, applies in causes.items():

@@ -8,15 +8,16 @@ from dataclasses import dataclass
 
 from rolloutd.config import Config
 from rolloutd.errors import brief
+from rolloutd.inference import metrics
 from rolloutd.inference.agents import AGENTS
 from rolloutd.inference.draft import Draft
 from rolloutd.inference.engines.base import EngineError
 from rolloutd.inference.generation import Generation, GroupSetting
 from rolloutd.inference.interrupt import Interrupt, Interrupted
-from rolloutd.inference.plugins.pool import PluginError, PluginPool
 from rolloutd.inference.worker import Worker
 from rolloutd.model_files import ModelFiles
 from rolloutd.packing import unpack_ids
+from rolloutd.plugins.pool import PluginError, PluginPool
 from rolloutd.v1 import rollout_pb2 as pb
 from rolloutd.v1 import worker_pb2
 
@@ -108,7 +109,8 @@ class Job:
         judged.ClearField("reward_parts")
         judged.response = await asyncio.to_thread(group.model.decode, draft.ids)
         if not task.judge.is_none:
-            score = await plugins.judge(task.name, self._with([draft]))
+            with metrics.JUDGE_SECONDS.labels(task.name).time():
+                score = await plugins.judge(task.name, self._with([draft]))
             judged.reward = score.reward
             judged.reward_parts.update(score.parts)
         if not task.filter.is_none and all(d.completed or d is draft for d in self._drafts):

@@ -55,6 +55,10 @@ class Link:
         self._failures = 0  # Streams in a row.
         self._leaving = False
 
+    @property
+    def connected(self) -> bool:
+        return self._greeted.is_set()
+
     async def run(self) -> None:
         target = self._target
         try:

@@ -12,9 +12,10 @@ from rolloutd.inference.agents import AGENTS
 from rolloutd.inference.engines.selection import select_engines
 from rolloutd.inference.job import Resources
 from rolloutd.inference.link import Link
-from rolloutd.inference.plugins.pool import open_plugins
+from rolloutd.inference.probes import serve_probes
 from rolloutd.inference.worker import Worker
 from rolloutd.model_files import ModelFiles
+from rolloutd.plugins.pool import open_plugins
 from rolloutd.tasks import run_together
 
 _ATTACH_TIMEOUT_S = 10
@@ -41,7 +42,11 @@ async def run_inference(config: Config, model: ModelFiles, buffer_address: str) 
             finally:
                 await link.hand_back()
 
-        await run_together(_run_all(workers), link.run(), serve())
+        def is_ready() -> bool:
+            return link.connected and any(w.state in ("ready", "loading") for w in workers)
+
+        async with serve_probes(config, is_ready):
+            await run_together(_run_all(workers), link.run(), serve())
 
 
 async def _run_all(workers: Sequence[Worker]) -> None:

@@ -25,6 +25,10 @@ class Traffic:
         self._idle = asyncio.Event()
         self._idle.set()
 
+    @property
+    def in_flight(self) -> int:
+        return len(self._open)
+
     async def run(self) -> None:
         """Repeats the abort until it works, since it can overtake a request or be ignored."""
         repeat_s = _FIRST_REPEAT_S

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 
 from rolloutd.config.services import Inference
+from rolloutd.inference import metrics
 from rolloutd.inference.engines.base import (
     UNLABELLED,
     Chunk,
@@ -56,6 +57,9 @@ class Worker:
         self._failed_order_id: str | None = None
         self._retry_at, self._retry_s = 0.0, _FIRST_RETRY_S
         self._wake = asyncio.Event()
+        self._tokens = metrics.TOKENS.labels(self.name)
+        self._errors = metrics.ERRORS.labels(self.name)
+        metrics.REQUESTS.labels(self.name).set_function(lambda: self._traffic.in_flight)
 
     async def run(self) -> None:
         await run_together(self._engine.run(), self._traffic.run(), self._supervise())
@@ -114,11 +118,13 @@ class Worker:
                     found = ", ".join(sorted(chunk.versions))
                     raise EngineError(f"discarded a reply from weights {found}; expected {version}")
                 self.last_tokens_at = time.monotonic()
+                self._tokens.inc(len(chunk.ids))
             take(chunk)
 
         try:
             await self._traffic.generate(request, check, interrupt)
         except EngineError as error:
+            self._errors.inc()
             if isinstance(error, Stuck) and interrupt.is_set:  # The server was meant to be idle.
                 self._stuck, self.error = True, str(error)
                 self._on_change()
@@ -173,7 +179,8 @@ class Worker:
             await self._engine.clear()
             self._stuck = False
             if order.version not in ("", self.version):
-                await self._take_weights(order)
+                with metrics.LOAD_SECONDS.labels(self.name).time():
+                    await self._take_weights(order)
         except Unreachable as error:  # No refusal: it tries again once it is back.
             await self._lose(error)
         except EngineError as error:

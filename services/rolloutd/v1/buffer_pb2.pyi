@@ -274,6 +274,9 @@ class BatchStats(_message.Message):
     STALENESS_MAX_FIELD_NUMBER: _builtins.int
     TASK_BATCH_SIZES_FIELD_NUMBER: _builtins.int
     TASK_RESULTS_FIELD_NUMBER: _builtins.int
+    REWARD_MEAN_FIELD_NUMBER: _builtins.int
+    STEP_TIME_S_FIELD_NUMBER: _builtins.int
+    WAIT_TIME_S_FIELD_NUMBER: _builtins.int
     group_gen_count: _builtins.int
     """The group_gen_* figures describe the wall time to generate and judge each delivered group,
     summed over its attempts. They are unset when the service generated none of the groups.
@@ -315,6 +318,12 @@ class BatchStats(_message.Message):
     staleness_mean: _builtins.float
     """Over the delivered groups. Unset when there are none."""
     staleness_max: _builtins.int
+    reward_mean: _builtins.float
+    """Over the delivered rollouts that have a reward. Unset when none has."""
+    step_time_s: _builtins.float
+    """From when the last batch was taken to when this one was. Unset for the first after a start."""
+    wait_time_s: _builtins.float
+    """From the first call for this batch to when it was taken."""
     @_builtins.property
     def task_batch_sizes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Delivered groups by task name."""
@@ -349,10 +358,13 @@ class BatchStats(_message.Message):
         staleness_max: _builtins.int | None = ...,
         task_batch_sizes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         task_results: _abc.Mapping[_builtins.str, Global___BatchStats] | None = ...,
+        reward_mean: _builtins.float | None = ...,
+        step_time_s: _builtins.float | None = ...,
+        wait_time_s: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_group_gen_count", b"_group_gen_count", "_group_gen_mean_s", b"_group_gen_mean_s", "_group_gen_p50_s", b"_group_gen_p50_s", "_group_gen_p99_p50_ratio", b"_group_gen_p99_p50_ratio", "_group_gen_p99_s", b"_group_gen_p99_s", "_group_gen_pause_time_s", b"_group_gen_pause_time_s", "_staleness_max", b"_staleness_max", "_staleness_mean", b"_staleness_mean", "group_gen_count", b"group_gen_count", "group_gen_mean_s", b"group_gen_mean_s", "group_gen_p50_s", b"group_gen_p50_s", "group_gen_p99_p50_ratio", b"group_gen_p99_p50_ratio", "group_gen_p99_s", b"group_gen_p99_s", "group_gen_pause_time_s", b"group_gen_pause_time_s", "staleness_max", b"staleness_max", "staleness_mean", b"staleness_mean"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_group_gen_count", b"_group_gen_count", "_group_gen_mean_s", b"_group_gen_mean_s", "_group_gen_p50_s", b"_group_gen_p50_s", "_group_gen_p99_p50_ratio", b"_group_gen_p99_p50_ratio", "_group_gen_p99_s", b"_group_gen_p99_s", "_group_gen_pause_time_s", b"_group_gen_pause_time_s", "_reward_mean", b"_reward_mean", "_staleness_max", b"_staleness_max", "_staleness_mean", b"_staleness_mean", "_step_time_s", b"_step_time_s", "group_gen_count", b"group_gen_count", "group_gen_mean_s", b"group_gen_mean_s", "group_gen_p50_s", b"group_gen_p50_s", "group_gen_p99_p50_ratio", b"group_gen_p99_p50_ratio", "group_gen_p99_s", b"group_gen_p99_s", "group_gen_pause_time_s", b"group_gen_pause_time_s", "reward_mean", b"reward_mean", "staleness_max", b"staleness_max", "staleness_mean", b"staleness_mean", "step_time_s", b"step_time_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_group_gen_count", b"_group_gen_count", "_group_gen_mean_s", b"_group_gen_mean_s", "_group_gen_p50_s", b"_group_gen_p50_s", "_group_gen_p99_p50_ratio", b"_group_gen_p99_p50_ratio", "_group_gen_p99_s", b"_group_gen_p99_s", "_group_gen_pause_time_s", b"_group_gen_pause_time_s", "_staleness_max", b"_staleness_max", "_staleness_mean", b"_staleness_mean", "discarded_tokens", b"discarded_tokens", "failed_samples", b"failed_samples", "filtered_samples", b"filtered_samples", "group_gen_count", b"group_gen_count", "group_gen_mean_s", b"group_gen_mean_s", "group_gen_p50_s", b"group_gen_p50_s", "group_gen_p99_p50_ratio", b"group_gen_p99_p50_ratio", "group_gen_p99_s", b"group_gen_p99_s", "group_gen_pause_time_s", b"group_gen_pause_time_s", "leftover_aborted", b"leftover_aborted", "leftover_completed", b"leftover_completed", "leftover_expired", b"leftover_expired", "leftover_init", b"leftover_init", "leftover_running", b"leftover_running", "produce_time_s", b"produce_time_s", "produced_samples", b"produced_samples", "produced_tokens", b"produced_tokens", "raw_rewards_count", b"raw_rewards_count", "raw_rewards_sum", b"raw_rewards_sum", "staleness_max", b"staleness_max", "staleness_mean", b"staleness_mean", "task_batch_sizes", b"task_batch_sizes", "task_results", b"task_results"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_group_gen_count", b"_group_gen_count", "_group_gen_mean_s", b"_group_gen_mean_s", "_group_gen_p50_s", b"_group_gen_p50_s", "_group_gen_p99_p50_ratio", b"_group_gen_p99_p50_ratio", "_group_gen_p99_s", b"_group_gen_p99_s", "_group_gen_pause_time_s", b"_group_gen_pause_time_s", "_reward_mean", b"_reward_mean", "_staleness_max", b"_staleness_max", "_staleness_mean", b"_staleness_mean", "_step_time_s", b"_step_time_s", "discarded_tokens", b"discarded_tokens", "failed_samples", b"failed_samples", "filtered_samples", b"filtered_samples", "group_gen_count", b"group_gen_count", "group_gen_mean_s", b"group_gen_mean_s", "group_gen_p50_s", b"group_gen_p50_s", "group_gen_p99_p50_ratio", b"group_gen_p99_p50_ratio", "group_gen_p99_s", b"group_gen_p99_s", "group_gen_pause_time_s", b"group_gen_pause_time_s", "leftover_aborted", b"leftover_aborted", "leftover_completed", b"leftover_completed", "leftover_expired", b"leftover_expired", "leftover_init", b"leftover_init", "leftover_running", b"leftover_running", "produce_time_s", b"produce_time_s", "produced_samples", b"produced_samples", "produced_tokens", b"produced_tokens", "raw_rewards_count", b"raw_rewards_count", "raw_rewards_sum", b"raw_rewards_sum", "reward_mean", b"reward_mean", "staleness_max", b"staleness_max", "staleness_mean", b"staleness_mean", "step_time_s", b"step_time_s", "task_batch_sizes", b"task_batch_sizes", "task_results", b"task_results", "wait_time_s", b"wait_time_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__group_gen_count: _TypeAlias = _typing.Literal["group_gen_count"]  # noqa: Y015
     _WhichOneofArgType__group_gen_count: _TypeAlias = _typing.Literal["_group_gen_count", b"_group_gen_count"]  # noqa: Y015
@@ -366,10 +378,14 @@ class BatchStats(_message.Message):
     _WhichOneofArgType__group_gen_p99_s: _TypeAlias = _typing.Literal["_group_gen_p99_s", b"_group_gen_p99_s"]  # noqa: Y015
     _WhichOneofReturnType__group_gen_pause_time_s: _TypeAlias = _typing.Literal["group_gen_pause_time_s"]  # noqa: Y015
     _WhichOneofArgType__group_gen_pause_time_s: _TypeAlias = _typing.Literal["_group_gen_pause_time_s", b"_group_gen_pause_time_s"]  # noqa: Y015
+    _WhichOneofReturnType__reward_mean: _TypeAlias = _typing.Literal["reward_mean"]  # noqa: Y015
+    _WhichOneofArgType__reward_mean: _TypeAlias = _typing.Literal["_reward_mean", b"_reward_mean"]  # noqa: Y015
     _WhichOneofReturnType__staleness_max: _TypeAlias = _typing.Literal["staleness_max"]  # noqa: Y015
     _WhichOneofArgType__staleness_max: _TypeAlias = _typing.Literal["_staleness_max", b"_staleness_max"]  # noqa: Y015
     _WhichOneofReturnType__staleness_mean: _TypeAlias = _typing.Literal["staleness_mean"]  # noqa: Y015
     _WhichOneofArgType__staleness_mean: _TypeAlias = _typing.Literal["_staleness_mean", b"_staleness_mean"]  # noqa: Y015
+    _WhichOneofReturnType__step_time_s: _TypeAlias = _typing.Literal["step_time_s"]  # noqa: Y015
+    _WhichOneofArgType__step_time_s: _TypeAlias = _typing.Literal["_step_time_s", b"_step_time_s"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__group_gen_count) -> _WhichOneofReturnType__group_gen_count | None: ...
     @_typing.overload
@@ -383,9 +399,13 @@ class BatchStats(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__group_gen_pause_time_s) -> _WhichOneofReturnType__group_gen_pause_time_s | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__reward_mean) -> _WhichOneofReturnType__reward_mean | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__staleness_max) -> _WhichOneofReturnType__staleness_max | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__staleness_mean) -> _WhichOneofReturnType__staleness_mean | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__step_time_s) -> _WhichOneofReturnType__step_time_s | None: ...
 
 Global___BatchStats: _TypeAlias = BatchStats  # noqa: Y015
 
@@ -803,6 +823,224 @@ class Checkpoint(_message.Message):
 Global___Checkpoint: _TypeAlias = Checkpoint  # noqa: Y015
 
 @_typing.final
+class PutGroupsRequest(_message.Message):
+    """Groups from an outside producer."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.str
+    """A repeat of one of the last 10,000 ids adds nothing, and gets the first reply. May be empty."""
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedCompositeFieldContainer[_rollout_pb2.Group]:
+        """Each needs `prompt_ids`, and a `task_name` unless the run has only one task. Each rollout needs
+        `response_ids`, `logprobs` and `response_model_steps`. An absent mask trains on all sampled
+        tokens.
+        """
+
+    def __init__(
+        self,
+        *,
+        request_id: _builtins.str = ...,
+        groups: _abc.Iterable[_rollout_pb2.Group] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "request_id", b"request_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PutGroupsRequest: _TypeAlias = PutGroupsRequest  # noqa: Y015
+
+@_typing.final
+class PutGroupsResponse(_message.Message):
+    """What became of each group, in order."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GROUP_IDS_FIELD_NUMBER: _builtins.int
+    STATUSES_FIELD_NUMBER: _builtins.int
+    REPLAYED_FIELD_NUMBER: _builtins.int
+    replayed: _builtins.bool
+    """The request id had been seen before."""
+    @_builtins.property
+    def group_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def statuses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """"completed", "filtered", "dropped" (too stale), or "failed" (the filter gave no verdict)."""
+
+    def __init__(
+        self,
+        *,
+        group_ids: _abc.Iterable[_builtins.int] | None = ...,
+        statuses: _abc.Iterable[_builtins.str] | None = ...,
+        replayed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group_ids", b"group_ids", "replayed", b"replayed", "statuses", b"statuses"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PutGroupsResponse: _TypeAlias = PutGroupsResponse  # noqa: Y015
+
+@_typing.final
+class QueryGroupsRequest(_message.Message):
+    """A query. Groups come in the order of their ids."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WHERE_JSON_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    WHOLE_FIELD_NUMBER: _builtins.int
+    where_json: _builtins.str
+    """A JSON object such as {"status": "failed", "attempts": {"$gte": 2}}. Empty matches all."""
+    limit: _builtins.int
+    """Unset means all."""
+    offset: _builtins.int
+    whole: _builtins.bool
+    """Send whole groups, not summaries. One that is deleted meanwhile is left out."""
+    def __init__(
+        self,
+        *,
+        where_json: _builtins.str = ...,
+        limit: _builtins.int | None = ...,
+        offset: _builtins.int = ...,
+        whole: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_limit", b"_limit", "limit", b"limit"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_limit", b"_limit", "limit", b"limit", "offset", b"offset", "where_json", b"where_json", "whole", b"whole"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__limit: _TypeAlias = _typing.Literal["limit"]  # noqa: Y015
+    _WhichOneofArgType__limit: _TypeAlias = _typing.Literal["_limit", b"_limit"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__limit) -> _WhichOneofReturnType__limit | None: ...
+
+Global___QueryGroupsRequest: _TypeAlias = QueryGroupsRequest  # noqa: Y015
+
+@_typing.final
+class QueryGroupsResponse(_message.Message):
+    """One message of a query's stream."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOTAL_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
+    GROUP_FRAGMENT_FIELD_NUMBER: _builtins.int
+    SUMMARIES_FIELD_NUMBER: _builtins.int
+    total: _builtins.int
+    """How many groups match, on all pages."""
+    @_builtins.property
+    def groups(self) -> Global___Groups: ...
+    @_builtins.property
+    def group_fragment(self) -> Global___GroupFragment: ...
+    @_builtins.property
+    def summaries(self) -> Global___GroupSummaries: ...
+    def __init__(
+        self,
+        *,
+        total: _builtins.int = ...,
+        groups: Global___Groups | None = ...,
+        group_fragment: Global___GroupFragment | None = ...,
+        summaries: Global___GroupSummaries | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "group_fragment", b"group_fragment", "groups", b"groups", "summaries", b"summaries", "total", b"total"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "group_fragment", b"group_fragment", "groups", b"groups", "summaries", b"summaries", "total", b"total"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["total", "groups", "group_fragment", "summaries"]  # noqa: Y015
+    _WhichOneofArgType_content: _TypeAlias = _typing.Literal["content", b"content"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_content) -> _WhichOneofReturnType_content | None: ...
+
+Global___QueryGroupsResponse: _TypeAlias = QueryGroupsResponse  # noqa: Y015
+
+@_typing.final
+class GroupSummaries(_message.Message):
+    """The next summaries of a query."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GROUPS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___GroupSummary]: ...
+    def __init__(
+        self,
+        *,
+        groups: _abc.Iterable[Global___GroupSummary] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GroupSummaries: _TypeAlias = GroupSummaries  # noqa: Y015
+
+@_typing.final
+class GroupSummary(_message.Message):
+    """What the buffer knows of a group without reading its tokens."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GROUP_ID_FIELD_NUMBER: _builtins.int
+    TASK_NAME_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
+    STALENESS_FIELD_NUMBER: _builtins.int
+    REWARD_MEAN_FIELD_NUMBER: _builtins.int
+    RESPONSE_TOKENS_FIELD_NUMBER: _builtins.int
+    ATTEMPTS_FIELD_NUMBER: _builtins.int
+    CREATED_AT_FIELD_NUMBER: _builtins.int
+    TRAIN_STEP_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    group_id: _builtins.int
+    task_name: _builtins.str
+    status: _builtins.str
+    """Such as "completed"."""
+    staleness: _builtins.int
+    """In the batch that delivered it, or else in the next batch."""
+    reward_mean: _builtins.float
+    """Over the rollouts that have a reward. Unset when none has."""
+    response_tokens: _builtins.int
+    """Of all its rollouts together."""
+    attempts: _builtins.int
+    created_at: _builtins.float
+    """Unix time."""
+    train_step: _builtins.int
+    """The batch that delivered it, if one has."""
+    error: _builtins.str
+    """Why it failed, or empty."""
+    def __init__(
+        self,
+        *,
+        group_id: _builtins.int = ...,
+        task_name: _builtins.str = ...,
+        status: _builtins.str = ...,
+        staleness: _builtins.int = ...,
+        reward_mean: _builtins.float | None = ...,
+        response_tokens: _builtins.int = ...,
+        attempts: _builtins.int = ...,
+        created_at: _builtins.float = ...,
+        train_step: _builtins.int | None = ...,
+        error: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_reward_mean", b"_reward_mean", "_train_step", b"_train_step", "reward_mean", b"reward_mean", "train_step", b"train_step"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward_mean", b"_reward_mean", "_train_step", b"_train_step", "attempts", b"attempts", "created_at", b"created_at", "error", b"error", "group_id", b"group_id", "response_tokens", b"response_tokens", "reward_mean", b"reward_mean", "staleness", b"staleness", "status", b"status", "task_name", b"task_name", "train_step", b"train_step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__reward_mean: _TypeAlias = _typing.Literal["reward_mean"]  # noqa: Y015
+    _WhichOneofArgType__reward_mean: _TypeAlias = _typing.Literal["_reward_mean", b"_reward_mean"]  # noqa: Y015
+    _WhichOneofReturnType__train_step: _TypeAlias = _typing.Literal["train_step"]  # noqa: Y015
+    _WhichOneofArgType__train_step: _TypeAlias = _typing.Literal["_train_step", b"_train_step"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__reward_mean) -> _WhichOneofReturnType__reward_mean | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__train_step) -> _WhichOneofReturnType__train_step | None: ...
+
+Global___GroupSummary: _TypeAlias = GroupSummary  # noqa: Y015
+
+@_typing.final
 class GetStatusRequest(_message.Message):
     """Asks for the status."""
 
@@ -877,6 +1115,7 @@ class GetStatusResponse(_message.Message):
     WORKERS_FIELD_NUMBER: _builtins.int
     WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
     WEIGHTS_PATHS_FIELD_NUMBER: _builtins.int
+    WAITING_S_FIELD_NUMBER: _builtins.int
     run: _builtins.str
     strategy: _builtins.str
     model_step: _builtins.int
@@ -886,6 +1125,8 @@ class GetStatusResponse(_message.Message):
     waiting_for: _builtins.str
     """What the next batch waits for, in words."""
     weights_version: _builtins.str
+    waiting_s: _builtins.float
+    """How long the trainer has waited for the next batch. Unset if it has not asked."""
     @_builtins.property
     def counts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Groups by status, such as "completed", over all tasks."""
@@ -912,12 +1153,15 @@ class GetStatusResponse(_message.Message):
         workers: _abc.Iterable[Global___WorkerStatus] | None = ...,
         weights_version: _builtins.str = ...,
         weights_paths: _abc.Iterable[_builtins.str] | None = ...,
+        waiting_s: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_waiting_s", b"_waiting_s", "waiting_s", b"waiting_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["counts", b"counts", "model_step", b"model_step", "paused", b"paused", "run", b"run", "strategy", b"strategy", "tasks", b"tasks", "train_step", b"train_step", "waiting_for", b"waiting_for", "weights_paths", b"weights_paths", "weights_version", b"weights_version", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_waiting_s", b"_waiting_s", "counts", b"counts", "model_step", b"model_step", "paused", b"paused", "run", b"run", "strategy", b"strategy", "tasks", b"tasks", "train_step", b"train_step", "waiting_for", b"waiting_for", "waiting_s", b"waiting_s", "weights_paths", b"weights_paths", "weights_version", b"weights_version", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__waiting_s: _TypeAlias = _typing.Literal["waiting_s"]  # noqa: Y015
+    _WhichOneofArgType__waiting_s: _TypeAlias = _typing.Literal["_waiting_s", b"_waiting_s"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__waiting_s) -> _WhichOneofReturnType__waiting_s | None: ...
 
 Global___GetStatusResponse: _TypeAlias = GetStatusResponse  # noqa: Y015
 

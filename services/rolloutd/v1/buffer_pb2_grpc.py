@@ -82,6 +82,16 @@ class BufferServiceStub:
                 request_serializer=rolloutd_dot_v1_dot_buffer__pb2.ResumeCheckpointRequest.SerializeToString,
                 response_deserializer=rolloutd_dot_v1_dot_buffer__pb2.ResumeCheckpointResponse.FromString,
                 _registered_method=True)
+        self.PutGroups = channel.unary_unary(
+                '/rolloutd.v1.BufferService/PutGroups',
+                request_serializer=rolloutd_dot_v1_dot_buffer__pb2.PutGroupsRequest.SerializeToString,
+                response_deserializer=rolloutd_dot_v1_dot_buffer__pb2.PutGroupsResponse.FromString,
+                _registered_method=True)
+        self.QueryGroups = channel.unary_stream(
+                '/rolloutd.v1.BufferService/QueryGroups',
+                request_serializer=rolloutd_dot_v1_dot_buffer__pb2.QueryGroupsRequest.SerializeToString,
+                response_deserializer=rolloutd_dot_v1_dot_buffer__pb2.QueryGroupsResponse.FromString,
+                _registered_method=True)
         self.GetStatus = channel.unary_unary(
                 '/rolloutd.v1.BufferService/GetStatus',
                 request_serializer=rolloutd_dot_v1_dot_buffer__pb2.GetStatusRequest.SerializeToString,
@@ -195,6 +205,25 @@ class BufferServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PutGroups(self, request, context):
+        """Adds groups that were made elsewhere: all of them, or none.
+
+        They pass the task's filter and staleness bound like any other, but are dropped where others
+        would be generated again. They get new ids; any that they came with go into their metadata.
+        While a task is at its cap the call waits for room, and then ends with RESOURCE_EXHAUSTED
+        (BufferFull): shortly before its deadline, or after `stall_timeout_s`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def QueryGroups(self, request, context):
+        """Finds groups: one `total`, then a page of summaries, or of whole groups. Changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetStatus(self, request, context):
         """Describes the run. Changes nothing.
         """
@@ -244,6 +273,16 @@ def add_BufferServiceServicer_to_server(servicer, server):
                     servicer.ResumeCheckpoint,
                     request_deserializer=rolloutd_dot_v1_dot_buffer__pb2.ResumeCheckpointRequest.FromString,
                     response_serializer=rolloutd_dot_v1_dot_buffer__pb2.ResumeCheckpointResponse.SerializeToString,
+            ),
+            'PutGroups': grpc.unary_unary_rpc_method_handler(
+                    servicer.PutGroups,
+                    request_deserializer=rolloutd_dot_v1_dot_buffer__pb2.PutGroupsRequest.FromString,
+                    response_serializer=rolloutd_dot_v1_dot_buffer__pb2.PutGroupsResponse.SerializeToString,
+            ),
+            'QueryGroups': grpc.unary_stream_rpc_method_handler(
+                    servicer.QueryGroups,
+                    request_deserializer=rolloutd_dot_v1_dot_buffer__pb2.QueryGroupsRequest.FromString,
+                    response_serializer=rolloutd_dot_v1_dot_buffer__pb2.QueryGroupsResponse.SerializeToString,
             ),
             'GetStatus': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStatus,
@@ -475,6 +514,60 @@ class BufferService:
             '/rolloutd.v1.BufferService/ResumeCheckpoint',
             rolloutd_dot_v1_dot_buffer__pb2.ResumeCheckpointRequest.SerializeToString,
             rolloutd_dot_v1_dot_buffer__pb2.ResumeCheckpointResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutGroups(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolloutd.v1.BufferService/PutGroups',
+            rolloutd_dot_v1_dot_buffer__pb2.PutGroupsRequest.SerializeToString,
+            rolloutd_dot_v1_dot_buffer__pb2.PutGroupsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def QueryGroups(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/rolloutd.v1.BufferService/QueryGroups',
+            rolloutd_dot_v1_dot_buffer__pb2.QueryGroupsRequest.SerializeToString,
+            rolloutd_dot_v1_dot_buffer__pb2.QueryGroupsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -107,6 +107,16 @@ class BufferServiceStub:
       FAILED_PRECONDITION  The run holds groups and `replace` is not set, or it has another
                            tokenizer (Conflict); or no worker loaded the weights (WeightsRejected).
     """
+    PutGroups: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.PutGroupsRequest, _buffer_pb2.PutGroupsResponse]
+    """Adds groups that were made elsewhere: all of them, or none.
+
+    They pass the task's filter and staleness bound like any other, but are dropped where others
+    would be generated again. They get new ids; any that they came with go into their metadata.
+    While a task is at its cap the call waits for room, and then ends with RESOURCE_EXHAUSTED
+    (BufferFull): shortly before its deadline, or after `stall_timeout_s`.
+    """
+    QueryGroups: _grpc.UnaryStreamMultiCallable[_buffer_pb2.QueryGroupsRequest, _buffer_pb2.QueryGroupsResponse]
+    """Finds groups: one `total`, then a page of summaries, or of whole groups. Changes nothing."""
     GetStatus: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.GetStatusRequest, _buffer_pb2.GetStatusResponse]
     """Describes the run. Changes nothing."""
 
@@ -185,6 +195,16 @@ class BufferServiceAsyncStub(BufferServiceStub):
       FAILED_PRECONDITION  The run holds groups and `replace` is not set, or it has another
                            tokenizer (Conflict); or no worker loaded the weights (WeightsRejected).
     """
+    PutGroups: _aio.UnaryUnaryMultiCallable[_buffer_pb2.PutGroupsRequest, _buffer_pb2.PutGroupsResponse]  # type: ignore[assignment]
+    """Adds groups that were made elsewhere: all of them, or none.
+
+    They pass the task's filter and staleness bound like any other, but are dropped where others
+    would be generated again. They get new ids; any that they came with go into their metadata.
+    While a task is at its cap the call waits for room, and then ends with RESOURCE_EXHAUSTED
+    (BufferFull): shortly before its deadline, or after `stall_timeout_s`.
+    """
+    QueryGroups: _aio.UnaryStreamMultiCallable[_buffer_pb2.QueryGroupsRequest, _buffer_pb2.QueryGroupsResponse]  # type: ignore[assignment]
+    """Finds groups: one `total`, then a page of summaries, or of whole groups. Changes nothing."""
     GetStatus: _aio.UnaryUnaryMultiCallable[_buffer_pb2.GetStatusRequest, _buffer_pb2.GetStatusResponse]  # type: ignore[assignment]
     """Describes the run. Changes nothing."""
 
@@ -308,6 +328,28 @@ class BufferServiceServicer(metaclass=_abc_1.ABCMeta):
           FAILED_PRECONDITION  The run holds groups and `replace` is not set, or it has another
                                tokenizer (Conflict); or no worker loaded the weights (WeightsRejected).
         """
+
+    @_abc_1.abstractmethod
+    def PutGroups(
+        self,
+        request: _buffer_pb2.PutGroupsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_buffer_pb2.PutGroupsResponse, _abc.Awaitable[_buffer_pb2.PutGroupsResponse]]:
+        """Adds groups that were made elsewhere: all of them, or none.
+
+        They pass the task's filter and staleness bound like any other, but are dropped where others
+        would be generated again. They get new ids; any that they came with go into their metadata.
+        While a task is at its cap the call waits for room, and then ends with RESOURCE_EXHAUSTED
+        (BufferFull): shortly before its deadline, or after `stall_timeout_s`.
+        """
+
+    @_abc_1.abstractmethod
+    def QueryGroups(
+        self,
+        request: _buffer_pb2.QueryGroupsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_buffer_pb2.QueryGroupsResponse], _abc.AsyncIterator[_buffer_pb2.QueryGroupsResponse]]:
+        """Finds groups: one `total`, then a page of summaries, or of whole groups. Changes nothing."""
 
     @_abc_1.abstractmethod
     def GetStatus(

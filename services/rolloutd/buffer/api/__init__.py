@@ -1,1 +1,1 @@
-"""The buffer's gRPC and HTTP faces."""
+"""The buffer's gRPC face."""

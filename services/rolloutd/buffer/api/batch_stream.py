@@ -2,12 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 
 from rolloutd.buffer import groups
 from rolloutd.buffer.api.group_stream import group_messages
-from rolloutd.buffer.rules.records import GroupRecord
 from rolloutd.buffer.scheduler import Delivery, Scheduler
 from rolloutd.buffer.store.store import Store
 from rolloutd.v1 import buffer_pb2 as pb
@@ -36,11 +36,7 @@ async def batch_stream(
 
 async def delivery_messages(store: Store, delivery: Delivery) -> AsyncGenerator[bytes]:
     batch = delivery.batch
-
-    def serialize(record: GroupRecord, payloads: Mapping[str, bytes]) -> list[bytes]:
-        trainable_from = batch.trainable_from[record.task_name]
-        return groups.serialized(record, payloads, batch.train_step, trainable_from)
-
+    serialize = partial(groups.as_delivered, batch)
     async with aclosing(group_messages(store.payloads, delivery.groups, serialize)) as messages:
         async for message in messages:
             yield message

@@ -11,12 +11,12 @@ from grpc_reflection.v1alpha import reflection
 
 from rolloutd import limits
 from rolloutd.buffer.api.handlers import add_service
-from rolloutd.buffer.api.listening import listen
 from rolloutd.buffer.api.servicers import BufferServicer, WorkerServicer
 from rolloutd.buffer.leadership import Leadership
 from rolloutd.config import Config
 from rolloutd.config.services import join_address
 from rolloutd.errors import SetupError, brief
+from rolloutd.listening import listen
 from rolloutd.v1 import buffer_pb2, worker_pb2
 
 _BUFFER_SERVICE = buffer_pb2.DESCRIPTOR.services_by_name["BufferService"]
@@ -60,7 +60,7 @@ async def grpc_server(config: Config, leadership: Leadership) -> AsyncIterator[G
     reflection.enable_server_reflection(
         (_BUFFER_SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME), server
     )
-    listen(settings.host, settings.grpc_port, "grpc_port").close()  # gRPC would not say why.
+    listen(settings.host, settings.grpc_port, "buffer.grpc_port").close()  # gRPC would not say why.
     address = join_address(settings.host, settings.grpc_port)
     try:
         if tls := config.tls:

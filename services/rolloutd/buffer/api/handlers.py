@@ -1,7 +1,9 @@
 """Makes gRPC handlers of plain methods, so that every call is checked and fails in one way."""
 
+import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import grpc
@@ -10,11 +12,14 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError
 
 from rolloutd import limits
-from rolloutd.buffer.api.access import authorize
+from rolloutd.access import authorize
 from rolloutd.config import Config
 from rolloutd.errors import ERROR_TRAILER, Error, InvalidRequest, LimitExceeded
 
 Context = grpc.aio.ServicerContext[Any, Any]
+
+seconds_left: ContextVar[float] = ContextVar("seconds_left")
+"""Until the deadline of the unary call that is being served."""
 
 _READS = {"GetStatus", "QueryGroups"}
 _MAX_DETAILS = 2_000  # Details travel escaped in a header, and clients limit headers to 8 KiB.
@@ -61,6 +66,7 @@ def _handler(
     # The request is read only after the token is checked. On the wire, that looks the same.
     async def unary(_: object, context: Context) -> bytes:
         async with guarded(context):
+            seconds_left.set(context.time_remaining() or math.inf)
             response: bytes = (await serve(await receive(context))).SerializeToString()
         return response
 

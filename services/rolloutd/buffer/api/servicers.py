@@ -3,6 +3,8 @@
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 
 from rolloutd.buffer.api.batch_stream import batch_stream
+from rolloutd.buffer.api.handlers import seconds_left
+from rolloutd.buffer.api.query_stream import query_stream
 from rolloutd.buffer.fleet import Outbox
 from rolloutd.buffer.leadership import Leadership, Term
 from rolloutd.buffer.status import describe_run
@@ -59,6 +61,14 @@ class BufferServicer:
             request.name, replace=request.replace, path=request.path, request_id=request.request_id
         )
         return pb.ResumeCheckpointResponse(checkpoint=resumed)
+
+    async def PutGroups(self, request: pb.PutGroupsRequest) -> pb.PutGroupsResponse:
+        # It gives up a little before the caller would, so that the caller learns why.
+        wait_s = max(0.9 * seconds_left.get(), seconds_left.get() - 1)
+        return await self._term.intake.put(request.request_id, request.groups, wait_s)
+
+    def QueryGroups(self, request: pb.QueryGroupsRequest) -> AsyncGenerator[bytes]:
+        return query_stream(self._term, request)
 
     async def GetStatus(self, _: pb.GetStatusRequest) -> pb.GetStatusResponse:
         return describe_run(self._term.scheduler)

@@ -19,7 +19,7 @@ from rolloutd.buffer.checkpoints.folder import CheckpointFolder, check_name
 from rolloutd.buffer.checkpoints.manifest import Manifest
 from rolloutd.buffer.control import Control
 from rolloutd.buffer.rules import changes, cuts
-from rolloutd.buffer.rules.records import GroupRecord, Weights
+from rolloutd.buffer.rules.records import GroupRecord, Origin, Weights
 from rolloutd.buffer.scheduler import Scheduler
 from rolloutd.errors import CheckpointError, Conflict, LimitExceeded, Unavailable, brief
 from rolloutd.tasks import Turns
@@ -138,12 +138,6 @@ class Keeper:
             self._control.cut_off(f"the run was rewound to the checkpoint '{name}'")
             return cuts.restore(ledger, cut, weights, request_id)
 
-        async def rewind() -> None:
-            if weights.path and any(worker.instance for worker in self._scheduler.fleet.workers):
-                await self._control.load(weights, commit)
-            else:  # Workers get no work until they have loaded these weights.
-                await self._scheduler.mailbox.apply(commit)
-
         folder, manifest = await self._open(name)
         if not request_id or request_id != ledger.run.resumed_by:
             check_empty()
@@ -152,7 +146,7 @@ class Keeper:
             async with self._payloads.pin():
                 records = await self._stage(folder)
                 cut = cuts.Cut(manifest.train_step, manifest.run, manifest.batches, records)
-                await self._control.turns.take(rewind)
+                await self._control.turns.take(lambda: self._control.rewind(weights, commit))
             log.info("resumed from %s: train_step %d", folder, manifest.train_step)
         return manifest.describe(folder)
 
@@ -175,5 +169,5 @@ class Keeper:
 
 def _restored(row: tables.Row, group: Group, write: str) -> tuple[GroupRecord, Payloads]:
     record, payloads = groups.take_apart(group, write, row["created_at"])
-    rest = {name: row[name] for name in ("generation_s", "error")}
-    return msgspec.structs.replace(record, **rest), payloads
+    rest = {name: row[name] for name in ("generation_s", "train_step", "error")}
+    return msgspec.structs.replace(record, origin=Origin(row["origin"]), **rest), payloads

@@ -38,6 +38,8 @@ _GROUPS: dict[str, pa.DataType] = {
     "attempts": pa.int64(),
     "created_at": pa.float64(),
     "generation_s": pa.float64(),
+    "train_step": pa.int64(),
+    "origin": pa.string(),
     "error": pa.string(),
     "row": pa.int64(),
     "epoch": pa.int64(),
@@ -64,7 +66,7 @@ _ROLLOUTS: dict[str, pa.DataType] = {
     "response_mask": pa.list_(pa.int32()),
     "response_model_steps": pa.list_(pa.int32()),
 }
-_FROM_RECORD = ("reward_mean", "created_at", "generation_s", "error")
+_FROM_RECORD = ("reward_mean", "created_at", "generation_s", "train_step", "origin", "error")
 _OF_GROUP = (
     *("group_id", "task_name", "staleness", "attempts", "row", "epoch", "data_source"),
     *("messages_json", "label_json", "metadata_json"),

@@ -37,7 +37,8 @@ class PromptSource:
     """Checks every row when it is made. Its methods block, so call them in a thread."""
 
     def __init__(self, task: Task, model: ModelFiles) -> None:
-        self._task = task
+        assert task.dataset is not None
+        self._task, self._dataset = task, task.dataset
         self._model = model
         self._rows = JsonLines(task.dataset.path)
         self._order: tuple[int, NDArray[np.int64]] | None = None
@@ -46,7 +47,7 @@ class PromptSource:
         self._check_rows()
 
     def fingerprint(self) -> dict[str, str]:
-        dataset = self._task.dataset
+        dataset = self._dataset
         wording = (dataset.prompt_key, dataset.label_key, dataset.system_prompt)
         order = f"seed {dataset.seed}" if dataset.shuffle else "in order"
         return {
@@ -61,7 +62,7 @@ class PromptSource:
         prompts = []
         for number, columns in zip(rows, self._rows.read(rows), strict=True):
             try:
-                row = read_row(columns, self._task.dataset)
+                row = read_row(columns, self._dataset)
                 prompts.append(self._prompt(row, number, cursor.epoch))
             except _Unusable as cause:
                 log.warning("skipping %s: %s", self._rows.where(number), cause)
@@ -74,7 +75,7 @@ class PromptSource:
         usable, last_cause = False, ""
         for number, columns in enumerate(self._rows.read(range(len(self._rows)))):
             try:
-                row = read_row(columns, self._task.dataset)
+                row = read_row(columns, self._dataset)
                 self._model.check_ids(row.prompt_ids)
                 if row.label is None and self._task.judge.name == "math":
                     raise ValueError("the math judge needs a label. Set dataset.label_key.")
@@ -89,9 +90,9 @@ class PromptSource:
     def _order_of(self, epoch: int) -> NDArray[np.int64]:
         if self._order is None or self._order[0] != epoch:
             order = np.arange(len(self._rows))
-            if self._task.dataset.shuffle:
+            if self._dataset.shuffle:
                 # Unlike Generator, RandomState gives the same order in every numpy release.
-                np.random.RandomState([self._task.dataset.seed, epoch]).shuffle(order)
+                np.random.RandomState([self._dataset.seed, epoch]).shuffle(order)
             self._order = epoch, order
         return self._order[1]
 
@@ -105,7 +106,7 @@ class PromptSource:
             epoch=epoch,
             metadata_json=json.dumps(row.metadata) if row.metadata else "",
         )
-        origin = f"{self._task.name}:{self._task.dataset.seed}:{epoch}:{number}"
+        origin = f"{self._task.name}:{self._dataset.seed}:{epoch}:{number}"
         return Prompt(group.SerializeToString(), session_ids(origin, self._task.group_size))
 
     def _tokenize(self, row: Row) -> list[int]:

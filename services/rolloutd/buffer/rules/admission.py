@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from itertools import chain, islice
 
+from rolloutd import limits
 from rolloutd.buffer.rules.ledger import Ledger
 from rolloutd.buffer.rules.plan import Plan, TaskPlan
 from rolloutd.buffer.rules.records import GroupRecord
@@ -52,7 +53,17 @@ def admit(ledger: Ledger, task: TaskPlan, limit: int) -> Admission:
         order = [Status.ABORTED, Status.INIT]
     held = chain.from_iterable(ledger.queue(task.name, status) for status in order)
     groups = list(islice((group for group in held if group.group_id not in awaited), room))
-    return Admission([*awaited.values(), *groups], 0 if task.dataset_ended else room - len(groups))
+    can_draw = task.has_dataset and not task.dataset_ended
+    return Admission([*awaited.values(), *groups], room - len(groups) if can_draw else 0)
+
+
+def has_room_for_puts(ledger: Ledger, plan: Plan | None, task_name: str) -> bool:
+    """The cap is in batches, so until the first call there is only the limit on a batch."""
+    task = next((task for task in plan.tasks if task.name == task_name), None) if plan else None
+    batches = ledger.settings(task_name).max_buffered_batches
+    cap = max(1, _groups_in(task, batches)) if task else limits.BATCH_SIZE
+    is_full = ledger.redis_full or len(ledger.groups) >= limits.HELD_GROUPS
+    return ledger.count(task_name, Status.COMPLETED) < cap and not is_full
 
 
 def need(ledger: Ledger, task: TaskPlan) -> float:

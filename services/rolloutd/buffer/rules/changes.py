@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from rolloutd.buffer.rules import lifecycle
 from rolloutd.buffer.rules.ledger import Ledger
-from rolloutd.buffer.rules.records import Cursor, GroupRecord, Weights
+from rolloutd.buffer.rules.records import Cursor, GroupRecord, Origin, Weights
 from rolloutd.buffer.rules.status import UNDELIVERED, Status, status_at_rest
 from rolloutd.errors import Conflict
 
@@ -73,7 +73,8 @@ def accept(ledger: Ledger) -> None:
     for name, current in ledger.fingerprints.items():
         task = ledger.task(name)
         parts = differences(task.fingerprint, current)
-        for group in [group for status in UNDELIVERED for group in ledger.queue(name, status)]:
+        held = [group for status in UNDELIVERED for group in ledger.queue(name, status)]
+        for group in [group for group in held if group.origin is not Origin.OUTSIDE]:
             if parts & _GENERATE_AGAIN:
                 task.tally.discarded_tokens += group.tokens
                 lifecycle.requeue(ledger, group)

@@ -47,6 +47,10 @@ def take(ledger: Ledger, train_step: int | None, now: float) -> Cut:
 
 def restore(ledger: Ledger, cut: Cut, weights: Weights, request_id: str) -> Iterator[None]:
     """Replaces all that the ledger holds. It yields after each group, as there may be many."""
+    ledger.keep_history(cut.train_step)
+    ledger.reset_tallies()
+    for request_id in list(ledger.receipts):
+        ledger.delete_receipt(request_id)
     for train_step in list(ledger.batches):
         ledger.delete_batch(train_step)
     for group_id in list(ledger.groups):
@@ -56,12 +60,14 @@ def restore(ledger: Ledger, cut: Cut, weights: Weights, request_id: str) -> Iter
         cut.run,
         weights=weights,
         requested=False,
+        taken_at=None,
         paused=False,
         paused_instances=(),
         resumed_by=request_id,
         last_group_id=max(cut.run.last_group_id, ledger.run.last_group_id),
         last_rollout_id=max(cut.run.last_rollout_id, ledger.run.last_rollout_id),
     )
+    ledger.reconfigure()
     for batch in cut.batches:
         ledger.put_batch(batch)
     for group in cut.groups:

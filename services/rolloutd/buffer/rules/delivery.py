@@ -8,7 +8,7 @@ from rolloutd import limits
 from rolloutd.buffer.rules import lifecycle
 from rolloutd.buffer.rules.ledger import Ledger
 from rolloutd.buffer.rules.plan import Plan, TaskPlan
-from rolloutd.buffer.rules.records import BatchRecord, GroupRecord, Tally
+from rolloutd.buffer.rules.records import BatchRecord, GroupRecord
 from rolloutd.buffer.rules.staleness import first_trainable_step
 from rolloutd.buffer.rules.stats import Stopwatch, batch_stats
 from rolloutd.buffer.rules.status import Status
@@ -20,7 +20,9 @@ _WAYS_OUT = (
 )
 
 
-def request(ledger: Ledger, train_step: int, batch_size: int, *, joins: bool) -> BatchRecord | None:
+def request(
+    ledger: Ledger, train_step: int, batch_size: int, now: float, *, joins: bool
+) -> BatchRecord | None:
     """Returns the step's batch if it was taken before. Otherwise asks for it to be produced.
 
     `joins` says that another call is already waiting for the next batch.
@@ -45,6 +47,7 @@ def request(ledger: Ledger, train_step: int, batch_size: int, *, joins: bool) ->
         _check_size(ledger, batch_size)
         if ledger.changed:
             raise Conflict(ledger.changed)
+        run.requested_at = run.requested_at if run.requested else now
         run.batch_size, run.requested = batch_size, True
         for task in run.tasks.values():
             if task.suspended:
@@ -68,16 +71,24 @@ def _check_size(ledger: Ledger, batch_size: int) -> None:
 def can_take(ledger: Ledger, plan: Plan) -> bool:
     must_be_idle = ledger.config.production.strategy != "continuous"
     busy = must_be_idle and ledger.total(Status.RUNNING) > 0
-    return plan.needed > 0 and not (plan.lacking or busy or ledger.changed)
+    return plan.needed > 0 and not (plan.lacking or busy or ledger.changed or unexported(ledger))
 
 
-def take(ledger: Ledger, plan: Plan, stopwatch: Stopwatch) -> BatchRecord:
+def unexported(ledger: Ledger) -> int | None:
+    """The step of a batch that is not on disk yet, and that the next batch would push out."""
+    if ledger.config.export is None:
+        return None
+    leaving = sorted(ledger.batches, reverse=True)[ledger.config.production.retain_batches - 1 :]
+    return next((step for step in leaving if not ledger.batches[step].exported), None)
+
+
+def take(ledger: Ledger, plan: Plan, stopwatch: Stopwatch, now: float) -> BatchRecord:
     """Takes the next batch. Expiry must have run since the last change to the ledger."""
     run = ledger.run
     delivered = {task.name: _choose(ledger, task) for task in plan.tasks}
     groups = [group for of_task in delivered.values() for group in of_task]
     for group in groups:
-        ledger.put(replace(group, status=Status.ARCHIVED))
+        ledger.put(replace(group, status=Status.ARCHIVED, train_step=run.next_step))
     run.train_step, run.requested = run.next_step, False
     lifecycle.expire(ledger)
 
@@ -89,13 +100,16 @@ def take(ledger: Ledger, plan: Plan, stopwatch: Stopwatch) -> BatchRecord:
         trainable_from={
             name: first_trainable_step(run.train_step, ledger.settings(name)) for name in delivered
         },
-        stats=batch_stats(ledger, delivered, stopwatch).SerializeToString(),
+        stats=batch_stats(ledger, delivered, stopwatch, now).SerializeToString(),
+        taken_at=now,
     )
     ledger.put_batch(batch)
+    run.taken_at = now
     stopwatch.reset()
+    ledger.reset_tallies()
     for task in plan.tasks:
         record = ledger.task(task.name)
-        record.tally, record.carry, record.tail_batch = Tally(), task.carry, False
+        record.carry, record.tail_batch = task.carry, False
     for train_step in sorted(ledger.batches)[: -ledger.config.production.retain_batches]:
         for group_id in ledger.delete_batch(train_step).group_ids:
             ledger.delete(group_id)

@@ -12,20 +12,26 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 from sortedcontainers import SortedList
 
+from rolloutd.buffer.rules import overrides
 from rolloutd.buffer.rules.records import (
     BatchRecord,
     GroupRecord,
+    Receipt,
     RolloutRecord,
     RunRecord,
+    Tally,
     TaskRecord,
 )
 from rolloutd.buffer.rules.staleness import last_step_of_group
 from rolloutd.buffer.rules.status import TRANSITIONS, UNDELIVERED, Status
 from rolloutd.config import Config
 from rolloutd.config.production import Production
+
+HISTORY_STEPS = 10_000  # The statistics of so many batches outlive their groups.
+_RECEIPTS_KEPT = 10_000
 
 _Entry = tuple[float, int]  # A sort key, then the group id.
 
@@ -36,7 +42,8 @@ class Changes:
 
     groups: dict[int, tuple[GroupRecord | None, GroupRecord | None]] = field(default_factory=dict)
     payloads: dict[int, dict[str, bytes]] = field(default_factory=dict)
-    batches: dict[int, BatchRecord | None] = field(default_factory=dict)
+    # By the name of a hash, and a field in it.
+    entries: dict[tuple[str, str], BatchRecord | Receipt | None] = field(default_factory=dict)
     adopted: int | None = None  # The number of staged payloads that these groups name.
 
 
@@ -47,13 +54,17 @@ class Ledger:
         run: RunRecord,
         groups: Iterable[GroupRecord] = (),
         batches: Iterable[BatchRecord] = (),
+        receipts: Mapping[str, Receipt] | None = None,
     ) -> None:
-        self.config = config
+        self.file_config = config
         self.run = run
+        self.config = overrides.applied(config, run)
         self.groups: dict[int, GroupRecord] = {}
         self.batches = {batch.train_step: batch for batch in batches}
+        self.receipts = dict(sorted((receipts or {}).items(), key=lambda r: r[1].first_group_id))
         self.load: Counter[str] = Counter()  # Open rollouts by inference service.
-        # None of these three is stored.
+        # None of these is stored.
+        self.retired: Counter[tuple[str, str]] = Counter()  # Past tallies, by task and field.
         self.fingerprints: Mapping[str, Mapping[str, str]] = {}  # Of the config, by task.
         self.changed = ""  # How they differ from the tasks' own, if the user must decide.
         self.redis_full = False
@@ -71,9 +82,29 @@ class Ledger:
             self.run.tasks[name] = TaskRecord()
         return self.run.tasks[name]
 
+    @property
+    def task_names(self) -> list[str]:
+        """With the tasks that have left the config."""
+        return list(self.run.tasks)
+
     def settings(self, task_name: str) -> Production:
         """A task that has left the config keeps its groups, under the run's settings."""
         return self.config.task_production.get(task_name, self.config.production)
+
+    def reconfigure(self) -> None:
+        """Follows the run's overrides, which decide the order of the indexes."""
+        groups, before = list(self.groups.values()), self.config
+        self.config = overrides.applied(self.file_config, self.run)
+        if self.config.task_production != before.task_production:
+            self._queues.clear()
+            self.load.clear()
+            for group in groups:
+                self._index(group)
+
+    def reset_tallies(self) -> None:
+        for name, task in self.run.tasks.items():
+            self.retired.update({(name, key): value for key, value in asdict(task.tally).items()})
+            task.tally = Tally()
 
     def count(self, task_name: str, *statuses: Status) -> int:
         return sum(len(self._queues[task_name, status]) for status in statuses)
@@ -125,11 +156,30 @@ class Ledger:
         return extended
 
     def put_batch(self, batch: BatchRecord) -> None:
-        self.batches[batch.train_step] = self._changes.batches[batch.train_step] = batch
+        step, entries = batch.train_step, self._changes.entries
+        self.batches[step] = entries["batches", str(step)] = batch
+        entries["history", str(step)] = replace(batch, group_ids=())
+        entries["history", str(step - HISTORY_STEPS)] = None
 
     def delete_batch(self, train_step: int) -> BatchRecord:
-        self._changes.batches[train_step] = None
+        self._changes.entries["batches", str(train_step)] = None
         return self.batches.pop(train_step)
+
+    def keep_history(self, through_step: int) -> None:
+        """Call this before the run moves to another step than its next."""
+        last = self.run.train_step
+        for step in range(max(1, last - HISTORY_STEPS + 1), last + 1):
+            if not through_step - HISTORY_STEPS < step <= through_step:
+                self._changes.entries["history", str(step)] = None
+
+    def put_receipt(self, request_id: str, receipt: Receipt) -> None:
+        self.receipts[request_id] = self._changes.entries["receipts", request_id] = receipt
+        if len(self.receipts) > _RECEIPTS_KEPT:
+            self.delete_receipt(next(iter(self.receipts)))
+
+    def delete_receipt(self, request_id: str) -> None:
+        del self.receipts[request_id]
+        self._changes.entries["receipts", request_id] = None
 
     def take_changes(self) -> Changes:
         changes, self._changes = self._changes, Changes()

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from rolloutd.buffer.rules import summary
 from rolloutd.buffer.rules.ledger import Ledger
-from rolloutd.buffer.rules.records import GroupRecord, Lease, RolloutRecord
+from rolloutd.buffer.rules.records import GroupRecord, Lease, Origin, RolloutRecord
 from rolloutd.buffer.rules.sessions import session_ids
 from rolloutd.buffer.rules.staleness import last_step_of_rollout
 from rolloutd.buffer.rules.status import Status, status_at_rest
@@ -32,11 +32,14 @@ def add(
 
 def requeue(ledger: Ledger, group: GroupRecord) -> None:
     """Keeps only the prompt, with as many rollouts as its task has now."""
+    if group.origin is Origin.OUTSIDE:
+        ledger.delete(group.group_id)
+        return
     task = ledger.config.task_by_name.get(group.task_name)
     size = task.group_size if task else len(group.rollouts)
     kept = tuple(rollout.emptied(Status.INIT) for rollout in group.rollouts[:size])
     added = _new_rollouts(ledger, session_ids(str(kept[0].session_id), size)[len(kept) :])
-    fresh = {"attempts": 0, "generation_s": 0.0, "error": ""}
+    fresh = {"attempts": 0, "generation_s": 0.0, "error": "", "train_step": None}
     ledger.put(replace(group, status=Status.INIT, rollouts=kept + added, **fresh))
 
 
@@ -103,17 +106,17 @@ def _replace_rollout(
     payload = ledger.stage(group.group_id, str(record.rollout_id), rollout.SerializeToString())
     record = summary.summarize(rollout, status, payload)
     if status is Status.COMPLETED:
-        tally = ledger.task(group.task_name).tally
-        tally.produced_samples += 1
-        if record.reward is not None:
-            tally.raw_rewards_sum += record.reward
-            tally.raw_rewards_count += 1
+        ledger.task(group.task_name).tally.add_sample(record.reward)
     return record
 
 
 def release(ledger: Ledger, group: GroupRecord, now: float, *, filtered: bool = False) -> None:
     """Ends a group's lease, whether it was returned or lost. This never counts as an attempt."""
-    group = at_rest(group, now, filtered=filtered)
+    settle(ledger, at_rest(group, now, filtered=filtered))
+
+
+def settle(ledger: Ledger, group: GroupRecord) -> None:
+    """Stores a group that has just come to rest, and counts its outcome."""
     _count_outcome(ledger, group)
     if group.status in (Status.FAILED, Status.FILTERED):
         _reject(ledger, group)
@@ -166,7 +169,7 @@ def expire(ledger: Ledger) -> None:
 
 def _expire_group(ledger: Ledger, group: GroupRecord) -> None:
     settings = ledger.settings(group.task_name)
-    if settings.tail_batch_trigger_size < 0:
+    if settings.tail_batch_trigger_size < 0 or group.origin is Origin.OUTSIDE:
         _reject(ledger, replace(group, status=Status.DROPPED))
         return
     step = ledger.run.next_step

@@ -18,6 +18,7 @@ class TaskPlan:
     ready: int  # Completed groups that count towards the share.
     reserved: list[GroupRecord]  # Groups at `max_attempts` that the batch waits for.
     carry: float  # To store if this batch is taken.
+    has_dataset: bool
     dataset_ended: bool
     needs_model_step: int | None  # Set while today's weights are too old to generate with.
 
@@ -45,7 +46,8 @@ class Plan:
 
 
 def dataset_ended(ledger: Ledger, task_name: str) -> bool:
-    epochs = ledger.config.task_by_name[task_name].dataset.epochs
+    dataset = ledger.config.task_by_name[task_name].dataset
+    epochs = dataset.epochs if dataset else None
     return epochs is not None and ledger.task(task_name).cursor.epoch >= epochs
 
 
@@ -60,7 +62,10 @@ def plan_batch(ledger: Ledger, batch_size: int) -> Plan:
     for name, share in shares.items():
         reserved = list(islice(ledger.reserved(name), share))
         awaited = sum(group.status is not Status.COMPLETED for group in reserved)
-        needed = model_step_needed(ledger.run.next_step, ledger.settings(name))
+        has_dataset = ledger.config.task_by_name[name].dataset is not None
+        needed = (
+            model_step_needed(ledger.run.next_step, ledger.settings(name)) if has_dataset else 0
+        )
         tasks.append(
             TaskPlan(
                 name=name,
@@ -69,6 +74,7 @@ def plan_batch(ledger: Ledger, batch_size: int) -> Plan:
                 ready=min(share - awaited, ledger.count(name, Status.COMPLETED)),
                 reserved=reserved,
                 carry=carry[name],
+                has_dataset=has_dataset,
                 dataset_ended=name in supply,
                 needs_model_step=needed if ledger.run.weights.model_step < needed else None,
             )

@@ -4,6 +4,7 @@ They are a stored format: a new field needs a default, and any other change need
 """
 
 import secrets
+from enum import StrEnum
 from typing import Self
 
 from msgspec import Struct, field
@@ -11,6 +12,11 @@ from msgspec import Struct, field
 from rolloutd.buffer.rules.status import Status
 
 FORMAT_VERSION = 1
+
+
+class Origin(StrEnum):
+    DATASET = "dataset"
+    OUTSIDE = "outside"  # Put by a producer. It cannot be generated again.
 
 
 class RolloutRecord(Struct, frozen=True, omit_defaults=True):
@@ -54,6 +60,8 @@ class GroupRecord(Struct, frozen=True, omit_defaults=True):
     generation_s: float = 0.0  # Summed over its finished leases.
     lease: Lease | None = None
     error: str = ""
+    origin: Origin = Origin.DATASET
+    train_step: int | None = None  # The batch that delivered it.
 
     @property
     def tokens(self) -> int:
@@ -86,6 +94,24 @@ class BatchRecord(Struct, frozen=True):
     group_ids: tuple[int, ...]
     trainable_from: dict[str, int]  # By task: tokens from earlier model steps get mask 0.
     stats: bytes  # A rolloutd.v1.BatchStats.
+    taken_at: float  # Unix time.
+    exported: bool = False
+
+
+class Receipt(Struct, frozen=True):
+    """The reply to a put, kept for its retries."""
+
+    first_group_id: int
+    statuses: tuple[Status, ...]
+
+
+class Override(Struct, frozen=True):
+    """A setting that was changed on the live run. It holds until the file's own value changes."""
+
+    task_name: str  # Empty for the run.
+    key: str
+    value: int | float | None
+    in_file: int | float | None
 
 
 class Cursor(Struct, frozen=True):
@@ -107,6 +133,12 @@ class Tally(Struct):
     kept_groups: int = 0
     failed_groups: int = 0
     filtered_groups: int = 0
+
+    def add_sample(self, reward: float | None) -> None:
+        self.produced_samples += 1
+        if reward is not None:
+            self.raw_rewards_sum += reward
+            self.raw_rewards_count += 1
 
 
 class TaskRecord(Struct):
@@ -141,6 +173,9 @@ class RunRecord(Struct):
     train_step: int = 0  # The last batch taken.
     batch_size: int | None = None  # As last asked for.
     requested: bool = False  # A call has asked for the next batch.
+    requested_at: float | None = None  # Unix time.
+    taken_at: float | None = None  # Of the last batch since a start or resume.
+    overrides: tuple[Override, ...] = ()
     paused: bool = False
     paused_instances: tuple[str, ...] = ()  # The workers that were up when the pause began.
     resumed_by: str = ""  # The id of the last request to resume.

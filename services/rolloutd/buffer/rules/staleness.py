@@ -13,8 +13,9 @@ from rolloutd.config.production import Production
 
 
 def staleness(group: GroupRecord, train_step: int) -> int:
+    """In the batch that delivered the group, or else in `train_step`."""
     oldest = group.oldest_step
-    return 0 if oldest is None else train_step - oldest - 1
+    return 0 if oldest is None else (group.train_step or train_step) - oldest - 1
 
 
 def lifetime(bound: int | None, settings: Production) -> float:

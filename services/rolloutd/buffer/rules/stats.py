@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean
 
 from rolloutd.buffer.rules.ledger import Ledger
-from rolloutd.buffer.rules.records import GroupRecord
+from rolloutd.buffer.rules.records import GroupRecord, Origin
 from rolloutd.buffer.rules.staleness import staleness
 from rolloutd.buffer.rules.status import Status
 from rolloutd.v1.buffer_pb2 import BatchStats
@@ -39,12 +39,17 @@ class Stopwatch:
 
 
 def batch_stats(
-    ledger: Ledger, delivered: Mapping[str, Sequence[GroupRecord]], stopwatch: Stopwatch
+    ledger: Ledger, delivered: Mapping[str, Sequence[GroupRecord]], stopwatch: Stopwatch, now: float
 ) -> BatchStats:
     """Call this once the batch has left the buffer, and before the tallies are reset."""
     stats = _stats(ledger, delivered, stopwatch, _WHOLE_RUN)
     for name, groups in delivered.items():
         stats.task_results[name].CopyFrom(_stats(ledger, {name: groups}, stopwatch, name))
+    run = ledger.run
+    for own in (stats, *stats.task_results.values()):
+        own.wait_time_s = max(0, now - (run.requested_at or now))
+        if run.taken_at is not None:
+            own.step_time_s = max(0, now - run.taken_at)
     return stats
 
 
@@ -79,7 +84,10 @@ def _stats(
     if groups := [group for of_task in delivered.values() for group in of_task]:
         ages = [staleness(group, ledger.run.train_step) for group in groups]
         stats.staleness_mean, stats.staleness_max = fmean(ages), max(ages)
-        stats.MergeFrom(generation_times([group.generation_s for group in groups]))
+    if times := [group.generation_s for group in groups if group.origin is not Origin.OUTSIDE]:
+        stats.MergeFrom(generation_times(times))
+    if rewards := [r.reward for group in groups for r in group.rollouts if r.reward is not None]:
+        stats.reward_mean = sum(rewards) / len(rewards)
     return stats
 
 

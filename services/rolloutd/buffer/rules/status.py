@@ -23,7 +23,7 @@ REJECTED = (Status.FAILED, Status.FILTERED, Status.DROPPED)
 # None is a group that does not exist yet. A group may stay in its status, or be deleted from any.
 # Any group at rest may be requeued, which makes it `init`.
 TRANSITIONS: dict[Status | None, set[Status]] = {
-    None: {Status.INIT},
+    None: {Status.INIT, Status.COMPLETED, Status.FILTERED, Status.FAILED},  # The last three if put.
     Status.INIT: {Status.RUNNING},
     Status.RUNNING: {Status.COMPLETED, Status.ABORTED, Status.FAILED, Status.FILTERED},
     # A completed group becomes aborted when part of it must be generated or judged again.

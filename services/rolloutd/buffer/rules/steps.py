@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from rolloutd.buffer.rules import lifecycle
 from rolloutd.buffer.rules.ledger import Ledger
-from rolloutd.buffer.rules.records import RunRecord, Tally, TaskRecord, Weights
+from rolloutd.buffer.rules.records import Origin, RunRecord, TaskRecord, Weights
 from rolloutd.buffer.rules.status import UNDELIVERED, Status, status_at_rest
 from rolloutd.errors import Conflict
 
@@ -39,27 +39,34 @@ def weights_for_update(run: RunRecord, model_step: int, path: str) -> Weights:
 def start(ledger: Ledger, weights: Weights, now: float, *, fresh: bool) -> None:
     """Makes `weights.model_step + 1` the next batch. The id counters never go back."""
     run = ledger.run
+    ledger.keep_history(0 if fresh else weights.model_step)
+    ledger.reset_tallies()
     if fresh:
         _empty(ledger)
     else:
         _rewind(ledger, weights, now)
     run.weights, run.train_step = weights, weights.model_step
     run.batch_size, run.requested, run.paused, run.paused_instances = None, False, False, ()
+    run.taken_at = None
 
 
 def _empty(ledger: Ledger) -> None:
     for train_step in list(ledger.batches):
         ledger.delete_batch(train_step)
+    for request_id in list(ledger.receipts):
+        ledger.delete_receipt(request_id)
     for group_id in list(ledger.groups):
         ledger.delete(group_id)
     ledger.run.tasks = {name: TaskRecord() for name in ledger.config.task_by_name}
+    ledger.run.overrides = ()
+    ledger.reconfigure()
 
 
 def _rewind(ledger: Ledger, weights: Weights, now: float) -> None:
     for group in ledger.running():
         lifecycle.release(ledger, group, now)
     for task in ledger.run.tasks.values():
-        task.tally, task.tail_batch = Tally(), False
+        task.tail_batch = False
 
     # Another path for the run's current step may hold other weights, so that step's tokens go too.
     current = ledger.run.weights
@@ -69,7 +76,9 @@ def _rewind(ledger: Ledger, weights: Weights, now: float) -> None:
         kept = lifecycle.discard(
             ledger, group, lambda r: (r.newest_step or 0) >= first_lost, Status.ABORTED
         )
-        if kept != group:
+        if kept != group and group.origin is Origin.OUTSIDE:
+            ledger.delete(group.group_id)
+        elif kept != group:
             ledger.put(replace(kept, status=status_at_rest(r.status for r in kept.rollouts)))
 
     for train_step in [step for step in ledger.batches if step > weights.model_step]:

@@ -30,3 +30,10 @@ def extended(record: RolloutRecord, piece: pb.Rollout) -> RolloutRecord:
         oldest_step=min(steps, default=None),
         newest_step=max(steps, default=None),
     )
+
+
+def prompt_of(group: pb.Group) -> bytes:
+    """Strips `group` of its rollouts and of what a record holds, and gives the rest."""
+    for field in "group_id", "task_name", "status", "staleness", "attempts", "rollouts":
+        group.ClearField(field)
+    return group.SerializeToString()

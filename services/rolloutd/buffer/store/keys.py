@@ -5,6 +5,8 @@
     run                   string      a RunRecord
     groups                hash        group id -> GroupRecord
     batches               hash        train step -> BatchRecord
+    history               hash        train step -> BatchRecord, without its groups
+    receipts              hash        request id of a put -> Receipt
     status:TASK:STATUS    sorted set  group ids, scored by themselves
     payload:GROUP_ID      hash        "prompt:WRITE" -> rolloutd.v1.Group, without its rollouts
                                       "ROLLOUT_ID:WRITE" -> rolloutd.v1.Rollout
@@ -27,6 +29,8 @@ class Keys:
         self.run = f"{self.prefix}run"
         self.groups = f"{self.prefix}groups"
         self.batches = f"{self.prefix}batches"
+        self.history = f"{self.prefix}history"
+        self.receipts = f"{self.prefix}receipts"
         self.trash = f"{self.prefix}trash"
         self.staged = f"{self.prefix}staged"
 

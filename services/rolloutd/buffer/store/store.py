@@ -14,6 +14,7 @@ from rolloutd.buffer.rules.records import (
     FORMAT_VERSION,
     BatchRecord,
     GroupRecord,
+    Receipt,
     RunRecord,
     Weights,
 )
@@ -22,6 +23,7 @@ from rolloutd.buffer.store.connection import StoreError, store_errors
 from rolloutd.buffer.store.keys import Keys
 from rolloutd.buffer.store.lease import RunLease
 from rolloutd.buffer.store.payloads import Payloads
+from rolloutd.buffer.store.reader import Reader
 from rolloutd.config import Config
 from rolloutd.errors import SetupError
 
@@ -43,6 +45,7 @@ class Store:
         self._committed_run = b""
         self.lease = RunLease(redis, config)
         self.payloads = Payloads(redis, self._keys, self.lease)
+        self.reader = Reader(redis, self._keys)
         self.full = False
 
     async def load(self) -> Ledger:
@@ -53,6 +56,7 @@ class Store:
             run = self._decode_run(stored)
             groups = {key: value async for key, value in redis.hscan_iter(keys.groups, count=1000)}
             batches = await redis.hvals(keys.batches)
+            receipts: Any = await redis.hgetall(keys.receipts)
         self._sequence, self._committed_run = int(sequence or 0), b""
         await self.payloads.tidy()
         await self.check()
@@ -62,6 +66,7 @@ class Store:
             run,
             map(_decode_group, groups.values()),
             (msgspec.json.decode(batch, type=BatchRecord) for batch in batches),
+            {key.decode(): msgspec.json.decode(r, type=Receipt) for key, r in receipts.items()},
         )
 
     def _decode_run(self, stored: bytes | str | None) -> RunRecord:
@@ -88,7 +93,7 @@ class Store:
     async def commit(self, ledger: Ledger, *, replicate: bool = False) -> None:
         """Writes the ledger's changes atomically. `replicate` waits for a replica, if any."""
         changes, run = ledger.take_changes(), _encode(ledger.run)
-        if not (changes.groups or changes.batches or run != self._committed_run):
+        if not (changes.groups or changes.entries or run != self._committed_run):
             return
         keys = self._keys
         if len(changes.groups) > _LARGE_COMMIT:
@@ -147,9 +152,9 @@ class Store:
                 entry["unused"] -= new.payloads
             groups.append(entry)
         entries = [
-            {"key": keys.batches, "field": str(step)}
-            | ({"record": _encode(batch).decode()} if batch else {})
-            for step, batch in changes.batches.items()
+            {"key": keys.prefix + name, "field": field}
+            | ({"record": _encode(record).decode()} if record else {})
+            for (name, field), record in changes.entries.items()
         ]
         described = {"groups": groups, "entries": entries, "keep": self.payloads.pinned}
         return _encode(described | ({"adopted": changes.adopted} if changes.adopted else {}))

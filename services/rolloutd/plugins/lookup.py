@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rolloutd.config.section import suggest
-from rolloutd.inference.plugins.protocol import Kind
+from rolloutd.plugins.protocol import Kind
 
 _BUILT_IN: dict[Kind, dict[str, str]] = {
     "judge": {"math": f"{__package__}.math_judge:judge"},

@@ -14,4 +14,4 @@ def listen(host: str, port: int, setting: str) -> socket.socket:
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         address = join_address(host, port)
-        raise SetupError(f"cannot listen on {address} (buffer.{setting}): {cause}") from None
+        raise SetupError(f"cannot listen on {address} ({setting}): {cause}") from None

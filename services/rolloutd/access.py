@@ -1,4 +1,4 @@
-"""Who may do what, on both gRPC and REST."""
+"""Who may do what, on every port of both services."""
 
 import hmac
 import ipaddress
@@ -10,20 +10,26 @@ from rolloutd.config import Config
 from rolloutd.errors import PermissionDenied, SetupError, Unauthenticated, brief
 
 
-def check_settings(config: Config) -> None:
-    host = config.buffer.host
+def check_settings(config: Config, host: str, setting: str) -> None:
     if not (is_loopback(host) or config.token or config.buffer.allow_anonymous):
         raise SetupError(
-            f"buffer.host {host} is open to other machines, so it needs a token. Set "
+            f"{setting} {host} is open to other machines, so it needs a token. Set "
             "ROLLOUTD_TOKEN, or set buffer.allow_anonymous to let anyone control the run."
         )
-    if tls := config.tls:
-        try:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(tls.cert, tls.key, password="")
-        except OSError as error:
-            raise SetupError(
-                f"cannot use tls.cert {tls.cert} with tls.key {tls.key}: {brief(error)}"
-            ) from None
+    server_tls(config)
+
+
+def server_tls(config: Config) -> ssl.SSLContext | None:
+    if (tls := config.tls) is None:
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(tls.cert, tls.key, password="")
+    except OSError as error:
+        raise SetupError(
+            f"cannot use tls.cert {tls.cert} with tls.key {tls.key}: {brief(error)}"
+        ) from None
+    return context
 
 
 def authorize(config: Config, authorization: str, *, writes: bool) -> None:

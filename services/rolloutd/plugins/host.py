@@ -16,8 +16,8 @@ import numpy as np
 from rolloutd.contexts import FilterContext, JudgeContext
 from rolloutd.data import read_group
 from rolloutd.errors import brief
-from rolloutd.inference.plugins import lookup
-from rolloutd.inference.plugins.protocol import HEADER, Call, Outcome, Setup, Spec, frame
+from rolloutd.plugins import lookup
+from rolloutd.plugins.protocol import HEADER, Call, Outcome, Setup, Spec, frame
 from rolloutd.v1 import rollout_pb2
 
 T = TypeVar("T")

@@ -15,7 +15,7 @@ import msgspec
 
 from rolloutd.config import Config
 from rolloutd.errors import SetupError
-from rolloutd.inference.plugins.protocol import HEADER, Call, Kind, Outcome, Setup, Spec, frame
+from rolloutd.plugins.protocol import HEADER, Call, Kind, Outcome, Setup, Spec, frame
 from rolloutd.v1 import rollout_pb2
 
 _TRIES = 3
@@ -127,19 +127,22 @@ class PluginPool:
 
 
 @contextlib.asynccontextmanager
-async def open_plugins(config: Config) -> AsyncIterator[PluginPool]:
-    """Starts one process now, so that a wrong name fails at once, and more as they are needed."""
+async def open_plugins(config: Config, *, only_filters: bool = False) -> AsyncIterator[PluginPool]:
+    """Starts one process now, so that a wrong name fails at once, and more as they are needed.
+
+    `only_filters` is for the buffer, which starts none until an outside producer needs a filter.
+    """
     kinds: tuple[Kind, ...] = ("judge", "filter")
     specs = [
         Spec(kind, task.name, plugin.name, plugin.options)
         for task in config.tasks
         for kind, plugin in zip(kinds, (task.judge, task.filter), strict=True)
-        if not plugin.is_none
+        if not plugin.is_none and (kind == "filter" or not only_filters)
     ]
     setup = Setup(str(config.folder), specs, config.inference.judge_timeout_s)
     pool = PluginPool(setup, config.inference.judge_processes)
     try:
-        if specs:
+        if specs and not only_filters:
             try:
                 await pool.start_one()
             except PluginError as error:

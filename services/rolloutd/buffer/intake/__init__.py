@@ -1,0 +1,1 @@
+"""Groups from outside producers: `checks` validates them, and `intake` filters and stores them."""

@@ -1,0 +1,101 @@
+"""Queries on the live run. The status sets narrow them, and records answer the rest."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+from rolloutd.buffer.query.syntax import ORDERINGS, TEXT_FIELDS, Member, Ordering, Query, visit
+from rolloutd.buffer.rules.records import GroupRecord
+from rolloutd.buffer.rules.staleness import staleness
+from rolloutd.buffer.rules.status import Status
+from rolloutd.buffer.store.reader import Reader
+
+_RECORDS_A_READ = 500
+
+Place = tuple[str, Status]  # One status set.
+
+
+@dataclass(frozen=True)
+class Search:
+    """Where matches can be, and the test that a record there must also pass, if any."""
+
+    places: frozenset[Place]
+    test: Callable[[GroupRecord], bool] | None = None
+    low: float = -math.inf  # Bounds on the id. They only narrow: the test covers them too.
+    high: float = math.inf
+
+    def matches(self, group: GroupRecord) -> bool:
+        in_place = (group.task_name, group.status) in self.places
+        return in_place and (self.test is None or self.test(group))
+
+
+def plan_search(query: Query, task_names: Iterable[str], next_step: int) -> Search:
+    places = frozenset((name, status) for name in task_names for status in Status)
+    return visit(query, _Planner(places, next_step))
+
+
+async def find_ids(reader: Reader, search: Search) -> list[int]:
+    ids = await reader.group_ids(search.places, search.low, search.high)
+    if search.test is None:
+        return ids
+    return [
+        group.group_id
+        for start in range(0, len(ids), _RECORDS_A_READ)
+        for group in await reader.groups(ids[start : start + _RECORDS_A_READ])
+        if search.matches(group)
+    ]
+
+
+class _Planner:
+    def __init__(self, everywhere: frozenset[Place], next_step: int) -> None:
+        self._everywhere = everywhere
+        self._next_step = next_step
+
+    def member(self, node: Member) -> Search:
+        def holds(value: Any) -> bool:
+            return (value in node.values) != node.negated
+
+        if node.field in TEXT_FIELDS:
+            part = TEXT_FIELDS.index(node.field)
+            return Search(frozenset(place for place in self._everywhere if holds(place[part])))
+        get, bounds = self._getter(node.field), {}
+        if node.field == "group_id" and node.values and not node.negated:
+            ids = [value for value in node.values if isinstance(value, float)]
+            bounds = {"low": min(ids), "high": max(ids)}
+        return Search(self._everywhere, lambda group: holds(get(group)), **bounds)
+
+    def ordering(self, node: Ordering) -> Search:
+        get, compare = self._getter(node.field), ORDERINGS[node.operator]
+
+        def test(group: GroupRecord) -> bool:
+            return (value := get(group)) is not None and compare(value, node.value)
+
+        end = "low" if node.operator.startswith("$g") else "high"
+        return Search(
+            self._everywhere, test, **{end: node.value} if node.field == "group_id" else {}
+        )
+
+    def all_of(self, terms: list[Search]) -> Search:
+        tests = [term.test for term in terms if term.test]
+        return Search(
+            self._everywhere.intersection(*(term.places for term in terms)),
+            (lambda group: all(test(group) for test in tests)) if tests else None,
+            low=max((term.low for term in terms), default=-math.inf),
+            high=min((term.high for term in terms), default=math.inf),
+        )
+
+    def any_of(self, terms: list[Search]) -> Search:
+        needs_test = any(term.test for term in terms)
+        return Search(
+            frozenset(place for term in terms for place in term.places),
+            (lambda group: any(term.matches(group) for term in terms)) if needs_test else None,
+            low=min((term.low for term in terms), default=-math.inf),
+            high=max((term.high for term in terms), default=math.inf),
+        )
+
+    def _getter(self, field: str) -> Callable[[GroupRecord], Any]:
+        if field == "staleness":
+            return lambda group: staleness(group, self._next_step)
+        return attrgetter("tokens" if field == "response_tokens" else field)

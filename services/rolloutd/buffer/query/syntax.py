@@ -1,0 +1,171 @@
+"""The query language: its tree, and the parser that is the only way to get one."""
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import msgspec
+
+from rolloutd import limits
+from rolloutd.buffer.rules.status import Status
+from rolloutd.errors import InvalidRequest, LimitExceeded
+
+T = TypeVar("T")
+
+Value = str | float | None
+"""Numbers are floats, which hold every id exactly. None is a `reward_mean` that is unset."""
+
+TEXT_FIELDS = ("task_name", "status")
+FIELDS = (
+    *("group_id", *TEXT_FIELDS, "staleness", "reward_mean", "response_tokens"),
+    *("attempts", "created_at", "train_step"),
+)
+_MAY_BE_UNSET = ("reward_mean", "train_step")
+
+ORDERINGS: Mapping[str, Callable[[Any, Any], Any]] = {
+    "$gt": operator.gt,
+    "$gte": operator.ge,
+    "$lt": operator.lt,
+    "$lte": operator.le,
+}
+_MEMBERSHIPS = ("$eq", "$ne", "$in", "$not_in")
+
+
+@dataclass(frozen=True)
+class Member:
+    """The field is one of `values`, or with `negated` none of them."""
+
+    field: str
+    values: frozenset[Value]
+    negated: bool
+
+
+@dataclass(frozen=True)
+class Ordering:
+    """Never holds for an unset value."""
+
+    field: str
+    operator: str  # A key of ORDERINGS.
+    value: float
+
+
+@dataclass(frozen=True)
+class And:
+    terms: tuple["Query", ...]
+
+
+@dataclass(frozen=True)
+class Or:
+    terms: tuple["Query", ...]
+
+
+Query = Member | Ordering | And | Or
+
+
+class Visitor(Protocol[T]):
+    def member(self, node: Member) -> T: ...
+    def ordering(self, node: Ordering) -> T: ...
+    def all_of(self, terms: list[T]) -> T: ...
+    def any_of(self, terms: list[T]) -> T: ...
+
+
+def visit(query: Query, visitor: Visitor[T]) -> T:
+    if isinstance(query, Member):
+        return visitor.member(query)
+    if isinstance(query, Ordering):
+        return visitor.ordering(query)
+    terms = [visit(term, visitor) for term in query.terms]
+    return visitor.all_of(terms) if isinstance(query, And) else visitor.any_of(terms)
+
+
+def parse_json(text: str) -> Query:
+    try:
+        return parse(msgspec.json.decode(text.strip() or "{}"))
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise InvalidRequest(f"the query is not JSON: {error}") from None
+    except RecursionError:
+        raise _too_deep() from None
+
+
+def parse(where: Any) -> Query:
+    return _Parser().query(where, depth=1)
+
+
+class _Parser:
+    def __init__(self) -> None:
+        self._terms = 0
+
+    def query(self, where: Any, depth: int) -> Query:
+        self._count(1)
+        if depth > limits.QUERY_DEPTH:
+            raise _too_deep()
+        if not isinstance(where, dict):
+            raise InvalidRequest(f"a query must be a JSON object, not {where!r:.60}")
+        return And(tuple(term for key in where for term in self._clause(key, where[key], depth)))
+
+    def _clause(self, key: str, content: Any, depth: int) -> Iterable[Query]:
+        if key in ("$and", "$or"):
+            terms = tuple(self.query(term, depth + 1) for term in _list(key, content))
+            return [And(terms) if key == "$and" else Or(terms)]
+        if key not in FIELDS:
+            raise _unknown(f"unknown field {key!r:.60}", (*FIELDS, "$and", "$or"))
+        if content == {}:
+            raise _unknown(f"{key} has no operator", _operators(key))
+        tests = content if isinstance(content, dict) else {"$eq": content}
+        return [self._test(key, name, operand) for name, operand in tests.items()]
+
+    def _test(self, field: str, name: str, operand: Any) -> Query:
+        if name not in _operators(field):
+            raise _unknown(f"{field} has no operator {name!r:.60}", _operators(field))
+        if name in _MEMBERSHIPS:
+            values = _list(name, operand) if name.endswith("in") else [operand]
+            self._count(len(values))
+            members = frozenset(_value(field, value) for value in values)
+            return Member(field, members, negated=name in ("$ne", "$not_in"))
+        if name in ORDERINGS:
+            self._count(1)
+            return Ordering(field, name, _number(field, operand))
+        if len(ends := _list(name, operand)) != 2:
+            raise InvalidRequest("$between takes a list of two numbers: the lowest and the highest")
+        return And((self._test(field, "$gte", ends[0]), self._test(field, "$lte", ends[1])))
+
+    def _count(self, terms: int) -> None:
+        self._terms += terms
+        if self._terms > limits.QUERY_TERMS:
+            raise LimitExceeded(f"the query has more than {limits.QUERY_TERMS} terms and values")
+
+
+def _operators(field: str) -> tuple[str, ...]:
+    return _MEMBERSHIPS if field in TEXT_FIELDS else (*_MEMBERSHIPS, *ORDERINGS, "$between")
+
+
+def _value(field: str, value: Any) -> Value:
+    if field == "status" and value not in list(Status):
+        raise _unknown(f"unknown status {value!r:.60}", Status)
+    if field not in TEXT_FIELDS:
+        return None if value is None and field in _MAY_BE_UNSET else _number(field, value)
+    if not isinstance(value, str):
+        raise InvalidRequest(f"{field} takes text, not {value!r:.60}")
+    return value
+
+
+def _number(field: str, value: Any) -> float:
+    if type(value) not in (int, float) or not abs(value) < math.ldexp(1, 1023):
+        raise InvalidRequest(f"{field} takes a finite number, not {value!r:.60}")
+    return float(value)
+
+
+def _list(name: str, content: Any) -> list[Any]:
+    if not isinstance(content, list):
+        raise InvalidRequest(f"{name} takes a list, not {content!r:.60}")
+    return content
+
+
+def _unknown(problem: str, choices: Iterable[str]) -> InvalidRequest:
+    return InvalidRequest(f"{problem}; the choices are {', '.join(choices)}")
+
+
+def _too_deep() -> LimitExceeded:
+    return LimitExceeded(f"the query is nested more than {limits.QUERY_DEPTH} deep")

@@ -1,0 +1,87 @@
+"""The commands that read checkpoints and write trajectories."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rolloutd.cli import output
+from rolloutd.cli.admin import ADDRESS, Address, Tls, TlsCa, connect, read_where
+from rolloutd.cli.output import AsJson, Limit, Where
+from rolloutd.client import Client
+from rolloutd.client.results import GroupSummary, QueryResult
+from rolloutd.data import Group, read_group
+from rolloutd.errors import Error, NotFound
+
+_GROUPS_A_CALL = 64
+
+
+def inspect(
+    checkpoint: Annotated[Path, typer.Argument(help="A checkpoint's folder.")],
+    where: Where = "{}",
+    limit: Limit = 50,
+    as_json: AsJson = False,
+) -> None:
+    """Verify a checkpoint and list its groups, with no service running."""
+    found = _find_saved(checkpoint, where)
+    output.print_groups(QueryResult(total=len(found), groups=found[:limit]), as_json=as_json)
+
+
+def export(
+    out: Annotated[Path, typer.Argument(help="A file that ends in .jsonl or .parquet.")],
+    where: Where = "{}",
+    checkpoint: Annotated[
+        Path | None, typer.Option(help="Read this checkpoint's folder, and not the live run.")
+    ] = None,
+    as_json: AsJson = False,
+    address: Address = ADDRESS,
+    tls: Tls = False,
+    tls_ca: TlsCa = None,
+) -> None:
+    """Write trajectories to a file, with one row for each rollout."""
+    from rolloutd.trajectories import open_trajectories
+
+    with connect(address, tls, tls_ca) as buffer, output.progress_bar() as bar:
+        if checkpoint:
+            ids = [group.group_id for group in _find_saved(checkpoint, where)]
+            parts = _read_saved(checkpoint, set(ids))
+        else:
+            ids = [group.group_id for group in buffer.query(read_where(where), limit=None).groups]
+            parts = _read_live(buffer, ids)
+        written, progress = 0, bar.add_task("exporting groups", total=len(ids))
+        try:
+            with open_trajectories(out) as write:
+                for part in parts:
+                    write(part)
+                    written += len(part)
+                    bar.update(progress, completed=written)
+        except OSError as error:
+            raise Error(f"cannot write {out}: {error.strerror or error}") from None
+    gone = f"; {len(ids) - written} left the buffer meanwhile" if written < len(ids) else ""
+    summary = f'{{"matched": {len(ids)}, "written": {written}}}'
+    print(summary if as_json else f"wrote {written} groups to {out}{gone}")
+
+
+def _find_saved(folder: Path, where: str) -> list[GroupSummary]:
+    from rolloutd.buffer.checkpoints import manifest
+    from rolloutd.buffer.query.in_arrow import find_in_checkpoint
+    from rolloutd.buffer.query.syntax import parse
+
+    query = parse(read_where(where))
+    if not (folder / manifest.FILE_NAME).exists():
+        raise NotFound(f"{folder} is no checkpoint: it has no {manifest.FILE_NAME}")
+    manifest.verify(folder, manifest.read_manifest(folder))
+    return [GroupSummary(**row) for row in find_in_checkpoint(folder, query).to_pylist()]
+
+
+def _read_saved(folder: Path, ids: set[int]) -> Iterator[list[Group]]:
+    from rolloutd.buffer.checkpoints.tables import read_tables
+
+    for part in read_tables(folder):
+        yield [read_group(group) for _, group in part if group.group_id in ids]
+
+
+def _read_live(buffer: Client, ids: list[int]) -> Iterator[list[Group]]:
+    for start in range(0, len(ids), _GROUPS_A_CALL):
+        yield buffer.get_groups(ids[start : start + _GROUPS_A_CALL])

@@ -1,0 +1,15 @@
+"""The inference service's Prometheus metrics. Labels are this node's workers, and the tasks."""
+
+from prometheus_client import Counter, Gauge, Histogram
+
+_BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
+
+TOKENS = Counter("rolloutd_worker_tokens", "Tokens sampled.", ["worker"])
+REQUESTS = Gauge("rolloutd_worker_requests", "Requests in flight.", ["worker"])
+ERRORS = Counter("rolloutd_worker_errors", "Requests that ended in an error.", ["worker"])
+LOAD_SECONDS = Histogram(
+    "rolloutd_worker_load_seconds", "Time to load weights.", ["worker"], buckets=_BUCKETS
+)
+JUDGE_SECONDS = Histogram(
+    "rolloutd_judge_seconds", "Time to get a reward, queueing included.", ["task"], buckets=_BUCKETS
+)

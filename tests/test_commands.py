@@ -1,0 +1,107 @@
+"""The commands that look at a run, called in this process."""
+
+import json
+import logging
+
+import pyarrow.parquet as pq
+import pytest
+from typer.testing import CliRunner
+
+import rolloutd
+from rolloutd.cli import logs
+from rolloutd.cli.commands import app
+from tests.support.cluster import rollouts_of, task
+from tests.support.loop import until
+
+
+@pytest.fixture
+def run(cluster):
+    def run(*words, live=True):
+        address = ["--address", cluster.address] if live else []
+        return CliRunner().invoke(app, [*map(str, words), *address], catch_exceptions=False).stdout
+
+    return run
+
+
+def test_status_and_groups_show_errors_as_plain_text(cluster, run):
+    judge = {"name": "plugins:raises", "options": {"text": "[red]\x1b[2J[/oops]"}}
+    cluster.start(task(judge=judge), max_rejected_streak=1)
+    with pytest.raises(rolloutd.Stalled):
+        cluster.batch(1, size=1)
+
+    status, groups = run("status"), run("groups", "--where", '{"status": "failed"}')
+
+    assert "Batch 1 waits for a new call" in status
+    assert "[red] [2J[/oops]" in " ".join(status.split())
+    assert "1 of 1 groups" in groups
+    assert "\x1b" not in status + groups
+    assert json.loads(run("status", "--json"))["counts"]["failed"] == 1
+
+
+def test_save_inspect_and_resume(cluster, run):
+    cluster.start(task(judge="plugins:length"))
+    cluster.ready_groups(1, 4)
+    where = ("--where", '{"group_id": {"$between": [2, 3]}}', "--json")
+
+    saved = json.loads(run("save", "a", "--json"))
+
+    inspected = json.loads(run("inspect", saved["path"], *where, live=False))
+    assert (inspected["total"], inspected) == (2, json.loads(run("groups", *where)))
+    with pytest.raises(rolloutd.Conflict):
+        run("resume", "a")
+    assert run("resume", "a", "--replace").endswith("train_step 0, model_step 0, 4 groups\n")
+    with pytest.raises(rolloutd.NotFound, match="is no checkpoint"):
+        run("inspect", cluster.folder, live=False)
+
+
+def test_export_gives_the_same_rows_from_a_run_and_a_checkpoint_in_both_formats(
+    cluster, run, tmp_path
+):
+    buffer = cluster.start(task(judge="plugins:length"))
+    rollouts = rollouts_of(cluster.batch(1, size=70))
+    saved = buffer.save("a", train_step=0)
+
+    assert "wrote 70 groups" in run("export", tmp_path / "live.jsonl")
+    run("export", tmp_path / "saved.parquet", "--checkpoint", saved.path)
+
+    lines = [json.loads(line) for line in (tmp_path / "live.jsonl").read_text().splitlines()]
+    rows = sorted(
+        pq.read_table(tmp_path / "saved.parquet").to_pylist(), key=lambda row: row["rollout_id"]
+    )
+    assert [line["logprobs"] for line in lines] == [r.logprobs.tolist() for r in rollouts]
+    as_text = ("messages", "label", "group_metadata", "reward_parts", "metadata")
+    assert [row | {key: json.loads(row[key]) for key in as_text} for row in rows] == lines
+    with pytest.raises(rolloutd.InvalidRequest, match=r"\.jsonl or \.parquet"):
+        run("export", tmp_path / "out.csv")
+
+
+def test_every_delivered_batch_is_written_even_if_the_disk_fails_for_a_while(cluster, tmp_path):
+    cluster.configure(retain_batches=1)
+    (tmp_path / "out").touch()  # A file, where a folder is needed.
+    cluster.start_buffer(export={"dir": "out"})
+    cluster.start_inference(cluster.add_simulator())
+    first = cluster.step(1)
+
+    with pytest.raises(rolloutd.Timeout, match=r"batch 1 to be written to export\.dir"):
+        cluster.batch(2, timeout=1)
+    (tmp_path / "out").unlink()
+    cluster.step(2)
+
+    folder = tmp_path / "out" / cluster.run
+    until((folder / "step-000002.parquet").exists)
+    written = pq.read_table(folder / "step-000001.parquet")["response"].to_pylist()
+    assert written == [rollout.response for rollout in rollouts_of(first)]
+
+
+def test_a_json_log_line_holds_a_batchs_statistics(cluster, caplog):
+    caplog.set_level(logging.INFO, "rolloutd")
+    cluster.start()
+    batch = cluster.batch(1)
+
+    entries = [json.loads(logs._Json().format(record)) for record in caplog.records]
+
+    (entry,) = [entry for entry in entries if entry.get("train_step") == 1]
+    assert (entry["level"], entry["stats"]["produced_tokens"]) == (
+        "info",
+        batch.stats.produced_tokens,
+    )

@@ -1,0 +1,157 @@
+"""Groups from outside producers."""
+
+import numpy as np
+import pytest
+
+import rolloutd
+from tests.support.cluster import outside_group, rollouts_of, rows_of, task
+
+ONLY_OUTSIDE = {"name": "ext"}
+
+
+def rollout(**fields):
+    return rolloutd.Rollout(
+        **{"response_ids": [7, 8], "logprobs": [-1, -2], "model_step": 0} | fields
+    )
+
+
+def test_put_groups_are_delivered_whole_with_no_inference_service(cluster):
+    buffer = cluster.start(ONLY_OUTSIDE, workers=0)
+    buffer.start(fresh=True)
+    call = cluster.batch_later(1)
+    tool_use = rollout(
+        model_step=None, response_model_steps=[0, -1], logprobs=[-1, 0], rollout_id=77
+    )
+
+    put = buffer.put_groups(
+        [outside_group(label="x"), outside_group(group_id=5, rollouts=[tool_use])]
+    )
+
+    batch = call.result()
+    assert (put.group_ids, put.statuses) == ([g.group_id for g in batch.groups], ["completed"] * 2)
+    first, second = batch.groups
+    assert (first.task_name, first.label, first.prompt_ids.tolist()) == ("ext", "x", [5, 6])
+    assert (first.rollouts[1].reward, first.rollouts[1].logprobs.tolist()) == (1, [-1, -2, -3])
+    assert second.metadata == {"foreign_ids": {"group_id": "5"}}
+    assert second.rollouts[0].metadata == {"foreign_ids": {"rollout_id": "77"}}
+    assert (second.rollouts[0].response_mask.tolist(), second.rollouts[0].reward) == ([1, 0], None)
+    assert len({r.session_id for r in rollouts_of(batch)} - {0}) == 3
+    assert (batch.stats.group_gen_p50_s, batch.stats.produced_tokens) == (None, 8)
+
+
+def test_they_mix_with_a_datasets_own(cluster):
+    buffer = cluster.start(task())
+    buffer.put_groups([outside_group(task_name="sums", row=99)])
+
+    assert rows_of(cluster.batch(1, size=3)) == [99, 0, 1]
+    with pytest.raises(rolloutd.InvalidRequest, match="3 rollouts, but the task's group_size is 2"):
+        buffer.put_groups([outside_group([1, 2, 3])])
+
+
+def test_they_are_filtered_and_bounded_by_staleness(cluster):
+    buffer = cluster.start(ONLY_OUTSIDE | {"filter": "mixed_rewards"}, workers=0)
+    buffer.put_groups([outside_group(), outside_group()])
+    cluster.batch(1, size=1)
+    buffer.continue_produce(model_step=1)
+
+    put = buffer.put_groups(
+        [outside_group([1, 1], 1), outside_group(), outside_group(model_step=1)]
+    )
+
+    assert put.statuses == ["filtered", "dropped", "completed"]
+    assert [group.group_id for group in cluster.batch(2, size=1).groups] == put.group_ids[2:]
+    assert buffer.status().counts["dropped"] == 2
+    with pytest.raises(rolloutd.Conflict, match="model step 9"):
+        buffer.put_groups([outside_group(model_step=9)])
+
+
+def test_a_repeat_with_the_same_request_id_adds_nothing_even_after_a_restart(cluster):
+    buffer = cluster.start(ONLY_OUTSIDE, workers=0)
+    long = rollout(response_ids=np.full(200_000, 7), logprobs=np.zeros(200_000))
+    groups = [outside_group(rollouts=[long])] * 5  # They take several requests.
+    first = buffer.put_groups(groups, request_id="once")
+    cluster.restart_buffer()
+
+    again = buffer.put_groups(groups, request_id="once")
+
+    assert (first.replayed, again.replayed, again.group_ids) == (False, True, first.group_ids)
+    assert buffer.status().counts["completed"] == 5
+
+
+def test_a_producer_is_held_back_at_the_cap_until_a_batch_is_taken(cluster):
+    buffer = cluster.start(ONLY_OUTSIDE, workers=0, max_staleness=None, max_buffered_batches=2)
+    buffer.put_groups([outside_group()] * 3)
+    cluster.batch(1, size=1)
+
+    with pytest.raises(rolloutd.BufferFull, match="task ext has no room"):
+        buffer.put_groups([outside_group()], timeout=1)
+    waiting = cluster.threads.submit(buffer.put_groups, [outside_group()])
+    cluster.batch(2, size=1)
+
+    assert waiting.result().statuses == ["completed"]
+
+
+def test_a_batch_says_that_it_waits_for_producers(cluster):
+    cluster.start(ONLY_OUTSIDE, workers=0)
+
+    with pytest.raises(rolloutd.Timeout, match="2 more groups from outside producers"):
+        cluster.batch(1, timeout=0.7)
+
+
+def test_a_malformed_group_is_named_and_its_request_adds_nothing(cluster):
+    buffer = cluster.start(ONLY_OUTSIDE, workers=0)
+    cases = {
+        "there is no task 'exr'; did you mean 'ext'": {"task_name": "exr"},
+        "it has 0 rollouts": {"rollouts": []},
+        "prompt_ids must hold 1 to": {"prompt_ids": []},
+        "token id -4 is outside": {"prompt_ids": [-4]},
+        "rollout 0: token id 9999 is outside": {"rollouts": [rollout(response_ids=[7, 9999])]},
+        "logprobs has 1 entries, but response_ids has 2": {"rollouts": [rollout(logprobs=[0])]},
+        "logprobs must be finite": {"rollouts": [rollout(logprobs=[0, np.nan])]},
+        "not above 0": {"rollouts": [rollout(logprobs=[0.5, 0.5])]},
+        "a reward must be a finite": {"rollouts": [rollout(reward=np.inf)]},
+        "only 0 and 1": {"rollouts": [rollout(response_mask=[1, 2])]},
+        "must have mask 0": {"rollouts": [rollout(model_step=-1, response_mask=[1, 1])]},
+        r"shaped \[3, layers": {"rollouts": [rollout(routed_experts=np.ones((2, 1, 1), int))]},
+    }
+
+    for words, fields in cases.items():
+        with pytest.raises(rolloutd.InvalidRequest, match=f"group 1: .*{words}"):
+            buffer.put_groups([outside_group(), outside_group(**fields)])
+
+    assert cluster.stored() == {}
+
+
+@pytest.mark.parametrize("ids", [[1.5], [2**32 + 7], [[1]], "7"])
+def test_ids_that_a_cast_would_change_are_refused(ids):
+    with pytest.raises(rolloutd.InvalidRequest, match="32-bit integers"):
+        rollout(response_ids=ids)
+
+
+def test_json_takes_xtuners_names_old_and_new_and_ids_of_any_size(cluster):
+    cluster.start(ONLY_OUTSIDE, workers=0).status()
+    shared = {"prompt_ids": [5], "response_ids": [7], "logprobs": [-1], "response_model_steps": [0]}
+    old = shared | {"uid": 2**127, "message_uid": 1, "session_uid": 2**100, "reward": {"score": 1}}
+    new = shared | {"rollout_id": 1, "group_id": 1, "session_id": None, "extra_fields": {}}
+
+    put = cluster.api("POST", "groups", {"groups": [[old, old], [new]], "request_id": "a"})
+
+    assert put == {"group_ids": [1, 2], "statuses": ["completed"] * 2, "replayed": False}
+    rollouts = rollouts_of(cluster.batch(1))
+    assert [(r.rollout_id, r.reward) for r in rollouts] == [(1, 1), (2, 1), (3, None)]
+    assert rollouts[0].metadata["foreign_ids"] == {
+        "rollout_id": str(2**127),
+        "session_id": str(2**100),
+        "group_id": "1",
+    }
+
+
+def test_they_survive_a_checkpoint_and_are_never_generated(cluster):
+    buffer = cluster.start(ONLY_OUTSIDE)
+    buffer.put_groups([outside_group(), outside_group()])
+    buffer.save("a")
+    buffer.resume("a", replace=True)
+
+    assert cluster.batch(1, size=1).stats.group_gen_count is None
+
+    assert (buffer.status().counts["dropped"], cluster.simulator.requests) == (1, [])
