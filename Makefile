@@ -50,7 +50,7 @@ format: $(INSTALLED)
 proto: $(INSTALLED)
 	scripts/stubs.sh
 
-# torch is pinned in scripts/install-torch.sh, because its build depends on the machine.
 lock: $(INSTALLED)
 	$(BIN)/uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate \
-		--extra server --group dev pyproject.toml requirements/torch.in -o requirements/dev.txt
+		--excludes requirements/excludes.in --extra server --group dev \
+		pyproject.toml requirements/torch.in -o requirements/dev.txt

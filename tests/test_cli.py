@@ -1,6 +1,7 @@
 """The commands, as real processes."""
 
 import contextlib
+import json
 import signal
 import socket
 import subprocess
@@ -9,7 +10,7 @@ import sys
 import psutil
 import pytest
 
-from tests.support.cluster import ADMIN_KEY, free_port, rows_of, task
+from tests.support.cluster import ADMIN_KEY, free_port, questions, rows_of, task
 from tests.support.loop import until
 
 ROLLOUTD = [sys.executable, "-m", "rolloutd"]
@@ -103,6 +104,47 @@ def test_buffer_inference_and_simulate_run_apart(cluster, launch):
     for service in services:
         service.terminate()
         assert service.wait(30) == 0
+
+
+def test_generate_accounts_for_every_row_once_though_it_is_killed_half_way(
+    cluster, launch, tmp_path
+):
+    rows = questions(150)
+    rows[7]["question"] = "x" * 99
+    filter_ = {"name": "plugins:every_nth_row", "options": {"n": 4}}
+    cluster.configure(
+        task(
+            rows=rows,
+            judge="plugins:fails_while_flagged",
+            filter=filter_,
+            dataset={"max_prompt_tokens": 50},
+        )
+    )
+    cluster.write_config(inference={"urls": [cluster.add_simulator().url]})
+    (tmp_path / "busy").touch()
+    cluster.simulator.faults(hold_next_at=[1000] * 100, hold_all_at=3)
+    out, command = tmp_path / "out.jsonl", ("generate", "run.yaml", "--out", "out.jsonl")
+    killed = launch(*command)
+    until(lambda: out.exists() and out.read_text().count("\n") >= 64, timeout=60)
+    killed.kill()
+    with out.open("a") as file:
+        file.write('{"torn')
+    cluster.simulator.faults()
+
+    assert launch(*command).wait(60) == 0
+
+    lines = [json.loads(line) for line in out.read_text().splitlines()]
+    expected = {row: "filtered" if row % 4 else "completed" for row in range(150)} | {
+        1: "failed",
+        7: "failed",
+    }
+    assert sorted((line["row"], line["status"]) for line in lines) == sorted(
+        [*expected.items()] * 2
+    )
+    assert any(
+        "line 8: its 1" in line["error"] for line in lines if line["row"] == 7 and line["error"]
+    )
+    assert (launch(*command).wait(60), len(out.read_text().splitlines())) == (0, 300)
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import rolloutd
 from rolloutd.cli import logs
 from rolloutd.cli.commands import app
-from tests.support.cluster import rollouts_of, task
+from tests.support.cluster import questions, rollouts_of, task
 from tests.support.loop import until
 
 
@@ -105,3 +105,17 @@ def test_a_json_log_line_holds_a_batchs_statistics(cluster, caplog):
         "info",
         batch.stats.produced_tokens,
     )
+
+
+def test_check_shows_prompts_as_the_model_sees_them_and_finds_a_late_bad_row(
+    cluster, run, monkeypatch
+):
+    monkeypatch.setattr("rolloutd.buffer.prompts.source.CHECKED_AT_START", 1)
+    cluster.configure(task(rows=[*questions(3), {"text": "?"}], dataset={"system_prompt": "Sir"}))
+
+    shown = run("check", cluster.write_config(), "--rows", 3, live=False)
+
+    assert "task sums: 4 rows (3 checked), 0 too long" in shown
+    assert "label '1'\n  | <s>system: Sir\n  | user: What is 0 + 1?\n  | assistant:\n" in shown
+    with pytest.raises(rolloutd.Error, match="line 4: no prompt"):
+        run("check", cluster.write_config(), live=False)

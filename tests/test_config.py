@@ -23,7 +23,7 @@ def test_the_shortest_file_is_strictly_on_policy(load, tmp_path):
     config = load(SHORTEST)
 
     assert (config.production.strategy, config.production.max_staleness) == ("sync", 0)
-    assert config.tasks[0].dataset.path == tmp_path / "train.jsonl"
+    assert config.tasks[0].dataset.path == (tmp_path / "train.jsonl",)
     assert (config.state_dir, config.model) == (tmp_path / ".rolloutd", "org/name")
     assert config.warnings() == []
 

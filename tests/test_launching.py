@@ -38,7 +38,9 @@ def test_one_server_runs_on_each_gpu_group_and_is_restarted_when_it_dies(cluster
     cluster.until_ready(2, timeout=90)
     first, second = sorted(servers(), key=lambda server: server.environ()["CUDA_VISIBLE_DEVICES"])
     assert [s.environ()["CUDA_VISIBLE_DEVICES"] for s in (first, second)] == ["4,5", "6,7"]
-    assert "--tp-size 2 --median-tokens 10" in " ".join(first.cmdline())
+    assert "--tp-size 2 --incremental-streaming-output --median-tokens 10" in " ".join(
+        first.cmdline()
+    )
     assert first.environ()["SGLANG_ADMIN_API_KEY"] not in " ".join(first.cmdline())
     cluster.step(1)
 

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, normalizers
 
 from rolloutd.buffer.prompts.source import PromptSource
 from rolloutd.buffer.rules.records import Cursor
-from rolloutd.config.task import Task
+from rolloutd.config import Config
 from rolloutd.data import read_group
 from rolloutd.errors import SetupError
 from rolloutd.model_files import load_model_files
@@ -22,9 +22,9 @@ def source(tmp_path, model):
     def make(rows, files=model, name="t", **dataset):
         path = tmp_path / "data.jsonl"
         path.write_bytes(rows) if isinstance(rows, bytes) else write_rows(path, rows)
-        return PromptSource(
-            Task(name=name, dataset={"path": path, "shuffle": False} | dataset), files
-        )
+        spec = {"name": name, "dataset": {"path": path, "shuffle": False} | dataset}
+        config = Config(model="m", tasks=[spec])
+        return PromptSource(config.tasks[0], files, config)
 
     return make
 
@@ -150,7 +150,7 @@ def test_a_bad_row_is_named_by_file_and_line(source, line, words):
 
 
 def test_a_dataset_with_no_usable_prompt_is_refused(source):
-    with pytest.raises(SetupError, match=r"no usable prompt.*exceed the limit of 5"):
+    with pytest.raises(SetupError, match=r"no usable prompt.*exceed dataset\.max_prompt_tokens"):
         source(questions(3), max_prompt_tokens=5)
     with pytest.raises(SetupError, match="has no rows"):
         source(b"\n")

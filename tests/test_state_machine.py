@@ -26,11 +26,12 @@ from rolloutd import packing
 from rolloutd.buffer.api.batch_stream import delivery_messages
 from rolloutd.buffer.fleet import Outbox
 from rolloutd.buffer.prompts.source import PromptSource
+from rolloutd.buffer.rules.delivery import Request
 from rolloutd.buffer.rules.records import Weights
 from rolloutd.buffer.rules.status import UNDELIVERED, Status
 from rolloutd.buffer.scheduler import Scheduler
 from rolloutd.buffer.store.store import Store
-from rolloutd.client.assembly import BatchAssembly
+from rolloutd.client import streams
 from rolloutd.config import Config
 from rolloutd.v1 import buffer_pb2, rollout_pb2, worker_pb2
 from tests.support.audit import audit
@@ -83,7 +84,9 @@ class Run(RuleBasedStateMachine):
         self.config = Config(
             run=secrets.token_hex(6), model="m", tasks=tasks, production=production | patient
         )
-        self.sources = {task.name: PromptSource(task, self.model) for task in self.config.tasks}
+        self.sources = {
+            task.name: PromptSource(task, self.model, self.config) for task in self.config.tasks
+        }
         self.store = Store(self.redis, self.config)
         self.restart_buffer()
         for _ in range(steps_behind):
@@ -129,7 +132,7 @@ class Run(RuleBasedStateMachine):
     @rule()
     def ask(self):
         async def ask():
-            return self.scheduler.ask(self.ledger.run.next_step, self.size)
+            return self.scheduler.ask(Request(self.ledger.run.next_step, self.size))
 
         self.call = self.wait(ask())
         self.tick()
@@ -237,10 +240,9 @@ class Run(RuleBasedStateMachine):
             self.send(reports=[self.advance(token, "partly", final=True) for token in recalled])
 
     async def receive(self, delivery):
-        assembly = BatchAssembly()
-        async for message in delivery_messages(self.store, delivery):
-            assembly.add(buffer_pb2.ProduceBatchResponse.FromString(message))
-        return assembly.finish()
+        read = buffer_pb2.ProduceBatchResponse.FromString
+        messages = [read(message) async for message in delivery_messages(self.store, delivery)]
+        return streams.as_batch(streams.receive(messages))
 
     def check_batch(self, batch: rolloutd.Batch):
         def too_stale(steps, bound):

@@ -9,6 +9,7 @@ import pytest
 from redis import Redis as SyncRedis
 
 from rolloutd.buffer.rules import cuts, lifecycle
+from rolloutd.buffer.rules.records import Prompt
 from rolloutd.buffer.rules.status import Status
 from rolloutd.buffer.store.connection import StoreError, connect
 from rolloutd.buffer.store.store import Store
@@ -40,7 +41,7 @@ async def lead(redis, config):
 
 
 def add(ledger, prompt=b"prompt"):
-    return lifecycle.add(ledger, "default", prompt, [1, 2], now=0)
+    return lifecycle.add(ledger, "default", Prompt(prompt, [1, 2]), now=0)
 
 
 async def test_a_process_that_lost_the_lease_changes_nothing(redis, redis_url, config):
@@ -95,7 +96,9 @@ async def test_20000_groups_expire_are_requeued_and_are_restored(redis, redis_ur
     store, ledger = await lead(redis, config)
     ledger.run.last_group_id = ledger.run.last_rollout_id = 2**53 - 30_000
     for _ in range(20_000):
-        group = lifecycle.lease(ledger, lifecycle.add(ledger, "default", b"", [1], 0), "s", now=0)
+        group = lifecycle.lease(
+            ledger, lifecycle.add(ledger, "default", Prompt(b"", [1]), 0), "s", now=0
+        )
         rollout = rollout_pb2.Rollout(
             rollout_id=group.rollouts[0].rollout_id,
             response_ids=b"four",

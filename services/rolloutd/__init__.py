@@ -9,6 +9,8 @@ from rolloutd.client.results import (
     Batch,
     BatchStats,
     Checkpoint,
+    EvalMetrics,
+    Evaluation,
     GroupSummary,
     PutResult,
     QueryResult,
@@ -17,7 +19,14 @@ from rolloutd.client.results import (
     WeightsResult,
     WorkerStatus,
 )
-from rolloutd.contexts import FilterContext, JudgeContext
+from rolloutd.contexts import (
+    AgentContext,
+    EnvironmentContext,
+    FilterContext,
+    GroupJudgeContext,
+    JudgeContext,
+    Turn,
+)
 from rolloutd.data import Group, Rollout
 from rolloutd.errors import (
     BufferFull,
@@ -31,6 +40,7 @@ from rolloutd.errors import (
     PermissionDenied,
     Stalled,
     Timeout,
+    ToolError,
     Unauthenticated,
     Unavailable,
     WeightsNeeded,
@@ -38,6 +48,7 @@ from rolloutd.errors import (
 )
 
 __all__ = [
+    "AgentContext",
     "Batch",
     "BatchStats",
     "BufferFull",
@@ -46,9 +57,13 @@ __all__ = [
     "Client",
     "Conflict",
     "DatasetExhausted",
+    "EnvironmentContext",
     "Error",
+    "EvalMetrics",
+    "Evaluation",
     "FilterContext",
     "Group",
+    "GroupJudgeContext",
     "GroupSummary",
     "InvalidRequest",
     "JudgeContext",
@@ -62,6 +77,8 @@ __all__ = [
     "Stalled",
     "TaskStatus",
     "Timeout",
+    "ToolError",
+    "Turn",
     "Unauthenticated",
     "Unavailable",
     "WeightsNeeded",

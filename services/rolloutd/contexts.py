@@ -1,7 +1,9 @@
-"""The one argument that a user's judge or filter takes. New fields may be added to each."""
+"""The one argument that a user's function takes. New fields may be added to each."""
 
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from rolloutd.data import Group, Rollout
@@ -23,6 +25,19 @@ class JudgeContext:
 
 
 @dataclass(frozen=True, kw_only=True)
+class GroupJudgeContext:
+    """What a judge with `scope: group` scores. It returns one result for each rollout, in order.
+
+    Attributes:
+        group: The whole group, with every rollout finished.
+        options: The judge's `options` from the config.
+    """
+
+    group: Group
+    options: Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
 class FilterContext:
     """What a filter keeps or rejects.
 
@@ -33,3 +48,80 @@ class FilterContext:
 
     group: Group
     options: Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvironmentContext:
+    """What the `multi_turn` agent's environment replies to.
+
+    Attributes:
+        group: The prompt, label and metadata. `group.rollouts` is empty.
+        messages: The conversation so far. The model's newest turn is the last.
+        turn: How many turns the model has taken, from 1.
+        options: The agent's `options` from the config.
+    """
+
+    group: Group
+    messages: Sequence[Mapping[str, Any]]
+    turn: int
+    options: Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Turn:
+    """What the model wrote in one turn.
+
+    Attributes:
+        ids: The sampled ids, with the token that ended the turn.
+        finish_reason: "stop", "length" or "context_limit".
+        last: No turn can follow, as tokens or turns have run out.
+    """
+
+    ids: Sequence[int]
+    finish_reason: str
+    last: bool
+    _decode: Callable[[Sequence[int]], str]
+
+    @cached_property
+    def text(self) -> str:
+        """With special tokens, but without the one that ended the turn."""
+        return self._decode(self.ids)
+
+
+class AgentContext(ABC):
+    """One rollout, as its agent drives it.
+
+    After an interruption the agent is run again from its start, perhaps on another node. The calls
+    that it had already made return what they did before, at once. So it must make the same calls
+    given the same results: put whatever is random or has an effect inside `call`.
+
+    Attributes:
+        group: The prompt, label and metadata. `group.rollouts` is empty.
+        options: The agent's `options` from the config.
+        session_id: Unique to this rollout, and the same after an interruption.
+        metadata: JSON values that the agent puts here become the rollout's `metadata`.
+    """
+
+    group: Group
+    options: Mapping[str, Any]
+    session_id: int
+    metadata: dict[str, Any]
+
+    @abstractmethod
+    async def generate(self) -> Turn:
+        """Samples the model's next turn."""
+
+    @abstractmethod
+    async def reply(self, messages: str | Sequence[Mapping[str, Any]]) -> None:
+        """Adds chat messages, or text from the user, with mask 0.
+
+        If no turn can follow, it ends the rollout instead, and does not return.
+        """
+
+    @abstractmethod
+    async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a function, sync or async, and stores its result as JSON.
+
+        Raises:
+            ToolError: The function raised, or overran the agent's `tool_timeout_s`.
+        """

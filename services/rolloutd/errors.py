@@ -98,6 +98,10 @@ class PermissionDenied(Error):
     code = StatusCode.PERMISSION_DENIED
 
 
+class ToolError(Error):
+    """A function that an agent ran through `context.call` raised, or took too long."""
+
+
 class SetupError(Error):
     """A service cannot run with this config, data or machine."""
 

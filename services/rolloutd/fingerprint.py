@@ -7,7 +7,7 @@ values are stored, so the way in which they are computed must not change.
 import ast
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ def fingerprint(config: Config, model: ModelFiles) -> dict[str, dict[str, str]]:
     vocabulary = digest(model.tokenizer.get_vocab())
     return {
         task.name: {"tokenizer": vocabulary, **_of_task(task, config.folder)}
-        for task in config.tasks
+        for task in config.all_tasks
     }
 
 
@@ -51,8 +51,18 @@ def _of_task(task: Task, folder: Path) -> dict[str, str]:
 
 
 def _of_plugin(plugin: Plugin, folder: Path) -> str:
-    options, code = without_secrets(plugin.options), _code(plugin.name, folder)
-    return f"{plugin.name}#{digest(options, code)}" if options or code else plugin.name
+    settings = without_secrets(plugin.model_dump(exclude={"name"}, exclude_defaults=True))
+    code = [source for name in _texts(plugin.model_dump()) if (source := _code(name, folder))]
+    return f"{plugin.name}#{digest(settings, sorted(code))}" if settings or code else plugin.name
+
+
+def _texts(value: Any) -> Iterator[str]:
+    """Options can name code too, such as an agent's tools or the parts of a judge."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _texts(inner)
 
 
 def _code(name: str, folder: Path) -> str:

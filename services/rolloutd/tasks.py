@@ -62,6 +62,10 @@ class Turns:
         await asyncio.wait([task])
         return task.result()
 
+    def held(self) -> contextlib.AbstractAsyncContextManager[None]:
+        """A turn that ends when its caller leaves."""
+        return self._lock
+
     def _finished(self, task: asyncio.Task[Any]) -> None:
         self._current = None
         self._lock.release()

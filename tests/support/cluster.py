@@ -18,7 +18,7 @@ import rolloutd
 from rolloutd.buffer.service import open_buffer
 from rolloutd.config import load_config
 from rolloutd.inference.service import run_inference
-from rolloutd.simulator.model import logprobs_of
+from rolloutd.simulator.model import Continuation, logprobs_of
 from rolloutd.simulator.server import serve
 from rolloutd.simulator.settings import Faults, Settings
 from rolloutd.simulator.state import State
@@ -26,6 +26,7 @@ from rolloutd.v1.buffer_pb2 import ProduceBatchRequest
 from rolloutd.v1.buffer_pb2_grpc import BufferServiceStub
 from tests.support.audit import audit
 from tests.support.loop import until
+from tests.support.models import EOS
 
 ADMIN_KEY = "admin-key"
 
@@ -85,6 +86,30 @@ class Simulator:
     def faults(self, **faults):
         self._loop.call(self.state.set_faults, Faults(**faults))
 
+    def script(self, *turns):
+        """From now on it writes these turns: each is text and ids, and gets an end token."""
+        model = self.state.model
+
+        def encode(piece):
+            is_text = isinstance(piece, str)
+            return (
+                model._files.tokenizer.encode(piece, add_special_tokens=False)
+                if is_text
+                else [piece]
+            )
+
+        opening = bytes(np.array(encode("assistant:")))
+        self.turns = [[i for piece in turn for i in encode(piece)] + [EOS] for turn in turns]
+
+        def write(context, _written, params, _seed, weights):
+            *earlier, begun = bytes(context).split(opening)
+            rest = self.turns[min(len(earlier), len(turns)) - 1][len(begun) // 8 :]
+            ids = np.array(rest[: params.max_new_tokens])
+            finish = {"type": "stop" if ids[-1] == EOS else "length"}
+            return Continuation(ids, logprobs_of(ids, len(context), weights), finish)
+
+        model.write = write
+
     def until_held(self, count):
         until(lambda: len(self.state.engine.held) == count)
 
@@ -141,9 +166,9 @@ class Cluster:
             self.until_ready(workers)
         return self.client
 
-    def configure(self, *tasks, inference=None, **production):
-        tasks = [dict(spec) for spec in tasks or [task()]]
-        for spec in tasks:
+    def configure(self, *tasks, inference=None, eval_tasks=(), **production):
+        tasks, eval_tasks = [dict(spec) for spec in tasks or [task()]], list(map(dict, eval_tasks))
+        for spec in (*tasks, *eval_tasks):
             if "rows" in spec:
                 path = write_rows(self.folder / f"{spec['name']}.jsonl", spec.pop("rows"))
                 spec["dataset"] = {"path": path.name} | spec["dataset"]
@@ -155,6 +180,7 @@ class Cluster:
             "inference": {"admin_api_key": ADMIN_KEY} | (inference or {}),
             "production": {"stall_timeout_s": 30} | production,
             "tasks": tasks,
+            "eval_tasks": eval_tasks,
         }
 
     def write_config(self, **changes):
@@ -287,7 +313,8 @@ class Cluster:
                     == len(rollout.response_mask)
                     == len(steps)
                 )
-                for step in np.unique(steps):
+                assert not rollout.logprobs[steps < 0].any()
+                for step in np.unique(steps[steps >= 0]):
                     expected = logprobs_of(ids, len(group.prompt_ids), self.weights[step])
                     assert np.array_equal(rollout.logprobs[steps == step], expected[steps == step])
 

@@ -1,5 +1,6 @@
-"""A user's judges and filters. Each test's cluster has a copy beside its config."""
+"""A user's judges, filters, agents and tools. Each test's cluster has a copy beside its config."""
 
+import asyncio
 import os
 import time
 from pathlib import Path
@@ -57,3 +58,88 @@ def every_nth_row(context):
 
 def forgets_to_return(context):
     pass
+
+
+def slow(context):
+    time.sleep(0.05)
+    return 1.0
+
+
+def ranks(context):
+    lengths = [len(rollout.response_ids) for rollout in context.group.rollouts]
+    return [sorted(lengths).index(length) for length in lengths][: context.options.get("only")]
+
+
+def compute_score(data_source, solution_str, ground_truth, extra_info=None, scale=1):
+    return {"score": scale * extra_info["n"], "acc": True, "pred": f"{data_source} {ground_truth}"}
+
+
+def wins_by_row(context):
+    """In the group of row N, the first N rollouts win."""
+    return [float(place < context.group.row) for place in range(len(context.group.rollouts))]
+
+
+def note(event):
+    with (HERE / "events").open("a") as events:
+        print(event, file=events)
+
+
+def add(a: int, b: int) -> int:
+    """Adds two numbers.
+
+    Args:
+        a: One.
+        b: The other.
+    """
+    note(f"add {a} {b}")
+    return a + b
+
+
+async def echo(text: str, times: int = 1, wait_s: float = 0) -> str:
+    """Repeats a text.
+
+    Args:
+        text: What to repeat.
+        times: How often.
+        wait_s: How long to take.
+    """
+    await asyncio.sleep(wait_s)
+    return text * times
+
+
+def says_again(context):
+    assert [message["role"] for message in context.messages] == ["user", "assistant"] * context.turn
+    return f"Again {context.turn}" if context.turn < context.options["turns"] else None
+
+
+async def swallows_everything(context):
+    try:
+        await context.generate()
+    except Exception:  # noqa: BLE001 - this is the mistake under test
+        context.metadata["gave up"] = True
+
+
+async def changes_its_mind(context):
+    await context.generate()
+    if (HERE / "busy").exists():
+        await context.reply("More")
+    await context.generate()
+
+
+class Sandbox:
+    resumable = False
+
+    async def run(self, context):
+        note("open")
+        await context.generate()
+        await context.reply("More")
+        await context.generate()
+
+    async def close(self):
+        await asyncio.sleep(0.01)
+        note("close")
+
+
+def fails_while_flagged(context):
+    assert not ((HERE / "busy").exists() and context.group.row == 1), "flagged"
+    return 1.0

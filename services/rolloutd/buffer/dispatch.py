@@ -3,16 +3,29 @@
 import asyncio
 from collections import deque
 from collections.abc import Mapping
+from itertools import chain, islice
 
 from rolloutd.buffer.fleet import Fleet, Service
 from rolloutd.buffer.prompts.source import PromptSource
 from rolloutd.buffer.rules import admission, lifecycle
-from rolloutd.buffer.rules.ledger import Ledger
+from rolloutd.buffer.rules.ledger import EVAL_LANE, TRAINER_LANE, Ledger
 from rolloutd.buffer.rules.plan import Plan
 from rolloutd.buffer.rules.records import GroupRecord
+from rolloutd.buffer.rules.status import Status
 
 # Small rounds let the engines start while later prompts are still being tokenized.
 _GROUPS_A_ROUND = 32
+
+Leased = list[tuple[Service, GroupRecord]]
+
+
+def recall_unwanted(ledger: Ledger, fleet: Fleet, plan: Plan | None, *, evaluating: bool) -> None:
+    """`plan` is None if nothing should be generated for a batch."""
+    wanted = {EVAL_LANE: evaluating, TRAINER_LANE: bool(plan and plan.of_prompts)}
+    wanted |= dict.fromkeys(ledger.task_names, bool(plan and not plan.of_prompts))
+    unwanted = (ledger.queue(lane, Status.RUNNING) for lane in wanted if not wanted[lane])
+    for group in chain(ledger.too_stale(), *unwanted):
+        fleet.recall(group)
 
 
 async def draw_prompts(
@@ -21,23 +34,32 @@ async def draw_prompts(
     """Draws what the tasks may start but do not hold. Returns whether any cursor moved."""
     moved = False
     for task in plan.tasks:
-        if count := admission.admit(ledger, task, _GROUPS_A_ROUND).new_prompts:
+        if count := admission.admit(ledger, plan, task, _GROUPS_A_ROUND).new_prompts:
             record, moved = ledger.task(task.name), True
             draw = sources[task.name].draw
             prompts, record.cursor = await asyncio.to_thread(draw, record.cursor, count)
             for prompt in prompts:
-                lifecycle.add(ledger, task.name, prompt.payload, prompt.session_ids, now)
+                lifecycle.add(ledger, task.name, prompt, now)
     return moved
 
 
-def lease_groups(
-    ledger: Ledger, plan: Plan, fleet: Fleet, now: float
-) -> list[tuple[Service, GroupRecord]]:
+def lease_evaluation(ledger: Ledger, fleet: Fleet, now: float) -> Leased:
+    """One round."""
+    waiting = chain(ledger.queue(EVAL_LANE, Status.ABORTED), ledger.queue(EVAL_LANE, Status.INIT))
+    leased: Leased = []
+    for group in list(islice(waiting, _GROUPS_A_ROUND)):
+        if service := fleet.roomiest():
+            leased.append((service, lifecycle.lease(ledger, group, service.service_id, now)))
+    return leased
+
+
+def lease_groups(ledger: Ledger, plan: Plan, fleet: Fleet, now: float) -> Leased:
     """Gives the neediest task's next group to the roomiest service, for one round."""
     queues = [
-        (task, deque(admission.admit(ledger, task, _GROUPS_A_ROUND).groups)) for task in plan.tasks
+        (task, deque(admission.admit(ledger, plan, task, _GROUPS_A_ROUND).groups))
+        for task in plan.tasks
     ]
-    leased: list[tuple[Service, GroupRecord]] = []
+    leased: Leased = []
     while len(leased) < _GROUPS_A_ROUND and (service := fleet.roomiest()):
         waiting = [(task, queue) for task, queue in queues if queue]
         if not waiting:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from rolloutd.buffer.rules import lifecycle
 from rolloutd.buffer.rules.ledger import Ledger
-from rolloutd.buffer.rules.records import GroupRecord
+from rolloutd.buffer.rules.records import GroupRecord, Origin
 from rolloutd.v1 import worker_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,8 @@ class Fleet:
         self._ledger = ledger
         self._inbox: list[tuple[str, Outbox, pb.WorkRequest | None]] = []
         # Services that hold leases from before a restart get the usual time to come back.
-        self.services = {service_id: Service(service_id, now) for service_id in ledger.load}
+        holders = {group.lease.service_id for group in ledger.running() if group.lease}
+        self.services = {service_id: Service(service_id, now) for service_id in holders}
 
     @property
     def workers(self) -> list[pb.WorkerClaim]:
@@ -58,7 +59,7 @@ class Fleet:
 
     @property
     def recalled_tasks(self) -> set[str]:
-        return {name for service in self.services.values() for name in service.recalled.values()}
+        return {name for s in self.services.values() for name in s.recalled.values()} - {""}
 
     def receive(self, service_id: str, outbox: Outbox, message: pb.WorkRequest | None) -> None:
         """Takes a stream's next message, or None when the stream has ended."""
@@ -101,7 +102,8 @@ class Fleet:
         if group.lease is not None:
             service = self.services[group.lease.service_id]
             if group.lease.token not in service.recalled:
-                service.recalled[group.lease.token] = group.task_name
+                is_counted = group.origin is not Origin.EVAL
+                service.recalled[group.lease.token] = group.task_name if is_counted else ""
                 service.draft.recalled.append(lease_of(group))
 
     def void_leases(self) -> None:
@@ -153,7 +155,7 @@ class Fleet:
         for group in groups:
             lifecycle.release(self._ledger, group, now)
         service.hang_up()
-        del self.services[service.service_id]
+        del self.services[service.service_id], self._ledger.load[service.service_id]
 
     def _settle(self, service: Service, lease: pb.Lease) -> None:
         service.recalled.pop(lease.token, None)

@@ -58,7 +58,7 @@ def take_apart(
     payloads, rollouts = {}, []
     for rollout in group.rollouts:
         status = Status(STATUSES[rollout.status])
-        if rollout.response_ids or rollout.error:
+        if rollout.response_ids or rollout.journal or rollout.error:
             payloads[name := f"{rollout.rollout_id}:{write}"] = rollout.SerializeToString()
             rollouts.append(summarize(rollout, status, name))
         else:

@@ -2,38 +2,26 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rolloutd.buffer.browser import Browser
 from rolloutd.buffer.checkpoints.keeper import Keeper
 from rolloutd.buffer.control import Control
 from rolloutd.buffer.exporter import export_batches
+from rolloutd.buffer.inputs import Inputs
 from rolloutd.buffer.intake.intake import Intake
-from rolloutd.buffer.prompts.source import PromptSource
 from rolloutd.buffer.rules import changes
 from rolloutd.buffer.scheduler import Scheduler
 from rolloutd.buffer.store.connection import StoreError
 from rolloutd.buffer.store.store import Store
 from rolloutd.config import Config
 from rolloutd.errors import Unavailable
-from rolloutd.model_files import ModelFiles
 from rolloutd.plugins.pool import PluginPool
 from rolloutd.tasks import run_together
 
 log = logging.getLogger(__name__)
 
 _RELEASE_TIMEOUT_S = 2
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """What the process has read from its files, once for all its terms."""
-
-    model: ModelFiles
-    sources: Mapping[str, PromptSource]
-    fingerprints: Mapping[str, Mapping[str, str]]
-    filters: PluginPool
 
 
 @dataclass(frozen=True)
@@ -45,14 +33,16 @@ class Term:
     checkpoints: Keeper
     browser: Browser
     intake: Intake
+    inputs: Inputs
 
 
 class Leadership:
-    def __init__(self, config: Config, store: Store, inputs: Inputs) -> None:
+    def __init__(self, config: Config, store: Store, inputs: Inputs, filters: PluginPool) -> None:
         self.changed = asyncio.Event()
         self._config = config
         self._store = store
         self._inputs = inputs
+        self._filters = filters
         self._term: Term | None = None
         self._why_not = "the buffer is starting"
 
@@ -100,7 +90,8 @@ class Leadership:
             control,
             Keeper(scheduler, control),
             Browser(scheduler),
-            Intake(scheduler, inputs.model, inputs.filters),
+            Intake(scheduler, inputs.model, self._filters),
+            inputs,
         )
         self._why_not = "the buffer has stopped scheduling this run"
         self.changed.set()

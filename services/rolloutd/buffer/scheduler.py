@@ -15,14 +15,14 @@ from dataclasses import asdict, dataclass, field
 from msgspec.structs import replace
 
 from rolloutd.buffer import dispatch, waiting
-from rolloutd.buffer.fleet import Fleet, Service, lease_of
+from rolloutd.buffer.fleet import Fleet, lease_of
 from rolloutd.buffer.groups import serialized
 from rolloutd.buffer.mailbox import LATER, Mailbox
 from rolloutd.buffer.prompts.source import PromptSource
 from rolloutd.buffer.rules import admission, changes, delivery, lifecycle
-from rolloutd.buffer.rules.ledger import Ledger
-from rolloutd.buffer.rules.plan import Plan, plan_batch
-from rolloutd.buffer.rules.records import BatchRecord, GroupRecord, Weights
+from rolloutd.buffer.rules.ledger import TRAINER_LANE, Ledger
+from rolloutd.buffer.rules.plan import plan_batch
+from rolloutd.buffer.rules.records import BatchRecord, GroupRecord, Origin, Weights
 from rolloutd.buffer.rules.stats import Stopwatch, log_line
 from rolloutd.buffer.rules.status import Status
 from rolloutd.buffer.store.store import Store
@@ -44,8 +44,7 @@ class Delivery:
 
 @dataclass(eq=False)
 class BatchCall:
-    train_step: int
-    batch_size: int
+    request: delivery.Request
     outcome: asyncio.Future[Delivery] = field(default_factory=asyncio.Future)
 
 
@@ -64,6 +63,7 @@ class Scheduler:
         self.fleet = Fleet(ledger, clock())
         self.loading: Weights | None = None  # Ordered from the workers, and not yet committed.
         self.order_id = ""  # Set for as long as a call waits for workers to load weights.
+        self.evaluating = False
         self.progress = buffer_pb2.Progress()
         self._sources = sources
         self._stopwatch = Stopwatch()
@@ -80,9 +80,9 @@ class Scheduler:
             self.end_calls(Unavailable())
             self.mailbox.close()
 
-    def ask(self, train_step: int, batch_size: int) -> asyncio.Future[Delivery]:
+    def ask(self, request: delivery.Request) -> asyncio.Future[Delivery]:
         """Asks for a batch. Cancel the future to leave."""
-        call = BatchCall(train_step, batch_size)
+        call = BatchCall(request)
         self.mailbox.post(lambda: self._join(call), call.outcome)
         return call.outcome
 
@@ -91,6 +91,10 @@ class Scheduler:
         for call in self._calls:
             self.mailbox.answer(call.outcome, outcome)
         self._calls.clear()
+
+    @property
+    def idle_s(self) -> float:
+        return self.clock() - self._last_progress
 
     def note_progress(self) -> None:
         """Puts off the moment at which a waiting call counts as stalled."""
@@ -117,15 +121,11 @@ class Scheduler:
         self.fleet.flush(self._weights_order())
         self.mailbox.send_answers()
 
-    def plan(self) -> Plan | None:
-        size = self.ledger.run.batch_size
-        return None if size is None else plan_batch(self.ledger, size)
-
     def _join(self, call: BatchCall) -> object:
         """Gives the batch if it exists. Otherwise the call stays, to be answered later."""
         joins = bool(self._calls)
-        asked = (call.train_step, call.batch_size, self.clock())
-        if batch := delivery.request(self.ledger, *asked, joins=joins):
+        now, void = self.clock(), self.fleet.void_lease
+        if batch := delivery.request(self.ledger, call.request, now, void, joins=joins):
             return self.delivery_of(batch, replayed=True)
         if not joins:
             self._last_progress = self.clock()
@@ -134,7 +134,7 @@ class Scheduler:
         return LATER
 
     def _deliver(self, now: float) -> None:
-        ledger, plan = self.ledger, self.plan()
+        ledger, plan = self.ledger, plan_batch(self.ledger)
         if plan is None:
             return
         admission.update_modes(ledger, plan)
@@ -149,8 +149,8 @@ class Scheduler:
                 self.end_calls(self.delivery_of(batch, replayed=False))
                 admission.update_modes(ledger, plan)
         elif ledger.run.requested:
-            idle_s = now - self._last_progress
-            if error := waiting.reason_to_give_up(ledger, plan, idle_s, self.progress.waiting_for):
+            reason = self.progress.waiting_for
+            if error := waiting.reason_to_give_up(ledger, plan, self.idle_s, reason):
                 log.warning("%s", error)
                 ledger.run.requested = False
                 self.end_calls(error)
@@ -159,22 +159,26 @@ class Scheduler:
         groups = [replace(self.ledger.groups[i], status=Status.COMPLETED) for i in batch.group_ids]
         return Delivery(batch, groups, replayed)
 
-    async def _produce(self, now: float) -> list[tuple[Service, GroupRecord]]:
-        ledger, plan = self.ledger, self.plan()
-        producing = plan and not self.loading and admission.is_producing(ledger, plan)
-        for group in ledger.too_stale() if producing else ledger.running():
-            self.fleet.recall(group)
-        if not (plan and producing and self.fleet.roomiest()):
-            return []
-        drew = await dispatch.draw_prompts(ledger, plan, self._sources, now)
-        leased = dispatch.lease_groups(ledger, plan, self.fleet, now)
+    async def _produce(self, now: float) -> dispatch.Leased:
+        ledger, fleet, plan = self.ledger, self.fleet, plan_batch(self.ledger)
+        may_generate = admission.may_generate(ledger) and not self.loading
+        if not (plan and may_generate and admission.is_producing(ledger, plan)):
+            plan = None
+        evaluating = may_generate and self.evaluating
+        dispatch.recall_unwanted(ledger, fleet, plan, evaluating=evaluating)
+        leased, drew = dispatch.lease_evaluation(ledger, fleet, now) if evaluating else [], False
+        if plan and not leased and fleet.roomiest():
+            drew = await dispatch.draw_prompts(ledger, plan, self._sources, now)
+            leased = dispatch.lease_groups(ledger, plan, fleet, now)
         if drew or leased:
             self.mailbox.wake()  # There may be more than one round.
         return leased
 
     def _describe_progress(self) -> None:
-        ledger, plan = self.ledger, self.plan()
+        ledger, plan = self.ledger, plan_batch(self.ledger)
         running = [name for name in ledger.run.tasks if ledger.count(name, Status.RUNNING)]
+        if plan and ledger.count(TRAINER_LANE, Status.RUNNING):
+            running = [plan.tasks[0].name]
         self._stopwatch.watch(running, self.fleet.recalled_tasks)
         self.progress = buffer_pb2.Progress(
             ready=plan.ready if plan else 0,
@@ -183,12 +187,14 @@ class Scheduler:
             waiting_for=waiting.waiting_for(ledger, plan, self.fleet.workers, self.loading),
         )
 
-    async def _assign(self, leased: list[tuple[Service, GroupRecord]]) -> None:
+    async def _assign(self, leased: dispatch.Leased) -> None:
         run = self.ledger.run
         stored = await self.store.payloads.read([group for _, group in leased])
         for (service, group), payloads in zip(leased, stored, strict=True):
             assignment = service.draft.assignments.add(
-                lease=lease_of(group), weights_version=run.weights.version
+                lease=lease_of(group),
+                weights_version=run.weights.version,
+                skip_filter=group.origin is not Origin.DATASET,
             )
             assignment.group.ParseFromString(b"".join(serialized(group, payloads, run.next_step)))
 

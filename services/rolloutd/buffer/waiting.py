@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from rolloutd.buffer.fleet import serves
+from rolloutd.buffer.rules.admission import may_generate
 from rolloutd.buffer.rules.delivery import unexported
-from rolloutd.buffer.rules.ledger import Ledger
+from rolloutd.buffer.rules.ledger import TRAINER_LANE, Ledger
 from rolloutd.buffer.rules.plan import Plan
 from rolloutd.buffer.rules.records import Weights
 from rolloutd.buffer.rules.status import Status
@@ -19,12 +20,10 @@ def waiting_for(
     run, running = ledger.run, ledger.total(Status.RUNNING)
     if loading:
         return f"the weights of model step {loading.model_step} to load ({describe(workers)})"
-    if ledger.changed:
-        return f"a decision: {ledger.changed}"
-    if plan and not plan.needed:
+    if plan and not plan.needed and not ledger.changed:
         return "nothing: every dataset has ended"
-    if run.paused:
-        return "continue_produce: production is paused"
+    if ledger.changed or run.paused:
+        return hindrance(ledger, workers)
     if plan and (suspended := _suspension(ledger, plan)):
         return f"a new call: {suspended}"
     if plan and not plan.lacking and running and ledger.config.production.strategy != "continuous":
@@ -33,14 +32,14 @@ def waiting_for(
         return f"batch {step} to be written to export.dir; the log says if that is failing"
     if not plan or not plan.lacking or not (run.requested or running):
         return "the trainer to ask for it"
-    if ledger.redis_full:
-        return "room in Redis: raise its maxmemory, or lower retain_batches"
+    if not may_generate(ledger):
+        return hindrance(ledger, workers)
     if (needed := _weights_needed(plan)) is not None:
         return f"the weights of model step {needed}; the engines have step {run.weights.model_step}"
-    if not any(task.has_dataset for task in plan.lacking):
+    if not (plan.of_prompts or any(t.draws or t.dataset_ended for t in plan.lacking)):
         return f"{plan.needed - plan.ready} more groups from outside producers"
-    if not any(serves(worker, run.weights.version) for worker in workers):
-        return f"a worker ({describe(workers)})"
+    if reason := hindrance(ledger, workers):
+        return reason
     rejections = [
         f"; {_outcomes(ledger, task.name)}"
         for task in plan.lacking
@@ -48,6 +47,19 @@ def waiting_for(
         or ledger.task(task.name).tally.failed_groups
     ]
     return f"{plan.needed - plan.ready} more groups, with {running} running{''.join(rejections)}"
+
+
+def hindrance(ledger: Ledger, workers: Sequence[WorkerClaim]) -> str:
+    """What keeps anything at all from being generated, or nothing."""
+    if ledger.changed:
+        return f"a decision: {ledger.changed}"
+    if ledger.run.paused:
+        return "continue_produce: production is paused"
+    if ledger.redis_full:
+        return "room in Redis: raise its maxmemory, or lower retain_batches"
+    if not any(serves(worker, ledger.run.weights.version) for worker in workers):
+        return f"a worker ({describe(workers)})"
+    return ""
 
 
 def describe(workers: Sequence[WorkerClaim]) -> str:
@@ -66,6 +78,9 @@ def reason_to_give_up(ledger: Ledger, plan: Plan, idle_s: float, reason: str) ->
         return Conflict(ledger.changed)
     if not plan.needed:
         return DatasetExhausted(f"there is no batch {step}: every dataset has ended")
+    if failed := next(ledger.queue(TRAINER_LANE, Status.FAILED), None):
+        place = plan.tasks[0].reserved.index(failed)
+        return Stalled(f"batch {step} cannot fill, as prompt {place} failed: {failed.error}")
     if suspended := _suspension(ledger, plan):
         return Stalled(f"batch {step} cannot fill: {suspended}")
     if _weights_needed(plan) is not None and idle_s > settings.weights_wait_s:

@@ -10,7 +10,9 @@ from typing import Annotated, Any
 import typer
 
 from rolloutd.cli import admin, files
-from rolloutd.cli.running import run_until_signal
+from rolloutd.cli.check import check
+from rolloutd.cli.generate import generate
+from rolloutd.cli.running import ConfigFile, run_until_signal
 from rolloutd.cli.simulate import simulate
 from rolloutd.config import Config, load_config
 from rolloutd.errors import missing_extra
@@ -25,8 +27,6 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-
-ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The run's YAML file.")]
 
 
 @app.command()
@@ -86,6 +86,8 @@ def inference(path: ConfigFile) -> None:
     _run(serve, path)
 
 
+app.command()(check)
+app.command()(generate)
 app.command()(simulate)
 for command in admin.status, admin.groups, admin.save, admin.resume, files.inspect, files.export:
     app.command(rich_help_panel="Looking at a run")(command)

@@ -28,7 +28,7 @@ class _Json(logging.Formatter):
         return json.dumps(entry)
 
 
-def set_up_logs(log_format: str, level: int = logging.INFO) -> None:
+def set_up_logs(log_format: str, level: int) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if log_format == "json" else _Text())
     logging.basicConfig(handlers=[handler])

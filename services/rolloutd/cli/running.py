@@ -5,8 +5,10 @@ import logging
 import os
 import signal
 from collections.abc import Coroutine
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
+import typer
 import uvloop
 
 from rolloutd.cli.logs import set_up_logs
@@ -14,9 +16,13 @@ from rolloutd.tasks import run_together
 
 log = logging.getLogger(__name__)
 
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The run's YAML file.")]
 
-def run_until_signal(service: Coroutine[Any, Any, None], log_format: str = "text") -> None:
-    set_up_logs(log_format)
+
+def run_until_signal(
+    service: Coroutine[Any, Any, None], log_format: str = "text", level: int = logging.INFO
+) -> None:
+    set_up_logs(log_format, level)
     uvloop.run(run_together(service, _first_signal()))
 
 

@@ -6,10 +6,13 @@ import secrets
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from rolloutd.client.assembly import BatchAssembly, GroupAssembly
+from google.protobuf.message import Message
+
+from rolloutd.client import streams
 from rolloutd.client.channels import Target, split_addresses
 from rolloutd.client.connection import Connection
 from rolloutd.client.progress import ProgressBar
@@ -17,6 +20,7 @@ from rolloutd.client.puts import put_requests
 from rolloutd.client.results import (
     Batch,
     Checkpoint,
+    Evaluation,
     PutResult,
     QueryResult,
     RunStatus,
@@ -71,45 +75,45 @@ class Client:
         self._connection.close()
 
     def produce_batch(
-        self, *, batch_size: int, train_step: int, timeout: float | None = None
+        self,
+        *,
+        train_step: int,
+        batch_size: int | None = None,
+        prompts: Sequence[Any] | None = None,
+        task_name: str | None = None,
+        group_size: int | None = None,
+        timeout: float | None = None,
     ) -> Batch:
         """Returns the batch of a training step. Asking again returns the same batch.
 
         Args:
-            batch_size: In groups.
             train_step: 1 for the first batch, then one more each time.
+            batch_size: In groups. It may be left out with `prompts`.
+            prompts: Generate for exactly these, in order, with no filter. Each is text, a list of
+                messages or of token ids, or a dict like a row of a dataset.
+            task_name: With `prompts`: the task whose settings they get, if the run has several.
+            group_size: With `prompts`: rollouts for each. None means the task's.
             timeout: Seconds. A call that times out loses nothing.
 
         Raises:
             Conflict: The step skips one, is no longer kept, or was asked for with another size;
                 or the config has changed under held groups.
             WeightsNeeded: The step needs weights that nobody is loading.
-            Stalled: A task was suspended, or nothing moved for `stall_timeout_s`.
+            Stalled: A task was suspended, one of `prompts` failed, or nothing moved for
+                `stall_timeout_s`.
             DatasetExhausted: Every dataset has ended, and all work is delivered.
         """
-        request = pb.ProduceBatchRequest(batch_size=batch_size, train_step=train_step)
-        bar = ProgressBar(sys.stderr if self._progress else None, train_step)
-        waiting_for = "an answer from the buffer"
-
-        def read(messages: Iterator[pb.ProduceBatchResponse]) -> Batch:
-            nonlocal waiting_for
-            assembly = BatchAssembly()
-            for message in messages:
-                if message.HasField("progress"):
-                    waiting_for = message.progress.waiting_for
-                    bar.show(message.progress)
-                else:
-                    assembly.add(message)
-            return assembly.finish()
-
-        try:
-            batch = self._connection.stream("ProduceBatch", request, read, timeout)
-        except Timeout:
-            raise Timeout(
-                f"no batch for step {train_step} after {timeout} s; waiting for {waiting_for}"
-            ) from None
-        finally:
-            bar.clear()
+        if isinstance(prompts, str) or (prompts is not None and not len(prompts)):
+            raise InvalidRequest("prompts must be a list of at least one prompt")
+        request = pb.ProduceBatchRequest(
+            train_step=train_step,
+            batch_size=batch_size or 0,
+            prompts_json=[] if prompts is None else [_json(p, "a prompt") for p in prompts],
+            task_name=task_name or "",
+            group_size=group_size or 0,
+        )
+        received = self._wait_for("ProduceBatch", request, f"step {train_step}", timeout)
+        batch = streams.as_batch(received)
         if batch.replayed and not self._knows_step:
             warnings.warn(
                 f"step {train_step} is a replay of a batch that was taken before this client "
@@ -118,6 +122,25 @@ class Client:
             )
         self._knows_step = True
         return batch
+
+    def evaluate(
+        self,
+        task_name: str | None = None,
+        *,
+        pass_reward: float = 1.0,
+        timeout: float | None = None,
+    ) -> Evaluation:
+        """Runs one of the config's `eval_tasks` on the current weights, ahead of other production.
+
+        Weight updates wait for it. It changes neither the training groups nor their statistics.
+
+        Args:
+            task_name: None will do if the run has only one eval task.
+            pass_reward: A rollout passes if its reward, before any length penalty, is this or more.
+            timeout: Seconds. A repeat under the same weights goes on from where this call stopped.
+        """
+        request = pb.EvaluateRequest(task_name=task_name or "", pass_reward=pass_reward)
+        return streams.as_evaluation(self._wait_for("Evaluate", request, "evaluation", timeout))
 
     def start(
         self,
@@ -300,21 +323,16 @@ class Client:
             groups = [group for message in messages for group in message.summaries.groups]
             return QueryResult(total=total, groups=from_wire(groups))
 
-        request = pb.QueryGroupsRequest(where_json=_json(where), limit=limit, offset=offset)
+        request = pb.QueryGroupsRequest(
+            where_json=_json({} if where is None else where), limit=limit, offset=offset
+        )
         return self._connection.stream("QueryGroups", request, read, timeout)
 
     def get_groups(self, group_ids: Iterable[int], *, timeout: float | None = None) -> list[Group]:
         """Reads whole groups, in the order of their ids. Those no longer held are left out."""
-
-        def read(messages: Iterator[pb.QueryGroupsResponse]) -> list[Group]:
-            assembly = GroupAssembly()
-            for message in messages:
-                assembly.add(message)
-            return assembly.groups
-
         where = _json({"group_id": {"$in": [int(group_id) for group_id in group_ids]}})
         request = pb.QueryGroupsRequest(where_json=where, whole=True)
-        return self._connection.stream("QueryGroups", request, read, timeout)
+        return self._connection.stream("QueryGroups", request, streams.receive, timeout).groups
 
     def status(self, *, timeout: float | None = None) -> RunStatus:
         """Describes the run, and says in words what the next batch waits for."""
@@ -322,12 +340,26 @@ class Client:
         status: RunStatus = from_wire(self._connection.call("GetStatus", request, timeout))
         return status
 
+    def _wait_for(
+        self, method: str, request: Message, label: str, timeout: float | None
+    ) -> streams.Received:
+        bar = ProgressBar(sys.stderr if self._progress else None, label)
+        read = partial(streams.receive, on_progress=bar.show)
+        try:
+            return self._connection.stream(method, request, read, timeout)
+        except Timeout:
+            raise Timeout(
+                f"{label} is not done after {timeout} s; waiting for {bar.waiting_for}"
+            ) from None
+        finally:
+            bar.clear()
 
-def _json(where: Mapping[str, Any] | None) -> str:
+
+def _json(value: Any, what: str = "the query") -> str:
     try:
-        return json.dumps({} if where is None else where)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidRequest(f"the query is not JSON: {error}") from None
+        return json.dumps(value, default=lambda array: array.tolist())
+    except (AttributeError, TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequest(f"{what} is not JSON: {error}") from None
 
 
 def _for_workers(path: str | os.PathLike[str] | None) -> str:

@@ -17,17 +17,19 @@ def printable(text: str) -> str:
 class ProgressBar:
     """Draws on `stream` if that is a terminal, and does nothing otherwise."""
 
-    def __init__(self, stream: TextIO | None, train_step: int) -> None:
+    def __init__(self, stream: TextIO | None, label: str) -> None:
         self._stream = stream if stream is not None and stream.isatty() else None
-        self._train_step = train_step
+        self._label = label
+        self.waiting_for = "an answer from the buffer"
 
     def show(self, progress: pb.Progress) -> None:
+        self.waiting_for = progress.waiting_for
         if self._stream is None:
             return
         filled = _BAR_CELLS * progress.ready // max(progress.needed, 1)
         reason = printable(progress.waiting_for)
         line = (
-            f"step {self._train_step} [{'#' * filled:-<{_BAR_CELLS}}] "
+            f"{self._label} [{'#' * filled:-<{_BAR_CELLS}}] "
             f"{progress.ready}/{progress.needed} {reason}"
         )
         columns = os.get_terminal_size(self._stream.fileno()).columns or 80

@@ -68,6 +68,45 @@ class Batch:
 
 
 @dataclass(frozen=True, kw_only=True)
+class EvalMetrics:
+    """Failed groups are counted, and left out of every other figure. A mean of nothing is None.
+
+    Attributes:
+        accuracy: The fraction of rollouts that pass.
+        pass_at_k: The unbiased estimate, for each power of two up to the group size, and for it.
+        truncated_fraction: Of rollouts that ran out of tokens, context or turns.
+    """
+
+    groups: int
+    failed_groups: int
+    rollouts: int
+    reward_mean: float | None
+    accuracy: float | None
+    pass_at_k: dict[int, float]
+    response_tokens_mean: float | None
+    truncated_fraction: float | None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Evaluation:
+    """One pass over an eval task.
+
+    Attributes:
+        model_step: The weights that made every token.
+        skipped_prompts: Prompts left out because they were too long.
+        by_source: The metrics by the rows' `data_source`.
+        groups: In the order of their rows, failed ones too.
+    """
+
+    task_name: str
+    model_step: int
+    skipped_prompts: int
+    metrics: EvalMetrics
+    by_source: dict[str, EvalMetrics]
+    groups: list[Group] = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
 class WeightsResult:
     """Which workers serve new weights.
 
@@ -205,6 +244,7 @@ _CLASSES: dict[type[Message], type[Any]] = {
     pb.Checkpoint: Checkpoint,
     pb.PutGroupsResponse: PutResult,
     pb.GroupSummary: GroupSummary,
+    pb.EvalMetrics: EvalMetrics,
     pb.TaskStatus: TaskStatus,
     pb.WorkerStatus: WorkerStatus,
     pb.GetStatusResponse: RunStatus,

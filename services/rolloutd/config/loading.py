@@ -3,14 +3,17 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from rolloutd.config.run import Config
+from rolloutd.config.section import Section
 from rolloutd.errors import SetupError
+
+S = TypeVar("S", bound=Section)
 
 _PREFIX = "ROLLOUTD_"
 
@@ -54,6 +57,14 @@ def _override(data: dict[str, Any], name: str, text: str) -> None:
         data[key] = yaml.safe_load(text) if is_yaml else text
     except yaml.YAMLError:
         raise SetupError(f"{name} is not a valid YAML list or mapping") from None
+
+
+def read_options(shape: type[S], options: Mapping[str, Any]) -> S:
+    """Checks a built-in plugin's options. Raises ValueError with one line."""
+    try:
+        return shape.model_validate(dict(options))
+    except ValidationError as error:
+        raise ValueError(f"options: {'; '.join(map(describe_problem, error.errors()))}") from None
 
 
 def describe_problem(error: ErrorDetails) -> str:

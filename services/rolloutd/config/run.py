@@ -29,9 +29,10 @@ class Config(Section):
     inference: Inference = Inference()
     production: Production = Production()
     tasks: tuple[Task, ...]
-    eval_tasks: tuple[Any, ...] = ()
+    eval_tasks: tuple[Task, ...] = ()
 
     _folder: Path = PrivateAttr()
+    _delivers_rejected: bool = PrivateAttr(False)
 
     @property
     def folder(self) -> Path:
@@ -41,6 +42,20 @@ class Config(Section):
     @property
     def checkpoint_folder(self) -> Path:
         return (self.checkpoints.dir or self.state_dir / "checkpoints") / self.run
+
+    @property
+    def all_tasks(self) -> tuple[Task, ...]:
+        return (*self.tasks, *self.eval_tasks)
+
+    @property
+    def delivers_rejected(self) -> bool:
+        """Failed and filtered groups go into batches too, so that every prompt is accounted for."""
+        return self._delivers_rejected
+
+    def delivering_rejected(self) -> Self:
+        copy = self.replaced()
+        copy._delivers_rejected = True
+        return copy
 
     @cached_property
     def task_by_name(self) -> Mapping[str, Task]:
@@ -69,6 +84,11 @@ class Config(Section):
             for name, production in self.task_production.items()
             for message in production.waste()
         ]
+        found += [
+            f"task {task.name} has no dataset, so it gets only groups and prompts from calls"
+            for task in self.tasks
+            if not task.has_dataset
+        ]
         if self.inference.request_timeout_s >= self.production.stall_timeout_s:
             found.append(
                 "inference.request_timeout_s is not below production.stall_timeout_s, so one long "
@@ -82,23 +102,18 @@ class Config(Section):
         path = config_folder(info) / Path(model).expanduser()
         return str(path) if model.startswith((".", "/", "~")) or path.exists() else model
 
-    @field_validator("tasks")
-    @classmethod
-    def _distinct_tasks(cls, tasks: tuple[Task, ...]) -> tuple[Task, ...]:
-        if not tasks:
-            raise ValueError("at least one task is needed")
-        names = [task.name for task in tasks]
+    @model_validator(mode="after")
+    def _distinct_tasks(self) -> Self:
+        if not self.tasks:
+            raise ValueError("tasks: at least one task is needed")
+        names = [task.name for task in self.all_tasks]
         for name in names:
             if names.count(name) > 1:
                 raise ValueError(f"two tasks are named '{name}'")
-        return tasks
-
-    @field_validator("eval_tasks")
-    @classmethod
-    def _no_evaluation(cls, tasks: tuple[Any, ...]) -> tuple[Any, ...]:
-        if tasks:
-            raise ValueError("evaluation is not supported; leave this list empty")
-        return tasks
+        for task in self.eval_tasks:
+            if not task.has_dataset or not task.filter.is_none:
+                raise ValueError(f"the eval task '{task.name}' needs a dataset, and no filter")
+        return self
 
     @model_validator(mode="after")
     def _read_token_is_the_weaker(self) -> Self:

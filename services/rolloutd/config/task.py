@@ -1,6 +1,7 @@
 """A task: a dataset, and how its prompts are answered and judged."""
 
-from typing import Annotated, Any, Self
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
@@ -10,14 +11,25 @@ from rolloutd.config.section import ConfigPath, Name, Section
 
 
 class Dataset(Section):
-    path: ConfigPath
+    """With no path, a task's groups and prompts come only from calls."""
+
+    path: tuple[ConfigPath, ...] = ()
     shuffle: bool = True
     seed: int = Field(1, ge=0, lt=2**32)
     epochs: PositiveInt | None = None
     prompt_key: str | None = None
     label_key: str | None = None
     system_prompt: str | None = None
+    tools: tuple[dict[str, Any], ...] = ()
+    apply_chat_template: bool = True
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     max_prompt_tokens: PositiveInt | None = None
+    overlong: Literal["skip", "refuse"] = "skip"
+
+    @field_validator("path", mode="before")
+    @classmethod
+    def _one_path(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | Path) else value
 
 
 class Sampling(Section):
@@ -53,35 +65,43 @@ class Plugin(Section):
     def is_none(self) -> bool:
         return self.name == "none"
 
+    @model_validator(mode="wrap")
+    @classmethod
+    def _name_alone(cls, value: Any, validate: Any) -> Any:
+        return validate({"name": value or "none"} if isinstance(value, str | None) else value)
+
+
+class Judge(Plugin):
+    scope: Literal["rollout", "group"] = "rollout"  # What the user's function scores in one call.
+
 
 class Task(Section):
     name: Name = "default"
-    dataset: Dataset | None = None  # Without one, groups and prompts come only from calls.
+    dataset: Dataset = Dataset()
     group_size: int = Field(8, gt=0, le=limits.GROUP_SIZE)
     weight: float = Field(1.0, gt=0)
     sampling: Sampling = Sampling()
     agent: Plugin = Plugin(name="single_turn")
-    judge: Plugin = Plugin(name="math")
+    judge: Judge = Judge(name="math")
     filter: Plugin = Plugin(name="none")
     return_routed_experts: bool = False
     production: TaskProduction = TaskProduction()
 
+    @property
+    def has_dataset(self) -> bool:
+        return bool(self.dataset.path)
+
     @field_validator("dataset", mode="before")
     @classmethod
     def _path_alone(cls, value: Any) -> Any:
-        return {"path": value} if isinstance(value, str) else value
-
-    @field_validator("agent", "judge", "filter", mode="before")
-    @classmethod
-    def _name_alone(cls, value: Any) -> Any:
-        return {"name": value or "none"} if isinstance(value, str | None) else value
+        return {"path": value} if isinstance(value, str | list) else value
 
     @model_validator(mode="after")
     def _filter_can_pass(self) -> Self:
         if self.filter.name == "mixed_rewards":
             causes = {
                 "group_size is 1": self.group_size == 1,
-                "there is no judge": self.judge.is_none and self.dataset is not None,
+                "there is no judge": self.judge.is_none and self.has_dataset,
                 "greedy sampling makes all rollouts the same": self.sampling.greedy,
             }
             for cause, applies in causes.items():

@@ -1,7 +1,8 @@
 """A rollout while this service works on it."""
 
+import json
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,9 +29,10 @@ class Draft:
         self._experts: list[NDArray[np.integer[Any]]] = []
         if stored.HasField("routed_experts"):
             self._experts.append(packing.unpack_experts(stored.routed_experts))
+        self.journal = list(stored.journal)
         for name in _ARRAYS:
             self.rollout.ClearField(name)
-        self._reported = len(self.ids)
+        self._reported = len(self.ids), len(self.journal)
         self._pieces: int | None = None  # None when the next report must be in full.
         self._changed = False
 
@@ -57,13 +59,30 @@ class Draft:
         self._steps.extend(model_step, len(ids))
         self._changed = True
 
+    def add_unsampled(self, ids: Sequence[int]) -> None:
+        self.ids.extend(ids)
+        self._logprobs.extend([0.0] * len(ids))
+        self._mask.extend(0, len(ids))
+        self._steps.extend(packing.NOT_SAMPLED, len(ids))
+        self._changed = True
+
+    def note(self, entry: Mapping[str, Any]) -> None:
+        self.journal.append(json.dumps(entry))
+        self._changed = True
+
     def add_experts(self, rows: NDArray[np.int32]) -> None:
         """Earlier rows stay as they are: they belong to the weights that sampled those tokens."""
         self._experts.append(packing.unpack_experts(packing.pack_experts(rows)))
         self.report_in_full()
 
-    def finish(self, reason: pb.FinishReason.ValueType) -> None:
-        self.rollout.finish_reason = reason
+    def finish(self, reason: str, metadata_json: str) -> None:
+        """A reply that no turn followed is cut off, as there is nothing to learn from it."""
+        if unanswered := self._mask.drop_last(0):
+            self._steps.drop_last(packing.NOT_SAMPLED)
+            del self.ids[-unanswered:], self._logprobs[-unanswered:]
+        self.rollout.finish_reason = pb.FinishReason.Value(f"FINISH_REASON_{reason.upper()}")
+        self.rollout.metadata_json = metadata_json
+        self.journal.clear()
         self.report_in_full()
 
     def complete(self) -> None:
@@ -82,21 +101,22 @@ class Draft:
         if self._changed and self._pieces is not None and not report.final:
             piece = report.pieces.add(number=self._pieces).rollout
             piece.rollout_id = self.rollout.rollout_id
-            self._write_tokens(piece, self._reported)
+            self._write_from(piece, *self._reported)
             self._pieces += 1
         elif self._changed or (report.final and self._pieces):
             self.write(report.rollouts.add())
             self._pieces = 0
-        self._changed, self._reported = False, len(self.ids)
+        self._changed, self._reported = False, (len(self.ids), len(self.journal))
 
     def write(self, rollout: pb.Rollout) -> None:
         """Fills in `rollout`, in place so that large messages are not copied."""
         rollout.CopyFrom(self.rollout)
-        self._write_tokens(rollout, 0)
+        self._write_from(rollout, 0, 0)
         if self._experts:
             rollout.routed_experts.CopyFrom(packing.pack_experts(np.concatenate(self._experts)))
 
-    def _write_tokens(self, rollout: pb.Rollout, start: int) -> None:
+    def _write_from(self, rollout: pb.Rollout, start: int, first_entry: int) -> None:
+        rollout.journal.extend(self.journal[first_entry:])
         rollout.response_ids = packing.pack_ids(self.ids[start:])
         rollout.logprobs = packing.pack_logprobs(self._logprobs[start:])
         self._mask.write(rollout.response_mask, start)
@@ -109,6 +129,7 @@ _ARRAYS: tuple[Any, ...] = (
     "response_mask",
     "response_model_steps",
     "routed_experts",
+    "journal",
 )
 
 
@@ -122,6 +143,13 @@ class _Runs:
         elif length:
             self._values.append(value)
             self._lengths.append(length)
+
+    def drop_last(self, value: int) -> int:
+        """Drops the last run if it has this value, and gives its length."""
+        if self._values[-1:] != [value]:
+            return 0
+        self._values.pop()
+        return self._lengths.pop()
 
     def write(self, runs: pb.Runs, start: int) -> None:
         for value, length in zip(self._values, self._lengths, strict=True):

@@ -1,4 +1,4 @@
-"""Generates one rollout, in as many requests as it takes.
+"""Generates a rollout's turns, each in as many requests as it takes.
 
 Whatever breaks a request (an interrupt, a timeout, a dead worker), the next one starts from the
 very ids that were sampled, and the rollout ends as an unbroken one would.
@@ -10,6 +10,8 @@ import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 from rolloutd.config.task import Task
 from rolloutd.inference.draft import Draft
@@ -25,7 +27,6 @@ from rolloutd.inference.engines.stopping import Stops
 from rolloutd.inference.interrupt import Interrupt, Interrupted
 from rolloutd.inference.worker import Worker
 from rolloutd.model_files import ModelFiles
-from rolloutd.v1 import rollout_pb2 as pb
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,14 @@ class GroupSetting:
     interrupt: Interrupt
     prompt_cached_on: Worker | None = None
 
+    @cached_property
+    def prompt_fault(self) -> str:
+        try:
+            self.model.check_ids(self.prompt_ids)
+        except ValueError as error:
+            return str(error)
+        return ""
+
 
 class Generation:
     def __init__(self, group: GroupSetting, draft: Draft) -> None:
@@ -55,18 +64,29 @@ class Generation:
         self._stops = Stops(self._sampling, group.model)
         self._worker: Worker | None = None
         self._failures = 0
+        self._turn_start = 0
+        self._ending: dict[str, Any] = {}
 
-    async def generate(self) -> None:
-        """Samples until the response ends. Raises `Interrupted`, or an `EngineError` for good."""
-        try:
-            self._group.model.check_ids(self._group.prompt_ids)
-        except ValueError as error:
-            raise Refused(f"the prompt was not sent: {error}") from None
-        try:
-            while not self._draft.finished:
-                await self._request_once(self._choose_worker())
-        finally:
-            self._move_to(None)
+    async def turn(self, start: int) -> dict[str, Any]:
+        """Samples until the turn that began at `start` ends, and gives its entry in the journal.
+
+        Raises `Interrupted`, or an `EngineError` for good.
+        """
+        if self._group.prompt_fault:
+            raise Refused(f"the prompt was not sent: {self._group.prompt_fault}")
+        self._turn_start, self._ending = start, {}
+        while not self._ending:
+            await self._request_once(self._choose_worker())
+        return self._ending
+
+    def leave(self) -> None:
+        """Gives up the session's place on its worker."""
+        self._move_to(None)
+
+    def _end_turn(self, reason: str) -> None:
+        """In the same step as the last token, so that no report can hold one without the other."""
+        self._ending = {"turn": len(self._draft.ids), "finish": reason}
+        self._draft.note(self._ending)
 
     def _choose_worker(self) -> Worker:
         """The session's own worker, or else the least loaded one."""
@@ -105,7 +125,7 @@ class Generation:
         except ContextFull:
             if not self._draft.ids:
                 raise
-            self._draft.finish(pb.FINISH_REASON_CONTEXT_LIMIT)
+            self._end_turn("context_limit")
         except Refused:
             raise
         except QueueFull:
@@ -124,7 +144,7 @@ class Generation:
         if length >= max_length:
             raise ContextFull(f"{length} tokens leave no room in a context of {max_length}")
         budget = min(self._sampling.max_tokens - len(response), max_length - length)
-        if self._stops.may_straddle(response):
+        if self._stops.may_straddle(response[self._turn_start :]):
             budget = min(budget, self._stops.span)  # The engine would run past this stop.
         budget = max(budget, 1)  # max_tokens may have been lowered since the rollout began.
         return Request(
@@ -141,15 +161,15 @@ class Generation:
 
     def _take(self, chunk: Chunk) -> None:
         group, draft = self._group, self._draft
-        if draft.finished:
+        if self._ending:
             return  # It ended on a stop string that the engine could not see.
         if not chunk.ids:
-            if chunk.finish == "stop" and draft.ids:
-                draft.finish(pb.FINISH_REASON_STOP)
+            if chunk.finish == "stop" and len(draft.ids) > self._turn_start:
+                self._end_turn("stop")
             elif chunk.finish == "length":
                 raise ContextFull("the engine has no room for another token")
             return
-        seen = draft.ids[max(0, len(draft.ids) - self._stops.span) :].tolist()
+        seen = draft.ids[max(self._turn_start, len(draft.ids) - self._stops.span) :].tolist()
         end = self._stops.end(seen + chunk.ids, len(seen))
         keep = len(chunk.ids) if end is None else end - len(seen)
         if group.task.return_routed_experts:
@@ -160,9 +180,9 @@ class Generation:
         draft.add_sampled(chunk.ids[:keep], chunk.logprobs[:keep], model_step)
         self._failures = 0
         if end is not None or chunk.finish == "stop":
-            draft.finish(pb.FINISH_REASON_STOP)
+            self._end_turn("stop")
         elif len(draft.ids) >= self._sampling.max_tokens:
-            draft.finish(pb.FINISH_REASON_LENGTH)
+            self._end_turn("length")
 
     def _take_experts(self, chunk: Chunk, keep: int) -> None:
         group, draft = self._group, self._draft

@@ -1,22 +1,26 @@
 """One leased group: generate, judge and filter it, or bring back as much as there is."""
 
 import asyncio
+import json
 import logging
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 
 from rolloutd.config import Config
-from rolloutd.errors import brief
+from rolloutd.errors import ToolError, brief
 from rolloutd.inference import metrics
-from rolloutd.inference.agents import AGENTS
+from rolloutd.inference.agents.registry import Agent
+from rolloutd.inference.agents.session import AgentError, Session
 from rolloutd.inference.draft import Draft
 from rolloutd.inference.engines.base import EngineError
-from rolloutd.inference.generation import Generation, GroupSetting
+from rolloutd.inference.generation import GroupSetting
 from rolloutd.inference.interrupt import Interrupt, Interrupted
 from rolloutd.inference.worker import Worker
 from rolloutd.model_files import ModelFiles
 from rolloutd.packing import unpack_ids
+from rolloutd.plugins.judges.base import Score
 from rolloutd.plugins.pool import PluginError, PluginPool
 from rolloutd.v1 import rollout_pb2 as pb
 from rolloutd.v1 import worker_pb2
@@ -25,6 +29,8 @@ log = logging.getLogger(__name__)
 
 # How long a pause waits for a judge. After that, the rollout is stored and judged next time.
 _JUDGE_GRACE_S = 0.25
+_DECODED_AT_ONCE = 256  # Tokens. Fewer take less time than handing them to a thread does.
+_CLEAN_UP_S = 30  # How long a pause waits for an agent, once its request is aborted.
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,7 @@ class Resources:
     model: ModelFiles
     workers: Sequence[Worker]
     plugins: PluginPool
+    agents: Mapping[str, Agent]  # By task.
 
 
 class Job:
@@ -44,13 +51,26 @@ class Job:
     ) -> None:
         self.lease = deepcopy(assignment.lease)
         self.interrupt = Interrupt()
-        self._version = assignment.weights_version
+        self.recalled = False
         self._resources = resources
         self._on_change = on_change
-        # Copies free the message that held this group and its neighbours.
-        self._prompt = deepcopy(assignment.group)
-        self._drafts = [Draft(rollout) for rollout in self._prompt.rollouts]
-        self._prompt.ClearField("rollouts")
+        group = assignment.group
+        self._drafts = [Draft(rollout) for rollout in group.rollouts]
+        group.ClearField("rollouts")
+        self._prompt = deepcopy(group)  # A copy frees the message that held its neighbours too.
+        self._task = next(
+            task for task in resources.config.all_tasks if task.name == group.task_name
+        )
+        self._agent = resources.agents[group.task_name]
+        self._setting = GroupSetting(
+            task=self._task,
+            model=resources.model,
+            workers=resources.workers,
+            version=assignment.weights_version,
+            prompt_ids=unpack_ids(group.prompt_ids).tolist(),
+            interrupt=self.interrupt,
+        )
+        self._has_filter = not (self._task.filter.is_none or assignment.skip_filter)
         self._filtered = False
         self._stopped = False
 
@@ -58,65 +78,74 @@ class Job:
     def done(self) -> bool:
         return self._stopped or all(draft.completed for draft in self._drafts)
 
-    async def run(self) -> None:
-        resources, prompt_ids = self._resources, unpack_ids(self._prompt.prompt_ids).tolist()
-        task = resources.config.task_by_name[self._prompt.task_name]
-        group = GroupSetting(
-            task, resources.model, resources.workers, self._version, prompt_ids, self.interrupt
-        )
-        unfinished = [draft for draft in self._drafts if not draft.completed]
-        await asyncio.gather(*(self._run_rollout(group, draft) for draft in unfinished))
-        self._stopped = True
-        self._on_change(self)
-
     @property
     def has_news(self) -> bool:
         return any(draft.has_news for draft in self._drafts)
+
+    async def run(self) -> None:
+        drafts = [draft for draft in self._drafts if not draft.completed]
+        judged_whole = self._task.name in self._resources.plugins.judged_whole
+        steps = (
+            self._guard(draft, self._answer(draft, judge=not judged_whole)) for draft in drafts
+        )
+        await asyncio.gather(*steps)
+        if judged_whole and all(draft.finished for draft in drafts):
+            await self._guard(drafts[0], self._judge(self._drafts))
+        self._stopped = True
+        self._on_change(self)
 
     def report(self, report: worker_pb2.Report, *, progress: bool) -> None:
         """Fills in what has changed. Running rollouts are left out unless `progress` is set."""
         report.lease.CopyFrom(self.lease)
         report.final, report.filtered = self.done, self._filtered
         for draft in self._drafts:
-            if progress or report.final or draft.completed:
+            if draft.finished or draft.rollout.error:
+                draft.report(report)
+            elif not self._agent.resumable:
+                report.abandoned_tokens += len(draft.ids) * (report.final and self.recalled)
+            elif progress or report.final:
                 draft.report(report)
 
     def report_again(self) -> None:
         """Earlier reports may have been lost with their stream."""
         for draft in self._drafts:
-            if draft.ids or draft.rollout.error:
+            if draft.ids or draft.journal or draft.rollout.error:
                 draft.report_in_full()
         self._on_change(self)
 
-    async def _run_rollout(self, group: GroupSetting, draft: Draft) -> None:
-        try:
-            await AGENTS[group.task.agent.name](Generation(group, draft))
-            async with self.interrupt.cutting_short(_JUDGE_GRACE_S):
-                await self._judge(group, draft)
-        except Interrupted:
-            self.interrupt.set()  # If no worker is left for one, the whole group goes back.
-        except (EngineError, PluginError) as error:
-            self._fail(draft, str(error))
-        except Exception as error:
-            log.exception("rollout %d hit an unexpected error", draft.rollout.rollout_id)
-            self._fail(draft, brief(error))
+    async def _answer(self, draft: Draft, *, judge: bool) -> None:
+        if not draft.finished:
+            patience_s = self._resources.config.inference.abort_timeout_s + _CLEAN_UP_S
+            async with self.interrupt.cutting_short(patience_s):
+                await Session(self._agent, self._setting, self._prompt, draft).run()
+            self._on_change(self)  # Its room on the worker is free, however long its judge takes.
+        if judge:
+            await self._judge([draft])
 
-    async def _judge(self, group: GroupSetting, draft: Draft) -> None:
+    async def _judge(self, drafts: Sequence[Draft]) -> None:
         """The last rollout counts as completed only once the filter has seen the whole group."""
-        plugins, task = self._resources.plugins, group.task
-        judged = draft.rollout
-        judged.ClearField("reward")  # It has one if the judge has changed since.
-        judged.ClearField("reward_parts")
-        judged.response = await asyncio.to_thread(group.model.decode, draft.ids)
-        if not task.judge.is_none:
-            with metrics.JUDGE_SECONDS.labels(task.name).time():
-                score = await plugins.judge(task.name, self._with([draft]))
-            judged.reward = score.reward
-            judged.reward_parts.update(score.parts)
-        if not task.filter.is_none and all(d.completed or d is draft for d in self._drafts):
-            self._filtered = not await plugins.keep(task.name, self._with(self._drafts))
-        draft.complete()
+        plugins, task = self._resources.plugins, self._task
+        async with self.interrupt.cutting_short(_JUDGE_GRACE_S):
+            for draft in drafts:
+                draft.rollout.response = await self._decode(draft)
+                draft.rollout.ClearField("reward")  # It has one if the judge has changed since.
+                draft.rollout.ClearField("reward_parts")
+            if not task.judge.is_none:
+                with metrics.JUDGE_SECONDS.labels(task.name).time():
+                    scores = await plugins.judge(task.name, self._with(drafts))
+                for draft, score in zip(drafts, scores, strict=True):
+                    _give(draft.rollout, score)
+            if self._has_filter and all(d.completed or d in drafts for d in self._drafts):
+                self._filtered = not await plugins.keep(task.name, self._with(self._drafts))
+        for draft in drafts:
+            draft.complete()
         self._on_change(self)
+
+    async def _decode(self, draft: Draft) -> str:
+        decode = self._resources.model.decode
+        if len(draft.ids) <= _DECODED_AT_ONCE:
+            return decode(draft.ids)
+        return await asyncio.to_thread(decode, draft.ids)
 
     def _with(self, drafts: Sequence[Draft]) -> pb.Group:
         group = deepcopy(self._prompt)
@@ -125,8 +154,30 @@ class Job:
             rollout.status = pb.STATUS_COMPLETED
         return group
 
-    def _fail(self, draft: Draft, error: str) -> None:
+    async def _guard(self, draft: Draft, work: Awaitable[None]) -> None:
+        try:
+            await work
+            return
+        except Interrupted:
+            self.interrupt.set()  # If no worker is left for one, the whole group goes back.
+            return
+        except (EngineError, PluginError, AgentError) as error:
+            cause = str(error)
+        except ToolError as error:
+            cause = f"a call that the agent made failed: {error}"
+        except Exception as error:  # noqa: BLE001 - the user's agent can raise anything
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            cause = f"the agent raised {brief(error)} ({place.filename}, line {place.lineno})"
         if not self.interrupt.is_set:
-            log.warning("group %d failed: %s", self.lease.group_id, error)
-        draft.fail(error.encode(errors="replace").decode())
+            log.warning("group %d failed: %s", self.lease.group_id, cause)
+        draft.fail(cause.encode(errors="replace").decode())
         self.interrupt.set()  # The group is lost, so its other rollouts would be wasted.
+
+
+def _give(rollout: pb.Rollout, score: Score) -> None:
+    if score.reward is not None:
+        rollout.reward = score.reward
+    rollout.reward_parts.update(score.parts)
+    if score.notes:
+        metadata = json.loads(rollout.metadata_json or "{}")
+        rollout.metadata_json = json.dumps(metadata | {"judge": score.notes})

@@ -116,6 +116,7 @@ class Link:
             self._news.set()
         for lease in (*message.settled, *message.recalled):
             if job := self._jobs.get(lease.token):
+                job.recalled = True
                 job.interrupt.set()
         for lease in message.settled:
             self._jobs.pop(lease.token, None)

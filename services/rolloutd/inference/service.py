@@ -6,9 +6,8 @@ import time
 from collections.abc import Sequence
 
 from rolloutd.config import Config
-from rolloutd.config.section import suggest
 from rolloutd.errors import SetupError
-from rolloutd.inference.agents import AGENTS
+from rolloutd.inference.agents.registry import Agent, load_agent
 from rolloutd.inference.engines.selection import select_engines
 from rolloutd.inference.job import Resources
 from rolloutd.inference.link import Link
@@ -24,13 +23,13 @@ _OPEN_FILES = 65_536  # Each request in flight holds a socket.
 
 async def run_inference(config: Config, model: ModelFiles, buffer_address: str) -> None:
     """Works for the buffer until cancelled, and then hands its groups back."""
-    _check_tasks(config, model)
+    agents = load_agents(config, model)
     _allow_many_sockets()
     news = asyncio.Event()
     engines = await asyncio.to_thread(select_engines, config, model)
     workers = [Worker(engine, config.inference, news.set) for engine in engines]
     async with open_plugins(config) as plugins:
-        link = Link(buffer_address, Resources(config, model, workers, plugins), news)
+        link = Link(buffer_address, Resources(config, model, workers, plugins, agents), news)
 
         async def serve() -> None:
             try:
@@ -68,18 +67,18 @@ async def _reach_one(workers: Sequence[Worker], timeout_s: float) -> None:
         await asyncio.sleep(0.1)
 
 
-def _check_tasks(config: Config, model: ModelFiles) -> None:
-    for task in config.tasks:
+def load_agents(config: Config, model: ModelFiles) -> dict[str, Agent]:
+    """By task. It also checks what else a task asks of the model."""
+    agents = {}
+    for task in config.all_tasks:
         try:
-            if task.agent.name not in AGENTS:
-                raise ValueError(
-                    f"no agent '{task.agent.name}'; {suggest(task.agent.name, AGENTS)}"
-                )
+            agents[task.name] = load_agent(task.agent, config.folder)
             if task.return_routed_experts and not model.experts_per_token:
                 raise ValueError("return_routed_experts needs a mixture-of-experts model")
             model.check_ids(task.sampling.stop_token_ids)
         except ValueError as error:
             raise SetupError(f"task {task.name}: {error}") from None
+    return agents
 
 
 def _allow_many_sockets() -> None:

@@ -1,1 +1,4 @@
-"""Judges and filters. Built in or the user's, they run in child processes that can be killed."""
+"""The user's own code, and its built-in counterparts.
+
+Judges and filters run in child processes that can be killed: `pool` starts them, and `host` is one.
+"""

@@ -1,26 +1,32 @@
 """The main loop of a plugin process. It answers one call at a time, on its standard streams."""
 
 import asyncio
-import inspect
 import math
 import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Mapping
-from typing import IO, Any, TypeVar
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import IO, TypeVar
 
 import msgspec
 import numpy as np
 
-from rolloutd.contexts import FilterContext, JudgeContext
-from rolloutd.data import read_group
+from rolloutd.config.task import Judge, Plugin
+from rolloutd.contexts import FilterContext
+from rolloutd.data import Group, read_group
 from rolloutd.errors import brief
-from rolloutd.plugins import lookup
+from rolloutd.plugins import lookup, mixed_rewards
+from rolloutd.plugins.judges.base import BadResult
+from rolloutd.plugins.judges.own import resolved
+from rolloutd.plugins.judges.registry import build_judge
 from rolloutd.plugins.protocol import HEADER, Call, Outcome, Setup, Spec, frame
 from rolloutd.v1 import rollout_pb2
 
 T = TypeVar("T")
+
+Serve = Callable[[Group], Awaitable[Outcome]]
 
 
 def main() -> None:
@@ -33,25 +39,56 @@ def main() -> None:
         outcomes.write(frame(outcome))
         outcomes.flush()
 
-    setup = _receive(calls, Setup)
-    sys.path.insert(0, setup.folder)
-    plugins = {}
+    setup, plugins, ready = _receive(calls, Setup), {}, Outcome()
     for spec in setup.specs:
         try:
-            plugins[spec.kind, spec.task_name] = spec, lookup.find(spec.kind, spec.name)
-        except Exception as error:  # noqa: BLE001 - importing the user's code can raise anything
-            what = f"the {spec.kind} '{spec.name}'"
-            return answer(Outcome(f"task {spec.task_name}: cannot load {what}: {brief(error)}"))
-    answer(Outcome())
+            plugins[spec.kind, spec.task_name], needs_whole = load(spec, Path(setup.folder))
+        except ValueError as error:
+            return answer(Outcome(f"the {spec.kind} of task {spec.task_name}: {error}"))
+        ready.judged_whole += [spec.task_name] * needs_whole
+    answer(ready)
 
     with asyncio.Runner() as runner:
         while True:
             call = _receive(calls, Call)
             # The service kills a call that overruns. If the service is gone, this does.
             signal.alarm(math.ceil(setup.timeout_s) + 5)
-            outcome = _run(*plugins[call.kind, call.task_name], call, runner)
+            outcome = runner.get_loop().run_until_complete(
+                run(plugins[call.kind, call.task_name], call)
+            )
             signal.alarm(0)
             answer(outcome)
+
+
+def load(spec: Spec, folder: Path) -> tuple[Serve, bool]:
+    """Also says whether it is a judge that needs whole groups."""
+
+    async def judge(group: Group) -> Outcome:
+        return Outcome(scores=await scorer.score(group))
+
+    async def keep(group: Group) -> Outcome:
+        result = await resolved(function(FilterContext(group=group, options=plugin.options)))
+        if not isinstance(result, bool | np.bool_):  # A forgotten `return` must not reject all.
+            raise BadResult(f"returned {result!r:.200}, not True or False")
+        return Outcome(keep=bool(result))
+
+    if spec.kind == "judge":
+        scorer = build_judge(Judge.model_validate(spec.plugin), folder)
+        return judge, scorer.needs_whole_group
+    plugin, built_in = Plugin.model_validate(spec.plugin), {"mixed_rewards": mixed_rewards.keep}
+    function = built_in.get(plugin.name) or lookup.find(plugin.name, folder, [*built_in, "none"])
+    return keep, False
+
+
+async def run(serve: Serve, call: Call) -> Outcome:
+    try:
+        return await serve(read_group(rollout_pb2.Group.FromString(call.group)))
+    except BadResult as error:
+        text = str(error)
+    except Exception as error:  # noqa: BLE001 - the error becomes the rollout's
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        text = f"raised {brief(error)} ({place.filename}, line {place.lineno})"
+    return Outcome(text.encode(errors="replace").decode())
 
 
 def _receive(calls: IO[bytes], shape: type[T]) -> T:
@@ -59,43 +96,6 @@ def _receive(calls: IO[bytes], shape: type[T]) -> T:
     if not header:
         sys.exit()
     return msgspec.msgpack.decode(calls.read(*HEADER.unpack(header)), type=shape)
-
-
-def _run(spec: Spec, function: Callable[[Any], Any], call: Call, runner: asyncio.Runner) -> Outcome:
-    group = read_group(rollout_pb2.Group.FromString(call.group))
-    context = (
-        JudgeContext(rollout=group.rollouts[0], group=group, options=spec.options)
-        if spec.kind == "judge"
-        else FilterContext(group=group, options=spec.options)
-    )
-    try:
-        result = function(context)
-        if inspect.iscoroutine(result):
-            result = runner.run(result)
-    except Exception as error:  # noqa: BLE001 - the error becomes the rollout's
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        text = f"raised {brief(error)} ({place.filename}, line {place.lineno})"
-        return Outcome(text.encode(errors="replace").decode())
-    return _score(result) if spec.kind == "judge" else _verdict(result)
-
-
-def _score(result: Any) -> Outcome:
-    numbers = dict(result) if isinstance(result, Mapping) else {"reward": result}
-    if "reward" not in numbers or not all(map(_is_finite, numbers.values())):
-        wanted = "a finite number, or a mapping of such with the key 'reward'"
-        return Outcome(f"returned {result!r:.200}, not {wanted}")
-    reward = float(numbers.pop("reward"))
-    return Outcome(reward=reward, parts={str(name): float(part) for name, part in numbers.items()})
-
-
-def _is_finite(value: Any) -> bool:
-    return isinstance(value, int | float | np.number | np.bool_) and math.isfinite(value)
-
-
-def _verdict(result: Any) -> Outcome:
-    if not isinstance(result, bool | np.bool_):  # A forgotten `return` must not reject everything.
-        return Outcome(f"returned {result!r:.200}, not True or False")
-    return Outcome(keep=bool(result))
 
 
 if __name__ == "__main__":

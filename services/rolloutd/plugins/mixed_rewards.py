@@ -1,8 +1,9 @@
 """The `mixed_rewards` filter."""
 
 from rolloutd.contexts import FilterContext
+from rolloutd.plugins.judges.base import UNPENALIZED
 
 
 def keep(context: FilterContext) -> bool:
-    """Rejects a group whose rewards are all equal: its advantages would all be zero."""
-    return len({rollout.reward for rollout in context.group.rollouts}) > 1
+    """Rejects a group whose rewards are all equal before any length penalty."""
+    return len({r.reward_parts.get(UNPENALIZED, r.reward) for r in context.group.rollouts}) > 1

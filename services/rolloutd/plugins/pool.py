@@ -9,16 +9,20 @@ import os
 import signal
 import sys
 from collections.abc import AsyncIterator
+from pathlib import Path
 from typing import Self
 
 import msgspec
 
 from rolloutd.config import Config
 from rolloutd.errors import SetupError
+from rolloutd.plugins import host
+from rolloutd.plugins.judges.base import Score
 from rolloutd.plugins.protocol import HEADER, Call, Kind, Outcome, Setup, Spec, frame
 from rolloutd.v1 import rollout_pb2
 
-_TRIES = 3
+_PAUSES_S = (0, 0.05, 0.25)  # Before each try.
+_REMOTE_CALLS = 256
 _START_TIMEOUT_S = 300  # A judge's module may load a model.
 
 
@@ -29,6 +33,7 @@ class PluginError(Exception):
 class _Process:
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         self._process = process
+        self.judged_whole: list[str] = []
 
     @classmethod
     async def start(cls, setup: Setup) -> Self:
@@ -40,9 +45,11 @@ class _Process:
                 start_new_session=True,
             )
         )
-        if error := (await started.exchange(setup, _START_TIMEOUT_S)).error:
+        ready = await started.exchange(setup, _START_TIMEOUT_S)
+        if ready.error:
             await started.kill()
-            raise PluginError(error)
+            raise PluginError(ready.error)
+        started.judged_whole = ready.judged_whole
         return started
 
     @property
@@ -79,20 +86,28 @@ class _Process:
 class PluginPool:
     def __init__(self, setup: Setup, size: int) -> None:
         self._setup = setup
-        self._names = {(spec.kind, spec.task_name): spec.name for spec in setup.specs}
+        self._names = {(spec.kind, spec.task_name): spec.plugin["name"] for spec in setup.specs}
+        self.judged_whole: list[str] = []  # The tasks whose judge needs whole groups.
+        # A reward server's judge only waits, so it needs no process and many calls can overlap.
+        self._remote: dict[tuple[Kind, str], host.Serve] = {}
+        self._remote_free = asyncio.Semaphore(_REMOTE_CALLS)
         self._free = asyncio.Semaphore(size)
         self._idle: list[_Process] = []
         self._calls: set[asyncio.Task[Outcome]] = set()
 
-    async def judge(self, task_name: str, group: rollout_pb2.Group) -> Outcome:
-        """Scores the one rollout in `group`."""
-        return await self._call("judge", task_name, group)
+    async def judge(self, task_name: str, group: rollout_pb2.Group) -> list[Score]:
+        """Scores each rollout in `group`."""
+        return (await self._call("judge", task_name, group)).scores
 
     async def keep(self, task_name: str, group: rollout_pb2.Group) -> bool:
         return (await self._call("filter", task_name, group)).keep
 
     async def start_one(self) -> None:
         self._idle.append(await _Process.start(self._setup))
+        self.judged_whole = self._idle[-1].judged_whole
+        for spec in self._setup.specs:
+            if (spec.kind, spec.plugin["name"]) == ("judge", "http"):
+                self._remote["judge", spec.task_name] = host.load(spec, Path(self._setup.folder))[0]
 
     async def close(self) -> None:
         for call in self._calls:
@@ -102,16 +117,31 @@ class PluginPool:
 
     async def _call(self, kind: Kind, task_name: str, group: rollout_pb2.Group) -> Outcome:
         call = Call(kind, task_name, group.SerializeToString())
-        for _ in range(_TRIES):
-            await self._free.acquire()  # Time in this queue does not count against the call.
-            task = asyncio.create_task(self._exchange(call))
-            self._calls.add(task)
-            task.add_done_callback(self._calls.discard)
-            # If the caller leaves, the call runs to its end, so that its process stays usable.
-            outcome = await asyncio.shield(task)
+        for pause_s in _PAUSES_S:
+            if pause_s:
+                await asyncio.sleep(pause_s)
+            remote = self._remote.get((kind, task_name))
+            outcome = await (
+                self._call_remote(remote, call) if remote else self._call_process(call)
+            )
             if not outcome.error:
                 return outcome
         raise PluginError(f"the {kind} '{self._names[kind, task_name]}' {outcome.error}")
+
+    async def _call_remote(self, serve: host.Serve, call: Call) -> Outcome:
+        try:
+            async with self._remote_free, asyncio.timeout(self._setup.timeout_s):
+                return await host.run(serve, call)
+        except TimeoutError:
+            return Outcome(f"did not finish within {self._setup.timeout_s:g} s")
+
+    async def _call_process(self, call: Call) -> Outcome:
+        await self._free.acquire()  # Time in this queue does not count against the call.
+        task = asyncio.create_task(self._exchange(call))
+        self._calls.add(task)
+        task.add_done_callback(self._calls.discard)
+        # If the caller leaves, the call runs to its end, so that its process stays usable.
+        return await asyncio.shield(task)
 
     async def _exchange(self, call: Call) -> Outcome:
         try:
@@ -134,8 +164,8 @@ async def open_plugins(config: Config, *, only_filters: bool = False) -> AsyncIt
     """
     kinds: tuple[Kind, ...] = ("judge", "filter")
     specs = [
-        Spec(kind, task.name, plugin.name, plugin.options)
-        for task in config.tasks
+        Spec(kind, task.name, plugin.model_dump())
+        for task in config.all_tasks
         for kind, plugin in zip(kinds, (task.judge, task.filter), strict=True)
         if not plugin.is_none and (kind == "filter" or not only_filters)
     ]
@@ -146,7 +176,7 @@ async def open_plugins(config: Config, *, only_filters: bool = False) -> AsyncIt
             try:
                 await pool.start_one()
             except PluginError as error:
-                raise SetupError(f"starting the judges and filters: {error}") from None
+                raise SetupError(str(error)) from None
         yield pool
     finally:
         await pool.close()

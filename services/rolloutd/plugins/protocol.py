@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 import msgspec
 
+from rolloutd.plugins.judges.base import Score
+
 Kind = Literal["judge", "filter"]
 
 HEADER = struct.Struct("<Q")
@@ -13,12 +15,11 @@ HEADER = struct.Struct("<Q")
 class Spec(msgspec.Struct):
     kind: Kind
     task_name: str
-    name: str
-    options: dict[str, Any]
+    plugin: dict[str, Any]  # As in the config.
 
 
 class Setup(msgspec.Struct):
-    """The first message. Its answer is an empty Outcome, or an error."""
+    """The first message."""
 
     folder: str
     specs: list[Spec]
@@ -33,9 +34,9 @@ class Call(msgspec.Struct):
 
 class Outcome(msgspec.Struct):
     error: str = ""
-    reward: float = 0.0
-    parts: dict[str, float] = {}
+    scores: list[Score] = []
     keep: bool = False
+    judged_whole: list[str] = []  # In answer to a Setup: the tasks whose judge needs whole groups.
 
 
 def frame(message: Setup | Call | Outcome) -> bytes:

@@ -31,19 +31,36 @@ class ProduceBatchRequest(_message.Message):
 
     BATCH_SIZE_FIELD_NUMBER: _builtins.int
     TRAIN_STEP_FIELD_NUMBER: _builtins.int
+    PROMPTS_JSON_FIELD_NUMBER: _builtins.int
+    TASK_NAME_FIELD_NUMBER: _builtins.int
+    GROUP_SIZE_FIELD_NUMBER: _builtins.int
     batch_size: _builtins.int
     """In groups."""
     train_step: _builtins.int
     """One more than that of the last batch, or that of a batch still kept."""
+    task_name: _builtins.str
+    """With prompts: the task whose settings they get. May be empty if the run has only one."""
+    group_size: _builtins.int
+    """With prompts: rollouts for each. 0 means the task's `group_size`."""
+    @_builtins.property
+    def prompts_json(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """If any are given, the batch is exactly these prompts, in order, and `batch_size` may be 0. Each
+        is JSON: text, an array of messages or of token ids, or an object like a dataset's row. They
+        run as under `sync`, with no filter. If one fails, so does the call (ABORTED).
+        """
+
     def __init__(
         self,
         *,
         batch_size: _builtins.int = ...,
         train_step: _builtins.int = ...,
+        prompts_json: _abc.Iterable[_builtins.str] | None = ...,
+        task_name: _builtins.str = ...,
+        group_size: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "train_step", b"train_step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "group_size", b"group_size", "prompts_json", b"prompts_json", "task_name", b"task_name", "train_step", b"train_step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -408,6 +425,212 @@ class BatchStats(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__step_time_s) -> _WhichOneofReturnType__step_time_s | None: ...
 
 Global___BatchStats: _TypeAlias = BatchStats  # noqa: Y015
+
+@_typing.final
+class EvaluateRequest(_message.Message):
+    """Asks for an evaluation."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TASK_NAME_FIELD_NUMBER: _builtins.int
+    PASS_REWARD_FIELD_NUMBER: _builtins.int
+    task_name: _builtins.str
+    """May be empty if the run has only one eval task."""
+    pass_reward: _builtins.float
+    """A rollout passes if its reward, before any length penalty, is at least this. Unset means 1."""
+    def __init__(
+        self,
+        *,
+        task_name: _builtins.str = ...,
+        pass_reward: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_pass_reward", b"_pass_reward", "pass_reward", b"pass_reward"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pass_reward", b"_pass_reward", "pass_reward", b"pass_reward", "task_name", b"task_name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__pass_reward: _TypeAlias = _typing.Literal["pass_reward"]  # noqa: Y015
+    _WhichOneofArgType__pass_reward: _TypeAlias = _typing.Literal["_pass_reward", b"_pass_reward"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__pass_reward) -> _WhichOneofReturnType__pass_reward | None: ...
+
+Global___EvaluateRequest: _TypeAlias = EvaluateRequest  # noqa: Y015
+
+@_typing.final
+class EvaluateResponse(_message.Message):
+    """One message of an evaluation's stream."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROGRESS_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
+    GROUP_FRAGMENT_FIELD_NUMBER: _builtins.int
+    SUMMARY_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def progress(self) -> Global___Progress: ...
+    @_builtins.property
+    def groups(self) -> Global___Groups: ...
+    @_builtins.property
+    def group_fragment(self) -> Global___GroupFragment: ...
+    @_builtins.property
+    def summary(self) -> Global___EvalSummary: ...
+    def __init__(
+        self,
+        *,
+        progress: Global___Progress | None = ...,
+        groups: Global___Groups | None = ...,
+        group_fragment: Global___GroupFragment | None = ...,
+        summary: Global___EvalSummary | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "group_fragment", b"group_fragment", "groups", b"groups", "progress", b"progress", "summary", b"summary"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "group_fragment", b"group_fragment", "groups", b"groups", "progress", b"progress", "summary", b"summary"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["progress", "groups", "group_fragment", "summary"]  # noqa: Y015
+    _WhichOneofArgType_content: _TypeAlias = _typing.Literal["content", b"content"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_content) -> _WhichOneofReturnType_content | None: ...
+
+Global___EvaluateResponse: _TypeAlias = EvaluateResponse  # noqa: Y015
+
+@_typing.final
+class EvalSummary(_message.Message):
+    """The last message of an evaluation."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class BySourceEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___EvalMetrics: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___EvalMetrics | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    TASK_NAME_FIELD_NUMBER: _builtins.int
+    MODEL_STEP_FIELD_NUMBER: _builtins.int
+    SKIPPED_PROMPTS_FIELD_NUMBER: _builtins.int
+    METRICS_FIELD_NUMBER: _builtins.int
+    BY_SOURCE_FIELD_NUMBER: _builtins.int
+    task_name: _builtins.str
+    model_step: _builtins.int
+    """The weights that made every token."""
+    skipped_prompts: _builtins.int
+    """Prompts left out because they were too long."""
+    @_builtins.property
+    def metrics(self) -> Global___EvalMetrics: ...
+    @_builtins.property
+    def by_source(self) -> _containers.MessageMap[_builtins.str, Global___EvalMetrics]:
+        """The same by the rows' `data_source`, which is empty for rows with none."""
+
+    def __init__(
+        self,
+        *,
+        task_name: _builtins.str = ...,
+        model_step: _builtins.int = ...,
+        skipped_prompts: _builtins.int = ...,
+        metrics: Global___EvalMetrics | None = ...,
+        by_source: _abc.Mapping[_builtins.str, Global___EvalMetrics] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["metrics", b"metrics"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by_source", b"by_source", "metrics", b"metrics", "model_step", b"model_step", "skipped_prompts", b"skipped_prompts", "task_name", b"task_name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EvalSummary: _TypeAlias = EvalSummary  # noqa: Y015
+
+@_typing.final
+class EvalMetrics(_message.Message):
+    """Failed groups are counted, and left out of every other figure. A mean of nothing is unset."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class PassAtKEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    GROUPS_FIELD_NUMBER: _builtins.int
+    FAILED_GROUPS_FIELD_NUMBER: _builtins.int
+    ROLLOUTS_FIELD_NUMBER: _builtins.int
+    REWARD_MEAN_FIELD_NUMBER: _builtins.int
+    ACCURACY_FIELD_NUMBER: _builtins.int
+    PASS_AT_K_FIELD_NUMBER: _builtins.int
+    RESPONSE_TOKENS_MEAN_FIELD_NUMBER: _builtins.int
+    TRUNCATED_FRACTION_FIELD_NUMBER: _builtins.int
+    groups: _builtins.int
+    failed_groups: _builtins.int
+    rollouts: _builtins.int
+    reward_mean: _builtins.float
+    accuracy: _builtins.float
+    """The fraction of rollouts that pass."""
+    response_tokens_mean: _builtins.float
+    truncated_fraction: _builtins.float
+    """The fraction of rollouts that ran out of tokens, context or turns."""
+    @_builtins.property
+    def pass_at_k(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
+        """The unbiased estimate, for each power of two up to the group size, and for that size."""
+
+    def __init__(
+        self,
+        *,
+        groups: _builtins.int = ...,
+        failed_groups: _builtins.int = ...,
+        rollouts: _builtins.int = ...,
+        reward_mean: _builtins.float | None = ...,
+        accuracy: _builtins.float | None = ...,
+        pass_at_k: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
+        response_tokens_mean: _builtins.float | None = ...,
+        truncated_fraction: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_accuracy", b"_accuracy", "_response_tokens_mean", b"_response_tokens_mean", "_reward_mean", b"_reward_mean", "_truncated_fraction", b"_truncated_fraction", "accuracy", b"accuracy", "response_tokens_mean", b"response_tokens_mean", "reward_mean", b"reward_mean", "truncated_fraction", b"truncated_fraction"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_accuracy", b"_accuracy", "_response_tokens_mean", b"_response_tokens_mean", "_reward_mean", b"_reward_mean", "_truncated_fraction", b"_truncated_fraction", "accuracy", b"accuracy", "failed_groups", b"failed_groups", "groups", b"groups", "pass_at_k", b"pass_at_k", "response_tokens_mean", b"response_tokens_mean", "reward_mean", b"reward_mean", "rollouts", b"rollouts", "truncated_fraction", b"truncated_fraction"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__accuracy: _TypeAlias = _typing.Literal["accuracy"]  # noqa: Y015
+    _WhichOneofArgType__accuracy: _TypeAlias = _typing.Literal["_accuracy", b"_accuracy"]  # noqa: Y015
+    _WhichOneofReturnType__response_tokens_mean: _TypeAlias = _typing.Literal["response_tokens_mean"]  # noqa: Y015
+    _WhichOneofArgType__response_tokens_mean: _TypeAlias = _typing.Literal["_response_tokens_mean", b"_response_tokens_mean"]  # noqa: Y015
+    _WhichOneofReturnType__reward_mean: _TypeAlias = _typing.Literal["reward_mean"]  # noqa: Y015
+    _WhichOneofArgType__reward_mean: _TypeAlias = _typing.Literal["_reward_mean", b"_reward_mean"]  # noqa: Y015
+    _WhichOneofReturnType__truncated_fraction: _TypeAlias = _typing.Literal["truncated_fraction"]  # noqa: Y015
+    _WhichOneofArgType__truncated_fraction: _TypeAlias = _typing.Literal["_truncated_fraction", b"_truncated_fraction"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__accuracy) -> _WhichOneofReturnType__accuracy | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__response_tokens_mean) -> _WhichOneofReturnType__response_tokens_mean | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__reward_mean) -> _WhichOneofReturnType__reward_mean | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__truncated_fraction) -> _WhichOneofReturnType__truncated_fraction | None: ...
+
+Global___EvalMetrics: _TypeAlias = EvalMetrics  # noqa: Y015
 
 @_typing.final
 class StartRequest(_message.Message):

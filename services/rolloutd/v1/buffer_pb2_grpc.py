@@ -47,6 +47,11 @@ class BufferServiceStub:
                 request_serializer=rolloutd_dot_v1_dot_buffer__pb2.ProduceBatchRequest.SerializeToString,
                 response_deserializer=rolloutd_dot_v1_dot_buffer__pb2.ProduceBatchResponse.FromString,
                 _registered_method=True)
+        self.Evaluate = channel.unary_stream(
+                '/rolloutd.v1.BufferService/Evaluate',
+                request_serializer=rolloutd_dot_v1_dot_buffer__pb2.EvaluateRequest.SerializeToString,
+                response_deserializer=rolloutd_dot_v1_dot_buffer__pb2.EvaluateResponse.FromString,
+                _registered_method=True)
         self.Start = channel.unary_unary(
                 '/rolloutd.v1.BufferService/Start',
                 request_serializer=rolloutd_dot_v1_dot_buffer__pb2.StartRequest.SerializeToString,
@@ -124,6 +129,18 @@ class BufferServiceServicer:
         and nobody is loading them (WeightsNeeded).
         ABORTED              A task was suspended, or nothing moved for `stall_timeout_s` (Stalled).
         OUT_OF_RANGE         Every dataset has ended and all work is delivered (DatasetExhausted).
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Evaluate(self, request, context):
+        """Runs one of the config's `eval_tasks` on the current weights: progress messages, then groups in
+        the order of their rows, then one summary.
+
+        It goes ahead of other production, and changes neither the training groups nor their
+        statistics. Start, UpdateWeights and PauseProduce wait for it. A repeat under the same weights
+        goes on from where the last call stopped.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -239,6 +256,11 @@ def add_BufferServiceServicer_to_server(servicer, server):
                     request_deserializer=rolloutd_dot_v1_dot_buffer__pb2.ProduceBatchRequest.FromString,
                     response_serializer=rolloutd_dot_v1_dot_buffer__pb2.ProduceBatchResponse.SerializeToString,
             ),
+            'Evaluate': grpc.unary_stream_rpc_method_handler(
+                    servicer.Evaluate,
+                    request_deserializer=rolloutd_dot_v1_dot_buffer__pb2.EvaluateRequest.FromString,
+                    response_serializer=rolloutd_dot_v1_dot_buffer__pb2.EvaluateResponse.SerializeToString,
+            ),
             'Start': grpc.unary_unary_rpc_method_handler(
                     servicer.Start,
                     request_deserializer=rolloutd_dot_v1_dot_buffer__pb2.StartRequest.FromString,
@@ -325,6 +347,33 @@ class BufferService:
             '/rolloutd.v1.BufferService/ProduceBatch',
             rolloutd_dot_v1_dot_buffer__pb2.ProduceBatchRequest.SerializeToString,
             rolloutd_dot_v1_dot_buffer__pb2.ProduceBatchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Evaluate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/rolloutd.v1.BufferService/Evaluate',
+            rolloutd_dot_v1_dot_buffer__pb2.EvaluateRequest.SerializeToString,
+            rolloutd_dot_v1_dot_buffer__pb2.EvaluateResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -60,6 +60,14 @@ class BufferServiceStub:
       ABORTED              A task was suspended, or nothing moved for `stall_timeout_s` (Stalled).
       OUT_OF_RANGE         Every dataset has ended and all work is delivered (DatasetExhausted).
     """
+    Evaluate: _grpc.UnaryStreamMultiCallable[_buffer_pb2.EvaluateRequest, _buffer_pb2.EvaluateResponse]
+    """Runs one of the config's `eval_tasks` on the current weights: progress messages, then groups in
+    the order of their rows, then one summary.
+
+    It goes ahead of other production, and changes neither the training groups nor their
+    statistics. Start, UpdateWeights and PauseProduce wait for it. A repeat under the same weights
+    goes on from where the last call stopped.
+    """
     Start: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.StartRequest, _buffer_pb2.StartResponse]
     """Says where the trainer stands, so that the next batch is `model_step + 1`.
 
@@ -147,6 +155,14 @@ class BufferServiceAsyncStub(BufferServiceStub):
                            and nobody is loading them (WeightsNeeded).
       ABORTED              A task was suspended, or nothing moved for `stall_timeout_s` (Stalled).
       OUT_OF_RANGE         Every dataset has ended and all work is delivered (DatasetExhausted).
+    """
+    Evaluate: _aio.UnaryStreamMultiCallable[_buffer_pb2.EvaluateRequest, _buffer_pb2.EvaluateResponse]  # type: ignore[assignment]
+    """Runs one of the config's `eval_tasks` on the current weights: progress messages, then groups in
+    the order of their rows, then one summary.
+
+    It goes ahead of other production, and changes neither the training groups nor their
+    statistics. Start, UpdateWeights and PauseProduce wait for it. A repeat under the same weights
+    goes on from where the last call stopped.
     """
     Start: _aio.UnaryUnaryMultiCallable[_buffer_pb2.StartRequest, _buffer_pb2.StartResponse]  # type: ignore[assignment]
     """Says where the trainer stands, so that the next batch is `model_step + 1`.
@@ -238,6 +254,20 @@ class BufferServiceServicer(metaclass=_abc_1.ABCMeta):
                                and nobody is loading them (WeightsNeeded).
           ABORTED              A task was suspended, or nothing moved for `stall_timeout_s` (Stalled).
           OUT_OF_RANGE         Every dataset has ended and all work is delivered (DatasetExhausted).
+        """
+
+    @_abc_1.abstractmethod
+    def Evaluate(
+        self,
+        request: _buffer_pb2.EvaluateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_buffer_pb2.EvaluateResponse], _abc.AsyncIterator[_buffer_pb2.EvaluateResponse]]:
+        """Runs one of the config's `eval_tasks` on the current weights: progress messages, then groups in
+        the order of their rows, then one summary.
+
+        It goes ahead of other production, and changes neither the training groups nor their
+        statistics. Start, UpdateWeights and PauseProduce wait for it. A repeat under the same weights
+        goes on from where the last call stopped.
         """
 
     @_abc_1.abstractmethod

@@ -205,6 +205,7 @@ class Rollout(_message.Message):
     RESPONSE_MASK_FIELD_NUMBER: _builtins.int
     RESPONSE_MODEL_STEPS_FIELD_NUMBER: _builtins.int
     ROUTED_EXPERTS_FIELD_NUMBER: _builtins.int
+    JOURNAL_FIELD_NUMBER: _builtins.int
     rollout_id: _builtins.int
     """Unique within the run, across tasks and restarts, and below 2^53."""
     session_id: _builtins.int
@@ -241,6 +242,10 @@ class Rollout(_message.Message):
     def routed_experts(self) -> Global___RoutedExperts:
         """Set when the task has `return_routed_experts`."""
 
+    @_builtins.property
+    def journal(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What the agent has done so far, in an internal form. Empty once the rollout has finished."""
+
     def __init__(
         self,
         *,
@@ -258,10 +263,11 @@ class Rollout(_message.Message):
         response_mask: Global___Runs | None = ...,
         response_model_steps: Global___Runs | None = ...,
         routed_experts: Global___RoutedExperts | None = ...,
+        journal: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "response_mask", b"response_mask", "response_model_steps", b"response_model_steps", "reward", b"reward", "routed_experts", b"routed_experts"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "error", b"error", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "metadata_json", b"metadata_json", "response", b"response", "response_ids", b"response_ids", "response_mask", b"response_mask", "response_model_steps", b"response_model_steps", "reward", b"reward", "reward_parts", b"reward_parts", "rollout_id", b"rollout_id", "routed_experts", b"routed_experts", "session_id", b"session_id", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "error", b"error", "finish_reason", b"finish_reason", "journal", b"journal", "logprobs", b"logprobs", "metadata_json", b"metadata_json", "response", b"response", "response_ids", b"response_ids", "response_mask", b"response_mask", "response_model_steps", b"response_model_steps", "reward", b"reward", "reward_parts", b"reward_parts", "rollout_id", b"rollout_id", "routed_experts", b"routed_experts", "session_id", b"session_id", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__reward: _TypeAlias = _typing.Literal["reward"]  # noqa: Y015
     _WhichOneofArgType__reward: _TypeAlias = _typing.Literal["_reward", b"_reward"]  # noqa: Y015

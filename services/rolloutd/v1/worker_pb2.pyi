@@ -183,12 +183,15 @@ class Report(_message.Message):
     FINAL_FIELD_NUMBER: _builtins.int
     FILTERED_FIELD_NUMBER: _builtins.int
     PIECES_FIELD_NUMBER: _builtins.int
+    ABANDONED_TOKENS_FIELD_NUMBER: _builtins.int
     final: _builtins.bool
     """The service has stopped working on the group and returns the lease. A report that completes
     the last rollout is always final, so that no group slips past its filter.
     """
     filtered: _builtins.bool
     """The task's filter rejected the group."""
+    abandoned_tokens: _builtins.int
+    """Tokens that were never reported, as their agent must start again after this recall."""
     @_builtins.property
     def lease(self) -> Global___Lease: ...
     @_builtins.property
@@ -207,10 +210,11 @@ class Report(_message.Message):
         final: _builtins.bool = ...,
         filtered: _builtins.bool = ...,
         pieces: _abc.Iterable[Global___Piece] | None = ...,
+        abandoned_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["filtered", b"filtered", "final", b"final", "lease", b"lease", "pieces", b"pieces", "rollouts", b"rollouts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned_tokens", b"abandoned_tokens", "filtered", b"filtered", "final", b"final", "lease", b"lease", "pieces", b"pieces", "rollouts", b"rollouts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -329,8 +333,10 @@ class Assignment(_message.Message):
     LEASE_FIELD_NUMBER: _builtins.int
     WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
     GROUP_FIELD_NUMBER: _builtins.int
+    SKIP_FILTER_FIELD_NUMBER: _builtins.int
     weights_version: _builtins.str
     """Only these weights may sample its tokens."""
+    skip_filter: _builtins.bool
     @_builtins.property
     def lease(self) -> Global___Lease: ...
     @_builtins.property
@@ -343,10 +349,11 @@ class Assignment(_message.Message):
         lease: Global___Lease | None = ...,
         weights_version: _builtins.str = ...,
         group: _rollout_pb2.Group | None = ...,
+        skip_filter: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "lease", b"lease"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "lease", b"lease", "weights_version", b"weights_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "lease", b"lease", "skip_filter", b"skip_filter", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

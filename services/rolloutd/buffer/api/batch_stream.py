@@ -8,18 +8,20 @@ from functools import partial
 
 from rolloutd.buffer import groups
 from rolloutd.buffer.api.group_stream import group_messages
-from rolloutd.buffer.scheduler import Delivery, Scheduler
+from rolloutd.buffer.leadership import Term
+from rolloutd.buffer.rules.delivery import Request
+from rolloutd.buffer.scheduler import Delivery
 from rolloutd.buffer.store.store import Store
+from rolloutd.errors import InvalidRequest
 from rolloutd.v1 import buffer_pb2 as pb
 
 _PROGRESS_CHECK_S = 0.2
 _PROGRESS_REPEAT_S = 5.0
 
 
-async def batch_stream(
-    scheduler: Scheduler, request: pb.ProduceBatchRequest
-) -> AsyncGenerator[bytes]:
-    outcome = scheduler.ask(request.train_step, request.batch_size)
+async def batch_stream(term: Term, request: pb.ProduceBatchRequest) -> AsyncGenerator[bytes]:
+    scheduler = term.scheduler
+    outcome = scheduler.ask(await _read(term, request))
     try:
         shown, shown_at = None, 0.0
         while (await asyncio.wait([outcome], timeout=_PROGRESS_CHECK_S))[1]:
@@ -32,6 +34,19 @@ async def batch_stream(
     async with aclosing(delivery_messages(scheduler.store, outcome.result())) as messages:
         async for message in messages:
             yield message
+
+
+async def _read(term: Term, request: pb.ProduceBatchRequest) -> Request:
+    count = len(request.prompts_json)
+    if not count:
+        if request.task_name or request.group_size:
+            raise InvalidRequest("task_name and group_size go only with prompts")
+        return Request(request.train_step, request.batch_size)
+    if request.batch_size not in (0, count):
+        raise InvalidRequest(f"batch_size is {request.batch_size}, but there are {count} prompts")
+    return Request(
+        request.train_step, count, await asyncio.to_thread(term.inputs.prompts_of, request)
+    )
 
 
 async def delivery_messages(store: Store, delivery: Delivery) -> AsyncGenerator[bytes]:

@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 
 from rolloutd.buffer.api.batch_stream import batch_stream
+from rolloutd.buffer.api.eval_stream import eval_stream
 from rolloutd.buffer.api.handlers import seconds_left
 from rolloutd.buffer.api.query_stream import query_stream
 from rolloutd.buffer.fleet import Outbox
@@ -24,7 +25,10 @@ class BufferServicer:
         return self._leadership.term
 
     def ProduceBatch(self, request: pb.ProduceBatchRequest) -> AsyncGenerator[bytes]:
-        return batch_stream(self._term.scheduler, request)
+        return batch_stream(self._term, request)
+
+    def Evaluate(self, request: pb.EvaluateRequest) -> AsyncGenerator[bytes]:
+        return eval_stream(self._term, request)
 
     async def Start(self, request: pb.StartRequest) -> pb.StartResponse:
         result = await self._term.control.start(request.model_step, request.path, request.fresh)

@@ -60,6 +60,7 @@ _ROLLOUTS: dict[str, pa.DataType] = {
     "response": pa.string(),
     "metadata_json": pa.string(),
     "error": pa.string(),
+    "journal": pa.list_(pa.string()),
     "routed_experts": pa.struct(_EXPERTS),
     "response_ids": pa.list_(pa.int32()),
     "logprobs": pa.list_(pa.float32()),
@@ -134,6 +135,7 @@ def _rollout_row(group: pb.Group, rollout: pb.Rollout) -> Row:
         "finish_reason": FINISH_REASONS.get(rollout.finish_reason),
         "reward": rollout.reward if rollout.HasField("reward") else None,
         "reward_parts": sorted(rollout.reward_parts.items()),
+        "journal": list(rollout.journal),
         "routed_experts": experts if rollout.HasField("routed_experts") else None,
         "response_ids": packing.unpack_ids(rollout.response_ids),
         "logprobs": packing.unpack_logprobs(rollout.logprobs),
@@ -150,7 +152,10 @@ def _group(row: Row, rollouts: Sequence[Row]) -> pb.Group:
     )
     for rollout in rollouts:
         group.rollouts.add(
-            **{name: rollout[name] for name in (*_OF_ROLLOUT, "reward", "routed_experts")},
+            **{
+                name: rollout[name]
+                for name in (*_OF_ROLLOUT, "reward", "journal", "routed_experts")
+            },
             status=f"STATUS_{rollout['status'].upper()}",
             finish_reason=f"FINISH_REASON_{(rollout['finish_reason'] or 'unspecified').upper()}",
             reward_parts=dict(rollout["reward_parts"]),

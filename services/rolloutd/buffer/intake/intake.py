@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from rolloutd import limits
 from rolloutd.buffer.intake.checks import check_group
 from rolloutd.buffer.rules import admission, outside
+from rolloutd.buffer.rules.plan import plan_batch
 from rolloutd.buffer.rules.records import Receipt
 from rolloutd.buffer.scheduler import Scheduler
 from rolloutd.errors import BufferFull, InvalidRequest, LimitExceeded
@@ -34,7 +35,7 @@ class Intake:
         verdicts, task_names = await self._filter(groups), {group.task_name for group in groups}
 
         def full() -> list[str]:
-            plan = self._scheduler.plan()
+            plan = plan_batch(ledger)
             return [
                 name for name in task_names if not admission.has_room_for_puts(ledger, plan, name)
             ]

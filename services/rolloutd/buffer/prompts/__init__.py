@@ -1,1 +1,1 @@
-"""From a dataset file to prompts: `jsonl` reads rows, `layout` reads one, `source` draws them."""
+"""From dataset files to prompts: `files` reads rows, `layout` reads one, `source` draws them."""

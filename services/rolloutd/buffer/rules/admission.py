@@ -18,18 +18,20 @@ class Admission:
     new_prompts: int  # How many more to draw from the dataset.
 
 
+def may_generate(ledger: Ledger) -> bool:
+    return not (ledger.run.paused or ledger.changed or ledger.redis_full)
+
+
 def is_producing(ledger: Ledger, plan: Plan) -> bool:
-    """Whether the engines should be at work. If not, whatever runs is recalled."""
-    if ledger.run.paused or ledger.changed or ledger.redis_full:
-        return False
-    if ledger.config.production.strategy == "continuous":
+    """Whether the engines should work on this plan. If not, whatever runs for it is recalled."""
+    if ledger.config.production.strategy == "continuous" and not plan.of_prompts:
         return True
     return ledger.run.requested and bool(plan.lacking)
 
 
 def update_modes(ledger: Ledger, plan: Plan) -> None:
     """Starts tail batches and suspensions. A batch ends the first, and a new call the second."""
-    for task in plan.tasks:
+    for task in [] if plan.of_prompts else plan.tasks:
         record, settings = ledger.task(task.name), ledger.settings(task.name)
         if 0 < settings.tail_batch_trigger_size <= ledger.count(task.name, Status.EXPIRED):
             record.tail_batch = True
@@ -37,14 +39,14 @@ def update_modes(ledger: Ledger, plan: Plan) -> None:
             record.suspended = True
 
 
-def admit(ledger: Ledger, task: TaskPlan, limit: int) -> Admission:
+def admit(ledger: Ledger, plan: Plan, task: TaskPlan, limit: int) -> Admission:
     """What the task may start now, up to `limit` groups."""
     record, settings = ledger.task(task.name), ledger.settings(task.name)
     if record.suspended or task.needs_model_step is not None:
         return Admission([], 0)
 
     awaited = {group.group_id: group for group in task.reserved if group.status in STARTABLE}
-    room = max(0, min(limit, _room(ledger, task)) - len(awaited))
+    room = 0 if plan.of_prompts else max(0, min(limit, _room(ledger, task)) - len(awaited))
     if record.tail_batch:
         order = [Status.EXPIRED, Status.ABORTED, Status.INIT]
     elif settings.tail_batch_trigger_size <= 0 or task.dataset_ended:
@@ -53,13 +55,16 @@ def admit(ledger: Ledger, task: TaskPlan, limit: int) -> Admission:
         order = [Status.ABORTED, Status.INIT]
     held = chain.from_iterable(ledger.queue(task.name, status) for status in order)
     groups = list(islice((group for group in held if group.group_id not in awaited), room))
-    can_draw = task.has_dataset and not task.dataset_ended
-    return Admission([*awaited.values(), *groups], room - len(groups) if can_draw else 0)
+    return Admission([*awaited.values(), *groups], room - len(groups) if task.draws else 0)
 
 
 def has_room_for_puts(ledger: Ledger, plan: Plan | None, task_name: str) -> bool:
     """The cap is in batches, so until the first call there is only the limit on a batch."""
-    task = next((task for task in plan.tasks if task.name == task_name), None) if plan else None
+    task = (
+        next((task for task in plan.tasks if task.name == task_name), None)
+        if plan and not plan.of_prompts
+        else None
+    )
     batches = ledger.settings(task_name).max_buffered_batches
     cap = max(1, _groups_in(task, batches)) if task else limits.BATCH_SIZE
     is_full = ledger.redis_full or len(ledger.groups) >= limits.HELD_GROUPS

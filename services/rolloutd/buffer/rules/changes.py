@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from rolloutd.buffer.rules import lifecycle
-from rolloutd.buffer.rules.ledger import Ledger
+from rolloutd.buffer.rules.ledger import TRAINER_LANE, Ledger
 from rolloutd.buffer.rules.records import Cursor, GroupRecord, Origin, Weights
 from rolloutd.buffer.rules.status import UNDELIVERED, Status, status_at_rest
 from rolloutd.errors import Conflict
@@ -34,12 +34,12 @@ def follow_model(ledger: Ledger) -> None:
 def review(ledger: Ledger) -> None:
     """Adopts the changes that can mix nothing, and describes the rest in `ledger.changed`."""
     found, unsound = [], False
-    for name, current in ledger.fingerprints.items():
+    for name, current in _of_tasks(ledger):
         task = ledger.task(name)
         if task.fingerprint == current:
             continue
         parts = differences(task.fingerprint, current)
-        if not ledger.count(name, *UNDELIVERED):
+        if not (ledger.count(name, *UNDELIVERED) or ledger.run.prompts_digest):
             parts -= _JUDGE_AGAIN | _GENERATE_AGAIN
             if task.cursor == Cursor() and not ledger.count(name, Status.ARCHIVED):
                 parts.clear()
@@ -70,7 +70,9 @@ def check_tokenizer(ledger: Ledger, stored: Mapping[str, Mapping[str, str]], who
 
 def accept(ledger: Ledger) -> None:
     """Brings the held groups in line with the config. No group may be running."""
-    for name, current in ledger.fingerprints.items():
+    for group in ledger.lane(TRAINER_LANE):
+        lifecycle.restart(ledger, group, len(group.rollouts))
+    for name, current in _of_tasks(ledger):
         task = ledger.task(name)
         parts = differences(task.fingerprint, current)
         held = [group for status in UNDELIVERED for group in ledger.queue(name, status)]
@@ -84,6 +86,11 @@ def accept(ledger: Ledger) -> None:
             task.cursor = replace(task.cursor, position=0)
         task.fingerprint = dict(current)
     review(ledger)
+
+
+def _of_tasks(ledger: Ledger) -> list[tuple[str, Mapping[str, str]]]:
+    """Eval tasks hold nothing that could be mixed."""
+    return [item for item in ledger.fingerprints.items() if item[0] in ledger.config.task_by_name]
 
 
 def _judge_again(ledger: Ledger, group: GroupRecord) -> None:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from rolloutd.buffer.rules import lifecycle
 from rolloutd.buffer.rules.ledger import Ledger
-from rolloutd.buffer.rules.records import BatchRecord, GroupRecord, RunRecord, Weights
+from rolloutd.buffer.rules.records import BatchRecord, GroupRecord, Origin, RunRecord, Weights
 from rolloutd.buffer.rules.status import Status
 from rolloutd.errors import Conflict
 
@@ -40,7 +40,8 @@ def take(ledger: Ledger, train_step: int | None, now: float) -> Cut:
     groups = [
         lifecycle.at_rest(group, now) if group.lease else group
         for group in ledger.groups.values()
-        if group.status is not Status.ARCHIVED or group.group_id in replayed
+        if (group.status is not Status.ARCHIVED or group.group_id in replayed)
+        and group.origin is not Origin.EVAL
     ]
     return Cut(train_step, copy.deepcopy(run), batches, groups)
 
@@ -61,6 +62,7 @@ def restore(ledger: Ledger, cut: Cut, weights: Weights, request_id: str) -> Iter
         weights=weights,
         requested=False,
         taken_at=None,
+        evaluated="",
         paused=False,
         paused_instances=(),
         resumed_by=request_id,

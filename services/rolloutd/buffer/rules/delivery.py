@@ -1,14 +1,16 @@
 """Batches as stored facts: which step may be asked for, and taking it."""
 
+from dataclasses import dataclass
 from itertools import islice
 
 from msgspec.structs import replace
 
 from rolloutd import limits
-from rolloutd.buffer.rules import lifecycle
+from rolloutd.buffer.rules import errands, lifecycle
+from rolloutd.buffer.rules.errands import Errand
 from rolloutd.buffer.rules.ledger import Ledger
 from rolloutd.buffer.rules.plan import Plan, TaskPlan
-from rolloutd.buffer.rules.records import BatchRecord, GroupRecord
+from rolloutd.buffer.rules.records import BatchRecord, GroupRecord, RunRecord
 from rolloutd.buffer.rules.staleness import first_trainable_step
 from rolloutd.buffer.rules.stats import Stopwatch, batch_stats
 from rolloutd.buffer.rules.status import Status
@@ -20,13 +22,21 @@ _WAYS_OUT = (
 )
 
 
+@dataclass(frozen=True)
+class Request:
+    train_step: int
+    batch_size: int
+    prompts: Errand | None = None
+
+
 def request(
-    ledger: Ledger, train_step: int, batch_size: int, now: float, *, joins: bool
+    ledger: Ledger, asked: Request, now: float, void: errands.VoidLease, *, joins: bool
 ) -> BatchRecord | None:
     """Returns the step's batch if it was taken before. Otherwise asks for it to be produced.
 
     `joins` says that another call is already waiting for the next batch.
     """
+    train_step, batch_size = asked.train_step, asked.batch_size
     for name, value in ("batch_size", batch_size), ("train_step", train_step):
         if value < 1:
             raise InvalidRequest(f"{name} must be at least 1, not {value}")
@@ -37,22 +47,29 @@ def request(
         raise Conflict(
             f"train_step {train_step} {problem}: the next one is {run.next_step}. {_WAYS_OUT}"
         )
-    earlier_size = batch.batch_size if batch else run.batch_size if joins else batch_size
-    if batch_size != earlier_size:
-        raise Conflict(
-            f"train_step {train_step} was asked for with batch_size {earlier_size}, "
-            f"not {batch_size}. {_WAYS_OUT}"
-        )
+    if batch or joins:
+        _check_is_repeat(asked, batch or run)
     if batch is None and not joins:
         _check_size(ledger, batch_size)
         if ledger.changed:
             raise Conflict(ledger.changed)
+        errands.choose_prompts(ledger, asked.prompts, now, void)
         run.requested_at = run.requested_at if run.requested else now
         run.batch_size, run.requested = batch_size, True
         for task in run.tasks.values():
             if task.suspended:
                 task.suspended, task.rejected_streak = False, 0
     return batch
+
+
+def _check_is_repeat(asked: Request, earlier: BatchRecord | RunRecord) -> None:
+    if (asked.prompts.digest if asked.prompts else "") != earlier.prompts_digest:
+        difference = "other prompts" if earlier.prompts_digest else "no prompts"
+    elif asked.batch_size != earlier.batch_size:
+        difference = f"batch_size {earlier.batch_size}, not {asked.batch_size}"
+    else:
+        return
+    raise Conflict(f"train_step {asked.train_step} was asked for with {difference}. {_WAYS_OUT}")
 
 
 def _check_size(ledger: Ledger, batch_size: int) -> None:
@@ -69,7 +86,7 @@ def _check_size(ledger: Ledger, batch_size: int) -> None:
 
 
 def can_take(ledger: Ledger, plan: Plan) -> bool:
-    must_be_idle = ledger.config.production.strategy != "continuous"
+    must_be_idle = ledger.config.production.strategy != "continuous" or plan.of_prompts
     busy = must_be_idle and ledger.total(Status.RUNNING) > 0
     return plan.needed > 0 and not (plan.lacking or busy or ledger.changed or unexported(ledger))
 
@@ -102,9 +119,12 @@ def take(ledger: Ledger, plan: Plan, stopwatch: Stopwatch, now: float) -> BatchR
         },
         stats=batch_stats(ledger, delivered, stopwatch, now).SerializeToString(),
         taken_at=now,
+        prompts_digest=run.prompts_digest,
     )
     ledger.put_batch(batch)
     run.taken_at = now
+    if plan.of_prompts:  # It says nothing about the size of the tasks' own batches.
+        run.prompts_digest, run.batch_size = "", None
     stopwatch.reset()
     ledger.reset_tallies()
     for task in plan.tasks:

@@ -19,6 +19,7 @@ from rolloutd.buffer.rules import overrides
 from rolloutd.buffer.rules.records import (
     BatchRecord,
     GroupRecord,
+    Origin,
     Receipt,
     RolloutRecord,
     RunRecord,
@@ -29,6 +30,10 @@ from rolloutd.buffer.rules.staleness import last_step_of_group
 from rolloutd.buffer.rules.status import TRANSITIONS, UNDELIVERED, Status
 from rolloutd.config import Config
 from rolloutd.config.production import Production
+
+# Groups queue by task, except for these two kinds. No task's name has an @.
+TRAINER_LANE, EVAL_LANE = "@trainer", "@eval"
+_LANES = {Origin.TRAINER: TRAINER_LANE, Origin.EVAL: EVAL_LANE}
 
 HISTORY_STEPS = 10_000  # The statistics of so many batches outlive their groups.
 _RECEIPTS_KEPT = 10_000
@@ -82,6 +87,10 @@ class Ledger:
             self.run.tasks[name] = TaskRecord()
         return self.run.tasks[name]
 
+    def task_of(self, group: GroupRecord) -> TaskRecord:
+        """Where a group is counted. An evaluation counts nowhere."""
+        return TaskRecord() if group.origin is Origin.EVAL else self.task(group.task_name)
+
     @property
     def task_names(self) -> list[str]:
         """With the tasks that have left the config."""
@@ -110,14 +119,23 @@ class Ledger:
         return sum(len(self._queues[task_name, status]) for status in statuses)
 
     def total(self, *statuses: Status) -> int:
-        return sum(self.count(name, *statuses) for name in self.run.tasks)
+        """Without the groups of an evaluation."""
+        return sum(self.count(lane, *statuses) for lane in (*self.run.tasks, TRAINER_LANE))
+
+    def lane(self, lane: str) -> list[GroupRecord]:
+        """A lane's groups that no batch holds, in the order of their ids."""
+        return sorted(
+            (g for s in Status if s is not Status.ARCHIVED for g in self.queue(lane, s)),
+            key=lambda g: g.group_id,
+        )
 
     def queue(self, task_name: str, status: Status) -> Iterator[GroupRecord]:
         """A task's groups of one status, in the order in which they should move on."""
         return self._walk(self._queues[task_name, status])
 
     def running(self) -> list[GroupRecord]:
-        return [group for name in self.run.tasks for group in self.queue(name, Status.RUNNING)]
+        lanes = (*self.run.tasks, TRAINER_LANE, EVAL_LANE)
+        return [group for lane in lanes for group in self.queue(lane, Status.RUNNING)]
 
     def reserved(self, task_name: str) -> Iterator[GroupRecord]:
         """The undelivered groups that have reached `max_attempts`, oldest first."""
@@ -209,7 +227,7 @@ class Ledger:
         for queue, key in self._places(group):
             self._queues[queue].remove((key, group.group_id))
         if group.lease:
-            self.load -= {group.lease.service_id: group.open_rollouts}
+            self.load[group.lease.service_id] -= group.open_rollouts
 
     def _places(self, group: GroupRecord) -> Iterator[tuple[Any, float]]:
         settings = self.settings(group.task_name)
@@ -217,8 +235,9 @@ class Ledger:
             group.status is Status.COMPLETED and settings.replay_policy == "staleness"
         )
         oldest = group.oldest_step if stalest_first else None
-        yield (group.task_name, group.status), math.inf if oldest is None else oldest
-        if group.status in UNDELIVERED:
+        lane = _LANES.get(group.origin, group.task_name)
+        yield (lane, group.status), math.inf if oldest is None else oldest
+        if group.status in UNDELIVERED and lane != EVAL_LANE:
             yield "last step", last_step_of_group(group, settings)
-            if group.attempts >= settings.max_attempts:
+            if group.attempts >= settings.max_attempts and lane == group.task_name:
                 yield (group.task_name, "reserved"), 0

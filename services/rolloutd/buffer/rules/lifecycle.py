@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from rolloutd.buffer.rules import summary
 from rolloutd.buffer.rules.ledger import Ledger
-from rolloutd.buffer.rules.records import GroupRecord, Lease, Origin, RolloutRecord
+from rolloutd.buffer.rules.records import GroupRecord, Lease, Origin, Prompt, RolloutRecord
 from rolloutd.buffer.rules.sessions import session_ids
 from rolloutd.buffer.rules.staleness import last_step_of_rollout
 from rolloutd.buffer.rules.status import Status, status_at_rest
@@ -23,20 +23,38 @@ _REPORTED = {
 
 
 def add(
-    ledger: Ledger, task_name: str, prompt: bytes, sessions: Sequence[int], now: float
+    ledger: Ledger, task_name: str, prompt: Prompt, now: float, origin: Origin = Origin.DATASET
 ) -> GroupRecord:
     group_id = ledger.run.last_group_id = ledger.run.last_group_id + 1
-    name, rollouts = ledger.stage(group_id, "prompt", prompt), _new_rollouts(ledger, sessions)
-    return ledger.put(GroupRecord(group_id, task_name, Status.INIT, name, now, rollouts))
+    name = ledger.stage(group_id, "prompt", prompt.payload)
+    rollouts = _new_rollouts(ledger, prompt.session_ids)
+    group = GroupRecord(group_id, task_name, Status.INIT, name, now, rollouts, origin=origin)
+    if not prompt.error:
+        return ledger.put(group)
+    failed = rollout_pb2.Rollout(
+        rollout_id=rollouts[0].rollout_id, session_id=rollouts[0].session_id, error=prompt.error
+    )
+    payload = ledger.stage(group_id, str(failed.rollout_id), failed.SerializeToString())
+    rollouts = (summary.summarize(failed, Status.FAILED, payload), *rollouts[1:])
+    settle(
+        ledger, group := replace(group, status=Status.FAILED, rollouts=rollouts, error=prompt.error)
+    )
+    return group
 
 
 def requeue(ledger: Ledger, group: GroupRecord) -> None:
-    """Keeps only the prompt, with as many rollouts as its task has now."""
-    if group.origin is Origin.OUTSIDE:
+    """Keeps only the prompt, with as many rollouts as its task has now.
+
+    A group that no dataset gave is deleted, as nobody would ask for it again.
+    """
+    if group.origin is Origin.DATASET:
+        task = ledger.config.task_by_name.get(group.task_name)
+        restart(ledger, group, task.group_size if task else len(group.rollouts))
+    else:
         ledger.delete(group.group_id)
-        return
-    task = ledger.config.task_by_name.get(group.task_name)
-    size = task.group_size if task else len(group.rollouts)
+
+
+def restart(ledger: Ledger, group: GroupRecord, size: int) -> None:
     kept = tuple(rollout.emptied(Status.INIT) for rollout in group.rollouts[:size])
     added = _new_rollouts(ledger, session_ids(str(kept[0].session_id), size)[len(kept) :])
     fresh = {"attempts": 0, "generation_s": 0.0, "error": "", "train_step": None}
@@ -91,12 +109,18 @@ def report(ledger: Ledger, news: worker_pb2.Report, now: float) -> bool:
     error = before.error or next((r.error for r in news.rollouts if r.error), "")
     group = replace(before, rollouts=tuple(records.values()), error=error)
     gained = group.tokens - before.tokens
-    ledger.task(group.task_name).tally.produced_tokens += gained
+    tally = ledger.task_of(group).tally
+    tally.produced_tokens += gained + news.abandoned_tokens
+    if news.abandoned_tokens:
+        tally.discarded_tokens += news.abandoned_tokens
+        group = replace(group, attempts=group.attempts + 1)
     if news.final:
         release(ledger, group, now, filtered=news.filtered)
     else:
         ledger.put(group)
-    return gained > 0 or group.open_rollouts < before.open_rollouts
+    return gained > 0 or any(
+        r.status is Status.COMPLETED for i, r in records.items() if i in running
+    )
 
 
 def _replace_rollout(
@@ -106,7 +130,7 @@ def _replace_rollout(
     payload = ledger.stage(group.group_id, str(record.rollout_id), rollout.SerializeToString())
     record = summary.summarize(rollout, status, payload)
     if status is Status.COMPLETED:
-        ledger.task(group.task_name).tally.add_sample(record.reward)
+        ledger.task_of(group).tally.add_sample(record.reward)
     return record
 
 
@@ -118,10 +142,12 @@ def release(ledger: Ledger, group: GroupRecord, now: float, *, filtered: bool = 
 def settle(ledger: Ledger, group: GroupRecord) -> None:
     """Stores a group that has just come to rest, and counts its outcome."""
     _count_outcome(ledger, group)
-    if group.status in (Status.FAILED, Status.FILTERED):
-        _reject(ledger, group)
-    else:
+    if group.status not in (Status.FAILED, Status.FILTERED):
         ledger.put(group)
+    elif ledger.config.delivers_rejected:
+        ledger.put(replace(group, status=Status.COMPLETED))  # Its rollouts keep their own statuses.
+    else:
+        _reject(ledger, group)
 
 
 def at_rest(group: GroupRecord, now: float, *, filtered: bool = False) -> GroupRecord:
@@ -141,7 +167,7 @@ def at_rest(group: GroupRecord, now: float, *, filtered: bool = False) -> GroupR
 
 
 def _count_outcome(ledger: Ledger, group: GroupRecord) -> None:
-    task = ledger.task(group.task_name)
+    task = ledger.task_of(group)
     match group.status:
         case Status.COMPLETED:
             task.tally.kept_groups += 1
@@ -149,7 +175,7 @@ def _count_outcome(ledger: Ledger, group: GroupRecord) -> None:
         case Status.FILTERED:
             task.tally.filtered_groups += 1
             task.tally.filtered_samples += len(group.rollouts)
-            task.rejected_streak += 1
+            task.rejected_streak += not ledger.config.delivers_rejected
         case Status.FAILED:
             task.tally.failed_groups += 1
             task.tally.failed_samples += len(group.rollouts)
@@ -169,7 +195,8 @@ def expire(ledger: Ledger) -> None:
 
 def _expire_group(ledger: Ledger, group: GroupRecord) -> None:
     settings = ledger.settings(group.task_name)
-    if settings.tail_batch_trigger_size < 0 or group.origin is Origin.OUTSIDE:
+    drops = settings.tail_batch_trigger_size < 0 and group.origin is Origin.DATASET
+    if drops or group.origin is Origin.OUTSIDE:
         _reject(ledger, replace(group, status=Status.DROPPED))
         return
     step = ledger.run.next_step
@@ -187,12 +214,12 @@ def discard(
     """Returns `group` with its unusable rollouts emptied, and counts their tokens as discarded."""
     rollouts = tuple(r.emptied(status) if r.payload and unusable(r) else r for r in group.rollouts)
     kept = replace(group, rollouts=rollouts)
-    ledger.task(group.task_name).tally.discarded_tokens += group.tokens - kept.tokens
+    ledger.task_of(group).tally.discarded_tokens += group.tokens - kept.tokens
     return kept
 
 
 def _reject(ledger: Ledger, group: GroupRecord) -> None:
     ledger.put(group)
-    ledger.task(group.task_name).tally.discarded_tokens += group.tokens
+    ledger.task_of(group).tally.discarded_tokens += group.tokens
     if ledger.count(group.task_name, group.status) > REJECTED_GROUPS_KEPT:
         ledger.delete(next(ledger.queue(group.task_name, group.status)).group_id)

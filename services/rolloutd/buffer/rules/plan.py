@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import islice
 
-from rolloutd.buffer.rules.ledger import Ledger
+from rolloutd.buffer.rules.ledger import TRAINER_LANE, Ledger
 from rolloutd.buffer.rules.records import GroupRecord
 from rolloutd.buffer.rules.shares import apportion, limit_to_supply
 from rolloutd.buffer.rules.staleness import model_step_needed
@@ -18,7 +18,7 @@ class TaskPlan:
     ready: int  # Completed groups that count towards the share.
     reserved: list[GroupRecord]  # Groups at `max_attempts` that the batch waits for.
     carry: float  # To store if this batch is taken.
-    has_dataset: bool
+    draws: bool  # It has a dataset that has not ended.
     dataset_ended: bool
     needs_model_step: int | None  # Set while today's weights are too old to generate with.
 
@@ -31,6 +31,7 @@ class TaskPlan:
 class Plan:
     batch_size: int
     tasks: list[TaskPlan]
+    of_prompts: bool = False  # The batch is a call's own prompts, which its one task has reserved.
 
     @property
     def needed(self) -> int:
@@ -46,12 +47,36 @@ class Plan:
 
 
 def dataset_ended(ledger: Ledger, task_name: str) -> bool:
-    dataset = ledger.config.task_by_name[task_name].dataset
-    epochs = dataset.epochs if dataset else None
+    epochs = ledger.config.task_by_name[task_name].dataset.epochs
     return epochs is not None and ledger.task(task_name).cursor.epoch >= epochs
 
 
-def plan_batch(ledger: Ledger, batch_size: int) -> Plan:
+def plan_batch(ledger: Ledger) -> Plan | None:
+    """None until a call has said how large a batch is."""
+    if ledger.run.prompts_digest:
+        return _plan_prompts(ledger)
+    return None if ledger.run.batch_size is None else _plan_tasks(ledger, ledger.run.batch_size)
+
+
+def _plan_prompts(ledger: Ledger) -> Plan:
+    groups = ledger.lane(TRAINER_LANE)
+    name = groups[0].task_name
+    needed = model_step_needed(ledger.run.next_step, ledger.settings(name))
+    task = TaskPlan(
+        name=name,
+        share=len(groups),
+        usual_share=0,
+        ready=ledger.count(TRAINER_LANE, Status.COMPLETED),
+        reserved=groups,
+        carry=ledger.task(name).carry,
+        draws=False,
+        dataset_ended=False,
+        needs_model_step=needed if ledger.run.weights.model_step < needed else None,
+    )
+    return Plan(len(groups), [task], of_prompts=True)
+
+
+def _plan_tasks(ledger: Ledger, batch_size: int) -> Plan:
     weights = {task.name: task.weight for task in ledger.config.tasks}
     supply = {n: ledger.count(n, *UNDELIVERED) for n in weights if dataset_ended(ledger, n)}
     shares, carry = apportion(batch_size, weights, {n: ledger.task(n).carry for n in weights})
@@ -62,7 +87,7 @@ def plan_batch(ledger: Ledger, batch_size: int) -> Plan:
     for name, share in shares.items():
         reserved = list(islice(ledger.reserved(name), share))
         awaited = sum(group.status is not Status.COMPLETED for group in reserved)
-        has_dataset = ledger.config.task_by_name[name].dataset is not None
+        has_dataset = ledger.config.task_by_name[name].has_dataset
         needed = (
             model_step_needed(ledger.run.next_step, ledger.settings(name)) if has_dataset else 0
         )
@@ -74,7 +99,7 @@ def plan_batch(ledger: Ledger, batch_size: int) -> Plan:
                 ready=min(share - awaited, ledger.count(name, Status.COMPLETED)),
                 reserved=reserved,
                 carry=carry[name],
-                has_dataset=has_dataset,
+                draws=has_dataset and name not in supply,
                 dataset_ended=name in supply,
                 needs_model_step=needed if ledger.run.weights.model_step < needed else None,
             )

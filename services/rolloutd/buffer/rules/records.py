@@ -17,6 +17,16 @@ FORMAT_VERSION = 1
 class Origin(StrEnum):
     DATASET = "dataset"
     OUTSIDE = "outside"  # Put by a producer. It cannot be generated again.
+    TRAINER = "trainer"  # From the prompts of a call, and only for that call's batch.
+    EVAL = "eval"  # Never part of a batch.
+
+
+class Prompt(Struct, frozen=True):
+    """What a group is made from. It is not stored as such."""
+
+    payload: bytes  # A rolloutd.v1.Group without ids, status or rollouts.
+    session_ids: list[int]
+    error: str = ""  # If set, the row could not be used, and its group has failed from the start.
 
 
 class RolloutRecord(Struct, frozen=True, omit_defaults=True):
@@ -80,7 +90,8 @@ class GroupRecord(Struct, frozen=True, omit_defaults=True):
 
     @property
     def open_rollouts(self) -> int:
-        return sum(rollout.status is not Status.COMPLETED for rollout in self.rollouts)
+        """Those that still need room on a worker."""
+        return sum(not rollout.finished for rollout in self.rollouts)
 
     @property
     def payloads(self) -> set[str]:
@@ -95,6 +106,7 @@ class BatchRecord(Struct, frozen=True):
     trainable_from: dict[str, int]  # By task: tokens from earlier model steps get mask 0.
     stats: bytes  # A rolloutd.v1.BatchStats.
     taken_at: float  # Unix time.
+    prompts_digest: str = ""  # Set if the call gave its own prompts.
     exported: bool = False
 
 
@@ -175,6 +187,8 @@ class RunRecord(Struct):
     requested: bool = False  # A call has asked for the next batch.
     requested_at: float | None = None  # Unix time.
     taken_at: float | None = None  # Of the last batch since a start or resume.
+    prompts_digest: str = ""  # Set if the next batch is of a call's own prompts.
+    evaluated: str = ""  # The task, settings and weights of the eval groups that are held.
     overrides: tuple[Override, ...] = ()
     paused: bool = False
     paused_instances: tuple[str, ...] = ()  # The workers that were up when the pause began.

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from rolloutd.buffer.rules import lifecycle
-from rolloutd.buffer.rules.ledger import Ledger
+from rolloutd.buffer.rules.ledger import EVAL_LANE, TRAINER_LANE, Ledger
 from rolloutd.buffer.rules.records import Origin, RunRecord, TaskRecord, Weights
 from rolloutd.buffer.rules.status import UNDELIVERED, Status, status_at_rest
 from rolloutd.errors import Conflict
@@ -47,7 +47,7 @@ def start(ledger: Ledger, weights: Weights, now: float, *, fresh: bool) -> None:
         _rewind(ledger, weights, now)
     run.weights, run.train_step = weights, weights.model_step
     run.batch_size, run.requested, run.paused, run.paused_instances = None, False, False, ()
-    run.taken_at = None
+    run.taken_at, run.prompts_digest, run.evaluated = None, "", ""
 
 
 def _empty(ledger: Ledger) -> None:
@@ -65,6 +65,8 @@ def _empty(ledger: Ledger) -> None:
 def _rewind(ledger: Ledger, weights: Weights, now: float) -> None:
     for group in ledger.running():
         lifecycle.release(ledger, group, now)
+    for group in (*ledger.lane(TRAINER_LANE), *ledger.lane(EVAL_LANE)):
+        ledger.delete(group.group_id)
     for task in ledger.run.tasks.values():
         task.tail_batch = False
 

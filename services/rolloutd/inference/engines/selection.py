@@ -68,7 +68,7 @@ def _split(gpus: list[str], size: int) -> list[list[str]]:
 def _transformers_engine(config: Config, model: ModelFiles) -> Engine:
     if find_spec("torch") is None:
         raise missing_extra("cpu", "The transformers engine")
-    if any(task.return_routed_experts for task in config.tasks):
+    if any(task.return_routed_experts for task in config.all_tasks):
         raise SetupError("return_routed_experts needs the sglang engine")
 
     from rolloutd.inference.engines.transformers import Transformers

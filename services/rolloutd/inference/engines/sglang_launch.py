@@ -36,7 +36,7 @@ class LaunchedSGLang(SGLang):
             admin_api_key=admin_key,
             abort_timeout_s=settings.abort_timeout_s,
         )
-        wants_experts = any(task.return_routed_experts for task in config.tasks)
+        wants_experts = any(task.return_routed_experts for task in config.all_tasks)
         self._command = [
             *(settings.sglang_command or (sys.executable, "-m", "sglang.launch_server")),
             *("--model-path", config.model, "--host", "127.0.0.1", "--port", str(port)),

@@ -1,0 +1,74 @@
+"""What a buffer process reads from its files, once for all its terms. This blocks."""
+
+import json
+
+from rolloutd import limits
+from rolloutd.buffer.intake.checks import find_task
+from rolloutd.buffer.prompts.maker import PromptMaker
+from rolloutd.buffer.prompts.source import PromptSource
+from rolloutd.buffer.rules.errands import Errand
+from rolloutd.buffer.rules.records import Prompt
+from rolloutd.buffer.rules.sessions import session_ids
+from rolloutd.config import Config
+from rolloutd.config.section import suggest
+from rolloutd.errors import InvalidRequest, LimitExceeded, NotFound, SetupError
+from rolloutd.fingerprint import digest, fingerprint
+from rolloutd.model_files import ModelFiles
+from rolloutd.v1.buffer_pb2 import ProduceBatchRequest
+
+
+class Inputs:
+    def __init__(self, config: Config, model: ModelFiles) -> None:
+        self.model = model
+        self.sources = {
+            t.name: PromptSource(t, model, config) for t in config.all_tasks if t.has_dataset
+        }
+        self.fingerprints = fingerprint(config, model)
+        for name, source in self.sources.items():
+            self.fingerprints[name] |= source.fingerprint()
+        self._config = config
+        self._makers = {task.name: PromptMaker(task, model, config.folder) for task in config.tasks}
+        for task in config.eval_tasks:
+            if (rows := len(self.sources[task.name].files)) > limits.BATCH_SIZE:
+                raise SetupError(
+                    f"the eval task {task.name} has {rows} rows; the limit is {limits.BATCH_SIZE}"
+                )
+
+    def prompts_of(self, request: ProduceBatchRequest) -> Errand:
+        rows = list(request.prompts_json)
+        if len(rows) > limits.BATCH_SIZE or request.group_size > limits.GROUP_SIZE:
+            raise LimitExceeded(
+                f"the limits are {limits.BATCH_SIZE} prompts, in groups of {limits.GROUP_SIZE}"
+            )
+        try:
+            task = find_task(self._config, request.task_name)
+        except ValueError as error:
+            raise InvalidRequest(f"task_name: {error}") from None
+        maker, size, prompts = self._makers[task.name], request.group_size or task.group_size, []
+        for place, text in enumerate(rows):
+            try:
+                value = json.loads(text)
+                columns = (
+                    value
+                    if isinstance(value, dict)
+                    else {task.dataset.prompt_key or "prompt": value}
+                )
+                payload = maker.payload(maker.read(columns), place, epoch=0)
+            except (ValueError, RecursionError) as error:
+                raise InvalidRequest(f"prompt {place}: {error}") from None
+            origin = f"{task.name}:{task.dataset.seed}:step {request.train_step}:{place}"
+            prompts.append(Prompt(payload, session_ids(origin, size)))
+        return Errand(task.name, prompts, digest(task.name, size, rows))
+
+    def evaluation_of(self, task_name: str) -> Errand:
+        tasks = {task.name: task for task in self._config.eval_tasks}
+        if not task_name and len(tasks) == 1:
+            (task_name,) = tasks
+        if task_name not in tasks:
+            hint = suggest(task_name, tasks) if tasks else "the config has no eval_tasks"
+            raise NotFound(f"there is no eval task {task_name!r:.100}; {hint}")
+        source = self.sources[task_name]
+        settings = (task_name, self.fingerprints[task_name], tasks[task_name].sampling.model_dump())
+        return Errand(
+            task_name, source.prompts(range(len(source.files)), epoch=0), digest(*settings)
+        )

@@ -1,0 +1,60 @@
+"""The metrics of an evaluation. `proto/rolloutd/v1/buffer.proto` defines each of them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from rolloutd.packing import ID_BYTES
+from rolloutd.plugins.judges.base import UNPENALIZED
+from rolloutd.v1 import rollout_pb2
+from rolloutd.v1.buffer_pb2 import EvalMetrics
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One group, without its tokens."""
+
+    data_source: str
+    failed: bool
+    rewards: list[float]
+    passed: int
+    lengths: list[int]
+    truncated: int
+
+
+def outcome_of(group: rollout_pb2.Group, pass_reward: float) -> Outcome:
+    failed = group.status != rollout_pb2.STATUS_COMPLETED
+    rollouts = [] if failed else list(group.rollouts)
+    judged = [rollout for rollout in rollouts if rollout.HasField("reward")]
+    return Outcome(
+        data_source=group.data_source,
+        failed=failed,
+        rewards=[rollout.reward for rollout in judged],
+        passed=sum(r.reward_parts.get(UNPENALIZED, r.reward) >= pass_reward for r in judged),
+        lengths=[len(rollout.response_ids) // ID_BYTES for rollout in rollouts],
+        truncated=sum(r.finish_reason != rollout_pb2.FINISH_REASON_STOP for r in rollouts),
+    )
+
+
+def pass_at_k(samples: int, passed: int, k: int) -> float:
+    """The chance that k of the samples hold one that passed (Chen et al. 2021, "Codex")."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+def metrics_of(outcomes: Sequence[Outcome]) -> EvalMetrics:
+    lengths = [length for outcome in outcomes for length in outcome.lengths]
+    metrics = EvalMetrics(
+        groups=len(outcomes), failed_groups=sum(o.failed for o in outcomes), rollouts=len(lengths)
+    )
+    if lengths:
+        metrics.response_tokens_mean = fmean(lengths)
+        metrics.truncated_fraction = sum(outcome.truncated for outcome in outcomes) / len(lengths)
+    if judged := [outcome for outcome in outcomes if outcome.rewards]:
+        rewards = [reward for outcome in judged for reward in outcome.rewards]
+        metrics.reward_mean = fmean(rewards)
+        metrics.accuracy = sum(outcome.passed for outcome in judged) / len(rewards)
+        size = min(len(outcome.rewards) for outcome in judged)
+        for k in {size, *(2**power for power in range(size.bit_length()))}:
+            metrics.pass_at_k[k] = fmean(pass_at_k(len(o.rewards), o.passed, k) for o in judged)
+    return metrics

@@ -1,0 +1,73 @@
+"""`rolloutd check`: everything that can be verified without an engine or Redis."""
+
+import asyncio
+from statistics import fmean
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from rolloutd.cli import output
+from rolloutd.cli.running import ConfigFile
+from rolloutd.client.progress import printable
+from rolloutd.config import Config, load_config
+from rolloutd.model_files import ModelFiles, load_model_files
+
+if TYPE_CHECKING:
+    from rolloutd.buffer.prompts.source import PromptSource
+
+
+def check(
+    path: ConfigFile,
+    show: Annotated[int, typer.Option(min=0, help="Prompts to show for each task.")] = 2,
+    rows: Annotated[
+        int | None, typer.Option(min=1, help="Check only so many of each task.")
+    ] = None,
+) -> None:
+    """Check the config, the code that it names and every row, and show the first prompts."""
+    from rolloutd import access
+    from rolloutd.buffer.inputs import Inputs
+    from rolloutd.inference.service import load_agents
+
+    config = load_config(path)
+    access.check_settings(config, config.buffer.host, "buffer.host")
+    model = load_model_files(config.model)
+    inputs = Inputs(config, model)
+    load_agents(config, model)
+    asyncio.run(_load_plugins(config))
+    for name, source in inputs.sources.items():
+        _check_rows(name, source, model, show, min(rows or len(source.files), len(source.files)))
+    for warning in config.warnings():
+        print(f"warning: {warning}")
+    print("ok")
+
+
+async def _load_plugins(config: Config) -> None:
+    from rolloutd.plugins.pool import open_plugins
+
+    async with open_plugins(config):
+        pass
+
+
+def _check_rows(
+    name: str, source: "PromptSource", model: ModelFiles, show: int, count: int
+) -> None:
+    lengths: list[int] = []
+    first: list[tuple[int, list[int]]] = []
+    with output.progress_bar() as bar:
+        for number in bar.track(range(count), description=f"checking {name}"):
+            if ids := source.check_row(number, tokenize=True):
+                lengths.append(len(ids))
+                first += [(number, ids)] * (len(first) < show)
+    checked = "" if count == len(source.files) else f" ({count} checked)"
+    sizes = (
+        f"; prompts have {min(lengths)} to {max(lengths)} tokens, {fmean(lengths):.0f} on average"
+        if lengths
+        else ""
+    )
+    print(f"task {name}: {len(source.files)} rows{checked}, {count - len(lengths)} too long{sizes}")
+    for number, ids in first:
+        label = source.maker.read(source.files.read(number)).label
+        print(f"\n  row {number}, {len(ids)} tokens, label {label!r:.200}")
+        for line in model.decode(ids, special_tokens=True).split("\n"):
+            print(f"  | {printable(line)}")
+    print()

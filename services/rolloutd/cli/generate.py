@@ -1,0 +1,170 @@
+"""`rolloutd generate`: one pass over the datasets, with this command in the trainer's place.
+
+The run and a marker of what is written live in a folder beside the output, until the pass ends.
+"""
+
+import asyncio
+import json
+import logging
+import os
+import shutil
+import warnings
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rolloutd.cli import output
+from rolloutd.cli.running import ConfigFile, run_until_signal
+from rolloutd.client import Client
+from rolloutd.config import Config, load_config
+from rolloutd.config.production import Production, TaskProduction
+from rolloutd.config.services import Buffer
+from rolloutd.config.task import Task
+from rolloutd.data import Group
+from rolloutd.errors import Conflict, DatasetExhausted, Error, InvalidRequest, SetupError
+from rolloutd.model_files import load_model_files
+from rolloutd.tasks import run_together
+
+_BATCH_SIZE, _BUFFERED_BATCHES = 16, 256  # Results reach the file soon, and the fleet stays full.
+
+
+@dataclass
+class Marker:
+    batches: int = 0
+    size: int = 0  # Of the output, in bytes, after those batches.
+    counts: dict[str, int] = field(default_factory=dict)
+    finished: bool = False
+
+
+def generate(
+    path: ConfigFile,
+    out: Annotated[Path, typer.Option(help="A .jsonl file, with one line for each rollout.")],
+) -> None:
+    """Answer every prompt once, with no trainer. Run it again to go on after an interruption."""
+    config, state = load_config(path), out.absolute().with_name(f"{out.name}.state")
+    if out.suffix != ".jsonl":
+        raise InvalidRequest(f"{out} must end in .jsonl")
+    try:
+        marker = _open_marker(out, state)
+        if not marker.finished:
+            run_until_signal(
+                _run(_one_pass(config, state), out, marker), config.log_format, logging.WARNING
+            )
+    except OSError as error:
+        raise Error(f"cannot write {error.filename or out}: {error.strerror}") from None
+    counts = ", ".join(f"{count} {status}" for status, count in sorted(marker.counts.items()))
+    if not marker.finished:
+        raise Error(f"stopped after {counts or 'no'} groups; run the same command to go on")
+    shutil.rmtree(state / "redis", ignore_errors=True)
+    print(f"{out} is complete. Groups: {counts}")
+
+
+def _one_pass(config: Config, state: Path) -> Config:
+    def once(task: Task) -> Task:
+        dataset = task.dataset.model_copy(update={"epochs": 1, "shuffle": False})
+        return task.model_copy(update={"dataset": dataset, "production": TaskProduction()})
+
+    if not (tasks := tuple(once(task) for task in config.tasks if task.has_dataset)):
+        raise SetupError("no task has a dataset")
+    production = Production(
+        strategy="continuous",
+        over_sample_threshold=0,
+        max_staleness=None,
+        replay_policy="fifo",
+        max_buffered_batches=_BUFFERED_BATCHES,
+        **config.production.model_dump(
+            include={"stall_timeout_s", "lease_s", "max_rejected_streak"}
+        ),
+    )
+    alone = dict.fromkeys(("redis_url", "tls", "export", "read_token"))
+    return config.replaced(
+        **alone,
+        state_dir=state,
+        buffer=Buffer(grpc_port=0, http_port=0),
+        production=production,
+        tasks=tasks,
+        eval_tasks=(),
+    ).delivering_rejected()
+
+
+async def _run(config: Config, out: Path, marker: Marker) -> None:
+    from rolloutd.buffer.service import open_buffer
+    from rolloutd.inference.service import run_inference
+
+    model = await asyncio.to_thread(load_model_files, config.model)
+    async with open_buffer(config, model) as service:
+        token = config.token.get_secret_value() if config.token else ""
+        buffer = Client(service.grpc_address, token, progress=False)
+
+        async def write() -> None:
+            with buffer:  # Closing it ends the thread's call.
+                await asyncio.to_thread(_write, buffer, out, config.state_dir, marker, service.rows)
+
+        await run_together(
+            service.run(), run_inference(config, model, service.grpc_address), write()
+        )
+
+
+def _write(buffer: Client, out: Path, state: Path, marker: Marker, rows: int) -> None:
+    from rolloutd.trajectories import write_jsonl
+
+    warnings.filterwarnings("ignore", "step .* is a replay")  # It was taken, but not yet written.
+    with out.open("ab") as file, output.progress_bar() as bar:
+        file.truncate(marker.size)
+        progress = bar.add_task(
+            "generating groups", total=rows, completed=sum(marker.counts.values())
+        )
+        while not marker.finished:
+            try:
+                batch = buffer.produce_batch(batch_size=_BATCH_SIZE, train_step=marker.batches + 1)
+            except DatasetExhausted:
+                marker.finished = True
+            except Conflict as conflict:
+                cause = str(conflict).partition(". ")[0]
+                raise Conflict(f"{cause}. Put it back, or delete {out} to begin again.") from None
+            else:
+                statuses = Counter(map(_settle_status, batch.groups))
+                write_jsonl(file, batch.groups)
+                file.flush()
+                os.fsync(file.fileno())
+                marker.batches, marker.size = batch.train_step, os.fstat(file.fileno()).st_size
+                marker.counts = dict(statuses + Counter(marker.counts))
+                bar.advance(progress, len(batch.groups))
+            _save_marker(state, marker)
+
+
+def _settle_status(group: Group) -> str:
+    """In this run, batches hold rejected groups too. Only their rollouts tell."""
+    own = {rollout.status for rollout in group.rollouts}
+    group.status = next((status for status in ("failed", "filtered") if status in own), "completed")
+    return group.status
+
+
+def _open_marker(out: Path, state: Path) -> Marker:
+    saved = state / "marker.json"
+    if not out.exists():
+        if saved.exists():
+            shutil.rmtree(state)
+        state.mkdir(exist_ok=True)
+        _save_marker(state, Marker())
+    elif not saved.exists():
+        raise InvalidRequest(
+            f"{out} exists, and no pass into it was begun. Delete it, or choose another."
+        )
+    marker = Marker(**json.loads(saved.read_text()))
+    if out.exists() and out.stat().st_size < marker.size:
+        raise InvalidRequest(
+            f"{out} has been cut short since it was written. Delete it to begin again."
+        )
+    return marker
+
+
+def _save_marker(state: Path, marker: Marker) -> None:
+    with (state / "marker.new").open("w") as file:
+        json.dump(asdict(marker), file)
+        file.flush()
+        os.fsync(file.fileno())
+    (state / "marker.new").replace(state / "marker.json")

@@ -1,0 +1,53 @@
+"""Reads the streams that carry groups."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from rolloutd.client.results import Batch, Evaluation, from_wire
+from rolloutd.data import Group, read_group
+from rolloutd.errors import Unavailable
+from rolloutd.v1 import buffer_pb2, rollout_pb2
+
+
+@dataclass
+class Received:
+    groups: list[Group] = field(default_factory=list)
+    summary: Any = None
+
+
+def receive(
+    messages: Iterable[Any], on_progress: Callable[[buffer_pb2.Progress], None] | None = None
+) -> Received:
+    received, fragments = Received(), []
+    for message in messages:
+        match message.WhichOneof("content"):
+            case "progress" if on_progress:
+                on_progress(message.progress)
+            case "groups":
+                received.groups += map(read_group, message.groups.groups)
+            case "group_fragment":
+                fragments.append(message.group_fragment.data)
+                if message.group_fragment.last:
+                    whole = rollout_pb2.Group.FromString(b"".join(fragments))
+                    received.groups.append(read_group(whole))
+                    fragments.clear()
+            case "summary":
+                received.summary = message.summary
+    return received
+
+
+def as_batch(received: Received) -> Batch:
+    plain = _fields(received, "train_step", "model_step", "replayed", "short", "stats")
+    return Batch(groups=received.groups, **plain)
+
+
+def as_evaluation(received: Received) -> Evaluation:
+    plain = _fields(received, "task_name", "model_step", "skipped_prompts", "metrics", "by_source")
+    return Evaluation(groups=received.groups, **plain)
+
+
+def _fields(received: Received, *names: str) -> dict[str, Any]:
+    if received.summary is None:
+        raise Unavailable("the stream ended early")
+    return {name: from_wire(getattr(received.summary, name)) for name in names}

@@ -1,0 +1,27 @@
+"""Runs a user's tool without holding up the event loop."""
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from rolloutd.plugins.judges.own import resolved
+
+
+async def call_off_loop(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """A sync function gets a thread of its own, so one that never returns blocks nothing else."""
+    if inspect.iscoroutinefunction(function):
+        return await function(*args, **kwargs)
+    outcome: Future[Any] = Future()
+
+    def run() -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(function(*args, **kwargs))
+            except Exception as error:  # noqa: BLE001 - the caller gets it
+                outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await resolved(await asyncio.wrap_future(outcome))

@@ -1,0 +1,26 @@
+"""The `exact` judge: 1 if the whole response is the label, apart from white space around it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rolloutd.config.loading import read_options
+from rolloutd.config.section import Section
+from rolloutd.plugins.judges.base import Scorer, right_or_wrong
+
+
+class Options(Section):
+    ignore_case: bool = False
+
+
+def build(options: Mapping[str, Any]) -> Scorer:
+    settings = read_options(Options, options)
+    return right_or_wrong(lambda text, label: equals(text, label, ignore_case=settings.ignore_case))
+
+
+def equals(text: str, label: Any, *, ignore_case: bool) -> bool:
+    """A list of labels accepts any of them."""
+    labels = label if isinstance(label, list) and label else [label]
+    if not all(isinstance(one, str | int | float) for one in labels):
+        raise ValueError(f"the label must be text, a number or a list of those, not {label!r:.100}")
+    fold = str.casefold if ignore_case else str
+    return fold(text.strip()) in {fold(str(one).strip()) for one in labels}

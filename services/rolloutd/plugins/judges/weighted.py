@@ -1,0 +1,70 @@
+"""The `weighted` judge: a sum of other judges, less a penalty for length."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+
+from rolloutd.config.loading import read_options
+from rolloutd.config.section import Section
+from rolloutd.config.task import Judge
+from rolloutd.data import Group, Rollout
+from rolloutd.plugins.judges.base import UNPENALIZED, Score, Scorer
+
+_PENALTY = "length_penalty"
+
+
+class Part(Section):
+    judge: Judge
+    weight: float = 1.0
+
+
+class LengthPenalty(Section):
+    """It grows evenly from 0 at `from_tokens` to `weight` at `to_tokens`, and then stays."""
+
+    weight: float = Field(1.0, gt=0)
+    from_tokens: NonNegativeInt = 0
+    to_tokens: PositiveInt
+
+    @model_validator(mode="after")
+    def _grows(self) -> Self:
+        if self.to_tokens <= self.from_tokens:
+            raise ValueError("to_tokens must be above from_tokens")
+        return self
+
+    def of(self, rollout: Rollout) -> float:
+        over = int(rollout.response_mask.sum()) - self.from_tokens  # Tool output is not its fault.
+        return self.weight * min(1, max(0, over / (self.to_tokens - self.from_tokens)))
+
+
+class Options(Section):
+    parts: dict[str, Part] = Field(min_length=1)
+    length_penalty: LengthPenalty | None = None
+
+
+def build(options: Mapping[str, Any], build_part: Callable[[Judge], Scorer]) -> Scorer:
+    settings = read_options(Options, options)
+    if taken := settings.parts.keys() & {UNPENALIZED, _PENALTY}:
+        raise ValueError(f"a part may not be named {taken.pop()}")
+    scorers = {name: build_part(part.judge) for name, part in settings.parts.items()}
+
+    def combine(rollout: Rollout, scores: Mapping[str, Score]) -> Score:
+        parts = {name: own.reward for name, own in scores.items() if own.reward is not None}
+        reward = sum(settings.parts[name].weight * value for name, value in parts.items())
+        parts |= {
+            f"{n}.{key}": value for n, own in scores.items() for key, value in own.parts.items()
+        }
+        notes = {f"{n}.{key}": text for n, own in scores.items() for key, text in own.notes.items()}
+        if settings.length_penalty:
+            parts |= {UNPENALIZED: reward, _PENALTY: settings.length_penalty.of(rollout)}
+            reward -= parts[_PENALTY]
+        return Score(reward, parts, notes)
+
+    async def score(group: Group) -> list[Score]:
+        by_part = {name: await scorer.score(group) for name, scorer in scorers.items()}
+        return [
+            combine(rollout, {name: scores[place] for name, scores in by_part.items()})
+            for place, rollout in enumerate(group.rollouts)
+        ]
+
+    return Scorer(score, any(scorer.needs_whole_group for scorer in scorers.values()))

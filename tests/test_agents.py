@@ -1,0 +1,245 @@
+"""Agents: tools, environments and the user's own."""
+
+import json
+
+import numpy as np
+import pytest
+
+import rolloutd
+from rolloutd.chat import Chat
+from rolloutd.config.task import Dataset
+from rolloutd.inference.agents.tool_calls import parse_tool_calls
+from rolloutd.model_files import load_model_files
+from rolloutd.plugins.calculator import calculator
+from tests.support.cluster import task
+from tests.support.loop import until
+from tests.support.models import EOS, FIRST_WORD
+
+SEVEN = FIRST_WORD + 7  # One id for " 7". The tokenizer would choose two.
+
+
+def call(name, **arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+def with_agent(name, max_tokens=1000, **options):
+    return task(
+        group_size=1, sampling={"max_tokens": max_tokens}, agent={"name": name, "options": options}
+    )
+
+
+def tools(**options):
+    return with_agent("tool", tools=["plugins:add", "plugins:echo", "calculator"], **options)
+
+
+def events(cluster):
+    return (cluster.folder / "events").read_text().splitlines()
+
+
+def one_rollout(cluster, step=1):
+    cluster.check_tokens(batch := cluster.batch(step, size=1))
+    return batch.groups[0].rollouts[0]
+
+
+def replies(cluster, rollout):
+    return cluster.model.decode(
+        rollout.response_ids[rollout.response_mask == 0], special_tokens=True
+    )
+
+
+def test_a_tool_using_rollout_survives_an_interruption_in_each_turn_token_for_token(cluster):
+    buffer = cluster.start(tools())
+    turns = [SEVEN, call("add", a=3, b=4)], [SEVEN, call("add", a=7, b=1)], [SEVEN, " it is 8"]
+    cluster.simulator.script(*turns)
+    unbroken = one_rollout(cluster)
+    assert "Adds two numbers" in cluster.model.decode(cluster.simulator.requests[0]["input_ids"])
+    assert replies(cluster, unbroken) == "\ntool: 7\nassistant:\ntool: 8\nassistant:"
+    sampled = unbroken.response_ids[unbroken.response_mask == 1]
+    assert sampled.tolist() == [i for turn in cluster.simulator.turns for i in turn]
+    assert unbroken.metadata == {"tool_calls": 2, "tool_errors": 0}
+    buffer.start(fresh=True)
+
+    cluster.simulator.faults(hold_all_at=3)
+    waiting = cluster.threads.submit(one_rollout, cluster)
+    for _ in turns:
+        simulator = cluster.simulators[-1]
+        simulator.until_held(1)
+        cluster.services.pop().stop()  # Another node goes on, with the rest of this turn.
+        (successor := cluster.add_simulator()).script(*turns)
+        successor.faults(hold_next_at=[1000], hold_all_at=3)
+        cluster.start_inference(successor)
+    broken = waiting.result()
+
+    for name in "response_ids", "logprobs", "response_mask", "response_model_steps":
+        assert np.array_equal(getattr(broken, name), getattr(unbroken, name))
+    assert (broken.metadata, broken.finish_reason) == (unbroken.metadata, "stop")
+    assert events(cluster) == ["add 3 4", "add 7 1"] * 2, "no stored call is made again"
+    assert successor.requests[0]["input_ids"].count(SEVEN) == 3, "sampled ids are not encoded again"
+
+
+def test_a_stored_call_survives_a_checkpoint(cluster):
+    buffer = cluster.start(tools())
+    cluster.simulator.script([call("add", a=1, b=1)], ["two, I think"])
+    cluster.simulator.faults(hold_next_at=[1000, 3])
+    cluster.leave_request(1, 1)
+    until(lambda: len(cluster.simulator.requests) >= 2)
+    buffer.pause_produce()
+    buffer.save("a")
+    calls = events(cluster)
+
+    cluster.simulator.faults()
+    buffer.resume("a", replace=True)
+
+    assert one_rollout(cluster).response.endswith("tool: 2\nassistant:two, I think")
+    assert events(cluster) == calls == ["add 1 1"]
+
+
+@pytest.mark.parametrize(
+    ("written", "reply"),
+    [
+        (call("calculator", expression="1/0"), "Error: ZeroDivisionError"),
+        (call("nothing"), "Error: no tool 'nothing'; use add, echo, calculator"),
+        (call("add", a=1), "Error: TypeError"),
+        ("<tool_call>{oops}</tool_call>", "Error: a call must be JSON"),
+        (call("echo", text="x", wait_s=60), "Error: it did not finish within 0.2 s"),
+        (call("echo", text="x", times=500), "x" * 80 + " [cut]\n"),
+        (call("echo", text="a</s>").replace("/s", "\\/s"), "a< /s>\n"),
+        ("<function=add><parameter=a>1</parameter><parameter=b>2</parameter></function>", "3\n"),
+    ],
+)
+def test_what_a_tool_gives_is_bounded_and_goes_back_to_the_model(cluster, written, reply):
+    cluster.start(tools(tool_timeout_s=0.2, max_reply_tokens=80))
+    cluster.simulator.script([written], ["done"])
+
+    assert replies(cluster, one_rollout(cluster)).startswith(f"\ntool: {reply}")
+
+
+@pytest.mark.parametrize(
+    ("bounds", "reason", "calls"),
+    [({"max_turns": 3}, "max_turns", 2), ({"max_tokens": 80}, "length", 1)],
+)
+def test_a_model_that_never_stops_calling_runs_out(cluster, bounds, reason, calls):
+    cluster.start(tools(**bounds))
+    cluster.simulator.script([call("add", a=1, b=1)])
+
+    rollout = one_rollout(cluster)
+
+    assert (rollout.finish_reason, len(events(cluster))) == (reason, calls)
+    assert (rollout.response_ids[-1], rollout.response_mask[-1]) == (EOS, 1)
+
+
+def test_an_environment_replies_to_each_turn(cluster):
+    cluster.start(with_agent("multi_turn", environment="plugins:says_again", turns=3))
+    cluster.simulator.script(["Hi"])
+
+    assert (
+        replies(cluster, one_rollout(cluster))
+        == "\nuser: Again 1\nassistant:\nuser: Again 2\nassistant:"
+    )
+
+
+def test_an_agent_with_outside_state_starts_again_and_always_cleans_up(cluster):
+    buffer = cluster.start(with_agent("plugins:Sandbox"), lease_s=0.6)
+    cluster.simulator.script(["One"], ["Two"])
+    cluster.simulator.faults(hold_next_at=[1000, 2])
+    waiting = cluster.batch_later(1, size=1)
+    cluster.simulator.until_held(1)
+
+    buffer.pause_produce()
+    assert events(cluster) == ["open", "close"]
+    buffer.continue_produce()
+
+    (group,), stats = waiting.result().groups, waiting.result().stats
+    assert events(cluster) == ["open", "close"] * 2
+    assert cluster.simulator.requests[2]["input_ids"] == group.prompt_ids.tolist()
+    assert (group.attempts, group.rollouts[0].response) == (1, "One\nuser: More\nassistant:Two")
+    assert stats.discarded_tokens == len(group.rollouts[0].response_ids) - 2
+
+
+def test_an_agent_that_swallows_its_interruption_delivers_no_cut_off_answer(cluster):
+    buffer = cluster.start(with_agent("plugins:swallows_everything"))
+    cluster.simulator.faults(hold_next_at=[2])
+    waiting = cluster.threads.submit(one_rollout, cluster)
+    cluster.simulator.until_held(1)
+
+    buffer.pause_produce()
+    buffer.continue_produce()
+
+    assert (waiting.result().response_ids[-1], waiting.result().metadata) == (EOS, {})
+
+
+def test_an_agent_that_takes_other_steps_after_an_interruption_fails(cluster):
+    (cluster.folder / "busy").touch()
+    buffer = cluster.start(with_agent("plugins:changes_its_mind"), max_rejected_streak=1)
+    cluster.simulator.faults(hold_next_at=[1000, 1])
+    waiting = cluster.batch_later(1, size=1)
+    cluster.simulator.until_held(1)
+    buffer.pause_produce()
+
+    (cluster.folder / "busy").unlink()
+    buffer.continue_produce()
+
+    with pytest.raises(rolloutd.Stalled, match="took other steps than before"):
+        waiting.result()
+
+
+def test_the_tokens_between_turns_are_those_of_the_whole_conversation(model_dir):
+    model = load_model_files(str(model_dir))
+    model.tokenizer.chat_template = (  # Like Qwen3's, it rewrites turns and joins results.
+        "{% for m in messages %}"
+        "{% if m.role != 'tool' or messages[loop.index0 - 1].role != 'tool' %}"
+        "<s>{{ m.role }}\n{% endif %}"
+        "{{ m.content.split('</think>')[-1] }}"
+        "{% if m.role != 'tool' or loop.last %}</s>{{ '\\n' }}{% else %}|{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}<s>assistant{{ tail }}{% endif %}"
+    )
+    chat = Chat(model, Dataset(chat_template_kwargs={"tail": "!"}))
+    results = [{"role": "tool", "content": "1"}, {"role": "tool", "content": "2"}]
+
+    between = [
+        model.decode(chat.reply_ids(results, last), special_tokens=True) for last in (EOS, SEVEN)
+    ]
+
+    assert between == ["\n<s>tool\n1|2</s>\n<s>assistant!", "</s>\n<s>tool\n1|2</s>\n<s>assistant!"]
+
+
+BAR, LOW = "\uff5c", "\u2581"
+BEGIN, SEP, END = (
+    f"<{BAR}tool{LOW}{name}{BAR}>" for name in (f"call{LOW}begin", "sep", f"call{LOW}end")
+)
+FORMATS = {
+    "hermes": 'Hm.\n<tool_call>\n{"name": "f", "arguments": {"x": "1"}}\n</tool_call>',
+    "qwen coder": "<tool_call><function=f>\n<parameter=x>\n1\n</parameter></function></tool_call>",
+    "glm": "<tool_call>f\n<arg_key>x</arg_key>\n<arg_value>1</arg_value>\n</tool_call>",
+    "llama": '{"name": "f", "parameters": {"x": "1"}}',
+    "llama tag": '<|python_tag|>{"name": "f", "parameters": {"x": "1"}}',
+    "mistral": '[TOOL_CALLS] [{"name": "f", "arguments": {"x": "1"}}]',
+    "mistral args": '[TOOL_CALLS]f[ARGS]{"x": "1"}',
+    "deepseek v3": f'{BEGIN}function{SEP}f\n```json\n{{"x": "1"}}\n```{END}',
+    "deepseek v3.1": f'{BEGIN}f{SEP}{{"x": "1"}}{END}',
+}
+
+
+@pytest.mark.parametrize("model_family", FORMATS)
+def test_call_formats(model_family):
+    assert [(c.name, c.arguments) for c in parse_tool_calls(FORMATS[model_family])] == [
+        ("f", {"x": "1"})
+    ]
+
+
+@pytest.mark.parametrize(
+    "text", ["It is 4.", '{"name": "Ada"}', f"<think>{FORMATS['hermes']}</think>4"]
+)
+def test_an_answer_is_no_call(text):
+    assert parse_tool_calls(text) == []
+
+
+def test_the_calculator_does_arithmetic_and_nothing_else():
+    assert [calculator(text) for text in ("12 * (3 + 4)", "2^10", "sqrt(2)**2")] == [
+        "84",
+        "1024",
+        "2",
+    ]
+    for text in "__import__('os')", "().__class__", "9**9**9", "'a' * 9", "x":
+        with pytest.raises(ValueError, match=r"not arithmetic|too large"):
+            calculator(text)
