@@ -20,6 +20,7 @@ from tests.support.models import write_model  # noqa: E402
 def _no_overrides(monkeypatch):
     for name in [name for name in os.environ if name.startswith("ROLLOUTD_")]:
         monkeypatch.delenv(name)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
 
 
 @pytest.fixture(scope="session")
@@ -54,7 +55,7 @@ def start_redis(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def redis_url(start_redis):
-    return start_redis()
+    return start_redis("--appendonly", "yes", "--appendfsync", "no")
 
 
 @pytest.fixture(scope="session")

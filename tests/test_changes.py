@@ -129,9 +129,10 @@ def test_an_inference_service_with_another_judge_is_refused(cluster, buffer):
 
 
 def test_a_run_that_has_not_begun_follows_the_configs_model(cluster, model_dir):
-    cluster.start(workers=0).status()
+    cluster.start(workers=0).pause_produce()
     cluster.model_dir = shutil.copytree(model_dir, cluster.folder / "other")
 
-    cluster.restart()
+    cluster.configure()
+    cluster.restart_buffer()
 
     assert cluster.client.status().weights_paths == [str(cluster.model_dir)]

@@ -52,6 +52,26 @@ def test_delivered_logprobs_match_a_forward_pass_across_updates(cluster, tmp_pat
     assert models.worst_logprob_error(groups[4:], {2: by_step[1]}, 0.8) > 1e-2
 
 
+def test_weights_arrive_over_gloo_after_memory_is_released_and_restored(cluster, tmp_path):
+    buffer = start(cluster, task(rows=SUMS, sampling={"max_tokens": 8}))
+    by_step, groups = {}, []
+    cluster.batch(1, size=1)
+
+    for step in 1, 2:
+        path = models.write_changed_weights(cluster.model_dir, tmp_path / str(step), seed=step)
+        by_step[step] = models.load(path)
+        tensors = dict(by_step[step].named_parameters())
+        with pytest.warns(UserWarning, match="freed nothing"):  # There is nothing to free on a CPU.
+            buffer.release_memory()
+        buffer.restore_memory(["weights"])
+        buffer.update_weights(model_step=step, tensors=tensors)
+        buffer.restore_memory()
+        groups += cluster.batch(step + 1, size=1).groups
+
+    assert models.worst_logprob_error(groups, by_step) < 1e-3
+    assert models.worst_logprob_error(groups[1:], {2: by_step[1]}) > 1e-2
+
+
 def test_an_interrupted_rollout_continues_under_changed_weights(cluster, tmp_path):
     story = [{"question": "Tell me a very long story about a lighthouse."}]
     spec = task(rows=story, sampling={"max_tokens": 200, "min_tokens": 200})

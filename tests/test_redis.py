@@ -29,7 +29,7 @@ def test_a_full_redis_holds_production_back_and_batches_can_still_be_taken(clust
     call = cluster.batch_later(1)
     cluster.simulator.until_held(16)
     cluster.simulator.release(0, 1, 2, 3)
-    call.result()
+    first = rows_of(call.result())
     cluster.until_counts(completed=2, running=6)
     cluster.simulator.until_held(12)
 
@@ -40,7 +40,7 @@ def test_a_full_redis_holds_production_back_and_batches_can_still_be_taken(clust
         aborted = [group for group in stored.values() if group["status"] == "aborted"]
         assert {r["tokens"] for group in aborted for r in group["rollouts"]} == {3}
 
-        assert rows_of(cluster.batch(2)) == [2, 3]
+        assert sorted(first + rows_of(cluster.batch(2))) == [0, 1, 2, 3]
         with pytest.raises(rolloutd.Timeout, match="room in Redis"):
             cluster.batch(3, timeout=0.5)
         assert len(cluster.simulator.requests) == requests

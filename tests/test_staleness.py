@@ -205,6 +205,7 @@ def test_keys_and_memory_level_off_over_500_steps(cluster, start_redis, monkeypa
         strategy="async",
         over_sample_threshold=1,
         max_staleness=0,
+        history_steps=100,
         simulator={"context_length": 128, "speedup": 1000},  # The long prompts fail.
     )
     sizes, stats = {}, []

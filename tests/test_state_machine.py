@@ -218,7 +218,7 @@ class Run(RuleBasedStateMachine):
         status = buffer_pb2.WorkerStatus(
             state="ready", weights_version=self.ledger.run.weights.version
         )
-        workers = [worker_pb2.WorkerClaim(status=status, capacity=12, instance="one")]
+        workers = [worker_pb2.WorkerClaim(status=status, capacity=12)]
         request = worker_pb2.WorkRequest(workers=workers, **message)
         self.scheduler.fleet.receive("played", self.outbox, request)
         self.tick()

@@ -135,9 +135,9 @@ def test_the_progress_bar_draws_plain_text_and_only_on_a_terminal():
     progress = Progress(ready=1, needed=4, waiting_for="a judge\x1b[31m")
     screen, terminal = pty.openpty()
     with os.fdopen(terminal, "w") as stream:
-        ProgressBar(stream, train_step=7).show(progress)
+        ProgressBar(stream, "step 7").show(progress)
         assert os.read(screen, 1000).endswith(b"step 7 [#####---------------] 1/4 a judge [31m")
     os.close(screen)
 
-    ProgressBar(file := io.StringIO(), train_step=7).show(progress)
+    ProgressBar(file := io.StringIO(), "step 7").show(progress)
     assert file.getvalue() == ""

@@ -1,12 +1,14 @@
 """A rollout buffer service for reinforcement learning on language models.
 
-The names exported here and the stubs in `rolloutd.v1` are the public Python API. Every other
-module is private.
+The public Python API is the names exported here, and the modules `advantages`, `training`, `trl`
+and `v1`. Every other module is private.
 """
 
+from rolloutd import advantages
 from rolloutd.client import Client
+from rolloutd.client.async_client import AsyncClient
+from rolloutd.client.batch import Batch
 from rolloutd.client.results import (
-    Batch,
     BatchStats,
     Checkpoint,
     EvalMetrics,
@@ -19,6 +21,7 @@ from rolloutd.client.results import (
     WeightsResult,
     WorkerStatus,
 )
+from rolloutd.client.tensors import Tensors
 from rolloutd.contexts import (
     AgentContext,
     EnvironmentContext,
@@ -49,6 +52,7 @@ from rolloutd.errors import (
 
 __all__ = [
     "AgentContext",
+    "AsyncClient",
     "Batch",
     "BatchStats",
     "BufferFull",
@@ -76,6 +80,7 @@ __all__ = [
     "RunStatus",
     "Stalled",
     "TaskStatus",
+    "Tensors",
     "Timeout",
     "ToolError",
     "Turn",
@@ -85,4 +90,5 @@ __all__ = [
     "WeightsRejected",
     "WeightsResult",
     "WorkerStatus",
+    "advantages",
 ]

@@ -1,20 +1,17 @@
-"""The trainer's controls: start, update weights, pause and continue."""
+"""The trainer's controls: where the run stands, its weights, pauses and memory."""
 
 import logging
-import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from typing import Any
 
-from rolloutd.buffer import waiting
-from rolloutd.buffer.fleet import serves
+from rolloutd.buffer.orders import Orders
 from rolloutd.buffer.rules import changes, lifecycle, overrides, steps
-from rolloutd.buffer.rules.records import Weights
-from rolloutd.buffer.rules.status import Status
+from rolloutd.buffer.rules.records import MEMORY_PARTS, Weights
 from rolloutd.buffer.scheduler import Scheduler
 from rolloutd.config.steering import ConfigPatch
-from rolloutd.errors import Conflict, InvalidRequest, Stalled, WeightsRejected
+from rolloutd.errors import Conflict, InvalidRequest, Stalled, Unavailable
 from rolloutd.tasks import Turns
-from rolloutd.v1.buffer_pb2 import WeightsResult
-from rolloutd.v1.worker_pb2 import WorkerClaim
+from rolloutd.v1.buffer_pb2 import Broadcast, WeightsResult
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +24,9 @@ class Control:
         self._fleet = scheduler.fleet
         self._timeout_s = scheduler.ledger.config.production.stall_timeout_s
         self.turns = Turns()
+        self.orders = Orders(scheduler)
 
-    async def start(self, model_step: int, path: str, fresh: bool) -> WeightsResult:
+    async def start(self, model_step: int, path: str, fresh: bool, *, needs_worker: bool = True) -> WeightsResult:
         if model_step < 0:
             raise InvalidRequest(f"model_step must be at least 0, not {model_step}")
         if model_step > 0 and not path:
@@ -40,37 +38,69 @@ class Control:
             steps.start(self._ledger, weights, self._scheduler.clock(), fresh=fresh)
             changes.review(self._ledger)
 
-        move = self.load if path else self.rewind  # A path that the trainer gives must be tried.
+        # A run that only outside producers feed may never have a worker.
+        needs_worker &= bool(path) or any(task.has_dataset for task in self._ledger.config.tasks)
+        move = self.orders.load if needs_worker else self.orders.rewind
         return await self.turns.take(lambda: move(weights, commit))
 
     async def update_weights(self, model_step: int, path: str) -> WeightsResult:
         if not path:
             raise InvalidRequest("path must name a Hugging Face checkpoint")
 
+        return await self.turns.take(lambda: self._update(model_step, path))
+
+    async def broadcast_weights(
+        self, model_step: int, broadcast: Broadcast, on_ordered: Callable[[], None]
+    ) -> WeightsResult:
+        if not (broadcast.first_ranks and broadcast.buckets and broadcast.group_name):
+            raise InvalidRequest("a broadcast needs a group name, workers and tensors")
+
         async def update() -> WeightsResult:
-            weights = await self._mailbox.apply(
-                lambda: steps.weights_for_update(self._ledger.run, model_step, path)
-            )
-
-            def commit() -> None:
-                self._ledger.run.weights = weights
-
-            return await self.load(weights, commit)
+            if set(broadcast.first_ranks) - {w.status.instance for w in self._fleet.workers}:
+                raise Unavailable("a worker of the process group is gone")
+            return await self._update(model_step, "", broadcast, on_ordered)
 
         return await self.turns.take(update)
+
+    async def release_memory(self) -> list[str]:
+        """Gives the workers that freed nothing."""
+        await self.turns.take(lambda: self.orders.release(MEMORY_PARTS))
+        return [w.status.name for w in self._fleet.workers if w.released and not w.can_release]
+
+    async def restore_memory(self, parts: Collection[str]) -> None:
+        if unknown := set(parts) - set(MEMORY_PARTS):
+            raise InvalidRequest(
+                f"no part {unknown.pop()!r:.60}; there are {' and '.join(MEMORY_PARTS)}"
+            )
+        restored = set(parts or MEMORY_PARTS)
+        await self.turns.take(
+            lambda: self.orders.release(set(self._ledger.run.released) - restored)
+        )
+
+    async def _update(self, model_step: int, path: str, *how: Any) -> WeightsResult:
+        weights = await self._mailbox.apply(
+            lambda: steps.weights_for_update(self._ledger.run, model_step, path)
+        )
+
+        def commit() -> None:
+            self._ledger.run.weights = weights
+
+        return await self.orders.load(weights, commit, *how)
 
     async def pause(self) -> None:
         def begin() -> None:
             run = self._ledger.run
             if not run.paused:
-                up = [w for w in self._fleet.workers if w.instance and w.status.state != "loading"]
-                run.paused, run.paused_instances = True, tuple(w.instance for w in up)
+                up = [
+                    w
+                    for w in self._fleet.workers
+                    if w.status.instance and w.status.state != "loading"
+                ]
+                run.paused, run.paused_instances = True, tuple(w.status.instance for w in up)
 
         async def pause() -> None:
             await self._mailbox.apply(begin)
-            idle = await self._mailbox.until(
-                lambda: not self._ledger.total(Status.RUNNING), self._timeout_s
-            )
+            idle = await self._mailbox.until(lambda: not self._ledger.running(), self._timeout_s)
             if not idle:
                 raise Stalled(f"groups were still running {self._timeout_s:g} s into the pause")
 
@@ -121,61 +151,3 @@ class Control:
 
         await self._mailbox.apply(change)
         log.info("the config was changed: %s", patch.model_dump_json(exclude_unset=True))
-
-    async def rewind(self, weights: Weights, commit: Callable[[], object]) -> WeightsResult:
-        """Like `load`, but it waits for no worker to come up. Each loads before it gets work."""
-        if weights.path and any(worker.instance for worker in self._fleet.workers):
-            return await self.load(weights, commit)
-        await self._mailbox.apply(commit)
-        return WeightsResult(version=weights.version)
-
-    async def load(self, weights: Weights, commit: Callable[[], object]) -> WeightsResult:
-        """Orders every worker to load. Commits when one confirms, then waits for the rest."""
-        scheduler, order_id = self._scheduler, secrets.token_hex(4)
-
-        def confirmed() -> list[str]:
-            return [w.status.name for w in self._fleet.workers if serves(w, weights.version)]
-
-        def may_yet_confirm(worker: WorkerClaim) -> bool:
-            answered = serves(worker, weights.version) or worker.failed_order_id == order_id
-            return bool(worker.instance) and not answered
-
-        def all_answered() -> bool:
-            return not any(map(may_yet_confirm, self._fleet.workers))
-
-        def decided() -> bool:
-            refused = any(worker.failed_order_id == order_id for worker in self._fleet.workers)
-            return bool(confirmed()) or (refused and all_answered())
-
-        def begin() -> None:
-            scheduler.order_id = order_id
-            scheduler.loading = None if weights == self._ledger.run.weights else weights
-
-        def commit_if_confirmed() -> object:
-            if not confirmed():
-                raise WeightsRejected(
-                    f"no worker loaded {weights.path} ({waiting.describe(self._fleet.workers)})"
-                )
-            scheduler.loading = None
-            return commit()
-
-        def end() -> None:
-            scheduler.order_id, scheduler.loading = "", None
-
-        await self._mailbox.apply(begin)
-        try:
-            await self._mailbox.until(decided, self._timeout_s)
-            await self._mailbox.apply(commit_if_confirmed)
-            await self._mailbox.until(all_answered, self._timeout_s)
-            log.info("weights %s from %s are serving", weights.version, weights.path)
-            return WeightsResult(
-                version=weights.version,
-                confirmed_workers=confirmed(),
-                failed_workers={
-                    worker.status.name: worker.status.error or f"it is {worker.status.state}"
-                    for worker in self._fleet.workers
-                    if not serves(worker, weights.version)
-                },
-            )
-        finally:
-            await self._mailbox.apply(end)

@@ -39,6 +39,11 @@ def serves(worker: pb.WorkerClaim, version: str) -> bool:
     return worker.status.state == "ready" and worker.status.weights_version == version
 
 
+def holds(worker: pb.WorkerClaim, version: str) -> bool:
+    """It has these weights, though its KV cache may be released."""
+    return worker.status.state in ("ready", "released") and worker.status.weights_version == version
+
+
 def lease_of(group: GroupRecord) -> pb.Lease:
     return pb.Lease(group_id=group.group_id, token=group.lease.token if group.lease else "")
 

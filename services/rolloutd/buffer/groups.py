@@ -70,6 +70,7 @@ def take_apart(
         prompt=f"prompt:{write}",
         created_at=created_at,
         rollouts=tuple(rollouts),
+        prompt_tokens=len(group.prompt_ids) // packing.ID_BYTES,
         attempts=group.attempts,
     )
     return record, payloads | {record.prompt: prompt_of(group)}

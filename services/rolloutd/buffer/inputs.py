@@ -7,7 +7,6 @@ from rolloutd.buffer.intake.checks import find_task
 from rolloutd.buffer.prompts.maker import PromptMaker
 from rolloutd.buffer.prompts.source import PromptSource
 from rolloutd.buffer.rules.errands import Errand
-from rolloutd.buffer.rules.records import Prompt
 from rolloutd.buffer.rules.sessions import session_ids
 from rolloutd.config import Config
 from rolloutd.config.section import suggest
@@ -46,6 +45,7 @@ class Inputs:
             raise InvalidRequest(f"task_name: {error}") from None
         maker, size, prompts = self._makers[task.name], request.group_size or task.group_size, []
         for place, text in enumerate(rows):
+            origin = f"{task.name}:{task.dataset.seed}:step {request.train_step}:{place}"
             try:
                 value = json.loads(text)
                 columns = (
@@ -53,11 +53,11 @@ class Inputs:
                     if isinstance(value, dict)
                     else {task.dataset.prompt_key or "prompt": value}
                 )
-                payload = maker.payload(maker.read(columns), place, epoch=0)
+                prompts.append(
+                    maker.prompt(maker.read(columns), place, 0, session_ids(origin, size))
+                )
             except (ValueError, RecursionError) as error:
                 raise InvalidRequest(f"prompt {place}: {error}") from None
-            origin = f"{task.name}:{task.dataset.seed}:step {request.train_step}:{place}"
-            prompts.append(Prompt(payload, session_ids(origin, size)))
         return Errand(task.name, prompts, digest(task.name, size, rows))
 
     def evaluation_of(self, task_name: str) -> Errand:

@@ -59,7 +59,7 @@ def _of_status(status: GetStatusResponse) -> Iterator[Metric]:
             groups.add_metric([name, state], count)
     workers = GaugeMetricFamily("rolloutd_workers", "Workers by state.", labels=["state"])
     states = Counter(worker.state for worker in status.workers)
-    for state in "starting", "loading", "ready", "failed":
+    for state in "starting", "loading", "ready", "released", "failed":
         workers.add_metric([state], states[state])
     yield from (groups, suspended, workers)
 

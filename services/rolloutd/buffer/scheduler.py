@@ -62,7 +62,7 @@ class Scheduler:
         self.mailbox = Mailbox()
         self.fleet = Fleet(ledger, clock())
         self.loading: Weights | None = None  # Ordered from the workers, and not yet committed.
-        self.order_id = ""  # Set for as long as a call waits for workers to load weights.
+        self.order = worker_pb2.WeightsOrder()  # What a call that waits for the workers adds.
         self.evaluating = False
         self.progress = buffer_pb2.Progress()
         self._sources = sources
@@ -199,12 +199,15 @@ class Scheduler:
             assignment.group.ParseFromString(b"".join(serialized(group, payloads, run.next_step)))
 
     def _weights_order(self) -> worker_pb2.WeightsOrder:
-        if self.ledger.run.paused and not self.order_id:
-            return worker_pb2.WeightsOrder()
-        weights = self.loading or self.ledger.run.weights
-        return worker_pb2.WeightsOrder(
-            order_id=self.order_id or weights.version,
-            version=weights.version,
-            path=weights.path,
-            relabel_instances=weights.relabel_instances,
-        )
+        run = self.ledger.run
+        order = worker_pb2.WeightsOrder(released=run.released)
+        if self.order.awaited or not run.paused:
+            weights = self.loading or run.weights
+            order.order_id, order.version, order.path = (
+                weights.version,
+                weights.version,
+                weights.path,
+            )
+            order.relabel_instances.extend(weights.relabel_instances)
+        order.MergeFrom(self.order)
+        return order

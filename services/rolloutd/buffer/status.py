@@ -31,6 +31,7 @@ def describe_run(scheduler: Scheduler) -> pb.GetStatusResponse:
         model_step=run.weights.model_step,
         train_step=run.train_step,
         paused=run.paused,
+        released=run.released,
         waiting_for=scheduler.progress.waiting_for,
         counts={status.value: ledger.total(status) for status in Status},
         tasks=tasks,

@@ -55,6 +55,10 @@ def hindrance(ledger: Ledger, workers: Sequence[WorkerClaim]) -> str:
         return f"a decision: {ledger.changed}"
     if ledger.run.paused:
         return "continue_produce: production is paused"
+    if ledger.run.released:
+        return (
+            f"restore_memory: the workers have released their {' and '.join(ledger.run.released)}"
+        )
     if ledger.redis_full:
         return "room in Redis: raise its maxmemory, or lower retain_batches"
     if not any(serves(worker, ledger.run.weights.version) for worker in workers):

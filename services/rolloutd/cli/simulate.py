@@ -29,6 +29,7 @@ def simulate(
     max_total_tokens: Annotated[int, Option(min=1)] = _DEFAULT.max_total_tokens,
     incremental_streaming_output: Annotated[bool, Option("--incremental-streaming-output")] = False,
     enable_return_routed_experts: Annotated[bool, Option("--enable-return-routed-experts")] = False,
+    enable_memory_saver: Annotated[bool, Option("--enable-memory-saver")] = False,
     tp_size: Annotated[int, Option(help="Accepted, and has no effect.")] = 1,
     median_tokens: Annotated[
         float, Option(min=1, help="The median length of a response.")
@@ -60,6 +61,7 @@ def simulate(
         max_queued_requests=max_queued_requests,
         max_total_tokens=max_total_tokens,
         incremental_streaming_output=incremental_streaming_output,
+        enable_memory_saver=enable_memory_saver,
         expert_layers=4 if enable_return_routed_experts else 0,
         median_tokens=median_tokens,
         prompt_sigma=prompt_sigma,

@@ -1,5 +1,6 @@
 """The trainer's handle on a run."""
 
+import itertools
 import json
 import os
 import secrets
@@ -7,18 +8,17 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, Self
 
 from google.protobuf.message import Message
 
 from rolloutd.client import streams
+from rolloutd.client.batch import Batch
 from rolloutd.client.channels import Target, split_addresses
 from rolloutd.client.connection import Connection
 from rolloutd.client.progress import ProgressBar
 from rolloutd.client.puts import put_requests
 from rolloutd.client.results import (
-    Batch,
     Checkpoint,
     Evaluation,
     PutResult,
@@ -27,8 +27,9 @@ from rolloutd.client.results import (
     WeightsResult,
     from_wire,
 )
+from rolloutd.client.weights import Broadcaster, for_workers, weights_result
 from rolloutd.data import Group
-from rolloutd.errors import InvalidRequest, Timeout
+from rolloutd.errors import DatasetExhausted, InvalidRequest, Timeout
 from rolloutd.v1 import buffer_pb2 as pb
 
 
@@ -63,6 +64,7 @@ class Client:
         self._connection = Connection(target, connect_timeout, reconnect_timeout)
         self._progress = progress
         self._knows_step = False
+        self._broadcaster: Broadcaster | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -73,12 +75,15 @@ class Client:
     def close(self) -> None:
         """Closes the connection. The run goes on."""
         self._connection.close()
+        if self._broadcaster:
+            self._broadcaster.close()
 
     def produce_batch(
         self,
         *,
         train_step: int,
         batch_size: int | None = None,
+        shard: tuple[int, int] | None = None,
         prompts: Sequence[Any] | None = None,
         task_name: str | None = None,
         group_size: int | None = None,
@@ -89,6 +94,7 @@ class Client:
         Args:
             train_step: 1 for the first batch, then one more each time.
             batch_size: In groups. It may be left out with `prompts`.
+            shard: `(rank, world)`: get only this rank's groups. Ranks may ask at once or late.
             prompts: Generate for exactly these, in order, with no filter. Each is text, a list of
                 messages or of token ids, or a dict like a row of a dataset.
             task_name: With `prompts`: the task whose settings they get, if the run has several.
@@ -105,16 +111,20 @@ class Client:
         """
         if isinstance(prompts, str) or (prompts is not None and not len(prompts)):
             raise InvalidRequest("prompts must be a list of at least one prompt")
+        if shard is not None and not 0 <= shard[0] < shard[1]:
+            raise InvalidRequest(f"a shard is (rank, world), with 0 <= rank < world, not {shard}")
         request = pb.ProduceBatchRequest(
             train_step=train_step,
             batch_size=batch_size or 0,
             prompts_json=[] if prompts is None else [_json(p, "a prompt") for p in prompts],
             task_name=task_name or "",
             group_size=group_size or 0,
+            shard=None if shard is None else pb.Shard(rank=shard[0], count=shard[1]),
         )
         received = self._wait_for("ProduceBatch", request, f"step {train_step}", timeout)
         batch = streams.as_batch(received)
-        if batch.replayed and not self._knows_step:
+        # One rank takes the batch, and to the others it can be a replay.
+        if batch.replayed and not self._knows_step and (shard is None or shard[1] == 1):
             warnings.warn(
                 f"step {train_step} is a replay of a batch that was taken before this client "
                 "connected. To begin a new run, call start(fresh=True).",
@@ -122,6 +132,27 @@ class Client:
             )
         self._knows_step = True
         return batch
+
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        first_step: int = 1,
+        last_step: int | None = None,
+        shard: tuple[int, int] | None = None,
+        timeout: float | None = None,
+    ) -> Iterator[Batch]:
+        """Yields one step's batch at a time, through `last_step` or to the datasets' end."""
+        for step in (
+            itertools.count(first_step) if last_step is None else range(first_step, last_step + 1)
+        ):
+            try:
+                batch = self.produce_batch(
+                    train_step=step, batch_size=batch_size, shard=shard, timeout=timeout
+                )
+            except DatasetExhausted:
+                return
+            yield batch
 
     def evaluate(
         self,
@@ -164,29 +195,69 @@ class Client:
         Raises:
             WeightsRejected: No worker loaded the weights, so nothing changed.
         """
-        request = pb.StartRequest(model_step=model_step, path=_for_workers(path), fresh=fresh)
+        request = pb.StartRequest(model_step=model_step, path=for_workers(path), fresh=fresh)
         response = self._connection.call("Start", request, timeout)
         self._knows_step = True
-        return _weights_result(response.weights)
+        return weights_result(response.weights)
 
     def update_weights(
-        self, *, model_step: int, path: str | os.PathLike[str], timeout: float | None = None
+        self,
+        *,
+        model_step: int,
+        path: str | os.PathLike[str] | None = None,
+        tensors: Mapping[str, Any] | None = None,
+        host: str | None = None,
+        timeout: float | None = None,
     ) -> WeightsResult:
         """Loads new weights on every worker, and warns about any worker that failed to.
+
+        Call it from one rank, with either `path` or `tensors`.
 
         Args:
             model_step: The training step that made the weights.
             path: A Hugging Face checkpoint that the workers can read. Keep it for as long as
                 `status().weights_paths` lists it.
+            tensors: All weights as whole torch tensors, named as in such a checkpoint. They are
+                broadcast over NCCL if they are on a GPU, and otherwise over gloo.
+            host: With `tensors`: this machine's address, as the workers reach it. None means the
+                one from which it reaches the buffer.
             timeout: Seconds. The update goes on after a timeout.
 
         Raises:
             Conflict: The step is an earlier one, is ahead of the batches, or has another path.
             WeightsRejected: No worker loaded the weights. The old ones keep serving.
         """
-        request = pb.UpdateWeightsRequest(model_step=model_step, path=_for_workers(path))
+        if (path is None) == (tensors is None):
+            raise InvalidRequest("update_weights needs one of path and tensors")
+        if tensors is not None:
+            self._broadcaster = self._broadcaster or Broadcaster(self._connection)
+            return weights_result(
+                self._broadcaster.update(model_step, dict(tensors), host, timeout)
+            )
+        request = pb.UpdateWeightsRequest(model_step=model_step, path=for_workers(path))
         response = self._connection.call("UpdateWeights", request, timeout)
-        return _weights_result(response.weights)
+        return weights_result(response.weights)
+
+    def release_memory(self, *, timeout: float | None = None) -> None:
+        """Interrupts generation, and returns once the workers have given up their GPU memory."""
+        response = self._connection.call("ReleaseMemory", pb.ReleaseMemoryRequest(), timeout)
+        for worker in response.ineffective_workers:
+            warnings.warn(
+                f"worker {worker} freed nothing; see inference.memory_saver", stacklevel=2
+            )
+
+    def restore_memory(
+        self, parts: Sequence[str] | None = None, *, timeout: float | None = None
+    ) -> None:
+        """Returns once the workers have taken their GPU memory back.
+
+        Args:
+            parts: "weights", "kv_cache" or both, which is the default. Released weights are lost:
+                unless an update comes first, the old ones are loaded again with the last part.
+            timeout: Seconds.
+        """
+        request = pb.RestoreMemoryRequest(parts=[parts] if isinstance(parts, str) else parts)
+        self._connection.call("RestoreMemory", request, timeout)
 
     def pause_produce(self, *, timeout: float | None = None) -> None:
         """Interrupts generation and stores it. Returns once the engines are idle."""
@@ -263,7 +334,7 @@ class Client:
             WeightsRejected: No worker loaded the weights.
         """
         request = pb.ResumeCheckpointRequest(
-            name=name, replace=replace, path=_for_workers(path), request_id=secrets.token_hex(8)
+            name=name, replace=replace, path=for_workers(path), request_id=secrets.token_hex(8)
         )
         resumed: Checkpoint = from_wire(
             self._connection.call("ResumeCheckpoint", request, timeout).checkpoint
@@ -360,17 +431,3 @@ def _json(value: Any, what: str = "the query") -> str:
         return json.dumps(value, default=lambda array: array.tolist())
     except (AttributeError, TypeError, ValueError, RecursionError) as error:
         raise InvalidRequest(f"{what} is not JSON: {error}") from None
-
-
-def _for_workers(path: str | os.PathLike[str] | None) -> str:
-    """Workers have another working directory, so a local folder is sent as an absolute path."""
-    if not path:
-        return ""
-    return str(Path(path).absolute()) if Path(path).exists() else os.fspath(path)
-
-
-def _weights_result(message: pb.WeightsResult) -> WeightsResult:
-    result: WeightsResult = from_wire(message)
-    for worker, reason in result.failed_workers.items():
-        warnings.warn(f"worker {worker} lacks weights {result.version}: {reason}", stacklevel=3)
-    return result

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import grpc
@@ -26,6 +27,28 @@ _BY_CODE = {cls.code: cls for cls in (errors.Unavailable, errors.Timeout, errors
 _BY_CODE[grpc.StatusCode.CANCELLED] = errors.Unavailable  # As a server that stops ends its calls.
 
 
+class Cancellation:
+    """Lets another thread end the calls that this one makes."""
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._rpc: Any = None
+
+    def covering(self, rpc: Any) -> Any:
+        self._rpc = rpc
+        if self.is_set:
+            rpc.cancel()
+        return rpc
+
+    def set(self) -> None:
+        self.is_set = True
+        if self._rpc is not None:
+            self._rpc.cancel()
+
+
+CANCELLATION: ContextVar[Cancellation | None] = ContextVar("cancellation", default=None)
+
+
 class Connection:
     """Every RPC is safe to repeat, so a call tries each address in turn until one serves it."""
 
@@ -43,23 +66,36 @@ class Connection:
         for channel in self._channels:
             channel.close()
 
+    @property
+    def address(self) -> str:
+        return self._target.addresses[self._leader]
+
     def call(self, method: str, request: Message, timeout: float | None) -> Any:
         def attempt(stub: BufferServiceStub, seconds_left: float | None) -> Any:
-            return getattr(stub, method)(request, seconds_left, self._target.metadata)
+            rpc, arguments = getattr(stub, method), (request, seconds_left, self._target.metadata)
+            if (cancellation := CANCELLATION.get()) is None:
+                return rpc(*arguments)
+            try:
+                return cancellation.covering(rpc.future(*arguments)).result()
+            except grpc.FutureCancelledError:
+                raise errors.Unavailable("the call was cancelled") from None
 
         return self._retry(attempt, timeout)
 
     def stream(
         self,
         method: str,
-        request: Message,
+        request: Message | Callable[[], Message],
         read: Callable[[Iterator[Any]], T],
         timeout: float | None,
     ) -> T:
-        """`read` starts from the first message again after each retry."""
+        """A retry reads from the start again, with a new request if that is a function."""
 
         def attempt(stub: BufferServiceStub, seconds_left: float | None) -> T:
-            messages = getattr(stub, method)(request, seconds_left, self._target.metadata)
+            sent = request if isinstance(request, Message) else request()
+            messages = getattr(stub, method)(sent, seconds_left, self._target.metadata)
+            if cancellation := CANCELLATION.get():
+                cancellation.covering(messages)
             try:
                 return read(messages)
             finally:
@@ -72,7 +108,8 @@ class Connection:
     ) -> T:
         began = outage_began = time.monotonic()
         index, causes, warned = self._leader, {}, False
-        while not self._closed:
+        cancellation = CANCELLATION.get() or Cancellation()
+        while not (self._closed or cancellation.is_set):
             attempt_began = time.monotonic()
             left = None if timeout is None else began + timeout - attempt_began
             try:
@@ -99,7 +136,7 @@ class Connection:
                 )
                 warned = True
             time.sleep(_RETRY_PAUSE_S / len(self._stubs))
-        raise errors.Unavailable("the client is closed")
+        raise errors.Unavailable("the client was closed, or the call cancelled")
 
 
 def _translate(failure: grpc.RpcError) -> errors.Error:

@@ -45,26 +45,16 @@ class BatchStats:
     task_batch_sizes: dict[str, int]
     task_results: dict[str, "BatchStats"] = field(repr=False)
 
+    def as_dict(self, prefix: str = "") -> dict[str, float]:
+        """Flat numbers for W&B or TensorBoard, without the figures that are None.
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Batch:
-    """The groups of one training step.
-
-    Attributes:
-        train_step: The step that names this batch.
-        model_step: The run's model step when the batch was taken.
-        replayed: The batch had been taken before this call.
-        short: The datasets ended, so there are fewer groups than asked for.
-        groups: Task by task, each in the order of its replay policy.
-        stats: Timing, leftovers and counters.
-    """
-
-    train_step: int
-    model_step: int
-    replayed: bool
-    short: bool
-    groups: list[Group] = field(repr=False)
-    stats: BatchStats
+        With several tasks, each one's figures are there too, as `tasks/NAME/FIGURE`.
+        """
+        flat = {name: value for name, value in vars(self).items() if isinstance(value, int | float)}
+        flat["groups"] = sum(self.task_batch_sizes.values())
+        for name, own in self.task_results.items() if len(self.task_results) > 1 else ():
+            flat |= own.as_dict(f"tasks/{name}/")
+        return {prefix + name: value for name, value in flat.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -204,12 +194,17 @@ class TaskStatus:
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerStatus:
-    """One model server. Its `state` is "starting", "loading", "ready" or "failed"."""
+    """One model server. Its `state` is "starting", "loading", "ready", "released" or "failed".
+
+    `instance` is new whenever it may have restarted, and `ranks` is its size in a broadcast.
+    """
 
     name: str
     state: str
     weights_version: str
     error: str
+    instance: str
+    ranks: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -220,6 +215,7 @@ class RunStatus:
         train_step: The last batch taken; 0 before the first.
         waiting_for: What the next batch waits for, in words.
         waiting_s: How long the trainer has waited for it. None if it has not asked.
+        released: The parts of the workers' memory that are released.
         counts: Groups by status, over all tasks.
         weights_paths: The checkpoints that a worker may still read. Others can be deleted.
     """
@@ -229,6 +225,7 @@ class RunStatus:
     model_step: int
     train_step: int
     paused: bool
+    released: list[str]
     waiting_for: str
     counts: dict[str, int]
     tasks: dict[str, TaskStatus]

@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from rolloutd.client.results import Batch, Evaluation, from_wire
+from rolloutd.client.batch import Batch
+from rolloutd.client.results import Evaluation, from_wire
 from rolloutd.data import Group, read_group
 from rolloutd.errors import Unavailable
+from rolloutd.packing import unpack_ids
 from rolloutd.v1 import buffer_pb2, rollout_pb2
 
 
@@ -14,6 +16,7 @@ from rolloutd.v1 import buffer_pb2, rollout_pb2
 class Received:
     groups: list[Group] = field(default_factory=list)
     summary: Any = None
+    shard_lengths: dict[int, list[int]] = field(default_factory=dict)
 
 
 def receive(
@@ -32,14 +35,19 @@ def receive(
                     whole = rollout_pb2.Group.FromString(b"".join(fragments))
                     received.groups.append(read_group(whole))
                     fragments.clear()
+            case "shard_lengths":
+                own = received.shard_lengths.setdefault(message.shard_lengths.rank, [])
+                own += unpack_ids(message.shard_lengths.lengths).tolist()
             case "summary":
                 received.summary = message.summary
     return received
 
 
 def as_batch(received: Received) -> Batch:
-    plain = _fields(received, "train_step", "model_step", "replayed", "short", "stats")
-    return Batch(groups=received.groups, **plain)
+    plain = _fields(
+        received, "train_step", "model_step", "replayed", "short", "stats", "trainable_tokens"
+    )
+    return Batch(groups=received.groups, _shard_lengths=[*received.shard_lengths.values()], **plain)
 
 
 def as_evaluation(received: Received) -> Evaluation:

@@ -34,6 +34,7 @@ class Production(TaskProduction):
     strategy: Literal["sync", "async", "continuous"] = "sync"
     sync_weights_interval: PositiveInt = 1
     retain_batches: PositiveInt = 4
+    history_steps: int = Field(1_000, gt=0, le=10_000)
     stall_timeout_s: Seconds = 600
     weights_wait_s: Seconds = 120
     lease_s: Seconds = 15

@@ -48,6 +48,8 @@ class Inference(Section):
     tensor_parallel_size: PositiveInt = 1
     sglang_command: tuple[str, ...] = ()
     sglang_args: tuple[str, ...] = ()
+    memory_saver: bool = False
+    start_released: bool = False
     max_concurrency: PositiveInt | None = None
     startup_timeout_s: Seconds | None = None
     request_timeout_s: Seconds = 300

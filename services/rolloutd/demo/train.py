@@ -5,17 +5,17 @@ import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
 from rolloutd.client import Client
-from rolloutd.data import Group
+from rolloutd.client.tensors import Tensors
 
 BATCH_SIZE = 4
 LEARNING_RATE = 1e-5
 CLIP = 0.2
+MICRO_BATCH_TOKENS = 1_024
 
 
 def train(buffer: Client, model_name: str, steps: int, folder: Path) -> None:
@@ -29,10 +29,8 @@ def train(buffer: Client, model_name: str, steps: int, folder: Path) -> None:
         batch = buffer.produce_batch(batch_size=BATCH_SIZE, train_step=step)
 
         began = time.monotonic()
-        tokens = sum(int(r.response_mask.sum()) for group in batch.groups for r in group.rollouts)
-        for group in batch.groups:
-            if (loss := grpo_loss(model, group)) is not None:
-                (loss / tokens).backward()
+        for part in batch.micro_batches(MICRO_BATCH_TOKENS, advantages="grpo"):
+            (grpo_loss(model, part.to_torch()) / batch.trainable_tokens).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -54,24 +52,14 @@ def train(buffer: Client, model_name: str, steps: int, folder: Path) -> None:
         )
 
 
-def grpo_loss(model: Any, group: Group) -> torch.Tensor | None:
-    """The clipped policy loss, summed over the group's tokens. None if all rewards are equal."""
-    rewards = np.array([rollout.reward for rollout in group.rollouts], dtype=np.float32)
-    if rewards.std() == 0:
-        return None
-    advantages = torch.tensor((rewards - rewards.mean()) / rewards.std())[:, None]
+def grpo_loss(model: Any, part: Tensors) -> torch.Tensor:
+    """The clipped policy loss, summed over the tokens."""
+    # The logits at one position predict the next token. Those for the prompts are not needed.
+    first = int(part.loss_mask.any(dim=0).int().argmax())
+    inputs, targets = part.input_ids[:, :-1], part.input_ids[:, first:]
+    logits = model(input_ids=inputs, logits_to_keep=targets.shape[1], use_cache=False).logits
+    logprobs = logits.log_softmax(dim=-1).gather(-1, targets[..., None]).squeeze(-1)
 
-    def padded(name: str) -> torch.Tensor:
-        rows = [torch.tensor(getattr(rollout, name)) for rollout in group.rollouts]
-        return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
-
-    responses = padded("response_ids").long()
-    prompts = torch.tensor(group.prompt_ids).long().expand(len(responses), -1)
-    # The logits at one position predict the next token, so the last token is not an input.
-    inputs = torch.cat([prompts, responses[:, :-1]], dim=1)
-    logits = model(input_ids=inputs, logits_to_keep=responses.shape[1], use_cache=False).logits
-    logprobs = logits.log_softmax(dim=-1).gather(-1, responses[..., None]).squeeze(-1)
-
-    ratio = (logprobs - padded("logprobs")).exp()
+    ratio, advantages = (logprobs - part.old_logprobs[:, first:]).exp(), part.advantages[:, first:]
     gain = torch.minimum(ratio * advantages, ratio.clamp(1 - CLIP, 1 + CLIP) * advantages)
-    return -(gain * padded("response_mask")).sum()
+    return -gain.sum()

@@ -42,7 +42,7 @@ async def run_inference(config: Config, model: ModelFiles, buffer_address: str) 
                 await link.hand_back()
 
         def is_ready() -> bool:
-            return link.connected and any(w.state in ("ready", "loading") for w in workers)
+            return link.connected and any(w.state not in ("starting", "failed") for w in workers)
 
         async with serve_probes(config, is_ready):
             await run_together(_run_all(workers), link.run(), serve())

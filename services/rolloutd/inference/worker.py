@@ -13,6 +13,7 @@ from collections.abc import Callable
 from rolloutd.config.services import Inference
 from rolloutd.inference import metrics
 from rolloutd.inference.engines.base import (
+    RELEASED,
     UNLABELLED,
     Chunk,
     Engine,
@@ -54,6 +55,8 @@ class Worker:
         self._tainted = False  # A load failed half-way, so the label means nothing.
         self._stuck = False
         self._loading_path = ""
+        self._released: set[str] = set()
+        self._broadcast_tried = ""  # The id of its order.
         self._failed_order_id: str | None = None
         self._retry_at, self._retry_s = 0.0, _FIRST_RETRY_S
         self._wake = asyncio.Event()
@@ -65,8 +68,9 @@ class Worker:
         await run_together(self._engine.run(), self._traffic.run(), self._supervise())
 
     def follow(self, order: worker_pb2.WeightsOrder) -> None:
-        self._order = order
-        self._wake.set()
+        if order != self._order:
+            self._order = order
+            self._wake.set()
 
     @property
     def version(self) -> str:
@@ -76,8 +80,8 @@ class Worker:
     def state(self) -> str:
         if not self._instance:
             return "failed" if self.info else "starting"
-        if not self._stuck and not self._needs_weights:
-            return "loading" if self._loading_path else "ready"
+        if not self._has_work:
+            return "loading" if self._loading_path else "released" if self._released else "ready"
         return (
             "failed" if self._stuck or self._order.order_id == self._failed_order_id else "loading"
         )
@@ -98,11 +102,14 @@ class Worker:
             state=state,
             weights_version=self.version,
             error=self.error if state in ("starting", "failed") else "",
+            instance=self._instance,
+            ranks=self.info.ranks if self.info else 0,
         )
         return worker_pb2.WorkerClaim(
             status=status,
             capacity=self.capacity,
-            instance=self._instance,
+            released=sorted(self._released),
+            can_release=bool(self.info and self.info.can_release),
             failed_order_id=self._failed_order_id or "",
             loading_path=self._loading_path,
         )
@@ -133,7 +140,14 @@ class Worker:
 
     @property
     def _needs_weights(self) -> bool:
-        return self._order.version not in ("", self.version)
+        """While its KV cache is released, an update is likely to come before any work does."""
+        order = self._order
+        has_room = "weights" not in order.released and (order.awaited or not order.released)
+        return has_room and order.version not in ("", self.version)
+
+    @property
+    def _has_work(self) -> bool:
+        return self._stuck or self._needs_weights or self._released != set(self._order.released)
 
     async def _supervise(self) -> None:
         while True:
@@ -142,7 +156,7 @@ class Worker:
             backing_off = (
                 self._order.order_id == self._failed_order_id and time.monotonic() < self._retry_at
             )
-            if self._instance and (self._stuck or self._needs_weights) and not backing_off:
+            if self._instance and self._has_work and not backing_off:
                 self._on_change()
                 await self._carry_out(self._order)
             if self.claim() != before:
@@ -158,6 +172,10 @@ class Worker:
         lost_label = info.version == UNLABELLED and self.info and self.info.version != UNLABELLED
         if not self._instance or lost_label:
             self._instance, self._failed_order_id = secrets.token_hex(8), None
+        if info.version == UNLABELLED:  # A server that has released its weights has a label.
+            self._released.clear()
+        elif info.version == RELEASED and self.info is None and info.can_release:
+            self._released.update(("weights", "kv_cache"))  # By an earlier service.
         self.info, self._answered_at = info, time.monotonic()
 
     async def _lose(self, error: EngineError) -> None:
@@ -178,7 +196,8 @@ class Worker:
             await self._traffic.drain()
             await self._engine.clear()
             self._stuck = False
-            if order.version not in ("", self.version):
+            await self._move_memory(set(order.released))
+            if self._needs_weights and order is self._order:
                 with metrics.LOAD_SECONDS.labels(self.name).time():
                     await self._take_weights(order)
         except Unreachable as error:  # No refusal: it tries again once it is back.
@@ -197,6 +216,15 @@ class Worker:
         finally:
             self._loading_path = ""
 
+    async def _move_memory(self, released: set[str]) -> None:
+        if more := released - self._released:
+            await self._engine.release(more)
+            self._released |= more
+            self.info = await self._engine.probe()
+        if back := self._released - released:
+            await self._engine.restore(back)
+            self._released -= back
+
     async def _take_weights(self, order: worker_pb2.WeightsOrder) -> None:
         if order.path:
             self._loading_path = order.path
@@ -206,12 +234,19 @@ class Worker:
             except EngineError as error:
                 self._tainted |= not isinstance(error, Refused)
                 raise
+        elif (
+            self._instance in order.broadcast.first_ranks
+            and self._broadcast_tried != order.order_id
+        ):
+            self._broadcast_tried, self._tainted = order.order_id, True
+            first_rank = order.broadcast.first_ranks[self._instance]
+            await self._engine.receive(order.broadcast, first_rank, order.version)
         elif self._instance in order.relabel_instances:
             await self._engine.relabel(order.version)
         else:
             raise Refused(
-                f"it was not up while the trainer loaded weights {order.version}, which have no "
-                "path, so it waits for the next update"
+                f"it missed weights {order.version}, which have no path, so it waits for the next "
+                "update"
             )
         self.info = await self._engine.probe()
         self._tainted = False

@@ -12,6 +12,7 @@ from rolloutd.simulator.state import State, json_response
 
 _IDLE_CHECK_S = 0.005
 _PAUSED_HEALTH_S = 20
+_MEMORY_TAGS = ("weights", "kv_cache", "cuda_graph")
 
 
 async def pause_generation(state: State, request: web.Request) -> web.Response:
@@ -46,7 +47,7 @@ async def update_weights_from_disk(state: State, request: web.Request) -> web.Re
     body, engine = await request.json(), state.engine
     path = body["model_path"]
     if path != state.settings.model_path and not _holds_weights(path):
-        return _outcome(
+        return outcome(
             f"Failed to get weights iterator: Cannot find any model weights with `{path}`."
         )
     if body.get("abort_all_requests"):
@@ -61,29 +62,37 @@ async def update_weights_from_disk(state: State, request: web.Request) -> web.Re
             state.admitting.set()
     if state.faults.fires("fail_updates"):
         engine.weights = f"half of {path}"
-        return _outcome("Failed to update weights: simulated failure. Rollback failed.")
+        return outcome("Failed to update weights: simulated failure. Rollback failed.")
     engine.weights = path
     if engine.running:  # Paused in place. As SGLang does, it fails after loading the weights.
-        return _outcome("The cache could not be flushed.")
+        return outcome("The cache could not be flushed.")
     engine.flush_cache()
     engine.relabel(body.get("weight_version") or engine.version)
-    return _outcome(None)
+    return outcome(None)
 
 
 async def update_weight_version(state: State, request: web.Request) -> web.Response:
     body = await request.json()
     if not isinstance(body.get("new_version"), str):
-        return _outcome("new_version must be a string.")
+        return outcome("new_version must be a string.")
     if body.get("abort_all_requests", True):
         state.abort_all()
     state.engine.relabel(body["new_version"])
-    return _outcome(None)
+    return outcome(None)
 
 
-async def memory_occupation(state: State, _: web.Request) -> web.Response:
-    """Releasing and resuming free nothing here, but are refused while the server is busy."""
+async def release_memory(state: State, request: web.Request) -> web.Response:
+    """As on a GPU, released weights are lost, and nothing keeps a request from using them."""
     if state.engine.busy:
         return json_response({"error": {"message": "The server must be idle."}}, 400)
+    state.released |= set((await request.json()).get("tags") or _MEMORY_TAGS)
+    if "weights" in state.released and state.settings.enable_memory_saver:
+        state.engine.weights = "garbage"
+    return json_response(None)
+
+
+async def resume_memory(state: State, request: web.Request) -> web.Response:
+    state.released -= set((await request.json()).get("tags") or _MEMORY_TAGS)
     return json_response(None)
 
 
@@ -113,6 +122,7 @@ async def server_info(state: State, _: web.Request) -> web.Response:
             "max_total_num_tokens": settings.max_total_tokens,
             "max_running_requests": settings.max_running_requests,
             "incremental_streaming_output": settings.incremental_streaming_output,
+            "enable_memory_saver": settings.enable_memory_saver,
             "weight_version": "default",  # As SGLang does: the version at start-up.
         }
     )
@@ -164,6 +174,6 @@ def _holds_weights(path: str) -> bool:
     return any(Path(path).glob("*.safetensors")) or any(Path(path).glob("*.bin"))
 
 
-def _outcome(failure: str | None) -> web.Response:
+def outcome(failure: str | None) -> web.Response:
     body = {"success": not failure, "message": failure or "Succeeded.", "num_paused_requests": 0}
     return json_response(body, 400 if failure else 200)

@@ -11,7 +11,7 @@ from aiohttp import web
 
 from rolloutd.config.services import join_address
 from rolloutd.errors import SetupError
-from rolloutd.simulator import admin, generate
+from rolloutd.simulator import admin, distributed, generate
 from rolloutd.simulator.state import State, json_response
 
 Route = Callable[[State, web.Request], Awaitable[web.StreamResponse]]
@@ -25,8 +25,13 @@ _ROUTES: list[tuple[str, str, Access, Route]] = [
     ("POST", "/continue_generation", "admin key", admin.continue_generation),
     ("POST", "/update_weights_from_disk", "admin key", admin.update_weights_from_disk),
     ("POST", "/update_weight_version", "admin key", admin.update_weight_version),
-    ("POST", "/release_memory_occupation", "admin key", admin.memory_occupation),
-    ("POST", "/resume_memory_occupation", "admin key", admin.memory_occupation),
+    ("POST", "/release_memory_occupation", "admin key", admin.release_memory),
+    ("POST", "/resume_memory_occupation", "admin key", admin.resume_memory),
+    ("POST", "/init_weights_update_group", "admin key", distributed.init_group),
+    ("POST", "/destroy_weights_update_group", "admin key", distributed.destroy_group),
+    ("POST", "/begin_weight_update", "admin key", distributed.begin_update),
+    ("POST", "/update_weights_from_distributed", "admin key", distributed.receive),
+    ("POST", "/end_weight_update", "admin key", distributed.end_update),
     ("GET", "/health", "anyone", admin.health),
     ("GET", "/health_generate", "anyone", admin.health),
     ("GET", "/ready", "anyone", admin.ready),

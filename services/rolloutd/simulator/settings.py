@@ -14,6 +14,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_queued_requests: int | None = None
     max_total_tokens: int = 950_000
     incremental_streaming_output: bool = False
+    enable_memory_saver: bool = False
     keep_alive_s: float = 5.0
     expert_layers: int = 0  # 0 for a dense model.
     experts: int = 64

@@ -24,6 +24,9 @@ class State:
         self.pause_mode: str | None = None
         self.admitting = asyncio.Event()
         self.admitting.set()
+        self.released: set[str] = set()
+        self.process_groups: dict[str, Any] = {}
+        self.update_checksum: int | None = None  # Set between the two ends of a broadcast.
         self.crashed = asyncio.Event()
         # A test sets this to a list, and gets each POST's path and body.
         self.journal: list[tuple[str, Any]] | None = None

@@ -34,6 +34,7 @@ class ProduceBatchRequest(_message.Message):
     PROMPTS_JSON_FIELD_NUMBER: _builtins.int
     TASK_NAME_FIELD_NUMBER: _builtins.int
     GROUP_SIZE_FIELD_NUMBER: _builtins.int
+    SHARD_FIELD_NUMBER: _builtins.int
     batch_size: _builtins.int
     """In groups."""
     train_step: _builtins.int
@@ -49,6 +50,10 @@ class ProduceBatchRequest(_message.Message):
         run as under `sync`, with no filter. If one fails, so does the call (ABORTED).
         """
 
+    @_builtins.property
+    def shard(self) -> Global___Shard:
+        """Send only this part of the batch. Unset means all of it."""
+
     def __init__(
         self,
         *,
@@ -57,14 +62,67 @@ class ProduceBatchRequest(_message.Message):
         prompts_json: _abc.Iterable[_builtins.str] | None = ...,
         task_name: _builtins.str = ...,
         group_size: _builtins.int = ...,
+        shard: Global___Shard | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["shard", b"shard"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "group_size", b"group_size", "prompts_json", b"prompts_json", "task_name", b"task_name", "train_step", b"train_step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "group_size", b"group_size", "prompts_json", b"prompts_json", "shard", b"shard", "task_name", b"task_name", "train_step", b"train_step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ProduceBatchRequest: _TypeAlias = ProduceBatchRequest  # noqa: Y015
+
+@_typing.final
+class Shard(_message.Message):
+    """One of `count` parts of a batch: whole groups, balanced by tokens. It may be empty."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RANK_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    rank: _builtins.int
+    """From 0."""
+    count: _builtins.int
+    def __init__(
+        self,
+        *,
+        rank: _builtins.int = ...,
+        count: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "rank", b"rank"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Shard: _TypeAlias = Shard  # noqa: Y015
+
+@_typing.final
+class ShardLengths(_message.Message):
+    """The lengths of some rollouts of one shard, prompt included. A call for a shard gets those of
+    every shard, so that all ranks can split theirs into as many micro-batches.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RANK_FIELD_NUMBER: _builtins.int
+    LENGTHS_FIELD_NUMBER: _builtins.int
+    rank: _builtins.int
+    lengths: _builtins.bytes
+    """Little-endian int32. Append it to what came before for this rank."""
+    def __init__(
+        self,
+        *,
+        rank: _builtins.int = ...,
+        lengths: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lengths", b"lengths", "rank", b"rank"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShardLengths: _TypeAlias = ShardLengths  # noqa: Y015
 
 @_typing.final
 class ProduceBatchResponse(_message.Message):
@@ -76,6 +134,7 @@ class ProduceBatchResponse(_message.Message):
     GROUPS_FIELD_NUMBER: _builtins.int
     GROUP_FRAGMENT_FIELD_NUMBER: _builtins.int
     SUMMARY_FIELD_NUMBER: _builtins.int
+    SHARD_LENGTHS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def progress(self) -> Global___Progress: ...
     @_builtins.property
@@ -84,6 +143,8 @@ class ProduceBatchResponse(_message.Message):
     def group_fragment(self) -> Global___GroupFragment: ...
     @_builtins.property
     def summary(self) -> Global___BatchSummary: ...
+    @_builtins.property
+    def shard_lengths(self) -> Global___ShardLengths: ...
     def __init__(
         self,
         *,
@@ -91,12 +152,13 @@ class ProduceBatchResponse(_message.Message):
         groups: Global___Groups | None = ...,
         group_fragment: Global___GroupFragment | None = ...,
         summary: Global___BatchSummary | None = ...,
+        shard_lengths: Global___ShardLengths | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "group_fragment", b"group_fragment", "groups", b"groups", "progress", b"progress", "summary", b"summary"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "group_fragment", b"group_fragment", "groups", b"groups", "progress", b"progress", "shard_lengths", b"shard_lengths", "summary", b"summary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "group_fragment", b"group_fragment", "groups", b"groups", "progress", b"progress", "summary", b"summary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "group_fragment", b"group_fragment", "groups", b"groups", "progress", b"progress", "shard_lengths", b"shard_lengths", "summary", b"summary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["progress", "groups", "group_fragment", "summary"]  # noqa: Y015
+    _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["progress", "groups", "group_fragment", "summary", "shard_lengths"]  # noqa: Y015
     _WhichOneofArgType_content: _TypeAlias = _typing.Literal["content", b"content"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_content) -> _WhichOneofReturnType_content | None: ...
 
@@ -195,6 +257,7 @@ class BatchSummary(_message.Message):
     REPLAYED_FIELD_NUMBER: _builtins.int
     SHORT_FIELD_NUMBER: _builtins.int
     STATS_FIELD_NUMBER: _builtins.int
+    TRAINABLE_TOKENS_FIELD_NUMBER: _builtins.int
     train_step: _builtins.int
     model_step: _builtins.int
     """The run's model step when the batch was taken."""
@@ -202,8 +265,12 @@ class BatchSummary(_message.Message):
     """The batch had been taken before this call."""
     short: _builtins.bool
     """The datasets ended, so the batch has fewer groups than asked for."""
+    trainable_tokens: _builtins.int
+    """The tokens with mask 1 in the whole batch."""
     @_builtins.property
-    def stats(self) -> Global___BatchStats: ...
+    def stats(self) -> Global___BatchStats:
+        """Of the whole batch, whatever the shard."""
+
     def __init__(
         self,
         *,
@@ -212,10 +279,11 @@ class BatchSummary(_message.Message):
         replayed: _builtins.bool = ...,
         short: _builtins.bool = ...,
         stats: Global___BatchStats | None = ...,
+        trainable_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_step", b"model_step", "replayed", b"replayed", "short", b"short", "stats", b"stats", "train_step", b"train_step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_step", b"model_step", "replayed", b"replayed", "short", b"short", "stats", b"stats", "train_step", b"train_step", "trainable_tokens", b"trainable_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -731,6 +799,255 @@ class UpdateWeightsResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___UpdateWeightsResponse: _TypeAlias = UpdateWeightsResponse  # noqa: Y015
+
+@_typing.final
+class BroadcastWeightsRequest(_message.Message):
+    """New weights, with no folder."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_STEP_FIELD_NUMBER: _builtins.int
+    BROADCAST_FIELD_NUMBER: _builtins.int
+    model_step: _builtins.int
+    @_builtins.property
+    def broadcast(self) -> Global___Broadcast: ...
+    def __init__(
+        self,
+        *,
+        model_step: _builtins.int = ...,
+        broadcast: Global___Broadcast | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["broadcast", b"broadcast"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["broadcast", b"broadcast", "model_step", b"model_step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BroadcastWeightsRequest: _TypeAlias = BroadcastWeightsRequest  # noqa: Y015
+
+@_typing.final
+class Broadcast(_message.Message):
+    """A process group, and what will be sent over it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class FirstRanksEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    GROUP_NAME_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
+    PORT_FIELD_NUMBER: _builtins.int
+    BACKEND_FIELD_NUMBER: _builtins.int
+    WORLD_SIZE_FIELD_NUMBER: _builtins.int
+    FIRST_RANKS_FIELD_NUMBER: _builtins.int
+    BUCKETS_FIELD_NUMBER: _builtins.int
+    group_name: _builtins.str
+    """A worker that is already in the group of this name stays in it."""
+    host: _builtins.str
+    """Where rank 0's TCP store listens."""
+    port: _builtins.int
+    backend: _builtins.str
+    """"nccl" or "gloo"."""
+    world_size: _builtins.int
+    @_builtins.property
+    def first_ranks(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """The first rank of each worker, by its `instance` in the status."""
+
+    @_builtins.property
+    def buckets(self) -> _containers.RepeatedCompositeFieldContainer[Global___Bucket]: ...
+    def __init__(
+        self,
+        *,
+        group_name: _builtins.str = ...,
+        host: _builtins.str = ...,
+        port: _builtins.int = ...,
+        backend: _builtins.str = ...,
+        world_size: _builtins.int = ...,
+        first_ranks: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        buckets: _abc.Iterable[Global___Bucket] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "buckets", b"buckets", "first_ranks", b"first_ranks", "group_name", b"group_name", "host", b"host", "port", b"port", "world_size", b"world_size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Broadcast: _TypeAlias = Broadcast  # noqa: Y015
+
+@_typing.final
+class Bucket(_message.Message):
+    """Tensors that a worker receives together before it loads them."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENSORS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tensors(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorSpec]: ...
+    def __init__(
+        self,
+        *,
+        tensors: _abc.Iterable[Global___TensorSpec] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tensors", b"tensors"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Bucket: _TypeAlias = Bucket  # noqa: Y015
+
+@_typing.final
+class TensorSpec(_message.Message):
+    """One tensor of a broadcast."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
+    SHAPE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """As in a Hugging Face checkpoint."""
+    dtype: _builtins.str
+    """A torch dtype, such as "bfloat16"."""
+    @_builtins.property
+    def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        dtype: _builtins.str = ...,
+        shape: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "name", b"name", "shape", b"shape"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TensorSpec: _TypeAlias = TensorSpec  # noqa: Y015
+
+@_typing.final
+class BroadcastWeightsResponse(_message.Message):
+    """One message of a broadcast's stream."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WEIGHTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def weights(self) -> Global___WeightsResult:
+        """Unset in the first message."""
+
+    def __init__(
+        self,
+        *,
+        weights: Global___WeightsResult | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["weights", b"weights"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["weights", b"weights"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BroadcastWeightsResponse: _TypeAlias = BroadcastWeightsResponse  # noqa: Y015
+
+@_typing.final
+class ReleaseMemoryRequest(_message.Message):
+    """Asks for the GPUs."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReleaseMemoryRequest: _TypeAlias = ReleaseMemoryRequest  # noqa: Y015
+
+@_typing.final
+class ReleaseMemoryResponse(_message.Message):
+    """The workers have released their memory."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INEFFECTIVE_WORKERS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def ineffective_workers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Workers that freed nothing, since SGLang was started without its memory saver."""
+
+    def __init__(
+        self,
+        *,
+        ineffective_workers: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ineffective_workers", b"ineffective_workers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReleaseMemoryResponse: _TypeAlias = ReleaseMemoryResponse  # noqa: Y015
+
+@_typing.final
+class RestoreMemoryRequest(_message.Message):
+    """Gives the GPUs back."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PARTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def parts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """"weights", "kv_cache" (with the CUDA graphs), or both. Empty means both."""
+
+    def __init__(
+        self,
+        *,
+        parts: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["parts", b"parts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RestoreMemoryRequest: _TypeAlias = RestoreMemoryRequest  # noqa: Y015
+
+@_typing.final
+class RestoreMemoryResponse(_message.Message):
+    """The workers hold these parts again."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RestoreMemoryResponse: _TypeAlias = RestoreMemoryResponse  # noqa: Y015
 
 @_typing.final
 class WeightsResult(_message.Message):
@@ -1339,6 +1656,7 @@ class GetStatusResponse(_message.Message):
     WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
     WEIGHTS_PATHS_FIELD_NUMBER: _builtins.int
     WAITING_S_FIELD_NUMBER: _builtins.int
+    RELEASED_FIELD_NUMBER: _builtins.int
     run: _builtins.str
     strategy: _builtins.str
     model_step: _builtins.int
@@ -1362,6 +1680,10 @@ class GetStatusResponse(_message.Message):
     def weights_paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The checkpoints that a worker may still read."""
 
+    @_builtins.property
+    def released(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The parts of the workers' memory that are released."""
+
     def __init__(
         self,
         *,
@@ -1377,10 +1699,11 @@ class GetStatusResponse(_message.Message):
         weights_version: _builtins.str = ...,
         weights_paths: _abc.Iterable[_builtins.str] | None = ...,
         waiting_s: _builtins.float | None = ...,
+        released: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_waiting_s", b"_waiting_s", "waiting_s", b"waiting_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_waiting_s", b"_waiting_s", "counts", b"counts", "model_step", b"model_step", "paused", b"paused", "run", b"run", "strategy", b"strategy", "tasks", b"tasks", "train_step", b"train_step", "waiting_for", b"waiting_for", "waiting_s", b"waiting_s", "weights_paths", b"weights_paths", "weights_version", b"weights_version", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_waiting_s", b"_waiting_s", "counts", b"counts", "model_step", b"model_step", "paused", b"paused", "released", b"released", "run", b"run", "strategy", b"strategy", "tasks", b"tasks", "train_step", b"train_step", "waiting_for", b"waiting_for", "waiting_s", b"waiting_s", "weights_paths", b"weights_paths", "weights_version", b"weights_version", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__waiting_s: _TypeAlias = _typing.Literal["waiting_s"]  # noqa: Y015
     _WhichOneofArgType__waiting_s: _TypeAlias = _typing.Literal["_waiting_s", b"_waiting_s"]  # noqa: Y015
@@ -1465,13 +1788,19 @@ class WorkerStatus(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    INSTANCE_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: _builtins.str
-    """"starting", "loading", "ready" or "failed"."""
+    """"starting", "loading", "ready", "released" or "failed"."""
     weights_version: _builtins.str
     """The weights that it has confirmed, or empty."""
     error: _builtins.str
     """Why it failed, or empty."""
+    instance: _builtins.str
+    """New whenever the worker may have restarted. Empty while it cannot be reached."""
+    ranks: _builtins.int
+    """How many ranks it takes in a broadcast."""
     def __init__(
         self,
         *,
@@ -1479,10 +1808,12 @@ class WorkerStatus(_message.Message):
         state: _builtins.str = ...,
         weights_version: _builtins.str = ...,
         error: _builtins.str = ...,
+        instance: _builtins.str = ...,
+        ranks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "name", b"name", "state", b"state", "weights_version", b"weights_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "instance", b"instance", "name", b"name", "ranks", b"ranks", "state", b"state", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

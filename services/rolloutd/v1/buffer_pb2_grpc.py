@@ -62,6 +62,21 @@ class BufferServiceStub:
                 request_serializer=rolloutd_dot_v1_dot_buffer__pb2.UpdateWeightsRequest.SerializeToString,
                 response_deserializer=rolloutd_dot_v1_dot_buffer__pb2.UpdateWeightsResponse.FromString,
                 _registered_method=True)
+        self.BroadcastWeights = channel.unary_stream(
+                '/rolloutd.v1.BufferService/BroadcastWeights',
+                request_serializer=rolloutd_dot_v1_dot_buffer__pb2.BroadcastWeightsRequest.SerializeToString,
+                response_deserializer=rolloutd_dot_v1_dot_buffer__pb2.BroadcastWeightsResponse.FromString,
+                _registered_method=True)
+        self.ReleaseMemory = channel.unary_unary(
+                '/rolloutd.v1.BufferService/ReleaseMemory',
+                request_serializer=rolloutd_dot_v1_dot_buffer__pb2.ReleaseMemoryRequest.SerializeToString,
+                response_deserializer=rolloutd_dot_v1_dot_buffer__pb2.ReleaseMemoryResponse.FromString,
+                _registered_method=True)
+        self.RestoreMemory = channel.unary_unary(
+                '/rolloutd.v1.BufferService/RestoreMemory',
+                request_serializer=rolloutd_dot_v1_dot_buffer__pb2.RestoreMemoryRequest.SerializeToString,
+                response_deserializer=rolloutd_dot_v1_dot_buffer__pb2.RestoreMemoryResponse.FromString,
+                _registered_method=True)
         self.PauseProduce = channel.unary_unary(
                 '/rolloutd.v1.BufferService/PauseProduce',
                 request_serializer=rolloutd_dot_v1_dot_buffer__pb2.PauseProduceRequest.SerializeToString,
@@ -171,6 +186,33 @@ class BufferServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def BroadcastWeights(self, request, context):
+        """Like UpdateWeights, but the weights travel over a torch process group in which the caller is
+        rank 0. The first message says that the workers have the order: join the group if it is new,
+        and broadcast every tensor in turn. The second is the outcome.
+
+        There is no path to load from, so a worker that is not in the group, or that restarts, waits
+        for the next update. UNAVAILABLE means that a listed worker is gone: make a new group.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReleaseMemory(self, request, context):
+        """Interrupts generation, and has every worker give up its GPU memory. Returns once they have.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RestoreMemory(self, request, context):
+        """Has every worker take parts of its memory back. Returns once they have. Released weights are
+        lost: unless an update comes first, they are loaded again when the last part is restored.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def PauseProduce(self, request, context):
         """Interrupts generation and stores it. Returns once the engines are idle. Until ContinueProduce,
         nothing is generated and the engines' weights are left alone.
@@ -270,6 +312,21 @@ def add_BufferServiceServicer_to_server(servicer, server):
                     servicer.UpdateWeights,
                     request_deserializer=rolloutd_dot_v1_dot_buffer__pb2.UpdateWeightsRequest.FromString,
                     response_serializer=rolloutd_dot_v1_dot_buffer__pb2.UpdateWeightsResponse.SerializeToString,
+            ),
+            'BroadcastWeights': grpc.unary_stream_rpc_method_handler(
+                    servicer.BroadcastWeights,
+                    request_deserializer=rolloutd_dot_v1_dot_buffer__pb2.BroadcastWeightsRequest.FromString,
+                    response_serializer=rolloutd_dot_v1_dot_buffer__pb2.BroadcastWeightsResponse.SerializeToString,
+            ),
+            'ReleaseMemory': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReleaseMemory,
+                    request_deserializer=rolloutd_dot_v1_dot_buffer__pb2.ReleaseMemoryRequest.FromString,
+                    response_serializer=rolloutd_dot_v1_dot_buffer__pb2.ReleaseMemoryResponse.SerializeToString,
+            ),
+            'RestoreMemory': grpc.unary_unary_rpc_method_handler(
+                    servicer.RestoreMemory,
+                    request_deserializer=rolloutd_dot_v1_dot_buffer__pb2.RestoreMemoryRequest.FromString,
+                    response_serializer=rolloutd_dot_v1_dot_buffer__pb2.RestoreMemoryResponse.SerializeToString,
             ),
             'PauseProduce': grpc.unary_unary_rpc_method_handler(
                     servicer.PauseProduce,
@@ -428,6 +485,87 @@ class BufferService:
             '/rolloutd.v1.BufferService/UpdateWeights',
             rolloutd_dot_v1_dot_buffer__pb2.UpdateWeightsRequest.SerializeToString,
             rolloutd_dot_v1_dot_buffer__pb2.UpdateWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def BroadcastWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/rolloutd.v1.BufferService/BroadcastWeights',
+            rolloutd_dot_v1_dot_buffer__pb2.BroadcastWeightsRequest.SerializeToString,
+            rolloutd_dot_v1_dot_buffer__pb2.BroadcastWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReleaseMemory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolloutd.v1.BufferService/ReleaseMemory',
+            rolloutd_dot_v1_dot_buffer__pb2.ReleaseMemoryRequest.SerializeToString,
+            rolloutd_dot_v1_dot_buffer__pb2.ReleaseMemoryResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RestoreMemory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolloutd.v1.BufferService/RestoreMemory',
+            rolloutd_dot_v1_dot_buffer__pb2.RestoreMemoryRequest.SerializeToString,
+            rolloutd_dot_v1_dot_buffer__pb2.RestoreMemoryResponse.FromString,
             options,
             channel_credentials,
             insecure,

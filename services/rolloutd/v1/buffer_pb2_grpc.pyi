@@ -85,6 +85,20 @@ class BufferServiceStub:
     batch was not taken yet, or the same step with another path is refused (FAILED_PRECONDITION,
     Conflict).
     """
+    BroadcastWeights: _grpc.UnaryStreamMultiCallable[_buffer_pb2.BroadcastWeightsRequest, _buffer_pb2.BroadcastWeightsResponse]
+    """Like UpdateWeights, but the weights travel over a torch process group in which the caller is
+    rank 0. The first message says that the workers have the order: join the group if it is new,
+    and broadcast every tensor in turn. The second is the outcome.
+
+    There is no path to load from, so a worker that is not in the group, or that restarts, waits
+    for the next update. UNAVAILABLE means that a listed worker is gone: make a new group.
+    """
+    ReleaseMemory: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.ReleaseMemoryRequest, _buffer_pb2.ReleaseMemoryResponse]
+    """Interrupts generation, and has every worker give up its GPU memory. Returns once they have."""
+    RestoreMemory: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.RestoreMemoryRequest, _buffer_pb2.RestoreMemoryResponse]
+    """Has every worker take parts of its memory back. Returns once they have. Released weights are
+    lost: unless an update comes first, they are loaded again when the last part is restored.
+    """
     PauseProduce: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.PauseProduceRequest, _buffer_pb2.PauseProduceResponse]
     """Interrupts generation and stores it. Returns once the engines are idle. Until ContinueProduce,
     nothing is generated and the engines' weights are left alone.
@@ -180,6 +194,20 @@ class BufferServiceAsyncStub(BufferServiceStub):
     old weights keep serving (FAILED_PRECONDITION, WeightsRejected). An earlier step, a step whose
     batch was not taken yet, or the same step with another path is refused (FAILED_PRECONDITION,
     Conflict).
+    """
+    BroadcastWeights: _aio.UnaryStreamMultiCallable[_buffer_pb2.BroadcastWeightsRequest, _buffer_pb2.BroadcastWeightsResponse]  # type: ignore[assignment]
+    """Like UpdateWeights, but the weights travel over a torch process group in which the caller is
+    rank 0. The first message says that the workers have the order: join the group if it is new,
+    and broadcast every tensor in turn. The second is the outcome.
+
+    There is no path to load from, so a worker that is not in the group, or that restarts, waits
+    for the next update. UNAVAILABLE means that a listed worker is gone: make a new group.
+    """
+    ReleaseMemory: _aio.UnaryUnaryMultiCallable[_buffer_pb2.ReleaseMemoryRequest, _buffer_pb2.ReleaseMemoryResponse]  # type: ignore[assignment]
+    """Interrupts generation, and has every worker give up its GPU memory. Returns once they have."""
+    RestoreMemory: _aio.UnaryUnaryMultiCallable[_buffer_pb2.RestoreMemoryRequest, _buffer_pb2.RestoreMemoryResponse]  # type: ignore[assignment]
+    """Has every worker take parts of its memory back. Returns once they have. Released weights are
+    lost: unless an update comes first, they are loaded again when the last part is restored.
     """
     PauseProduce: _aio.UnaryUnaryMultiCallable[_buffer_pb2.PauseProduceRequest, _buffer_pb2.PauseProduceResponse]  # type: ignore[assignment]
     """Interrupts generation and stores it. Returns once the engines are idle. Until ContinueProduce,
@@ -297,6 +325,38 @@ class BufferServiceServicer(metaclass=_abc_1.ABCMeta):
         old weights keep serving (FAILED_PRECONDITION, WeightsRejected). An earlier step, a step whose
         batch was not taken yet, or the same step with another path is refused (FAILED_PRECONDITION,
         Conflict).
+        """
+
+    @_abc_1.abstractmethod
+    def BroadcastWeights(
+        self,
+        request: _buffer_pb2.BroadcastWeightsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_buffer_pb2.BroadcastWeightsResponse], _abc.AsyncIterator[_buffer_pb2.BroadcastWeightsResponse]]:
+        """Like UpdateWeights, but the weights travel over a torch process group in which the caller is
+        rank 0. The first message says that the workers have the order: join the group if it is new,
+        and broadcast every tensor in turn. The second is the outcome.
+
+        There is no path to load from, so a worker that is not in the group, or that restarts, waits
+        for the next update. UNAVAILABLE means that a listed worker is gone: make a new group.
+        """
+
+    @_abc_1.abstractmethod
+    def ReleaseMemory(
+        self,
+        request: _buffer_pb2.ReleaseMemoryRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_buffer_pb2.ReleaseMemoryResponse, _abc.Awaitable[_buffer_pb2.ReleaseMemoryResponse]]:
+        """Interrupts generation, and has every worker give up its GPU memory. Returns once they have."""
+
+    @_abc_1.abstractmethod
+    def RestoreMemory(
+        self,
+        request: _buffer_pb2.RestoreMemoryRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_buffer_pb2.RestoreMemoryResponse, _abc.Awaitable[_buffer_pb2.RestoreMemoryResponse]]:
+        """Has every worker take parts of its memory back. Returns once they have. Released weights are
+        lost: unless an update comes first, they are loaded again when the last part is restored.
         """
 
     @_abc_1.abstractmethod

@@ -142,31 +142,37 @@ class WorkerClaim(_message.Message):
 
     STATUS_FIELD_NUMBER: _builtins.int
     CAPACITY_FIELD_NUMBER: _builtins.int
-    INSTANCE_FIELD_NUMBER: _builtins.int
+    RELEASED_FIELD_NUMBER: _builtins.int
     FAILED_ORDER_ID_FIELD_NUMBER: _builtins.int
     LOADING_PATH_FIELD_NUMBER: _builtins.int
+    CAN_RELEASE_FIELD_NUMBER: _builtins.int
     capacity: _builtins.int
     """How many rollouts it wants at once."""
-    instance: _builtins.str
-    """New whenever the worker may have restarted. Empty while it cannot be reached."""
     failed_order_id: _builtins.str
     """The WeightsOrder that it last failed to carry out, or empty."""
     loading_path: _builtins.str
     """The checkpoint that it is reading now, or empty."""
+    can_release: _builtins.bool
+    """Releasing really frees its memory."""
     @_builtins.property
     def status(self) -> _buffer_pb2.WorkerStatus: ...
+    @_builtins.property
+    def released(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The parts of its memory that it has released."""
+
     def __init__(
         self,
         *,
         status: _buffer_pb2.WorkerStatus | None = ...,
         capacity: _builtins.int = ...,
-        instance: _builtins.str = ...,
+        released: _abc.Iterable[_builtins.str] | None = ...,
         failed_order_id: _builtins.str = ...,
         loading_path: _builtins.str = ...,
+        can_release: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "failed_order_id", b"failed_order_id", "instance", b"instance", "loading_path", b"loading_path", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["can_release", b"can_release", "capacity", b"capacity", "failed_order_id", b"failed_order_id", "loading_path", b"loading_path", "released", b"released", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -290,7 +296,7 @@ Global___WorkResponse: _TypeAlias = WorkResponse  # noqa: Y015
 
 @_typing.final
 class WeightsOrder(_message.Message):
-    """The weights that every worker should hold."""
+    """The weights and the memory that every worker should hold."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -298,15 +304,28 @@ class WeightsOrder(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     PATH_FIELD_NUMBER: _builtins.int
     RELABEL_INSTANCES_FIELD_NUMBER: _builtins.int
+    BROADCAST_FIELD_NUMBER: _builtins.int
+    RELEASED_FIELD_NUMBER: _builtins.int
+    AWAITED_FIELD_NUMBER: _builtins.int
     order_id: _builtins.str
     """A new id makes workers that failed try again at once."""
     version: _builtins.str
     """Empty during a pause: leave the workers' weights alone."""
     path: _builtins.str
     """Empty when the trainer loaded the engines itself."""
+    awaited: _builtins.bool
+    """A call waits for these weights, so load them even while the KV cache is released."""
     @_builtins.property
     def relabel_instances(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """With no path: the worker instances that may take the version as a label."""
+
+    @_builtins.property
+    def broadcast(self) -> _buffer_pb2.Broadcast:
+        """With no path: how the weights are being sent. A worker tries this once."""
+
+    @_builtins.property
+    def released(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The parts of their memory that workers should have released."""
 
     def __init__(
         self,
@@ -315,10 +334,13 @@ class WeightsOrder(_message.Message):
         version: _builtins.str = ...,
         path: _builtins.str = ...,
         relabel_instances: _abc.Iterable[_builtins.str] | None = ...,
+        broadcast: _buffer_pb2.Broadcast | None = ...,
+        released: _abc.Iterable[_builtins.str] | None = ...,
+        awaited: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["broadcast", b"broadcast"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["order_id", b"order_id", "path", b"path", "relabel_instances", b"relabel_instances", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaited", b"awaited", "broadcast", b"broadcast", "order_id", b"order_id", "path", b"path", "relabel_instances", b"relabel_instances", "released", b"released", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

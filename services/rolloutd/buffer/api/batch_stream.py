@@ -2,25 +2,31 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from functools import partial
 
 from rolloutd.buffer import groups
 from rolloutd.buffer.api.group_stream import group_messages
 from rolloutd.buffer.leadership import Term
+from rolloutd.buffer.rules import shards
 from rolloutd.buffer.rules.delivery import Request
+from rolloutd.buffer.rules.records import GroupRecord
 from rolloutd.buffer.scheduler import Delivery
 from rolloutd.buffer.store.store import Store
 from rolloutd.errors import InvalidRequest
+from rolloutd.packing import pack_ids
 from rolloutd.v1 import buffer_pb2 as pb
 
+_LENGTHS_A_MESSAGE = 250_000
 _PROGRESS_CHECK_S = 0.2
 _PROGRESS_REPEAT_S = 5.0
 
 
 async def batch_stream(term: Term, request: pb.ProduceBatchRequest) -> AsyncGenerator[bytes]:
-    scheduler = term.scheduler
+    scheduler, shard = term.scheduler, request.shard if request.HasField("shard") else None
+    if shard is not None:
+        shards.check_shard(shard.rank, shard.count)
     outcome = scheduler.ask(await _read(term, request))
     try:
         shown, shown_at = None, 0.0
@@ -31,7 +37,7 @@ async def batch_stream(term: Term, request: pb.ProduceBatchRequest) -> AsyncGene
     finally:
         outcome.cancel()
 
-    async with aclosing(delivery_messages(scheduler.store, outcome.result())) as messages:
+    async with aclosing(delivery_messages(scheduler.store, outcome.result(), shard)) as messages:
         async for message in messages:
             yield message
 
@@ -49,10 +55,17 @@ async def _read(term: Term, request: pb.ProduceBatchRequest) -> Request:
     )
 
 
-async def delivery_messages(store: Store, delivery: Delivery) -> AsyncGenerator[bytes]:
-    batch = delivery.batch
+async def delivery_messages(
+    store: Store, delivery: Delivery, shard: pb.Shard | None = None
+) -> AsyncGenerator[bytes]:
+    batch, own = delivery.batch, delivery.groups
+    if shard is not None:
+        parts = shards.split(delivery.groups, shard.count)
+        own = parts[shard.rank]
+        for message in _length_messages(parts):
+            yield message
     serialize = partial(groups.as_delivered, batch)
-    async with aclosing(group_messages(store.payloads, delivery.groups, serialize)) as messages:
+    async with aclosing(group_messages(store.payloads, own, serialize)) as messages:
         async for message in messages:
             yield message
     summary = pb.BatchSummary(
@@ -61,5 +74,16 @@ async def delivery_messages(store: Store, delivery: Delivery) -> AsyncGenerator[
         replayed=delivery.replayed,
         short=len(batch.group_ids) < batch.batch_size,
         stats=pb.BatchStats.FromString(batch.stats),
+        trainable_tokens=shards.trainable_tokens(batch, delivery.groups),
     )
     yield pb.ProduceBatchResponse(summary=summary).SerializeToString()
+
+
+def _length_messages(parts: Sequence[Sequence[GroupRecord]]) -> Iterator[bytes]:
+    for rank, part in enumerate(parts):
+        lengths = [length for group in part for length in shards.lengths(group)]
+        for start in range(0, len(lengths), _LENGTHS_A_MESSAGE):
+            some = pb.ShardLengths(
+                rank=rank, lengths=pack_ids(lengths[start:][:_LENGTHS_A_MESSAGE])
+            )
+            yield pb.ProduceBatchResponse(shard_lengths=some).SerializeToString()

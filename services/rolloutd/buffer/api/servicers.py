@@ -1,6 +1,8 @@
 """The two gRPC services. They only translate: the work is done elsewhere."""
 
+import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from typing import Any
 
 from rolloutd.buffer.api.batch_stream import batch_stream
 from rolloutd.buffer.api.eval_stream import eval_stream
@@ -37,6 +39,31 @@ class BufferServicer:
     async def UpdateWeights(self, request: pb.UpdateWeightsRequest) -> pb.UpdateWeightsResponse:
         result = await self._term.control.update_weights(request.model_step, request.path)
         return pb.UpdateWeightsResponse(weights=result)
+
+    async def BroadcastWeights(self, request: pb.BroadcastWeightsRequest) -> AsyncGenerator[bytes]:
+        ordered: asyncio.Future[None] = asyncio.Future()
+        update = asyncio.create_task(
+            self._term.control.broadcast_weights(
+                request.model_step, request.broadcast, lambda: ordered.set_result(None)
+            )
+        )
+        try:
+            either: list[asyncio.Future[Any]] = [ordered, update]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            if ordered.done():
+                yield pb.BroadcastWeightsResponse().SerializeToString()
+            yield pb.BroadcastWeightsResponse(weights=await update).SerializeToString()
+        finally:
+            update.cancel()
+
+    async def ReleaseMemory(self, _: pb.ReleaseMemoryRequest) -> pb.ReleaseMemoryResponse:
+        return pb.ReleaseMemoryResponse(
+            ineffective_workers=await self._term.control.release_memory()
+        )
+
+    async def RestoreMemory(self, request: pb.RestoreMemoryRequest) -> pb.RestoreMemoryResponse:
+        await self._term.control.restore_memory(list(request.parts))
+        return pb.RestoreMemoryResponse()
 
     async def PauseProduce(self, _: pb.PauseProduceRequest) -> pb.PauseProduceResponse:
         await self._term.control.pause()

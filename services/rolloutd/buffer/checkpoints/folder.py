@@ -1,7 +1,6 @@
 """A run's checkpoints on disk. Each is a folder that appears whole or not at all. This blocks."""
 
 import logging
-import os
 import re
 import shutil
 import tempfile
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from rolloutd.buffer.checkpoints.manifest import Manifest, read_manifest
 from rolloutd.config.section import NAME_PATTERN
+from rolloutd.disk import sync
 from rolloutd.errors import CheckpointError, InvalidRequest, NotFound
 
 log = logging.getLogger(__name__)
@@ -59,12 +59,12 @@ class CheckpointFolder:
 
     def publish(self, unfinished: Path, name: str) -> Path:
         for path in (*unfinished.iterdir(), unfinished):
-            _sync(path)
+            sync(path)
         final = self.root / name
         if final.exists():
             final.rename(self.root / f"{_REPLACED}{name}")
         unfinished.rename(final)
-        _sync(self.root)
+        sync(self.root)
         self._recover()
         others = [path for path, _ in self.listing() if path != final]
         for path in others[: max(0, len(others) + 1 - self._keep)]:
@@ -82,11 +82,3 @@ class CheckpointFolder:
 
     def _remove(self, path: Path) -> None:
         shutil.rmtree(path.rename(self.root / f"{_UNFINISHED}{path.name}"))
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -146,7 +146,7 @@ class Keeper:
             async with self._payloads.pin():
                 records = await self._stage(folder)
                 cut = cuts.Cut(manifest.train_step, manifest.run, manifest.batches, records)
-                await self._control.turns.take(lambda: self._control.rewind(weights, commit))
+                await self._control.turns.take(lambda: self._control.orders.rewind(weights, commit))
             log.info("resumed from %s: train_step %d", folder, manifest.train_step)
         return manifest.describe(folder)
 

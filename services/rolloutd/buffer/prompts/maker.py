@@ -7,6 +7,7 @@ from typing import Any
 
 from rolloutd import limits
 from rolloutd.buffer.prompts.layout import Row, read_row
+from rolloutd.buffer.rules.records import Prompt
 from rolloutd.chat import Chat
 from rolloutd.config.task import Task
 from rolloutd.model_files import ModelFiles
@@ -49,9 +50,10 @@ class PromptMaker:
             raise TooLong(f"its {len(ids)} tokens exceed the limit of {self._max_tokens}")
         return ids
 
-    def payload(self, row: Row, number: int, epoch: int) -> bytes:
+    def prompt(self, row: Row, number: int, epoch: int, sessions: list[int]) -> Prompt:
+        ids = self.tokenize(row)
         group = rollout_pb2.Group(
-            prompt_ids=pack_ids(self.tokenize(row)),
+            prompt_ids=pack_ids(ids),
             messages_json=_json(row.messages or None),
             label_json=_json(row.label),
             data_source=row.data_source,
@@ -59,7 +61,7 @@ class PromptMaker:
             epoch=epoch,
             metadata_json=_json(row.metadata or None),
         )
-        return group.SerializeToString()
+        return Prompt(group.SerializeToString(), sessions, len(ids))
 
 
 def _json(value: Any) -> str:

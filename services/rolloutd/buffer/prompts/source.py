@@ -62,13 +62,13 @@ class PromptSource:
             sessions = session_ids(origin, self._task.group_size)
             try:
                 row = self.maker.read(self.files.read(number))
-                prompts.append(Prompt(self.maker.payload(row, number, epoch), sessions))
+                prompts.append(self.maker.prompt(row, number, epoch, sessions))
             except ValueError as cause:
                 error = f"{self.files.where(number)}: {cause}".encode(errors="replace").decode()
                 log.warning("passing over %s", error)
                 if not (self._skips and isinstance(cause, TooLong)):
                     place = rollout_pb2.Group(row=number, epoch=epoch).SerializeToString()
-                    prompts.append(Prompt(place, sessions, error))
+                    prompts.append(Prompt(place, sessions, error=error))
         return prompts
 
     def check_row(self, number: int, *, tokenize: bool) -> list[int] | None:

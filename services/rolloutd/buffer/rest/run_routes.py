@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query
 
 from rolloutd.buffer.rest.common import Body, CurrentTerm, Destructive, Step
-from rolloutd.buffer.rules.ledger import HISTORY_STEPS, Ledger
+from rolloutd.buffer.rules.ledger import Ledger
 from rolloutd.buffer.status import describe_run
 from rolloutd.client.results import BatchStats, RunStatus, WeightsResult, WorkerStatus, from_wire
 from rolloutd.config.secrets import without_secrets
@@ -60,7 +60,7 @@ async def get_status(term: CurrentTerm) -> RunStatus:
 
 @router.get("/batches")
 async def get_batches(
-    term: CurrentTerm, limit: Annotated[int, Query(ge=1, le=HISTORY_STEPS)] = 100
+    term: CurrentTerm, limit: Annotated[int, Query(ge=1, le=10_000)] = 100
 ) -> Batches:
     """The statistics of the newest batches, oldest first. A `kept` batch can be asked for again."""
     ledger = term.scheduler.ledger
@@ -138,7 +138,7 @@ async def reset(term: CurrentTerm, body: Destructive) -> Reset:
     body.check()
     discarded = held(term.scheduler.ledger)
     if not body.dry_run:
-        await term.control.start(0, "", fresh=True)
+        await term.control.start(0, "", fresh=True, needs_worker=False)
     return Reset(body.dry_run, discarded)
 
 

@@ -19,7 +19,7 @@ class Admission:
 
 
 def may_generate(ledger: Ledger) -> bool:
-    return not (ledger.run.paused or ledger.changed or ledger.redis_full)
+    return not (ledger.run.paused or ledger.run.released or ledger.changed or ledger.redis_full)
 
 
 def is_producing(ledger: Ledger, plan: Plan) -> bool:

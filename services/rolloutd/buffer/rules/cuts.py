@@ -64,6 +64,7 @@ def restore(ledger: Ledger, cut: Cut, weights: Weights, request_id: str) -> Iter
         taken_at=None,
         evaluated="",
         paused=False,
+        released=ledger.run.released,  # That is a fact about the workers, not about the past.
         paused_instances=(),
         resumed_by=request_id,
         last_group_id=max(cut.run.last_group_id, ledger.run.last_group_id),

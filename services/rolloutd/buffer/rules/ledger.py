@@ -35,7 +35,6 @@ from rolloutd.config.production import Production
 TRAINER_LANE, EVAL_LANE = "@trainer", "@eval"
 _LANES = {Origin.TRAINER: TRAINER_LANE, Origin.EVAL: EVAL_LANE}
 
-HISTORY_STEPS = 10_000  # The statistics of so many batches outlive their groups.
 _RECEIPTS_KEPT = 10_000
 
 _Entry = tuple[float, int]  # A sort key, then the group id.
@@ -177,7 +176,7 @@ class Ledger:
         step, entries = batch.train_step, self._changes.entries
         self.batches[step] = entries["batches", str(step)] = batch
         entries["history", str(step)] = replace(batch, group_ids=())
-        entries["history", str(step - HISTORY_STEPS)] = None
+        entries["history", str(step - self.config.production.history_steps)] = None
 
     def delete_batch(self, train_step: int) -> BatchRecord:
         self._changes.entries["batches", str(train_step)] = None
@@ -185,9 +184,9 @@ class Ledger:
 
     def keep_history(self, through_step: int) -> None:
         """Call this before the run moves to another step than its next."""
-        last = self.run.train_step
-        for step in range(max(1, last - HISTORY_STEPS + 1), last + 1):
-            if not through_step - HISTORY_STEPS < step <= through_step:
+        last, kept = self.run.train_step, self.config.production.history_steps
+        for step in range(max(1, last - kept + 1), last + 1):
+            if not through_step - kept < step <= through_step:
                 self._changes.entries["history", str(step)] = None
 
     def put_receipt(self, request_id: str, receipt: Receipt) -> None:

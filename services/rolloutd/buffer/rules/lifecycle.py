@@ -28,7 +28,9 @@ def add(
     group_id = ledger.run.last_group_id = ledger.run.last_group_id + 1
     name = ledger.stage(group_id, "prompt", prompt.payload)
     rollouts = _new_rollouts(ledger, prompt.session_ids)
-    group = GroupRecord(group_id, task_name, Status.INIT, name, now, rollouts, origin=origin)
+    group = GroupRecord(
+        group_id, task_name, Status.INIT, name, now, rollouts, prompt.tokens, origin=origin
+    )
     if not prompt.error:
         return ledger.put(group)
     failed = rollout_pb2.Rollout(

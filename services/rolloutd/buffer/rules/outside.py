@@ -10,6 +10,7 @@ from rolloutd.buffer.rules.staleness import last_step_of_group
 from rolloutd.buffer.rules.status import Status
 from rolloutd.buffer.rules.summary import prompt_of, summarize
 from rolloutd.errors import Conflict
+from rolloutd.packing import ID_BYTES
 from rolloutd.v1 import rollout_pb2 as pb
 
 Verdict = bool | str
@@ -56,6 +57,7 @@ def _add_one(ledger: Ledger, group: pb.Group, verdict: Verdict, now: float) -> S
         prompt=ledger.stage(group_id, "prompt", prompt_of(group)),
         created_at=now,
         rollouts=tuple(rollouts),
+        prompt_tokens=len(group.prompt_ids) // ID_BYTES,
         error=verdict if isinstance(verdict, str) else "",
         origin=Origin.OUTSIDE,
     )

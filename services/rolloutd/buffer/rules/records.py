@@ -13,6 +13,8 @@ from rolloutd.buffer.rules.status import Status
 
 FORMAT_VERSION = 1
 
+MEMORY_PARTS = ("kv_cache", "weights")
+
 
 class Origin(StrEnum):
     DATASET = "dataset"
@@ -26,6 +28,7 @@ class Prompt(Struct, frozen=True):
 
     payload: bytes  # A rolloutd.v1.Group without ids, status or rollouts.
     session_ids: list[int]
+    tokens: int = 0
     error: str = ""  # If set, the row could not be used, and its group has failed from the start.
 
 
@@ -38,6 +41,7 @@ class RolloutRecord(Struct, frozen=True, omit_defaults=True):
     tokens: int = 0
     oldest_step: int | None = None  # The model steps of its sampled tokens.
     newest_step: int | None = None
+    trainable: tuple[tuple[int, int], ...] = ()  # Model steps, each with its tokens of mask 1.
     finished: bool = False  # Generation has ended, though it may still lack a reward.
     reward: float | None = None
 
@@ -66,6 +70,7 @@ class GroupRecord(Struct, frozen=True, omit_defaults=True):
     prompt: str  # The name of its stored prompt.
     created_at: float  # Unix time.
     rollouts: tuple[RolloutRecord, ...]
+    prompt_tokens: int = 0
     attempts: int = 0
     generation_s: float = 0.0  # Summed over its finished leases.
     lease: Lease | None = None
@@ -191,6 +196,7 @@ class RunRecord(Struct):
     evaluated: str = ""  # The task, settings and weights of the eval groups that are held.
     overrides: tuple[Override, ...] = ()
     paused: bool = False
+    released: tuple[str, ...] = ()  # The parts of the workers' memory that the trainer has.
     paused_instances: tuple[str, ...] = ()  # The workers that were up when the pause began.
     resumed_by: str = ""  # The id of the last request to resume.
     last_group_id: int = 0

@@ -26,11 +26,13 @@ def check_model_step(run: RunRecord, model_step: int) -> None:
 def weights_for_update(run: RunRecord, model_step: int, path: str) -> Weights:
     """The run's own weights if the update is a repeat, and a new version otherwise."""
     check_model_step(run, model_step)
+    if "weights" in run.released:
+        raise Conflict('there is no room for weights; call restore_memory(parts=["weights"]) first')
     if model_step > run.weights.model_step or not run.weights.path:
         return Weights.new(model_step, path)
     if path != run.weights.path:
         raise Conflict(
-            f"model_step {model_step} was loaded from {run.weights.path}, not {path}. "
+            f"model_step {model_step} was loaded from {run.weights.path}, not {path or 'tensors'}. "
             "To replace it, call start(model_step=..., path=...)."
         )
     return run.weights

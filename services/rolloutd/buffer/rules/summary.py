@@ -1,10 +1,12 @@
 """What a rollout's record says about its tokens, so that no decision has to read them."""
 
+from collections import Counter
+
 from msgspec.structs import replace
 
 from rolloutd.buffer.rules.records import RolloutRecord
 from rolloutd.buffer.rules.status import Status
-from rolloutd.packing import ID_BYTES, NOT_SAMPLED
+from rolloutd.packing import NOT_SAMPLED, unpack_runs
 from rolloutd.v1 import rollout_pb2 as pb
 
 
@@ -22,13 +24,22 @@ def summarize(rollout: pb.Rollout, status: Status, payload: str) -> RolloutRecor
 
 def extended(record: RolloutRecord, piece: pb.Rollout) -> RolloutRecord:
     """The record, with the tokens of `piece` after its own."""
-    steps = [step for step in piece.response_model_steps.values if step != NOT_SAMPLED]
-    steps += [step for step in (record.oldest_step, record.newest_step) if step is not None]
+    runs = piece.response_model_steps
+    steps, lengths, trainable = runs.values[:], runs.lengths[:], dict(record.trainable)
+    counts = zip(steps, lengths, strict=True)
+    if 0 in piece.response_mask.values:
+        masked = Counter(unpack_runs(runs)[unpack_runs(piece.response_mask) == 1].tolist())
+        counts = zip(masked, masked.values(), strict=True)
+    for step, count in counts:
+        trainable[step] = trainable.get(step, 0) + count
+    known = (*steps, record.oldest_step, record.newest_step)
+    sampled = [step for step in known if step is not None and step != NOT_SAMPLED]
     return replace(
         record,
-        tokens=record.tokens + len(piece.response_ids) // ID_BYTES,
-        oldest_step=min(steps, default=None),
-        newest_step=max(steps, default=None),
+        tokens=record.tokens + sum(lengths),
+        oldest_step=min(sampled, default=None),
+        newest_step=max(sampled, default=None),
+        trainable=tuple(trainable.items()),
     )
 
 

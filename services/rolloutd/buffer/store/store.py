@@ -12,6 +12,7 @@ from redis.exceptions import OutOfMemoryError
 from rolloutd.buffer.rules.ledger import Changes, Ledger
 from rolloutd.buffer.rules.records import (
     FORMAT_VERSION,
+    MEMORY_PARTS,
     BatchRecord,
     GroupRecord,
     Receipt,
@@ -71,7 +72,8 @@ class Store:
 
     def _decode_run(self, stored: bytes | str | None) -> RunRecord:
         if stored is None:
-            return RunRecord(Weights.new(0, self._config.model))
+            released = MEMORY_PARTS if self._config.inference.start_released else ()
+            return RunRecord(Weights.new(0, self._config.model), released=released)
         if (version := msgspec.json.decode(stored)["format_version"]) > FORMAT_VERSION:
             raise SetupError(
                 f"Redis holds the run '{self._config.run}' in format {version}, but this release "

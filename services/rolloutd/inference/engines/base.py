@@ -9,9 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutd.config.task import Sampling
+from rolloutd.v1.buffer_pb2 import Broadcast
 
 UNLABELLED = "default"
 """The weight version of a server that has just started."""
+
+RELEASED = "released"
+"""The weight version from when the weights are released until others are loaded."""
 
 
 class EngineError(Exception):
@@ -43,6 +47,8 @@ class ServerInfo:
     version: str
     max_length: int  # Of prompt and response together, in tokens.
     max_running: int  # Requests at once.
+    ranks: int = 1  # In a broadcast.
+    can_release: bool = True
 
 
 @dataclass(frozen=True)
@@ -108,6 +114,17 @@ class Engine(ABC):
     @abstractmethod
     async def relabel(self, version: str) -> None:
         """Names the weights that someone else has loaded."""
+
+    @abstractmethod
+    async def receive(self, broadcast: Broadcast, first_rank: int, version: str) -> None:
+        """Takes weights from a process group into an idle server. Any error leaves them mixed."""
+
+    @abstractmethod
+    async def release(self, parts: Collection[str]) -> None:
+        """Frees "weights" or "kv_cache" on an idle server. Without weights it is `RELEASED`."""
+
+    @abstractmethod
+    async def restore(self, parts: Collection[str]) -> None: ...
 
     def restart(self) -> None:  # noqa: B027
         """Replaces a server that has stopped responding, if this engine launched it."""

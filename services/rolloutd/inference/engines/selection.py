@@ -73,7 +73,7 @@ def _transformers_engine(config: Config, model: ModelFiles) -> Engine:
 
     from rolloutd.inference.engines.transformers import Transformers
 
-    return Transformers(f"{socket.gethostname()}/transformers-{os.getpid()}", model)
+    return Transformers(f"{socket.gethostname()}/transformers-{os.getpid()}", model, config.model)
 
 
 def _reveal(secret: SecretStr | None) -> str | None:

@@ -1,6 +1,7 @@
 """A running SGLang server, over HTTP."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import asynccontextmanager
@@ -12,6 +13,7 @@ import msgspec
 from rolloutd.errors import brief
 from rolloutd.inference.engines import sglang_wire as wire
 from rolloutd.inference.engines.base import (
+    RELEASED,
     UNLABELLED,
     Engine,
     EngineError,
@@ -22,6 +24,9 @@ from rolloutd.inference.engines.base import (
     Take,
     Unreachable,
 )
+from rolloutd.v1.buffer_pb2 import Broadcast
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -50,6 +55,7 @@ class SGLang(Engine):
         self._abort_timeout_s = abort_timeout_s
         self._settings: wire.ServerSettings | None = None
         self._incremental = False
+        self._group_name = ""
 
     async def run(self) -> None:
         # With no limit on connections, an abort or a probe never queues behind generation. Control
@@ -74,7 +80,13 @@ class SGLang(Engine):
         self._settings, self._incremental = known, known.incremental_streaming_output
         # One more than the longest input, so that a response can be continued at any length.
         max_length = known.max_req_input_len + 1
-        return ServerInfo(version, max_length, known.max_running or _DEFAULT_MAX_RUNNING)
+        return ServerInfo(
+            version,
+            max_length,
+            known.max_running or _DEFAULT_MAX_RUNNING,
+            known.tp_size,
+            known.enable_memory_saver,
+        )
 
     async def generate(self, request: Request, take: Take) -> None:
         body = wire.encode_request(request, incremental=self._incremental)
@@ -122,6 +134,55 @@ class SGLang(Engine):
         await self._post("/update_weight_version", {"new_version": version})
         await self._post("/continue_generation", {})
 
+    async def receive(self, broadcast: Broadcast, first_rank: int, version: str) -> None:
+        group = {"group_name": broadcast.group_name}
+        if broadcast.group_name != self._group_name:
+            await self._leave_group()
+            place = {"master_address": broadcast.host, "master_port": broadcast.port}
+            place |= {"rank_offset": first_rank, "world_size": broadcast.world_size}
+            body = group | place | {"backend": broadcast.backend}
+            await self._post("/init_weights_update_group", body, _LOAD_TIMEOUT_S)
+            self._group_name = broadcast.group_name
+        await self.relabel("mixed")  # If this service dies half-way, the label must not lie.
+        await self._begin_update()
+        try:
+            for bucket in broadcast.buckets:
+                described = {
+                    "names": [tensor.name for tensor in bucket.tensors],
+                    "dtypes": [tensor.dtype for tensor in bucket.tensors],
+                    "shapes": [list(tensor.shape) for tensor in bucket.tensors],
+                    "flush_cache": False,  # It is empty, and stays so.
+                }
+                await self._post(
+                    "/update_weights_from_distributed", group | described, _LOAD_TIMEOUT_S
+                )
+        finally:
+            await self._post("/end_weight_update", {}, _LOAD_TIMEOUT_S)
+        await self.relabel(version)
+
+    async def release(self, parts: Collection[str]) -> None:
+        if "weights" in parts:
+            await self.relabel(RELEASED)
+        await self._post("/release_memory_occupation", _tags(parts), _LOAD_TIMEOUT_S)
+
+    async def restore(self, parts: Collection[str]) -> None:
+        await self._post("/resume_memory_occupation", _tags(parts), _LOAD_TIMEOUT_S)
+
+    async def _begin_update(self) -> None:
+        try:
+            await self._post("/begin_weight_update", {}, _LOAD_TIMEOUT_S)
+        except Refused as refusal:
+            if "already open" not in str(refusal):  # An earlier service died inside it.
+                raise
+
+    async def _leave_group(self) -> None:
+        name, self._group_name = self._group_name, ""
+        if name:
+            try:
+                await self._post("/destroy_weights_update_group", {"group_name": name})
+            except Refused as refusal:  # It has restarted since.
+                log.info("worker %s was no longer in its process group: %s", self.name, refusal)
+
     async def _get(self, path: str, shape: type[T]) -> T:
         body = await self._send(path, self._user, None, _CONTROL_TIMEOUT_S)
         try:
@@ -157,6 +218,10 @@ class SGLang(Engine):
                 yield response
         except (aiohttp.ClientError, TimeoutError) as error:
             raise Unreachable(f"cannot reach SGLang at {self._url}: {brief(error)}") from None
+
+
+def _tags(parts: Collection[str]) -> dict[str, list[str]]:
+    return {"tags": [*sorted(parts), *["cuda_graph"] * ("kv_cache" in parts)]}
 
 
 def _headers(key: str | None) -> dict[str, str]:

@@ -42,6 +42,7 @@ class LaunchedSGLang(SGLang):
             *("--model-path", config.model, "--host", "127.0.0.1", "--port", str(port)),
             *("--tp-size", str(settings.tensor_parallel_size), "--incremental-streaming-output"),
             *(["--enable-return-routed-experts"] if wants_experts else []),
+            *["--enable-memory-saver"] * (settings.memory_saver or settings.start_released),
             *settings.sglang_args,
         ]
         # The key goes in the environment, as every user of the machine can read a command line.

@@ -70,6 +70,8 @@ class ServerSettings(msgspec.Struct):
     max_req_input_len: int
     max_running_requests: int | None = None
     incremental_streaming_output: bool = False
+    enable_memory_saver: bool = False
+    tp_size: int = 1
     internal_states: list[_SchedulerState] = []
 
     @property

@@ -1,5 +1,6 @@
 """Forward passes for the transformers engine."""
 
+import gc
 import inspect
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,6 +31,11 @@ def load_model(path: str, vocab_size: int) -> Any:
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()  # It may map a file that the trainer overwrites.
     return model.eval()
+
+
+def free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 class Batch:

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar
 from rolloutd.errors import brief
 from rolloutd.inference.engines.base import (
     CHUNK_TOKENS,
+    RELEASED,
     UNLABELLED,
     Chunk,
     Engine,
@@ -19,9 +20,11 @@ from rolloutd.inference.engines.base import (
     Take,
 )
 from rolloutd.inference.engines.stopping import Stops
-from rolloutd.inference.engines.torch_batch import Batch, load_model
+from rolloutd.inference.engines.torch_batch import Batch, free_memory, load_model
 from rolloutd.inference.engines.torch_sampling import sample
 from rolloutd.model_files import ModelFiles
+from rolloutd.process_group import ProcessGroup
+from rolloutd.v1.buffer_pb2 import Broadcast
 
 T = TypeVar("T")
 
@@ -44,9 +47,11 @@ class _Sequence:
 class Transformers(Engine):
     """Decodes one token for a whole batch at a time, in a thread. All else is on the event loop."""
 
-    def __init__(self, name: str, files: ModelFiles) -> None:
+    def __init__(self, name: str, files: ModelFiles, first_weights: str) -> None:
         self.name = name
         self._files = files
+        self._first_weights = first_weights
+        self._group: ProcessGroup | None = None
         self._model: Any = None  # Loaded when the buffer names the run's weights.
         self._version = UNLABELLED
         self._open: dict[str, _Sequence] = {}
@@ -103,6 +108,36 @@ class Transformers(Engine):
 
     async def relabel(self, version: str) -> None:
         raise Refused("nobody else can load weights into the transformers engine")
+
+    async def receive(self, broadcast: Broadcast, first_rank: int, version: str) -> None:
+        self._version = "mixed"
+        try:
+            await self._in_thread(self._receive, broadcast, first_rank)
+        except Exception as error:  # torch raises many unrelated types.
+            raise EngineError(f"cannot receive the weights: {brief(error)}") from error
+        self._version = version
+
+    async def release(self, parts: Collection[str]) -> None:
+        if "weights" in parts:
+            self._model, self._version = None, RELEASED
+        await self._in_thread(free_memory)
+
+    async def restore(self, parts: Collection[str]) -> None:
+        """Loading takes the memory back."""
+
+    def _receive(self, broadcast: Broadcast, rank: int) -> None:
+        if self._group is None or self._group.name != broadcast.group_name:
+            if self._group:
+                self._group.close()
+            place = (broadcast.host, broadcast.port, broadcast.group_name, broadcast.backend)
+            self._group = ProcessGroup.join(*place, rank, broadcast.world_size)
+        if self._model is None:
+            self._model = load_model(self._first_weights, self._files.vocab_size)
+        for bucket in broadcast.buckets:
+            specs = [(tensor.name, tensor.dtype, tensor.shape) for tensor in bucket.tensors]
+            tensors = self._group.receive(specs, self._model.device)
+            if unknown := self._model.load_state_dict(tensors, strict=False).unexpected_keys:
+                raise ValueError(f"the model has no tensor {unknown[0]}")
 
     async def _decode(self, sequences: list[_Sequence]) -> None:
         """Decodes until all are done, or so many wait that a new batch is worth its prefill."""

@@ -1,0 +1,69 @@
+"""Advantages: each function takes a group, and gives one number for each of its rollouts.
+
+A group of one, or one whose rewards are all equal, gets zeros.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rolloutd.data import Group
+from rolloutd.errors import InvalidRequest
+
+__all__ = ["dr_grpo", "grpo", "opo", "pass_at_k", "rloo"]
+
+Floats = NDArray[np.float64]
+Estimator = Callable[[Group], Floats]
+
+
+def grpo(group: Group) -> Floats:
+    """(r - mean) / (std + 1e-6), with the sample std. Shao et al. 2024, "DeepSeekMath"."""
+    centred = dr_grpo(group)
+    return centred / (float(centred.std(ddof=1)) + 1e-6) if centred.any() else centred
+
+
+def dr_grpo(group: Group) -> Floats:
+    """r - mean. Liu et al. 2025, "Understanding R1-Zero-Like Training"."""
+    return _less_baseline(group, np.ones(len(group.rollouts)))
+
+
+def rloo(group: Group) -> Floats:
+    """r - the mean of the other rollouts. Ahmadian et al. 2024, "Back to Basics"."""
+    size = len(group.rollouts)
+    return dr_grpo(group) * (size / max(1, size - 1))
+
+
+def opo(group: Group) -> Floats:
+    """r - the mean weighted by trainable tokens. Hao et al. 2025, "Optimal Reward Baseline"."""
+    return _less_baseline(group, np.array([r.response_mask.sum() for r in group.rollouts], float))
+
+
+def pass_at_k(group: Group, k: int, pass_reward: float = 1.0) -> Floats:
+    """The analytical form of Chen et al. 2025, "Pass@k Training".
+
+    Give it `k` with `functools.partial`. A rollout passes if its reward is at least `pass_reward`.
+    """
+    if k < 1:
+        raise InvalidRequest(f"k must be at least 1, not {k}")
+    passed = _rewards(group) >= pass_reward
+    size, failed = len(passed), int((~passed).sum())
+    if failed < k or failed == size:  # Every k of them pass, or none do.
+        return np.zeros(size)
+    all_fail = math.comb(failed, k) / math.comb(size, k)
+    others_fail = math.comb(failed - 1, k - 1) / math.comb(size - 1, k - 1)
+    return np.where(passed, all_fail, all_fail - others_fail) / math.sqrt(all_fail * (1 - all_fail))
+
+
+def _less_baseline(group: Group, weights: Floats) -> Floats:
+    rewards = _rewards(group)
+    if np.ptp(rewards) == 0:  # The mean of equal numbers can differ from them by rounding.
+        return np.zeros(len(rewards))
+    return rewards - float(np.average(rewards, weights=weights))
+
+
+def _rewards(group: Group) -> Floats:
+    if any(rollout.reward is None for rollout in group.rollouts):
+        raise InvalidRequest(f"group {group.group_id} was not judged, so it has no advantages")
+    return np.array([rollout.reward for rollout in group.rollouts], dtype=np.float64)

@@ -1,0 +1,42 @@
+"""How data-parallel ranks divide a batch. It depends only on the batch, so all ranks agree."""
+
+import heapq
+from collections.abc import Sequence
+
+from rolloutd import limits
+from rolloutd.buffer.rules.records import BatchRecord, GroupRecord
+from rolloutd.errors import InvalidRequest
+
+
+def check_shard(rank: int, count: int) -> None:
+    if not rank < count <= limits.BATCH_SIZE:
+        raise InvalidRequest(
+            f"a shard is (rank, count), with rank < count <= {limits.BATCH_SIZE}, not {rank, count}"
+        )
+
+
+def lengths(group: GroupRecord) -> list[int]:
+    return [group.prompt_tokens + rollout.tokens for rollout in group.rollouts]
+
+
+def split(groups: Sequence[GroupRecord], count: int) -> list[list[GroupRecord]]:
+    """Gives the largest group to the lightest shard, in turn. Each keeps the batch's order."""
+    sizes = [sum(lengths(group)) for group in groups]
+    loads, ranks = [(0, rank) for rank in range(count)], {}
+    for place in sorted(range(len(groups)), key=lambda place: -sizes[place]):
+        load, ranks[place] = loads[0]
+        heapq.heapreplace(loads, (load + sizes[place], ranks[place]))
+    shards: list[list[GroupRecord]] = [[] for _ in range(count)]
+    for place, group in enumerate(groups):
+        shards[ranks[place]].append(group)
+    return shards
+
+
+def trainable_tokens(batch: BatchRecord, groups: Sequence[GroupRecord]) -> int:
+    return sum(
+        count
+        for group in groups
+        for rollout in group.rollouts
+        for model_step, count in rollout.trainable
+        if model_step >= batch.trainable_from[group.task_name]
+    )

@@ -1,0 +1,74 @@
+"""Weights with no disk, over a real process group. Each member needs a process of its own."""
+
+import subprocess
+import sys
+import textwrap
+
+import psutil
+import pytest
+import torch
+
+import rolloutd
+from rolloutd.simulator.distributed import checksum_of
+from tests.support import models
+from tests.support.cluster import task
+from tests.support.loop import until
+
+SIMULATE = [sys.executable, "-m", "rolloutd", "simulate"]
+
+
+def test_tensors_reach_every_worker_in_buckets_and_one_that_restarts_waits_for_the_next(
+    cluster, monkeypatch
+):
+    monkeypatch.setattr("rolloutd.client.broadcast.BUCKET_BYTES", 100)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    buffer = cluster.start(workers=0)
+    flags = ["--median-tokens", 10, "--speedup", 30]
+    cluster.start_inference(sglang_command=SIMULATE, sglang_args=flags)
+    cluster.until_ready(2, timeout=60)
+
+    def step(number):
+        cluster.check_tokens(cluster.batch(number, size=16))
+        tensors = {name: torch.randn(5, 4).T.bfloat16() for name in "abcde"}
+        cluster.weights[number] = (
+            f"tensors {checksum_of({k: t.contiguous() for k, t in tensors.items()})}"
+        )
+        return buffer.update_weights(model_step=number, tensors=tensors)
+
+    assert len(step(1).confirmed_workers) == 2
+    group = buffer._broadcaster._sender._group
+    with pytest.raises(rolloutd.Conflict, match="ahead of the last batch"):
+        buffer.update_weights(model_step=9, tensors={"a": torch.ones(1)})
+    step(2)
+    assert buffer._broadcaster._sender._group is group, "the group is made once"
+
+    next(p for p in psutil.Process().children(recursive=True) if p.cmdline()[:4] == SIMULATE).kill()
+    until(lambda: any("waits for the next update" in w.error for w in buffer.status().workers), 60)
+    assert len(step(3).confirmed_workers) == 2
+    cluster.check_tokens(cluster.batch(4, size=16))
+
+
+def test_the_transformers_engine_takes_them_too(cluster, model_dir, tmp_path):
+    cluster.start(task(sampling={"max_tokens": 5}), workers=0)
+    cluster.start_inference(engine="transformers")
+    cluster.batch(1)
+    changed = models.write_changed_weights(model_dir, tmp_path / "changed", seed=1)
+    trainer = """
+        import sys, rolloutd, safetensors.torch
+
+        with rolloutd.Client(sys.argv[1]) as buffer:
+            buffer.update_weights(model_step=1, tensors=safetensors.torch.load_file(sys.argv[2]))
+    """
+
+    words = [textwrap.dedent(trainer), cluster.address, changed / "model.safetensors"]
+    subprocess.run([sys.executable, "-c", *words], check=True, timeout=60)
+
+    assert models.worst_logprob_error(cluster.batch(2).groups, {1: models.load(changed)}) < 1e-3
+
+
+def test_a_call_needs_either_a_path_or_whole_tensors(cluster):
+    buffer = cluster.start()
+
+    for arguments in {}, {"path": "x", "tensors": {}}, {"tensors": {"a": [1.0]}}:
+        with pytest.raises(rolloutd.InvalidRequest):
+            buffer.update_weights(model_step=0, **arguments)

@@ -1,0 +1,130 @@
+"""Real trainers, on a tiny model, against the real services."""
+
+import shutil
+
+import pytest
+import torch
+
+import rolloutd
+from rolloutd.training import resume_checkpoint, save_checkpoint
+from rolloutd.trl import RolloutFunc
+from tests.support import models
+from tests.support.cluster import rows_of, task
+from tests.support.loop import until
+from tests.support.torchrun import read_log, torchrun
+
+
+def learner(model_dir):
+    model = models.load(model_dir)
+    return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), lr=1e-2)}
+
+
+def learn(model, optimizer):
+    model(torch.tensor([[1, 5, 6]])).logits.square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def test_all_three_resume_from_the_newest_complete_set(cluster, model_dir, tmp_path):
+    buffer, first, folder = cluster.start(), learner(model_dir), tmp_path / "sets"
+    assert resume_checkpoint(folder, buffer=buffer, **first) == 0
+    for step in 1, 2, 3, 4:
+        cluster.batch(step)
+        learn(**first)
+        save_checkpoint(folder, step, buffer=buffer, keep=3, **first)
+    assert sorted(path.name for path in folder.iterdir()) == ["step-2", "step-3", "step-4"]
+    (folder / "step-4" / "complete").unlink()
+    shutil.rmtree(tmp_path / ".rolloutd" / "checkpoints" / cluster.run / "step-3")
+    second = learner(model_dir)
+
+    assert resume_checkpoint(folder, buffer=buffer, **second) == 2
+
+    assert (buffer.status().weights_paths, rows_of(cluster.batch(3))) == (
+        [str(folder / "step-2")],
+        [4, 5],
+    )
+    for _ in range(2):
+        learn(**second)
+    assert all(map(torch.equal, first["model"].parameters(), second["model"].parameters()))
+    shutil.rmtree(tmp_path / ".rolloutd" / "checkpoints")
+    with pytest.raises(rolloutd.CheckpointError, match="none of the steps"):
+        resume_checkpoint(folder, buffer=buffer, **second)
+
+
+@pytest.mark.timeout(240)
+def test_the_example_is_killed_half_way_and_skips_and_repeats_no_prompt(
+    cluster, model_dir, tmp_path
+):
+    spec = task(rows=24, dataset={"epochs": 1, "shuffle": True}, judge="plugins:first_rollout_wins")
+    cluster.start(
+        spec, eval_tasks=[task("held-out", rows=2, judge="plugins:length")], strategy="async"
+    )
+    out, options = tmp_path / "out", ("--batch-size", 3, "--save-every", 2, "--steps", 99)
+    options += ("--address", cluster.address, "--model", model_dir, "--micro-batch-tokens", 150)
+    simulator = cluster.simulator
+
+    with torchrun(out, *options):
+        until(lambda: 3 in read_log(out, 0), timeout=100)
+        simulator.faults(hold_all_at=1)
+    assert max(read_log(out, 0)) < 8
+    simulator.faults()
+    with torchrun(out, *options) as again:
+        assert again.wait(100) == 0
+
+    logs = [read_log(out, rank) for rank in (0, 1)]
+    rows = [row for log in logs for entry in log.values() for _, row in entry.get("prompts", [])]
+    assert sorted(rows) == list(range(24))
+    assert sorted(step for step, entry in logs[0].items() if "held_out_reward" in entry) == [
+        0,
+        2,
+        4,
+        6,
+        8,
+    ]
+
+
+@pytest.mark.filterwarnings("ignore")  # TRL's own.
+def test_trls_trainer_takes_two_steps_on_the_workers_tokens(cluster, model_dir, tmp_path):
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    buffer = cluster.start({"judge": "none", "sampling": {"max_tokens": 6}}, workers=0)
+    cluster.start_inference(engine="transformers")
+    adapter, errors = RolloutFunc(buffer), []
+
+    def checked(prompts, trainer):
+        output = adapter(prompts, trainer)
+        assert prompts[0] == prompts[1] != prompts[2]
+        assert len({tuple(ids) for ids in output["completion_ids"]}) == len(prompts) == 4
+        for prompt, ids, logprobs in zip(
+            *map(output.get, ("prompt_ids", "completion_ids", "logprobs")), strict=True
+        ):
+            errors.append(abs(models.forward_logprobs(trainer.model, prompt, ids) - logprobs).max())
+        return output
+
+    settings = {
+        "per_device_train_batch_size": 4,
+        "num_generations": 2,
+        "max_steps": 2,
+        "learning_rate": 1e-2,
+    }
+    plain = {"use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no"}
+    trainer = GRPOTrainer(
+        model=str(model_dir),
+        reward_funcs=lambda completion_ids, **_: [float(sum(ids)) for ids in completion_ids],
+        args=GRPOConfig(
+            output_dir=str(tmp_path / "trl"), gradient_checkpointing=False, **settings, **plain
+        ),
+        train_dataset=Dataset.from_list(
+            [{"prompt": [{"role": "user", "content": c}]} for c in "abcd"]
+        ),
+        rollout_func=checked,
+    )
+
+    trainer.train()
+
+    assert (len(errors), max(errors) < 1e-3) == (8, True), (
+        "each batch came from the current weights"
+    )
+    assert buffer.status().weights_paths == [str(tmp_path / "trl" / "rolloutd" / "step-1")]
+    assert not torch.equal(trainer.model.lm_head.weight, models.load(model_dir).lm_head.weight)
