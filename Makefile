@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-browser test-sglang chaos bench lint format proto lock
+.PHONY: install demo test test-browser test-sglang test-deploy test-packages chaos bench lint format proto lock
 
 install: $(INSTALLED)
 
@@ -26,6 +26,12 @@ test-browser: $(INSTALLED)
 test-sglang: $(INSTALLED)
 	PYTHON=$(PYTHON) scripts/sglang-cpu/install.sh
 	$(BIN)/pytest -m sglang --timeout 900
+
+test-deploy: $(INSTALLED)
+	$(BIN)/pytest -m deploy --timeout 600
+
+test-packages: $(INSTALLED)
+	PYTHON=$(PYTHON) scripts/test-packages.sh
 
 chaos: $(INSTALLED)
 	$(BIN)/pytest -m chaos -s -q
@@ -54,3 +60,5 @@ lock: $(INSTALLED)
 	$(BIN)/uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate \
 		--excludes requirements/excludes.in --extra server --group dev \
 		pyproject.toml requirements/torch.in -o requirements/dev.txt
+	$(BIN)/uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate \
+		--extra server -c requirements/dev.txt pyproject.toml -o requirements/server.txt

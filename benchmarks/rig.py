@@ -36,7 +36,6 @@ class Workload:
     median_tokens: int
     prompt_sigma: float
     rollout_sigma: float
-    speedup: float  # Of decoding. It must leave the services time to take in the replies.
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ class Rig:
 
 @contextmanager
 def open_rig(
-    folder: Path, workload: Workload, production: Mapping[str, Any], seed: int
+    folder: Path, workload: Workload, production: Mapping[str, Any], seed: int, speedup: float
 ) -> Iterator[Rig]:
     grpc_port, *ports = free_ports(1 + ENGINES)
     urls = [f"http://127.0.0.1:{port}" for port in ports]
@@ -80,7 +79,7 @@ def open_rig(
     }
     (folder / "run.yaml").write_text(yaml.safe_dump(config))
     simulate = (
-        f"simulate --admin-api-key key --speedup {workload.speedup} --real-time-s {_REAL_TIME_S}"
+        f"simulate --admin-api-key key --speedup {speedup} --real-time-s {_REAL_TIME_S}"
         f" --incremental-streaming-output --median-tokens {workload.median_tokens}"
         f" --prompt-sigma {workload.prompt_sigma} --rollout-sigma {workload.rollout_sigma}"
     )

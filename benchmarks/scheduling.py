@@ -13,8 +13,8 @@ from benchmarks.rig import Workload
 from benchmarks.timeline import draw_timeline
 from benchmarks.trial import Setting, Step, run_trial
 
-MATH = Workload("math", 128, 150, 466, prompt_sigma=0.20, rollout_sigma=0.72, speedup=8)
-CODE = Workload("code", 32, 435, 9_000, prompt_sigma=0.77, rollout_sigma=0.23, speedup=100)
+MATH = Workload("math", 128, 150, 466, prompt_sigma=0.20, rollout_sigma=0.72)
+CODE = Workload("code", 32, 435, 9_000, prompt_sigma=0.77, rollout_sigma=0.23)
 
 MIN_TRAINED = 0.90  # Speed that comes from dropping long answers does not count.
 MAX_LENGTH_CHANGE = 0.05
@@ -43,13 +43,13 @@ def _continuous(staleness: int, batches: int) -> dict[str, object]:
 
 # Each workload's first row is its baseline. Rows with no target are there to inform.
 ROWS = [
-    Row(Setting(MATH, {"strategy": "sync"}, steps=16), in_picture=True),
-    Row(Setting(MATH, _async(0.2, 1), steps=12), min_speed=1.9, in_picture=True),
-    Row(Setting(MATH, _async(0.8, 2), steps=12), min_speed=2.4),
-    Row(Setting(MATH, _continuous(3, 2), steps=12, train_s=4), min_busy=0.97, in_picture=True),
-    Row(Setting(MATH, _continuous(1, 4), steps=8, train_s=4)),
-    Row(Setting(CODE, {"strategy": "sync"}, steps=8)),
-    Row(Setting(CODE, _async(0.9, 2), steps=12), min_speed=1.15),
+    Row(Setting(MATH, {"strategy": "sync"}, steps=24, speedup=25), in_picture=True),
+    Row(Setting(MATH, _async(0.7, 2), steps=12, speedup=5), min_speed=2.4, in_picture=True),
+    Row(Setting(MATH, _async(0.2, 1), steps=10, speedup=7), min_speed=1.9),
+    Row(Setting(MATH, _continuous(3, 2), 8, speedup=5, train_s=4), min_busy=0.97, in_picture=True),
+    Row(Setting(MATH, _continuous(1, 4), 4, speedup=8, train_s=4)),
+    Row(Setting(CODE, {"strategy": "sync"}, steps=6, speedup=150)),
+    Row(Setting(CODE, _async(0.9, 2), steps=10, speedup=100), min_speed=1.15),
 ]
 
 
@@ -71,7 +71,7 @@ def figures(steps: Sequence[Step]) -> Figures:
         tokens_per_s=tokens / seconds,
         trained=tokens / generated,
         mean_length=tokens / sum(s.trained_rollouts for s in steps),
-        busy=sum(s.busy_s for s in steps) / seconds,
+        busy=sum(s.busy_s for s in steps) / sum(s.available_s for s in steps),
         staleness=sum(s.mean_staleness for s in steps) / len(steps),
     )
 

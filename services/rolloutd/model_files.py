@@ -11,6 +11,9 @@ from rolloutd.errors import SetupError, brief
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+DECODED_AT_ONCE = 1024
+"""Fewer tokens take less time to decode than to hand to a thread."""
+
 
 @dataclass(frozen=True)
 class ModelFiles:
@@ -21,7 +24,13 @@ class ModelFiles:
     experts_per_token: int | None
 
     def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str:
-        return str(self.tokenizer.decode(list(ids), skip_special_tokens=not special_tokens))
+        # The backend is several times faster, and in a batch it lets other threads run.
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        if backend is None:
+            return str(self.tokenizer.decode(list(ids), skip_special_tokens=not special_tokens))
+        if len(ids) > DECODED_AT_ONCE:
+            return str(backend.decode_batch([list(ids)], not special_tokens)[0])
+        return str(backend.decode(list(ids), not special_tokens))
 
     def check_ids(self, ids: Sequence[int]) -> None:
         """Raises ValueError for an id that the model lacks. One such id would kill SGLang."""

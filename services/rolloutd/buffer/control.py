@@ -26,7 +26,9 @@ class Control:
         self.turns = Turns()
         self.orders = Orders(scheduler)
 
-    async def start(self, model_step: int, path: str, fresh: bool, *, needs_worker: bool = True) -> WeightsResult:
+    async def start(
+        self, model_step: int, path: str, fresh: bool, *, needs_worker: bool = True
+    ) -> WeightsResult:
         if model_step < 0:
             raise InvalidRequest(f"model_step must be at least 0, not {model_step}")
         if model_step > 0 and not path:

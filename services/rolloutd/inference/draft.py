@@ -22,8 +22,10 @@ class Draft:
     def __init__(self, stored: pb.Rollout) -> None:
         self.rollout = pb.Rollout()  # Everything but the arrays.
         self.rollout.CopyFrom(stored)
-        self.ids = array("i", packing.unpack_ids(stored.response_ids).tolist())
-        self._logprobs = array("f", packing.unpack_logprobs(stored.logprobs).tolist())
+        self.ids = array(
+            "i", stored.response_ids
+        )  # Every machine that torch runs on is little-endian.
+        self._logprobs = array("f", stored.logprobs)
         self._mask = _Runs(stored.response_mask)
         self._steps = _Runs(stored.response_model_steps)
         self._experts: list[NDArray[np.integer[Any]]] = []
@@ -52,9 +54,9 @@ class Draft:
     def has_news(self) -> bool:
         return self._changed
 
-    def add_sampled(self, ids: Sequence[int], logprobs: Sequence[float], model_step: int) -> None:
-        self.ids.extend(ids)
-        self._logprobs.extend(logprobs)
+    def add_sampled(self, ids: list[int], logprobs: list[float], model_step: int) -> None:
+        self.ids.fromlist(ids)
+        self._logprobs.fromlist(logprobs)
         self._mask.extend(1, len(ids))
         self._steps.extend(model_step, len(ids))
         self._changed = True
@@ -117,8 +119,8 @@ class Draft:
 
     def _write_from(self, rollout: pb.Rollout, start: int, first_entry: int) -> None:
         rollout.journal.extend(self.journal[first_entry:])
-        rollout.response_ids = packing.pack_ids(self.ids[start:])
-        rollout.logprobs = packing.pack_logprobs(self._logprobs[start:])
+        rollout.response_ids = self.ids[start:].tobytes()
+        rollout.logprobs = self._logprobs[start:].tobytes()
         self._mask.write(rollout.response_mask, start)
         self._steps.write(rollout.response_model_steps, start)
 

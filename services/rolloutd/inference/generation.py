@@ -150,7 +150,7 @@ class Generation:
         return Request(
             # SGLang aborts by prefix and remembers old aborts: ids are of one length, and all new.
             request_id=secrets.token_hex(16),
-            input_ids=[*group.prompt_ids, *response],
+            input_ids=group.prompt_ids + response.tolist(),
             prompt_length=len(group.prompt_ids),
             sampling=self._sampling,
             max_new_tokens=budget,

@@ -18,7 +18,7 @@ from rolloutd.inference.engines.base import EngineError
 from rolloutd.inference.generation import GroupSetting
 from rolloutd.inference.interrupt import Interrupt, Interrupted
 from rolloutd.inference.worker import Worker
-from rolloutd.model_files import ModelFiles
+from rolloutd.model_files import DECODED_AT_ONCE, ModelFiles
 from rolloutd.packing import unpack_ids
 from rolloutd.plugins.judges.base import Score
 from rolloutd.plugins.pool import PluginError, PluginPool
@@ -29,7 +29,6 @@ log = logging.getLogger(__name__)
 
 # How long a pause waits for a judge. After that, the rollout is stored and judged next time.
 _JUDGE_GRACE_S = 0.25
-_DECODED_AT_ONCE = 256  # Tokens. Fewer take less time than handing them to a thread does.
 _CLEAN_UP_S = 30  # How long a pause waits for an agent, once its request is aborted.
 
 
@@ -143,7 +142,7 @@ class Job:
 
     async def _decode(self, draft: Draft) -> str:
         decode = self._resources.model.decode
-        if len(draft.ids) <= _DECODED_AT_ONCE:
+        if len(draft.ids) <= DECODED_AT_ONCE:
             return decode(draft.ids)
         return await asyncio.to_thread(decode, draft.ids)
 

@@ -48,9 +48,9 @@ class RolloutRecord(Struct, frozen=True, omit_defaults=True):
     @property
     def payloads(self) -> list[str]:
         """The names of its stored parts, in order."""
-        if self.payload is None:
-            return []
-        return [self.payload, *(f"{self.payload}+{number}" for number in range(self.pieces))]
+        if not self.pieces:
+            return [self.payload] if self.payload else []
+        return [f"{self.payload}", *(f"{self.payload}+{number}" for number in range(self.pieces))]
 
     def emptied(self, status: Status) -> "RolloutRecord":
         return RolloutRecord(self.rollout_id, self.session_id, status)

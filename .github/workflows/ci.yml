@@ -1,0 +1,40 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  make:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        target:
+          - lint test test-browser
+          - test-sglang
+          - test-deploy test-packages
+          - chaos CHAOS_FAULTS=14
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with: {python-version: "3.11"}
+      - run: make ${{ matrix.target }}
+
+  compose:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with: {python-version: "3.11"}
+      - run: docker compose up --build --wait --scale inference=2
+      - run: pip install .
+      - run: python -c 'import rolloutd; print(rolloutd.Client().produce_batch(batch_size=2, train_step=1).stats)'
+      - if: failure()
+        run: docker compose logs

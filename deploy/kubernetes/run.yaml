@@ -1,0 +1,14 @@
+run: gsm8k
+model: Qwen/Qwen3-4B
+state_dir: /state
+checkpoints: {dir: /shared/checkpoints} # Both buffers must see them.
+buffer: {host: 0.0.0.0}
+inference:
+  engine: sglang
+  buffer_address: rolloutd-buffer-0.rolloutd-buffer:50051,rolloutd-buffer-1.rolloutd-buffer:50051
+  host: 0.0.0.0
+  http_port: 8001
+production: {strategy: continuous, max_staleness: 3, max_buffered_batches: 2}
+tasks:
+  - name: gsm8k
+    dataset: /shared/train.jsonl

@@ -1,0 +1,25 @@
+groups:
+  - name: rolloutd
+    rules:
+      - alert: NoBufferLeads
+        expr: (max(rolloutd_leader) or vector(0)) == 0
+        for: 2m
+        annotations: {summary: "No buffer schedules the run. GET /readyz says why."}
+      - alert: TrainerWaitsAndNothingMoves
+        expr: max(rolloutd_waiting_seconds) > 300 and sum(increase(rolloutd_produced_tokens_total[5m])) == 0
+        annotations: {summary: "GET /v1/status says what the batch waits for."}
+      - alert: WorkerFailed
+        expr: rolloutd_workers{state="failed"} > 0
+        for: 5m
+        annotations: {summary: "GET /v1/workers has its error."}
+      - alert: TaskSuspended
+        expr: rolloutd_suspended == 1
+        annotations: {summary: "Too many groups of {{ $labels.task }} in a row failed or were filtered."}
+      - alert: RedisFull
+        expr: rolloutd_redis_full == 1
+        for: 1m
+        annotations: {summary: "Production holds back until Redis has room."}
+      - alert: MostTokensDiscarded
+        expr: rate(rolloutd_discarded_tokens_total[30m]) > 0.8 * rate(rolloutd_produced_tokens_total[30m])
+        for: 30m
+        annotations: {summary: "Over 80% of the tokens of {{ $labels.task }} expire or are filtered."}

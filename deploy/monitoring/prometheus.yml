@@ -1,0 +1,15 @@
+global:
+  scrape_interval: 10s
+  evaluation_interval: 10s
+
+rule_files: [alerts.yml]
+
+scrape_configs:
+  - job_name: buffer
+    authorization: {credentials_file: token}
+    static_configs:
+      - targets: ["buffer:8000"]
+  - job_name: inference
+    authorization: {credentials_file: token}
+    dns_sd_configs: # One address for each replica.
+      - {names: [inference], type: A, port: 8001}

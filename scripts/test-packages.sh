@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Install rolloutd in each way that a user can, and run the demo from an empty folder. The install
+# from git takes the last commit. Arguments go to `rolloutd demo`.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+"$root/.venv/bin/python" -m hatchling build --directory "$work/dist" >/dev/null
+"${PYTHON:-python3}" -m venv "$work/venv"
+"$root/scripts/install-torch.sh" "$work/venv/bin/python"
+mkdir "$work/empty" && cd "$work/empty"
+
+for source in "file://$(echo "$work"/dist/*.whl)" "file://$(echo "$work"/dist/*.tar.gz)" "git+file://$root"; do
+  echo "== $source"
+  "$work/venv/bin/pip" install -q "rolloutd[cpu] @ $source"
+  "$work/venv/bin/rolloutd" demo --steps 1 "$@"
+  "$work/venv/bin/pip" uninstall -q -y rolloutd
+done

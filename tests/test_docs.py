@@ -1,0 +1,145 @@
+"""The docs say what the product does."""
+
+import re
+import subprocess
+import typing
+from pathlib import Path
+
+import pytest
+import yaml
+from pydantic import BaseModel
+
+from rolloutd.config import Config
+from tests.support.cluster import ADMIN_KEY, questions, task, write_rows
+import rolloutd
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def test_the_readme_example_runs(cluster, tmp_path):
+    write_rows(tmp_path / "train.jsonl", questions(50))
+    cluster.configure()
+    written = yaml.safe_load(blocks("README.md", "yaml")[0])
+    cluster.settings |= {key: written[key] for key in written.keys() - {"model"}}
+    cluster.start_buffer()
+    cluster.start_inference(cluster.add_simulator(), admin_api_key=ADMIN_KEY)
+    trained = []
+
+    program = blocks("README.md", "python")[0].replace("127.0.0.1:50051", cluster.address)
+    exec(program, {"train": trained.append, "save_weights": cluster.checkpoint})
+
+    assert [len(tensors.input_ids) for tensors in trained] == [32] * 3
+
+
+def test_the_example_judge_and_filter_run(cluster, tmp_path):
+    (tmp_path / "rewards.py").write_text("\n".join(blocks("docs/judges.md", "python")))
+    cluster.configure()
+    judge = yaml.safe_load(blocks("docs/judges.md", "yaml")[1])
+    cluster.settings["tasks"][0] |= judge | {"filter": "rewards:none_cut_off"}
+    cluster.start_buffer()
+    cluster.start_inference(cluster.add_simulator())
+
+    rollout = cluster.batch(1).groups[0].rollouts[0]
+
+    assert rollout.reward == rollout.reward_parts["correct"] - len(rollout.response_ids) / 2048
+
+
+def test_the_weighted_judge_runs(cluster):
+    cluster.start(task(**yaml.safe_load(blocks("docs/judges.md", "yaml")[0])))
+
+    assert cluster.batch(1).groups[0].rollouts[0].reward_parts.keys() >= {"right", "form"}
+
+
+@pytest.mark.parametrize(
+    ("agent", "reply"),
+    [
+        ("game:second_thoughts", "Check your answer"),
+        (
+            {"name": "multi_turn", "options": {"environment": "game:environment"}},
+            "Not after 1 tries",
+        ),
+    ],
+)
+def test_the_example_agents_run(cluster, tmp_path, agent, reply):
+    (tmp_path / "game.py").write_text("\n".join(blocks("docs/agents.md", "python")))
+    cluster.start(task(agent=agent))
+    cluster.simulator.script(["Nine"], ["1"])
+
+    assert reply in cluster.batch(1, size=1).groups[0].rollouts[0].response
+
+
+def test_the_loop_for_shared_gpus_runs(cluster):
+    buffer = cluster.start(simulator={"enable_memory_saver": True})
+
+    def train_and_save(batch, step):
+        cluster.check_tokens(batch)
+        assert "weights" in cluster.simulator.state.released
+        return cluster.weights.setdefault(step, str(cluster.checkpoint(step)))
+
+    exec(
+        blocks("docs/training.md", "python")[1],
+        {"buffer": buffer, "train_and_save": train_and_save},
+    )
+
+    assert (buffer.status().model_step, buffer.status().released) == (2, [])
+
+
+def test_the_example_of_an_outside_group_runs(cluster):
+    buffer = cluster.start({"name": "outside"}, workers=0)
+
+    exec(blocks("docs/datasets.md", "python")[0], {"buffer": buffer, "rolloutd": rolloutd})
+
+    assert cluster.batch(1, size=1).stats.reward_mean == 1
+
+
+def test_every_curl_example_runs(cluster):
+    buffer = cluster.start(task(), {"name": "outside", "weight": 0.01})
+    cluster.batch(1)
+    here = {"127.0.0.1:8000": cluster.url, "/weights/step-1": str(cluster.checkpoint(1))}
+    lines = [
+        line
+        for page in PAGES
+        for line in page.read_text().splitlines()
+        if re.match("curl ['1-]", line)
+    ]
+
+    for line in lines:
+        command = re.sub("|".join(here), lambda found: here[found[0]], line)
+        done = subprocess.run(f"{command} -sS --fail-with-body", shell=True, capture_output=True)
+        assert done.returncode == 0, (line, done.stdout)
+
+    status = buffer.status()
+    assert (len(lines), status.model_step, status.tasks["outside"].counts["completed"]) == (
+        22,
+        1,
+        1,
+    )
+
+
+def test_every_config_key_is_documented():
+    def keys(annotation):
+        if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+            for name, field in annotation.model_fields.items():
+                yield name
+                yield from keys(field.annotation)
+        for inner in typing.get_args(annotation):
+            yield from keys(inner)
+
+    page = (ROOT / "docs" / "configuration.md").read_text()
+
+    assert [key for key in keys(Config) if not re.search(rf"(`|## |, ){key}[`:\n]", page)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
