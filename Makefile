@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-browser test-sglang test-deploy test-packages chaos bench lint format proto lock
+.PHONY: install demo test test-browser test-sglang test-deploy test-packages chaos bench soak lint format proto lock
 
 install: $(INSTALLED)
 
@@ -37,7 +37,12 @@ chaos: $(INSTALLED)
 	$(BIN)/pytest -m chaos -s -q
 
 bench: $(INSTALLED)
-	$(BIN)/python -m benchmarks.scheduling
+	@failed=0; for name in data inference scheduling; do \
+		$(BIN)/python -m benchmarks.$$name || failed=1; \
+	done; exit $$failed
+
+soak: $(INSTALLED)
+	$(BIN)/python -m benchmarks.soak
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -1,50 +1,99 @@
 """The real services and a real Redis, as processes, in front of simulated SGLang servers."""
 
+import asyncio
 import json
 import random
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import psutil
 import yaml
 from tokenizers import Tokenizer, models
 
 import rolloutd
+from rolloutd.buffer.store.embedded import server_program
 from rolloutd.processes.child import tethered
 
-ENGINES = 4
-GROUP_SIZE = 8
-MAX_TOKENS = 16_000
+VOCAB_SIZE = 49_152  # The simulator's own, when it is given no model.
+ADMIN_KEY = "key"
 
-_VOCAB_SIZE = 49_152  # The simulator's own, when it is given no model.
-_START_TIMEOUT_S = 120
-_REAL_TIME_S = 1.0  # Long enough for a step's requests to be sent.
+_START_TIMEOUT_S = 180
+_PROMPTS = 8_192
 
 
 @dataclass(frozen=True)
-class Workload:
-    name: str
-    batch_size: int
-    prompt_tokens: int
-    median_tokens: int
-    prompt_sigma: float
-    rollout_sigma: float
+class Layout:
+    production: Mapping[str, Any]
+    task: Mapping[str, Any] = field(default_factory=dict)
+    inference: Mapping[str, Any] = field(default_factory=dict)
+    files: Mapping[str, str] = field(default_factory=dict)  # To put beside the config.
+    prompt_tokens: int = 0  # 0 for a task that has no dataset.
+    seed: int = 1
+    engines: int = 0
+    services: int = 1  # They divide the engines.
+    simulator: str = ""  # Its flags.
+    redis: str = "--appendfsync always"
 
 
-@dataclass(frozen=True)
 class Rig:
-    buffer: rolloutd.Client
-    folder: Path
-    urls: Sequence[str]
+    def __init__(self, layout: Layout, stack: ExitStack) -> None:
+        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rolloutd-")))
+        self._stack, self._log = stack, stack.enter_context((self.folder / "log").open("wb"))
+        self._tethers: dict[str, list[int]] = {}
+        self.redis_port, grpc_port, *ports = free_ports(2 + layout.engines)
+        self.urls = [f"http://127.0.0.1:{port}" for port in ports]
 
-    def checkpoint(self, step: int) -> Path:
+        options = f"--bind 127.0.0.1 --port {self.redis_port} --appendonly yes {layout.redis}"
+        self.launch("redis", asyncio.run(server_program()), *options.split(), "--save", "")
+        for port in ports:
+            flags = f"--admin-api-key {ADMIN_KEY} --incremental-streaming-output --port {port}"
+            self._rolloutd("simulate", *flags.split(), *layout.simulator.split())
+        for name, text in layout.files.items():
+            (self.folder / name).write_text(text)
+        config = self._config(layout, grpc_port)
+        self._rolloutd("buffer", self._write("buffer", config))
+        for number in range(layout.services if ports else 0):
+            config["inference"]["urls"] = self.urls[number :: layout.services]
+            self._rolloutd("inference", self._write(f"inference-{number}", config))
+
+        self.buffer = stack.enter_context(rolloutd.Client(f"127.0.0.1:{grpc_port}", progress=False))
+        self.until(
+            lambda: sum(w.state == "ready" for w in self.buffer.status().workers) == len(ports)
+        )
+
+    def launch(self, name: str, *command: str) -> None:
+        words, log = tethered(command, grace_s=10), self._log
+        process = subprocess.Popen(
+            words, cwd=self.folder, stdin=subprocess.PIPE, stdout=log, stderr=log
+        )
+        self._tethers.setdefault(name, []).append(self._stack.enter_context(process).pid)
+
+    def processes(self, name: str) -> list[psutil.Process]:
+        """Those of "redis", "buffer" or "inference", each followed by its children."""
+        return [
+            p for pid in self._tethers[name] for p in psutil.Process(pid).children(recursive=True)
+        ]
+
+    def cpu_s(self, name: str) -> float:
+        return sum(sum(process.cpu_times()[:4]) for process in self.processes(name))
+
+    def until(self, condition: Callable[[], object]) -> None:
+        deadline = time.monotonic() + _START_TIMEOUT_S
+        while not condition():
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"the rig is stuck:\n{(self.folder / 'log').read_text()}")
+            time.sleep(0.1)
+
+    def weights(self, step: int) -> Path:
         path = self.folder / f"step-{step}"
         path.mkdir()
         (path / "model.safetensors").touch()
@@ -57,72 +106,60 @@ class Rig:
                 stats.append(json.load(reply))
         return stats
 
+    def generated_tokens(self) -> int:
+        return sum(engine["generated_tokens"] for engine in self.engine_stats())
+
+    def _rolloutd(self, command: str, *words: str) -> None:
+        self.launch(command, sys.executable, "-m", "rolloutd", command, *words)
+
+    def _write(self, name: str, config: Mapping[str, Any]) -> str:
+        (path := self.folder / f"{name}.yaml").write_text(yaml.safe_dump(config))
+        return path.name
+
+    def _config(self, layout: Layout, grpc_port: int) -> dict[str, Any]:
+        task: dict[str, Any] = {"name": "bench"}
+        if layout.prompt_tokens:
+            prompts = _write_prompts(self.folder, layout.prompt_tokens, layout.seed)
+            task |= {"dataset": {"path": str(prompts), "seed": layout.seed}, "judge": "none"}
+        patience = {"admin_api_key": ADMIN_KEY, "startup_timeout_s": _START_TIMEOUT_S}
+        return {
+            "model": str(_write_model(self.folder)),
+            "redis_url": f"redis://127.0.0.1:{self.redis_port}",
+            "buffer": {"grpc_port": grpc_port, "http_port": 0},
+            "inference": {**patience, **layout.inference},
+            "production": dict(layout.production),
+            "tasks": [{**task, **layout.task}],
+        }
+
 
 @contextmanager
-def open_rig(
-    folder: Path, workload: Workload, production: Mapping[str, Any], seed: int, speedup: float
-) -> Iterator[Rig]:
-    grpc_port, *ports = free_ports(1 + ENGINES)
-    urls = [f"http://127.0.0.1:{port}" for port in ports]
-    task = {
-        "dataset": {"path": str(_write_prompts(folder, workload, seed)), "seed": seed},
-        "group_size": GROUP_SIZE,
-        "sampling": {"max_tokens": MAX_TOKENS},
-        "judge": "none",
-    }
-    config = {
-        "model": str(write_model(folder)),
-        "buffer": {"grpc_port": grpc_port, "http_port": 0},
-        "inference": {"urls": urls, "admin_api_key": "key", "startup_timeout_s": _START_TIMEOUT_S},
-        "production": dict(production),
-        "tasks": [task],
-    }
-    (folder / "run.yaml").write_text(yaml.safe_dump(config))
-    simulate = (
-        f"simulate --admin-api-key key --speedup {speedup} --real-time-s {_REAL_TIME_S}"
-        f" --incremental-streaming-output --median-tokens {workload.median_tokens}"
-        f" --prompt-sigma {workload.prompt_sigma} --rollout-sigma {workload.rollout_sigma}"
-    )
-    commands = [f"{simulate} --port {port}" for port in ports]
+def open_rig(layout: Layout) -> Iterator[Rig]:
     with ExitStack() as stack:
-        log = stack.enter_context((folder / "log").open("wb"))
-        for command in [*commands, "buffer run.yaml", "inference run.yaml"]:
-            words = tethered([sys.executable, "-m", "rolloutd", *command.split()], grace_s=10)
-            stack.enter_context(
-                subprocess.Popen(words, cwd=folder, stdin=subprocess.PIPE, stdout=log, stderr=log)
-            )
-        buffer = stack.enter_context(rolloutd.Client(f"127.0.0.1:{grpc_port}", progress=False))
-        deadline = time.monotonic() + _START_TIMEOUT_S
-        while sum(worker.state == "ready" for worker in buffer.status().workers) < ENGINES:
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"the workers did not start:\n{(folder / 'log').read_text()}")
-            time.sleep(0.2)
-        buffer.start(fresh=True)
-        yield Rig(buffer, folder, urls)
+        yield Rig(layout, stack)
 
 
-def free_ports(count: int) -> list[int]:
+def free_ports(count: int) -> Sequence[int]:
     with ExitStack() as stack:
         held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [server.getsockname()[1] for server in held]
 
 
-def _write_prompts(folder: Path, workload: Workload, seed: int) -> Path:
+def _write_prompts(folder: Path, tokens: int, seed: int) -> Path:
     draw, path = random.Random(seed), folder / "prompts.jsonl"
     with path.open("w") as file:
-        for _ in range(64 * workload.batch_size):
-            prompt = draw.choices(range(3, _VOCAB_SIZE // 2), k=workload.prompt_tokens)
+        for _ in range(_PROMPTS):
+            prompt = draw.choices(range(3, VOCAB_SIZE // 2), k=tokens)
             print(json.dumps({"prompt": prompt}), file=file)
     return path
 
 
-def write_model(folder: Path) -> Path:
+def _write_model(folder: Path) -> Path:
     """A tokenizer and a config: all that the services read of a model."""
     path = folder / "model"
     path.mkdir()
-    vocabulary = {f"w{index}": index for index in range(_VOCAB_SIZE)}
+    vocabulary = {f"w{index}": index for index in range(VOCAB_SIZE)}
     Tokenizer(models.WordLevel(vocabulary, unk_token="w0")).save(str(path / "tokenizer.json"))
     (path / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
-    (path / "config.json").write_text(json.dumps({"vocab_size": _VOCAB_SIZE, "eos_token_id": 2}))
+    (path / "config.json").write_text(json.dumps({"vocab_size": VOCAB_SIZE, "eos_token_id": 2}))
     (path / "model.safetensors").touch()
     return path

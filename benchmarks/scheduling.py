@@ -9,9 +9,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.rig import Workload
 from benchmarks.timeline import draw_timeline
-from benchmarks.trial import Setting, Step, run_trial
+from benchmarks.trial import Setting, Step, Workload, run_trial
 
 MATH = Workload("math", 128, 150, 466, prompt_sigma=0.20, rollout_sigma=0.72)
 CODE = Workload("code", 32, 435, 9_000, prompt_sigma=0.77, rollout_sigma=0.23)

@@ -1,18 +1,28 @@
 """One training run on the rig. All times are simulated seconds."""
 
-import tempfile
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from benchmarks.rig import ENGINES, Workload, open_rig
+from benchmarks.rig import Layout, open_rig
 from rolloutd import Batch
 
 Marks = list[dict[str, Any]]  # Each engine's counters at one moment.
 
-WARM_UP_STEPS = 3  # The buffer starts empty, and takes this long to hold what it usually does.
+_ENGINES = 4
+_WARM_UP_STEPS = 3  # The buffer starts empty, and takes this long to hold what it usually does.
+_REAL_TIME_S = 1.0  # Long enough for a step's requests to be sent.
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    batch_size: int
+    prompt_tokens: int
+    median_tokens: int
+    prompt_sigma: float
+    rollout_sigma: float
 
 
 @dataclass(frozen=True)
@@ -20,9 +30,7 @@ class Setting:
     workload: Workload
     production: Mapping[str, Any]
     steps: int  # After the warm-up.
-    speedup: (
-        float  # It multiplies the services' own delays too, so it must leave them CPU to spare.
-    )
+    speedup: float  # It multiplies the services' delays too, so it must leave them spare CPU.
     train_s: float = 0.0  # It matters only where the fleet works while the trainer trains.
 
 
@@ -42,21 +50,29 @@ class Step:
 
 
 def run_trial(setting: Setting, seed: int) -> list[Step]:
-    with (
-        tempfile.TemporaryDirectory(prefix="rolloutd-bench-") as folder,
-        open_rig(Path(folder), setting.workload, setting.production, seed, setting.speedup) as rig,
-    ):
+    workload = setting.workload
+    layout = Layout(
+        setting.production,
+        task={"group_size": 8, "sampling": {"max_tokens": 16_000}},
+        prompt_tokens=workload.prompt_tokens,
+        seed=seed,
+        engines=_ENGINES,
+        simulator=(
+            f"--speedup {setting.speedup} --real-time-s {_REAL_TIME_S} "
+            f"--median-tokens {workload.median_tokens} --prompt-sigma {workload.prompt_sigma} "
+            f"--rollout-sigma {workload.rollout_sigma}"
+        ),
+    )
+    with open_rig(layout) as rig:
         began, steps = rig.engine_stats(), []
-        for step in range(1, WARM_UP_STEPS + setting.steps + 1):
-            batch = rig.buffer.produce_batch(
-                batch_size=setting.workload.batch_size, train_step=step
-            )
+        for step in range(1, _WARM_UP_STEPS + setting.steps + 1):
+            batch = rig.buffer.produce_batch(batch_size=workload.batch_size, train_step=step)
             time.sleep(setting.train_s / setting.speedup)
             trained = rig.engine_stats()
-            rig.buffer.update_weights(model_step=step, path=rig.checkpoint(step))
+            rig.buffer.update_weights(model_step=step, path=rig.weights(step))
             steps.append((batch, began, trained, began := rig.engine_stats()))
         samples = [engine["samples"] for engine in rig.engine_stats("samples")]
-    return [_step(*step, samples) for step in steps[WARM_UP_STEPS:]]
+    return [_step(*step, samples) for step in steps[_WARM_UP_STEPS:]]
 
 
 def _step(batch: Batch, began: Marks, trained: Marks, ended: Marks, samples: list[Any]) -> Step:
@@ -67,7 +83,7 @@ def _step(batch: Batch, began: Marks, trained: Marks, ended: Marks, samples: lis
         # An idle engine's clock is not sped up, so the fleet's time is the busiest one's.
         seconds=max(gained("clock_s", ended)),
         busy_s=sum(gained("busy_s", trained)),
-        available_s=ENGINES * max(gained("clock_s", trained)),
+        available_s=_ENGINES * max(gained("clock_s", trained)),
         trained_tokens=batch.trainable_tokens,
         trained_rollouts=sum(len(group.rollouts) for group in batch.groups),
         generated_tokens=sum(gained("generated_tokens", ended)),

@@ -9,9 +9,9 @@ import pytest
 import yaml
 from pydantic import BaseModel
 
+import rolloutd
 from rolloutd.config import Config
 from tests.support.cluster import ADMIN_KEY, questions, task, write_rows
-import rolloutd
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

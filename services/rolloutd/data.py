@@ -24,7 +24,7 @@ _UNSET: Any = None
 class Rollout:
     """One answer to a prompt.
 
-    The four per-token arrays have one length. Arrays may be read-only; copy one to change it.
+    The four per-token arrays have one length. In a batch they are read-only; copy one to change it.
 
     To make one for `put_groups`, give `response_ids`, `logprobs`, `reward`, and `model_step` if one
     set of weights sampled all its tokens. Lists do for arrays.
@@ -133,16 +133,17 @@ def _integers(values: ArrayLike, name: str) -> NDArray[np.int32]:
 
 
 def read_rollout(rollout: pb.Rollout) -> Rollout:
-    has_experts = rollout.HasField("routed_experts")
-    return Rollout(
+    has_experts, parts = rollout.HasField("routed_experts"), rollout.reward_parts
+    read = object.__new__(Rollout)  # It needs none of the checks, and a batch has thousands.
+    vars(read).update(
         rollout_id=rollout.rollout_id,
         session_id=rollout.session_id,
         status=STATUSES[rollout.status],
         response=rollout.response,
         finish_reason=FINISH_REASONS.get(rollout.finish_reason),
         reward=rollout.reward if rollout.HasField("reward") else None,
-        reward_parts=dict(rollout.reward_parts),
-        metadata=json.loads(rollout.metadata_json or "{}"),
+        reward_parts=dict(parts) if parts else {},
+        metadata=json.loads(text) if (text := rollout.metadata_json) else {},
         error=rollout.error or None,
         response_ids=packing.unpack_ids(rollout.response_ids),
         logprobs=packing.unpack_logprobs(rollout.logprobs),
@@ -150,6 +151,7 @@ def read_rollout(rollout: pb.Rollout) -> Rollout:
         response_model_steps=packing.unpack_runs(rollout.response_model_steps),
         routed_experts=packing.unpack_experts(rollout.routed_experts) if has_experts else None,
     )
+    return read
 
 
 def read_group(group: pb.Group) -> Group:
@@ -157,12 +159,12 @@ def read_group(group: pb.Group) -> Group:
         group_id=group.group_id,
         task_name=group.task_name,
         prompt_ids=packing.unpack_ids(group.prompt_ids),
-        messages=json.loads(group.messages_json or "[]"),
-        label=json.loads(group.label_json or "null"),
+        messages=json.loads(text) if (text := group.messages_json) else [],
+        label=json.loads(text) if (text := group.label_json) else None,
         data_source=group.data_source,
         row=group.row,
         epoch=group.epoch,
-        metadata=json.loads(group.metadata_json or "{}"),
+        metadata=json.loads(text) if (text := group.metadata_json) else {},
         status=STATUSES[group.status],
         staleness=group.staleness,
         attempts=group.attempts,

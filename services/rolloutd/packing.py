@@ -1,5 +1,6 @@
 """Per-token arrays to and from their form on the wire and in Redis."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,36 +12,51 @@ NOT_SAMPLED = -1
 """The model step of a token that no model sampled."""
 
 ID_BYTES = 4
+_ID, _LOGPROB = np.dtype("<i4"), np.dtype("<f4")
 
 
 def pack_ids(ids: ArrayLike) -> bytes:
-    return np.asarray(ids, dtype="<i4").tobytes()
+    return np.asarray(ids, _ID).tobytes()
 
 
 def unpack_ids(data: bytes) -> NDArray[np.int32]:
-    return np.frombuffer(data, dtype="<i4")
+    return np.frombuffer(data, _ID)
 
 
 def pack_logprobs(logprobs: ArrayLike) -> bytes:
-    return np.asarray(logprobs, dtype="<f4").tobytes()
+    return np.asarray(logprobs, _LOGPROB).tobytes()
 
 
 def unpack_logprobs(data: bytes) -> NDArray[np.float32]:
-    return np.frombuffer(data, dtype="<f4")
+    return np.frombuffer(data, _LOGPROB)
 
 
 def pack_runs(values: ArrayLike) -> pb.Runs:
     array = np.asarray(values, dtype=np.int32)
     if not array.size:
         return pb.Runs()
-    if (data := array.tobytes())[ID_BYTES:] == data[:-ID_BYTES]:  # One run, as nearly always.
+    if (data := array.tobytes()).endswith(data[:-ID_BYTES]):  # One run, as nearly always.
         return pb.Runs(values=[array.item(0)], lengths=[array.size])
     edges = [0, *(np.flatnonzero(array[1:] != array[:-1]) + 1).tolist(), array.size]
     return pb.Runs(values=array[edges[:-1]].tolist(), lengths=np.diff(edges).tolist())
 
 
 def unpack_runs(runs: pb.Runs) -> NDArray[np.int32]:
-    return np.array(runs.values[:], dtype=np.int32).repeat(runs.lengths[:])
+    values, lengths = runs.values, runs.lengths
+    if len(values) == 1:  # Filling new memory would take longer than receiving the tokens does.
+        length = lengths[0]
+        return _filled(values[0], 1 << length.bit_length())[:length]
+    return _read_only(np.array(values[:], dtype=np.int32).repeat(lengths[:]))
+
+
+@lru_cache(maxsize=256)
+def _filled(value: int, length: int) -> NDArray[np.int32]:
+    return _read_only(np.full(length, value, dtype=np.int32))
+
+
+def _read_only(array: NDArray[np.int32]) -> NDArray[np.int32]:
+    array.flags.writeable = False
+    return array
 
 
 def pack_experts(experts: NDArray[np.integer[Any]]) -> pb.RoutedExperts:

@@ -17,7 +17,7 @@ from rolloutd.client.batch import Batch
 from rolloutd.client.channels import Target, split_addresses
 from rolloutd.client.connection import Connection
 from rolloutd.client.progress import ProgressBar
-from rolloutd.client.puts import put_requests
+from rolloutd.client.puts import put_groups
 from rolloutd.client.results import (
     Checkpoint,
     Evaluation,
@@ -364,12 +364,8 @@ class Client:
             InvalidRequest: A group is malformed. The message names it.
             BufferFull: There was no room within `timeout`, or within `stall_timeout_s`.
         """
-        merged = pb.PutGroupsResponse()
-        for request in put_requests(groups, request_id or secrets.token_hex(8)):
-            response = self._connection.call("PutGroups", request, timeout)
-            merged.MergeFrom(response)
-            merged.replayed = response.replayed
-        result: PutResult = from_wire(merged)
+        request_id = request_id or secrets.token_hex(8)
+        result: PutResult = from_wire(put_groups(self._connection, groups, request_id, timeout))
         return result
 
     def query(

@@ -11,6 +11,7 @@ from google.protobuf.message import Message
 
 from rolloutd import errors
 from rolloutd.client.channels import Target
+from rolloutd.v1.buffer_pb2 import PutGroupsResponse
 from rolloutd.v1.buffer_pb2_grpc import BufferServiceStub
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,7 @@ class Connection:
     def __init__(self, target: Target, connect_timeout: float, reconnect_timeout: float) -> None:
         self._target = target
         self._channels = [target.open(address) for address in target.addresses]
-        self._stubs = [BufferServiceStub(channel) for channel in self._channels]
+        self._stubs = [_stub(channel) for channel in self._channels]
         self._leader = 0
         self._patience_s = connect_timeout
         self._reconnect_timeout = reconnect_timeout
@@ -70,15 +71,28 @@ class Connection:
     def address(self) -> str:
         return self._target.addresses[self._leader]
 
-    def call(self, method: str, request: Message, timeout: float | None) -> Any:
+    def call(
+        self,
+        method: str,
+        request: Message | bytes,
+        timeout: float | None,
+        meanwhile: Callable[[], None] | None = None,
+    ) -> Any:
+        """`meanwhile` runs during each attempt. If it raises, that attempt's outcome is unknown."""
+
         def attempt(stub: BufferServiceStub, seconds_left: float | None) -> Any:
             rpc, arguments = getattr(stub, method), (request, seconds_left, self._target.metadata)
-            if (cancellation := CANCELLATION.get()) is None:
-                return rpc(*arguments)
+            if not ((cancellation := CANCELLATION.get()) or meanwhile):
+                return rpc(*arguments)  # A future would cost a thread.
+            future = (cancellation or Cancellation()).covering(rpc.future(*arguments))
             try:
-                return cancellation.covering(rpc.future(*arguments)).result()
+                if meanwhile:
+                    meanwhile()
+                return future.result()
             except grpc.FutureCancelledError:
                 raise errors.Unavailable("the call was cancelled") from None
+            finally:
+                future.cancel()
 
         return self._retry(attempt, timeout)
 
@@ -137,6 +151,14 @@ class Connection:
                 warned = True
             time.sleep(_RETRY_PAUSE_S / len(self._stubs))
         raise errors.Unavailable("the client was closed, or the call cancelled")
+
+
+def _stub(channel: grpc.Channel) -> BufferServiceStub:
+    stub = BufferServiceStub(channel)
+    stub.PutGroups = channel.unary_unary(  # Its requests come serialized.
+        "/rolloutd.v1.BufferService/PutGroups", response_deserializer=PutGroupsResponse.FromString
+    )
+    return stub
 
 
 def _translate(failure: grpc.RpcError) -> errors.Error:

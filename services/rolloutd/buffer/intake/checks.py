@@ -9,10 +9,12 @@ from rolloutd import limits, packing
 from rolloutd.config import Config
 from rolloutd.config.section import suggest
 from rolloutd.config.task import Task
+from rolloutd.data import FINISH_REASONS
 from rolloutd.model_files import ModelFiles
 from rolloutd.v1 import rollout_pb2 as pb
 
 _JSON_KINDS = {list: "array", dict: "object", object: "value"}
+_UNSIGNED = np.dtype("<u4")
 _EXPERT_TYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32")
 
 
@@ -39,12 +41,13 @@ def check_group(group: pb.Group, config: Config, model: ModelFiles) -> None:
     _check_json(group.label_json, "label", object)
     _check_json(group.metadata_json, "metadata", dict)
     _keep_foreign_ids(group, "group_id")
+    needs_rewards, needs_experts = task.filter.name == "mixed_rewards", task.return_routed_experts
     for place, rollout in enumerate(group.rollouts):
         try:
             _check_rollout(rollout, prompt_length, model)
-            if task.filter.name == "mixed_rewards" and not rollout.HasField("reward"):
+            if needs_rewards and not rollout.HasField("reward"):
                 raise ValueError("it has no reward, which the task's filter needs")
-            if task.return_routed_experts and not rollout.HasField("routed_experts"):
+            if needs_experts and not rollout.HasField("routed_experts"):
                 raise ValueError("it has no routed_experts, which the task returns")
         except ValueError as error:
             raise ValueError(f"rollout {place}: {error}") from None
@@ -52,38 +55,19 @@ def check_group(group: pb.Group, config: Config, model: ModelFiles) -> None:
 
 def _check_rollout(rollout: pb.Rollout, prompt_length: int, model: ModelFiles) -> None:
     length = _check_ids(rollout.response_ids, "response_ids", model)
-    logprobs, steps, mask = rollout.logprobs, rollout.response_model_steps, rollout.response_mask
-    if not mask.lengths:
-        mask.lengths.extend(steps.lengths)
-        mask.values.extend(int(step != packing.NOT_SAMPLED) for step in steps.values)
-    lengths = {
-        "logprobs": len(logprobs) / 4,
-        "response_model_steps": _length(steps),
-        "response_mask": _length(mask),
-    }
-    for name, own in lengths.items():
-        if own != length:
-            raise ValueError(f"{name} has {own:g} entries, but response_ids has {length}")
-    values = packing.unpack_logprobs(logprobs)
-    if not -math.inf < values.min() <= values.max() <= 1e-3:  # Rounding can give a little over 0.
-        raise ValueError("logprobs must be finite, and not above 0")
-    if not (set(mask.values) <= {0, 1} and 1 in mask.values):
-        raise ValueError("response_mask must hold only 0 and 1, and at least one 1")
-    if not packing.NOT_SAMPLED <= min(steps.values) <= max(steps.values) < 2**31:
-        raise ValueError("a model step must be at least 0, or -1 for a token that was not sampled")
-    if packing.NOT_SAMPLED in steps.values:
-        unsampled = packing.unpack_runs(steps) == packing.NOT_SAMPLED
-        if packing.unpack_runs(mask)[unsampled].any():
-            raise ValueError("a token with model step -1 must have mask 0")
-    if not all(map(math.isfinite, (rollout.reward, *rollout.reward_parts.values()))):
+    _check_logprobs(rollout.logprobs, length)
+    _check_runs(rollout.response_model_steps, rollout.response_mask, length)
+    parts = rollout.reward_parts
+    if not math.isfinite(rollout.reward) or (parts and not all(map(math.isfinite, parts.values()))):
         raise ValueError("a reward must be a finite number")
     if rollout.HasField("routed_experts"):
         _check_experts(rollout.routed_experts, rows=prompt_length + length - 1)
-    if rollout.finish_reason not in pb.FinishReason.values():
+    rollout.finish_reason = rollout.finish_reason or pb.FINISH_REASON_STOP
+    if rollout.finish_reason not in FINISH_REASONS:
         raise ValueError(f"there is no finish_reason {rollout.finish_reason}")
     _check_json(rollout.metadata_json, "metadata", dict)
-    _keep_foreign_ids(rollout, "rollout_id", "session_id")
-    rollout.finish_reason = rollout.finish_reason or pb.FINISH_REASON_STOP
+    if rollout.rollout_id or rollout.session_id:
+        _keep_foreign_ids(rollout, "rollout_id", "session_id")
     rollout.status = pb.STATUS_COMPLETED
 
 
@@ -91,16 +75,46 @@ def _check_ids(data: bytes, name: str, model: ModelFiles) -> int:
     length, extra_bytes = divmod(len(data), packing.ID_BYTES)
     if extra_bytes or not 0 < length <= limits.ROLLOUT_TOKENS:
         raise ValueError(f"{name} must hold 1 to {limits.ROLLOUT_TOKENS} ids of 4 bytes each")
-    if np.frombuffer(data, "<u4").max() >= model.vocab_size:  # A negative id reads as a large one.
+    ids = np.frombuffer(data, _UNSIGNED)  # A negative id reads as a large one.
+    if ids.item(ids.argmax()) >= model.vocab_size:  # `max` takes longer to call than to compute.
         model.check_ids(packing.unpack_ids(data).tolist())
     return length
 
 
-def _length(runs: pb.Runs) -> int:
-    lengths = runs.lengths[:]
-    if len(runs.values) != len(lengths) or 0 in lengths:
+def _check_logprobs(data: bytes, length: int) -> None:
+    _check_length("logprobs", len(data) / 4, length)
+    logprobs = packing.unpack_logprobs(data)
+    lowest, highest = logprobs.item(logprobs.argmin()), logprobs.item(logprobs.argmax())
+    if not -math.inf < lowest <= highest <= 1e-3:  # Rounding can give a little over 0.
+        raise ValueError("logprobs must be finite, and not above 0")
+
+
+def _check_runs(steps: pb.Runs, mask: pb.Runs, length: int) -> None:
+    step_values = _values(steps, "response_model_steps", length)
+    if not packing.NOT_SAMPLED <= min(step_values) <= max(step_values) < 2**31:
+        raise ValueError("a model step must be at least 0, or -1 for a token that was not sampled")
+    if not mask.lengths:
+        mask.lengths.extend(steps.lengths)
+        mask.values.extend(int(step != packing.NOT_SAMPLED) for step in step_values)
+    if set(_values(mask, "response_mask", length)) - {0} != {1}:
+        raise ValueError("response_mask must hold only 0 and 1, and at least one 1")
+    if packing.NOT_SAMPLED in step_values:
+        unsampled = packing.unpack_runs(steps) == packing.NOT_SAMPLED
+        if packing.unpack_runs(mask)[unsampled].any():
+            raise ValueError("a token with model step -1 must have mask 0")
+
+
+def _values(runs: pb.Runs, name: str, length: int) -> list[int]:
+    values, lengths = runs.values[:], runs.lengths[:]
+    if len(values) != len(lengths) or 0 in lengths:
         raise ValueError("runs need as many values as lengths, and no length of 0")
-    return sum(lengths)
+    _check_length(name, sum(lengths), length)
+    return values
+
+
+def _check_length(name: str, own: float, length: int) -> None:
+    if own != length:
+        raise ValueError(f"{name} has {own:g} entries, but response_ids has {length}")
 
 
 def _check_experts(experts: pb.RoutedExperts, rows: int) -> None:

@@ -73,6 +73,7 @@ class Ledger:
         self.changed = ""  # How they differ from the tasks' own, if the user must decide.
         self.redis_full = False
         self._queues: defaultdict[Any, SortedList[_Entry]] = defaultdict(SortedList)
+        self._entries: dict[int, list[tuple[SortedList[_Entry], _Entry]]] = {}  # By group id.
         self._changes = Changes()
         self._writer = secrets.token_hex(3)
         self._writes = itertools.count()
@@ -216,15 +217,17 @@ class Ledger:
 
     def _index(self, group: GroupRecord) -> None:
         self.groups[group.group_id] = group
-        for queue, key in self._places(group):
-            self._queues[queue].add((key, group.group_id))
+        entries = [(self._queues[name], (key, group.group_id)) for name, key in self._places(group)]
+        self._entries[group.group_id] = entries
+        for queue, entry in entries:
+            queue.add(entry)
         if group.lease:
             self.load[group.lease.service_id] += group.open_rollouts
 
     def _unindex(self, group: GroupRecord) -> None:
         del self.groups[group.group_id]
-        for queue, key in self._places(group):
-            self._queues[queue].remove((key, group.group_id))
+        for queue, entry in self._entries.pop(group.group_id):
+            queue.remove(entry)
         if group.lease:
             self.load[group.lease.service_id] -= group.open_rollouts
 

@@ -25,7 +25,7 @@ def add(
     if ledger.changed:
         raise Conflict(ledger.changed)
     for place, group in enumerate(groups):
-        newest = max(max(rollout.response_model_steps.values) for rollout in group.rollouts)
+        newest = max([max(r.response_model_steps.values[:]) for r in group.rollouts])
         if newest > ledger.run.train_step:
             raise Conflict(
                 f"group {place} has tokens of model step {newest}, but the last batch taken is "

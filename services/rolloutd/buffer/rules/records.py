@@ -80,7 +80,7 @@ class GroupRecord(Struct, frozen=True, omit_defaults=True):
 
     @property
     def tokens(self) -> int:
-        return sum(rollout.tokens for rollout in self.rollouts)
+        return sum([rollout.tokens for rollout in self.rollouts])
 
     @property
     def reward_mean(self) -> float | None:
@@ -90,8 +90,8 @@ class GroupRecord(Struct, frozen=True, omit_defaults=True):
 
     @property
     def oldest_step(self) -> int | None:
-        steps = (r.oldest_step for r in self.rollouts if r.oldest_step is not None)
-        return min(steps, default=None)
+        steps = [r.oldest_step for r in self.rollouts if r.oldest_step is not None]
+        return min(steps) if steps else None
 
     @property
     def open_rollouts(self) -> int:
@@ -100,7 +100,13 @@ class GroupRecord(Struct, frozen=True, omit_defaults=True):
 
     @property
     def payloads(self) -> set[str]:
-        return {self.prompt, *(name for rollout in self.rollouts for name in rollout.payloads)}
+        names = {self.prompt}
+        for rollout in self.rollouts:
+            if rollout.pieces:
+                names.update(rollout.payloads)
+            elif rollout.payload:
+                names.add(rollout.payload)
+        return names
 
 
 class BatchRecord(Struct, frozen=True):

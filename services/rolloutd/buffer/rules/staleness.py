@@ -38,7 +38,11 @@ def last_step_of_rollout(rollout: RolloutRecord, settings: Production) -> float:
 
 
 def last_step_of_group(group: GroupRecord, settings: Production) -> float:
-    last = min(last_step_of_rollout(rollout, settings) for rollout in group.rollouts)
+    if settings.max_token_staleness is None:  # Only the oldest token counts.
+        oldest = group.oldest_step
+        last = math.inf if oldest is None else oldest + lifetime(settings.max_staleness, settings)
+    else:
+        last = min(last_step_of_rollout(rollout, settings) for rollout in group.rollouts)
     if group.lease:
         return min(last, last_step_of_weights(group.lease.model_step, settings))
     return last

@@ -1,6 +1,8 @@
 """What a rollout's record says about its tokens, so that no decision has to read them."""
 
 from collections import Counter
+from collections.abc import Iterable
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -8,6 +10,8 @@ from rolloutd.buffer.rules.records import RolloutRecord
 from rolloutd.buffer.rules.status import Status
 from rolloutd.packing import NOT_SAMPLED, unpack_runs
 from rolloutd.v1 import rollout_pb2 as pb
+
+_NO_STEP = {None, NOT_SAMPLED}
 
 
 def summarize(rollout: pb.Rollout, status: Status, payload: str) -> RolloutRecord:
@@ -24,21 +28,21 @@ def summarize(rollout: pb.Rollout, status: Status, payload: str) -> RolloutRecor
 
 def extended(record: RolloutRecord, piece: pb.Rollout) -> RolloutRecord:
     """The record, with the tokens of `piece` after its own."""
-    runs = piece.response_model_steps
-    steps, lengths, trainable = runs.values[:], runs.lengths[:], dict(record.trainable)
-    counts = zip(steps, lengths, strict=True)
-    if 0 in piece.response_mask.values:
-        masked = Counter(unpack_runs(runs)[unpack_runs(piece.response_mask) == 1].tolist())
-        counts = zip(masked, masked.values(), strict=True)
+    runs, mask = piece.response_model_steps, piece.response_mask
+    steps, lengths = runs.values[:], runs.lengths[:]
+    counts: Iterable[tuple[int, int]] = zip(steps, lengths, strict=True)
+    if 0 in mask.values[:]:
+        counts = Counter(unpack_runs(runs)[unpack_runs(mask) == 1].tolist()).items()
+    trainable = dict(record.trainable)
     for step, count in counts:
         trainable[step] = trainable.get(step, 0) + count
-    known = (*steps, record.oldest_step, record.newest_step)
-    sampled = [step for step in known if step is not None and step != NOT_SAMPLED]
+    known: set[Any] = {*steps, record.oldest_step, record.newest_step}
+    sampled = sorted(known - _NO_STEP) or [None]
     return replace(
         record,
         tokens=record.tokens + sum(lengths),
-        oldest_step=min(sampled, default=None),
-        newest_step=max(sampled, default=None),
+        oldest_step=sampled[0],
+        newest_step=sampled[-1],
         trainable=tuple(trainable.items()),
     )
 

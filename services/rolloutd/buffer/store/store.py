@@ -142,16 +142,16 @@ class Store:
     def _describe(self, changes: Changes) -> bytes:
         keys, groups = self._keys, []
         for group_id, (old, new) in changes.groups.items():
-            written: Collection[str] = changes.payloads.get(group_id, ())
+            written = list(changes.payloads.get(group_id, ()))
             entry: dict[str, Any] = {"id": str(group_id), "payloads": keys.payload(group_id)}
-            entry["written"], entry["unused"] = list(written), set(written)
+            entry["written"], entry["unused"] = written, ()
             if old:
                 entry["from"] = keys.status(old.task_name, old.status)
-                entry["unused"] |= old.payloads
             if new:
                 entry["to"] = keys.status(new.task_name, new.status)
                 entry["record"] = _encode(new).decode()
-                entry["unused"] -= new.payloads
+            if new or self.payloads.pinned:  # Otherwise the whole key goes.
+                entry["unused"] = _unused(old, new, written)
             groups.append(entry)
         entries = [
             {"key": keys.prefix + name, "field": field}
@@ -160,3 +160,11 @@ class Store:
         ]
         described = {"groups": groups, "entries": entries, "keep": self.payloads.pinned}
         return _encode(described | ({"adopted": changes.adopted} if changes.adopted else {}))
+
+
+def _unused(
+    old: GroupRecord | None, new: GroupRecord | None, written: list[str]
+) -> Collection[str]:
+    if old and new and (old.prompt, old.rollouts) == (new.prompt, new.rollouts):
+        return written
+    return {*written, *(old.payloads if old else ())} - (new.payloads if new else set())

@@ -1,0 +1,208 @@
+"""Moving and holding groups, each beside its floor or its smaller self. Times are medians."""
+
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from statistics import median
+
+import numpy as np
+import redis
+
+import rolloutd
+from benchmarks import data_floor
+from benchmarks.report import Row, compared, duration, run, timed
+from benchmarks.rig import VOCAB_SIZE, Layout, Rig, free_ports, open_rig
+
+# A rewrite of the append-only file would fall on one side of a comparison.
+_REDIS = "--appendfsync everysec --auto-aof-rewrite-percentage 0"
+_LAYOUT = Layout({"max_staleness": None, "retain_batches": 1}, redis=_REDIS)
+_GROWTH_LIMIT = 10  # At ten times the size.
+
+
+@dataclass(frozen=True)
+class Shape:
+    groups: int = 256
+    rollouts: int = 8
+    prompt_tokens: int = 512
+    response_tokens: int = 2_048
+
+    @property
+    def group_bytes(self) -> int:
+        return 4 * self.prompt_tokens + 8 * self.rollouts * self.response_tokens
+
+    def make(self) -> list[rolloutd.Group]:
+        random = np.random.default_rng(1)
+
+        def ids(count: int) -> "np.ndarray[tuple[int], np.dtype[np.int32]]":
+            return random.integers(VOCAB_SIZE, size=count, dtype=np.int32)
+
+        def rollout() -> rolloutd.Rollout:
+            logprobs = -random.random(self.response_tokens, dtype=np.float32)
+            return rolloutd.Rollout(
+                response_ids=ids(self.response_tokens), logprobs=logprobs, reward=1, model_step=0
+            )
+
+        return [
+            rolloutd.Group(
+                prompt_ids=ids(self.prompt_tokens),
+                rollouts=[rollout() for _ in range(self.rollouts)],
+            )
+            for _ in range(self.groups)
+        ]
+
+
+def moving() -> Iterator[Row]:
+    usual = _move(Shape(), rounds=15)
+    yield compared("Get the standard batch", usual["get"], "floor", usual["floor get"], 1.3)
+    yield compared("Put it in bulk", usual["put"], "floor", usual["floor put"], 1.4)
+    yield compared("Put it one group a call", usual["singly"], "floor", usual["floor put"], 3)
+    yield _memory_row("Redis memory", usual)
+
+
+def ten_times() -> Iterator[Row]:
+    usual = _move(Shape(), rounds=7)
+    for name, shape in ("groups", Shape(groups=2_560)), ("length", Shape(response_tokens=20_480)):
+        large = _move(shape, rounds=3)
+        for call in "get", "put":
+            label = f"10x the {name}: {call}"
+            yield compared(label, large[call], "standard", usual[call], _GROWTH_LIMIT)
+            yield compared(label, large[call], "floor", large[f"floor {call}"], None)
+        yield _memory_row(f"10x the {name}: Redis memory", large)
+        peak, usual_peak = large["peak"], usual["peak"]
+        label = f"10x the {name}: the buffer's peak memory"
+        yield Row(
+            label, _mb(peak), f"standard: {_mb(usual_peak)}", peak / usual_peak, _GROWTH_LIMIT
+        )
+
+
+def holding() -> Iterator[Row]:
+    """The two runs take turns, so that the machine's noise falls on both."""
+    size, few = 32, 1_000
+    batch = Shape(groups=size, rollouts=2, prompt_tokens=8, response_tokens=16).make()
+    production = {"strategy": "continuous", "max_staleness": 1_000, "max_buffered_batches": 4_000}
+    layout = Layout(production, engines=1, redis=_REDIS)
+    seconds: dict[tuple[int, str], list[float]] = defaultdict(list)
+    with ExitStack() as stack:
+        rigs = {held: stack.enter_context(open_rig(layout)) for held in (few, 100_000)}
+        for held, rig in rigs.items():
+            rig.buffer.put_groups(batch)
+            rig.buffer.produce_batch(batch_size=size, train_step=1)
+            for _ in range(held // few):
+                rig.buffer.put_groups(batch[:1] * few)
+        for step in range(2, 102):
+            for held, rig in rigs.items():
+                buffer = rig.buffer
+                buffer.put_groups(batch)
+                calls: dict[str, Callable[[], object]] = {
+                    "get": partial(buffer.produce_batch, batch_size=size, train_step=step),
+                    "status": buffer.status,
+                    "weight update": partial(
+                        buffer.update_weights, model_step=step, path=rig.weights(step)
+                    ),
+                }
+                for name, call in calls.items():
+                    seconds[held, name].append(timed(call))
+    for name in calls:
+        own, other = (median(seconds[held, name]) for held in (100_000, few))
+        yield compared(f"100,000 groups held: {name}", own, "1,000 held", other, 1.3)
+
+
+def checkpoints() -> Iterator[Row]:
+    shape, more = Shape(groups=1_024), 10
+    groups = shape.make()
+    with open_rig(_LAYOUT) as rig:
+        floor = _floor(rig, shape)
+        floor_s = median(floor.measure()[1] for _ in range(5))
+        calls: dict[str, Callable[[], object]] = {
+            "Save": partial(rig.buffer.save, "bench"),
+            "Resume": partial(rig.buffer.resume, "bench", replace=True),
+        }
+        rig.buffer.put_groups(groups)
+        usual = {name: [_watch(rig, call) for _ in range(3)] for name, call in calls.items()}
+        for _ in range(more - 1):
+            rig.buffer.put_groups(groups)
+        large = {name: _watch(rig, call) for name, call in calls.items()}
+    for name, rounds in usual.items():
+        seconds, peak = median(r.seconds for r in rounds), max(r.peak for r in rounds)
+        own, label = large[name], f"{name} 10,240"
+        yield compared(f"{name} 1,024 standard groups", seconds, "floor of getting", floor_s, 10)
+        yield compared(label, own.seconds, "1,024", seconds, _GROWTH_LIMIT)
+        yield Row(
+            f"{label}: the buffer's peak memory",
+            _mb(own.peak),
+            f"1,024: {_mb(peak)}",
+            own.peak / peak,
+            1.3,
+        )
+        yield Row(
+            f"{label}: slowest status call", duration(own.status_s), "", own.status_s, 1, " s"
+        )
+
+
+@dataclass(frozen=True)
+class _Watched:
+    seconds: float
+    peak: int  # The buffer's resident bytes.
+    status_s: float
+
+
+def _watch(rig: Rig, call: Callable[[], object]) -> _Watched:
+    process, peak, status_s = rig.processes("buffer")[0], 0, 0.0
+    with ThreadPoolExecutor(1) as pool:
+        seconds = pool.submit(timed, call)
+        while not seconds.done():
+            status_s = max(status_s, timed(rig.buffer.status))
+            peak = max(peak, process.memory_info().rss)
+            time.sleep(0.02)
+    return _Watched(seconds.result(), peak, status_s)
+
+
+def _move(shape: Shape, rounds: int) -> dict[str, float]:
+    groups, figures = shape.make(), defaultdict(list)
+    with open_rig(_LAYOUT) as rig, redis.Redis("127.0.0.1", rig.redis_port) as store:
+        buffer, floor = rig.buffer, _floor(rig, shape)
+        get = partial(buffer.produce_batch, batch_size=shape.groups)
+        empty = store.memory_stats()["total.allocated"]
+        for number in range(rounds + 1):
+            put_s, get_s = floor.measure()
+            figures["floor put"].append(put_s)
+            figures["floor get"].append(get_s)
+            figures["put"].append(timed(buffer.put_groups, groups))
+            figures["get"].append(timed(get, train_step=2 * number + 1))
+            figures["singly"].append(timed(lambda: [buffer.put_groups([g]) for g in groups]))
+            get(train_step=2 * number + 2)
+        rig.until(lambda: not store.info("memory")["lazyfree_pending_objects"])
+        used = store.memory_stats()["total.allocated"] - empty
+        peak = _watch(rig, partial(get, train_step=2 * rounds + 2)).peak
+    tokens = shape.groups * shape.rollouts * shape.response_tokens
+    warm = {name: median(values[1:]) for name, values in figures.items()}
+    return warm | {"bytes": used / tokens, "peak": peak}
+
+
+def _floor(rig: Rig, shape: Shape) -> data_floor.Floor:
+    (port,) = free_ports(1)
+    rig.launch(
+        "floor",
+        sys.executable,
+        data_floor.__file__,
+        str(port),
+        str(shape.groups * shape.group_bytes),
+    )
+    return data_floor.Floor(rig.redis_port, port, shape.groups, shape.group_bytes)
+
+
+def _memory_row(name: str, figures: dict[str, float]) -> Row:
+    return Row(name, "a response token", "", figures["bytes"], 12, " bytes")
+
+
+def _mb(count: float) -> str:
+    return f"{count / 1e6:.0f} MB"
+
+
+if __name__ == "__main__":
+    run(moving, holding, checkpoints, ten_times)
