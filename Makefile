@@ -18,7 +18,7 @@ demo: $(INSTALLED)
 	$(BIN)/rolloutd demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist worksteal
 
 test-browser: $(INSTALLED)
 	$(BIN)/pytest -m browser

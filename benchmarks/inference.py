@@ -45,13 +45,14 @@ def in_flight() -> Iterator[Row]:
 
 
 def pause() -> Iterator[Row]:
-    rollouts, max_tokens, run_s = 1_024, 16_000, 6
+    """Each has about 1,000 tokens by then. A speedup would add a backlog of tokens to parse."""
+    rollouts, max_tokens, run_s = 1_024, 16_000, 18
     layout = Layout(
         _NO_BOUND,
         task={"sampling": {"max_tokens": max_tokens}},
         prompt_tokens=_PROMPT_TOKENS,
         engines=4,
-        simulator=f"{_ENDLESS} --speedup 8",
+        simulator=_ENDLESS,
     )
     bodies = inference_floor.request_bodies(rollouts, _PROMPT_TOKENS, max_tokens)
     own, floor = [], []

@@ -65,6 +65,7 @@ class Rig:
             config["inference"]["urls"] = self.urls[number :: layout.services]
             self._rolloutd("inference", self._write(f"inference-{number}", config))
 
+        self.until(lambda: _is_listening(grpc_port))
         self.buffer = stack.enter_context(rolloutd.Client(f"127.0.0.1:{grpc_port}", progress=False))
         self.until(
             lambda: sum(w.state == "ready" for w in self.buffer.status().workers) == len(ports)
@@ -123,7 +124,7 @@ class Rig:
             task |= {"dataset": {"path": str(prompts), "seed": layout.seed}, "judge": "none"}
         patience = {"admin_api_key": ADMIN_KEY, "startup_timeout_s": _START_TIMEOUT_S}
         return {
-            "model": str(_write_model(self.folder)),
+            "model": str(write_model(self.folder)),
             "redis_url": f"redis://127.0.0.1:{self.redis_port}",
             "buffer": {"grpc_port": grpc_port, "http_port": 0},
             "inference": {**patience, **layout.inference},
@@ -144,6 +145,11 @@ def free_ports(count: int) -> Sequence[int]:
         return [server.getsockname()[1] for server in held]
 
 
+def _is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 def _write_prompts(folder: Path, tokens: int, seed: int) -> Path:
     draw, path = random.Random(seed), folder / "prompts.jsonl"
     with path.open("w") as file:
@@ -153,7 +159,7 @@ def _write_prompts(folder: Path, tokens: int, seed: int) -> Path:
     return path
 
 
-def _write_model(folder: Path) -> Path:
+def write_model(folder: Path) -> Path:
     """A tokenizer and a config: all that the services read of a model."""
     path = folder / "model"
     path.mkdir()

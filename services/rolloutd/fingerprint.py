@@ -66,10 +66,18 @@ def _texts(value: Any) -> Iterator[str]:
 
 
 def _code(name: str, folder: Path) -> str:
-    """The module's source without comments and layout, if it is a file beside the config."""
+    """A digest of the module without comments and layout, if it is a file beside the config."""
     module, _, attribute = name.rpartition(":")
     path = folder / (module if module.endswith(".py") else f"{module.replace('.', '/')}.py")
     try:
-        return ast.unparse(ast.parse(path.read_bytes())) if module and attribute else ""
+        return digest(_tree(ast.parse(path.read_bytes()))) if module and attribute else ""
     except (OSError, SyntaxError, ValueError):  # Installed elsewhere, or loading it will say why.
         return ""
+
+
+def _tree(node: object) -> object:
+    """Unlike `ast.dump` and `ast.unparse`, this is the same in each version of Python."""
+    if isinstance(node, ast.AST):
+        fields = {name: _tree(v) for name, v in ast.iter_fields(node) if v not in (None, [])}
+        return type(node).__name__, fields
+    return list(map(_tree, node)) if isinstance(node, list) else node

@@ -32,8 +32,12 @@ ADMIN_KEY = "admin-key"
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """From below the ports that Linux gives to outgoing connections, which could take it first."""
+    for _ in range(100):
+        address = ("127.0.0.1", 10_000 + secrets.randbelow(20_000))
+        with contextlib.suppress(OSError), socket.create_server(address):
+            return address[1]
+    raise OSError("no port is free")
 
 
 def write_rows(path, rows):
@@ -259,7 +263,15 @@ class Cluster:
         until(ready, timeout)
 
     def until_counts(self, **counts):
+        """The status can be a commit ahead of Redis, so this waits for both."""
+
+        def in_redis(status):
+            sets = store.scan_iter(f"rolloutd:{{{self.run}}}:status:*:{status}", count=10_000)
+            return sum(map(store.zcard, sets))
+
         until(lambda: counts.items() <= self.client.status().counts.items())
+        with redis.Redis.from_url(self.redis_url) as store:
+            until(lambda: all(in_redis(status) == count for status, count in counts.items()))
 
     def batch(self, step, size=2, **options):
         return self.client.produce_batch(batch_size=size, train_step=step, **options)

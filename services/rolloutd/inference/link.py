@@ -27,7 +27,7 @@ _RECONNECT_S = 0.2
 _FAILURES_WORTH_A_WARNING = 5  # Fewer are normal while the buffer starts.
 _NEWS_DELAY_S = 0.1  # A completed rollout of an unfinished group waits this long for company.
 _PROGRESS_EVERY_S = 5.0  # The tokens of running rollouts are stored at least this often.
-_MESSAGE_BYTES = 4 << 20
+_MESSAGE_BYTES = 1 << 20
 _HAND_BACK_S = 5
 _REFUSALS = ("INVALID_ARGUMENT", "UNIMPLEMENTED", "UNAUTHENTICATED", "PERMISSION_DENIED")
 

@@ -152,7 +152,7 @@ class Store:
                 entry["record"] = _encode(new).decode()
             if new or self.payloads.pinned:  # Otherwise the whole key goes.
                 entry["unused"] = _unused(old, new, written)
-            groups.append(entry)
+            groups.append(msgspec.Raw(_encode(entry)))  # At once, as a resume has very many.
         entries = [
             {"key": keys.prefix + name, "field": field}
             | ({"record": _encode(record).decode()} if record else {})

@@ -1,0 +1,1 @@
+"""What each stored format looked like. A numbered folder never changes once it is released."""

@@ -1,0 +1,77 @@
+"""Records the current format into an empty folder: python -m tests.formats.record FOLDER
+
+Have Redis 7.0 on PATH, since newer servers read its dumps and it does not read theirs.
+"""
+
+import contextlib
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import redis
+
+from rolloutd.model_files import load_model_files
+from tests.formats.run import configure, contents
+from tests.support.cluster import Cluster, free_port, outside_group
+from tests.support.loop import Loop, until
+from tests.support.models import write_model
+
+WORK = Path("/tmp/rolloutd-format")  # Its name ends up in the files.
+
+
+def fill(cluster):
+    """Leaves groups delivered, completed, failed, and running with tokens of two model steps."""
+    simulator = cluster.add_simulator(expert_layers=2)
+    cluster.start_inference(simulator)
+    cluster.api("PATCH", "config", {"production": {"max_staleness": 7}})
+    cluster.batch(1)
+    cluster.batch(2)
+    cluster.until_counts(completed=4, running=0)
+    simulator.faults(hold_all_at=3)
+    group = outside_group(task_name="outside", metadata={"é": 1})
+    cluster.client.put_groups([group], request_id="put")
+    cluster.batch(3)
+    simulator.until_held(4)
+    simulator.release(4)
+    cluster.until_counts(failed=1, running=1)
+    until(lambda: running_tokens(cluster) == [3, 3])
+    cluster.update(1)
+    until(lambda: running_tokens(cluster) == [6, 6])
+
+
+def running_tokens(cluster):
+    running = [group for group in cluster.records().values() if group["status"] == "running"]
+    return [rollout.get("tokens") for group in running for rollout in group["rollouts"]]
+
+
+def record(cluster, out):
+    configure(cluster)
+    cluster.start_buffer()
+    fill(cluster)
+    shutil.copytree(cluster.client.save("checkpoint", train_step=1).path, out / "checkpoint")
+    with redis.Redis.from_url(cluster.redis_url) as store:
+        store.save()
+    shutil.copy(WORK / "dump.rdb", out)
+    cluster.client.pause_produce()
+    (out / "contents.json").write_text(json.dumps(contents(cluster)))
+
+
+def main(out):
+    WORK.mkdir()
+    port, model = free_port(), write_model(WORK / "model")
+    url, files = f"redis://127.0.0.1:{port}", load_model_files(str(model))
+    command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+    with subprocess.Popen(command, cwd=WORK, stdout=subprocess.DEVNULL) as server:
+        cluster = Cluster(Loop(), WORK, url, model, files)
+        try:
+            with contextlib.closing(cluster):
+                record(cluster, out)
+        finally:
+            server.terminate()
+            shutil.rmtree(WORK)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

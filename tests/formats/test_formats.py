@@ -1,0 +1,78 @@
+"""What any release stored opens whole, and the run goes on from it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from rolloutd.buffer.checkpoints import manifest
+from rolloutd.buffer.rules import records
+from tests.formats.run import configure, contents
+from tests.support.cluster import outside_group
+
+FORMATS = sorted(Path(__file__).parent.glob("[0-9]*"))
+each_format = pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
+
+
+def holds(found, stored):
+    """Later releases may add fields."""
+    if isinstance(stored, dict):
+        return all(holds(found[key], stored[key]) for key in stored)
+    if isinstance(stored, list):
+        return len(found) == len(stored) and all(map(holds, found, stored))
+    return found == stored
+
+
+def check_it_goes_on(cluster, stored):
+    cluster.start_inference(cluster.add_simulator(expert_layers=2))
+    cluster.update(3)
+
+    later = [group for step in range(4, 9) for group in cluster.batch(step).groups]
+
+    owed = [("experts", row) for row in range(3, 8)] + [("plain", row) for row in (3, 5, 6, 7)]
+    assert sorted((g.task_name, g.row) for g in later if g.task_name != "outside") == owed
+    (partial,) = (group for group in stored["groups"] if group["status"] == "aborted")
+    (continued,) = (group for group in later if group.group_id == partial["group_id"])
+    for before, after in zip(partial["rollouts"], continued.rollouts, strict=True):
+        assert after.response_ids[:6].tolist() == before["response_ids"]
+        assert after.response_model_steps[:7].tolist() == [0, 0, 0, 1, 1, 1, 3]
+
+
+def test_the_current_formats_are_recorded():
+    assert int(FORMATS[-1].name) == max(records.FORMAT_VERSION, manifest.FORMAT_VERSION)
+
+
+@each_format
+def test_a_redis_dump_opens(cluster, start_redis, folder):
+    stored = json.loads((folder / "contents.json").read_text())
+    shutil.copy(folder / "dump.rdb", cluster.folder)
+    cluster.redis_url = start_redis("--dir", str(cluster.folder))
+    configure(cluster)
+
+    cluster.start_buffer()
+
+    cluster.until_counts(running=0)
+    with pytest.warns(UserWarning, match="is a replay"):
+        assert holds(contents(cluster), stored)
+    assert cluster.client.put_groups(
+        [outside_group(task_name="outside")], request_id="put"
+    ).replayed
+    check_it_goes_on(cluster, stored)
+
+
+@each_format
+def test_a_checkpoint_opens(cluster, start_redis, folder):
+    stored = json.loads((folder / "contents.json").read_text())
+    cluster.redis_url = start_redis()
+    configure(cluster)
+    shutil.copytree(folder / "checkpoint", cluster.config().checkpoint_folder / "old")
+    cluster.start_buffer()
+
+    assert cluster.client.resume("old").train_step == 1
+
+    trained = {summary["group_id"] for summary in stored["summaries"] if summary["train_step"] == 1}
+    for part in "summaries", "groups":
+        stored[part] = [group for group in stored[part] if group["group_id"] not in trained]
+    assert holds(contents(cluster), stored)
+    check_it_goes_on(cluster, stored)
