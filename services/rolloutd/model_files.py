@@ -49,7 +49,7 @@ def load_model_files(model: str) -> ModelFiles:
     try:
         config = _read_json(model, "config.json")
         if not config:
-            raise FileNotFoundError("it has no config.json")
+            raise FileNotFoundError("no folder or hub model of that name has a config.json")
         generation = _read_json(model, "generation_config.json")
         tokenizer = _load_tokenizer(model)
     except Exception as error:  # transformers and the hub raise many unrelated types.

@@ -1,6 +1,7 @@
 """The `math` judge: 1 if the response's final answer equals the label, else 0."""
 
 import logging
+import re
 from collections.abc import Mapping
 from decimal import Decimal
 from functools import partial
@@ -15,6 +16,9 @@ from rolloutd.plugins.judges.base import Scorer, right_or_wrong
 
 # It warns that its own timeouts are off. They need signals; the plugin pool's timeout does not.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
+
+
+_SPACED_THOUSANDS = re.compile(r"-?\d{1,3}(\s\d{3})+(\.\d+)?")
 
 
 class Options(Section):
@@ -43,7 +47,8 @@ def is_correct(response: str, label: Any, *, strict: bool = False) -> bool:
 
 
 def _tidy(text: str) -> str:
-    return text.replace("\\$", "").replace("$", "").strip().rstrip(".")
+    text = text.replace("\\$", "").replace("$", "").strip().rstrip(".")
+    return re.sub(r"\s", "", text) if _SPACED_THOUSANDS.fullmatch(text) else text
 
 
 def _parse(text: str) -> list[Any]:
