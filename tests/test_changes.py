@@ -7,6 +7,7 @@ import pytest
 
 import rolloutd
 from rolloutd.errors import SetupError
+from rolloutd.fingerprint import fingerprint
 from rolloutd.model_files import load_model_files
 from tests.support.cluster import questions, rollouts_of, rows_of, task
 from tests.support.loop import until
@@ -109,6 +110,14 @@ def test_harmless_changes_are_accepted(cluster, buffer):
     cluster.restart(same, task("new"), strategy="async", **FREE)
 
     assert cluster.batch(2, size=4).stats.task_batch_sizes == {"sums": 3, "new": 1}
+
+
+def test_an_option_counts_unless_it_is_a_credential(cluster):
+    def of(**options):
+        cluster.configure(task(judge={"name": "plugins:constant", "options": options}))
+        return fingerprint(cluster.config(), cluster.model)
+
+    assert of(answer_key="a", api_key="1") == of(answer_key="a", api_key="2") != of(answer_key="b")
 
 
 def test_a_new_judge_is_accepted_when_no_group_waits(cluster, buffer):

@@ -14,7 +14,7 @@ import rolloutd
 from rolloutd.buffer.checkpoints import tables
 from rolloutd.buffer.store.payloads import Payloads
 from rolloutd.v1.buffer_pb2 import ResumeCheckpointRequest
-from tests.support.cluster import rollouts_of, rows_of, task
+from tests.support.cluster import outside_group, rollouts_of, rows_of, task
 from tests.support.loop import until
 
 AHEAD = {"strategy": "continuous", "max_staleness": None, "over_sample_threshold": 0}
@@ -253,19 +253,20 @@ def test_a_full_disk_fails_the_save_and_keeps_the_older_checkpoint(cluster, fold
     assert buffer.resume("a", replace=True) == older
 
 
-def test_a_run_that_holds_anything_needs_replace_but_a_retry_does_not(cluster):
+def test_a_run_that_holds_anything_needs_replace_and_a_retry_rewinds_only_once(cluster):
     buffer = cluster.start(max_staleness=None)
     cluster.ready_groups(1, 2)
     buffer.save("a")
     with pytest.raises(rolloutd.Conflict, match=r"holds 2 groups.*replace=True"):
         buffer.resume("a")
-    buffer.start(fresh=True)
-    request = ResumeCheckpointRequest(name="a", request_id="same")
+    buffer.put_groups([outside_group()])  # Its receipt has a request id too.
+    request = ResumeCheckpointRequest(name="a", request_id="same", replace=True)
 
-    for _ in range(2):
-        buffer._connection.call("ResumeCheckpoint", request, 20)
-
+    buffer._connection.call("ResumeCheckpoint", request, 20)
     assert rows_of(cluster.batch(1)) == [0, 1]
+    buffer._connection.call("ResumeCheckpoint", request, 20)
+
+    assert buffer.status().train_step == 1
 
 
 def test_weights_that_have_moved_change_nothing_until_their_path_is_given(cluster):

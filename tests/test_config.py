@@ -59,6 +59,7 @@ def test_variables_override_the_file(load):
     [
         (SHORTEST + "production: {max_stalenes: 1}", "production: .*did you mean 'max_staleness'"),
         (with_task("sampling: {top-p: 1}"), r"tasks\[0\]\.sampling: .*did you mean 'top_p'"),
+        (SHORTEST + "eval_tasks: [{name: e, dataset: e.csv, weight: 2}]", "no use for weight"),
         (with_task("production: {strategy: async}"), "unknown key 'strategy'"),
         (with_task("group_size: 0"), r"tasks\[0\]\.group_size: .*greater than 0"),
         (with_task("weight: 0"), "weight: .*greater than 0"),

@@ -167,3 +167,5 @@ def test_a_bad_row_beyond_those_checked_at_the_start_fails_only_its_group(cluste
     assert rows_of(cluster.batch(1)) == [0, 2]
 
     assert "sums.jsonl, line 2: no prompt under" in buffer.status().tasks["sums"].last_error
+    edited = cluster.api("POST", "groups/requeue", {"where": {"status": "failed"}, "confirm": True})
+    assert (edited["matched"], edited["changed"]) == (1, 0)

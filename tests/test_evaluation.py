@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import rolloutd
-from tests.support.cluster import questions, rollouts_of, rows_of, task
+from tests.support.cluster import outside_group, questions, rollouts_of, rows_of, task
 from tests.support.loop import until
 
 HELD_OUT = task(
@@ -68,7 +68,7 @@ def test_it_holds_the_weights_and_goes_ahead_of_background_production(cluster):
     cluster.simulator.faults()
 
     steps = {int(step) for r in rollouts_of(evaluating.result()) for step in r.response_model_steps}
-    assert (steps, updating.result().version[0]) == ({0}, "2")
+    assert (steps, updating.result().weights_version[0]) == ({0}, "2")
     budgets = [r["sampling_params"]["max_new_tokens"] for r in cluster.simulator.requests[sent:]]
     assert budgets[:16] == [20] * 16
     assert buffer.evaluate().model_step == 2
@@ -107,6 +107,9 @@ def test_it_says_why_it_cannot_run(cluster):
     with pytest.raises(rolloutd.NotFound, match="did you mean 'held-out'"):
         buffer.evaluate("heldout")
     with pytest.raises(rolloutd.Stalled, match="no inference service is connected"):
+        buffer.evaluate()
+    buffer.pause_produce()
+    with pytest.raises(rolloutd.Conflict, match="production is paused"):
         buffer.evaluate()
 
 
@@ -149,6 +152,15 @@ def test_prompts_and_a_dataset_can_take_turns(cluster):
 
     assert (chosen.groups[0].messages[0]["content"], chosen.stats.leftover_running) == ("Mine", 0)
     assert all(group.messages[0]["content"].startswith("What") for group in cluster.batch(3).groups)
+
+
+def test_a_batch_of_prompts_counts_what_the_other_tasks_hold_and_made(cluster):
+    buffer = cluster.start(task(), {"name": "outside"}, max_staleness=None)
+    buffer.put_groups([outside_group(task_name="outside")])
+
+    stats = of_prompts(cluster, 1, ["Mine"], task_name="sums").stats
+
+    assert (stats.leftover_completed, stats.produced_samples) == (1, 4)
 
 
 def test_one_failed_prompt_fails_the_call_and_a_repeat_redoes_only_that_one(cluster):

@@ -25,6 +25,7 @@ from tests.support.loop import until
     [
         ("It is 73.", "073", True),
         ("1250", "1,250", True),
+        ("1250", "1\N{NO-BREAK SPACE}250", True),
         ("That makes $1,250.00.", 1250, True),
         ("27", 27.0, True),
         ("149", "49", False),

@@ -155,3 +155,38 @@ def test_they_survive_a_checkpoint_and_are_never_generated(cluster):
     assert cluster.batch(1, size=1).stats.group_gen_count is None
 
     assert (buffer.status().counts["dropped"], cluster.simulator.requests) == (1, [])
+
+
+def test_a_rollout_whose_trainable_tokens_are_all_too_stale_is_not_delivered(cluster):
+    buffer = cluster.start(ONLY_OUTSIDE, workers=0, max_staleness=5, max_token_staleness=0)
+    buffer.put_groups([outside_group()])
+    cluster.batch(1, size=1)
+    mixed = {"model_step": None, "response_model_steps": [0, 1]}
+
+    put = buffer.put_groups(
+        outside_group(rollouts=[rollout(**mixed, response_mask=mask)]) for mask in ([1, 0], [0, 1])
+    )
+
+    assert put.statuses == ["dropped", "completed"]
+
+
+def test_a_put_of_several_requests_keeps_its_order_and_its_repeat_adds_nothing(cluster):
+    buffer = cluster.start(ONLY_OUTSIDE, workers=0)
+    long = rollout(response_ids=np.full(100_000, 7), logprobs=np.full(100_000, -1))
+    groups = [outside_group(rollouts=[long], row=row) for row in range(9)]
+
+    puts = [buffer.put_groups(groups, request_id="nine") for _ in range(2)]
+
+    assert [(put.group_ids, put.replayed) for put in puts] == [
+        (list(range(1, 10)), replayed) for replayed in (False, True)
+    ]
+    assert rows_of(cluster.batch(1, size=9)) == list(range(9))
+
+
+def test_model_step_is_the_one_step_of_the_sampled_tokens():
+    def of(*steps):
+        return rollout(model_step=None, response_model_steps=steps).model_step
+
+    assert (rollout(model_step=3).model_step, of(3, -1), of(3, 4)) == (3, 3, None)
+    with pytest.raises(rolloutd.InvalidRequest, match="disagree"):
+        rollout(model_step=3, response_model_steps=[3, 4])

@@ -60,6 +60,13 @@ def test_pass_at_k_equals_the_mean_over_all_subsets_that_hold_a_rollout():
     assert advantages.pass_at_k(group(rewards.tolist()), k=3) == pytest.approx(expected)
 
 
+def test_pass_at_k_looks_at_the_reward_before_its_length_penalty():
+    penalized = group([0.8, 0, 0])
+    penalized.rollouts[0].reward_parts["unpenalized"] = 1
+
+    assert (advantages.pass_at_k(penalized, 2) == advantages.pass_at_k(group([1, 0, 0]), 2)).all()
+
+
 def test_an_unjudged_group_has_no_advantages_but_still_has_tensors():
     batch = batch_of(group([None]))
 

@@ -128,7 +128,7 @@ def test_a_service_that_fails_an_update_gets_no_work_until_a_repeat_repairs_it(c
     straggler.faults()
     loads = cluster.simulator.paths.count("/update_weights_from_disk")
     repaired = cluster.update(1)
-    assert (repaired.version, len(repaired.confirmed_workers)) == (first.version, 2)
+    assert (repaired.weights_version, len(repaired.confirmed_workers)) == (first.weights_version, 2)
     assert cluster.simulator.paths.count("/update_weights_from_disk") == loads
 
 

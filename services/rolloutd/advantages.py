@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutd.data import Group
+from rolloutd.data import UNPENALIZED, Group
 from rolloutd.errors import InvalidRequest
 
 __all__ = ["dr_grpo", "grpo", "opo", "pass_at_k", "rloo"]
@@ -43,11 +43,13 @@ def opo(group: Group) -> Floats:
 def pass_at_k(group: Group, k: int, pass_reward: float = 1.0) -> Floats:
     """The analytical form of Chen et al. 2025, "Pass@k Training".
 
-    Give it `k` with `functools.partial`. A rollout passes if its reward is at least `pass_reward`.
+    Give it `k` with `functools.partial`. A rollout passes if its reward, before any length
+    penalty, is at least `pass_reward`.
     """
     if k < 1:
         raise InvalidRequest(f"k must be at least 1, not {k}")
-    passed = _rewards(group) >= pass_reward
+    pairs = zip(group.rollouts, _rewards(group), strict=True)
+    passed = np.array([r.reward_parts.get(UNPENALIZED, own) for r, own in pairs]) >= pass_reward
     size, failed = len(passed), int((~passed).sum())
     if failed < k or failed == size:  # Every k of them pass, or none do.
         return np.zeros(size)

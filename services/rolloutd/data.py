@@ -17,6 +17,9 @@ FINISH_REASONS = {
     for name, number in pb.FinishReason.items()
     if number
 }
+UNPENALIZED = "unpenalized"
+"""The part of a reward that holds it before its length penalty."""
+
 _UNSET: Any = None
 
 
@@ -44,6 +47,7 @@ class Rollout:
         response_mask: 1 where the token should be trained on, else 0. It is 0 for a token that no
             model sampled, such as tool output, which has logprob 0 and model step -1.
         response_model_steps: The model step of the weights that sampled each token.
+        model_step: The same, if one set of weights sampled them all. Otherwise None.
         routed_experts: Shaped [rows, layers, top_k], with a row for each token of prompt and
             response but the last. None unless the task has `return_routed_experts`.
     """
@@ -67,14 +71,25 @@ class Rollout:
     def __post_init__(self, model_step: int | None) -> None:
         self.response_ids = _integers(self.response_ids, "response_ids")
         self.logprobs = np.asarray(self.logprobs, dtype=np.float32)
-        if (self.response_model_steps is _UNSET) == (model_step is None):
-            raise InvalidRequest("a rollout needs one of model_step and response_model_steps")
-        if model_step is not None:
+        if self.response_model_steps is _UNSET:
+            if model_step is None:
+                raise InvalidRequest("a rollout needs one of model_step and response_model_steps")
             self.response_model_steps = np.full(len(self.response_ids), model_step)
+        elif model_step not in (None, _only_step(self)):
+            raise InvalidRequest("model_step and response_model_steps disagree; give one of them")
         self.response_model_steps = _integers(self.response_model_steps, "response_model_steps")
         if self.response_mask is _UNSET:
             self.response_mask = (self.response_model_steps != packing.NOT_SAMPLED).astype(np.int32)
         self.response_mask = _integers(self.response_mask, "response_mask")
+
+
+def _only_step(rollout: Rollout) -> int | None:
+    steps = set(np.unique(rollout.response_model_steps).tolist()) - {packing.NOT_SAMPLED}
+    return steps.pop() if len(steps) == 1 else None
+
+
+# In the class's body, the property would become the argument's default.
+Rollout.model_step = property(_only_step)  # type: ignore[attr-defined]
 
 
 @dataclass(kw_only=True, eq=False)

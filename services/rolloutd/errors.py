@@ -14,6 +14,10 @@ class Error(Exception):
     code: ClassVar[StatusCode] = StatusCode.UNKNOWN
 
 
+def public_name(error: Error) -> str:
+    return next(cls.__name__ for cls in type(error).__mro__ if cls.__module__ == __name__)
+
+
 class InvalidRequest(Error):
     """An argument is wrong, whatever the state of the run."""
 

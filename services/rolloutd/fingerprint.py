@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from rolloutd.config import Config
-from rolloutd.config.secrets import without_secrets
 from rolloutd.config.task import Plugin, Task
 from rolloutd.model_files import ModelFiles
+
+_CREDENTIALS = {"api_key", "authorization", "headers", "password", "secret", "token"}
 
 
 def digest(*values: Any) -> str:
@@ -51,9 +52,16 @@ def _of_task(task: Task, folder: Path) -> dict[str, str]:
 
 
 def _of_plugin(plugin: Plugin, folder: Path) -> str:
-    settings = without_secrets(plugin.model_dump(exclude={"name"}, exclude_defaults=True))
+    settings = _without_credentials(plugin.model_dump(exclude={"name"}, exclude_defaults=True))
     code = [source for name in _texts(plugin.model_dump()) if (source := _code(name, folder))]
     return f"{plugin.name}#{digest(settings, sorted(code))}" if settings or code else plugin.name
+
+
+def _without_credentials(value: Any) -> Any:
+    """A new key for a reward server changes no reward."""
+    if isinstance(value, dict):
+        return {k: _without_credentials(v) for k, v in value.items() if k not in _CREDENTIALS}
+    return value
 
 
 def _texts(value: Any) -> Iterator[str]:

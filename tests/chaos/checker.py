@@ -84,7 +84,10 @@ def _faults(folder, group, rollout, oldest):
 def _account_for_prompts(found, seen, redis_url, last_step):
     """Each prompt that was drawn has been delivered once, or is still to be."""
     with redis.Redis.from_url(redis_url) as client:
-        task = json.loads(client.get(f"{PREFIX}run"))["tasks"]["default"]
+        run = json.loads(client.get(f"{PREFIX}run"))
+        task = run["tasks"]["default"]
+        if run["train_step"] < last_step:
+            found.problems.append(f"Redis has lost the batches after {run['train_step']}")
         batches = [json.loads(batch) for batch in client.hvals(f"{PREFIX}batches")]
         trained = {
             i for batch in batches if batch["train_step"] <= last_step for i in batch["group_ids"]

@@ -10,6 +10,7 @@ from collections import defaultdict
 
 import pytest
 
+import rolloutd
 from tests.chaos.checker import check, read_journal
 from tests.chaos.world import LEASE_S, World
 from tests.support.loop import until
@@ -97,11 +98,12 @@ def test_the_checker_fails_when_fencing_is_broken(tmp_path, loop):
         world.signal(old, signal.SIGSTOP)
         for _ in range(3):
             until_next_batch(world)
-        world.signal(old, signal.SIGCONT)  # It believes that it still leads.
         world.signal({"buffer0": "buffer1", "buffer1": "buffer0"}[old], signal.SIGKILL)
-        until_next_batch(world)
+        world.signal(old, signal.SIGCONT)  # It believes that it still leads.
+        with rolloutd.Client(world.addresses[old]) as deposed:
+            deposed.pause_produce()  # A commit, which fencing would refuse.
         world.wind_down()
         found = check(tmp_path, world.redis_url, max_staleness=1)
 
     print("\nwith fencing broken:", *found.problems[:8], sep="\n  ")
-    assert any("prompt" in problem for problem in found.problems)
+    assert any("Redis has lost the batches" in problem for problem in found.problems)

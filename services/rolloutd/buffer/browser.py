@@ -86,8 +86,11 @@ class Browser:
 
 
 def _allows(group: GroupRecord, action: Action) -> bool:
-    origins = (Origin.DATASET,) if action == "requeue" else (Origin.DATASET, Origin.OUTSIDE)
-    return group.status is not Status.ARCHIVED and group.origin in origins
+    if group.status is Status.ARCHIVED:
+        return False
+    if action == "requeue":  # A row that could not be read has no prompt.
+        return group.origin is Origin.DATASET and group.prompt_tokens > 0
+    return group.origin in (Origin.DATASET, Origin.OUTSIDE)
 
 
 def _is_whole(record: GroupRecord, payloads: Mapping[str, bytes]) -> bool:

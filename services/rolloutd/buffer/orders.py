@@ -29,7 +29,7 @@ class Orders:
         if weights.path and any(worker.status.instance for worker in self._fleet.workers):
             return await self.load(weights, commit)
         await self._mailbox.apply(commit)
-        return WeightsResult(version=weights.version)
+        return WeightsResult(weights_version=weights.version)
 
     async def load(
         self,
@@ -41,7 +41,7 @@ class Orders:
         """Orders every worker to load. Commits when one confirms, then waits for the rest."""
         if "weights" in self._ledger.run.released:  # They load when they have room again.
             await self._mailbox.apply(commit)
-            return WeightsResult(version=weights.version)
+            return WeightsResult(weights_version=weights.version)
         scheduler, fleet = self._scheduler, self._fleet
         order = WeightsOrder(order_id=secrets.token_hex(4), awaited=True, broadcast=broadcast)
 
@@ -76,7 +76,7 @@ class Orders:
             await self._mailbox.until(all_answered, self._timeout_s)
             log.info("weights %s from %s are serving", weights.version, weights.path or "tensors")
             return WeightsResult(
-                version=weights.version,
+                weights_version=weights.version,
                 confirmed_workers=confirmed(),
                 failed_workers={
                     worker.status.name: worker.status.error or f"it is {worker.status.state}"

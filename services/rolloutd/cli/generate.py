@@ -84,6 +84,7 @@ def _one_pass(config: Config, state: Path) -> Config:
         **alone,
         state_dir=state,
         buffer=Buffer(grpc_port=0, http_port=0),
+        inference=config.inference.model_copy(update={"http_port": None}),
         production=production,
         tasks=tasks,
         eval_tasks=(),

@@ -36,8 +36,9 @@ from rolloutd.v1 import buffer_pb2 as pb
 class Client:
     """A connection to the buffer. Threads may share one; each process makes its own.
 
-    Every method takes a `timeout` in seconds and raises `Timeout` past it. With none, the buffer
-    still ends a call that makes no progress. All errors derive from `rolloutd.Error`.
+    Every method takes a `timeout` in seconds and raises `Timeout` past it, or `Unavailable` if the
+    buffer could not be reached. With none, the buffer still ends a call that makes no progress.
+    All errors derive from `rolloutd.Error`.
 
     Args:
         address: The buffer's gRPC address, as `host:port`. With standbys, all of their addresses,
@@ -119,7 +120,7 @@ class Client:
             prompts_json=[] if prompts is None else [_json(p, "a prompt") for p in prompts],
             task_name=task_name or "",
             group_size=group_size or 0,
-            shard=None if shard is None else pb.Shard(rank=shard[0], count=shard[1]),
+            shard=None if shard is None else pb.Shard(rank=shard[0], world=shard[1]),
         )
         received = self._wait_for("ProduceBatch", request, f"step {train_step}", timeout)
         batch = streams.as_batch(received)

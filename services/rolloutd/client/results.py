@@ -101,12 +101,12 @@ class WeightsResult:
     """Which workers serve new weights.
 
     Attributes:
-        version: `<model_step>.<id>`, as the engines report it.
+        weights_version: `<model_step>.<id>`, as the engines report it.
         confirmed_workers: Their names. Empty only if the call had no need to wait for one.
         failed_workers: The reason for each worker that did not confirm.
     """
 
-    version: str
+    weights_version: str
     confirmed_workers: list[str]
     failed_workers: dict[str, str]
 
@@ -156,7 +156,7 @@ class GroupSummary:
         response_tokens: Of all its rollouts together.
         created_at: Unix time.
         train_step: The batch that delivered it, or None.
-        error: Why it failed, or "".
+        error: Why it failed, or None.
     """
 
     group_id: int
@@ -168,7 +168,7 @@ class GroupSummary:
     attempts: int
     created_at: float
     train_step: int | None
-    error: str
+    error: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -181,7 +181,7 @@ class QueryResult:
 
 @dataclass(frozen=True, kw_only=True)
 class TaskStatus:
-    """One task: its groups by status, its place in the dataset, and its last error or ""."""
+    """One task: its groups by status, its place in the dataset, and its last error or None."""
 
     counts: dict[str, int]
     epoch: int
@@ -189,7 +189,7 @@ class TaskStatus:
     dataset_ended: bool
     skipped_prompts: int
     suspended: bool
-    last_error: str
+    last_error: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -202,7 +202,7 @@ class WorkerStatus:
     name: str
     state: str
     weights_version: str
-    error: str
+    error: str | None
     instance: str
     ranks: int
 
@@ -263,4 +263,5 @@ def from_wire(value: Any) -> Any:
 def _field(message: Message, name: str) -> Any:
     if message.DESCRIPTOR.fields_by_name[name].has_presence and not message.HasField(name):
         return None
-    return from_wire(getattr(message, name))
+    value = from_wire(getattr(message, name))
+    return value or None if name.endswith("error") else value

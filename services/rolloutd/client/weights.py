@@ -26,7 +26,9 @@ def for_workers(path: str | os.PathLike[str] | None) -> str:
 def weights_result(message: pb.WeightsResult) -> WeightsResult:
     result: WeightsResult = from_wire(message)
     for worker, reason in result.failed_workers.items():
-        warnings.warn(f"worker {worker} lacks weights {result.version}: {reason}", stacklevel=3)
+        warnings.warn(
+            f"worker {worker} lacks weights {result.weights_version}: {reason}", stacklevel=3
+        )
     return result
 
 

@@ -113,6 +113,10 @@ class Config(Section):
         for task in self.eval_tasks:
             if not task.has_dataset or not task.filter.is_none:
                 raise ValueError(f"the eval task '{task.name}' needs a dataset, and no filter")
+            if task.model_fields_set & {"weight", "production"} or task.dataset.epochs:
+                raise ValueError(
+                    f"the eval task '{task.name}' has no use for weight, production or epochs"
+                )
         return self
 
     @model_validator(mode="after")

@@ -1,7 +1,7 @@
 """The `mixed_rewards` filter."""
 
 from rolloutd.contexts import FilterContext
-from rolloutd.plugins.judges.base import UNPENALIZED
+from rolloutd.data import UNPENALIZED
 
 
 def keep(context: FilterContext) -> bool:

@@ -74,24 +74,24 @@ Global___ProduceBatchRequest: _TypeAlias = ProduceBatchRequest  # noqa: Y015
 
 @_typing.final
 class Shard(_message.Message):
-    """One of `count` parts of a batch: whole groups, balanced by tokens. It may be empty."""
+    """One of `world` parts of a batch: whole groups, balanced by tokens. It may be empty."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     RANK_FIELD_NUMBER: _builtins.int
-    COUNT_FIELD_NUMBER: _builtins.int
+    WORLD_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     """From 0."""
-    count: _builtins.int
+    world: _builtins.int
     def __init__(
         self,
         *,
         rank: _builtins.int = ...,
-        count: _builtins.int = ...,
+        world: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "rank", b"rank"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["rank", b"rank", "world", b"world"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1075,10 +1075,10 @@ class WeightsResult(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    VERSION_FIELD_NUMBER: _builtins.int
+    WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
     CONFIRMED_WORKERS_FIELD_NUMBER: _builtins.int
     FAILED_WORKERS_FIELD_NUMBER: _builtins.int
-    version: _builtins.str
+    weights_version: _builtins.str
     """`<model_step>.<id>`. The id is new for each update, since a step can come twice after Start."""
     @_builtins.property
     def confirmed_workers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
@@ -1089,13 +1089,13 @@ class WeightsResult(_message.Message):
     def __init__(
         self,
         *,
-        version: _builtins.str = ...,
+        weights_version: _builtins.str = ...,
         confirmed_workers: _abc.Iterable[_builtins.str] | None = ...,
         failed_workers: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirmed_workers", b"confirmed_workers", "failed_workers", b"failed_workers", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirmed_workers", b"confirmed_workers", "failed_workers", b"failed_workers", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

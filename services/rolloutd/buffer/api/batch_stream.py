@@ -26,7 +26,7 @@ _PROGRESS_REPEAT_S = 5.0
 async def batch_stream(term: Term, request: pb.ProduceBatchRequest) -> AsyncGenerator[bytes]:
     scheduler, shard = term.scheduler, request.shard if request.HasField("shard") else None
     if shard is not None:
-        shards.check_shard(shard.rank, shard.count)
+        shards.check_shard(shard.rank, shard.world)
     outcome = scheduler.ask(await _read(term, request))
     try:
         shown, shown_at = None, 0.0
@@ -60,7 +60,7 @@ async def delivery_messages(
 ) -> AsyncGenerator[bytes]:
     batch, own = delivery.batch, delivery.groups
     if shard is not None:
-        parts = shards.split(delivery.groups, shard.count)
+        parts = shards.split(delivery.groups, shard.world)
         own = parts[shard.rank]
         for message in _length_messages(parts):
             yield message

@@ -13,7 +13,7 @@ from rolloutd.buffer.rules.ledger import EVAL_LANE
 from rolloutd.buffer.rules.records import GroupRecord
 from rolloutd.buffer.rules.status import Status
 from rolloutd.buffer.scheduler import Scheduler
-from rolloutd.errors import Stalled
+from rolloutd.errors import Conflict, Stalled
 from rolloutd.v1 import buffer_pb2 as pb
 from rolloutd.v1 import rollout_pb2
 
@@ -25,6 +25,9 @@ async def eval_stream(term: Term, request: pb.EvaluateRequest) -> AsyncGenerator
     errand = await asyncio.to_thread(term.inputs.evaluation_of, request.task_name)
 
     def begin() -> None:
+        if ledger.run.paused or ledger.run.released or ledger.changed:
+            # The call that would end this could not come while the evaluation holds the weights.
+            raise Conflict(f"the evaluation would wait for {waiting.hindrance(ledger, [])}")
         errands.begin_evaluation(ledger, errand, scheduler.clock(), scheduler.fleet.void_lease)
         scheduler.note_progress()
 

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from rolloutd import limits
 from rolloutd.access import authorize
 from rolloutd.config import Config
-from rolloutd.errors import ERROR_TRAILER, Error, InvalidRequest, LimitExceeded
+from rolloutd.errors import ERROR_TRAILER, Error, InvalidRequest, LimitExceeded, public_name
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -48,7 +48,7 @@ def _handler(
             yield
         except Error as error:
             details = str(error).encode(errors="replace")[:_MAX_DETAILS].decode(errors="ignore")
-            await context.abort(error.code, details, ((ERROR_TRAILER, type(error).__name__),))
+            await context.abort(error.code, details, ((ERROR_TRAILER, public_name(error)),))
 
     async def receive(context: Context) -> Any:
         data = await context.read()

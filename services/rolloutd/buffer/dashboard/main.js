@@ -23,10 +23,10 @@ function showStatus(status) {
   const tasks = Object.entries(status.tasks).map(([name, task]) => [
     ...[name, task.epoch, task.position],
     ...STATUSES.map((key) => task.counts[key]),
-    task.last_error,
+    task.last_error ?? "",
   ]);
   fillTable(byId("tasks"), ["task", "epoch", "at", ...STATUSES, "last error"], tasks, "");
-  const workers = status.workers.map((w) => [w.name, element("span", w.state, w.state), w.weights_version, w.error]);
+  const workers = status.workers.map((w) => [w.name, element("span", w.state, w.state), w.weights_version, w.error ?? ""]);
   fillTable(byId("workers"), ["worker", "state", "weights", "error"], workers, "No inference service is connected.");
 }
 

@@ -18,6 +18,7 @@ class Save(Body):
 
 class Resume(Destructive):
     path: str = ""
+    replace: bool = True  # `confirm` has said as much.
 
 
 @dataclass
@@ -54,6 +55,6 @@ async def resume(term: CurrentTerm, name: str, body: Resume) -> Resumed:
         checkpoint = await term.checkpoints.preview(name)
     else:
         checkpoint = await term.checkpoints.resume(
-            name, replace=True, path=body.path, request_id=""
+            name, replace=body.replace, path=body.path, request_id=""
         )
     return Resumed(body.dry_run, discarded, from_wire(checkpoint))

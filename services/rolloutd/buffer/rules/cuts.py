@@ -50,8 +50,8 @@ def restore(ledger: Ledger, cut: Cut, weights: Weights, request_id: str) -> Iter
     """Replaces all that the ledger holds. It yields after each group, as there may be many."""
     ledger.keep_history(cut.train_step)
     ledger.reset_tallies()
-    for request_id in list(ledger.receipts):
-        ledger.delete_receipt(request_id)
+    for put_id in list(ledger.receipts):
+        ledger.delete_receipt(put_id)
     for train_step in list(ledger.batches):
         ledger.delete_batch(train_step)
     for group_id in list(ledger.groups):

@@ -8,10 +8,10 @@ from rolloutd.buffer.rules.records import BatchRecord, GroupRecord
 from rolloutd.errors import InvalidRequest
 
 
-def check_shard(rank: int, count: int) -> None:
-    if not rank < count <= limits.BATCH_SIZE:
+def check_shard(rank: int, world: int) -> None:
+    if not rank < world <= limits.BATCH_SIZE:
         raise InvalidRequest(
-            f"a shard is (rank, count), with rank < count <= {limits.BATCH_SIZE}, not {rank, count}"
+            f"a shard is (rank, world), with rank < world <= {limits.BATCH_SIZE}, not {rank, world}"
         )
 
 
@@ -19,14 +19,14 @@ def lengths(group: GroupRecord) -> list[int]:
     return [group.prompt_tokens + rollout.tokens for rollout in group.rollouts]
 
 
-def split(groups: Sequence[GroupRecord], count: int) -> list[list[GroupRecord]]:
+def split(groups: Sequence[GroupRecord], world: int) -> list[list[GroupRecord]]:
     """Gives the largest group to the lightest shard, in turn. Each keeps the batch's order."""
     sizes = [sum(lengths(group)) for group in groups]
-    loads, ranks = [(0, rank) for rank in range(count)], {}
+    loads, ranks = [(0, rank) for rank in range(world)], {}
     for place in sorted(range(len(groups)), key=lambda place: -sizes[place]):
         load, ranks[place] = loads[0]
         heapq.heapreplace(loads, (load + sizes[place], ranks[place]))
-    shards: list[list[GroupRecord]] = [[] for _ in range(count)]
+    shards: list[list[GroupRecord]] = [[] for _ in range(world)]
     for place, group in enumerate(groups):
         shards[ranks[place]].append(group)
     return shards

@@ -59,10 +59,12 @@ def _stats(
     stopwatch: Stopwatch,
     timer: str,
 ) -> BatchStats:
-    def left(status: Status) -> int:
-        return sum(ledger.count(name, status) for name in delivered)
+    names = ledger.config.task_by_name if timer == _WHOLE_RUN else delivered
 
-    tallies = [ledger.task(name).tally for name in delivered]
+    def left(status: Status) -> int:
+        return sum(ledger.count(name, status) for name in names)
+
+    tallies = [ledger.task(name).tally for name in names]
     stats = BatchStats(
         leftover_init=left(Status.INIT),
         leftover_running=left(Status.RUNNING),

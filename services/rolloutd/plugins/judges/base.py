@@ -10,9 +10,6 @@ import numpy as np
 
 from rolloutd.data import Group, Rollout
 
-UNPENALIZED = "unpenalized"
-"""The part of a reward that holds it before its length penalty."""
-
 
 class BadResult(Exception):
     """A judge or filter answered with something that is no result."""

@@ -8,8 +8,8 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from rolloutd.config.loading import read_options
 from rolloutd.config.section import Section
 from rolloutd.config.task import Judge
-from rolloutd.data import Group, Rollout
-from rolloutd.plugins.judges.base import UNPENALIZED, Score, Scorer
+from rolloutd.data import UNPENALIZED, Group, Rollout
+from rolloutd.plugins.judges.base import Score, Scorer
 
 _PENALTY = "length_penalty"
 
