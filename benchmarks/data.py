@@ -59,8 +59,14 @@ class Shape:
 def moving() -> Iterator[Row]:
     usual = _move(Shape(), rounds=15)
     yield compared("Get the standard batch", usual["get"], "floor", usual["floor get"], 1.3)
-    yield compared("Put it in bulk", usual["put"], "floor", usual["floor put"], 1.4)
-    yield compared("Put it one group a call", usual["singly"], "floor", usual["floor put"], 3)
+    for name, call, limit in (
+        ("Put it in bulk", "put", 1.4),
+        ("Put it one group a call", "singly", 3),
+    ):
+        yield compared(name, usual[call], "floor", usual["floor put"], limit)
+        for side in "client", "buffer", "redis":
+            cpu_s = usual[f"{call} {side}"]
+            yield compared(f"... CPU in the {side}", cpu_s, "floor", usual["floor put"], None)
     yield _memory_row("Redis memory", usual)
 
 
@@ -71,7 +77,7 @@ def ten_times() -> Iterator[Row]:
         for call in "get", "put":
             label = f"10x the {name}: {call}"
             yield compared(label, large[call], "standard", usual[call], _GROWTH_LIMIT)
-            yield compared(label, large[call], "floor", large[f"floor {call}"], None)
+            yield compared("... and", large[call], "its floor", large[f"floor {call}"], None)
         yield _memory_row(f"10x the {name}: Redis memory", large)
         peak, usual_peak = large["peak"], usual["peak"]
         label = f"10x the {name}: the buffer's peak memory"
@@ -168,13 +174,23 @@ def _move(shape: Shape, rounds: int) -> dict[str, float]:
         buffer, floor = rig.buffer, _floor(rig, shape)
         get = partial(buffer.produce_batch, batch_size=shape.groups)
         empty = store.memory_stats()["total.allocated"]
+
+        def measure(name: str, call: Callable[[], object]) -> None:
+            before = cpu_s()
+            figures[name].append(timed(call))
+            for side, seconds in cpu_s().items():
+                figures[f"{name} {side}"].append(seconds - before[side])
+
+        def cpu_s() -> dict[str, float]:
+            return {"client": time.process_time()} | {n: rig.cpu_s(n) for n in ("buffer", "redis")}
+
         for number in range(rounds + 1):
             put_s, get_s = floor.measure()
             figures["floor put"].append(put_s)
             figures["floor get"].append(get_s)
-            figures["put"].append(timed(buffer.put_groups, groups))
-            figures["get"].append(timed(get, train_step=2 * number + 1))
-            figures["singly"].append(timed(lambda: [buffer.put_groups([g]) for g in groups]))
+            measure("put", partial(buffer.put_groups, groups))
+            measure("get", partial(get, train_step=2 * number + 1))
+            measure("singly", lambda: [buffer.put_groups([group]) for group in groups])
             get(train_step=2 * number + 2)
         rig.until(lambda: not store.info("memory")["lazyfree_pending_objects"])
         used = store.memory_stats()["total.allocated"] - empty

@@ -40,9 +40,11 @@ def _continuous(staleness: int, batches: int) -> dict[str, object]:
     return {"strategy": "continuous", "max_staleness": staleness, "max_buffered_batches": batches}
 
 
-# Each workload's first row is its baseline. Rows with no target are there to inform.
+# Each workload's first row is its baseline. A `sync` step of math varies by a quarter, as it lasts
+# as long as its longest answer, so that row needs the most steps.
+# Rows with no target are there to inform.
 ROWS = [
-    Row(Setting(MATH, {"strategy": "sync"}, steps=24, speedup=25), in_picture=True),
+    Row(Setting(MATH, {"strategy": "sync"}, steps=45, speedup=25), in_picture=True),
     Row(Setting(MATH, _async(0.7, 2), steps=12, speedup=5), min_speed=2.4, in_picture=True),
     Row(Setting(MATH, _async(0.2, 1), steps=10, speedup=7), min_speed=1.9),
     Row(Setting(MATH, _continuous(3, 2), 8, speedup=5, train_s=4), min_busy=0.97, in_picture=True),

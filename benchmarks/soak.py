@@ -14,8 +14,9 @@ _QUARTER_S = 300
 _LAYOUT = Layout(
     # The history of steps is bounded too, but its usual 1,000 would take longer to fill.
     {"strategy": "continuous", "max_staleness": 2, "history_steps": 100},
+    # It rejects 4 groups in 10, so that the kept 100 of those are there after the warm-up.
     task={
-        "judge": {"name": "regex", "options": {"pattern": r"^w\d*[0-4] "}},
+        "judge": {"name": "regex", "options": {"pattern": r"^w\d*0 "}},
         "filter": "mixed_rewards",
     },
     prompt_tokens=150,
