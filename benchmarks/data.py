@@ -158,12 +158,12 @@ class _Watched:
 
 
 def _watch(rig: Rig, call: Callable[[], object]) -> _Watched:
-    process, peak, status_s = rig.processes("buffer")[0], 0, 0.0
+    peak, status_s = 0, 0.0
     with ThreadPoolExecutor(1) as pool:
         seconds = pool.submit(timed, call)
         while not seconds.done():
             status_s = max(status_s, timed(rig.buffer.status))
-            peak = max(peak, process.memory_info().rss)
+            peak = max(peak, rig.memory("buffer"))
             time.sleep(0.02)
     return _Watched(seconds.result(), peak, status_s)
 

@@ -87,6 +87,10 @@ class Rig:
     def cpu_s(self, name: str) -> float:
         return sum(sum(process.cpu_times()[:4]) for process in self.processes(name))
 
+    def memory(self, name: str) -> int:
+        """Resident bytes, without those of mapped files, which the kernel takes back at will."""
+        return sum(m.rss - m.shared for m in map(psutil.Process.memory_info, self.processes(name)))
+
     def until(self, condition: Callable[[], object]) -> None:
         deadline = time.monotonic() + _START_TIMEOUT_S
         while not condition():

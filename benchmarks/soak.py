@@ -47,9 +47,8 @@ def soak() -> Iterator[Row]:
 
 def _sample(rig: Rig, store: redis.Redis) -> Iterator[tuple[str, float]]:
     for name in "buffer", "inference":
-        processes = rig.processes(name)
-        yield f"{name} MB", sum(process.memory_info().rss for process in processes) / 1e6
-        yield f"{name} file descriptors", sum(process.num_fds() for process in processes)
+        yield f"{name} MB", rig.memory(name) / 1e6
+        yield f"{name} file descriptors", sum(process.num_fds() for process in rig.processes(name))
     yield "Redis MB", store.info("memory")["used_memory"] / 1e6
     yield "Redis keys", store.dbsize()
 

@@ -36,7 +36,7 @@ def read_arguments() -> argparse.Namespace:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the run's")
     parser.add_argument("--temperature", type=float, default=1.0, help="the tasks'")
     parser.add_argument("--steps", type=int, default=8)
-    parser.add_argument("--batch-size", type=int, default=4, help="in groups, over all ranks")
+    parser.add_argument("--batch-size", type=int, default=6, help="in groups, over all ranks")
     parser.add_argument("--micro-batch-tokens", type=int, default=2048)
     parser.add_argument("--learning-rate", type=float, default=1e-5)
     parser.add_argument("--clip", type=float, default=0.2)

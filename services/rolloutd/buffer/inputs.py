@@ -44,15 +44,14 @@ class Inputs:
         except ValueError as error:
             raise InvalidRequest(f"task_name: {error}") from None
         maker, size, prompts = self._makers[task.name], request.group_size or task.group_size, []
+        prompt_key = task.dataset.prompt_key or "prompt"
         for place, text in enumerate(rows):
             origin = f"{task.name}:{task.dataset.seed}:step {request.train_step}:{place}"
             try:
                 value = json.loads(text)
-                columns = (
-                    value
-                    if isinstance(value, dict)
-                    else {task.dataset.prompt_key or "prompt": value}
-                )
+                if not isinstance(value, dict) and (label_key := task.dataset.label_key):
+                    raise ValueError(f"the task needs a label, so give a dict with {label_key!r}")
+                columns = value if isinstance(value, dict) else {prompt_key: value}
                 prompts.append(
                     maker.prompt(maker.read(columns), place, 0, session_ids(origin, size))
                 )

@@ -151,7 +151,7 @@ class Scheduler:
         elif ledger.run.requested:
             reason = self.progress.waiting_for
             if error := waiting.reason_to_give_up(ledger, plan, self.idle_s, reason):
-                log.warning("%s", error)
+                log.log(logging.WARNING if plan.needed else logging.INFO, "%s", error)
                 ledger.run.requested = False
                 self.end_calls(error)
 

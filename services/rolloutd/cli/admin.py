@@ -25,7 +25,6 @@ TlsCa = Annotated[Path | None, typer.Option(help="Connect with TLS, and trust th
 Name = Annotated[str, typer.Argument(help="The checkpoint's name.")]
 
 _CONNECT_TIMEOUT_S = 3
-_STATUSES = ("init", "running", "completed", "aborted", "expired", "failed", "filtered", "dropped")
 
 
 def connect(address: str, tls: bool, tls_ca: Path | None) -> Client:
@@ -123,7 +122,10 @@ def _render(run: RunStatus) -> Group:
     steps = f"train_step {run.train_step}, model_step {run.model_step}"
     waited = "" if run.waiting_s is None else f" ({run.waiting_s:.0f} s so far)"
     tasks = (
-        (name, f"{task.epoch}:{task.position}", *(task.counts[status] for status in _STATUSES))
+        Text(
+            f"Task {name}: epoch {task.epoch}, {task.position} rows drawn; "
+            + (", ".join(f"{n} {status}" for status, n in task.counts.items() if n) or "no groups")
+        )
         for name, task in run.tasks.items()
     )
     workers = ((w.name, w.state, w.weights_version, w.error) for w in run.workers)
@@ -133,7 +135,7 @@ def _render(run: RunStatus) -> Group:
     return Group(
         Text(f"Run {run.run} ({run.strategy}): {steps}", style="bold"),
         Text(printable(f"Batch {run.train_step + 1} waits for {run.waiting_for}{waited}.")),
-        output.table(("task", "at", *_STATUSES), tasks),
+        *tasks,
         output.table(("worker", "state", "weights", "error"), workers),
         *(Text(printable(line)) for line in last_errors),
     )

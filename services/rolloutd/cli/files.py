@@ -1,6 +1,7 @@
 """The commands that read checkpoints and write trajectories."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -72,7 +73,8 @@ def _find_saved(folder: Path, where: str) -> list[GroupSummary]:
     if not (folder / manifest.FILE_NAME).exists():
         raise NotFound(f"{folder} is no checkpoint: it has no {manifest.FILE_NAME}")
     manifest.verify(folder, manifest.read_manifest(folder))
-    return [GroupSummary(**row) for row in find_in_checkpoint(folder, query).to_pylist()]
+    found = (GroupSummary(**row) for row in find_in_checkpoint(folder, query).to_pylist())
+    return [replace(group, error=group.error or None) for group in found]
 
 
 def _read_saved(folder: Path, ids: set[int]) -> Iterator[list[Group]]:

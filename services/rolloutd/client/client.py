@@ -332,7 +332,7 @@ class Client:
             NotFound: There is no such checkpoint.
             CheckpointError: It is damaged, or from a newer release.
             Conflict: The run holds groups, or has another tokenizer.
-            WeightsRejected: No worker loaded the weights.
+            WeightsRejected: Workers are up, and none loaded the weights.
         """
         request = pb.ResumeCheckpointRequest(
             name=name, replace=replace, path=for_workers(path), request_id=secrets.token_hex(8)

@@ -129,8 +129,8 @@ class Keeper:
         def check_empty() -> None:
             if ledger.groups and not replace:
                 raise Conflict(
-                    f"the run holds {len(ledger.groups)} groups. To discard them, call "
-                    f"resume('{name}', replace=True)."
+                    f"the run holds {len(ledger.groups)} groups. To discard them, resume with "
+                    "replace=True, or --replace on the command line."
                 )
 
         def commit() -> Iterator[None]:

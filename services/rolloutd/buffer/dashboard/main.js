@@ -25,7 +25,7 @@ function showStatus(status) {
     ...STATUSES.map((key) => task.counts[key]),
     task.last_error ?? "",
   ]);
-  fillTable(byId("tasks"), ["task", "epoch", "at", ...STATUSES, "last error"], tasks, "");
+  fillTable(byId("tasks"), ["task", "epoch", "rows drawn", ...STATUSES, "last error"], tasks, "");
   const workers = status.workers.map((w) => [w.name, element("span", w.state, w.state), w.weights_version, w.error ?? ""]);
   fillTable(byId("workers"), ["worker", "state", "weights", "error"], workers, "No inference service is connected.");
 }
