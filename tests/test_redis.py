@@ -40,6 +40,7 @@ def test_a_full_redis_holds_production_back_and_batches_can_still_be_taken(clust
         aborted = [group for group in stored.values() if group["status"] == "aborted"]
         assert {r["tokens"] for group in aborted for r in group["rollouts"]} == {3}
 
+        assert buffer.query({"status": "aborted"}).total == 6
         assert sorted(first + rows_of(cluster.batch(2))) == [0, 1, 2, 3]
         with pytest.raises(rolloutd.Timeout, match="room in Redis"):
             cluster.batch(3, timeout=0.5)

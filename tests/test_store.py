@@ -25,7 +25,9 @@ from tests.support.loop import Proxy, until
 
 @pytest.fixture
 def config(request):
-    return Config(run=request.node.name[:60], model="m", tasks=[{"dataset": "unused"}])
+    """Nothing renews the lease here, so it must outlast the test."""
+    settings = {"model": "m", "tasks": [{"dataset": "unused"}], "production": {"lease_s": 600}}
+    return Config(run=request.node.name[:60], **settings)
 
 
 @pytest.fixture
@@ -89,7 +91,7 @@ async def test_a_commit_that_does_not_fit_redis_writes_nothing(redis, config):
     with pytest.raises(StoreError, match="group 2 is not in"):
         await store.commit(ledger)
 
-    assert list((await store.load()).groups.values()) == groups
+    assert (await store.load()).groups == {group.group_id: group for group in groups}
 
 
 async def test_20000_groups_expire_are_requeued_and_are_restored(redis, redis_url, config):

@@ -18,7 +18,7 @@ def audit(redis_url, run):
             if key.startswith("status:")
             for member in client.zrange(prefix + key, 0, -1)
         )
-        names, pipe = [key for key in keys if key.startswith("payload:")], client.pipeline()
+        names, pipe = [key for key in keys if key.startswith("payload:")], client.pipeline(False)
         for name in names:
             pipe.hkeys(prefix + name)
         payloads = dict(zip(names, map(set, pipe.execute()), strict=True))

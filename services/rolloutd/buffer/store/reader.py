@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 from redis.asyncio import Redis
+from redis.exceptions import OutOfMemoryError
 
 from rolloutd.buffer.rules.records import BatchRecord, GroupRecord
 from rolloutd.buffer.rules.status import Status
@@ -25,11 +26,18 @@ class Reader:
         self, places: Collection[tuple[str, Status]], low: float, high: float
     ) -> list[int]:
         """The sorted ids in these status sets at one moment, from `low` to `high`."""
-        with store_errors():
-            async with self._redis.pipeline(transaction=True) as pipe:
+
+        async def read(*, at_one_moment: bool) -> list[int]:
+            async with self._redis.pipeline(transaction=at_one_moment) as pipe:
                 for place in places:
                     pipe.zrangebyscore(self._keys.status(*place), low, high)
-                return sorted(map(int, chain.from_iterable(await pipe.execute())))
+                return sorted(set(map(int, chain.from_iterable(await pipe.execute()))))
+
+        with store_errors():
+            try:
+                return await read(at_one_moment=True)
+            except OutOfMemoryError:  # A full Redis 7.0 refuses even a transaction that only reads.
+                return await read(at_one_moment=False)
 
     async def groups(self, group_ids: Sequence[int]) -> list[GroupRecord]:
         return [_decode_group(record) for record in await self._get(self._keys.groups, group_ids)]
