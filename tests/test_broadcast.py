@@ -43,7 +43,8 @@ def test_tensors_reach_every_worker_in_buckets_and_one_that_restarts_waits_for_t
     assert buffer._broadcaster._sender._group is group, "the group is made once"
 
     next(p for p in psutil.Process().children(recursive=True) if p.cmdline()[:4] == SIMULATE).kill()
-    until(lambda: any("waits for the next update" in w.error for w in buffer.status().workers), 60)
+    waiting = "waits for the next update"
+    until(lambda: any(waiting in w.error for w in buffer.status().workers if w.error), 60)
     assert len(step(3).confirmed_workers) == 2
     cluster.check_tokens(cluster.batch(4, size=16))
 
