@@ -44,13 +44,13 @@ def _continuous(staleness: int, batches: int) -> dict[str, object]:
 # as long as its longest answer, so that row needs the most steps.
 # Rows with no target are there to inform.
 ROWS = [
-    Row(Setting(MATH, {"strategy": "sync"}, steps=45, speedup=25), in_picture=True),
-    Row(Setting(MATH, _async(0.7, 2), steps=12, speedup=5), min_speed=2.4, in_picture=True),
-    Row(Setting(MATH, _async(0.2, 1), steps=10, speedup=7), min_speed=1.9),
-    Row(Setting(MATH, _continuous(3, 2), 8, speedup=5, train_s=4), min_busy=0.97, in_picture=True),
-    Row(Setting(MATH, _continuous(1, 4), 4, speedup=8, train_s=4)),
-    Row(Setting(CODE, {"strategy": "sync"}, steps=6, speedup=150)),
-    Row(Setting(CODE, _async(0.9, 2), steps=10, speedup=100), min_speed=1.15),
+    Row(Setting(MATH, {"strategy": "sync"}, steps=45, speedup=15), in_picture=True),
+    Row(Setting(MATH, _async(0.7, 2), steps=12, speedup=2.5), min_speed=2.4, in_picture=True),
+    Row(Setting(MATH, _async(0.2, 1), steps=10, speedup=3.5), min_speed=1.9),
+    Row(Setting(MATH, _continuous(3, 2), 8, speedup=3, train_s=4), min_busy=0.97, in_picture=True),
+    Row(Setting(MATH, _continuous(1, 4), 4, speedup=4, train_s=4)),
+    Row(Setting(CODE, {"strategy": "sync"}, steps=6, speedup=50)),
+    Row(Setting(CODE, _async(0.9, 2), steps=10, speedup=50), min_speed=1.15),
 ]
 
 
@@ -61,6 +61,7 @@ class Figures:
     mean_length: float
     busy: float
     staleness: float
+    host_load: float
 
 
 def figures(steps: Sequence[Step]) -> Figures:
@@ -74,6 +75,7 @@ def figures(steps: Sequence[Step]) -> Figures:
         mean_length=tokens / sum(s.trained_rollouts for s in steps),
         busy=sum(s.busy_s for s in steps) / sum(s.available_s for s in steps),
         staleness=sum(s.mean_staleness for s in steps) / len(steps),
+        host_load=sum(s.host_load for s in steps) / len(steps),
     )
 
 
@@ -106,6 +108,7 @@ def table_row(row: Row, trials: Sequence[Sequence[Step]], own: Figures, baseline
         f"{own.mean_length / baseline.mean_length - 1:+.1%}",
         f"{own.staleness:.2f}",
         f"{own.busy:.1%}",
+        f"{own.host_load:.0%}",
         target,
     )
     return f"| {' | '.join(cells)} |"
@@ -119,7 +122,7 @@ def main() -> None:
 
     print(
         "| Workload | Setting | Trained tokens/s (range over seeds) | Against `sync` | Trained on "
-        f"| Mean length | Mean staleness | Busy | Target |\n{'|---' * 9}|"
+        f"| Mean length | Mean staleness | Busy | Host CPU | Target |\n{'|---' * 10}|"
     )
     baselines: dict[Workload, Figures] = {}
     pictured, missed = {}, False

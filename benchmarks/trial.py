@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
+
 from benchmarks.rig import Layout, open_rig
 from rolloutd import Batch
 
@@ -46,6 +48,7 @@ class Step:
     generated_tokens: int  # As the engines count them.
     discarded_tokens: int
     mean_staleness: float
+    host_load: float  # Of the real cores. Near 1, the step measures them and not the strategy.
     load: list[list[tuple[float, int]]]  # For each engine: seconds into the step, and requests.
 
 
@@ -70,12 +73,15 @@ def run_trial(setting: Setting, seed: int) -> list[Step]:
             time.sleep(setting.train_s / setting.speedup)
             trained = rig.engine_stats()
             rig.buffer.update_weights(model_step=step, path=rig.weights(step))
-            steps.append((batch, began, trained, began := rig.engine_stats()))
+            host_load = psutil.cpu_percent() / 100
+            steps.append((batch, host_load, began, trained, began := rig.engine_stats()))
         samples = [engine["samples"] for engine in rig.engine_stats("samples")]
     return [_step(*step, samples) for step in steps[_WARM_UP_STEPS:]]
 
 
-def _step(batch: Batch, began: Marks, trained: Marks, ended: Marks, samples: list[Any]) -> Step:
+def _step(
+    batch: Batch, host_load: float, began: Marks, trained: Marks, ended: Marks, samples: list[Any]
+) -> Step:
     def gained(key: str, until: Marks) -> list[Any]:
         return [after[key] - before[key] for before, after in zip(began, until, strict=True)]
 
@@ -89,6 +95,7 @@ def _step(batch: Batch, began: Marks, trained: Marks, ended: Marks, samples: lis
         generated_tokens=sum(gained("generated_tokens", ended)),
         discarded_tokens=batch.stats.discarded_tokens,
         mean_staleness=batch.stats.staleness_mean or 0,
+        host_load=host_load,
         load=[
             [(t - a["clock_s"], n) for t, n in own if a["clock_s"] <= t < b["clock_s"]]
             for a, b, own in zip(began, ended, samples, strict=True)
