@@ -17,7 +17,9 @@ $(INSTALLED): pyproject.toml requirements/dev.txt scripts/install-torch.sh
 demo: $(INSTALLED)
 	$(BIN)/rolloutd demo
 
+# The tests start many processes. Under PYTHONDONTWRITEBYTECODE, each would compile the source again.
 test: $(INSTALLED)
+	$(BIN)/python -m compileall -q services
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist worksteal
 
 test-browser: $(INSTALLED)

@@ -4,24 +4,29 @@ import json
 
 import redis
 
+# One script, so that no commit falls between two reads. It leaves out the payloads' bytes.
+SNAPSHOT = """#!lua flags=no-writes
+local found = {}
+for _, key in ipairs(redis.call("KEYS", ARGV[1] .. "*")) do
+  local name, content = key:sub(#ARGV[1] + 1), {}
+  if name == "groups" or name == "batches" then content = redis.call("HGETALL", key) end
+  if name:find("^status:") then content = redis.call("ZRANGE", key, 0, -1) end
+  if name:find("^payload:") then content = redis.call("HKEYS", key) end
+  table.insert(found, { name, content })
+end
+return found
+"""
+
 
 def audit(redis_url, run):
-    """Returns the group records by id. The run must be standing still."""
-    prefix = f"rolloutd:{{{run}}}:"
+    """Returns the group records by id."""
     with redis.Redis.from_url(redis_url, decode_responses=True) as client:
-        keys = {key.removeprefix(prefix) for key in client.keys(f"{prefix}*")}
-        groups = {int(i): json.loads(g) for i, g in client.hgetall(f"{prefix}groups").items()}
-        batches = [json.loads(batch) for batch in client.hvals(f"{prefix}batches")]
-        places = sorted(
-            (int(member), key)
-            for key in keys
-            if key.startswith("status:")
-            for member in client.zrange(prefix + key, 0, -1)
-        )
-        names, pipe = [key for key in keys if key.startswith("payload:")], client.pipeline(False)
-        for name in names:
-            pipe.hkeys(prefix + name)
-        payloads = dict(zip(names, map(set, pipe.execute()), strict=True))
+        keys = dict(client.eval(SNAPSHOT, 0, f"rolloutd:{{{run}}}:"))
+    flat = keys.get("groups", [])
+    groups = {int(i): json.loads(group) for i, group in zip(flat[::2], flat[1::2], strict=True)}
+    batches = [json.loads(batch) for batch in keys.get("batches", [])[1::2]]
+    places = sorted((int(i), key) for key in keys if key.startswith("status:") for i in keys[key])
+    payloads = {key: set(names) for key, names in keys.items() if key.startswith("payload:")}
 
     assert places == sorted(
         (i, f"status:{group['task_name']}:{group['status']}") for i, group in groups.items()
