@@ -58,15 +58,15 @@ class Shape:
 
 def moving() -> Iterator[Row]:
     usual = _move(Shape(), rounds=15)
-    yield compared("Get the standard batch", usual["get"], "floor", usual["floor get"], 1.3)
-    for name, call, limit in (
-        ("Put it in bulk", "put", 1.4),
-        ("Put it one group a call", "singly", 3),
+    for name, call, floor_s, limit in (
+        ("Get the standard batch", "get", usual["floor get"], 1.3),
+        ("Put it in bulk", "put", usual["floor put"], 1.4),
+        ("Put it one group a call", "singly", usual["floor put"], 3),
     ):
-        yield compared(name, usual[call], "floor", usual["floor put"], limit)
+        yield compared(name, usual[call], "floor", floor_s, limit)
         for side in "client", "buffer", "redis":
             cpu_s = usual[f"{call} {side}"]
-            yield compared(f"... CPU in the {side}", cpu_s, "floor", usual["floor put"], None)
+            yield compared(f"... CPU in the {side}", cpu_s, "floor", floor_s, None)
     yield _memory_row("Redis memory", usual)
 
 
@@ -140,7 +140,7 @@ def checkpoints() -> Iterator[Row]:
         yield compared(label, own.seconds, "1,024", seconds, _GROWTH_LIMIT)
         yield Row(
             f"{label}: the buffer's peak memory",
-            _mb(own.peak),
+            f"{_mb(own.peak)}, from {_mb(own.before)} before the call",
             f"1,024: {_mb(peak)}",
             own.peak / peak,
             1.3,
@@ -153,19 +153,20 @@ def checkpoints() -> Iterator[Row]:
 @dataclass(frozen=True)
 class _Watched:
     seconds: float
-    peak: int  # The buffer's resident bytes.
+    before: int  # The buffer's resident bytes.
+    peak: int
     status_s: float
 
 
 def _watch(rig: Rig, call: Callable[[], object]) -> _Watched:
-    peak, status_s = 0, 0.0
+    before, peak, status_s = rig.memory("buffer"), 0, 0.0
     with ThreadPoolExecutor(1) as pool:
         seconds = pool.submit(timed, call)
         while not seconds.done():
             status_s = max(status_s, timed(rig.buffer.status))
             peak = max(peak, rig.memory("buffer"))
             time.sleep(0.02)
-    return _Watched(seconds.result(), peak, status_s)
+    return _Watched(seconds.result(), before, peak, status_s)
 
 
 def _move(shape: Shape, rounds: int) -> dict[str, float]:
