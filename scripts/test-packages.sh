@@ -11,7 +11,8 @@ trap 'rm -rf "$work"' EXIT
 "$root/scripts/install-torch.sh" "$work/venv/bin/python"
 mkdir "$work/empty" && cd "$work/empty"
 
-for source in "file://$(echo "$work"/dist/*.whl)" "file://$(echo "$work"/dist/*.tar.gz)" "git+file://$root"; do
+# Python 3.11's pip refuses a git URL that has no host.
+for source in "file://$(echo "$work"/dist/*.whl)" "file://$(echo "$work"/dist/*.tar.gz)" "git+file://localhost$root"; do
   echo "== $source"
   "$work/venv/bin/pip" install -q "rolloutd[cpu] @ $source"
   "$work/venv/bin/rolloutd" demo --steps 1 "$@"
