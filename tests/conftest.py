@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import os
 import subprocess
 
@@ -12,8 +13,10 @@ from tests.support.loop import Loop, Proxy, until
 
 pytest.register_assert_rewrite("tests.support.audit", "tests.support.cluster")
 
-from tests.support.cluster import Cluster, free_port  # noqa: E402
-from tests.support.models import write_model  # noqa: E402
+# The services run in this process, beside torch's many objects, which each collection would visit.
+gc.set_threshold(100_000, 10, 10)
+
+# Fixtures import `cluster` and `models` late: they need torch, and xdist's controller does not.
 
 
 @pytest.fixture(autouse=True)
@@ -25,6 +28,8 @@ def _no_overrides(monkeypatch):
 
 @pytest.fixture(scope="session")
 def start_redis(tmp_path_factory):
+    from tests.support.cluster import free_port
+
     program, servers = asyncio.run(server_program()), {}
 
     def start(*options, first=(), port=None):
@@ -60,6 +65,8 @@ def redis_url(start_redis):
 
 @pytest.fixture(scope="session")
 def model_dir(tmp_path_factory):
+    from tests.support.models import write_model
+
     return write_model(tmp_path_factory.mktemp("model"))
 
 
@@ -77,6 +84,8 @@ def loop():
 
 @pytest.fixture
 def cluster(loop, tmp_path, redis_url, model_dir, model):
+    from tests.support.cluster import Cluster
+
     cluster = Cluster(loop, tmp_path, redis_url, model_dir, model)
     yield cluster
     cluster.close()

@@ -165,6 +165,7 @@ class Cluster:
         """Starts everything. The keyword arguments are the config's `production`."""
         self.configure(*tasks, inference=inference, **production)
         self.start_buffer()
+        self.until_leading()
         if workers:
             self.start_inference(*(self.add_simulator(**simulator or {}) for _ in range(workers)))
             self.until_ready(workers)
@@ -222,6 +223,11 @@ class Cluster:
     def restart_buffer(self):
         self.buffers.pop().stop()
         self.start_buffer()
+        self.until_leading()
+
+    def until_leading(self):
+        """The client waits for this by itself, but a bare stub or an HTTP request does not."""
+        until(lambda: self.http("GET", "/readyz")[0] == 200)
 
     def restart(self, *tasks, **production):
         """Restarts both services with another config."""
