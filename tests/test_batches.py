@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import rolloutd
+from rolloutd.simulator.settings import Faults
 from tests.support.cluster import rollouts_of, rows_of, task
 from tests.support.loop import until
 from tests.support.models import EOS
@@ -154,6 +155,22 @@ def test_each_epoch_is_a_new_shuffle_and_the_last_batch_is_short(cluster):
     assert [(len(batch.groups), batch.short) for batch in batches[2:]] == [(4, False), (2, True)]
     with pytest.raises(rolloutd.DatasetExhausted):
         cluster.batch(5, size=4)
+
+
+def test_lifting_the_simulators_hold_frees_requests_that_had_not_reached_it(cluster):
+    cluster.start(simulator={"speedup": 1})
+    simulator, engine = cluster.simulator, cluster.simulator.state.engine
+    simulator.faults(hold_all_at=5)
+    add = engine.add
+
+    def add_and_lift(sequence):
+        add(sequence)
+        engine.advance()
+        simulator.state.set_faults(Faults())
+
+    engine.add = add_and_lift
+
+    cluster.check_tokens(cluster.batch(1, timeout=10))
 
 
 def test_rollouts_spread_over_services_and_workers(cluster):

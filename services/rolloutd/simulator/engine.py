@@ -166,6 +166,9 @@ class Engine:
             self.waiting.appendleft(sequence)
 
     def release_held(self) -> None:
+        for sequence in [s for s in self._running if s.hold_at is not None]:  # Not yet at its hold.
+            self._stop_running(sequence)
+            self.held.append(sequence)
         for sequence in itertools.chain(self.held, self.waiting):
             sequence.hold_at = None
         self.waiting.extend(self.held)
