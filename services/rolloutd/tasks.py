@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
 log = logging.getLogger(__name__)
@@ -14,7 +14,8 @@ T = TypeVar("T")
 async def run_together(*coroutines: Coroutine[Any, Any, object]) -> None:
     """Runs until the first ends, then cancels the others. Its error is raised as it is.
 
-    The others are cancelled last to first, each after the one before has cleaned up.
+    The others are cancelled last to first, each after the one before has cleaned up. An error also
+    takes the place of the caller's cancellation, so one that goes on needs `keep_cancellation`.
     """
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
@@ -36,6 +37,16 @@ async def _stop(tasks: list[asyncio.Task[object]]) -> None:
     if errors:
         raise errors[0]
     if interrupted:
+        raise asyncio.CancelledError
+
+
+@contextlib.contextmanager
+def keep_cancellation() -> Iterator[None]:
+    """If the task is cancelled in the block, and the block ends as if it were not, raises that."""
+    task = asyncio.current_task()
+    before = task.cancelling() if task else 0
+    yield
+    if task and task.cancelling() > before:
         raise asyncio.CancelledError
 
 

@@ -17,7 +17,7 @@ from rolloutd.buffer.store.store import Store
 from rolloutd.config import Config
 from rolloutd.errors import Unavailable
 from rolloutd.plugins.pool import PluginPool
-from rolloutd.tasks import run_together
+from rolloutd.tasks import keep_cancellation, run_together
 
 log = logging.getLogger(__name__)
 
@@ -59,17 +59,20 @@ class Leadership:
     async def run(self) -> None:
         try:
             while True:
-                try:
-                    if await self._store.lease.acquire(alone=self._config.redis_url is None):
-                        await run_together(self._keep_lease(), self._lead())
-                    self._stand_by(
-                        f"standing by: another buffer holds the run '{self._config.run}'"
-                    )
-                except StoreError as error:
-                    self._stand_by(str(error))
+                with keep_cancellation():
+                    self._stand_by(await self._try_to_lead())
                 await asyncio.sleep(min(0.5, self._config.production.lease_s / 5))
         finally:
             await self._release()
+
+    async def _try_to_lead(self) -> str:
+        """Returns why this process does not lead, or no longer does."""
+        try:
+            if await self._store.lease.acquire(alone=self._config.redis_url is None):
+                await run_together(self._keep_lease(), self._lead())
+        except StoreError as error:
+            return str(error)
+        return f"standing by: another buffer holds the run '{self._config.run}'"
 
     async def _lead(self) -> None:
         config, inputs, ledger = self._config, self._inputs, await self._store.load()

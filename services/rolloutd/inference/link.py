@@ -15,7 +15,7 @@ from rolloutd.client.channels import Target, split_addresses
 from rolloutd.errors import SetupError
 from rolloutd.fingerprint import fingerprint, flat
 from rolloutd.inference.job import Job, Resources
-from rolloutd.tasks import run_together, wait_for_event
+from rolloutd.tasks import keep_cancellation, run_together, wait_for_event
 from rolloutd.v1 import worker_pb2 as pb
 from rolloutd.v1.worker_pb2_grpc import WorkerServiceStub
 
@@ -66,7 +66,8 @@ class Link:
                 # A new channel each time, as a load balancer may now point at another buffer.
                 async with target.open_async(address) as channel:
                     stream = WorkerServiceStub(channel).Work(metadata=target.metadata)
-                    await self._converse(stream, address)
+                    with keep_cancellation():
+                        await self._converse(stream, address)
                 await asyncio.sleep(_RECONNECT_S / len(target.addresses))
         finally:
             for task in self._running:

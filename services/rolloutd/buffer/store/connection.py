@@ -1,6 +1,5 @@
 """Connecting to Redis, with a bound on every wait."""
 
-import asyncio
 import logging
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
@@ -15,6 +14,7 @@ from redis.backoff import ExponentialBackoff
 from redis.exceptions import RedisError
 
 from rolloutd.errors import SetupError, Unavailable, brief
+from rolloutd.tasks import keep_cancellation
 
 log = logging.getLogger(__name__)
 
@@ -25,15 +25,12 @@ class StoreError(Unavailable):
 
 @contextmanager
 def store_errors() -> Iterator[None]:
-    task = asyncio.current_task()
-    cancellations = task.cancelling() if task else 0
     try:
-        yield
+        # redis-py sends through asyncio.wait_for, which on Python 3.11 can swallow a cancellation.
+        with keep_cancellation():
+            yield
     except RedisError as error:
         raise StoreError(f"Redis failed: {_describe(error)}") from error
-    # redis-py sends through asyncio.wait_for, which on Python 3.11 can swallow a cancellation.
-    if task and task.cancelling() > cancellations:
-        raise asyncio.CancelledError
 
 
 @asynccontextmanager

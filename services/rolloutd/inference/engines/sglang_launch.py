@@ -14,7 +14,7 @@ from rolloutd.errors import SetupError
 from rolloutd.inference.engines.base import EngineError, ServerInfo
 from rolloutd.inference.engines.sglang import SGLang
 from rolloutd.processes import Child
-from rolloutd.tasks import run_together
+from rolloutd.tasks import keep_cancellation, run_together
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,8 @@ class LaunchedSGLang(SGLang):
         backoff_s = _FIRST_BACKOFF_S
         while True:
             started = time.monotonic()
-            ending = await self._run_once()
+            with keep_cancellation():
+                ending = await self._run_once()
             if not self._ever_up:
                 raise SetupError(f"SGLang did not start: it {ending}")
             if time.monotonic() - started > 10 * _LONGEST_BACKOFF_S:
