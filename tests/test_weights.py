@@ -307,6 +307,18 @@ def test_a_trainer_may_load_the_engines_itself_during_a_pause(cluster):
     assert len(cluster.update(3).confirmed_workers) == 2
 
 
+def test_weights_that_the_trainer_loads_for_the_current_step_are_not_loaded_over(cluster):
+    buffer = cluster.start()
+    cluster.until_ready(1)
+    buffer.pause_produce()
+    cluster.weights[0] = cluster.simulator.state.engine.weights = "sent by the trainer"
+
+    buffer.continue_produce(model_step=0)
+
+    cluster.check_tokens(cluster.batch(1))
+    assert cluster.simulator.state.engine.weights == "sent by the trainer"
+
+
 def test_continuing_at_a_new_step_needs_a_pause(cluster):
     buffer = cluster.start()
     cluster.batch(1)

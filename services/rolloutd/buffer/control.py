@@ -119,8 +119,7 @@ class Control:
                         "call pause_produce before loading the engines: without it, nobody knows "
                         "which weights made a token"
                     )
-                path = run.weights.path if model_step == run.weights.model_step else ""
-                run.weights = Weights.new(model_step, path, run.paused_instances)
+                run.weights = Weights.new(model_step, "", run.paused_instances)
             run.paused, run.paused_instances = False, ()
 
         await self.turns.take(lambda: self._mailbox.apply(end))
