@@ -135,8 +135,8 @@ def test_work_survives_a_cut_stream_and_a_restart_of_the_buffer(cluster, proxy):
     assert len(simulator.requests) == 4
 
 
-def test_a_service_that_comes_back_after_its_lease_ran_out_changes_nothing(cluster, proxy):
-    cluster.start(workers=0, lease_s=1)
+def test_a_service_that_comes_back_after_its_tasks_lease_ran_out_changes_nothing(cluster, proxy):
+    cluster.start(task(production={"lease_s": 1}), workers=0, lease_s=600)
     cluster.start_inference(cut_off := cluster.add_simulator(), address=proxy.address)
     cut_off.faults(hold_all_at=3)
     call = cluster.batch_later(1)

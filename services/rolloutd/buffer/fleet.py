@@ -89,7 +89,7 @@ class Fleet:
                 if lifecycle.leased(self._ledger, report.lease) is None:
                     self._settle(service, report.lease)
         for service in list(self.services.values()):
-            if now - service.last_seen > self._ledger.config.production.lease_s:
+            if self._has_lapsed(service, now - service.last_seen):
                 self._forget(service, now)
         return advanced
 
@@ -149,6 +149,14 @@ class Fleet:
         for lease in hello.leases:
             if lifecycle.leased(self._ledger, lease) is None:
                 self._settle(service, lease)
+
+    def _has_lapsed(self, service: Service, silent_s: float) -> bool:
+        """A service keeps all its groups for the longest `lease_s` among them."""
+        ledger = self._ledger
+        if silent_s <= ledger.config.shortest_lease_s:
+            return False
+        held = (ledger.settings(group.task_name).lease_s for group in self._leased_to(service))
+        return silent_s > max(held, default=ledger.config.production.lease_s)
 
     def _forget(self, service: Service, now: float) -> None:
         groups = list(self._leased_to(service))

@@ -93,11 +93,9 @@ def reason_to_give_up(ledger: Ledger, plan: Plan, idle_s: float, reason: str) ->
             f"is at step {ledger.run.weights.model_step}. Call update_weights after training, or "
             "set max_staleness to null to only generate data."
         )
-    if idle_s > settings.stall_timeout_s:
-        return Stalled(
-            f"batch {step} made no progress for {settings.stall_timeout_s:g} s, "
-            f"waiting for {reason}"
-        )
+    own = (ledger.settings(task.name).stall_timeout_s for task in plan.lacking)
+    if idle_s > (limit := max(own, default=settings.stall_timeout_s)):
+        return Stalled(f"batch {step} made no progress for {limit:g} s, waiting for {reason}")
     return None
 
 

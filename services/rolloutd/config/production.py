@@ -26,6 +26,8 @@ class TaskProduction(Section):
     max_buffered_batches: PositiveInt = 4
     max_rejected_streak: PositiveInt | None = None
     replay_policy: Literal["fifo", "staleness"] = "staleness"
+    stall_timeout_s: Seconds = 600
+    lease_s: Seconds = 15
 
 
 class Production(TaskProduction):
@@ -35,9 +37,7 @@ class Production(TaskProduction):
     sync_weights_interval: PositiveInt = 1
     retain_batches: PositiveInt = 4
     history_steps: int = Field(1_000, gt=0, le=10_000)
-    stall_timeout_s: Seconds = 600
     weights_wait_s: Seconds = 120
-    lease_s: Seconds = 15
 
     @model_validator(mode="before")
     @classmethod

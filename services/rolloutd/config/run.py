@@ -71,6 +71,10 @@ class Config(Section):
             for task in self.tasks
         }
 
+    @property
+    def shortest_lease_s(self) -> float:
+        return min(own.lease_s for own in (self.production, *self.task_production.values()))
+
     def replaced(self, **changes: Any) -> Self:
         """A copy with these fields changed. They are not validated."""
         copy = self.model_copy(update=changes)
@@ -89,7 +93,8 @@ class Config(Section):
             for task in self.tasks
             if not task.has_dataset
         ]
-        if self.inference.request_timeout_s >= self.production.stall_timeout_s:
+        stall_timeout_s = min(own.stall_timeout_s for own in self.task_production.values())
+        if self.inference.request_timeout_s >= stall_timeout_s:
             found.append(
                 "inference.request_timeout_s is not below production.stall_timeout_s, so one long "
                 "answer can end a call as stalled"

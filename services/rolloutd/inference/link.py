@@ -40,7 +40,7 @@ class Link:
             split_addresses(addresses),
             token=config.token.get_secret_value() if config.token else None,
             tls=(tls.ca or True) if tls else False,
-            silence_s=config.production.lease_s,  # In time to reach a standby with its leases.
+            silence_s=config.shortest_lease_s,  # In time to reach a standby with its leases.
             server_name=tls.server_name if tls else None,
         )
         self._fingerprint = flat(fingerprint(config, resources.model))
@@ -139,7 +139,7 @@ class Link:
             self._news.set()
 
     async def _note_progress(self) -> None:
-        every_s = min(_PROGRESS_EVERY_S, self._resources.config.production.lease_s / 3)
+        every_s = min(_PROGRESS_EVERY_S, self._resources.config.shortest_lease_s / 3)
         while True:
             await asyncio.sleep(every_s)
             self._changed |= {job: True for job in self._jobs.values() if job.has_news}
@@ -162,7 +162,7 @@ class Link:
                 job.report_again()
             while True:
                 await stream.write(self._next_message())
-                await wait_for_event(self._news, min(1, config.production.lease_s / 5))
+                await wait_for_event(self._news, min(1, config.shortest_lease_s / 5))
         await asyncio.Future()
 
     def _next_message(self) -> pb.WorkRequest:
