@@ -32,7 +32,7 @@ class Prompt(Struct, frozen=True):
     error: str = ""  # If set, the row could not be used, and its group has failed from the start.
 
 
-class RolloutRecord(Struct, frozen=True, omit_defaults=True):
+class RolloutRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     rollout_id: int
     session_id: int
     status: Status = Status.INIT
@@ -63,7 +63,7 @@ class Lease(Struct, frozen=True):
     since: float  # Unix time.
 
 
-class GroupRecord(Struct, frozen=True, omit_defaults=True):
+class GroupRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     group_id: int
     task_name: str
     status: Status

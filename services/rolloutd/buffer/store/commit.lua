@@ -3,20 +3,24 @@
 -- Redis is full, since taking a batch is what frees memory.
 --
 -- KEYS  owner, sequence, run, groups, trash, staged (see keys.py)
--- ARGV  fencing token, commit number, the run's record, changes
+-- ARGV  fencing token, commit number, the run's record, changes, then any number of group lists
 --
--- `changes` is JSON. Ids are strings, and an absent `record` deletes.
---   groups:   [{id, record?, from?, to?, payloads, written: [name], unused: [name]}]
---             from and to are status keys; payloads is the group's payload key
---   entries:  [{key, field, record?}], for the other hashes
+-- The changes and the lists are MessagePack. Ids are strings, and an absent `record` deletes.
+--   entries:  [{key, field, record?}], for the hashes other than groups
 --   keep:     true to put unused payloads in the trash, as a checkpoint may be reading them
 --   adopted:  the number of staged payloads, if the groups name them
+--   a list:   [{id, record?, from?, to?, payloads, written: [name], unused: [name]}]
+--             from and to are status keys; payloads is the group's payload key
 --
 -- Returns "ok", or why nothing was changed.
 
 local owner, sequence, run, groups, trash, staged = unpack(KEYS)
 local token, number = ARGV[1], tonumber(ARGV[2])
-local changes = cjson.decode(ARGV[4])
+local changes = cmsgpack.unpack(ARGV[4])
+changes.groups = {}
+for place = 5, #ARGV do
+  for _, group in ipairs(cmsgpack.unpack(ARGV[place])) do table.insert(changes.groups, group) end
+end
 
 -- The payloads were written just before this script. Take back those that no record names.
 local function refuse(reason)

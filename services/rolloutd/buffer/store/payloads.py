@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
+from typing import Any
 
 from redis.asyncio import Redis
 from redis.exceptions import OutOfMemoryError
@@ -16,6 +17,11 @@ from rolloutd.buffer.store.lease import RunLease
 from rolloutd.errors import LimitExceeded
 
 log = logging.getLogger(__name__)
+
+
+def uncopied(payloads: Mapping[str, bytes]) -> dict[Any, memoryview]:
+    """redis-py copies bytes into a command, but hands a view to the socket as it is."""
+    return {name: memoryview(data) for name, data in payloads.items()}
 
 
 class Payloads:
@@ -59,7 +65,7 @@ class Payloads:
             async with self._redis.pipeline(transaction=True) as pipe:
                 pipe.sadd(self._keys.staged, *members)
                 for group_id, named in payloads.items():
-                    pipe.hset(self._keys.payload(group_id), mapping=dict(named.items()))
+                    pipe.hset(self._keys.payload(group_id), mapping=uncopied(named))
                 try:
                     await pipe.execute()
                 except OutOfMemoryError:

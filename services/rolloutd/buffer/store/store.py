@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Collection
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -23,7 +24,7 @@ from rolloutd.buffer.store import scripts
 from rolloutd.buffer.store.connection import StoreError, store_errors
 from rolloutd.buffer.store.keys import Keys
 from rolloutd.buffer.store.lease import RunLease
-from rolloutd.buffer.store.payloads import Payloads
+from rolloutd.buffer.store.payloads import Payloads, uncopied
 from rolloutd.buffer.store.reader import Reader
 from rolloutd.config import Config
 from rolloutd.errors import SetupError
@@ -32,8 +33,9 @@ log = logging.getLogger(__name__)
 
 _FULL_AT = 0.9  # Of maxmemory. The rest is for the tokens that are on their way.
 _LARGE_COMMIT = 2_000  # Groups. Describing more would hold up the event loop.
+_GROUPS_AN_ARGUMENT = 200
 
-_encode = msgspec.json.encode
+_encode, _pack = msgspec.json.encode, msgspec.msgpack.encode
 _decode_group = msgspec.json.Decoder(GroupRecord).decode
 
 
@@ -104,7 +106,7 @@ class Store:
             described = self._describe(changes)
         script = (
             *(scripts.COMMIT, 6, keys.owner, keys.sequence, keys.run, keys.groups),
-            *(keys.trash, keys.staged, self.lease.token, self._sequence + 1, run, described),
+            *(keys.trash, keys.staged, self.lease.token, self._sequence + 1, run, *described),
         )
         with store_errors():
             outcome = (await self._write(changes, script)).decode()
@@ -121,7 +123,7 @@ class Store:
         try:
             async with self._redis.pipeline(transaction=True) as pipe:
                 for group_id, payloads in changes.payloads.items():
-                    pipe.hset(self._keys.payload(group_id), mapping=dict(payloads.items()))
+                    pipe.hset(self._keys.payload(group_id), mapping=uncopied(payloads))
                 pipe.eval(*script)
                 return (await pipe.execute())[-1]
         except OutOfMemoryError:  # Redis has refused the whole transaction.
@@ -139,27 +141,33 @@ class Store:
             log.warning("Redis %s", state)
         self.full = full
 
-    def _describe(self, changes: Changes) -> bytes:
-        keys, groups = self._keys, []
-        for group_id, (old, new) in changes.groups.items():
-            written = list(changes.payloads.get(group_id, ()))
-            entry: dict[str, Any] = {"id": str(group_id), "payloads": keys.payload(group_id)}
-            entry["written"], entry["unused"] = written, ()
-            if old:
-                entry["from"] = keys.status(old.task_name, old.status)
-            if new:
-                entry["to"] = keys.status(new.task_name, new.status)
-                entry["record"] = _encode(new).decode()
-            if new or self.payloads.pinned:  # Otherwise the whole key goes.
-                entry["unused"] = _unused(old, new, written)
-            groups.append(msgspec.Raw(_encode(entry)))  # At once, as a resume has very many.
+    def _describe(self, changes: Changes) -> list[memoryview]:
+        """The groups go in parts, as Redis takes no argument over 512 MB."""
         entries = [
-            {"key": keys.prefix + name, "field": field}
+            {"key": self._keys.prefix + name, "field": field}
             | ({"record": _encode(record).decode()} if record else {})
             for (name, field), record in changes.entries.items()
         ]
-        described = {"groups": groups, "entries": entries, "keep": self.payloads.pinned}
-        return _encode(described | ({"adopted": changes.adopted} if changes.adopted else {}))
+        head = {"entries": entries, "keep": self.payloads.pinned}
+        described = [_pack(head | ({"adopted": changes.adopted} if changes.adopted else {}))]
+        groups = (self._describe_group(changes, group_id) for group_id in changes.groups)
+        while part := list(islice(groups, _GROUPS_AN_ARGUMENT)):
+            described.append(_pack(part))
+        return [memoryview(part) for part in described]
+
+    def _describe_group(self, changes: Changes, group_id: int) -> dict[str, Any]:
+        keys, (old, new) = self._keys, changes.groups[group_id]
+        written = list(changes.payloads.get(group_id, ()))
+        entry: dict[str, Any] = {"id": str(group_id), "payloads": keys.payload(group_id)}
+        entry["written"], entry["unused"] = written, ()
+        if old:
+            entry["from"] = keys.status(old.task_name, old.status)
+        if new:
+            entry["to"] = keys.status(new.task_name, new.status)
+            entry["record"] = _encode(new).decode()
+        if new or self.payloads.pinned:  # Otherwise the whole key goes.
+            entry["unused"] = _unused(old, new, written)
+        return entry
 
 
 def _unused(
