@@ -93,6 +93,7 @@ class Keeper:
                 files={path.name: manifests.measure(path) for path in sorted(folder.iterdir())},
                 run=cut.run,
                 batches=cut.batches,
+                receipts=cut.receipts,
             )
             manifests.write_manifest(folder, manifest)
             return manifest.describe(self._folder.publish(folder, name))
@@ -145,7 +146,9 @@ class Keeper:
             weights = Weights.new(saved.model_step, path or saved.path)
             async with self._payloads.pin():
                 records = await self._stage(folder)
-                cut = cuts.Cut(manifest.train_step, manifest.run, manifest.batches, records)
+                cut = cuts.Cut(
+                    manifest.train_step, manifest.run, manifest.batches, records, manifest.receipts
+                )
                 await self._control.turns.take(lambda: self._control.orders.rewind(weights, commit))
             log.info("resumed from %s: train_step %d", folder, manifest.train_step)
         return manifest.describe(folder)

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from rolloutd.buffer.rules.records import BatchRecord, RunRecord
+from rolloutd.buffer.rules.records import BatchRecord, Receipt, RunRecord
 from rolloutd.errors import CheckpointError
 from rolloutd.v1 import buffer_pb2
 
@@ -30,6 +30,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     files: dict[str, File]
     run: RunRecord
     batches: list[BatchRecord]
+    receipts: dict[str, Receipt] = msgspec.field(default_factory=dict)  # Oldest first.
 
     def describe(self, path: Path) -> buffer_pb2.Checkpoint:
         return buffer_pb2.Checkpoint(

@@ -8,7 +8,14 @@ from msgspec.structs import replace
 
 from rolloutd.buffer.rules import lifecycle
 from rolloutd.buffer.rules.ledger import Ledger
-from rolloutd.buffer.rules.records import BatchRecord, GroupRecord, Origin, RunRecord, Weights
+from rolloutd.buffer.rules.records import (
+    BatchRecord,
+    GroupRecord,
+    Origin,
+    Receipt,
+    RunRecord,
+    Weights,
+)
 from rolloutd.buffer.rules.status import Status
 from rolloutd.errors import Conflict
 
@@ -19,6 +26,7 @@ class Cut:
     run: RunRecord
     batches: list[BatchRecord]  # Those taken after `train_step`.
     groups: list[GroupRecord]  # All at rest.
+    receipts: dict[str, Receipt]
 
 
 def take(ledger: Ledger, train_step: int | None, now: float) -> Cut:
@@ -43,7 +51,7 @@ def take(ledger: Ledger, train_step: int | None, now: float) -> Cut:
         if (group.status is not Status.ARCHIVED or group.group_id in replayed)
         and group.origin is not Origin.EVAL
     ]
-    return Cut(train_step, copy.deepcopy(run), batches, groups)
+    return Cut(train_step, copy.deepcopy(run), batches, groups, dict(ledger.receipts))
 
 
 def restore(ledger: Ledger, cut: Cut, weights: Weights, request_id: str) -> Iterator[None]:
@@ -73,6 +81,8 @@ def restore(ledger: Ledger, cut: Cut, weights: Weights, request_id: str) -> Iter
     ledger.reconfigure()
     for batch in cut.batches:
         ledger.put_batch(batch)
+    for put_id, receipt in cut.receipts.items():
+        ledger.put_receipt(put_id, receipt)
     for group in cut.groups:
         ledger.restore(group)
         yield

@@ -127,6 +127,10 @@ class Receipt(Struct, frozen=True):
     first_group_id: int
     statuses: tuple[Status, ...]
 
+    @property
+    def group_ids(self) -> range:
+        return range(self.first_group_id, self.first_group_id + len(self.statuses))
+
 
 class Override(Struct, frozen=True):
     """A setting that was changed on the live run. It holds until the file's own value changes."""

@@ -35,7 +35,7 @@ TRANSITIONS: dict[Status | None, set[Status]] = {
     },
     Status.ABORTED: {Status.RUNNING, Status.EXPIRED, Status.DROPPED, Status.INIT},
     Status.EXPIRED: {Status.RUNNING, Status.DROPPED, Status.INIT},
-    Status.ARCHIVED: {Status.INIT},
+    Status.ARCHIVED: {Status.INIT, Status.COMPLETED},  # When `start` goes back.
     Status.FAILED: {Status.INIT},
     Status.FILTERED: {Status.INIT},
     Status.DROPPED: {Status.INIT},

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from rolloutd.buffer.rules import lifecycle
 from rolloutd.buffer.rules.ledger import EVAL_LANE, TRAINER_LANE, Ledger
-from rolloutd.buffer.rules.records import Origin, RunRecord, TaskRecord, Weights
+from rolloutd.buffer.rules.records import Origin, RolloutRecord, RunRecord, TaskRecord, Weights
 from rolloutd.buffer.rules.status import UNDELIVERED, Status, status_at_rest
 from rolloutd.errors import Conflict
 
@@ -76,15 +76,27 @@ def _rewind(ledger: Ledger, weights: Weights, now: float) -> None:
     current = ledger.run.weights
     replaced = weights.model_step == current.model_step and weights.path != current.path
     first_lost = weights.model_step if replaced else weights.model_step + 1
-    for group in [group for group in ledger.groups.values() if group.status in UNDELIVERED]:
-        kept = lifecycle.discard(
-            ledger, group, lambda r: (r.newest_step or 0) >= first_lost, Status.ABORTED
-        )
-        if kept != group and group.origin is Origin.OUTSIDE:
-            ledger.delete(group.group_id)
-        elif kept != group:
-            ledger.put(replace(kept, status=status_at_rest(r.status for r in kept.rollouts)))
+
+    def is_lost(rollout: RolloutRecord) -> bool:
+        return (rollout.newest_step or 0) >= first_lost
 
     for train_step in [step for step in ledger.batches if step > weights.model_step]:
         for group_id in ledger.delete_batch(train_step).group_ids:
-            lifecycle.requeue(ledger, ledger.groups[group_id])
+            if (group := ledger.groups[group_id]).origin is Origin.OUTSIDE:
+                ledger.put(replace(group, status=Status.COMPLETED, train_step=None))
+            else:
+                lifecycle.requeue(ledger, group)
+
+    lost_puts = set()
+    for group in [group for group in ledger.groups.values() if group.status in UNDELIVERED]:
+        kept = lifecycle.discard(ledger, group, is_lost, Status.ABORTED)
+        if kept != group and group.origin is Origin.OUTSIDE:
+            ledger.delete(group.group_id)
+            lost_puts.add(group.group_id)
+        elif kept != group:
+            ledger.put(replace(kept, status=status_at_rest(r.status for r in kept.rollouts)))
+
+    # Their producer may make them again, and put them under the same request id.
+    for request_id, receipt in list(ledger.receipts.items()):
+        if not lost_puts.isdisjoint(receipt.group_ids):
+            ledger.delete_receipt(request_id)
