@@ -281,7 +281,7 @@ def test_weights_that_have_moved_change_nothing_until_their_path_is_given(cluste
         buffer.resume("a", replace=True)
     assert cluster.stored() == before
 
-    buffer.resume("a", replace=True, path=cluster.weights[1])
+    buffer.resume("a", replace=True, weights_path=cluster.weights[1])
     assert rows_of(cluster.step(2)) == [2, 3]
 
 

@@ -138,7 +138,7 @@ def test_generate_accounts_for_every_row_once_though_it_is_killed_half_way(
         1: "failed",
         7: "failed",
     }
-    assert sorted((line["row"], line["status"]) for line in lines) == sorted(
+    assert sorted((line["row"], line["group_status"]) for line in lines) == sorted(
         [*expected.items()] * 2
     )
     assert any(

@@ -61,18 +61,24 @@ def test_export_gives_the_same_rows_from_a_run_and_a_checkpoint_in_both_formats(
     rollouts = rollouts_of(cluster.batch(1, size=70))
     saved = buffer.save("a", train_step=0)
 
-    assert "wrote 70 groups" in run("export", tmp_path / "live.jsonl")
-    run("export", tmp_path / "saved.parquet", "--checkpoint", saved.path)
+    assert "wrote 70 groups" in run("export", "--out", tmp_path / "live.jsonl")
+    run("export", "--out", tmp_path / "saved.parquet", "--checkpoint", saved.path)
 
     lines = [json.loads(line) for line in (tmp_path / "live.jsonl").read_text().splitlines()]
     rows = sorted(
         pq.read_table(tmp_path / "saved.parquet").to_pylist(), key=lambda row: row["rollout_id"]
     )
     assert [line["logprobs"] for line in lines] == [r.logprobs.tolist() for r in rollouts]
-    as_text = ("messages", "label", "group_metadata", "reward_parts", "metadata")
-    assert [row | {key: json.loads(row[key]) for key in as_text} for row in rows] == lines
+    for row in rows:
+        row["reward_parts"] = dict(row["reward_parts"])
+        for key in "messages", "label", "group_metadata", "metadata":
+            row[key] = json.loads(row.pop(f"{key}_json"))
+    assert rows == lines
+    assert {(r["train_step"], r["group_status"], r["status"]) for r in rows} == {
+        (1, "archived", "completed")
+    }
     with pytest.raises(rolloutd.InvalidRequest, match=r"\.jsonl or \.parquet"):
-        run("export", tmp_path / "out.csv")
+        run("export", "--out", tmp_path / "out.csv")
 
 
 def test_every_delivered_batch_is_written_even_if_the_disk_fails_for_a_while(cluster, tmp_path):

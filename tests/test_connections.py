@@ -1,6 +1,7 @@
 """gRPC and HTTP connections under load, silence, forks and cuts."""
 
 import asyncio
+import contextlib
 import subprocess
 import sys
 import textwrap
@@ -13,10 +14,13 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 import rolloutd
+from rolloutd.client import streams
+from rolloutd.client.channels import Target
+from rolloutd.client.connection import Connection
 from rolloutd.errors import SetupError
 from rolloutd.v1.buffer_pb2 import ProduceBatchRequest
 from rolloutd.v1.buffer_pb2_grpc import BufferServiceStub
-from tests.support.cluster import free_port, rollouts_of, rows_of, task
+from tests.support.cluster import free_port, outside_group, rollouts_of, rows_of, task
 from tests.support.loop import until
 
 
@@ -155,6 +159,24 @@ def test_a_service_that_comes_back_after_its_tasks_lease_ran_out_changes_nothing
     other.faults()
     batch = call.result()
     assert (batch.stats.produced_samples, [group.attempts for group in batch.groups]) == (4, [0, 0])
+
+
+def test_a_first_call_that_has_heard_from_the_buffer_outlasts_its_restart(cluster):
+    cluster.start({"name": "outside"}, workers=0).status()
+    cluster.client.put_groups([outside_group()])
+    target, restarts = Target([cluster.address], None, False), []
+
+    def read(messages):
+        next(messages)  # The progress.
+        if not restarts:
+            restarts.append(cluster.restart_buffer())
+        else:
+            cluster.client.put_groups([outside_group()])
+        return streams.receive(messages)
+
+    with contextlib.closing(Connection(target, connect_timeout=0, reconnect_timeout=20)) as link:
+        request = ProduceBatchRequest(batch_size=2, train_step=1)
+        assert len(link.stream("ProduceBatch", request, read, None).groups) == 2
 
 
 def test_a_second_buffer_stands_by_and_takes_over(cluster):

@@ -1,7 +1,9 @@
 """Groups and rollouts as Python code sees them: in a trainer, a judge or a filter."""
 
 import json
+from collections.abc import Callable
 from dataclasses import InitVar, dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -111,6 +113,7 @@ class Group:
         status: "completed" in a batch.
         staleness: `train_step - model_step - 1` for the group's oldest token.
         attempts: How often the group expired, or was started again after an interruption.
+        train_step: The batch that delivered it. None if none has.
         rollouts: The answers.
     """
 
@@ -126,6 +129,7 @@ class Group:
     status: str = "completed"
     staleness: int = 0
     attempts: int = 0
+    train_step: int | None = None
     rollouts: list[Rollout] = field(repr=False)
 
     def __post_init__(self) -> None:
@@ -150,22 +154,20 @@ def _integers(values: ArrayLike, name: str) -> NDArray[np.int32]:
 def read_rollout(rollout: pb.Rollout) -> Rollout:
     has_experts, parts = rollout.HasField("routed_experts"), rollout.reward_parts
     read = object.__new__(Rollout)  # It needs none of the checks, and a batch has thousands.
-    vars(read).update(
-        rollout_id=rollout.rollout_id,
-        session_id=rollout.session_id,
-        status=STATUSES[rollout.status],
-        response=rollout.response,
-        finish_reason=FINISH_REASONS.get(rollout.finish_reason),
-        reward=rollout.reward if rollout.HasField("reward") else None,
-        reward_parts=dict(parts) if parts else {},
-        metadata=json.loads(text) if (text := rollout.metadata_json) else {},
-        error=rollout.error or None,
-        response_ids=packing.unpack_ids(rollout.response_ids),
-        logprobs=packing.unpack_logprobs(rollout.logprobs),
-        response_mask=packing.unpack_runs(rollout.response_mask),
-        response_model_steps=packing.unpack_runs(rollout.response_model_steps),
-        routed_experts=packing.unpack_experts(rollout.routed_experts) if has_experts else None,
-    )
+    read.rollout_id = rollout.rollout_id
+    read.session_id = rollout.session_id
+    read.status = STATUSES[rollout.status]
+    read.response = rollout.response
+    read.finish_reason = FINISH_REASONS.get(rollout.finish_reason)
+    read.reward = rollout.reward if rollout.HasField("reward") else None
+    read.reward_parts = dict(parts) if parts else {}
+    read.metadata = json.loads(text) if (text := rollout.metadata_json) else {}
+    read.error = rollout.error or None
+    read.response_ids = packing.unpack_ids(rollout.response_ids)
+    read.logprobs = packing.unpack_logprobs(rollout.logprobs)
+    read.response_mask = packing.unpack_runs(rollout.response_mask)
+    read.response_model_steps = packing.unpack_runs(rollout.response_model_steps)
+    read.routed_experts = packing.unpack_experts(rollout.routed_experts) if has_experts else None
     return read
 
 
@@ -183,49 +185,72 @@ def read_group(group: pb.Group) -> Group:
         status=STATUSES[group.status],
         staleness=group.staleness,
         attempts=group.attempts,
+        train_step=group.train_step if group.HasField("train_step") else None,
         rollouts=[read_rollout(rollout) for rollout in group.rollouts],
     )
 
 
-def write_group(group: Group, message: pb.Group) -> None:
-    """Fills in `message`, in place so that large messages are not copied."""
+def write_group(group: Group) -> list[bytes]:
+    """Pieces that join into a serialized Group. Protobuf would copy each token three more times."""
     try:
-        message.MergeFrom(
-            pb.Group(
-                group_id=group.group_id,
-                task_name=group.task_name,
-                messages_json=_json(group.messages or None),
-                label_json=_json(group.label),
-                data_source=group.data_source,
-                row=group.row,
-                epoch=group.epoch,
-                metadata_json=_json(group.metadata or None),
-            )
+        head = pb.Group(
+            group_id=group.group_id,
+            task_name=group.task_name,
+            prompt_ids=packing.pack_ids(group.prompt_ids),
+            messages_json=to_json(group.messages or None),
+            label_json=to_json(group.label),
+            data_source=group.data_source,
+            row=group.row,
+            epoch=group.epoch,
+            metadata_json=to_json(group.metadata or None),
         )
-        message.prompt_ids = packing.pack_ids(group.prompt_ids)
+        pieces = [head.SerializeToString()]
         for rollout in group.rollouts:
-            _write_rollout(rollout, message)
+            pieces += packing.as_field(pb.Group.ROLLOUTS_FIELD_NUMBER, _write_rollout(rollout))
     except (TypeError, ValueError, IndexError) as error:
         raise InvalidRequest(f"a group cannot be sent: {error}") from None
+    return pieces
 
 
-def _write_rollout(rollout: Rollout, group: pb.Group) -> None:
+def _write_rollout(rollout: Rollout) -> list[bytes]:
     experts = rollout.routed_experts
-    group.rollouts.add(
+    head = pb.Rollout(
         rollout_id=rollout.rollout_id,
         session_id=rollout.session_id,
         response=rollout.response,
-        finish_reason=f"FINISH_REASON_{(rollout.finish_reason or 'unspecified').upper()}",
+        finish_reason=wire_finish_reason(rollout.finish_reason),
         reward=None if rollout.reward is None else float(rollout.reward),
-        reward_parts=rollout.reward_parts,
-        metadata_json=_json(rollout.metadata or None),
-        response_ids=packing.pack_ids(rollout.response_ids),
-        logprobs=packing.pack_logprobs(rollout.logprobs),
+        reward_parts=rollout.reward_parts or None,
+        metadata_json=to_json(rollout.metadata or None),
         response_mask=packing.pack_runs(rollout.response_mask),
         response_model_steps=packing.pack_runs(rollout.response_model_steps),
         routed_experts=None if experts is None else packing.pack_experts(np.asarray(experts)),
     )
+    ids, logprobs = packing.pack_ids(rollout.response_ids), packing.pack_logprobs(rollout.logprobs)
+    return [
+        head.SerializeToString(),
+        packing.field_head(pb.Rollout.RESPONSE_IDS_FIELD_NUMBER, len(ids)),
+        ids,
+        packing.field_head(pb.Rollout.LOGPROBS_FIELD_NUMBER, len(logprobs)),
+        logprobs,
+    ]
 
 
-def _json(value: Any) -> str:
-    return "" if value is None else json.dumps(value)
+@cache
+def wire_status(name: str) -> pb.Status.ValueType:
+    return pb.Status.Value(f"STATUS_{name.upper()}")
+
+
+@cache
+def wire_finish_reason(name: str | None) -> pb.FinishReason.ValueType:
+    return pb.FinishReason.Value(f"FINISH_REASON_{(name or 'unspecified').upper()}")
+
+
+def to_json(value: Any, default: Callable[[Any], Any] | None = None) -> str:
+    """The text of a `_json` field. JSON has no NaN or infinity, so they become null."""
+    if value is None:
+        return ""
+    text = json.dumps(value, default=default)
+    if "NaN" in text or "Infinity" in text:
+        return json.dumps(json.loads(text, parse_constant=lambda _: None))
+    return text

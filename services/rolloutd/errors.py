@@ -67,7 +67,7 @@ class Timeout(Error):
 
 
 class NotFound(Error):
-    """There is no such checkpoint, group or task."""
+    """There is no such checkpoint, group or eval task."""
 
     code = StatusCode.NOT_FOUND
 

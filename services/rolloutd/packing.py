@@ -78,9 +78,14 @@ def unpack_experts(experts: pb.RoutedExperts) -> NDArray[np.integer[Any]]:
 
 def as_field(number: int, pieces: list[bytes]) -> list[bytes]:
     """Makes the pieces of a serialized message into field `number` of another, with no copy."""
-    head, length = bytearray([number << 3 | 2]), sum(map(len, pieces))  # Numbers up to 15.
+    return [field_head(number, sum(map(len, pieces))), *pieces]
+
+
+def field_head(number: int, length: int) -> bytes:
+    """What goes before `length` bytes to make them a field. Its number must be below 16."""
+    head = [number << 3 | 2]
     while length > 0x7F:
         head.append(length & 0x7F | 0x80)
         length >>= 7
     head.append(length)
-    return [bytes(head), *pieces]
+    return bytes(head)

@@ -93,7 +93,7 @@ def resume_checkpoint(
         steps = _complete_steps(root)
         for step in steps:
             try:
-                buffer.resume(f"step-{step}", replace=True, path=root / f"step-{step}")
+                buffer.resume(f"step-{step}", replace=True, weights_path=root / f"step-{step}")
             except (NotFound, CheckpointError) as error:
                 log.warning("passing over %s: %s", root / f"step-{step}", error)
             else:

@@ -15,25 +15,28 @@ from rolloutd.data import Group
 from rolloutd.errors import InvalidRequest
 
 _INTEGERS = pa.list_(pa.int32())
-_JSON = pa.large_string()  # Their shape differs from row to row, so Parquet holds them as text.
-_OF_GROUP: dict[str, pa.DataType] = {
+_JSON = None  # Their shape differs from row to row, so Parquet holds them as text, in NAME_json.
+_OF_GROUP: dict[str, pa.DataType | None] = {
     "group_id": pa.int64(),
     "task_name": pa.string(),
     "row": pa.int64(),
     "epoch": pa.int64(),
     "data_source": pa.string(),
-    "status": pa.string(),
+    "train_step": pa.int64(),
     "staleness": pa.int64(),
+    "attempts": pa.int64(),
     "messages": _JSON,
     "label": _JSON,
     "prompt_ids": _INTEGERS,
 }
-_OF_ROLLOUT: dict[str, pa.DataType] = {
+_OF_ROLLOUT: dict[str, pa.DataType | None] = {
     "rollout_id": pa.int64(),
+    "session_id": pa.int64(),
+    "status": pa.string(),
     "response": pa.string(),
     "finish_reason": pa.string(),
     "reward": pa.float64(),
-    "reward_parts": _JSON,
+    "reward_parts": pa.map_(pa.string(), pa.float64()),
     "metadata": _JSON,
     "error": pa.string(),
     "response_ids": _INTEGERS,
@@ -41,7 +44,7 @@ _OF_ROLLOUT: dict[str, pa.DataType] = {
     "response_mask": _INTEGERS,
     "response_model_steps": _INTEGERS,
 }
-_TYPES = _OF_GROUP | {"group_metadata": _JSON} | _OF_ROLLOUT
+_TYPES = _OF_GROUP | {"group_status": pa.string(), "group_metadata": _JSON} | _OF_ROLLOUT
 
 Write = Callable[[Iterable[Group]], None]
 
@@ -75,9 +78,9 @@ def write_jsonl(file: IO[bytes], groups: Iterable[Group]) -> None:
 def _rows(groups: Iterable[Group]) -> Iterator[dict[str, Any]]:
     for group in groups:
         shared = {name: getattr(group, name) for name in _OF_GROUP}
+        shared |= {"group_status": group.status, "group_metadata": group.metadata}
         for rollout in group.rollouts:
-            own = {name: getattr(rollout, name) for name in _OF_ROLLOUT}
-            yield shared | {"group_metadata": group.metadata} | own
+            yield shared | {name: getattr(rollout, name) for name in _OF_ROLLOUT}
 
 
 def _table(groups: Iterable[Group]) -> pa.Table:
@@ -85,7 +88,7 @@ def _table(groups: Iterable[Group]) -> pa.Table:
     columns: dict[str, Any] = {}
     for name, kind in _TYPES.items():
         if kind is _JSON:
-            columns[name] = pa.array([json.dumps(row[name]) for row in rows], pa.string())
+            columns[f"{name}_json"] = pa.array([json.dumps(row[name]) for row in rows], pa.string())
         else:
             columns[name] = pa.array([row[name] for row in rows], kind)
     return pa.table(columns)

@@ -1,6 +1,6 @@
 """Finds groups in the live run, reads them, and requeues or deletes them for an operator."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -47,8 +47,9 @@ class Browser:
             if not records:
                 raise NotFound(f"the buffer holds no group {group_id}")
             (payloads,), step = await self._store.payloads.read(records), self._ledger.run.next_step
-            if _is_whole(records[0], payloads):
-                return describe_group(records[0], step), groups.assemble(records[0], payloads, step)
+            if (record := records[0]).payloads <= payloads.keys():
+                group = groups.assemble(record, payloads, step, self._ledger.trainable_from(record))
+                return describe_group(record, step), group
         raise StoreError(f"the tokens of group {group_id} are not in Redis")
 
     async def edit(self, query: Query, action: Action, *, dry_run: bool) -> Edited:
@@ -91,7 +92,3 @@ def _allows(group: GroupRecord, action: Action) -> bool:
     if action == "requeue":  # A row that could not be read has no prompt.
         return group.origin is Origin.DATASET and group.prompt_tokens > 0
     return group.origin in (Origin.DATASET, Origin.OUTSIDE)
-
-
-def _is_whole(record: GroupRecord, payloads: Mapping[str, bytes]) -> bool:
-    return record.payloads <= payloads.keys()

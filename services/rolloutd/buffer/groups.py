@@ -12,11 +12,11 @@ from rolloutd.buffer.rules.staleness import staleness
 from rolloutd.buffer.rules.status import Status
 from rolloutd.buffer.rules.summary import prompt_of, summarize
 from rolloutd.buffer.store.connection import StoreError
-from rolloutd.data import STATUSES
+from rolloutd.data import STATUSES, wire_status
 from rolloutd.v1 import rollout_pb2 as pb
 
-_ON_THE_WIRE = {status: pb.Status.Value(f"STATUS_{status.name}") for status in Status}
-_STATUS_FIELD = {s: pb.Rollout(status=wire).SerializeToString() for s, wire in _ON_THE_WIRE.items()}
+_STATUS_FIELD = {s: pb.Rollout(status=wire_status(s)).SerializeToString() for s in Status}
+_ROLLOUTS = pb.Group.ROLLOUTS_FIELD_NUMBER
 _BYTES_A_TOKEN = 12  # An id, a logprob and some text.
 
 
@@ -27,15 +27,16 @@ def serialized(
     header = pb.Group(
         group_id=record.group_id,
         task_name=record.task_name,
-        status=_ON_THE_WIRE[record.status],
+        status=wire_status(record.status),
         attempts=record.attempts,
         staleness=staleness(record, train_step),
+        train_step=record.train_step,
     )
     try:
         pieces = [payloads[record.prompt], header.SerializeToString()]
         for stored in record.rollouts:
-            parts = [_rollout(stored, payloads, trainable_from), _STATUS_FIELD[stored.status]]
-            pieces += packing.as_field(pb.Group.ROLLOUTS_FIELD_NUMBER, parts)
+            data, status = _rollout(stored, payloads, trainable_from), _STATUS_FIELD[stored.status]
+            pieces += packing.field_head(_ROLLOUTS, len(data) + len(status)), data, status
     except KeyError:
         raise StoreError(f"the tokens of group {record.group_id} are no longer in Redis") from None
     return pieces
@@ -47,8 +48,10 @@ def as_delivered(
     return serialized(record, payloads, batch.train_step, batch.trainable_from[record.task_name])
 
 
-def assemble(record: GroupRecord, payloads: Mapping[str, bytes], train_step: int) -> pb.Group:
-    return pb.Group.FromString(b"".join(serialized(record, payloads, train_step)))
+def assemble(
+    record: GroupRecord, payloads: Mapping[str, bytes], train_step: int, trainable_from: int = 0
+) -> pb.Group:
+    return pb.Group.FromString(b"".join(serialized(record, payloads, train_step, trainable_from)))
 
 
 def take_apart(

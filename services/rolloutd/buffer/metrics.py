@@ -24,8 +24,8 @@ _OF_LAST_BATCH = {
     "staleness_mean": ("staleness_mean", "The mean staleness"),
     "step_seconds": ("step_time_s", "The time since the batch before"),
     "wait_seconds": ("wait_time_s", "The time that the trainer waited"),
-    "group_p50_seconds": ("group_gen_p50_s", "The median time to generate a group"),
-    "group_p99_seconds": ("group_gen_p99_s", "The 99th percentile of the time to generate a group"),
+    "group_gen_p50_seconds": ("group_gen_p50_s", "The median time to generate a group"),
+    "group_gen_p99_seconds": ("group_gen_p99_s", "The 99th percentile time to generate a group"),
 }
 
 

@@ -5,6 +5,7 @@ from rolloutd.buffer.rules.records import GroupRecord
 from rolloutd.buffer.rules.staleness import staleness
 from rolloutd.buffer.rules.status import Status
 from rolloutd.buffer.scheduler import Scheduler
+from rolloutd.data import wire_status
 from rolloutd.v1 import buffer_pb2 as pb
 
 
@@ -48,7 +49,7 @@ def describe_group(group: GroupRecord, next_step: int) -> pb.GroupSummary:
     return pb.GroupSummary(
         group_id=group.group_id,
         task_name=group.task_name,
-        status=group.status.value,
+        status=wire_status(group.status),
         staleness=staleness(group, next_step),
         reward_mean=group.reward_mean,
         response_tokens=group.tokens,

@@ -98,7 +98,7 @@ def save(
 def resume(
     name: Name,
     replace: Annotated[bool, typer.Option("--replace", help="Discard what the run holds.")] = False,
-    path: Annotated[str | None, typer.Option(help="Where its weights are, if they moved.")] = None,
+    weights_path: Annotated[str | None, typer.Option(help="If its weights have moved.")] = None,
     as_json: AsJson = False,
     address: Address = ADDRESS,
     tls: Tls = False,
@@ -106,7 +106,7 @@ def resume(
 ) -> None:
     """Rewind a run to a checkpoint."""
     with connect(address, tls, tls_ca) as buffer, output.errors.status(Text("resuming")):
-        resumed = buffer.resume(name, replace, path=path)
+        resumed = buffer.resume(name, replace, weights_path=weights_path)
     _print_checkpoint("resumed from", resumed, as_json=as_json)
 
 

@@ -30,7 +30,7 @@ def inspect(
 
 
 def export(
-    out: Annotated[Path, typer.Argument(help="A file that ends in .jsonl or .parquet.")],
+    out: Annotated[Path, typer.Option(help="A file that ends in .jsonl or .parquet.")],
     where: Where = "{}",
     checkpoint: Annotated[
         Path | None, typer.Option(help="Read this checkpoint's folder, and not the live run.")

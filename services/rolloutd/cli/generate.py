@@ -1,6 +1,6 @@
 """`rolloutd generate`: one pass over the datasets, with this command in the trainer's place.
 
-The run and a marker of what is written live in a folder beside the output, until the pass ends.
+The run and a marker of what is written live in a folder beside the output.
 """
 
 import asyncio

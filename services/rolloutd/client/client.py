@@ -314,18 +314,18 @@ class Client:
         name: str,
         replace: bool = False,
         *,
-        path: str | os.PathLike[str] | None = None,
+        weights_path: str | os.PathLike[str] | None = None,
         timeout: float | None = None,
     ) -> Checkpoint:
         """Rewinds the run to a checkpoint. The next batch is its `train_step + 1`.
 
-        Call it from one rank. If it raises, nothing has changed.
+        Call it from one rank. After any error but `Timeout` and `Unavailable`, nothing has changed.
 
         Args:
             name: As given to `save`.
             replace: Discard what the run holds. Without it, a run that holds anything is refused.
-            path: Where the weights of the checkpoint's `model_step` are now. None means where
-                they were when it was saved.
+            weights_path: Where the weights of the checkpoint's `model_step` are now. None means
+                where they were when it was saved.
             timeout: Seconds. The resume goes on after a timeout.
 
         Raises:
@@ -335,7 +335,10 @@ class Client:
             WeightsRejected: Workers are up, and none loaded the weights.
         """
         request = pb.ResumeCheckpointRequest(
-            name=name, replace=replace, path=for_workers(path), request_id=secrets.token_hex(8)
+            name=name,
+            replace=replace,
+            weights_path=for_workers(weights_path),
+            request_id=secrets.token_hex(8),
         )
         resumed: Checkpoint = from_wire(
             self._connection.call("ResumeCheckpoint", request, timeout).checkpoint
@@ -353,7 +356,8 @@ class Client:
         """Adds groups that were made elsewhere. It waits while their task is at its cap.
 
         They pass the task's filter and staleness bound, and get new ids. They travel in requests
-        of about 2 MiB, each added whole or not at all. So after an error, earlier groups may be in.
+        of about 2 MiB, each added whole or not at all, and in order. So after an error, earlier
+        groups may be in.
 
         Args:
             groups: See `Group` and `Rollout` for what each needs.

@@ -22,6 +22,7 @@ _RETRY_PAUSE_S = 0.1
 # A call that lasted this long had reached the buffer, so its failure begins a new outage.
 _CONNECTED_S = 30.0
 _WORTH_A_WARNING_S = 10.0
+_ENDED = "the client was closed, or the call cancelled"
 
 _BY_NAME = {cls.__name__: cls for cls in errors.Error.__subclasses__()}
 _BY_CODE = {cls.code: cls for cls in (errors.Unavailable, errors.Timeout, errors.LimitExceeded)}
@@ -71,30 +72,28 @@ class Connection:
     def address(self) -> str:
         return self._target.addresses[self._leader]
 
-    def call(
-        self,
-        method: str,
-        request: Message | bytes,
-        timeout: float | None,
-        meanwhile: Callable[[], None] | None = None,
-    ) -> Any:
-        """`meanwhile` runs during each attempt. If it raises, that attempt's outcome is unknown."""
-
+    def call(self, method: str, request: Message | bytes, timeout: float | None) -> Any:
         def attempt(stub: BufferServiceStub, seconds_left: float | None) -> Any:
             rpc, arguments = getattr(stub, method), (request, seconds_left, self._target.metadata)
-            if not ((cancellation := CANCELLATION.get()) or meanwhile):
-                return rpc(*arguments)  # A future would cost a thread.
-            future = (cancellation or Cancellation()).covering(rpc.future(*arguments))
-            try:
-                if meanwhile:
-                    meanwhile()
-                return future.result()
-            except grpc.FutureCancelledError:
-                raise errors.Unavailable("the call was cancelled") from None
-            finally:
-                future.cancel()
+            # A future costs a thread.
+            return _result(rpc.future(*arguments)) if CANCELLATION.get() else rpc(*arguments)
 
         return self._retry(attempt, timeout)
+
+    def begin(self, method: str, request: bytes, timeout: float | None) -> Any:
+        """Starts one attempt, with no retry. Give it to `finish`, or cancel it."""
+        if self._closed:
+            raise errors.Unavailable(_ENDED)
+        rpc = getattr(self._stubs[self._leader], method)
+        return rpc.future(request, timeout, self._target.metadata)
+
+    def finish(self, begun: Any) -> Any:
+        try:
+            result = _result(begun)
+        except grpc.RpcError as failure:
+            raise _translate(failure) from None
+        self._patience_s = self._reconnect_timeout
+        return result
 
     def stream(
         self,
@@ -111,11 +110,16 @@ class Connection:
             if cancellation := CANCELLATION.get():
                 cancellation.covering(messages)
             try:
-                return read(messages)
+                return read(self._heard(messages))
             finally:
                 messages.cancel()  # On Ctrl-C, the buffer must learn that this caller has left.
 
         return self._retry(attempt, timeout)
+
+    def _heard(self, messages: Iterator[Any]) -> Iterator[Any]:
+        for message in messages:
+            self._patience_s = self._reconnect_timeout
+            yield message
 
     def _retry(
         self, attempt: Callable[[BufferServiceStub, float | None], T], timeout: float | None
@@ -150,7 +154,16 @@ class Connection:
                 )
                 warned = True
             time.sleep(_RETRY_PAUSE_S / len(self._stubs))
-        raise errors.Unavailable("the client was closed, or the call cancelled")
+        raise errors.Unavailable(_ENDED)
+
+
+def _result(future: Any) -> Any:
+    try:
+        return (CANCELLATION.get() or Cancellation()).covering(future).result()
+    except grpc.FutureCancelledError:
+        raise errors.Unavailable(_ENDED) from None
+    finally:
+        future.cancel()
 
 
 def _stub(channel: grpc.Channel) -> BufferServiceStub:

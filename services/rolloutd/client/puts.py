@@ -1,50 +1,87 @@
-"""Sends an outside producer's groups."""
+"""Sends an outside producer's groups, in order."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
 from rolloutd.client.connection import Connection
 from rolloutd.data import Group, write_group
+from rolloutd.errors import Error, Unavailable
 from rolloutd.packing import as_field
 from rolloutd.v1 import buffer_pb2 as pb
-from rolloutd.v1 import rollout_pb2
 
 _REQUEST_BYTES = 2 << 20
+_IN_FLIGHT = 3  # One travels, the buffer checks one, and Redis stores one.
+
+
+@dataclass
+class _Request:
+    request_id: str
+    after_request_id: str = ""
+    groups: list[bytes] = field(default_factory=list)  # Pieces of the serialized field.
+    size: int = 0
+
+    def serialized(self, *, in_turn: bool) -> bytes:
+        """A request is in turn once the one before has been answered."""
+        after = "" if in_turn else self.after_request_id
+        head = pb.PutGroupsRequest(request_id=self.request_id, after_request_id=after)
+        return b"".join([head.SerializeToString(), *self.groups])
 
 
 def put_groups(
     connection: Connection, groups: Iterable[Group], request_id: str, timeout: float | None
 ) -> pb.PutGroupsResponse:
-    """One request is out at a time, which keeps the order. The next is encoded meanwhile."""
-    merged, requests = pb.PutGroupsResponse(), _requests(groups, request_id)
-    ready: list[bytes] = []
+    merged = pb.PutGroupsResponse()
+    sent: deque[tuple[_Request, Any]] = deque()
 
-    def encode_next() -> None:
-        if not ready and (request := next(requests, None)):
-            ready.append(request)
+    def call(request: _Request) -> pb.PutGroupsResponse:
+        data = request.serialized(in_turn=True)
+        response: pb.PutGroupsResponse = connection.call("PutGroups", data, timeout)
+        return response
 
-    encode_next()
-    while ready:
-        request = ready.pop()
-        is_last = len(request) < _REQUEST_BYTES
-        response = connection.call("PutGroups", request, timeout, None if is_last else encode_next)
+    def finish_oldest() -> None:
+        request, attempt = sent.popleft()
+        try:
+            try:
+                response = connection.finish(attempt)
+            except Unavailable:
+                response = call(request)
+        except Error as error:
+            if not merged.group_ids:
+                raise
+            raise type(error)(
+                f"{len(merged.group_ids)} groups are in. Of the rest: {error}"
+            ) from None
         merged.MergeFrom(response)
         merged.replayed = response.replayed
+
+    try:
+        for request in _requests(groups, request_id):
+            if not sent and request.size < _REQUEST_BYTES:  # It is the only one.
+                return call(request)
+            attempt = connection.begin("PutGroups", request.serialized(in_turn=False), timeout)
+            sent.append((request, attempt))
+            if len(sent) == _IN_FLIGHT:
+                finish_oldest()
+        while sent:
+            finish_oldest()
+    finally:
+        for _, attempt in sent:
+            attempt.cancel()
     return merged
 
 
-def _requests(groups: Iterable[Group], request_id: str) -> Iterator[bytes]:
-    """The same groups always give the same requests, so that a repeat adds nothing.
-
-    Each group is serialized by itself, as protobuf is several times slower on a large message.
-    """
-    pieces, size, number = [pb.PutGroupsRequest(request_id=request_id).SerializeToString()], 0, 0
+def _requests(groups: Iterable[Group], request_id: str) -> Iterator[_Request]:
+    """The same groups always give the same requests, so that a repeat adds nothing."""
+    request, number = _Request(request_id), 0
     for group in groups:
-        write_group(group, message := rollout_pb2.Group())
-        pieces += as_field(pb.PutGroupsRequest.GROUPS_FIELD_NUMBER, [message.SerializeToString()])
-        size += len(pieces[-1])
-        if size >= _REQUEST_BYTES:
-            yield b"".join(pieces)
-            size, number = 0, number + 1
-            pieces = [pb.PutGroupsRequest(request_id=f"{request_id}/{number}").SerializeToString()]
-    if len(pieces) > 1:
-        yield b"".join(pieces)
+        pieces = as_field(pb.PutGroupsRequest.GROUPS_FIELD_NUMBER, write_group(group))
+        request.groups += pieces
+        request.size += sum(map(len, pieces))
+        if request.size >= _REQUEST_BYTES:
+            yield request
+            number += 1
+            request = _Request(f"{request_id}/{number}", request.request_id)
+    if request.groups:
+        yield request

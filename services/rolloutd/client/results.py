@@ -5,8 +5,9 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from rolloutd.data import Group
+from rolloutd.data import STATUSES, Group
 from rolloutd.v1 import buffer_pb2 as pb
+from rolloutd.v1.rollout_pb2 import Status
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -261,7 +262,10 @@ def from_wire(value: Any) -> Any:
 
 
 def _field(message: Message, name: str) -> Any:
-    if message.DESCRIPTOR.fields_by_name[name].has_presence and not message.HasField(name):
+    described = message.DESCRIPTOR.fields_by_name[name]
+    if described.has_presence and not message.HasField(name):
         return None
     value = from_wire(getattr(message, name))
+    if described.enum_type is Status.DESCRIPTOR:
+        return [STATUSES[item] for item in value] if isinstance(value, list) else STATUSES[value]
     return value or None if name.endswith("error") else value

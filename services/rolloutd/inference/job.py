@@ -9,6 +9,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 
 from rolloutd.config import Config
+from rolloutd.data import to_json
 from rolloutd.errors import ToolError, brief
 from rolloutd.inference import metrics
 from rolloutd.inference.agents.registry import Agent
@@ -179,4 +180,4 @@ def _give(rollout: pb.Rollout, score: Score) -> None:
     rollout.reward_parts.update(score.parts)
     if score.notes:
         metadata = json.loads(rollout.metadata_json or "{}")
-        rollout.metadata_json = json.dumps(metadata | {"judge": score.notes})
+        rollout.metadata_json = to_json(metadata | {"judge": score.notes})

@@ -1273,12 +1273,12 @@ class ResumeCheckpointRequest(_message.Message):
 
     NAME_FIELD_NUMBER: _builtins.int
     REPLACE_FIELD_NUMBER: _builtins.int
-    PATH_FIELD_NUMBER: _builtins.int
+    WEIGHTS_PATH_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     replace: _builtins.bool
     """Discard what the run holds."""
-    path: _builtins.str
+    weights_path: _builtins.str
     """Where the weights of the checkpoint's model step are now. Empty means where they were."""
     request_id: _builtins.str
     """Random for each call, and the same for its retries, which then change nothing more."""
@@ -1287,12 +1287,12 @@ class ResumeCheckpointRequest(_message.Message):
         *,
         name: _builtins.str = ...,
         replace: _builtins.bool = ...,
-        path: _builtins.str = ...,
+        weights_path: _builtins.str = ...,
         request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "path", b"path", "replace", b"replace", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "replace", b"replace", "request_id", b"request_id", "weights_path", b"weights_path"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1370,13 +1370,18 @@ class PutGroupsRequest(_message.Message):
 
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     GROUPS_FIELD_NUMBER: _builtins.int
+    AFTER_REQUEST_ID_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """A repeat of one of the last 10,000 ids adds nothing, and gets the first reply. May be empty."""
+    after_request_id: _builtins.str
+    """Keeps the order when several requests are on their way: these groups are added only after those
+    of that request. If it is not in within a second, this call ends with UNAVAILABLE.
+    """
     @_builtins.property
     def groups(self) -> _containers.RepeatedCompositeFieldContainer[_rollout_pb2.Group]:
         """Each needs `prompt_ids`, and a `task_name` unless the run has only one task. Each rollout needs
         `response_ids`, `logprobs` and `response_model_steps`. An absent mask trains on all sampled
-        tokens.
+        tokens. `response` is kept as it is given.
         """
 
     def __init__(
@@ -1384,10 +1389,11 @@ class PutGroupsRequest(_message.Message):
         *,
         request_id: _builtins.str = ...,
         groups: _abc.Iterable[_rollout_pb2.Group] | None = ...,
+        after_request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_request_id", b"after_request_id", "groups", b"groups", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1407,14 +1413,14 @@ class PutGroupsResponse(_message.Message):
     @_builtins.property
     def group_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
-    def statuses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """"completed", "filtered", "dropped" (too stale), or "failed" (the filter gave no verdict)."""
+    def statuses(self) -> _containers.RepeatedScalarFieldContainer[_rollout_pb2.Status.ValueType]:
+        """COMPLETED, FILTERED, DROPPED (too stale), or FAILED (the filter gave no verdict)."""
 
     def __init__(
         self,
         *,
         group_ids: _abc.Iterable[_builtins.int] | None = ...,
-        statuses: _abc.Iterable[_builtins.str] | None = ...,
+        statuses: _abc.Iterable[_rollout_pb2.Status.ValueType] | None = ...,
         replayed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
@@ -1536,8 +1542,7 @@ class GroupSummary(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     group_id: _builtins.int
     task_name: _builtins.str
-    status: _builtins.str
-    """Such as "completed"."""
+    status: _rollout_pb2.Status.ValueType
     staleness: _builtins.int
     """In the batch that delivered it, or else in the next batch."""
     reward_mean: _builtins.float
@@ -1556,7 +1561,7 @@ class GroupSummary(_message.Message):
         *,
         group_id: _builtins.int = ...,
         task_name: _builtins.str = ...,
-        status: _builtins.str = ...,
+        status: _rollout_pb2.Status.ValueType = ...,
         staleness: _builtins.int = ...,
         reward_mean: _builtins.float | None = ...,
         response_tokens: _builtins.int = ...,

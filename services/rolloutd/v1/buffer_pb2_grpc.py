@@ -28,9 +28,10 @@ if _version_not_supported:
 class BufferServiceStub:
     """The buffer of one run. The server also offers gRPC health checks and reflection.
 
-    No response exceeds gRPC's default limit of 4 MiB. Every call is safe to repeat. Any call may end
-    with UNAVAILABLE while the buffer stands by or has lost Redis. An error's trailing metadata holds
-    `rolloutd-error`, the name of the matching Python exception.
+    No response exceeds gRPC's default limit of 4 MiB. Every call is safe to repeat, with the same
+    `request_id` if it takes one. Any call may end with UNAVAILABLE while the buffer stands by or has
+    lost Redis. An error's trailing metadata holds `rolloutd-error`, the name of the matching Python
+    exception.
 
     If the run has a token, send it as the metadata `authorization: Bearer TOKEN`. A request over
     64 MiB, or past another limit, ends with RESOURCE_EXHAUSTED.
@@ -122,9 +123,10 @@ class BufferServiceStub:
 class BufferServiceServicer:
     """The buffer of one run. The server also offers gRPC health checks and reflection.
 
-    No response exceeds gRPC's default limit of 4 MiB. Every call is safe to repeat. Any call may end
-    with UNAVAILABLE while the buffer stands by or has lost Redis. An error's trailing metadata holds
-    `rolloutd-error`, the name of the matching Python exception.
+    No response exceeds gRPC's default limit of 4 MiB. Every call is safe to repeat, with the same
+    `request_id` if it takes one. Any call may end with UNAVAILABLE while the buffer stands by or has
+    lost Redis. An error's trailing metadata holds `rolloutd-error`, the name of the matching Python
+    exception.
 
     If the run has a token, send it as the metadata `authorization: Bearer TOKEN`. A request over
     64 MiB, or past another limit, ends with RESOURCE_EXHAUSTED.
@@ -379,9 +381,10 @@ def add_BufferServiceServicer_to_server(servicer, server):
 class BufferService:
     """The buffer of one run. The server also offers gRPC health checks and reflection.
 
-    No response exceeds gRPC's default limit of 4 MiB. Every call is safe to repeat. Any call may end
-    with UNAVAILABLE while the buffer stands by or has lost Redis. An error's trailing metadata holds
-    `rolloutd-error`, the name of the matching Python exception.
+    No response exceeds gRPC's default limit of 4 MiB. Every call is safe to repeat, with the same
+    `request_id` if it takes one. Any call may end with UNAVAILABLE while the buffer stands by or has
+    lost Redis. An error's trailing metadata holds `rolloutd-error`, the name of the matching Python
+    exception.
 
     If the run has a token, send it as the metadata `authorization: Bearer TOKEN`. A request over
     64 MiB, or past another limit, ends with RESOURCE_EXHAUSTED.

@@ -33,9 +33,10 @@ GRPC_VERSION: str
 class BufferServiceStub:
     """The buffer of one run. The server also offers gRPC health checks and reflection.
 
-    No response exceeds gRPC's default limit of 4 MiB. Every call is safe to repeat. Any call may end
-    with UNAVAILABLE while the buffer stands by or has lost Redis. An error's trailing metadata holds
-    `rolloutd-error`, the name of the matching Python exception.
+    No response exceeds gRPC's default limit of 4 MiB. Every call is safe to repeat, with the same
+    `request_id` if it takes one. Any call may end with UNAVAILABLE while the buffer stands by or has
+    lost Redis. An error's trailing metadata holds `rolloutd-error`, the name of the matching Python
+    exception.
 
     If the run has a token, send it as the metadata `authorization: Bearer TOKEN`. A request over
     64 MiB, or past another limit, ends with RESOURCE_EXHAUSTED.
@@ -146,9 +147,10 @@ class BufferServiceStub:
 class BufferServiceAsyncStub(BufferServiceStub):
     """The buffer of one run. The server also offers gRPC health checks and reflection.
 
-    No response exceeds gRPC's default limit of 4 MiB. Every call is safe to repeat. Any call may end
-    with UNAVAILABLE while the buffer stands by or has lost Redis. An error's trailing metadata holds
-    `rolloutd-error`, the name of the matching Python exception.
+    No response exceeds gRPC's default limit of 4 MiB. Every call is safe to repeat, with the same
+    `request_id` if it takes one. Any call may end with UNAVAILABLE while the buffer stands by or has
+    lost Redis. An error's trailing metadata holds `rolloutd-error`, the name of the matching Python
+    exception.
 
     If the run has a token, send it as the metadata `authorization: Bearer TOKEN`. A request over
     64 MiB, or past another limit, ends with RESOURCE_EXHAUSTED.
@@ -255,9 +257,10 @@ class BufferServiceAsyncStub(BufferServiceStub):
 class BufferServiceServicer(metaclass=_abc_1.ABCMeta):
     """The buffer of one run. The server also offers gRPC health checks and reflection.
 
-    No response exceeds gRPC's default limit of 4 MiB. Every call is safe to repeat. Any call may end
-    with UNAVAILABLE while the buffer stands by or has lost Redis. An error's trailing metadata holds
-    `rolloutd-error`, the name of the matching Python exception.
+    No response exceeds gRPC's default limit of 4 MiB. Every call is safe to repeat, with the same
+    `request_id` if it takes one. Any call may end with UNAVAILABLE while the buffer stands by or has
+    lost Redis. An error's trailing metadata holds `rolloutd-error`, the name of the matching Python
+    exception.
 
     If the run has a token, send it as the metadata `authorization: Bearer TOKEN`. A request over
     64 MiB, or past another limit, ends with RESOURCE_EXHAUSTED.

@@ -244,7 +244,7 @@ class Rollout(_message.Message):
 
     @_builtins.property
     def journal(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """What the agent has done so far, in an internal form. Empty once the rollout has finished."""
+        """What the agent has done so far. It is opaque to clients, and empty once it has finished."""
 
     def __init__(
         self,
@@ -294,6 +294,7 @@ class Group(_message.Message):
     STALENESS_FIELD_NUMBER: _builtins.int
     ATTEMPTS_FIELD_NUMBER: _builtins.int
     ROLLOUTS_FIELD_NUMBER: _builtins.int
+    TRAIN_STEP_FIELD_NUMBER: _builtins.int
     group_id: _builtins.int
     """Unique within the run, across tasks and restarts, and below 2^53."""
     task_name: _builtins.str
@@ -315,6 +316,8 @@ class Group(_message.Message):
     """train_step - model_step - 1, for the group's oldest token."""
     attempts: _builtins.int
     """How often the group expired, or was started again after an interruption."""
+    train_step: _builtins.int
+    """The batch that delivered it, if one has."""
     @_builtins.property
     def rollouts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Rollout]: ...
     def __init__(
@@ -333,11 +336,14 @@ class Group(_message.Message):
         staleness: _builtins.int = ...,
         attempts: _builtins.int = ...,
         rollouts: _abc.Iterable[Global___Rollout] | None = ...,
+        train_step: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_train_step", b"_train_step", "train_step", b"train_step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "data_source", b"data_source", "epoch", b"epoch", "group_id", b"group_id", "label_json", b"label_json", "messages_json", b"messages_json", "metadata_json", b"metadata_json", "prompt_ids", b"prompt_ids", "rollouts", b"rollouts", "row", b"row", "staleness", b"staleness", "status", b"status", "task_name", b"task_name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_train_step", b"_train_step", "attempts", b"attempts", "data_source", b"data_source", "epoch", b"epoch", "group_id", b"group_id", "label_json", b"label_json", "messages_json", b"messages_json", "metadata_json", b"metadata_json", "prompt_ids", b"prompt_ids", "rollouts", b"rollouts", "row", b"row", "staleness", b"staleness", "status", b"status", "task_name", b"task_name", "train_step", b"train_step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__train_step: _TypeAlias = _typing.Literal["train_step"]  # noqa: Y015
+    _WhichOneofArgType__train_step: _TypeAlias = _typing.Literal["_train_step", b"_train_step"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__train_step) -> _WhichOneofReturnType__train_step | None: ...
 
 Global___Group: _TypeAlias = Group  # noqa: Y015

@@ -35,8 +35,7 @@ async def _whole_groups(term: Term, group_ids: list[int]) -> AsyncGenerator[byte
         """A group that has moved on since its record was read is sent as it is now."""
         for candidate in record, ledger.groups.get(record.group_id):
             if candidate and candidate.payloads <= payloads.keys():
-                batch = ledger.batches.get(candidate.train_step or 0)
-                trainable_from = batch.trainable_from[candidate.task_name] if batch else 0
+                trainable_from = ledger.trainable_from(candidate)
                 return groups.serialized(candidate, payloads, ledger.run.next_step, trainable_from)
         return []
 

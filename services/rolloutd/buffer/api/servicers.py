@@ -89,14 +89,17 @@ class BufferServicer:
         self, request: pb.ResumeCheckpointRequest
     ) -> pb.ResumeCheckpointResponse:
         resumed = await self._term.checkpoints.resume(
-            request.name, replace=request.replace, path=request.path, request_id=request.request_id
+            request.name,
+            replace=request.replace,
+            weights_path=request.weights_path,
+            request_id=request.request_id,
         )
         return pb.ResumeCheckpointResponse(checkpoint=resumed)
 
     async def PutGroups(self, request: pb.PutGroupsRequest) -> pb.PutGroupsResponse:
         # It gives up a little before the caller would, so that the caller learns why.
         wait_s = max(0.9 * seconds_left.get(), seconds_left.get() - 1)
-        return await self._term.intake.put(request.request_id, request.groups, wait_s)
+        return await self._term.intake.put(request, wait_s)
 
     def QueryGroups(self, request: pb.QueryGroupsRequest) -> AsyncGenerator[bytes]:
         return query_stream(self._term, request)

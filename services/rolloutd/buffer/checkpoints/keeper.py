@@ -52,9 +52,11 @@ class Keeper:
         check_name(name)
         return await self._turns.take(lambda: self._save(name, train_step))
 
-    async def resume(self, name: str, *, replace: bool, path: str, request_id: str) -> Checkpoint:
+    async def resume(
+        self, name: str, *, replace: bool, weights_path: str, request_id: str
+    ) -> Checkpoint:
         check_name(name)
-        return await self._turns.take(lambda: self._resume(name, replace, path, request_id))
+        return await self._turns.take(lambda: self._resume(name, replace, weights_path, request_id))
 
     async def preview(self, name: str) -> Checkpoint:
         """Makes the checks of `resume` that need no change."""
@@ -124,7 +126,9 @@ class Keeper:
         await asyncio.to_thread(manifests.verify, folder, manifest)
         return folder, manifest
 
-    async def _resume(self, name: str, replace: bool, path: str, request_id: str) -> Checkpoint:
+    async def _resume(
+        self, name: str, replace: bool, weights_path: str, request_id: str
+    ) -> Checkpoint:
         ledger = self._ledger
 
         def check_empty() -> None:
@@ -143,7 +147,7 @@ class Keeper:
         if not request_id or request_id != ledger.run.resumed_by:
             check_empty()
             saved = manifest.run.weights
-            weights = Weights.new(saved.model_step, path or saved.path)
+            weights = Weights.new(saved.model_step, weights_path or saved.path)
             async with self._payloads.pin():
                 records = await self._stage(folder)
                 cut = cuts.Cut(

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from rolloutd import packing
 from rolloutd.buffer.rules.records import GroupRecord
-from rolloutd.data import FINISH_REASONS, STATUSES
+from rolloutd.data import FINISH_REASONS, STATUSES, wire_finish_reason, wire_status
 from rolloutd.v1 import rollout_pb2 as pb
 
 GROUPS_FILE, ROLLOUTS_FILE = "groups.parquet", "rollouts.parquet"
@@ -73,20 +73,13 @@ _OF_GROUP = (
     *("messages_json", "label_json", "metadata_json"),
 )
 _OF_ROLLOUT = ("rollout_id", "session_id", "response", "metadata_json", "error")
-# A dictionary shrinks runs to almost nothing, and would only slow the other columns down.
-_REPETITIVE = [
-    "task_name",
-    "status",
-    "response_mask.list.element",
-    "response_model_steps.list.element",
-]
 
 Row = dict[str, Any]
 
 
 class TableWriter:
     def __init__(self, folder: Path) -> None:
-        options: Any = {"compression": "lz4", "use_dictionary": _REPETITIVE}
+        options: Any = {"compression": "lz4", "use_dictionary": ["task_name", "status"]}
         options["write_statistics"] = ["group_id", "task_name", "status"]
         with ExitStack() as stack:
             self._groups, self._rollouts = (
@@ -110,9 +103,9 @@ def read_tables(folder: Path) -> Iterator[list[tuple[Row, pb.Group]]]:
     ):
         for part in range(groups.num_row_groups):
             by_group = defaultdict(list)
-            for row in _rows(rollouts.read_row_group(part)):
+            for row in _rows(rollouts.read_row_group(part, use_threads=False)):
                 by_group[row["group_id"]].append(row)
-            rows = _rows(groups.read_row_group(part))
+            rows = _rows(groups.read_row_group(part, use_threads=False))
             yield [(row, _group(row, by_group[row["group_id"]])) for row in rows]
 
 
@@ -147,7 +140,8 @@ def _rollout_row(group: pb.Group, rollout: pb.Rollout) -> Row:
 def _group(row: Row, rollouts: Sequence[Row]) -> pb.Group:
     group = pb.Group(
         **{name: row[name] for name in _OF_GROUP},
-        status=pb.Status.Value(f"STATUS_{row['status'].upper()}"),
+        status=wire_status(row["status"]),
+        train_step=row["train_step"],
         prompt_ids=packing.pack_ids(row["prompt_ids"]),
     )
     for rollout in rollouts:
@@ -156,8 +150,8 @@ def _group(row: Row, rollouts: Sequence[Row]) -> pb.Group:
                 name: rollout[name]
                 for name in (*_OF_ROLLOUT, "reward", "journal", "routed_experts")
             },
-            status=f"STATUS_{rollout['status'].upper()}",
-            finish_reason=f"FINISH_REASON_{(rollout['finish_reason'] or 'unspecified').upper()}",
+            status=wire_status(rollout["status"]),
+            finish_reason=wire_finish_reason(rollout["finish_reason"]),
             reward_parts=dict(rollout["reward_parts"]),
             response_ids=packing.pack_ids(rollout["response_ids"]),
             logprobs=packing.pack_logprobs(rollout["logprobs"]),

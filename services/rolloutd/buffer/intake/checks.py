@@ -2,6 +2,7 @@
 
 import json
 import math
+from typing import NoReturn
 
 import numpy as np
 
@@ -56,7 +57,9 @@ def check_group(group: pb.Group, config: Config, model: ModelFiles) -> None:
 def _check_rollout(rollout: pb.Rollout, prompt_length: int, model: ModelFiles) -> None:
     length = _check_ids(rollout.response_ids, "response_ids", model)
     _check_logprobs(rollout.logprobs, length)
-    _check_runs(rollout.response_model_steps, rollout.response_mask, length)
+    _check_runs(rollout, length)
+    if rollout.error or rollout.journal:
+        raise ValueError("a finished rollout has no error and no journal")
     parts = rollout.reward_parts
     if not math.isfinite(rollout.reward) or (parts and not all(map(math.isfinite, parts.values()))):
         raise ValueError("a reward must be a finite number")
@@ -89,7 +92,8 @@ def _check_logprobs(data: bytes, length: int) -> None:
         raise ValueError("logprobs must be finite, and not above 0")
 
 
-def _check_runs(steps: pb.Runs, mask: pb.Runs, length: int) -> None:
+def _check_runs(rollout: pb.Rollout, length: int) -> None:
+    steps, mask = rollout.response_model_steps, rollout.response_mask
     step_values = _values(steps, "response_model_steps", length)
     if not packing.NOT_SAMPLED <= min(step_values) <= max(step_values) < 2**31:
         raise ValueError("a model step must be at least 0, or -1 for a token that was not sampled")
@@ -102,6 +106,8 @@ def _check_runs(steps: pb.Runs, mask: pb.Runs, length: int) -> None:
         unsampled = packing.unpack_runs(steps) == packing.NOT_SAMPLED
         if packing.unpack_runs(mask)[unsampled].any():
             raise ValueError("a token with model step -1 must have mask 0")
+        if packing.unpack_logprobs(rollout.logprobs)[unsampled].any():
+            raise ValueError("a token with model step -1 must have logprob 0")
 
 
 def _values(runs: pb.Runs, name: str, length: int) -> list[int]:
@@ -123,9 +129,16 @@ def _check_experts(experts: pb.RoutedExperts, rows: int) -> None:
         raise ValueError(f"routed_experts must be integers shaped [{rows}, layers, top_k]")
 
 
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"JSON has no {constant}")
+
+
+_strict = json.JSONDecoder(parse_constant=_refuse)
+
+
 def _check_json(text: str, name: str, kind: type) -> None:
     try:
-        fits = not text or isinstance(json.loads(text), kind)
+        fits = not text or isinstance(_strict.decode(text), kind)
     except (ValueError, RecursionError):
         fits = False
     if not fits:

@@ -9,13 +9,15 @@ from rolloutd.buffer.rules import admission, outside
 from rolloutd.buffer.rules.plan import plan_batch
 from rolloutd.buffer.rules.records import Receipt
 from rolloutd.buffer.scheduler import Scheduler
-from rolloutd.errors import BufferFull, InvalidRequest, LimitExceeded
+from rolloutd.data import wire_status
+from rolloutd.errors import BufferFull, InvalidRequest, LimitExceeded, Unavailable
 from rolloutd.model_files import ModelFiles
 from rolloutd.plugins.pool import PluginError, PluginPool
 from rolloutd.v1 import buffer_pb2 as pb
 from rolloutd.v1.rollout_pb2 import Group
 
 _MAX_ID_LENGTH = 200
+_TURN_WAIT_S = 1.0
 
 
 class Intake:
@@ -25,14 +27,17 @@ class Intake:
         self._model = model
         self._filters = filters
 
-    async def put(
-        self, request_id: str, groups: Sequence[Group], wait_s: float
-    ) -> pb.PutGroupsResponse:
+    async def put(self, request: pb.PutGroupsRequest, wait_s: float) -> pb.PutGroupsResponse:
         """Waits for room for `wait_s`, and at most for `stall_timeout_s`."""
         ledger, mailbox, clock = self._ledger, self._scheduler.mailbox, self._scheduler.clock
-        deadline = clock() + min(wait_s, ledger.config.production.stall_timeout_s)
+        request_id, groups = request.request_id, request.groups
+        began = clock()
         self._check(request_id, groups)
         verdicts, task_names = await self._filter(groups), {group.task_name for group in groups}
+        stall_s = max((ledger.settings(name).stall_timeout_s for name in task_names), default=0)
+        deadline = began + min(wait_s, stall_s)
+        if request.after_request_id:
+            await self._follow(request.after_request_id, min(_TURN_WAIT_S, deadline - clock()))
 
         def full() -> list[str]:
             plan = plan_batch(ledger)
@@ -58,6 +63,13 @@ class Intake:
                 cause = "Redis is full" if ledger.redis_full else "it is at max_buffered_batches"
                 raise BufferFull(f"task {', '.join(full() or task_names)} has no room, as {cause}")
         return response
+
+    async def _follow(self, earlier_id: str, wait_s: float) -> None:
+        def is_in() -> bool:
+            return earlier_id in self._ledger.receipts
+
+        if not (is_in() or await self._scheduler.mailbox.until(is_in, wait_s)):
+            raise Unavailable(f"the request {earlier_id!r:.200} has not been added yet")
 
     def _check(self, request_id: str, groups: Sequence[Group]) -> None:
         if len(request_id) > _MAX_ID_LENGTH:
@@ -86,6 +98,5 @@ class Intake:
 
 
 def _response(receipt: Receipt, *, replayed: bool) -> pb.PutGroupsResponse:
-    first, statuses = receipt.first_group_id, [status.value for status in receipt.statuses]
-    group_ids = range(first, first + len(statuses))
-    return pb.PutGroupsResponse(group_ids=group_ids, statuses=statuses, replayed=replayed)
+    statuses = map(wire_status, receipt.statuses)
+    return pb.PutGroupsResponse(group_ids=receipt.group_ids, statuses=statuses, replayed=replayed)

@@ -1,6 +1,5 @@
 """Turns one row into a stored prompt, whether a file or a trainer gave it."""
 
-import json
 import math
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from rolloutd.buffer.prompts.layout import Row, read_row
 from rolloutd.buffer.rules.records import Prompt
 from rolloutd.chat import Chat
 from rolloutd.config.task import Task
+from rolloutd.data import to_json
 from rolloutd.model_files import ModelFiles
 from rolloutd.packing import pack_ids
 from rolloutd.plugins.tools import tool_schemas
@@ -65,6 +65,4 @@ class PromptMaker:
 
 
 def _json(value: Any) -> str:
-    return (
-        "" if value is None else json.dumps(value, default=str)
-    )  # Parquet has dates and decimals.
+    return to_json(value, default=str)  # Parquet has dates and decimals.

@@ -15,7 +15,7 @@ from rolloutd.errors import InvalidRequest, LimitExceeded
 T = TypeVar("T")
 
 Value = str | float | None
-"""Numbers are floats, which hold every id exactly. None is a `reward_mean` that is unset."""
+"""Numbers are floats, which hold every id exactly. None is a field that is unset."""
 
 TEXT_FIELDS = ("task_name", "status")
 FIELDS = (

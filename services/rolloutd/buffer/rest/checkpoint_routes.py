@@ -17,7 +17,7 @@ class Save(Body):
 
 
 class Resume(Destructive):
-    path: str = ""
+    weights_path: str = ""
     replace: bool = True  # `confirm` has said as much.
 
 
@@ -48,13 +48,13 @@ async def save(term: CurrentTerm, body: Save) -> Checkpoint:
 
 @router.post("/{name}/resume")
 async def resume(term: CurrentTerm, name: str, body: Resume) -> Resumed:
-    """Replaces what the run holds. `path` says where the weights are, if they have moved."""
+    """Replaces what the run holds. Give `weights_path` if the weights have moved."""
     body.check()
     discarded = held(term.scheduler.ledger)
     if body.dry_run:
         checkpoint = await term.checkpoints.preview(name)
     else:
         checkpoint = await term.checkpoints.resume(
-            name, replace=body.replace, path=body.path, request_id=""
+            name, replace=body.replace, weights_path=body.weights_path, request_id=""
         )
     return Resumed(body.dry_run, discarded, from_wire(checkpoint))

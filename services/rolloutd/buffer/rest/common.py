@@ -33,7 +33,7 @@ class ErrorBody(BaseModel):
 
 
 ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
-    "4XX": {"model": ErrorBody, "description": "Refused, and nothing has changed."},
+    "4XX": {"model": ErrorBody, "description": "Refused, or stalled."},
     503: {"model": ErrorBody, "description": "This buffer stands by, or has lost Redis."},
 }
 

@@ -62,13 +62,13 @@ async def query_groups(term: CurrentTerm, body: QueryBody) -> QueryResult:
 @router.post("")
 async def put_groups(term: CurrentTerm, body: PutBody) -> PutResult:
     """Adds groups that were made elsewhere: all, or none. Gives 429 while a task is at its cap."""
-    request = buffer_pb2.PutGroupsRequest()
+    request = buffer_pb2.PutGroupsRequest(request_id=body.request_id)
     for place, group in enumerate(body.groups):
         try:
-            write_group(group.group(), request.groups.add())
+            request.groups.add().ParseFromString(b"".join(write_group(group.group())))
         except InvalidRequest as error:
             raise InvalidRequest(f"group {place}: {error}") from None
-    result: PutResult = from_wire(await term.intake.put(body.request_id, request.groups, wait_s=0))
+    result: PutResult = from_wire(await term.intake.put(request, wait_s=0))
     return result
 
 

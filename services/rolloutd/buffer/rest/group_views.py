@@ -93,6 +93,5 @@ def _shared(rollout: Rollout, model: ModelFiles) -> dict[str, Any]:
 
 
 def _strict_json(value: Any) -> Any:
-    """A dataset's row may hold NaN or half a surrogate pair, and a reply may not."""
-    text = json.dumps(value, ensure_ascii=False).encode(errors="replace")
-    return json.loads(text, parse_constant=lambda _: None)
+    """A dataset's row may hold half a surrogate pair, and a reply may not."""
+    return json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))

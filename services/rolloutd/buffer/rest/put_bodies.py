@@ -48,6 +48,8 @@ class GroupBody(Body):
     messages: list[dict[str, Any]] | None = _alias("messages", "message")
     label: Any = None
     data_source: str = ""
+    row: int = Field(0, ge=0, lt=2**53)
+    epoch: int = Field(0, ge=0, lt=2**53)
     metadata: dict[str, Any] = Field(default_factory=dict)
     group_id: ForeignId = _alias("group_id", "message_uid")
 

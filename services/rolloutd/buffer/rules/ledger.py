@@ -100,6 +100,11 @@ class Ledger:
         """A task that has left the config keeps its groups, under the run's settings."""
         return self.config.task_production.get(task_name, self.config.production)
 
+    def trainable_from(self, group: GroupRecord) -> int:
+        """The batch that delivered `group`, if any, masked the tokens of earlier model steps."""
+        batch = self.batches.get(group.train_step or 0)
+        return batch.trainable_from[group.task_name] if batch else 0
+
     def reconfigure(self) -> None:
         """Follows the run's overrides, which decide the order of the indexes."""
         groups, before = list(self.groups.values()), self.config

@@ -49,6 +49,7 @@ def extended(record: RolloutRecord, piece: pb.Rollout) -> RolloutRecord:
 
 def prompt_of(group: pb.Group) -> bytes:
     """Strips `group` of its rollouts and of what a record holds, and gives the rest."""
-    for field in "group_id", "task_name", "status", "staleness", "attempts", "rollouts":
+    group.ClearField("rollouts")
+    for field in "group_id", "task_name", "status", "staleness", "attempts", "train_step":
         group.ClearField(field)
     return group.SerializeToString()

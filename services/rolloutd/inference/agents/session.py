@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 from rolloutd.chat import Chat
 from rolloutd.contexts import AgentContext, Turn
-from rolloutd.data import Group, read_group
+from rolloutd.data import Group, read_group, to_json
 from rolloutd.errors import ToolError, brief
 from rolloutd.inference.agents.calling import call_off_loop
 from rolloutd.inference.agents.registry import Agent
@@ -71,7 +71,7 @@ class Session(AgentContext):
         if not self._turns or self._steps:
             raise AgentError("the agent returned before its turns were generated")
         try:
-            metadata = json.dumps(self.metadata) if self.metadata else ""
+            metadata = to_json(self.metadata or None)
         except (TypeError, ValueError) as error:
             raise AgentError(f"the agent's metadata is not JSON: {error}") from None
         self._draft.finish(self._finish, metadata)
