@@ -66,12 +66,12 @@ class Figures:
 
 def figures(steps: Sequence[Step]) -> Figures:
     seconds, tokens = sum(s.seconds for s in steps), sum(s.trained_tokens for s in steps)
-    # What the buffer holds differs between the two ends of the window. Never count that as a gain.
     generated = sum(s.generated_tokens for s in steps)
-    generated = max(generated, tokens + sum(s.discarded_tokens for s in steps))
+    # What the buffer holds differs between the two ends of the window. Never count that as a gain.
+    earned = min(tokens, generated - sum(s.discarded_tokens for s in steps))
     return Figures(
-        tokens_per_s=tokens / seconds,
-        trained=tokens / generated,
+        tokens_per_s=earned / seconds,
+        trained=earned / generated,
         mean_length=tokens / sum(s.trained_rollouts for s in steps),
         busy=sum(s.busy_s for s in steps) / sum(s.available_s for s in steps),
         staleness=sum(s.mean_staleness for s in steps) / len(steps),
