@@ -67,6 +67,8 @@ def moving() -> Iterator[Row]:
         for side in "client", "buffer", "redis":
             cpu_s = usual[f"{call} {side}"]
             yield compared(f"... CPU in the {side}", cpu_s, "floor", floor_s, None)
+    label = "... bare redis-py and grpc.aio, one group a call"
+    yield compared(label, usual["floor singly"], "floor", usual["floor put"], None)
     yield _memory_row("Redis memory", usual)
 
 
@@ -119,30 +121,22 @@ def holding() -> Iterator[Row]:
 
 
 def checkpoints() -> Iterator[Row]:
-    shape, more = Shape(groups=1_024), 10
-    groups = shape.make()
+    shape = Shape(groups=1_024)
     with open_rig(_LAYOUT) as rig:
         floor = _floor(rig, shape)
-        floor_s = median(floor.measure()[1] for _ in range(5))
-        calls: dict[str, Callable[[], object]] = {
-            "Save": partial(rig.buffer.save, "bench"),
-            "Resume": partial(rig.buffer.resume, "bench", replace=True),
-        }
-        rig.buffer.put_groups(groups)
-        usual = {name: [_watch(rig, call) for _ in range(3)] for name, call in calls.items()}
-        for _ in range(more - 1):
-            rig.buffer.put_groups(groups)
-        large = {name: _watch(rig, call) for name, call in calls.items()}
-    for name, rounds in usual.items():
-        seconds, peak = median(r.seconds for r in rounds), max(r.peak for r in rounds)
+        floor_s = median(floor.measure()["get"] for _ in range(5))
+    small, large = _save_and_resume(shape, times=1), _save_and_resume(shape, times=10)
+    for name, usual in small.items():
         own, label = large[name], f"{name} 10,240"
-        yield compared(f"{name} 1,024 standard groups", seconds, "floor of getting", floor_s, 10)
-        yield compared(label, own.seconds, "1,024", seconds, _GROWTH_LIMIT)
+        yield compared(
+            f"{name} 1,024 standard groups", usual.seconds, "floor of getting", floor_s, 10
+        )
+        yield compared(label, own.seconds, "1,024", usual.seconds, _GROWTH_LIMIT)
         yield Row(
             f"{label}: the buffer's peak memory",
             f"{_mb(own.peak)}, from {_mb(own.before)} before the call",
-            f"1,024: {_mb(peak)}",
-            own.peak / peak,
+            f"1,024: {_mb(usual.peak)}",
+            own.peak / usual.peak,
             1.3,
         )
         yield Row(
@@ -156,6 +150,26 @@ class _Watched:
     before: int  # The buffer's resident bytes.
     peak: int
     status_s: float
+
+
+def _save_and_resume(shape: Shape, times: int) -> dict[str, _Watched]:
+    """Each size has a buffer of its own, since a process keeps much of what it has freed."""
+    groups, found = shape.make(), {}
+    with open_rig(_LAYOUT) as rig:
+        for _ in range(times):
+            rig.buffer.put_groups(groups)
+        for name, call in (
+            ("Save", partial(rig.buffer.save, "bench")),
+            ("Resume", partial(rig.buffer.resume, "bench", replace=True)),
+        ):
+            rounds = [_watch(rig, call) for _ in range(3)]
+            found[name] = _Watched(
+                seconds=median(r.seconds for r in rounds),
+                before=rounds[0].before,
+                peak=max(r.peak for r in rounds),
+                status_s=max(r.status_s for r in rounds),
+            )
+    return found
 
 
 def _watch(rig: Rig, call: Callable[[], object]) -> _Watched:
@@ -186,9 +200,8 @@ def _move(shape: Shape, rounds: int) -> dict[str, float]:
             return {"client": time.process_time()} | {n: rig.cpu_s(n) for n in ("buffer", "redis")}
 
         for number in range(rounds + 1):
-            put_s, get_s = floor.measure()
-            figures["floor put"].append(put_s)
-            figures["floor get"].append(get_s)
+            for name, seconds in floor.measure().items():
+                figures[f"floor {name}"].append(seconds)
             measure("put", partial(buffer.put_groups, groups))
             measure("get", partial(get, train_step=2 * number + 1))
             measure("singly", lambda: [buffer.put_groups([group]) for group in groups])

@@ -27,23 +27,35 @@ class Floor:
         at_once = max(1, _MESSAGE_BYTES // group_bytes)
         self._parts = [dict(values[start : start + at_once]) for start in range(0, groups, at_once)]
 
-    def measure(self) -> tuple[float, float]:
-        """The seconds to put the batch, and to get it."""
+    def measure(self) -> dict[str, float]:
+        """The seconds to put the batch, to get it, and to put it with a call for each group."""
         return uvloop.run(self._measure())
 
-    async def _measure(self) -> tuple[float, float]:
+    async def _measure(self) -> dict[str, float]:
         async with (
             Redis(host="127.0.0.1", port=self._ports[0]) as self._redis,
             grpc.aio.insecure_channel(f"127.0.0.1:{self._ports[1]}") as channel,
         ):
             self._get: Any = channel.unary_stream("/floor/Get")
             self._put: Any = channel.stream_unary("/floor/Put")
+            self._put_one: Any = channel.unary_unary("/floor/PutOne")
             await asyncio.wait_for(channel.channel_ready(), 30)
             await _timed(self._upload, self._download, self._redis.ping)  # Warms the connections.
             put_s = await _timed(self._upload, self._write)
             get_s = await _timed(self._read, self._download)
-            await self._redis.delete(*(key for part in self._parts for key in part))
-        return put_s, get_s
+            await self._delete()
+            singly_s = await _timed(self._put_singly)
+            await self._delete()
+        return {"put": put_s, "get": get_s, "singly": singly_s}
+
+    async def _delete(self) -> None:
+        await self._redis.delete(*(key for part in self._parts for key in part))
+
+    async def _put_singly(self) -> None:
+        for part in self._parts:
+            for key, value in part.items():
+                await self._put_one(value)
+                await self._redis.set(key, value)
 
     async def _write(self) -> None:
         for part in self._parts:
@@ -79,9 +91,13 @@ async def _serve(port: int, messages: list[bytes]) -> None:
     async def put(requests: AsyncIterator[bytes], _: Any) -> bytes:
         return b"%d" % sum([len(message) async for message in requests])
 
+    async def put_one(request: bytes, _: Any) -> bytes:
+        return b"%d" % len(request)
+
     handlers: dict[str, Any] = {
         "Get": grpc.unary_stream_rpc_method_handler(get),
         "Put": grpc.stream_unary_rpc_method_handler(put),
+        "PutOne": grpc.unary_unary_rpc_method_handler(put_one),
     }
     server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("floor", handlers)])
     server.add_insecure_port(f"127.0.0.1:{port}")
