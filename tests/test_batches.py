@@ -187,3 +187,18 @@ def test_rollouts_spread_over_services_and_workers(cluster):
     for simulator in cluster.simulators:
         simulator.faults()
     cluster.check_tokens(call.result())
+
+
+@pytest.mark.parametrize(("median_tokens", "added"), [(20, [0, 2]), (900, [1, 1])])
+def test_a_group_shares_a_worker_unless_responses_dwarf_the_prompt(cluster, median_tokens, added):
+    simulator = {"median_tokens": median_tokens, "speedup": 300}
+    cluster.start(task(sampling={"max_tokens": 900}), workers=2, simulator=simulator)
+    cluster.step(1, size=1)
+    before = [len(simulator.requests) for simulator in cluster.simulators]
+    cluster.until_ready(2)
+
+    cluster.step(2, size=1)
+
+    after = [len(simulator.requests) for simulator in cluster.simulators]
+    assert sorted(before) == [0, 2]  # No response had been seen yet.
+    assert sorted(b - a for a, b in zip(before, after, strict=True)) == added

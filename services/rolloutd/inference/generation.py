@@ -25,6 +25,7 @@ from rolloutd.inference.engines.base import (
 )
 from rolloutd.inference.engines.stopping import Stops
 from rolloutd.inference.interrupt import Interrupt, Interrupted
+from rolloutd.inference.placement import Placement
 from rolloutd.inference.worker import Worker
 from rolloutd.model_files import ModelFiles
 
@@ -45,7 +46,7 @@ class GroupSetting:
     version: str
     prompt_ids: list[int]
     interrupt: Interrupt
-    prompt_cached_on: Worker | None = None
+    placement: Placement
 
     @cached_property
     def prompt_fault(self) -> str:
@@ -89,7 +90,7 @@ class Generation:
         self._draft.note(self._ending)
 
     def _choose_worker(self) -> Worker:
-        """The session's own worker, or else the least loaded one."""
+        """A session stays on its worker for as long as that one serves."""
         group = self._group
         ready = [worker for worker in group.workers if worker.serves(group.version)]
         if group.interrupt.is_set or not ready:
@@ -97,17 +98,7 @@ class Generation:
         if self._worker is not None and self._worker in ready:
             return self._worker
         self._move_to(None)
-        choice = min(ready, key=lambda worker: worker.sessions / worker.capacity)
-        if not self._draft.ids:
-            # Sharing the prompt's prefill is worth an imbalance of a few percent.
-            cached = group.prompt_cached_on
-            if (
-                cached in ready
-                and cached
-                and cached.sessions - choice.sessions < cached.capacity / 32
-            ):
-                choice = cached
-            group.prompt_cached_on = choice
+        choice = group.placement.choose(ready, has_tokens=bool(self._draft.ids))
         self._move_to(choice)
         return choice
 

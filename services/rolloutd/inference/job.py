@@ -4,9 +4,10 @@ import asyncio
 import json
 import logging
 import traceback
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rolloutd.config import Config
 from rolloutd.data import to_json
@@ -18,6 +19,7 @@ from rolloutd.inference.draft import Draft
 from rolloutd.inference.engines.base import EngineError
 from rolloutd.inference.generation import GroupSetting
 from rolloutd.inference.interrupt import Interrupt, Interrupted
+from rolloutd.inference.placement import Placement, ResponseLengths
 from rolloutd.inference.worker import Worker
 from rolloutd.model_files import DECODED_AT_ONCE, ModelFiles
 from rolloutd.packing import unpack_ids
@@ -40,6 +42,9 @@ class Resources:
     workers: Sequence[Worker]
     plugins: PluginPool
     agents: Mapping[str, Agent]  # By task.
+    lengths: Mapping[str, ResponseLengths] = field(  # By task.
+        default_factory=lambda: defaultdict(ResponseLengths)
+    )
 
 
 class Job:
@@ -62,13 +67,16 @@ class Job:
             task for task in resources.config.all_tasks if task.name == group.task_name
         )
         self._agent = resources.agents[group.task_name]
+        self._lengths = resources.lengths[group.task_name]
+        prompt_ids = unpack_ids(group.prompt_ids).tolist()
         self._setting = GroupSetting(
             task=self._task,
             model=resources.model,
             workers=resources.workers,
             version=assignment.weights_version,
-            prompt_ids=unpack_ids(group.prompt_ids).tolist(),
+            prompt_ids=prompt_ids,
             interrupt=self.interrupt,
+            placement=Placement(len(prompt_ids), self._lengths),
         )
         self._has_filter = not (self._task.filter.is_none or assignment.skip_filter)
         self._filtered = False
@@ -118,6 +126,7 @@ class Job:
             patience_s = self._resources.config.inference.abort_timeout_s + _CLEAN_UP_S
             async with self.interrupt.cutting_short(patience_s):
                 await Session(self._agent, self._setting, self._prompt, draft).run()
+            self._lengths.add(len(draft.ids))
             self._on_change(self)  # Its room on the worker is free, however long its judge takes.
         if judge:
             await self._judge([draft])
