@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutd import packing
+from rolloutd.data import wire_finish_reason
 from rolloutd.v1 import rollout_pb2 as pb
 from rolloutd.v1 import worker_pb2
 
@@ -82,7 +83,7 @@ class Draft:
         if unanswered := self._mask.drop_last(0):
             self._steps.drop_last(packing.NOT_SAMPLED)
             del self.ids[-unanswered:], self._logprobs[-unanswered:]
-        self.rollout.finish_reason = pb.FinishReason.Value(f"FINISH_REASON_{reason.upper()}")
+        self.rollout.finish_reason = wire_finish_reason(reason)
         self.rollout.metadata_json = metadata_json
         self.journal.clear()
         self.report_in_full()
