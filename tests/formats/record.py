@@ -13,6 +13,7 @@ from pathlib import Path
 import redis
 
 from rolloutd.model_files import load_model_files
+from tests.formats import agent_run
 from tests.formats.run import configure, contents
 from tests.support.cluster import Cluster, free_port, outside_group
 from tests.support.loop import Loop, until
@@ -46,19 +47,42 @@ def running_tokens(cluster):
     return [rollout.get("tokens") for group in running for rollout in group["rollouts"]]
 
 
-def record(cluster, out):
+def store(cluster, out):
+    shutil.copytree(cluster.client.save("checkpoint", train_step=1).path, out / "checkpoint")
+    with redis.Redis.from_url(cluster.redis_url) as server:
+        server.save()
+    shutil.copy(WORK / "dump.rdb", out)
+
+
+def record_single_turns(cluster, out):
     configure(cluster)
     cluster.start_buffer()
+    cluster.until_leading()
     fill(cluster)
-    shutil.copytree(cluster.client.save("checkpoint", train_step=1).path, out / "checkpoint")
-    with redis.Redis.from_url(cluster.redis_url) as store:
-        store.save()
-    shutil.copy(WORK / "dump.rdb", out)
+    store(cluster, out)
     cluster.client.pause_produce()
     (out / "contents.json").write_text(json.dumps(contents(cluster)))
 
 
-def main(out):
+def record_agents(cluster, out):
+    agent_run.configure(cluster)
+    cluster.start_buffer()
+    cluster.until_leading()
+    simulator = agent_run.add_simulator(cluster)
+    cluster.start_inference(simulator)
+    cluster.batch(1, size=1)
+    evaluation = agent_run.evaluation(cluster)
+    simulator.faults(hold_all_at=90)  # Only the second turn is that long.
+    cluster.batch_later(2, size=1)
+    simulator.until_held(2)
+    cluster.services.pop().stop()
+    cluster.until_counts(aborted=1)
+    store(cluster, out)
+    stored = {"groups": agent_run.contents(cluster), "evaluation": evaluation}
+    (out / "contents.json").write_text(json.dumps(stored))
+
+
+def with_new_redis(record, out):
     WORK.mkdir()
     port, model = free_port(), write_model(WORK / "model")
     url, files = f"redis://127.0.0.1:{port}", load_model_files(str(model))
@@ -74,4 +98,5 @@ def main(out):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    with_new_redis(record_single_turns, Path(sys.argv[1]))
+    with_new_redis(record_agents, Path(sys.argv[1], "agents"))

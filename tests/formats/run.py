@@ -38,7 +38,7 @@ def contents(cluster):
     """All that the run holds, as plain values. No group may be running."""
     buffer = cluster.client
     summaries, status = buffer.query(limit=None).groups, buffer.status()
-    return _plain(
+    return plain(
         {
             "steps": [status.train_step, status.model_step],
             "cursors": {name: [own.epoch, own.position] for name, own in status.tasks.items()},
@@ -50,9 +50,9 @@ def contents(cluster):
     )
 
 
-def _plain(value):
+def plain(value):
     if isinstance(value, dict):
-        return {key: _plain(inner) for key, inner in value.items()}
+        return {str(key): plain(inner) for key, inner in value.items()}
     if isinstance(value, list):
-        return [_plain(inner) for inner in value]
+        return [plain(inner) for inner in value]
     return value.tolist() if isinstance(value, np.ndarray) else value

@@ -8,6 +8,7 @@ import pytest
 
 from rolloutd.buffer.checkpoints import manifest
 from rolloutd.buffer.rules import records
+from tests.formats import agent_run
 from tests.formats.run import configure, contents
 from tests.support.cluster import outside_group
 
@@ -76,3 +77,48 @@ def test_a_checkpoint_opens(cluster, start_redis, folder):
         stored[part] = [group for group in stored[part] if group["group_id"] not in trained]
     assert holds(contents(cluster), stored)
     check_it_goes_on(cluster, stored)
+
+
+def check_the_agents_go_on(cluster, stored):
+    cluster.start_inference(agent_run.add_simulator(cluster))
+    cluster.update(1)
+
+    (continued,) = cluster.batch(2, size=1).groups
+
+    whole, partial = stored["groups"]
+    assert continued.group_id == partial["group_id"]
+    for before, after in zip(partial["rollouts"], continued.rollouts, strict=True):
+        kept = len(before["response_ids"])
+        assert after.response_ids.tolist() == whole["rollouts"][0]["response_ids"]
+        assert after.response_mask.tolist() == whole["rollouts"][0]["response_mask"]
+        assert after.response_model_steps[:kept].tolist() == before["response_model_steps"]
+        assert set(after.response_model_steps[kept:]) == {1}
+    assert agent_run.calls(cluster) == [], "no stored call is made again"
+
+
+@each_format
+def test_a_dump_with_turns_and_an_evaluation_opens(cluster, start_redis, folder):
+    stored = json.loads((folder / "agents" / "contents.json").read_text())
+    shutil.copy(folder / "agents" / "dump.rdb", cluster.folder)
+    cluster.redis_url = start_redis("--dir", str(cluster.folder))
+    agent_run.configure(cluster)
+
+    cluster.start_buffer()
+
+    assert holds(agent_run.contents(cluster), stored["groups"])
+    assert holds(agent_run.evaluation(cluster), stored["evaluation"]), "it needs no worker"
+    check_the_agents_go_on(cluster, stored)
+
+
+@each_format
+def test_a_checkpoint_with_turns_opens(cluster, start_redis, folder):
+    stored = json.loads((folder / "agents" / "contents.json").read_text())
+    cluster.redis_url = start_redis()
+    agent_run.configure(cluster)
+    shutil.copytree(folder / "agents" / "checkpoint", cluster.config().checkpoint_folder / "old")
+    cluster.start_buffer()
+
+    cluster.client.resume("old")
+
+    assert holds(agent_run.contents(cluster), stored["groups"][1:]), "the first was trained on"
+    check_the_agents_go_on(cluster, stored)
