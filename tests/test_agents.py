@@ -8,7 +8,6 @@ import pytest
 import rolloutd
 from rolloutd.chat import Chat
 from rolloutd.config.task import Dataset
-from rolloutd.inference.agents.tool_calls import parse_tool_calls
 from rolloutd.model_files import load_model_files
 from rolloutd.plugins.calculator import calculator
 from tests.support.cluster import task
@@ -73,6 +72,7 @@ def test_a_tool_using_rollout_survives_an_interruption_in_each_turn_token_for_to
     for name in "response_ids", "logprobs", "response_mask", "response_model_steps":
         assert np.array_equal(getattr(broken, name), getattr(unbroken, name))
     assert (broken.metadata, broken.finish_reason) == (unbroken.metadata, "stop")
+    assert (broken.answer, broken.messages) == (" 7 it is 8", unbroken.messages)
     assert events(cluster) == ["add 3 4", "add 7 1"] * 2, "no stored call is made again"
     assert successor.requests[0]["input_ids"].count(SEVEN) == 3, "sampled ids are not encoded again"
 
@@ -195,43 +195,14 @@ def test_the_tokens_between_turns_are_those_of_the_whole_conversation(model_dir)
     )
     chat = Chat(model, Dataset(chat_template_kwargs={"tail": "!"}))
     results = [{"role": "tool", "content": "1"}, {"role": "tool", "content": "2"}]
+    so_far = [{"role": "user", "content": "Go"}, {"role": "assistant", "content": "</think>On it"}]
 
     between = [
-        model.decode(chat.reply_ids(results, last), special_tokens=True) for last in (EOS, SEVEN)
+        model.decode(chat.reply_ids(so_far, results, last), special_tokens=True)
+        for last in (EOS, SEVEN)
     ]
 
     assert between == ["\n<s>tool\n1|2</s>\n<s>assistant!", "</s>\n<s>tool\n1|2</s>\n<s>assistant!"]
-
-
-BAR, LOW = "\uff5c", "\u2581"
-BEGIN, SEP, END = (
-    f"<{BAR}tool{LOW}{name}{BAR}>" for name in (f"call{LOW}begin", "sep", f"call{LOW}end")
-)
-FORMATS = {
-    "hermes": 'Hm.\n<tool_call>\n{"name": "f", "arguments": {"x": "1"}}\n</tool_call>',
-    "qwen coder": "<tool_call><function=f>\n<parameter=x>\n1\n</parameter></function></tool_call>",
-    "glm": "<tool_call>f\n<arg_key>x</arg_key>\n<arg_value>1</arg_value>\n</tool_call>",
-    "llama": '{"name": "f", "parameters": {"x": "1"}}',
-    "llama tag": '<|python_tag|>{"name": "f", "parameters": {"x": "1"}}',
-    "mistral": '[TOOL_CALLS] [{"name": "f", "arguments": {"x": "1"}}]',
-    "mistral args": '[TOOL_CALLS]f[ARGS]{"x": "1"}',
-    "deepseek v3": f'{BEGIN}function{SEP}f\n```json\n{{"x": "1"}}\n```{END}',
-    "deepseek v3.1": f'{BEGIN}f{SEP}{{"x": "1"}}{END}',
-}
-
-
-@pytest.mark.parametrize("model_family", FORMATS)
-def test_call_formats(model_family):
-    assert [(c.name, c.arguments) for c in parse_tool_calls(FORMATS[model_family])] == [
-        ("f", {"x": "1"})
-    ]
-
-
-@pytest.mark.parametrize(
-    "text", ["It is 4.", '{"name": "Ada"}', f"<think>{FORMATS['hermes']}</think>4"]
-)
-def test_an_answer_is_no_call(text):
-    assert parse_tool_calls(text) == []
 
 
 def test_the_calculator_does_arithmetic_and_nothing_else():

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -59,12 +59,15 @@ class EnvironmentContext:
         messages: The conversation so far. The model's newest turn is the last.
         turn: How many turns the model has taken, from 1.
         options: The agent's `options` from the config.
+        metadata: JSON values that the environment puts here are kept from turn to turn, and become
+            the rollout's `metadata`.
     """
 
     group: Group
     messages: Sequence[Mapping[str, Any]]
     turn: int
     options: Mapping[str, Any]
+    metadata: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,11 +78,14 @@ class Turn:
         ids: The sampled ids, with the token that ended the turn.
         finish_reason: "stop", "length" or "context_limit".
         last: No turn can follow, as tokens or turns have run out.
+        message: The turn as a chat message: `content`, and `reasoning_content` and `tool_calls` if
+            it has any. A call's `arguments` are a dict, or its text if that cannot be read.
     """
 
     ids: Sequence[int]
     finish_reason: str
     last: bool
+    message: Mapping[str, Any] = field(default_factory=dict)
     _decode: Callable[[Sequence[int]], str]
 
     @cached_property
@@ -109,14 +115,15 @@ class AgentContext(ABC):
 
     @abstractmethod
     async def generate(self) -> Turn:
-        """Samples the model's next turn."""
+        """Samples the model's next turn. Await it before the next `generate` or `reply`.
+
+        If the replies leave no room for it, the turn is empty and `last`. Called after a turn that
+        is `last`, it ends the rollout instead, and does not return.
+        """
 
     @abstractmethod
     async def reply(self, messages: str | Sequence[Mapping[str, Any]]) -> None:
-        """Adds chat messages, or text from the user, with mask 0.
-
-        If no turn can follow, it ends the rollout instead, and does not return.
-        """
+        """Adds chat messages, or text from the user, with mask 0, if a turn follows them."""
 
     @abstractmethod
     async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

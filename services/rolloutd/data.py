@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from rolloutd import packing
 from rolloutd.errors import InvalidRequest
+from rolloutd.messages import MessagesField, WithMessages, pack_messages
 from rolloutd.v1 import rollout_pb2 as pb
 
 STATUSES = {number: name.removeprefix("STATUS_").lower() for name, number in pb.Status.items()}
@@ -26,19 +27,24 @@ _UNSET: Any = None
 
 
 @dataclass(kw_only=True, eq=False)
-class Rollout:
+class Rollout(WithMessages):
     """One answer to a prompt.
 
     The four per-token arrays have one length. In a batch they are read-only; copy one to change it.
 
     To make one for `put_groups`, give `response_ids`, `logprobs`, `reward`, and `model_step` if one
-    set of weights sampled all its tokens. Lists do for arrays.
+    set of weights sampled all its tokens. Lists do for arrays. To give it text, add `response`,
+    and `messages` if you have them.
 
     Attributes:
         rollout_id: Unique within the run.
         session_id: Keeps the rollout on one worker, and seeds its sampling.
         status: "completed" in a batch.
         response: `response_ids` as text, without special tokens.
+        answer: The model's last turn as text, without its reasoning and tool calls. It is "" if the
+            turn ended inside its reasoning. It never holds a tool's or an environment's words.
+        messages: The whole conversation, the prompt's messages included. Each of the model's turns
+            has `content`, and may have `reasoning_content` and `tool_calls`.
         finish_reason: "stop", "length", "context_limit" or "max_turns". None if unfinished.
         reward: None if the rollout was not judged.
         reward_parts: Named parts of the reward.
@@ -63,6 +69,7 @@ class Rollout:
     reward_parts: dict[str, float] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
+    messages: MessagesField = field(default=MessagesField(), repr=False)
     response_ids: NDArray[np.int32] = field(repr=False)
     logprobs: NDArray[np.float32] = field(repr=False)
     response_mask: NDArray[np.int32] = field(default=_UNSET, repr=False)
@@ -134,6 +141,8 @@ class Group:
 
     def __post_init__(self) -> None:
         self.prompt_ids = _integers(self.prompt_ids, "prompt_ids")
+        for rollout in self.rollouts:
+            rollout._prompt = self.messages
 
 
 def _integers(values: ArrayLike, name: str) -> NDArray[np.int32]:
@@ -158,6 +167,7 @@ def read_rollout(rollout: pb.Rollout) -> Rollout:
     read.session_id = rollout.session_id
     read.status = STATUSES[rollout.status]
     read.response = rollout.response
+    read._stored = (text, read.response) if (text := rollout.messages_json) else None
     read.finish_reason = FINISH_REASONS.get(rollout.finish_reason)
     read.reward = rollout.reward if rollout.HasField("reward") else None
     read.reward_parts = dict(parts) if parts else {}
@@ -206,18 +216,21 @@ def write_group(group: Group) -> list[bytes]:
         )
         pieces = [head.SerializeToString()]
         for rollout in group.rollouts:
-            pieces += packing.as_field(pb.Group.ROLLOUTS_FIELD_NUMBER, _write_rollout(rollout))
+            pieces += packing.as_field(
+                pb.Group.ROLLOUTS_FIELD_NUMBER, _write_rollout(rollout, group)
+            )
     except (TypeError, ValueError, IndexError) as error:
         raise InvalidRequest(f"a group cannot be sent: {error}") from None
     return pieces
 
 
-def _write_rollout(rollout: Rollout) -> list[bytes]:
-    experts = rollout.routed_experts
+def _write_rollout(rollout: Rollout, group: Group) -> list[bytes]:
+    experts, messages = rollout.routed_experts, rollout._known_messages(group.messages)
     head = pb.Rollout(
         rollout_id=rollout.rollout_id,
         session_id=rollout.session_id,
         response=rollout.response,
+        messages_json=to_json(pack_messages(messages, rollout.response) or None),
         finish_reason=wire_finish_reason(rollout.finish_reason),
         reward=None if rollout.reward is None else float(rollout.reward),
         reward_parts=rollout.reward_parts or None,

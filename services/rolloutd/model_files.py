@@ -3,13 +3,14 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rolloutd.errors import SetupError, brief
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from transformers import AddedToken, PreTrainedTokenizerBase
 
 DECODED_AT_ONCE = 1024
 """Fewer tokens take less time to decode than to hand to a thread."""
@@ -22,6 +23,11 @@ class ModelFiles:
     context_length: int | None
     eos_ids: frozenset[int]
     experts_per_token: int | None
+
+    @cached_property
+    def added_tokens(self) -> dict[int, "AddedToken"]:
+        """By id. The tokenizer would build this anew for each look."""
+        return dict(self.tokenizer.added_tokens_decoder)
 
     def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str:
         # The backend is several times faster, and in a batch it lets other threads run.

@@ -82,10 +82,11 @@ def as_field(number: int, pieces: list[bytes]) -> list[bytes]:
 
 
 def field_head(number: int, length: int) -> bytes:
-    """What goes before `length` bytes to make them a field. Its number must be below 16."""
-    head = [number << 3 | 2]
-    while length > 0x7F:
-        head.append(length & 0x7F | 0x80)
-        length >>= 7
-    head.append(length)
+    """What goes before `length` bytes to make them field `number`."""
+    head = []
+    for value in number << 3 | 2, length:  # Each is a varint.
+        while value > 0x7F:
+            head.append(value & 0x7F | 0x80)
+            value >>= 7
+        head.append(value)
     return bytes(head)

@@ -34,6 +34,7 @@ _OF_ROLLOUT: dict[str, pa.DataType | None] = {
     "session_id": pa.int64(),
     "status": pa.string(),
     "response": pa.string(),
+    "answer": pa.string(),
     "finish_reason": pa.string(),
     "reward": pa.float64(),
     "reward_parts": pa.map_(pa.string(), pa.float64()),
@@ -45,6 +46,7 @@ _OF_ROLLOUT: dict[str, pa.DataType | None] = {
     "response_model_steps": _INTEGERS,
 }
 _TYPES = _OF_GROUP | {"group_status": pa.string(), "group_metadata": _JSON} | _OF_ROLLOUT
+_TYPES["conversation"] = _JSON  # The rollout's `messages`. That name is the group's.
 
 Write = Callable[[Iterable[Group]], None]
 
@@ -80,7 +82,8 @@ def _rows(groups: Iterable[Group]) -> Iterator[dict[str, Any]]:
         shared = {name: getattr(group, name) for name in _OF_GROUP}
         shared |= {"group_status": group.status, "group_metadata": group.metadata}
         for rollout in group.rollouts:
-            yield shared | {name: getattr(rollout, name) for name in _OF_ROLLOUT}
+            own = {name: getattr(rollout, name) for name in _OF_ROLLOUT}
+            yield shared | own | {"conversation": rollout.messages}
 
 
 def _table(groups: Iterable[Group]) -> pa.Table:

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutd import packing
-from rolloutd.data import wire_finish_reason
+from rolloutd.data import to_json, wire_finish_reason
+from rolloutd.messages import pack_messages, unpack_messages
 from rolloutd.v1 import rollout_pb2 as pb
 from rolloutd.v1 import worker_pb2
 
@@ -21,7 +22,7 @@ class Draft:
     """
 
     def __init__(self, stored: pb.Rollout) -> None:
-        self.rollout = pb.Rollout()  # Everything but the arrays.
+        self.rollout = pb.Rollout()  # Everything but the arrays and the messages.
         self.rollout.CopyFrom(stored)
         self.ids = array(
             "i", stored.response_ids
@@ -33,6 +34,7 @@ class Draft:
         if stored.HasField("routed_experts"):
             self._experts.append(packing.unpack_experts(stored.routed_experts))
         self.journal = list(stored.journal)
+        self._messages = unpack_messages(stored.messages_json or "[]", stored.response)
         for name in _ARRAYS:
             self.rollout.ClearField(name)
         self._reported = len(self.ids), len(self.journal)
@@ -41,7 +43,8 @@ class Draft:
 
     @property
     def finished(self) -> bool:
-        return bool(self.rollout.finish_reason)
+        """Ready for its judge. A rollout that rolloutd 0.1.0 stored still needs its messages."""
+        return bool(self.rollout.finish_reason) and (bool(self._messages) or self.completed)
 
     @property
     def completed(self) -> bool:
@@ -50,6 +53,12 @@ class Draft:
     @property
     def expert_rows(self) -> int:
         return sum(map(len, self._experts))
+
+    @property
+    def mask(self) -> list[int]:
+        self._mask.write(runs := pb.Runs(), 0)
+        mask: list[int] = packing.unpack_runs(runs).tolist()
+        return mask
 
     @property
     def has_news(self) -> bool:
@@ -78,7 +87,7 @@ class Draft:
         self._experts.append(packing.unpack_experts(packing.pack_experts(rows)))
         self.report_in_full()
 
-    def finish(self, reason: str, metadata_json: str) -> None:
+    def finish(self, reason: str, metadata_json: str, messages: list[dict[str, Any]]) -> None:
         """A reply that no turn followed is cut off, as there is nothing to learn from it."""
         if unanswered := self._mask.drop_last(0):
             self._steps.drop_last(packing.NOT_SAMPLED)
@@ -86,6 +95,10 @@ class Draft:
         self.rollout.finish_reason = wire_finish_reason(reason)
         self.rollout.metadata_json = metadata_json
         self.journal.clear()
+        self.set_messages(messages)
+
+    def set_messages(self, messages: list[dict[str, Any]]) -> None:
+        self._messages = messages
         self.report_in_full()
 
     def complete(self) -> None:
@@ -115,6 +128,8 @@ class Draft:
         """Fills in `rollout`, in place so that large messages are not copied."""
         rollout.CopyFrom(self.rollout)
         self._write_from(rollout, 0, 0)
+        if self._messages:
+            rollout.messages_json = to_json(pack_messages(self._messages, rollout.response))
         if self._experts:
             rollout.routed_experts.CopyFrom(packing.pack_experts(np.concatenate(self._experts)))
 
@@ -133,6 +148,7 @@ _ARRAYS: tuple[Any, ...] = (
     "response_model_steps",
     "routed_experts",
     "journal",
+    "messages_json",
 )
 
 

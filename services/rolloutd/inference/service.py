@@ -72,7 +72,7 @@ def load_agents(config: Config, model: ModelFiles) -> dict[str, Agent]:
     agents = {}
     for task in config.all_tasks:
         try:
-            agents[task.name] = load_agent(task.agent, config.folder)
+            agents[task.name] = load_agent(task, model, config.folder)
             if task.return_routed_experts and not model.experts_per_token:
                 raise ValueError("return_routed_experts needs a mixture-of-experts model")
             model.check_ids(task.sampling.stop_token_ids)

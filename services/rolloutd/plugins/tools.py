@@ -46,3 +46,19 @@ def tool_schemas(task: Task, folder: Path) -> list[dict[str, Any]]:
         return [schema_of(name, function) for name, function in tools.items()]
     except ValueError as error:
         raise SetupError(f"the agent of task {task.name}: {error}") from None
+
+
+def known_schemas(task: Task, folder: Path) -> list[dict[str, Any]]:
+    """The schemas that give a call's arguments their types. Raises ValueError with the cause.
+
+    A function's own comes after the one in `dataset.tools`, and so overrides it.
+    """
+    schemas = list(task.dataset.tools)
+    if task.agent.name == "tool":
+        for name, function in load_tools(task.agent.options.get("tools", ()), folder).items():
+            try:
+                schemas.append(schema_of(name, function))
+            except ValueError:
+                if not task.dataset.tools:  # Otherwise the function needs no docstring.
+                    raise
+    return schemas

@@ -206,6 +206,7 @@ class Rollout(_message.Message):
     RESPONSE_MODEL_STEPS_FIELD_NUMBER: _builtins.int
     ROUTED_EXPERTS_FIELD_NUMBER: _builtins.int
     JOURNAL_FIELD_NUMBER: _builtins.int
+    MESSAGES_JSON_FIELD_NUMBER: _builtins.int
     rollout_id: _builtins.int
     """Unique within the run, across tasks and restarts, and below 2^53."""
     session_id: _builtins.int
@@ -226,6 +227,13 @@ class Rollout(_message.Message):
     """Little-endian int32. These are the sampled ids, never decoded and encoded again."""
     logprobs: _builtins.bytes
     """Little-endian float32: after temperature, before top-p and top-k. 0 where not sampled."""
+    messages_json: _builtins.str
+    """A JSON array of the chat messages that follow the group's. The `content` of the last assistant
+    message is the rollout's answer. A `content` or `reasoning_content` may be
+    `{"span": [START, END]}`, which stands for those code points of `response`, END excluded.
+    Empty until generation ends. It may also be empty for a rollout that was put, or that
+    rolloutd 0.1.0 stored.
+    """
     @_builtins.property
     def reward_parts(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """Named parts of the reward, as the judge gave them."""
@@ -264,10 +272,11 @@ class Rollout(_message.Message):
         response_model_steps: Global___Runs | None = ...,
         routed_experts: Global___RoutedExperts | None = ...,
         journal: _abc.Iterable[_builtins.str] | None = ...,
+        messages_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "response_mask", b"response_mask", "response_model_steps", b"response_model_steps", "reward", b"reward", "routed_experts", b"routed_experts"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "error", b"error", "finish_reason", b"finish_reason", "journal", b"journal", "logprobs", b"logprobs", "metadata_json", b"metadata_json", "response", b"response", "response_ids", b"response_ids", "response_mask", b"response_mask", "response_model_steps", b"response_model_steps", "reward", b"reward", "reward_parts", b"reward_parts", "rollout_id", b"rollout_id", "routed_experts", b"routed_experts", "session_id", b"session_id", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "error", b"error", "finish_reason", b"finish_reason", "journal", b"journal", "logprobs", b"logprobs", "messages_json", b"messages_json", "metadata_json", b"metadata_json", "response", b"response", "response_ids", b"response_ids", "response_mask", b"response_mask", "response_model_steps", b"response_model_steps", "reward", b"reward", "reward_parts", b"reward_parts", "rollout_id", b"rollout_id", "routed_experts", b"routed_experts", "session_id", b"session_id", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__reward: _TypeAlias = _typing.Literal["reward"]  # noqa: Y015
     _WhichOneofArgType__reward: _TypeAlias = _typing.Literal["_reward", b"_reward"]  # noqa: Y015

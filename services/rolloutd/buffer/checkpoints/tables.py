@@ -58,6 +58,7 @@ _ROLLOUTS: dict[str, pa.DataType] = {
     "reward": pa.float64(),
     "reward_parts": pa.map_(pa.string(), pa.float64()),
     "response": pa.string(),
+    "messages_json": pa.string(),
     "metadata_json": pa.string(),
     "error": pa.string(),
     "journal": pa.list_(pa.string()),
@@ -124,6 +125,7 @@ def _rollout_row(group: pb.Group, rollout: pb.Rollout) -> Row:
     return {
         **{name: getattr(rollout, name) for name in _OF_ROLLOUT},
         "group_id": group.group_id,
+        "messages_json": rollout.messages_json,
         "status": STATUSES[rollout.status],
         "finish_reason": FINISH_REASONS.get(rollout.finish_reason),
         "reward": rollout.reward if rollout.HasField("reward") else None,
@@ -150,6 +152,7 @@ def _group(row: Row, rollouts: Sequence[Row]) -> pb.Group:
                 name: rollout[name]
                 for name in (*_OF_ROLLOUT, "reward", "journal", "routed_experts")
             },
+            messages_json=rollout.get("messages_json"),  # Older checkpoints lack the column.
             status=wire_status(rollout["status"]),
             finish_reason=wire_finish_reason(rollout["finish_reason"]),
             reward_parts=dict(rollout["reward_parts"]),

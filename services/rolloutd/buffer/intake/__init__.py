@@ -1,1 +1,4 @@
-"""Groups from outside producers: `checks` validates them, and `intake` filters and stores them."""
+"""Groups from outside producers.
+
+`checks` validates them, `turns` finds their messages, and `intake` filters and stores them.
+"""

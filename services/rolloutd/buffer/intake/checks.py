@@ -69,6 +69,10 @@ def _check_rollout(rollout: pb.Rollout, prompt_length: int, model: ModelFiles) -
     if rollout.finish_reason not in FINISH_REASONS:
         raise ValueError(f"there is no finish_reason {rollout.finish_reason}")
     _check_json(rollout.metadata_json, "metadata", dict)
+    if rollout.messages_json:
+        _check_json(rollout.messages_json, "messages", list)
+        if not all(isinstance(message, dict) for message in json.loads(rollout.messages_json)):
+            raise ValueError("each of its messages must be a JSON object")
     if rollout.rollout_id or rollout.session_id:
         _keep_foreign_ids(rollout, "rollout_id", "session_id")
     rollout.status = pb.STATUS_COMPLETED

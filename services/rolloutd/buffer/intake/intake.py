@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 from rolloutd import limits
 from rolloutd.buffer.intake.checks import check_group
+from rolloutd.buffer.intake.turns import add_messages, lacks_messages
 from rolloutd.buffer.rules import admission, outside
 from rolloutd.buffer.rules.plan import plan_batch
 from rolloutd.buffer.rules.records import Receipt
 from rolloutd.buffer.scheduler import Scheduler
+from rolloutd.chat import TurnReader
 from rolloutd.data import wire_status
 from rolloutd.errors import BufferFull, InvalidRequest, LimitExceeded, Unavailable
 from rolloutd.model_files import ModelFiles
@@ -26,6 +28,7 @@ class Intake:
         self._ledger = scheduler.ledger
         self._model = model
         self._filters = filters
+        self._readers: dict[str, TurnReader] = {}  # By task.
 
     async def put(self, request: pb.PutGroupsRequest, wait_s: float) -> pb.PutGroupsResponse:
         """Waits for room for `wait_s`, and at most for `stall_timeout_s`."""
@@ -33,6 +36,7 @@ class Intake:
         request_id, groups = request.request_id, request.groups
         began = clock()
         self._check(request_id, groups)
+        await self._add_messages(groups)
         verdicts, task_names = await self._filter(groups), {group.task_name for group in groups}
         stall_s = max((ledger.settings(name).stall_timeout_s for name in task_names), default=0)
         deadline = began + min(wait_s, stall_s)
@@ -81,6 +85,18 @@ class Intake:
                 check_group(group, self._ledger.config, self._model)
             except ValueError as error:
                 raise InvalidRequest(f"group {place}: {error}") from None
+
+    async def _add_messages(self, groups: Sequence[Group]) -> None:
+        for group in groups:
+            if not any(rollout.response for rollout in group.rollouts):
+                continue
+            if (name := group.task_name) not in self._readers:
+                dataset = self._ledger.config.task_by_name[name].dataset
+                reader = await asyncio.to_thread(TurnReader, self._model, dataset, dataset.tools)
+                self._readers[name] = reader
+            reader = self._readers[name]
+            if any(lacks_messages(rollout, reader) for rollout in group.rollouts):
+                await asyncio.to_thread(add_messages, group, reader)
 
     async def _filter(self, groups: Sequence[Group]) -> list[outside.Verdict]:
         tasks = self._ledger.config.task_by_name

@@ -20,7 +20,7 @@ class Segment:
 
 
 @dataclass(kw_only=True)
-class RolloutView:
+class RolloutText:
     rollout_id: int
     session_id: int
     status: str
@@ -30,11 +30,17 @@ class RolloutView:
     metadata: dict[str, Any]
     error: str | None
     response: str
+    answer: str
     segments: list[Segment]
 
 
 @dataclass(kw_only=True)
-class RolloutTokens(RolloutView):
+class RolloutView(RolloutText):
+    messages: list[Any]
+
+
+@dataclass(kw_only=True)
+class RolloutTokens(RolloutText):
     response_ids: list[int]
     logprobs: list[float]
     response_mask: list[int]
@@ -66,7 +72,10 @@ def view_group(
         label=_strict_json(group.label),
         metadata=_strict_json(group.metadata),
         prompt=model.decode(group.prompt_ids.tolist(), special_tokens=True),
-        rollouts=[RolloutView(**_shared(rollout, model)) for rollout in group.rollouts],
+        rollouts=[
+            RolloutView(**_shared(rollout, model), messages=_strict_json(rollout.messages))
+            for rollout in group.rollouts
+        ],
     )
 
 
@@ -80,7 +89,7 @@ def _shared(rollout: Rollout, model: ModelFiles) -> dict[str, Any]:
     plain = ("rollout_id", "session_id", "status", "finish_reason", "reward", "reward_parts")
     steps = rollout.response_model_steps
     cuts = np.flatnonzero(np.diff(steps)) + 1
-    return {name: getattr(rollout, name) for name in (*plain, "error", "response")} | {
+    return {name: getattr(rollout, name) for name in (*plain, "error", "response", "answer")} | {
         "metadata": _strict_json(rollout.metadata),
         "segments": [
             Segment(int(own[0]), len(ids), model.decode(ids.tolist(), special_tokens=True))

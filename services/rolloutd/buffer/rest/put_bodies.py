@@ -24,6 +24,7 @@ class RolloutBody(Body):
     response_model_steps: list[int] | None = None
     response_mask: list[int] | None = None
     response: str = ""
+    messages: list[dict[str, Any]] | None = Field(None, description="The whole conversation.")
     finish_reason: Literal["stop", "length", "context_limit", "max_turns"] = "stop"
     reward_parts: dict[str, float] = Field(default_factory=dict)
     metadata: dict[str, Any] = Field(default_factory=dict)
@@ -70,7 +71,9 @@ def _from_list(group: Any) -> Any:
     def picked(item: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
         return {key: item[key] for key in keys if item.get(key) is not None}
 
-    own = (*RolloutBody.model_fields, "uid", "session_uid", "message_uid")
+    # XTuner's `messages` are the prompt's, so they go to the group.
+    fields = [name for name in RolloutBody.model_fields if name != "messages"]
+    own = (*fields, "uid", "session_uid", "message_uid")
     return picked(group[0], _GROUP_KEYS) | {"rollouts": [picked(item, own) for item in group]}
 
 

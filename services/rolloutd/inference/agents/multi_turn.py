@@ -1,10 +1,12 @@
 """The `multi_turn` agent: an environment replies to each turn, until it returns None."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 from rolloutd.contexts import AgentContext, EnvironmentContext
+from rolloutd.inference.agents.calling import call_off_loop
 from rolloutd.plugins import lookup
 
 
@@ -13,14 +15,25 @@ def build(options: Mapping[str, Any], folder: Path) -> Callable[[AgentContext], 
         raise ValueError("options.environment must name a function, as module:function")
     environment = lookup.find(options["environment"], folder)
 
+    async def step(seen: EnvironmentContext) -> dict[str, Any]:
+        """The metadata is stored with the reply, since a replay does not call the environment."""
+        return {"reply": await call_off_loop(environment, [seen], {}), "metadata": seen.metadata}
+
     async def run(context: AgentContext) -> None:
         messages, turns = list(context.group.messages), 0
         while (turn := await context.generate()).finish_reason == "stop":
             messages, turns = [*messages, {"role": "assistant", "content": turn.text}], turns + 1
             seen = EnvironmentContext(
-                group=context.group, messages=messages, turn=turns, options=context.options
+                group=context.group,
+                messages=messages,
+                turn=turns,
+                options=context.options,
+                metadata=deepcopy(context.metadata),
             )
-            if (reply := await context.call(environment, seen)) is None:
+            reply = await context.call(step, seen)
+            if isinstance(reply, dict):  # rolloutd 0.1.0 stored only the reply.
+                reply, context.metadata = reply["reply"], reply["metadata"]
+            if reply is None:
                 return
             await context.reply(reply)
             messages = messages + (

@@ -8,13 +8,17 @@ from typing import Any
 
 from pydantic import PositiveInt
 
+from rolloutd.chat import Chat, TurnReader, checks
 from rolloutd.config.loading import read_options
 from rolloutd.config.section import Seconds, Section
-from rolloutd.config.task import Plugin
+from rolloutd.config.task import Plugin, Task
 from rolloutd.contexts import AgentContext
 from rolloutd.inference.agents import multi_turn, tool
+from rolloutd.inference.agents.conversation import ChatFormat
+from rolloutd.model_files import ModelFiles
 from rolloutd.plugins import lookup
 from rolloutd.plugins.judges.own import resolved
+from rolloutd.plugins.tools import known_schemas
 
 Run = Callable[[AgentContext], Awaitable[object]]
 
@@ -31,31 +35,46 @@ class Bounds(Section):
 class Agent:
     run: Run
     bounds: Bounds
-    resumable: bool = True
+    chat_format: ChatFormat
+    resumable: bool
 
 
 async def single_turn(context: AgentContext) -> None:
     await context.generate()
 
 
-def load_agent(plugin: Plugin, folder: Path) -> Agent:
-    """Raises ValueError with the cause."""
+def load_agent(task: Task, model: ModelFiles, folder: Path) -> Agent:
+    """It also tries the model's template on what the agent will ask of it. Raises ValueError."""
+    plugin = task.agent
     shared = {key: value for key, value in plugin.options.items() if key in Bounds.model_fields}
     own = {key: value for key, value in plugin.options.items() if key not in shared}
+    tools = known_schemas(task, folder)
+    chat, reader = Chat(model, task.dataset), TurnReader(model, task.dataset, tools)
+    run: Run
+    resumable = True
     match plugin.name:
         case "single_turn":
-            return Agent(single_turn, read_options(Bounds, plugin.options))
+            run, shared = single_turn, plugin.options
         case "multi_turn":
-            return Agent(multi_turn.build(own, folder), read_options(Bounds, shared))
+            run = multi_turn.build(own, folder)
+            checks.check_turns_are_answered(chat, model)
         case "tool":
-            return Agent(tool.build(own, folder), read_options(Bounds, shared))
+            run = tool.build(own, folder, reader)
+            checks.check_tools_are_shown(chat, model)
+            checks.check_calls_are_answered(chat, reader, model)
+        case _:
+            run, resumable = _load_own(plugin, folder)
+    chat_format = ChatFormat(model, chat, reader, task.dataset.tools or tools)
+    return Agent(run, read_options(Bounds, shared), chat_format, resumable)
+
+
+def _load_own(plugin: Plugin, folder: Path) -> tuple[Run, bool]:
     found = lookup.find(plugin.name, folder, ("single_turn", "multi_turn", "tool"))
     if not inspect.iscoroutinefunction(
         getattr(found, "run", None) if inspect.isclass(found) else found
     ):
         raise ValueError(f"'{plugin.name}' must be an async function, or a class with an async run")
-    run = _of_class(found) if inspect.isclass(found) else found
-    return Agent(run, read_options(Bounds, shared), getattr(found, "resumable", True))
+    return _of_class(found) if inspect.isclass(found) else found, getattr(found, "resumable", True)
 
 
 def _of_class(cls: Callable[[], Any]) -> Run:

@@ -12,18 +12,20 @@ import asyncio
 import json
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any
 
-from rolloutd.chat import Chat
 from rolloutd.contexts import AgentContext, Turn
 from rolloutd.data import Group, read_group, to_json
 from rolloutd.errors import ToolError, brief
 from rolloutd.inference.agents.calling import call_off_loop
+from rolloutd.inference.agents.conversation import Conversation
 from rolloutd.inference.agents.registry import Agent
 from rolloutd.inference.draft import Draft
 from rolloutd.inference.generation import Generation, GroupSetting
 from rolloutd.inference.interrupt import Interrupted
+from rolloutd.model_files import DECODED_AT_ONCE
 from rolloutd.v1 import rollout_pb2 as pb
 
 _TOOL_GRACE_S = 1.0  # How long a pause waits for a call. After that, it is made again later.
@@ -44,6 +46,11 @@ class Session(AgentContext):
         self.session_id = draft.rollout.session_id
         self._agent, self._setting, self._prompt, self._draft = agent, setting, prompt, draft
         self._generation = Generation(setting, draft)
+        self._conversation = Conversation(
+            agent.chat_format, prompt.messages_json, setting.prompt_ids
+        )
+        self._replies: list[Mapping[str, Any]] | None = None  # Rendered when a turn follows them.
+        self._generating = False
         entries = [json.loads(entry) for entry in draft.journal]
         self._steps = deque(entry for entry in entries if "call" not in entry)
         self._results = {entry["call"]: entry for entry in entries if "call" in entry}
@@ -57,6 +64,9 @@ class Session(AgentContext):
 
     async def run(self) -> None:
         """Finishes the draft, or raises."""
+        if self._draft.rollout.finish_reason:
+            await asyncio.to_thread(self._read_stored_response)
+            return
         try:
             await self._agent.run(self)
         except _Ended:
@@ -68,40 +78,43 @@ class Session(AgentContext):
             self._generation.leave()
         if self._broken:
             raise self._broken
-        if not self._turns or self._steps:
+        if self._replies is not None:
+            self._replay_replies()
+        is_cut_short = self._generating or self._steps or self._position < len(self._draft.ids)
+        if is_cut_short or not self._turns:
             raise AgentError("the agent returned before its turns were generated")
         try:
             metadata = to_json(self.metadata or None)
         except (TypeError, ValueError) as error:
             raise AgentError(f"the agent's metadata is not JSON: {error}") from None
-        self._draft.finish(self._finish, metadata)
+        self._draft.finish(self._finish, metadata, self._conversation.messages)
 
     async def generate(self) -> Turn:
-        self._end_unless_a_turn_can_follow()
-        if (entry := self._replayed("turn")) is None:
-            try:
-                entry = await self._generation.turn(self._position)
-            except Exception as error:
-                self._broken = error
-                raise
-        ids = self._draft.ids[self._position : entry["turn"]].tolist()
-        self._position, self._finish, self._turns = entry["turn"], entry["finish"], self._turns + 1
-        return Turn(
-            ids=ids, finish_reason=self._finish, last=bool(self._obstacle()), _decode=self._text
-        )
+        self._check_it_may_go_on()
+        if obstacle := self._obstacle():
+            self._finish = obstacle
+            raise _Ended
+        self._generating = True
+        try:
+            return await self._next_turn()
+        except Exception as error:
+            self._broken = self._broken or error
+            raise
+        finally:
+            self._generating = False
 
     async def reply(self, messages: str | Sequence[Mapping[str, Any]]) -> None:
-        self._end_unless_a_turn_can_follow()
+        self._check_it_may_go_on()
         if not self._turns:
             raise AgentError("the agent replied before the model's first turn")
-        if (entry := self._replayed("reply")) is None:
-            ids = await asyncio.to_thread(self._reply_ids, messages)
-            if self._position + len(ids) >= self._setting.task.sampling.max_tokens:
-                self._end("length")
-            entry = {"reply": self._position + len(ids)}
-            self._draft.add_unsampled(ids)
-            self._draft.note(entry)
-        self._position = entry["reply"]
+        listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        if not isinstance(listed, Sequence) or not all(
+            isinstance(m, Mapping) and "role" in m and isinstance(m.get("content"), str)
+            for m in listed
+        ):
+            raise AgentError("a reply must be text, or messages that each have a role and content")
+        self._replies = [*(self._replies or ()), *map(dict, listed)]
+        self._finish = self._obstacle() or self._finish
 
     async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         number, self._calls = self._calls, self._calls + 1
@@ -133,13 +146,62 @@ class Session(AgentContext):
             return {"error": f"its result is over the limit of {_MAX_RESULT_BYTES} bytes"}
         return {"result": json.loads(stored)}  # Just as a replay will give it.
 
+    async def _next_turn(self) -> Turn:
+        if await self._add_replies():
+            entry = self._replayed("turn") or await self._generation.turn(self._position)
+        else:  # The agent was told that a turn would follow, so it gets an empty one.
+            entry = {"turn": self._position, "finish": "length"}
+        start, end = self._position, entry["turn"]
+        if end - start <= DECODED_AT_ONCE:
+            message = self._conversation.add_turn(self._draft.ids, start, end)
+        else:
+            message = await asyncio.to_thread(
+                self._conversation.add_turn, self._draft.ids, start, end
+            )
+        self._position, self._finish, self._turns = end, entry["finish"], self._turns + 1
+        return Turn(
+            ids=self._draft.ids[start:end].tolist(),
+            finish_reason=self._finish,
+            last=bool(self._obstacle()),
+            message=deepcopy(message),
+            _decode=self._text,
+        )
+
+    async def _add_replies(self) -> bool:
+        """Returns whether they leave room for a turn."""
+        if (replies := self._replies) is None:
+            return True
+        self._replies, limit = None, self._agent.bounds.max_reply_tokens
+        await asyncio.to_thread(self._conversation.add_replies, replies, limit)
+        if self._replay_replies():
+            return True
+        self._replayed("reply")  # It raises if a turn was stored in their place.
+        if self._position < len(self._draft.ids):
+            raise AgentError("the agent replied inside a turn that had not ended")
+        try:
+            ids = await asyncio.to_thread(self._conversation.reply_ids, self._draft.ids[-1])
+        except ValueError as error:
+            raise AgentError(f"a reply cannot be added: {error}") from None
+        if self._position + len(ids) >= self._setting.task.sampling.max_tokens:
+            return False
+        self._position += len(ids)
+        self._draft.add_unsampled(ids)
+        self._draft.note({"reply": self._position})
+        return True
+
+    def _replay_replies(self) -> bool:
+        """Returns whether any were stored. rolloutd 0.1.0 stored an entry for each `reply`."""
+        stored = False
+        while self._steps and "reply" in self._steps[0]:
+            self._position, stored = self._steps.popleft()["reply"], True
+        return stored
+
     def _replayed(self, kind: str) -> dict[str, Any] | None:
         if self._steps and kind not in self._steps[0]:
-            self._broken = AgentError(
+            raise AgentError(
                 "the agent took other steps than before its interruption. Put whatever is random "
                 "inside context.call, or set resumable = False."
             )
-            raise self._broken
         return self._steps.popleft() if self._steps else None
 
     def _obstacle(self) -> str:
@@ -153,32 +215,20 @@ class Session(AgentContext):
             else ""
         )
 
-    def _end_unless_a_turn_can_follow(self) -> None:
+    def _check_it_may_go_on(self) -> None:
+        if self._generating and not self._broken:
+            self._broken = AgentError(
+                "the agent called generate or reply while a turn was being generated. A rollout "
+                "is one sequence, so await each before the next."
+            )
         if self._broken:
             raise self._broken
-        if obstacle := self._obstacle():
-            self._end(obstacle)
 
-    def _end(self, reason: str) -> NoReturn:
-        self._finish = reason
-        raise _Ended
-
-    def _reply_ids(self, messages: str | Sequence[Mapping[str, Any]]) -> list[int]:
-        listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        if not isinstance(listed, Sequence) or not all(
-            isinstance(m, Mapping) and "role" in m and isinstance(m.get("content"), str)
-            for m in listed
-        ):
-            raise AgentError("a reply must be text, or messages that each have a role and content")
-        model, limit = self._setting.model, self._agent.bounds.max_reply_tokens
-        chat = Chat(model, self._setting.task.dataset)
-        bounded = [{**m, "content": chat.as_plain_text(m["content"], limit)} for m in listed]
-        try:
-            ids = chat.reply_ids(bounded, last_id=self._draft.ids[-1])
-            model.check_ids(ids)
-        except ValueError as error:
-            raise AgentError(f"a reply cannot be added: {error}") from None
-        return ids
+    def _read_stored_response(self) -> None:
+        """rolloutd 0.1.0 stored a finished rollout with neither its messages nor its journal."""
+        reader, prompt_ids = self._agent.chat_format.reader, self._setting.prompt_ids
+        messages = reader.read_response(self._draft.ids, self._draft.mask, prompt_ids)
+        self._draft.set_messages(messages)
 
     def _text(self, ids: Sequence[int]) -> str:
         model = self._setting.model

@@ -1,6 +1,5 @@
 """The `tool` agent: runs the calls in each turn, until the model makes none."""
 
-import inspect
 import json
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
@@ -8,11 +7,13 @@ from typing import Any
 
 from pydantic import PositiveInt
 
+from rolloutd.chat import TurnReader
+from rolloutd.chat.arguments import misfit
+from rolloutd.chat.turn_gaps import plain_name
 from rolloutd.config.loading import read_options
 from rolloutd.config.section import Section
 from rolloutd.contexts import AgentContext
 from rolloutd.errors import ToolError
-from rolloutd.inference.agents.tool_calls import ToolCall, parse_tool_calls
 from rolloutd.plugins.tools import load_tools
 
 
@@ -21,48 +22,52 @@ class Options(Section):
     max_calls_per_turn: PositiveInt = 8
 
 
-def build(options: Mapping[str, Any], folder: Path) -> Callable[[AgentContext], Awaitable[None]]:
+def build(
+    options: Mapping[str, Any], folder: Path, reader: TurnReader
+) -> Callable[[AgentContext], Awaitable[None]]:
     settings = read_options(Options, options)
-    tools = load_tools(settings.tools, folder)
+    tools, limit = load_tools(settings.tools, folder), settings.max_calls_per_turn
 
-    async def answer(context: AgentContext, call: ToolCall) -> str:
+    async def result_of(context: AgentContext, place: int, name: str, arguments: Any) -> Any:
+        if place >= limit:
+            raise ToolError(f"this call was not run, as a turn may make only {limit}")
+        if isinstance(arguments, str):
+            raise ToolError(f"a call must be {reader.call_shape}")
+        if name not in tools:
+            raise ToolError(f"no tool '{name}'; use {', '.join(tools)}")
+        if problem := misfit(arguments, reader.parameters.get(name, {})):
+            # Journals number their calls, and those of rolloutd 0.1.0 count this one.
+            return await context.call(_refuse, problem)
+        return await context.call(tools[name], **arguments)
+
+    async def answer(context: AgentContext, place: int, call: Mapping[str, Any]) -> dict[str, str]:
         """The model's mistakes and a tool's errors go back to the model, which can try again."""
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        context.metadata["tool_calls"] += 1
         try:
-            if call.problem or call.name not in tools:
-                raise ToolError(call.problem or f"no tool '{call.name}'; use {', '.join(tools)}")
-            function = tools[call.name]
-            result = await context.call(function, **_arguments(call, function))
+            result = await result_of(context, place, name, arguments)
         except ToolError as error:
             context.metadata["tool_errors"] += 1
-            return f"Error: {error}"
-        return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
+            result = f"Error: {error}"
+        return {
+            "role": "tool",
+            "name": plain_name(name),
+            "tool_call_id": call["id"],
+            "content": result
+            if isinstance(result, str)
+            else json.dumps(result, ensure_ascii=False),
+        }
 
     async def run(context: AgentContext) -> None:
         context.metadata |= {"tool_calls": 0, "tool_errors": 0}
         while (turn := await context.generate()).finish_reason == "stop":
-            calls = parse_tool_calls(turn.text)[: settings.max_calls_per_turn]
-            if not calls:
+            if not (calls := turn.message.get("tool_calls")):
                 return
-            replies = []
-            for call in [] if turn.last else calls:
-                context.metadata["tool_calls"] += 1
-                call_id = f"call{context.metadata['tool_calls']:05}"  # Mistral wants 9 characters.
-                content = await answer(context, call)
-                replies.append(
-                    {"role": "tool", "name": call.name, "tool_call_id": call_id, "content": content}
-                )
-            await context.reply(replies)
+            numbered = enumerate([] if turn.last else calls)
+            await context.reply([await answer(context, place, call) for place, call in numbered])
 
     return run
 
 
-def _arguments(call: ToolCall, function: Callable[..., Any]) -> dict[str, Any]:
-    """Some formats give every argument as text, so the function's type hints must decide."""
-    parameters, arguments = inspect.signature(function).parameters, dict(call.arguments)
-    for name, text in call.arguments.items() if call.untyped else ():
-        if name in parameters and parameters[name].annotation not in (str, "str", str | None):
-            try:
-                arguments[name] = json.loads(text)
-            except ValueError:
-                continue  # It stays text.
-    return arguments
+async def _refuse(problem: str) -> None:
+    raise TypeError(problem)

@@ -1,0 +1,12 @@
+"""Between chat messages and token ids. Nothing here knows of agents or rollouts.
+
+`rendering` gives the ids of a prompt and of what comes between two turns. `reader` gives the
+message that a sampled turn holds, by the model's `reasoning` markers and `call_formats`.
+`checks` tries a template before any rollout depends on it.
+"""
+
+from rolloutd.chat.reader import LEAD_IN, TurnReader
+from rolloutd.chat.rendering import Chat
+from rolloutd.chat.template import Message
+
+__all__ = ["LEAD_IN", "Chat", "Message", "TurnReader"]

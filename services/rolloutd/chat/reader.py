@@ -1,0 +1,140 @@
+"""Reads the chat message that a sampled turn holds."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+from rolloutd.chat.arguments import parameters_by_tool, typed
+from rolloutd.chat.call_bodies import Call
+from rolloutd.chat.call_formats import HINTED, format_of
+from rolloutd.chat.reasoning import reasoning_of
+from rolloutd.chat.response_template import parse_turn
+from rolloutd.chat.scanning import Parts, Scanner
+from rolloutd.chat.template import TRIAL_NAME, Message, Template, call_id, tool_call
+from rolloutd.config.task import Dataset
+from rolloutd.model_files import ModelFiles
+
+LEAD_IN = 64
+"""So many tokens before a turn hold all that a template writes to open it."""
+
+
+class TurnReader:
+    """Chooses the model's formats once, from its template and vocabulary."""
+
+    def __init__(self, model: ModelFiles, settings: Dataset, tools: Sequence[Message] = ()) -> None:
+        self._model = model
+        self._template = template = Template(model, settings)
+        self._has_response_template = template.applies and bool(model.tokenizer.response_template)
+        self.parameters = parameters_by_tool(tools)
+        tokens = {token.content for token in model.added_tokens.values()}
+        source = str(model.tokenizer.chat_template)
+        trial_turn = template.trial_turn[1] if template.trial_turn else None
+        self._own = format_of(trial_turn, source, tokens)
+        self.formats = [self._own] if self._own else []
+        if not template.shows_tools:
+            self.formats.insert(0, HINTED)
+        styles = reasoning_of(source, tokens)
+        syntaxes = [syntax for call_format in self.formats for syntax in call_format.syntaxes]
+        self._scanner = Scanner(styles, syntaxes, self.parameters)
+        special = {token.content for token in model.added_tokens.values() if token.special}
+        # Whether a response's text, which has no special tokens, shows where its reasoning ends.
+        self.reasons_in_think_tags = len(styles) == 1 and "</think>" not in special
+
+    @property
+    def call_shape(self) -> str:
+        """Completes "a call must be", for a model whose call cannot be read."""
+        return self.formats[0].shape if self.formats else "written as the instructions say"
+
+    @property
+    def reads_calls(self) -> bool:
+        if self.formats or not self._has_response_template:
+            return bool(self.formats)
+        if not self._template.trial_turn:
+            return "tool_calls" in self._model.tokenizer.response_template["fields"]
+        prompt, turn = self._template.trial_turn
+        parts = parse_turn(self._model.tokenizer, turn, prompt) or Parts()
+        return [call.name for call in parts.calls] == [TRIAL_NAME]
+
+    def read(
+        self,
+        ids: Sequence[int],
+        before: Sequence[int],
+        *,
+        earlier_calls: int = 0,
+        prompt: Sequence[Message] = (),
+    ) -> dict[str, Any]:
+        """An assistant message. A call that cannot be read has its text for `arguments`.
+
+        Args:
+            ids: The turn, with the token that ended it.
+            before: The ids that the turn follows. The last `LEAD_IN` are enough.
+            earlier_calls: How many calls the conversation has had, since ids count on from there.
+            prompt: For a first turn, which continues the prompt's last message if that is its own.
+        """
+        model = self._model
+        ending = ids[-1:] if ids and ids[-1] in model.eos_ids else []
+        text = model.decode(ids[: len(ids) - len(ending)], special_tokens=True)
+        lead_in = model.decode(before[-LEAD_IN:], special_tokens=True)
+        begun = str(prompt[-1]["content"]) if prompt and prompt[-1]["role"] == "assistant" else ""
+        inside = self._scanner.opened_by(lead_in) or self._scanner.scan(begun, None).open_reasoning
+        parts = self._scanner.scan(text, inside)
+        if self._has_response_template and not parts.open_reasoning:
+            whole = text + model.decode(ending, special_tokens=True)
+            parts = self._corrected(parse_turn(model.tokenizer, whole, lead_in), parts)
+
+        content, reasoning = parts.content, parts.reasoning
+        for number in model.added_tokens.keys() & set(ids):
+            if (token := model.added_tokens[number]).special or number in ending:
+                content = content.replace(token.content, "")
+                reasoning = reasoning.replace(token.content, "")
+        # White space counts in a turn that is all content, such as the rest of a function.
+        message: dict[str, Any] = {
+            "role": "assistant",
+            "content": content if parts.content == text else content.strip(),
+        }
+        if reasoning:
+            message["reasoning_content"] = reasoning
+        if parts.calls:
+            numbered = enumerate(parts.calls, earlier_calls + 1)
+            message["tool_calls"] = [self._as_entry(call, number) for number, call in numbered]
+        return message
+
+    def read_response(
+        self, ids: Sequence[int], is_sampled: Sequence[int], prompt_ids: Sequence[int]
+    ) -> list[dict[str, Any]]:
+        """The messages of a response of which only the tokens are known.
+
+        All that stands between two turns becomes one user message, with the template's own words.
+        """
+        messages, start, calls = [], 0, 0
+        for sampled, run in groupby(is_sampled):
+            own = ids[start : start + len(list(run))]
+            if sampled:
+                before = [*prompt_ids[-LEAD_IN:], *ids[max(0, start - LEAD_IN) : start]]
+                messages.append(self.read(own, before, earlier_calls=calls))
+                calls += len(messages[-1].get("tool_calls", ()))
+            else:
+                messages.append({"role": "user", "content": self._model.decode(own)})
+            start += len(own)
+        return messages
+
+    def _as_entry(self, call: Call, number: int) -> dict[str, Any]:
+        arguments = call.arguments
+        if not isinstance(arguments, str):
+            arguments = typed(arguments or {}, self.parameters.get(call.name, {}))
+        return tool_call(call.call_id or call_id(number), call.name, arguments)
+
+    def _corrected(self, parsed: Parts | None, scanned: Parts) -> Parts:
+        """The tokenizer's own reading, except where response templates are known to go wrong.
+
+        They end a call at a closing tag inside an argument, and strip an argument's indentation.
+        They may take `f(x)` in a sentence for a call, and miss a `<think>` that a prompt asked for.
+        """
+        if scanned.calls:
+            return scanned
+        if parsed is None:
+            is_call = self.parameters and not self._own
+            return Parts(calls=[Call("", scanned.content)]) if is_call else scanned
+        if self._own and any(call.name not in self.parameters for call in parsed.calls):
+            return scanned
+        return scanned if scanned.reasoning and not (parsed.reasoning or parsed.calls) else parsed

@@ -1,0 +1,88 @@
+"""Renders chat messages as token ids: a whole prompt, or what comes between two turns."""
+
+import json
+import logging
+from collections.abc import Sequence
+from functools import cached_property
+
+from rolloutd.chat.template import Message, Template
+from rolloutd.chat.turn_gaps import TurnGaps
+from rolloutd.config.task import Dataset
+from rolloutd.model_files import ModelFiles
+
+log = logging.getLogger(__name__)
+
+_TOOLS_HINT = (
+    "You may call these tools:\n{}\n"
+    'To call one, write <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call>'
+)
+
+
+class Chat:
+    """Its methods raise ValueError for messages that cannot be rendered."""
+
+    def __init__(self, model: ModelFiles, settings: Dataset) -> None:
+        self._model = model
+        self._template = Template(model, settings)
+        self._owes_warning = settings.apply_chat_template and not self._template.applies
+
+    def prompt_ids(self, messages: Sequence[Message], tools: Sequence[Message]) -> list[int]:
+        if tools and not self._template.shows_tools:
+            messages, tools = _describing(tools, messages), ()
+        if self._template.applies:
+            # A template writes its own special tokens. Adding them again would double the BOS.
+            return self._encode(self._template.render(messages, tools))
+        if self._owes_warning:
+            self._owes_warning = False
+            log.warning(
+                "the model has no chat template, so it gets each prompt as plain text. If that is "
+                "meant, set dataset.apply_chat_template to false."
+            )
+        return self._encode("\n\n".join(m["content"] for m in messages), special_tokens=True)
+
+    def reply_ids(
+        self,
+        conversation: Sequence[Message],
+        replies: Sequence[Message],
+        last_id: int,
+        tools: Sequence[Message] = (),
+    ) -> list[int]:
+        """From `last_id`, with which the model ended `conversation`, to the start of its next turn.
+
+        Sampled tokens must stay as they are, and many templates rewrite earlier turns. So only what
+        follows the model's last turn is taken from the template.
+        """
+        if not self._template.applies:
+            return self._encode("".join(f"\n\n{m['content']}" for m in replies) + "\n\n")
+        shown = tools if self._template.shows_tools else ()
+        return self._encode(self._gaps.text(conversation, replies, last_id, shown))
+
+    def as_plain_text(self, text: str, max_tokens: int) -> str:
+        """Bounds a tool's output, and breaks up whatever in it would read as a special token."""
+        cut = text[: 64 * max_tokens].encode(errors="replace").decode()
+        for token in self._model.added_tokens.values():
+            if token.special and len(token.content) > 1 and token.content in cut:
+                cut = cut.replace(token.content, f"{token.content[0]} {token.content[1:]}")
+        ids = self._encode(cut)
+        if len(ids) <= max_tokens and len(text) <= 64 * max_tokens:
+            return cut
+        return self._model.decode(ids[:max_tokens]) + " [cut]"
+
+    @cached_property
+    def _gaps(self) -> TurnGaps:
+        return TurnGaps(self._model, self._template)
+
+    def _encode(self, text: str, *, special_tokens: bool = False) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise ValueError("it holds half of a surrogate pair") from None
+        return list(self._model.tokenizer.encode(text, add_special_tokens=special_tokens))
+
+
+def _describing(tools: Sequence[Message], messages: Sequence[Message]) -> list[Message]:
+    """For a template that would leave the tools out."""
+    hint = _TOOLS_HINT.format("\n".join(json.dumps(tool) for tool in tools))
+    if messages[0]["role"] != "system":
+        return [{"role": "system", "content": hint}, *messages]
+    return [{"role": "system", "content": f"{messages[0]['content']}\n\n{hint}"}, *messages[1:]]

@@ -1,0 +1,72 @@
+"""One rollout's chat messages, kept in step with its tokens."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rolloutd.chat import LEAD_IN, Chat, Message, TurnReader
+from rolloutd.data import to_json
+from rolloutd.model_files import ModelFiles
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    """How a task's model reads and writes. It is chosen once, at start-up."""
+
+    model: ModelFiles
+    chat: Chat
+    reader: TurnReader
+    tools: Sequence[Message]
+
+
+class Conversation:
+    """Its methods block. Those for replies raise ValueError if the template cannot show them."""
+
+    def __init__(self, chat_format: ChatFormat, prompt_json: str, prompt_ids: list[int]) -> None:
+        self._format = chat_format
+        self._prompt: list[Message] = json.loads(prompt_json or "[]")
+        self._prompt_ids = prompt_ids
+        self._messages: list[dict[str, Any]] = []
+        self._replies: list[dict[str, Any]] = []  # They count once a turn follows them.
+        self._open_turn: int | None = None  # Where the last turn began, if the next continues it.
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """From the model's first turn to its last."""
+        return self._messages
+
+    def add_turn(self, ids: Sequence[int], start: int, end: int) -> dict[str, Any]:
+        """Reads the turn that is `ids[start:end]` of the response."""
+        if start == end:
+            return {"role": "assistant", "content": ""}
+        if self._open_turn is not None:
+            start = self._open_turn
+            self._messages.pop()
+        self._messages += self._replies
+        self._replies = []
+        before = [*self._prompt_ids[-LEAD_IN:], *ids[max(0, start - LEAD_IN) : start]]
+        message = self._format.reader.read(
+            ids[start:end],
+            before,
+            earlier_calls=sum(len(m.get("tool_calls") or ()) for m in self._messages),
+            prompt=() if start else self._prompt,
+        )
+        self._messages.append(message)
+        # After a stop string, an agent may let the model go on with no reply.
+        self._open_turn = None if ids[end - 1] in self._format.model.eos_ids else start
+        return message
+
+    def add_replies(self, replies: Sequence[Message], max_tokens: int) -> None:
+        self._open_turn = None
+        for reply in replies:
+            content = self._format.chat.as_plain_text(reply["content"], max_tokens)
+            self._replies.append(json.loads(to_json({**reply, "content": content}, default=str)))
+
+    def reply_ids(self, last_id: int) -> list[int]:
+        """The tokens from the model's last one, through the replies, to its next turn."""
+        own = self._format
+        so_far = [*self._prompt, *self._messages]
+        ids = own.chat.reply_ids(so_far, self._replies, last_id, own.tools)
+        own.model.check_ids(ids)
+        return ids
