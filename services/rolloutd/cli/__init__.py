@@ -1,5 +1,6 @@
 """The `rolloutd` command."""
 
+import io
 import os
 import sys
 from importlib.util import find_spec
@@ -14,6 +15,8 @@ def main() -> None:
     # Other libraries' chatter would bury our one-line errors. The user's own settings win.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # As stderr does, in any locale.
     try:
         if not all(map(find_spec, _SERVER_MODULES)):
             raise missing_extra("cpu" if sys.argv[1:2] == ["demo"] else "server", "This command")
