@@ -6,6 +6,7 @@ from rolloutd import limits
 from rolloutd.buffer.intake.checks import find_task
 from rolloutd.buffer.prompts.maker import PromptMaker
 from rolloutd.buffer.prompts.source import PromptSource
+from rolloutd.buffer.rules.changes import READING
 from rolloutd.buffer.rules.errands import Errand
 from rolloutd.buffer.rules.sessions import session_ids
 from rolloutd.config import Config
@@ -25,6 +26,8 @@ class Inputs:
         self.fingerprints = fingerprint(config, model)
         for name, source in self.sources.items():
             self.fingerprints[name] |= source.fingerprint()
+            if name in config.task_by_name:
+                self.fingerprints[name][READING] = source.reading
         self._config = config
         self._makers = {task.name: PromptMaker(task, model, config.folder) for task in config.tasks}
         for task in config.eval_tasks:
@@ -44,17 +47,12 @@ class Inputs:
         except ValueError as error:
             raise InvalidRequest(f"task_name: {error}") from None
         maker, size, prompts = self._makers[task.name], request.group_size or task.group_size, []
-        prompt_key = task.dataset.prompt_key or "prompt"
         for place, text in enumerate(rows):
             origin = f"{task.name}:{task.dataset.seed}:step {request.train_step}:{place}"
             try:
                 value = json.loads(text)
-                if not isinstance(value, dict) and (label_key := task.dataset.label_key):
-                    raise ValueError(f"the task needs a label, so give a dict with {label_key!r}")
-                columns = value if isinstance(value, dict) else {prompt_key: value}
-                prompts.append(
-                    maker.prompt(maker.read(columns), place, 0, session_ids(origin, size))
-                )
+                row = maker.read(value) if isinstance(value, dict) else maker.read_prompt(value)
+                prompts.append(maker.prompt(row, place, 0, session_ids(origin, size)))
             except (ValueError, RecursionError) as error:
                 raise InvalidRequest(f"prompt {place}: {error}") from None
         return Errand(task.name, prompts, digest(task.name, size, rows))

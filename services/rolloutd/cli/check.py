@@ -1,6 +1,7 @@
 """`rolloutd check`: everything that can be verified without an engine or Redis."""
 
 import asyncio
+from collections import defaultdict
 from statistics import fmean
 from typing import TYPE_CHECKING, Annotated
 
@@ -51,13 +52,21 @@ async def _load_plugins(config: Config) -> None:
 def _check_rows(
     name: str, source: "PromptSource", model: ModelFiles, show: int, count: int
 ) -> None:
+    from rolloutd.buffer.prompts.omissions import omissions
+
     lengths: list[int] = []
-    first: list[tuple[int, list[int]]] = []
+    first: list[tuple[int, list[int], object]] = []
+    remarks: dict[tuple[str, str], list[int]] = defaultdict(list)  # The rows, by kind and text.
     with output.progress_bar() as bar:
         for number in bar.track(range(count), description=f"checking {name}"):
-            if ids := source.check_row(number, tokenize=True):
+            row, ids = source.check_row(number, tokenize=True)
+            for revision in row.revisions:
+                remarks["note", revision.effect].append(number)
+            for omission in omissions(row, source.maker.task, source.maker.renderer):
+                remarks["warning", omission].append(number)
+            if ids:
                 lengths.append(len(ids))
-                first += [(number, ids)] * (len(first) < show)
+                first += [(number, ids, row.label)] * (len(first) < show)
     checked = "" if count == len(source.files) else f" ({count} checked)"
     sizes = (
         f"; prompts have {min(lengths)} to {max(lengths)} tokens, {fmean(lengths):.0f} on average"
@@ -65,9 +74,11 @@ def _check_rows(
         else ""
     )
     print(f"task {name}: {len(source.files)} rows{checked}, {count - len(lengths)} too long{sizes}")
-    for number, ids in first:
-        label = source.maker.read(source.files.read(number)).label
+    for number, ids, label in first:
         print(f"\n  row {number}, {len(ids)} tokens, label {label!r:.200}")
         for line in model.decode(ids, special_tokens=True).split("\n"):
             print(f"  | {printable(line)}")
     print()
+    for (kind, text), numbers in sorted(remarks.items()):
+        rows = f"{len(numbers)} of {count} rows, first {source.files.where(numbers[0])}"
+        print(printable(f"{kind}: task {name} ({rows}): {text}"))

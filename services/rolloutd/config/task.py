@@ -1,5 +1,6 @@
 """A task: a dataset, and how its prompts are answered and judged."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -8,6 +9,9 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_
 from rolloutd import limits
 from rolloutd.config.production import TaskProduction
 from rolloutd.config.section import ConfigPath, Name, Section
+
+TEMPLATE_FIELD = re.compile(r"\{(?P<literal>\{[^{}]*\})\}|\{(?P<column>[^\W\d][\w .-]*)\}")
+"""`{column}` in a `prompt_template`, or `{{text}}` for `{text}`. Other braces are plain text."""
 
 
 class Dataset(Section):
@@ -18,7 +22,11 @@ class Dataset(Section):
     seed: int = Field(1, ge=0, lt=2**32)
     epochs: PositiveInt | None = None
     prompt_key: str | None = None
+    prompt_template: str | None = None
     label_key: str | None = None
+    choices_key: str | None = None
+    choice_label: Literal["index", "number", "letter", "text"] | None = None
+    continue_final_message: bool = False
     system_prompt: str | None = None
     tools: tuple[dict[str, Any], ...] = ()
     apply_chat_template: bool = True
@@ -30,6 +38,16 @@ class Dataset(Section):
     @classmethod
     def _one_path(cls, value: Any) -> Any:
         return [value] if isinstance(value, str | Path) else value
+
+    @model_validator(mode="after")
+    def _template_names_columns(self) -> Self:
+        if self.prompt_template is None:
+            return self
+        if self.prompt_key:
+            raise ValueError("set prompt_key or prompt_template, not both")
+        if not any(field["column"] for field in TEMPLATE_FIELD.finditer(self.prompt_template)):
+            raise ValueError("prompt_template names no column; write one as in {question}")
+        return self
 
 
 class Sampling(Section):

@@ -1,120 +1,177 @@
-"""Finds the prompt and the label in a dataset's row."""
+"""Finds the prompt and the label in a dataset's row.
 
-import functools
-import json
-import math
+Columns are put together only where the config leaves it open: `prompt_key` names the whole prompt.
+"""
+
+import contextlib
 from dataclasses import dataclass
 from typing import Any
 
+from rolloutd.buffer.prompts import template
+from rolloutd.buffer.prompts.choices import Choices, find_choices
+from rolloutd.buffer.prompts.columns import (
+    as_text,
+    find,
+    find_decoded,
+    find_text,
+    find_unpacked,
+    plain,
+)
+from rolloutd.buffer.prompts.files.arrow_rows import ArrowRow
+from rolloutd.buffer.prompts.files.base import Columns
+from rolloutd.buffer.prompts.labels import find_label, label_in
+from rolloutd.buffer.prompts.media import refuse_media
+from rolloutd.buffer.prompts.messages import (
+    Message,
+    read_messages,
+    read_tools,
+    split_reply,
+    unquoted,
+)
+from rolloutd.buffer.prompts.revisions import Revision
 from rolloutd.config.task import Dataset
-from rolloutd.plugins.judges.answers import last_boxed
 
-_PROMPT_KEYS = ("prompt", "messages", "question", "problem", "prompt_ids", "input_ids")
-_LABEL_KEYS = ("reward_model.ground_truth", "label", "answer", "ground_truth", "solution")
-_MEDIA_KEYS = ("image", "images", "image_data", "video", "videos")
+_PROMPT_KEYS = (
+    *("prompt", "messages", "question", "problem", "prompt_ids", "input_ids"),
+    *("conversations", "instruction", "input"),
+)
+_SYSTEM_KEYS = ("system", "system_prompt")
 
 
 @dataclass(frozen=True)
 class Row:
-    messages: list[dict[str, Any]]  # Empty if the prompt is token ids.
+    messages: list[Message]  # Empty if the prompt is token ids.
     prompt_ids: list[int]  # Empty unless the prompt is token ids.
     tools: list[dict[str, Any]]  # The row's own schemas, if it has any.
     label: Any
     data_source: str
     metadata: dict[str, Any]
+    revisions: frozenset[Revision]
+    is_text: bool  # Whether the row gave its prompt as one text, which a template could add to.
+    choices: Choices | None  # Those that the prompt shows.
 
 
-def read_row(columns: dict[str, Any], dataset: Dataset) -> Row:
+def read_row(columns: Columns, dataset: Dataset) -> Row:
     """Raises ValueError, with the cause, for a row that cannot be used."""
-    if media := next((key for key in _MEDIA_KEYS if _find(columns, (key,))[1]), None):
-        raise ValueError(f"prompts must be text, but the row has '{media}'")
-    prompt_keys = (dataset.prompt_key,) if dataset.prompt_key else _PROMPT_KEYS
-    prompt_key, prompt = _find(columns, prompt_keys)
-    if prompt_key is None:
-        raise ValueError(
-            f"no prompt under {' or '.join(prompt_keys)}; the row has {', '.join(columns)}. "
-            "Set dataset.prompt_key."
-        )
-    label_key, label = _find(columns, (dataset.label_key,) if dataset.label_key else _LABEL_KEYS)
-    if label_key is None and dataset.label_key:
-        raise ValueError(f"no label under {dataset.label_key}; the row has {', '.join(columns)}")
-    if isinstance(label, str) and label_key:
-        label = _final_answer(label_key.strip().lower(), label)
+    revisions: set[Revision] = set()
+    label_key, label = find_label(columns, dataset, revisions)
+    choices = find_choices(columns, dataset, label)
+    prompt_key, prompt, choices = _prompt(columns, dataset, choices, label_key, revisions)
+    if label is None and plain(prompt_key) in ("instruction", "input") and not dataset.prompt_key:
+        label = label_in(find(columns, ("output", "target"))[1])
+    if choices:
+        given = find(columns, ("answerkey",))[1] if label is None else label
+        if (letter := choices.letter_of(given, dataset.choice_label)) != label:
+            label = letter
+            revisions.add(Revision.CHOICES)
 
     is_ids = isinstance(prompt, list) and prompt and all(type(item) is int for item in prompt)
-    source_key, data_source = _find(columns, ("data_source",))
-    used = (prompt_key, label_key, source_key)
+    messages = [] if is_ids else _unpacked_messages(columns, prompt_key, prompt, revisions)
+    refuse_media(columns, messages)
+    if messages and messages[-1]["role"] == "assistant" and not dataset.continue_final_message:
+        messages, reply = split_reply(messages)
+        label = label_in(reply) if label is None else label
+        revisions.add(Revision.LAST_REPLY)
+    if messages and messages[0]["role"] != "system":
+        messages = [*_system_message(columns, dataset, messages, revisions), *messages]
+
+    source_key, data_source = find(columns, ("data_source",))
+    # A judge of the user's own may look for final_answer among the metadata.
+    used = (prompt_key, source_key, None if Revision.FINAL_ANSWER in revisions else label_key)
     return Row(
-        messages=[] if is_ids else _messages(prompt, dataset.system_prompt),
+        messages=messages,
         prompt_ids=prompt if is_ids else [],
-        tools=_tools(_find(columns, ("tools",))[1]),
+        tools=_unpacked_tools(columns, revisions),
         label=label,
         data_source=str(data_source or ""),
         metadata={key: value for key, value in columns.items() if key not in used},
+        revisions=frozenset(revisions),
+        is_text=isinstance(prompt, str),
+        choices=choices,
     )
 
 
-def _find(columns: dict[str, Any], keys: tuple[str, ...]) -> tuple[str | None, Any]:
-    """The first key with a value, as the row spells it. NaN is how pandas writes an empty cell."""
-    for key in keys:
-        own = _spelling(columns, key)
-        value: Any = columns
-        for part in [own] if own else key.split("."):
-            value = value.get(_spelling(value, part)) if isinstance(value, dict) else None
-        if value is not None and not (isinstance(value, float) and math.isnan(value)):
-            return own or key, value
-    return None, None
+def _prompt(
+    columns: Columns,
+    dataset: Dataset,
+    choices: Choices | None,
+    label_key: str | None,
+    revisions: set[Revision],
+) -> tuple[str, Any, Choices | None]:
+    """Its column (empty under a template), its value, and the choices that it shows."""
+    if dataset.prompt_template:
+        text = template.fill(dataset.prompt_template, columns, choices, label_key)
+        if choices and dataset.choices_key:
+            return "", _with_choices(text, choices, set()), choices
+        return "", text, choices if choices and choices.are_in(text) else None
+
+    keys = (dataset.prompt_key,) if dataset.prompt_key else _PROMPT_KEYS
+    key, prompt = find_decoded(columns, keys, revisions)
+    if key is None:
+        raise ValueError(
+            f"no prompt under {' or '.join(keys)}; the row has {', '.join(columns)}. "
+            "Set dataset.prompt_key, or dataset.prompt_template to join several columns."
+        )
+    prompt = unquoted(prompt, revisions)
+    if not (isinstance(prompt, str) and prompt.strip()):
+        if dataset.choices_key:
+            raise ValueError(f"dataset.choices_key needs a question in text, which {key} is not")
+        return key, prompt, None
+    if not dataset.prompt_key:
+        prompt = _joined(columns, key, prompt, revisions)
+    elif not dataset.choices_key:
+        return key, prompt, None
+    return key, _with_choices(prompt, choices, revisions) if choices else prompt, choices
 
 
-def _spelling(columns: dict[str, Any], key: str) -> str | None:
-    if key in columns:
-        return key
-    plain = key.lower()
-    return next((name for name in columns if _plain(name) == plain), None)
+def _joined(columns: Columns, key: str, prompt: str, revisions: set[Revision]) -> str:
+    """Alpaca's input follows its instruction, and SVAMP's body comes before its question."""
+    if plain(key) == "instruction" and (given := as_text(find(columns, ("input",))[1])).strip():
+        parts = prompt, given
+    elif plain(key) == "question" and (body := find_text(columns, ("body",))).strip() not in prompt:
+        parts = body, prompt
+    else:
+        return prompt
+    revisions.add(Revision.JOINED_COLUMNS)
+    return "\n\n".join(parts)
 
 
-@functools.lru_cache(maxsize=1024)
-def _plain(name: str) -> str:
-    return str(name).strip().lower().replace(" ", "_")
+def _with_choices(question: str, choices: Choices, revisions: set[Revision]) -> str:
+    if choices.are_in(question):
+        return question
+    revisions.add(Revision.CHOICES)
+    return f"{question}\n\n{choices.lettered()}"
 
 
-def _final_answer(key: str, label: str) -> str:
-    """GSM8K and MATH give a worked solution, with the answer marked."""
-    if key == "answer" and "####" in label:
-        return label.rpartition("####")[2].strip()
-    return (last_boxed(label) or label) if key == "solution" else label
+def _system_message(
+    columns: Columns, dataset: Dataset, messages: list[Message], revisions: set[Revision]
+) -> list[Message]:
+    own = "" if dataset.prompt_key else find_text(columns, _SYSTEM_KEYS)
+    # A prompt that was rendered before, or made by `prompt_template`, may hold it already.
+    if own and own != dataset.system_prompt and own.strip() not in messages[0]["content"]:
+        revisions.add(Revision.SYSTEM_COLUMN)
+        return [{"role": "system", "content": own}]
+    given = dataset.system_prompt
+    return [] if given is None else [{"role": "system", "content": given}]
 
 
-def _tools(tools: Any) -> list[dict[str, Any]]:
-    if isinstance(tools, str):
-        try:
-            tools = json.loads(tools or "[]")
-        except ValueError:
-            return []  # Some other column of that name.
-    return tools if isinstance(tools, list) and all(isinstance(t, dict) for t in tools) else []
-
-
-def _messages(prompt: Any, system_prompt: str | None) -> list[dict[str, Any]]:
-    if not isinstance(prompt, str | list) or not (
-        prompt.strip() if isinstance(prompt, str) else prompt
-    ):
-        raise ValueError("the prompt must be text, a list of messages or token ids, and not empty")
-    if isinstance(prompt, str):
-        prompt = [{"role": "user", "content": prompt}]
-    messages = [_message(message) for message in prompt]
-    if system_prompt is not None and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system_prompt})
+def _unpacked_messages(
+    columns: Columns, key: str, prompt: Any, revisions: set[Revision]
+) -> list[Message]:
+    if not (isinstance(columns, ArrowRow) and isinstance(find(columns, (key,))[1], list)):
+        return read_messages(prompt, revisions)
+    messages = read_messages(find_unpacked(columns, key), revisions)
+    with contextlib.suppress(ValueError):  # No earlier reader made a prompt of such a row.
+        if messages != read_messages(prompt, set()):
+            revisions.add(Revision.UNPACKED)
     return messages
 
 
-def _message(message: Any) -> dict[str, Any]:
-    if isinstance(message, dict):  # Parquet gives every message the keys that any has.
-        message = {_plain(key): value for key, value in message.items() if value is not None}
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise ValueError("each message must be an object with a role and content")
-    content = message.get("content", "" if "tool_calls" in message else None)
-    parts = content if isinstance(content, list) else [{"text": content}]
-    texts = [part.get("text") if isinstance(part, dict) else None for part in parts]
-    if not all(isinstance(text, str) for text in texts):
-        raise ValueError("prompts must be text, but a message has other content")
-    return message | {"content": "".join(map(str, texts))}
+def _unpacked_tools(columns: Columns, revisions: set[Revision]) -> list[dict[str, Any]]:
+    key, given = find(columns, ("tools",))
+    if not (key and isinstance(columns, ArrowRow)):
+        return read_tools(given, revisions)
+    tools = read_tools(find_unpacked(columns, key), revisions)
+    if tools != read_tools(given, revisions):
+        revisions.add(Revision.UNPACKED)
+    return tools

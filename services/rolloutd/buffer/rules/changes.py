@@ -1,4 +1,4 @@
-"""A config that differs from the one that the held groups were made with.
+"""A config, or a reading of the rows, that differs from what the held groups were made with.
 
 Until the user decides, nothing is generated and no new batch is taken.
 """
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from rolloutd.buffer.rules import lifecycle
 from rolloutd.buffer.rules.ledger import TRAINER_LANE, Ledger
-from rolloutd.buffer.rules.records import Cursor, GroupRecord, Origin, Weights
+from rolloutd.buffer.rules.records import READER_VERSION, Cursor, GroupRecord, Origin, Weights
 from rolloutd.buffer.rules.status import UNDELIVERED, Status, status_at_rest
 from rolloutd.errors import Conflict
 
@@ -18,9 +18,12 @@ _JUDGE_AGAIN = {"judge", "filter"}
 _GENERATE_AGAIN = {"agent", "group_size", "temperature", "return_routed_experts"}
 _UNSOUND = "tokenizer"
 
+READING = "reading"  # The part that tells what a dataset's first rows were read as.
+
 
 def differences(stored: Mapping[str, str], current: Mapping[str, str]) -> set[str]:
-    return {part for part in stored.keys() & current.keys() if stored[part] != current[part]}
+    parts = {part for part in stored.keys() & current.keys() if stored[part] != current[part]}
+    return parts - {READING} if "dataset" in parts else parts  # Other rows read as other prompts.
 
 
 def follow_model(ledger: Ledger) -> None:
@@ -33,9 +36,11 @@ def follow_model(ledger: Ledger) -> None:
 
 def review(ledger: Ledger) -> None:
     """Adopts the changes that can mix nothing, and describes the rest in `ledger.changed`."""
-    found, unsound = [], False
+    found, reread, unsound = [], [], False
     for name, current in _of_tasks(ledger):
         task = ledger.task(name)
+        if task.cursor.stopped_by:
+            reread.append(f"task {name} ({task.cursor.stopped_by})")
         if task.fingerprint == current:
             continue
         parts = differences(task.fingerprint, current)
@@ -46,17 +51,13 @@ def review(ledger: Ledger) -> None:
         if not parts:
             task.fingerprint = dict(current)
         unsound |= _UNSOUND in parts
+        if READING in parts and not task.cursor.stopped_by:
+            reread.append(f"task {name} (rolloutd check shows its prompts and labels)")
         found += [
             f"the {part} of task {name} ({task.fingerprint[part]}, now {current[part]})"
-            for part in sorted(parts)
+            for part in sorted(parts - {READING})
         ]
-    keep = "" if unsound else "call accept_changes() to keep what is held, "
-    ledger.changed = (
-        f"the config has changed under this run: {', '.join(found)}. Put it back, {keep}"
-        "or call start(fresh=True)"
-        if found
-        else ""
-    )
+    ledger.changed = _describe(found, reread, unsound=unsound)
 
 
 def check_tokenizer(ledger: Ledger, stored: Mapping[str, Mapping[str, str]], whose: str) -> None:
@@ -84,8 +85,29 @@ def accept(ledger: Ledger) -> None:
                 _judge_again(ledger, group)
         if "dataset order" in parts:  # The position would point at other rows.
             task.cursor = replace(task.cursor, position=0)
+        if READING in parts or task.cursor.stopped_by:
+            task.cursor = replace(task.cursor, reader_version=READER_VERSION, stopped_by="")
         task.fingerprint = dict(current)
     review(ledger)
+
+
+def _describe(changed: list[str], reread: list[str], *, unsound: bool) -> str:
+    causes, ways_back = [], []
+    if changed:
+        causes.append(f"the config has changed under this run: {', '.join(changed)}")
+        ways_back.append("put it back")
+    if reread:
+        causes.append(
+            "this version of rolloutd reads rows differently from the one that began the run, in "
+            + ", ".join(reread)
+        )
+        ways_back.append("go back to the earlier version")
+    if not causes:
+        return ""
+    aim = "keep what is held" + (" and go on with the new reading" if reread else "")
+    keep = "" if unsound else f"call accept_changes() to {aim}, "
+    back = " and ".join(ways_back).capitalize()
+    return f"{'; and '.join(causes)}. {back}, {keep}or call start(fresh=True)"
 
 
 def _of_tasks(ledger: Ledger) -> list[tuple[str, Mapping[str, str]]]:

@@ -12,6 +12,7 @@ from msgspec import Struct, field
 from rolloutd.buffer.rules.status import Status
 
 FORMAT_VERSION = 1
+READER_VERSION = 2  # Of how rows are read. See `prompts/revisions.py`.
 
 MEMORY_PARTS = ("kv_cache", "weights")
 
@@ -145,6 +146,8 @@ class Cursor(Struct, frozen=True):
     epoch: int = 0
     position: int = 0  # In this epoch's order of rows.
     skipped: int = 0
+    reader_version: int = 1  # That of the first draw, or the last that the user accepted.
+    stopped_by: str = ""  # If set, a row that a newer reader reads differently, and how.
 
 
 class Tally(Struct):

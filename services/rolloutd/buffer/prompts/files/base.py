@@ -1,8 +1,14 @@
 """What every reader offers."""
 
+import ast
+import json
+import re
 from typing import Any, Protocol
 
 Columns = dict[str, Any]
+
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
+_NUMPY_TEXTS = re.compile(rf"\s*\[(?:(?:{_QUOTED.pattern})\s*)++\]\s*")
 
 
 class Rows(Protocol):
@@ -13,3 +19,16 @@ class Rows(Protocol):
 
     def read(self, row: int) -> Columns:
         """Raises ValueError, with the cause, for a row that cannot be read."""
+
+
+def from_cell(cell: str) -> Any:
+    """A value in JSON, or as Python or numpy prints it. Other text stays as it is."""
+    try:
+        return json.loads(cell)
+    except (ValueError, RecursionError):
+        try:
+            if _NUMPY_TEXTS.fullmatch(cell):  # It has no commas, so Python would join the texts.
+                return list(map(ast.literal_eval, _QUOTED.findall(cell)))
+            return ast.literal_eval(cell.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return cell

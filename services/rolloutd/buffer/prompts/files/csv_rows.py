@@ -1,15 +1,13 @@
 """CSV with a header, and commas, semicolons, tabs or bars between its cells."""
 
-import ast
 import csv
 import io
-import json
 import re
 from array import array
 from collections.abc import Iterable
 from typing import Any
 
-from rolloutd.buffer.prompts.files.base import Columns
+from rolloutd.buffer.prompts.files.base import Columns, from_cell
 from rolloutd.buffer.prompts.files.text import Lines, decode
 
 # A table has no nested values, so tools write these columns as JSON, or as Python prints them.
@@ -81,10 +79,6 @@ def _delimiter(lines: Lines) -> tuple[int, str]:
 def _value(name: str, cell: str) -> Any:
     if name.lower() not in _NESTED_COLUMNS or not _LOOKS_NESTED.match(cell):
         return cell or None
-    try:
-        return json.loads(cell)
-    except ValueError:
-        try:
-            return ast.literal_eval(cell.strip())
-        except (ValueError, SyntaxError):
-            raise ValueError(f"its {name} starts like JSON, but is not") from None
+    if isinstance(value := from_cell(cell), str):
+        raise ValueError(f"its {name} starts like JSON, but is not")
+    return value

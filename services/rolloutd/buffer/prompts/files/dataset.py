@@ -15,13 +15,19 @@ from typing import IO
 
 import pyarrow as pa
 
+from rolloutd.buffer.prompts.files import arrow_rows
 from rolloutd.buffer.prompts.files.base import Columns, Rows
 from rolloutd.buffer.prompts.files.csv_rows import CsvRows
 from rolloutd.buffer.prompts.files.json_rows import JsonArray, JsonLines
-from rolloutd.buffer.prompts.files.parquet_rows import ParquetRows
 from rolloutd.buffer.prompts.files.text import Lines, open_as_utf8
 from rolloutd.errors import SetupError, brief
 
+_TABLES = {
+    b"PAR1": arrow_rows.read_parquet,
+    b"\xff\xff\xff\xff": arrow_rows.read_arrow_stream,
+    b"ARRO": arrow_rows.read_arrow_file,
+}
+_TABLE_SUFFIXES = {".parquet": arrow_rows.read_parquet, ".arrow": arrow_rows.read_arrow_stream}
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or a spreadsheet",
     b"\xd0\xcf\x11\xe0": "a spreadsheet",
@@ -71,9 +77,11 @@ class DatasetFiles:
                 file.seek(0)
                 self._hash.update(hashlib.file_digest(file, "sha256").digest())
             if magic in _OTHER_FORMATS:
-                raise ValueError(f"it is {_OTHER_FORMATS[magic]}; use JSONL, JSON, CSV or Parquet")
-            if magic == b"PAR1" or path.suffix.lower() == ".parquet":
-                return ParquetRows(path, self._spool())
+                raise ValueError(
+                    f"it is {_OTHER_FORMATS[magic]}; use JSONL, JSON, CSV, Parquet or Arrow"
+                )
+            if read_table := _TABLES.get(magic) or _TABLE_SUFFIXES.get(path.suffix.lower()):
+                return read_table(path, self._spool())
             return self._read_text(path)
         except (OSError, EOFError, zlib.error, UnicodeError, pa.ArrowException) as error:
             cause = getattr(error, "strerror", None) or brief(error)
@@ -97,8 +105,9 @@ class DatasetFiles:
 
 def _matches(pattern: Path) -> list[Path]:
     if pattern.is_dir():
+        suffix = next((s for s in _TABLE_SUFFIXES if any(pattern.glob(f"*{s}"))), ".jsonl")
         raise SetupError(
-            f"the dataset {pattern} is a folder; name its files, as in {pattern}/*.jsonl"
+            f"the dataset {pattern} is a folder; name its files, as in {pattern}/*{suffix}"
         )
     if pattern.exists() or not glob.has_magic(str(pattern)):
         return [pattern]

@@ -1,0 +1,103 @@
+"""A row's token ids: its messages go through the model's chat template exactly once."""
+
+import re
+from functools import cached_property
+from typing import Any
+
+from jinja2 import TemplateError
+
+from rolloutd.buffer.prompts.messages import Message, has_calls, with_arguments_as_text
+from rolloutd.chat import Chat
+from rolloutd.config.task import Dataset
+from rolloutd.model_files import ModelFiles
+
+Tools = list[dict[str, Any]]
+
+_QUESTION = "\ue000question\ue000"  # Stands for the user's text while the template is tried.
+_TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]|\[gMASK\]")
+
+
+class Renderer:
+    """Its methods raise ValueError for messages that cannot be rendered."""
+
+    def __init__(self, model: ModelFiles, dataset: Dataset) -> None:
+        self._tokenizer: Any = model.tokenizer
+        self._chat = Chat(model, dataset)
+        self._arguments = dataset.chat_template_kwargs
+        self._templated = dataset.apply_chat_template and bool(model.tokenizer.chat_template)
+
+    def refuse_rendered(self, messages: list[Message]) -> None:
+        """A prompt may mention one of the template's tags. It may not open or end as it does."""
+        openings, ending = self._frame
+        for message in messages:
+            text = message["content"].strip()
+            found = next((tag for tag in openings if text.startswith(tag)), "")
+            if message["role"] == "user" and (found or (ending and text.endswith(ending))):
+                raise ValueError(
+                    f"the prompt already holds the chat template's {found or ending!r}, so the "
+                    "template would be applied twice. Set dataset.apply_chat_template to false."
+                )
+
+    def special_token_in(self, messages: list[Message]) -> str:
+        texts = [m["content"] for m in messages if self._templated and m["role"] != "assistant"]
+        return next((found[0] for text in texts if (found := self._special.search(text))), "")
+
+    def has_own_bos(self, messages: list[Message], tools: Tools) -> bool:
+        """Whether plain text opens with the token that the tokenizer puts before it."""
+        if self._templated or tools or not messages or not self._added_bos:
+            return False
+        return bool(messages[0]["content"].startswith(self._added_bos))
+
+    def prompt_ids(self, messages: list[Message], tools: Tools) -> list[int]:
+        try:
+            ids = self._ids(messages, tools)
+        except ValueError:
+            if not any(map(has_calls, messages)):
+                raise
+            ids = self._ids(with_arguments_as_text(messages), tools)
+        return ids[1:] if self.has_own_bos(messages, tools) else ids
+
+    def _ids(self, messages: list[Message], tools: Tools) -> list[int]:
+        if not (self._templated and messages[-1]["role"] == "assistant"):
+            return self._chat.prompt_ids(messages, tools)
+        text = self._render(messages, tools, continued=True)
+        if tools and text == self._render(messages, [], continued=True):
+            raise ValueError("dataset.continue_final_message needs a template that shows tools")
+        text.encode()  # Half of a surrogate pair is a ValueError here, and a TypeError below.
+        return list(self._tokenizer.encode(text, add_special_tokens=False))
+
+    def _render(self, messages: list[Message], tools: Tools, *, continued: bool) -> str:
+        fixed = {"tools": tools or None, "tokenize": False}
+        fixed |= {"continue_final_message": continued, "add_generation_prompt": not continued}
+        try:
+            return str(self._tokenizer.apply_chat_template(messages, **self._arguments | fixed))
+        except (TemplateError, TypeError) as error:
+            raise ValueError(f"the chat template refuses it: {error}") from None
+
+    @cached_property
+    def _frame(self) -> tuple[list[str], str]:
+        """The template's tags before a user's text, and all that it writes after that text."""
+        if not self._templated:
+            return [], ""
+        try:
+            text = self._render([{"role": "user", "content": _QUESTION}], [], continued=False)
+        except ValueError:  # It needs more, such as a system message. Real rows will tell.
+            return [], ""
+        before, _, after = text.partition(_QUESTION)
+        openings = [tag for tag in _TAG.findall(before) if not _is_prose(tag, before)]
+        return openings, after.strip() if _TAG.search(after) else ""
+
+    @cached_property
+    def _special(self) -> re.Pattern[str]:
+        added = self._tokenizer.added_tokens_decoder.values()
+        return re.compile("|".join(re.escape(t.content) for t in added if t.special) or "(?!)")
+
+    @cached_property
+    def _added_bos(self) -> str:
+        adds = self._tokenizer.encode("a")[:1] == [self._tokenizer.bos_token_id]
+        return str(self._tokenizer.bos_token) if adds else ""
+
+
+def _is_prose(tag: str, text: str) -> bool:
+    """A default system prompt may name tags, as in "Reason within <think> and </think>"."""
+    return text.count(f" {tag}") == text.count(tag) and not text.lstrip().startswith(tag)
