@@ -11,6 +11,8 @@ import rolloutd
 from rolloutd.buffer.prompts import maker
 from rolloutd.buffer.prompts.revisions import Revision
 from rolloutd.buffer.rules.records import READER_VERSION, Cursor
+from rolloutd.model_files import load_model_files
+from tests.reader.layouts import tool
 from tests.reader.reading import groups_of, open_source, reading_of, save
 from tests.reader.runs import CHOICES, configure
 from tests.support.cluster import rows_of, task
@@ -37,6 +39,16 @@ def test_a_run_stops_exactly_if_its_rows_read_differently(model, tmp_path, versi
     assert bool(cursor.stopped_by) == (today != file["read"]) == (not prompts)
     for new, old in zip(today, file["read"], strict=True):
         assert new["metadata"].items() >= old["metadata"].items()
+
+
+def test_a_run_stops_if_its_prompts_gain_the_tools_that_the_template_dropped(model_dir, tmp_path):
+    files = load_model_files(str(model_dir))
+    files.tokenizer.chat_template = "{{ messages[0].tools }}" + files.tokenizer.chat_template
+    rows = [{"prompt": "Q", "tools": [tool("clock")]}]
+    source = open_source(save(tmp_path / "a.jsonl", rows), files)
+
+    assert "clock" in reading_of(groups_of(source)[0], files)["text"]
+    assert "lists the tools" in source.draw(Cursor(epoch=1), 1)[1].stopped_by
 
 
 @pytest.fixture(params=["redis", "checkpoint"])

@@ -10,7 +10,6 @@ from rolloutd import limits
 from rolloutd.buffer.prompts.layout import Row, read_row
 from rolloutd.buffer.prompts.omissions import omissions
 from rolloutd.buffer.prompts.rendering import Renderer
-from rolloutd.buffer.prompts.revisions import Revision
 from rolloutd.buffer.rules.records import Prompt
 from rolloutd.config.task import Task
 from rolloutd.data import to_json
@@ -86,8 +85,8 @@ class PromptMaker:
     def _checked(self, row: Row, columns: dict[str, Any]) -> Row:
         self._model.check_ids(row.prompt_ids)
         self.renderer.refuse_rendered(row.messages)
-        if self.renderer.has_own_bos(row.messages, row.tools or self.tools):
-            row = replace(row, revisions=row.revisions | {Revision.ONE_BOS})
+        rendered = self.renderer.revisions(row.messages, row.tools or self.tools)
+        row = replace(row, revisions=row.revisions | rendered)
         judge = self.task.judge.name
         if row.label in (None, "") and judge in ("math", "exact", "choice"):
             raise ValueError(

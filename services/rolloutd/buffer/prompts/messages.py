@@ -62,26 +62,6 @@ def split_reply(messages: list[Message]) -> tuple[list[Message], str]:
     return messages[:end], messages[-1]["content"]
 
 
-def with_arguments_as_text(messages: list[Message]) -> list[Message]:
-    """For the templates, such as DeepSeek V3's, that cannot write an object as JSON."""
-
-    def call(own: Any) -> Any:
-        if not isinstance(own, dict):
-            return own
-        if isinstance(own.get("arguments"), dict):
-            return own | {"arguments": json.dumps(own["arguments"], ensure_ascii=False)}
-        return own | {"function": call(own["function"])} if "function" in own else own
-
-    return [
-        m | {"tool_calls": list(map(call, m["tool_calls"]))} if has_calls(m) else m
-        for m in messages
-    ]
-
-
-def has_calls(message: Message) -> bool:
-    return isinstance(message.get("tool_calls"), list) and bool(message["tool_calls"])
-
-
 def read_tools(tools: Any, revisions: set[Revision]) -> list[dict[str, Any]]:
     """Empty for some other column of that name."""
     given = _from_json(tools)
@@ -118,7 +98,7 @@ def _message(given: Any, revisions: set[Revision]) -> Message:
     content = message.get("content", "" if "tool_calls" in message else None)
     parts = content if isinstance(content, list) else [{"text": content}]
     message["content"] = "".join(map(_text_of, parts))
-    if has_calls(message):
+    if isinstance(message.get("tool_calls"), list):
         calls = list(map(_call, message["tool_calls"]))
         if calls != message["tool_calls"]:
             revisions.add(Revision.CALL_ARGUMENTS)

@@ -4,10 +4,10 @@ import re
 from functools import cached_property
 from typing import Any
 
-from jinja2 import TemplateError
-
-from rolloutd.buffer.prompts.messages import Message, has_calls, with_arguments_as_text
+from rolloutd.buffer.prompts.messages import Message
+from rolloutd.buffer.prompts.revisions import Revision
 from rolloutd.chat import Chat
+from rolloutd.chat.template import Template
 from rolloutd.config.task import Dataset
 from rolloutd.model_files import ModelFiles
 
@@ -23,8 +23,12 @@ class Renderer:
     def __init__(self, model: ModelFiles, dataset: Dataset) -> None:
         self._tokenizer: Any = model.tokenizer
         self._chat = Chat(model, dataset)
-        self._arguments = dataset.chat_template_kwargs
-        self._templated = dataset.apply_chat_template and bool(model.tokenizer.chat_template)
+        self._template = Template(model, dataset)
+        self._templated = self._template.applies
+        arguments = dataset.chat_template_kwargs | {"continue_final_message": True}
+        self._continuing = Template(
+            model, dataset.model_copy(update={"chat_template_kwargs": arguments})
+        )
 
     def refuse_rendered(self, messages: list[Message]) -> None:
         """A prompt may mention one of the template's tags. It may not open or end as it does."""
@@ -42,37 +46,30 @@ class Renderer:
         texts = [m["content"] for m in messages if self._templated and m["role"] != "assistant"]
         return next((found[0] for text in texts if (found := self._special.search(text))), "")
 
-    def has_own_bos(self, messages: list[Message], tools: Tools) -> bool:
+    def revisions(self, messages: list[Message], tools: Tools) -> set[Revision]:
+        if self._has_own_bos(messages, tools):
+            return {Revision.ONE_BOS}
+        if messages and tools and self._templated:
+            # The first reader left the tools to any template whose source had the word.
+            was_left = "tools" in str(self._tokenizer.chat_template)
+            return {Revision.TOOLS_SHOWN} if was_left != self._template.shows_tools else set()
+        return set()
+
+    def prompt_ids(self, messages: list[Message], tools: Tools) -> list[int]:
+        if not (self._templated and messages[-1]["role"] == "assistant"):
+            ids = self._chat.prompt_ids(messages, tools)
+            return ids[1:] if self._has_own_bos(messages, tools) else ids
+        if tools and not self._template.shows_tools:
+            raise ValueError("dataset.continue_final_message needs a template that shows tools")
+        text = self._continuing.render(messages, tools, next_turn=False)
+        text.encode()  # Half of a surrogate pair is a ValueError here, and a TypeError below.
+        return list(self._tokenizer.encode(text, add_special_tokens=False))
+
+    def _has_own_bos(self, messages: list[Message], tools: Tools) -> bool:
         """Whether plain text opens with the token that the tokenizer puts before it."""
         if self._templated or tools or not messages or not self._added_bos:
             return False
         return bool(messages[0]["content"].startswith(self._added_bos))
-
-    def prompt_ids(self, messages: list[Message], tools: Tools) -> list[int]:
-        try:
-            ids = self._ids(messages, tools)
-        except ValueError:
-            if not any(map(has_calls, messages)):
-                raise
-            ids = self._ids(with_arguments_as_text(messages), tools)
-        return ids[1:] if self.has_own_bos(messages, tools) else ids
-
-    def _ids(self, messages: list[Message], tools: Tools) -> list[int]:
-        if not (self._templated and messages[-1]["role"] == "assistant"):
-            return self._chat.prompt_ids(messages, tools)
-        text = self._render(messages, tools, continued=True)
-        if tools and text == self._render(messages, [], continued=True):
-            raise ValueError("dataset.continue_final_message needs a template that shows tools")
-        text.encode()  # Half of a surrogate pair is a ValueError here, and a TypeError below.
-        return list(self._tokenizer.encode(text, add_special_tokens=False))
-
-    def _render(self, messages: list[Message], tools: Tools, *, continued: bool) -> str:
-        fixed = {"tools": tools or None, "tokenize": False}
-        fixed |= {"continue_final_message": continued, "add_generation_prompt": not continued}
-        try:
-            return str(self._tokenizer.apply_chat_template(messages, **self._arguments | fixed))
-        except (TemplateError, TypeError) as error:
-            raise ValueError(f"the chat template refuses it: {error}") from None
 
     @cached_property
     def _frame(self) -> tuple[list[str], str]:
@@ -80,7 +77,7 @@ class Renderer:
         if not self._templated:
             return [], ""
         try:
-            text = self._render([{"role": "user", "content": _QUESTION}], [], continued=False)
+            text = self._template.render([{"role": "user", "content": _QUESTION}])
         except ValueError:  # It needs more, such as a system message. Real rows will tell.
             return [], ""
         before, _, after = text.partition(_QUESTION)

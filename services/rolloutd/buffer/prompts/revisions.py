@@ -21,6 +21,7 @@ class Revision(Enum):
     CALL_ARGUMENTS = 2, "the arguments of tool calls are read from JSON text"
     QUOTED_MESSAGES = 2, "the prompt's text is read as a list of messages"
     UNPACKED = 2, "cells are read as they were before they were put in a table"
+    TOOLS_SHOWN = 2, "the system message lists the tools, which the chat template leaves out"
     ONE_BOS = 2, "the prompt's own BOS token is not added again"
 
     def __init__(self, version: int, effect: str) -> None:
