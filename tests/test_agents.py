@@ -1,6 +1,8 @@
 """Agents: tools, environments and the user's own."""
 
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -126,6 +128,146 @@ def test_a_model_that_never_stops_calling_runs_out(cluster, bounds, reason, call
 
     assert (rollout.finish_reason, len(events(cluster))) == (reason, calls)
     assert (rollout.response_ids[-1], rollout.response_mask[-1]) == (EOS, 1)
+
+
+def test_the_model_is_told_of_the_calls_past_the_limit(cluster):
+    cluster.start(tools(max_tokens=2000))
+    cluster.simulator.script([call("add", a=n, b=0) for n in range(10)], ["done"])
+
+    rollout = one_rollout(cluster)
+
+    refusal = "Error: this call was not run, as a turn may make only 8"
+    assert replies(cluster, rollout).split("\ntool: ")[1:] == [
+        *map(str, range(8)),
+        refusal,
+        f"{refusal}\nassistant:",
+    ]
+    assert (len(events(cluster)), rollout.metadata) == (8, {"tool_calls": 10, "tool_errors": 2})
+
+
+def test_a_call_inside_reasoning_that_never_closes_is_not_run(cluster):
+    cluster.start(tools())
+    cluster.simulator.script([f"<think>I could write {call('add', a=1, b=1)}"], ["done"])
+
+    assert one_rollout(cluster).metadata["tool_calls"] == 0
+
+
+OWN = '''
+from __future__ import annotations
+
+import asyncio
+
+
+def find(code: str | None = None, exact: bool = True, limit: int = 5) -> str:
+    """Finds a place.
+
+    Args:
+        code: Its postcode.
+        exact: Whether it must match.
+        limit: How many to give.
+    """
+    return repr((code, exact, limit))
+
+
+async def two_at_once(context):
+    await asyncio.gather(context.generate(), context.generate(), return_exceptions=True)
+
+
+async def replies_meanwhile(context):
+    await context.generate()
+    await asyncio.gather(context.generate(), context.reply("More"))
+
+
+async def replies_twice(context):
+    await context.generate()
+    await context.reply("One")
+    await context.reply("Two")
+    await context.generate()
+
+
+def counts(context):
+    context.metadata["seen"] = [*context.metadata.get("seen", []), context.turn]
+    return "Again" if context.turn < 3 else None
+'''
+
+
+@pytest.fixture
+def own(cluster):
+    (cluster.folder / "own.py").write_text(OWN)
+
+
+@pytest.mark.usefixtures("own")
+def test_a_tool_gets_the_types_of_its_annotations(cluster):
+    written = {
+        "code=10115": "('10115', True, 5)",
+        "exact=False": "(None, False, 5)",
+        "code=None limit=None": "(None, True, 5)",
+        "limit=": "(None, True, 5)",
+        "limit=many": 'Error: TypeError: limit must be of type integer, not "many"',
+    }
+    tags = (
+        "".join("<parameter={}>{}</parameter>".format(*pair.split("=")) for pair in text.split())
+        for text in written
+    )
+    cluster.start(with_agent("tool", tools=["own:find"]))
+    cluster.simulator.script([f"<function=find>{text}</function>" for text in tags], ["done"])
+
+    assert [m["content"] for m in one_rollout(cluster).messages[2:-1]] == list(written.values())
+
+
+@pytest.mark.usefixtures("own")
+@pytest.mark.parametrize("agent", ["own:two_at_once", "own:replies_meanwhile"])
+def test_an_agent_that_overlaps_its_turns_fails(cluster, agent):
+    cluster.start(with_agent(agent), max_rejected_streak=1)
+
+    with pytest.raises(rolloutd.Stalled, match="while a turn was being generated"):
+        cluster.batch(1, size=1)
+
+
+@pytest.mark.usefixtures("own")
+def test_replies_in_a_row_have_no_empty_turn_between_them(cluster):
+    cluster.start(with_agent("own:replies_twice"))
+    cluster.simulator.script(["Hi"])
+
+    assert replies(cluster, one_rollout(cluster)) == "\nuser: One\nuser: Two\nassistant:"
+
+
+@pytest.mark.usefixtures("own")
+def test_an_environments_metadata_survives_an_interruption(cluster):
+    buffer = cluster.start(with_agent("multi_turn", environment="own:counts"))
+    cluster.simulator.script(["Hello"])
+    cluster.simulator.faults(hold_next_at=[1000, 1000, 2])
+    waiting = cluster.threads.submit(one_rollout, cluster)
+    cluster.simulator.until_held(1)
+
+    buffer.pause_produce()
+    buffer.continue_produce()
+
+    assert waiting.result().metadata == {"seen": [1, 2, 3]}
+
+
+@pytest.mark.parametrize(
+    "agent",
+    ["game:play", {"name": "multi_turn", "options": {"environment": "game:environment"}}],
+    ids=["own", "multi_turn"],
+)
+@pytest.mark.parametrize(
+    ("max_tokens", "outcome"),
+    [(3, ("length", 0)), (10, ("length", 0)), (1000, ("stop", 1))],
+    ids=["out in a turn", "out in a reply", "won"],
+)
+def test_the_documented_way_to_record_a_reward_works(cluster, agent, max_tokens, outcome):
+    page = (Path(__file__).parents[1] / "docs" / "agents.md").read_text()
+    (cluster.folder / "game.py").write_text("\n".join(re.findall(r"(?s)```python\n(.*?)```", page)))
+    rows = [{"question": "Guess my number.", "answer": "1"}] * 4
+    sampling = {"max_tokens": max_tokens}
+    cluster.start(task(rows=rows, agent=agent, judge="game:recorded", sampling=sampling))
+    cluster.simulator.script(["Nine"], ["1"])
+
+    rollout = one_rollout(cluster)
+
+    assert (rollout.finish_reason, rollout.reward) == outcome
+    assert agent != "game:play" or rollout.metadata == {"reward": rollout.reward}
 
 
 def test_an_environment_replies_to_each_turn(cluster):

@@ -198,7 +198,16 @@ FORMATS = (
         token="<|tool_call_start|>",
     ),
     CallFormat(
-        "Python list", _PYTHON, (Syntax(r"\A\s*\[", bodies.python_calls, r"\]", marked=False),)
+        "Python list",
+        _PYTHON,
+        (
+            Syntax(
+                r"\A\s*(?:<\|python_start\|>)?\[",
+                bodies.python_calls,
+                r"\](?:<\|python_end\|>)?",
+                marked=False,
+            ),
+        ),
     ),
     CallFormat(
         "Inkling",

@@ -78,7 +78,9 @@ class TurnReader:
         begun = str(prompt[-1]["content"]) if prompt and prompt[-1]["role"] == "assistant" else ""
         inside = self._scanner.opened_by(lead_in) or self._scanner.scan(begun, None).open_reasoning
         parts = self._scanner.scan(text, inside)
-        if self._has_response_template and not parts.open_reasoning:
+        # Response templates end a call at a closing tag inside an argument, and strip an argument's
+        # indentation. So a call in a known format stays as it was scanned.
+        if self._has_response_template and not (parts.calls or parts.open_reasoning):
             whole = text + model.decode(ending, special_tokens=True)
             parts = self._corrected(parse_turn(model.tokenizer, whole, lead_in), parts)
 
@@ -127,11 +129,8 @@ class TurnReader:
     def _corrected(self, parsed: Parts | None, scanned: Parts) -> Parts:
         """The tokenizer's own reading, except where response templates are known to go wrong.
 
-        They end a call at a closing tag inside an argument, and strip an argument's indentation.
         They may take `f(x)` in a sentence for a call, and miss a `<think>` that a prompt asked for.
         """
-        if scanned.calls:
-            return scanned
         if parsed is None:
             is_call = self.parameters and not self._own
             return Parts(calls=[Call("", scanned.content)]) if is_call else scanned
