@@ -71,8 +71,8 @@ def test_the_conversation_reaches_a_judge_a_batch_a_checkpoint_rest_and_files(cl
             write([group])
     line = json.loads((tmp_path / "out.jsonl").read_text())
     (row,) = pq.read_table(tmp_path / "out.parquet").to_pylist()
-    assert (line["answer"], line["conversation"]) == (answer, expected)
-    assert (row["answer"], json.loads(row["conversation_json"])) == (answer, expected)
+    for written in line, row:
+        assert (written["answer"], json.loads(written["conversation_json"])) == (answer, expected)
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ _OF_ROLLOUT: dict[str, pa.DataType | None] = {
     "response_model_steps": _INTEGERS,
 }
 _TYPES = _OF_GROUP | {"group_status": pa.string(), "group_metadata": _JSON} | _OF_ROLLOUT
-_TYPES["conversation"] = _JSON  # The rollout's `messages`. That name is the group's.
+_TYPES["conversation_json"] = pa.string()  # The rollout's `messages`. That name is the group's.
 
 Write = Callable[[Iterable[Group]], None]
 
@@ -83,7 +83,7 @@ def _rows(groups: Iterable[Group]) -> Iterator[dict[str, Any]]:
         shared |= {"group_status": group.status, "group_metadata": group.metadata}
         for rollout in group.rollouts:
             own = {name: getattr(rollout, name) for name in _OF_ROLLOUT}
-            yield shared | own | {"conversation": rollout.messages}
+            yield shared | own | {"conversation_json": json.dumps(rollout.messages)}
 
 
 def _table(groups: Iterable[Group]) -> pa.Table:
