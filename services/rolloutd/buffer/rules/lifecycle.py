@@ -98,8 +98,11 @@ def report(ledger: Ledger, news: worker_pb2.Report, now: float) -> bool:
         return False
     records = {record.rollout_id: record for record in before.rollouts}
     running = {i for i, record in records.items() if record.status is Status.RUNNING}
+    completed = {r.rollout_id for r in news.rollouts if r.status == rollout_pb2.STATUS_COMPLETED}
+    # A judge of whole groups scores the earlier rollouts again, in the call that scores the last.
+    judged_again = completed & records.keys() if completed & running else set()
     for rollout in news.rollouts:
-        if (i := rollout.rollout_id) in running:
+        if (i := rollout.rollout_id) in running or i in judged_again:
             records[i] = _replace_rollout(ledger, before, records[i], rollout)
     for piece in news.pieces:
         i = piece.rollout.rollout_id
@@ -130,10 +133,10 @@ def _replace_rollout(
 ) -> RolloutRecord:
     status = _REPORTED.get(rollout.status, Status.RUNNING)
     payload = ledger.stage(group.group_id, str(record.rollout_id), rollout.SerializeToString())
-    record = summary.summarize(rollout, status, payload)
-    if status is Status.COMPLETED:
-        ledger.task_of(group).tally.add_sample(record.reward)
-    return record
+    replaced = summary.summarize(rollout, status, payload)
+    if status is Status.COMPLETED and record.status is Status.RUNNING:
+        ledger.task_of(group).tally.add_sample(replaced.reward)
+    return replaced
 
 
 def release(ledger: Ledger, group: GroupRecord, now: float, *, filtered: bool = False) -> None:
