@@ -143,3 +143,17 @@ class Sandbox:
 def fails_while_flagged(context):
     assert not ((HERE / "busy").exists() and context.group.row == 1), "flagged"
     return 1.0
+
+
+def numbers_its_calls(context):
+    """Each reward is the number of the row's call that gave it. Only the first leaves a note."""
+    note(context.group.row)
+    call = (HERE / "events").read_text().split().count(str(context.group.row))
+    notes = {"first": "yes"} if call == 1 else {}
+    return [{"reward": call} | notes for _ in context.group.rollouts]
+
+
+def notes(context):
+    import numpy as np
+
+    return {"reward": 1, "list": [1, "a"], "dict": {"k": [None]}, "array": np.arange(5000)}

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
+from itertools import groupby
 
 from rolloutd.config import Config
 from rolloutd.data import to_json
@@ -136,12 +137,12 @@ class Job:
         plugins, task = self._resources.plugins, self._task
         async with self.interrupt.cutting_short(_JUDGE_GRACE_S):
             for draft in drafts:
-                draft.rollout.response = await self._decode(draft)
-                draft.rollout.ClearField("reward")  # It has one if the judge has changed since.
-                draft.rollout.ClearField("reward_parts")
+                draft.rollout.response = await self._decode(draft.ids)
+                _take_back(draft.rollout)
             if not task.judge.is_none:
+                sampled_texts = await self._sampled_texts(drafts)
                 with metrics.JUDGE_SECONDS.labels(task.name).time():
-                    scores = await plugins.judge(task.name, self._with(drafts))
+                    scores = await plugins.judge(task.name, self._with(drafts), sampled_texts)
                 for draft, score in zip(drafts, scores, strict=True):
                     _give(draft.rollout, score)
             if self._has_filter and all(d.completed or d in drafts for d in self._drafts):
@@ -150,11 +151,21 @@ class Job:
             draft.complete()
         self._on_change(self)
 
-    async def _decode(self, draft: Draft) -> str:
+    async def _sampled_texts(self, drafts: Sequence[Draft]) -> dict[int, str]:
+        """For each rollout that holds replies, the model's turns, with a line break between two."""
+        texts = {}
+        for draft in drafts:
+            if 0 in (mask := draft.mask):
+                runs = groupby(zip(draft.ids, mask, strict=True), key=lambda pair: pair[1])
+                turns = [[token for token, _ in run] for sampled, run in runs if sampled]
+                texts[draft.rollout.rollout_id] = "\n".join([await self._decode(t) for t in turns])
+        return texts
+
+    async def _decode(self, ids: Sequence[int]) -> str:
         decode = self._resources.model.decode
-        if len(draft.ids) <= DECODED_AT_ONCE:
-            return decode(draft.ids)
-        return await asyncio.to_thread(decode, draft.ids)
+        if len(ids) <= DECODED_AT_ONCE:
+            return decode(ids)
+        return await asyncio.to_thread(decode, ids)
 
     def _with(self, drafts: Sequence[Draft]) -> pb.Group:
         group = deepcopy(self._prompt)
@@ -181,6 +192,16 @@ class Job:
             log.warning("group %d failed: %s", self.lease.group_id, cause)
         draft.fail(cause.encode(errors="replace").decode())
         self.interrupt.set()  # The group is lost, so its other rollouts would be wasted.
+
+
+def _take_back(rollout: pb.Rollout) -> None:
+    """A rollout has a score already if its judge has changed, or judges its whole group again."""
+    if rollout.HasField("reward") and rollout.metadata_json:
+        metadata = json.loads(rollout.metadata_json)
+        metadata.pop("judge", None)
+        rollout.metadata_json = to_json(metadata or None)
+    rollout.ClearField("reward")
+    rollout.ClearField("reward_parts")
 
 
 def _give(rollout: pb.Rollout, score: Score) -> None:

@@ -18,9 +18,10 @@ from rolloutd.contexts import FilterContext
 from rolloutd.data import Group, read_group
 from rolloutd.errors import brief
 from rolloutd.plugins import lookup, mixed_rewards
-from rolloutd.plugins.judges.base import BadResult
-from rolloutd.plugins.judges.own import resolved
+from rolloutd.plugins.judges.base import BadResult, resolved
+from rolloutd.plugins.judges.labels import BadLabel
 from rolloutd.plugins.judges.registry import build_judge
+from rolloutd.plugins.judges.sampled import GroupWithTurns
 from rolloutd.plugins.protocol import HEADER, Call, Outcome, Setup, Spec, frame
 from rolloutd.v1 import rollout_pb2
 
@@ -73,7 +74,7 @@ def load(spec: Spec, folder: Path) -> tuple[Serve, bool]:
         return Outcome(keep=bool(result))
 
     if spec.kind == "judge":
-        scorer = build_judge(Judge.model_validate(spec.plugin), folder)
+        scorer = build_judge(Judge.model_validate(spec.plugin), folder, spec.columns)
         return judge, scorer.needs_whole_group
     plugin, built_in = Plugin.model_validate(spec.plugin), {"mixed_rewards": mixed_rewards.keep}
     function = built_in.get(plugin.name) or lookup.find(plugin.name, folder, [*built_in, "none"])
@@ -82,9 +83,14 @@ def load(spec: Spec, folder: Path) -> tuple[Serve, bool]:
 
 async def run(serve: Serve, call: Call) -> Outcome:
     try:
-        return await serve(read_group(rollout_pb2.Group.FromString(call.group)))
+        group = read_group(rollout_pb2.Group.FromString(call.group))
+        if call.sampled_texts:
+            group = GroupWithTurns(**vars(group), sampled_texts=call.sampled_texts)
+        return await serve(group)
     except BadResult as error:
         text = str(error)
+    except BadLabel as error:
+        text = f"cannot score this row: {error}"
     except Exception as error:  # noqa: BLE001 - the error becomes the rollout's
         place = traceback.extract_tb(error.__traceback__)[-1]
         text = f"raised {brief(error)} ({place.filename}, line {place.lineno})"

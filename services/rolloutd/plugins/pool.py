@@ -15,9 +15,10 @@ from typing import Self
 import msgspec
 
 from rolloutd.config import Config
+from rolloutd.config.task import Task
 from rolloutd.errors import SetupError
 from rolloutd.plugins import host
-from rolloutd.plugins.judges.base import Score
+from rolloutd.plugins.judges.base import Columns, Score
 from rolloutd.plugins.protocol import HEADER, Call, Kind, Outcome, Setup, Spec, frame
 from rolloutd.v1 import rollout_pb2
 
@@ -95,12 +96,15 @@ class PluginPool:
         self._idle: list[_Process] = []
         self._calls: set[asyncio.Task[Outcome]] = set()
 
-    async def judge(self, task_name: str, group: rollout_pb2.Group) -> list[Score]:
-        """Scores each rollout in `group`."""
-        return (await self._call("judge", task_name, group)).scores
+    async def judge(
+        self, task_name: str, group: rollout_pb2.Group, sampled_texts: dict[int, str] | None = None
+    ) -> list[Score]:
+        """Scores each rollout in `group`. One that holds replies needs an entry in the texts."""
+        call = Call("judge", task_name, group.SerializeToString(), sampled_texts or {})
+        return (await self._call(call)).scores
 
     async def keep(self, task_name: str, group: rollout_pb2.Group) -> bool:
-        return (await self._call("filter", task_name, group)).keep
+        return (await self._call(Call("filter", task_name, group.SerializeToString()))).keep
 
     async def start_one(self) -> None:
         self._idle.append(await _Process.start(self._setup))
@@ -115,8 +119,8 @@ class PluginPool:
         await asyncio.gather(*self._calls, return_exceptions=True)
         await asyncio.gather(*(process.kill() for process in self._idle))
 
-    async def _call(self, kind: Kind, task_name: str, group: rollout_pb2.Group) -> Outcome:
-        call = Call(kind, task_name, group.SerializeToString())
+    async def _call(self, call: Call) -> Outcome:
+        kind, task_name = call.kind, call.task_name
         for pause_s in _PAUSES_S:
             if pause_s:
                 await asyncio.sleep(pause_s)
@@ -156,6 +160,10 @@ class PluginPool:
             self._free.release()
 
 
+def _columns_of(task: Task) -> Columns:
+    return Columns(task.dataset.label_key, task.dataset.apply_chat_template)
+
+
 @contextlib.asynccontextmanager
 async def open_plugins(config: Config, *, only_filters: bool = False) -> AsyncIterator[PluginPool]:
     """Starts one process now, so that a wrong name fails at once, and more as they are needed.
@@ -164,7 +172,7 @@ async def open_plugins(config: Config, *, only_filters: bool = False) -> AsyncIt
     """
     kinds: tuple[Kind, ...] = ("judge", "filter")
     specs = [
-        Spec(kind, task.name, plugin.model_dump())
+        Spec(kind, task.name, plugin.model_dump(), _columns_of(task))
         for task in config.all_tasks
         for kind, plugin in zip(kinds, (task.judge, task.filter), strict=True)
         if not plugin.is_none and (kind == "filter" or not only_filters)

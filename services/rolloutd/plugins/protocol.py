@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from rolloutd.plugins.judges.base import Score
+from rolloutd.plugins.judges.base import Columns, Score
 
 Kind = Literal["judge", "filter"]
 
@@ -16,6 +16,7 @@ class Spec(msgspec.Struct):
     kind: Kind
     task_name: str
     plugin: dict[str, Any]  # As in the config.
+    columns: Columns = Columns()
 
 
 class Setup(msgspec.Struct):
@@ -30,6 +31,7 @@ class Call(msgspec.Struct):
     kind: Kind
     task_name: str
     group: bytes  # A rolloutd.v1.Group.
+    sampled_texts: dict[int, str] = {}  # The model's own turns, by id of a rollout with replies.
 
 
 class Outcome(msgspec.Struct):

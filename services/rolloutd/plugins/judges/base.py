@@ -1,7 +1,8 @@
 """What every judge is once it is built, and what a result may look like."""
 
+import inspect
 import math
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +10,8 @@ import msgspec
 import numpy as np
 
 from rolloutd.data import Group, Rollout
+
+_MAX_NOTE_BYTES = 1 << 20
 
 
 class BadResult(Exception):
@@ -18,7 +21,14 @@ class BadResult(Exception):
 class Score(msgspec.Struct):
     reward: float | None  # None if the rollout is not judged.
     parts: dict[str, float] = {}
-    notes: dict[str, str] = {}  # Whatever else the judge gave. It goes into the metadata.
+    notes: dict[str, Any] = {}  # Whatever else the judge gave. It goes into the metadata.
+
+
+class Columns(msgspec.Struct, frozen=True):
+    """What a function written for TRL needs to know about the task's dataset."""
+
+    label_key: str | None = None
+    is_chat: bool = True
 
 
 @dataclass(frozen=True)
@@ -40,9 +50,22 @@ def right_or_wrong(is_right: Callable[[str, Any], bool]) -> Scorer:
     """From a test of a response against its label."""
 
     async def judge(rollout: Rollout, group: Group) -> Score:
-        return Score(float(is_right(rollout.response, group.label)))
+        return Score(float(is_right(rollout.answer, group.label)))
 
     return each_rollout(judge)
+
+
+async def resolved(result: Any) -> Any:
+    return await result if inspect.isawaitable(result) else result
+
+
+def listed(results: Any, count: int) -> list[Any]:
+    """What a function of `count` rollouts returned for each."""
+    is_list = isinstance(results, Iterable) and not isinstance(results, Mapping | str)
+    items = list(results) if is_list else []
+    if len(items) != count:
+        raise BadResult(f"returned {results!r:.200}, not one result for each rollout")
+    return items
 
 
 def read_score(result: Any) -> Score:
@@ -53,10 +76,33 @@ def read_score(result: Any) -> Score:
     if not _is_number(reward) or not all(map(math.isfinite, (reward, *numbers.values()))):
         wanted = "a finite number, or a mapping with one under 'reward' and no NaN"
         raise BadResult(f"returned {result!r:.200}, not {wanted}")
-    notes = {
-        str(name): f"{value!s:.1000}" for name, value in named.items() if not _is_number(value)
-    }
+    notes = as_notes({str(name): value for name, value in named.items() if not _is_number(value)})
     return Score(float(reward), {name: float(value) for name, value in numbers.items()}, notes)
+
+
+def as_notes(named: dict[str, Any]) -> dict[str, Any]:
+    """As JSON values. Arrays become lists, and an object that holds no others becomes its text."""
+    try:
+        stored = msgspec.json.encode(named, enc_hook=_plain)
+        notes: dict[str, Any] = msgspec.json.decode(stored)
+        msgspec.msgpack.encode(notes)  # They leave the process in this form.
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise BadResult(f"returned notes that are not JSON: {error}") from None
+    if len(stored) > _MAX_NOTE_BYTES:
+        raise BadResult(f"returned notes of {len(stored)} bytes; the limit is {_MAX_NOTE_BYTES}")
+    return notes
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # numpy and torch
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Sequence):
+        return str(value) if isinstance(value, str) else list(value)
+    if isinstance(value, Iterable):  # Its text could leave out its middle.
+        raise TypeError(f"convert the {type(value).__name__} to a list or a dict")
+    return str(value)
 
 
 def _is_number(value: Any) -> bool:

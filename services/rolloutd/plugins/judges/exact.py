@@ -5,6 +5,7 @@ from typing import Any
 
 from rolloutd.config.loading import read_options
 from rolloutd.config.section import Section
+from rolloutd.plugins.judges import labels
 from rolloutd.plugins.judges.base import Scorer, right_or_wrong
 
 
@@ -19,8 +20,5 @@ def build(options: Mapping[str, Any]) -> Scorer:
 
 def equals(text: str, label: Any, *, ignore_case: bool) -> bool:
     """A list of labels accepts any of them."""
-    labels = label if isinstance(label, list) and label else [label]
-    if not all(isinstance(one, str | int | float) for one in labels):
-        raise ValueError(f"the label must be text, a number or a list of those, not {label!r:.100}")
     fold = str.casefold if ignore_case else str
-    return fold(text.strip()) in {fold(str(one).strip()) for one in labels}
+    return fold(text.strip()) in map(fold, labels.texts(label))

@@ -1,6 +1,8 @@
 """The `http` judge: asks a reward server."""
 
+import ipaddress
 import json
+import urllib.request
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,12 +24,15 @@ class Options(Section):
 def build(options: Mapping[str, Any]) -> Scorer:
     settings = read_options(Options, options)
     url = str(settings.url)
-    shown = without_secrets(url)
+    shown, proxy = without_secrets(url), _proxy_for(settings.url)
+    shown += f" through the proxy {without_secrets(proxy)}" if proxy else ""
 
     async def judge(rollout: Rollout, group: Group) -> Score:
         body = {
             "messages": group.messages,
+            "answer": rollout.answer,
             "response": rollout.response,
+            "conversation": rollout.messages,
             "finish_reason": rollout.finish_reason,
             "label": group.label,
             "data_source": group.data_source,
@@ -36,7 +41,7 @@ def build(options: Mapping[str, Any]) -> Scorer:
         unbounded = aiohttp.ClientTimeout()  # `judge_timeout_s` bounds the whole call.
         try:
             async with aiohttp.request(
-                "POST", url, json=body, headers=settings.headers, timeout=unbounded
+                "POST", url, json=body, headers=settings.headers, proxy=proxy, timeout=unbounded
             ) as reply:
                 text = await reply.text(errors="replace")
         except aiohttp.ClientError as error:  # Its text may hold the URL's secrets.
@@ -49,3 +54,19 @@ def build(options: Mapping[str, Any]) -> Scorer:
             raise BadResult(f"got no JSON from {shown}: {text:.200}") from None
 
     return each_rollout(judge)
+
+
+def _proxy_for(url: HttpUrl) -> str | None:
+    """By `http_proxy`, `https_proxy` and `no_proxy`. No proxy can reach this host's loopback.
+
+    aiohttp's `trust_env` would also read ~/.netrc, and then refuse an Authorization header.
+    """
+    host = (url.host or "").strip("[]")
+    try:
+        is_local = ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        is_local = host == "localhost"
+    if is_local or urllib.request.proxy_bypass(f"{host}:{url.port}"):
+        return None
+    proxy = urllib.request.getproxies().get(url.scheme)
+    return f"http://{proxy}" if proxy and "://" not in proxy else proxy

@@ -1,4 +1,4 @@
-"""The `regex` judge: 1 if the pattern is found. A group in it must also equal the label."""
+"""The `regex` judge: 1 if the model wrote the pattern. A group in it must also equal the label."""
 
 import re
 from collections.abc import Mapping
@@ -6,8 +6,10 @@ from typing import Any
 
 from rolloutd.config.loading import read_options
 from rolloutd.config.section import Section
-from rolloutd.plugins.judges.base import Scorer, right_or_wrong
+from rolloutd.data import Group, Rollout
+from rolloutd.plugins.judges.base import Score, Scorer, each_rollout
 from rolloutd.plugins.judges.exact import equals
+from rolloutd.plugins.judges.sampled import sampled_text
 
 
 class Options(Section):
@@ -19,10 +21,11 @@ def build(options: Mapping[str, Any]) -> Scorer:
     settings = read_options(Options, options)
     pattern = re.compile(settings.pattern.pattern, re.DOTALL | re.IGNORECASE * settings.ignore_case)
 
-    def is_right(response: str, label: Any) -> bool:
-        matches = list(pattern.finditer(response))
+    async def judge(rollout: Rollout, group: Group) -> Score:
+        matches = list(pattern.finditer(sampled_text(rollout, group)))
         if not matches or not pattern.groups:
-            return bool(matches)
-        return equals(matches[-1][1] or "", label, ignore_case=settings.ignore_case)
+            return Score(float(bool(matches)))
+        found = matches[-1][1] or ""
+        return Score(float(equals(found, group.label, ignore_case=settings.ignore_case)))
 
-    return right_or_wrong(is_right)
+    return each_rollout(judge)

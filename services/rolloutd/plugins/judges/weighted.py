@@ -9,7 +9,7 @@ from rolloutd.config.loading import read_options
 from rolloutd.config.section import Section
 from rolloutd.config.task import Judge
 from rolloutd.data import UNPENALIZED, Group, Rollout
-from rolloutd.plugins.judges.base import Score, Scorer
+from rolloutd.plugins.judges.base import BadResult, Score, Scorer
 
 _PENALTY = "length_penalty"
 
@@ -50,6 +50,8 @@ def build(options: Mapping[str, Any], build_part: Callable[[Judge], Scorer]) -> 
 
     def combine(rollout: Rollout, scores: Mapping[str, Score]) -> Score:
         parts = {name: own.reward for name, own in scores.items() if own.reward is not None}
+        if not parts and not all(part.judge.is_none for part in settings.parts.values()):
+            raise BadResult("has no score: none of its parts gave a reward")
         reward = sum(settings.parts[name].weight * value for name, value in parts.items())
         parts |= {
             f"{n}.{key}": value for n, own in scores.items() for key, value in own.parts.items()

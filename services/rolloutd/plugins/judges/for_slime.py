@@ -1,0 +1,85 @@
+"""Calls a reward function as slime does: with `(args, sample)`, or `(args, samples)` of a group."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+from rolloutd.data import Group, Rollout
+from rolloutd.plugins.judges.base import (
+    BadResult,
+    Score,
+    Scorer,
+    each_rollout,
+    listed,
+    read_score,
+    resolved,
+)
+from rolloutd.plugins.judges.parameters import Parameters
+
+
+class _Sample(SimpleNamespace):
+    """The fields of slime's `Sample` that a rollout can fill."""
+
+
+class _Status(str):
+    """Equals the member of slime's `Sample.Status` that has its value."""
+
+    value = property(str)
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return bool(str(self) == getattr(other, "value", other))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+def fits(parameters: Parameters) -> bool:
+    return len(parameters.names) > 1 and (
+        parameters.names[1] in ("sample", "samples") and parameters.names[0].endswith("args")
+    )
+
+
+def build(function: Callable[..., Any], parameters: Parameters) -> Scorer:
+    parameters.check("a slime reward function gets args and a sample", None, None)
+    args = SimpleNamespace(**parameters.judge.options)
+
+    async def call(samples: _Sample | list[_Sample]) -> Any:
+        try:
+            return await resolved(function(args, samples))
+        except AttributeError as error:
+            if error.obj is args:
+                raise BadResult(f"reads args.{error.name}; add it to the judge's options") from None
+            if isinstance(error.obj, _Sample):
+                fields = ", ".join(vars(error.obj))
+                raise BadResult(f"reads sample.{error.name}; a sample has {fields}") from None
+            raise
+
+    async def of_group(group: Group) -> list[Score]:
+        results = await call([_sample(rollout, group) for rollout in group.rollouts])
+        return [read_score(result) for result in listed(results, len(group.rollouts))]
+
+    async def of_rollout(rollout: Rollout, group: Group) -> Score:
+        return read_score(await call(_sample(rollout, group)))
+
+    if parameters.judge.scope == "group" or parameters.names[1] == "samples":
+        return Scorer(of_group, needs_whole_group=True)
+    return each_rollout(of_rollout)
+
+
+def _sample(rollout: Rollout, group: Group) -> _Sample:
+    own = group.metadata.get("metadata")  # The column that slime reads by default.
+    cut_off = rollout.finish_reason in ("length", "context_limit")
+    return _Sample(
+        prompt=group.messages,
+        response=rollout.response,
+        label=group.label,
+        metadata=(own if isinstance(own, dict) else group.metadata) | rollout.metadata,
+        status=_Status("truncated" if cut_off else "completed"),
+        tokens=group.prompt_ids.tolist() + rollout.response_ids.tolist(),
+        response_length=len(rollout.response_ids),
+        loss_mask=rollout.response_mask.tolist(),
+        rollout_log_probs=rollout.logprobs.tolist(),
+        index=rollout.rollout_id,
+        group_index=group.group_id,
+    )

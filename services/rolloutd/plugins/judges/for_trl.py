@@ -1,0 +1,85 @@
+"""Calls a reward function as TRL's GRPOTrainer does: with lists, by keyword."""
+
+from collections.abc import Callable
+from typing import Any
+
+from rolloutd.data import Group, Rollout
+from rolloutd.packing import NOT_SAMPLED
+from rolloutd.plugins.judges.base import (
+    BadResult,
+    Columns,
+    Score,
+    Scorer,
+    listed,
+    read_score,
+    resolved,
+)
+from rolloutd.plugins.judges.parameters import Parameters
+
+_LISTS = {"prompts", "completions", "completion_ids"}
+_ONLY_IN_TRL = {"trainer_state", "environments"}
+# The dataset reader takes the label out of its column, and does not say which that was.
+_LABEL_COLUMNS = ("label", "answer", "final_answer", "ground_truth", "solution")
+
+
+def fits(parameters: Parameters) -> bool:
+    is_context = len(parameters.names) == 1 and parameters.names != ["completions"]
+    return not is_context and bool(_LISTS.intersection(parameters.names))
+
+
+def build(
+    function: Callable[..., Any], parameters: Parameters, columns: Columns, *, in_a_sum: bool
+) -> Scorer:
+    judge = parameters.judge
+    possible = dict.fromkeys(set(parameters.required) - _ONLY_IN_TRL)
+    rule = "a TRL reward function gets its lists, the row's columns and the judge's options"
+    parameters.check(rule, **possible, **judge.options)
+
+    async def score(group: Group) -> list[Score]:
+        count = len(group.rollouts)
+        logged: list[dict[str, Any]] = [{} for _ in range(count)]
+
+        def log_extra(name: str, values: list[Any]) -> None:
+            for named, value in zip(logged, values, strict=True):
+                named[name] = value
+
+        offered = _lists(group, columns) | {
+            "log_extra": log_extra,
+            "log_metric": lambda name, value: log_extra(name, [value] * count),
+        }
+        if missing := [name for name in parameters.required if name not in offered]:
+            raise BadResult(
+                f"needs the column '{missing[0]}'; beside its prompt and label, the row has "
+                f"{', '.join(group.metadata) or 'none'}"
+            )
+        results = await resolved(function(**parameters.taken_of(offered) | judge.options))
+        # In TRL, None means that the function does not apply to this row, and the others decide.
+        return [
+            Score(None) if result is None and in_a_sum else read_score(named | {"reward": result})
+            for result, named in zip(map(_plain, listed(results, count)), logged, strict=True)
+        ]
+
+    return Scorer(score, needs_whole_group=True)  # It may compare the completions, as in TRL.
+
+
+def _lists(group: Group, columns: Columns) -> dict[str, Any]:
+    label_columns = [columns.label_key] if columns.label_key else _LABEL_COLUMNS
+    row = {} if group.label is None else dict.fromkeys(label_columns, group.label)
+    row |= {"data_source": group.data_source} | group.metadata
+    is_chat = columns.is_chat and bool(group.messages)
+    row["prompts"] = group.messages if is_chat else "".join(m["content"] for m in group.messages)
+    return {name: [value] * len(group.rollouts) for name, value in row.items()} | {
+        "completions": [_turns(r, group) if is_chat else r.response for r in group.rollouts],
+        "completion_ids": [rollout.response_ids.tolist() for rollout in group.rollouts],
+    }
+
+
+def _turns(rollout: Rollout, group: Group) -> list[dict[str, Any]]:
+    """A single turn keeps its reasoning and tags in `content`, where TRL's format rewards look."""
+    if NOT_SAMPLED in rollout.response_model_steps:
+        return rollout.messages[len(group.messages) :]
+    return [{"role": "assistant", "content": rollout.response}]
+
+
+def _plain(result: Any) -> Any:
+    return result.item() if hasattr(result, "item") else result  # A function may return a tensor.

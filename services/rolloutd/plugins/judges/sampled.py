@@ -1,0 +1,22 @@
+"""All that the model wrote in a rollout: its reasoning and calls too, but no reply to them."""
+
+from dataclasses import dataclass, field
+
+from rolloutd.data import Group, Rollout
+from rolloutd.packing import NOT_SAMPLED
+from rolloutd.plugins.judges.base import BadResult
+
+
+@dataclass(kw_only=True, eq=False)
+class GroupWithTurns(Group):
+    """Only a tokenizer can cut the replies out of a response, so the caller of a judge does it."""
+
+    sampled_texts: dict[int, str] = field(repr=False)  # By rollout id, for those with a reply.
+
+
+def sampled_text(rollout: Rollout, group: Group) -> str:
+    if NOT_SAMPLED not in rollout.response_model_steps:
+        return rollout.response
+    if not isinstance(group, GroupWithTurns):
+        raise BadResult("cannot tell the model's words from the replies to them")
+    return group.sampled_texts[rollout.rollout_id]
