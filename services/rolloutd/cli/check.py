@@ -27,6 +27,7 @@ def check(
     """Check the config, the code that it names and every row, and show the first prompts."""
     from rolloutd import access
     from rolloutd.buffer.inputs import Inputs
+    from rolloutd.cli.check_judges import check_judges
     from rolloutd.inference.service import load_agents
 
     config = load_config(path)
@@ -37,6 +38,7 @@ def check(
     asyncio.run(_load_plugins(config))
     for name, source in inputs.sources.items():
         _check_rows(name, source, model, show, min(rows or len(source.files), len(source.files)))
+    check_judges(config, model, inputs.sources, rows)
     for warning in config.warnings():
         print(f"warning: {warning}")
     print("ok")

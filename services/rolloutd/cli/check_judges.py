@@ -1,0 +1,234 @@
+"""The part of `rolloutd check` that tries each task's judge on its dataset.
+
+A built-in judge reads every label. The user's own, and a reward server, may be slow or cost money,
+so they score made-up answers to a few rows.
+"""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import Callable, Iterator, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from rolloutd.buffer.prompts.layout import Row
+from rolloutd.buffer.prompts.maker import TooLong
+from rolloutd.buffer.prompts.source import PromptSource
+from rolloutd.cli import output
+from rolloutd.client.progress import printable
+from rolloutd.config import Config
+from rolloutd.config.loading import read_options
+from rolloutd.config.task import Judge, Task
+from rolloutd.data import Group, Rollout, to_json, write_group
+from rolloutd.errors import SetupError
+from rolloutd.model_files import ModelFiles
+from rolloutd.plugins.judges import by_source, labels, regex, weighted
+from rolloutd.plugins.judges.base import BadResult
+from rolloutd.plugins.pool import PluginError, PluginPool, open_plugins
+from rolloutd.v1 import rollout_pb2 as pb
+
+_FIRST_TRIALS = 3  # Rows. After these, only the first row of each data source is tried.
+_MOST_TRIALS = 20
+_MOST_FORMULAS = 1000  # Distinct labels that math-verify parses, at some milliseconds each.
+_LABEL_READERS: dict[str, Callable[[Any], list[str]]] = {
+    "math": labels.formulas,
+    "choice": labels.letters,
+    "exact": labels.texts,
+    "regex": labels.texts,
+}
+
+
+@dataclass
+class _Trial:
+    number: int
+    row: Row
+    is_remote: bool  # A reward server scores it.
+
+
+@dataclass
+class _Findings:
+    faults: list[tuple[int, str]] = field(default_factory=list)  # Rows, with the cause.
+    formulas: dict[str, int] = field(
+        default_factory=dict
+    )  # Labels of `math`, with their first row.
+    trials: list[_Trial] = field(default_factory=list)
+
+
+def check_judges(
+    config: Config, model: ModelFiles, sources: Mapping[str, PromptSource], rows: int | None
+) -> None:
+    """Prints warnings, and raises SetupError for a fault. The judges must be known to load."""
+    trials: list[tuple[Task, _Trial]] = []
+    for task in config.all_tasks:
+        if task.judge.is_none or (source := sources.get(task.name)) is None:
+            continue
+        found = _read_labels(task, source, min(rows or len(source.files), len(source.files)))
+        if found.faults:
+            (number, cause), *others = found.faults
+            where = [source.files.where(other) for other, _ in others[:3]]
+            more = f". It cannot score {len(others)} more, such as {'; '.join(where)}" * bool(
+                others
+            )
+            raise SetupError(
+                f"{source.files.where(number)}: the judge of task {task.name} {cause}{more}"
+            )
+        _warn_of_spelling(task, source, found.formulas)
+        _warn_of_cut_solutions(task, source, found.trials)
+        trials += [(task, trial) for trial in found.trials]
+    if trials:
+        asyncio.run(_run_trials(config, model, sources, trials))
+
+
+def _read_labels(task: Task, source: PromptSource, count: int) -> _Findings:
+    found = _Findings()
+
+    @cache
+    def judges_of(data_source: str) -> set[str]:
+        return set(_label_users(task.judge, data_source))
+
+    with output.progress_bar() as bar:
+        for number in bar.track(range(count), description=f"reading the labels of {task.name}"):
+            row = source.maker.read(source.files.read(number))
+            label = json.loads(to_json(row.label, default=str) or "null")  # As a group stores it.
+            try:
+                names = judges_of(row.data_source)
+                read = {n: _LABEL_READERS[n](label) for n in names & _LABEL_READERS.keys()}
+            except (labels.BadLabel, BadResult) as error:
+                cause = f"cannot read it: {error}" if isinstance(error, ValueError) else str(error)
+                found.faults += [(number, cause)] * _fits(source, row)
+                continue
+            for formula in read.get("math", ()):
+                if len(found.formulas) < _MOST_FORMULAS:
+                    found.formulas.setdefault(formula, number)
+            if names - read.keys() and _is_worth_a_trial(row, found.trials) and _fits(source, row):
+                found.trials.append(_Trial(number, row, is_remote="http" in names))
+    return found
+
+
+def _label_users(judge: Judge, data_source: str) -> Iterator[str]:
+    """The names of the judges that get the label of a row from this source."""
+    match judge.name:
+        case "weighted":
+            for part in read_options(weighted.Options, judge.options).parts.values():
+                yield from _label_users(part.judge, data_source)
+        case "by_source":
+            judges = by_source.judges(judge.options)
+            yield from _label_users(by_source.choose(judges, data_source), data_source)
+        case "regex" if not read_options(regex.Options, judge.options).pattern.groups:
+            pass
+        case name if not judge.is_none:
+            yield name
+
+
+def _fits(source: PromptSource, row: Row) -> bool:
+    """A row whose prompt is too long is never judged."""
+    with contextlib.suppress(TooLong):
+        return bool(source.maker.tokenize(row))
+    return False
+
+
+def _is_worth_a_trial(row: Row, trials: list[_Trial]) -> bool:
+    is_new = all(trial.row.data_source != row.data_source for trial in trials)
+    return len(trials) < (_MOST_TRIALS if is_new else _FIRST_TRIALS)
+
+
+def _warn_of_spelling(task: Task, source: PromptSource, first_rows: dict[str, int]) -> None:
+    if not first_rows:
+        return
+    from rolloutd.plugins.judges.formulas import is_formula  # sympy takes a second to import.
+
+    if words := [label for label in first_rows if not is_formula(label)]:
+        _warn(
+            task,
+            source.files.where(first_rows[words[0]]),
+            f"math cannot read the label {words[0]!r:.100} as a formula, so only an answer that is "
+            f"spelled like it scores 1. That holds for {len(words)} of the {len(first_rows)} "
+            "distinct labels that were parsed.",
+        )
+
+
+def _warn_of_cut_solutions(task: Task, source: PromptSource, trials: list[_Trial]) -> None:
+    """TRL's `accuracy_reward` looks for a formula in `solution`, and reads `2\\sqrt{3}` as 2."""
+    for trial in trials:
+        solution = source.files.read(trial.number).get("solution")
+        if solution not in (None, trial.row.label) and "solution" not in trial.row.metadata:
+            text = "the judge gets only what the box in the column solution holds, with no $ or box"
+            _warn(task, source.files.where(trial.number), text)
+            return
+
+
+async def _run_trials(
+    config: Config,
+    model: ModelFiles,
+    sources: Mapping[str, PromptSource],
+    trials: list[tuple[Task, _Trial]],
+) -> None:
+    failed: set[str] = set()
+    async with open_plugins(config) as pool:
+        for task, trial in trials:
+            if task.name in failed:
+                continue
+            source = sources[task.name]
+            try:
+                await _try(pool, task, _made_up_group(task, source, model, trial))
+            except PluginError as error:
+                failed.add(task.name)
+                _report(task, source.files.where(trial.number), trial, error)
+
+
+async def _try(pool: PluginPool, task: Task, group: pb.Group) -> None:
+    if task.name in pool.judged_whole:
+        await pool.judge(task.name, group)
+        return
+    for rollout in group.rollouts[:2]:
+        alone = deepcopy(group)
+        alone.ClearField("rollouts")
+        alone.rollouts.append(rollout)
+        await pool.judge(task.name, alone)
+
+
+def _made_up_group(task: Task, source: PromptSource, model: ModelFiles, trial: _Trial) -> pb.Group:
+    """Its rollouts give the label and no answer, in turn."""
+    group = pb.Group.FromString(source.prompts([trial.number], epoch=0)[0].payload)
+    no_answer = "I cannot tell."
+    label = "" if trial.row.label is None else str(trial.row.label)
+    texts = [label.encode(errors="replace").decode() or no_answer, no_answer]
+    rollouts = []
+    for place in range(task.group_size):
+        ids = model.tokenizer.encode(text := texts[place % 2], add_special_tokens=False)
+        rollouts.append(
+            Rollout(
+                rollout_id=place + 1,
+                response=text,
+                response_ids=np.array(ids, np.int32),
+                logprobs=np.full(len(ids), -1, np.float32),
+                model_step=0,
+            )
+        )
+    answered = Group(task_name=task.name, prompt_ids=np.array([], np.int32), rollouts=rollouts)
+    group.rollouts.extend(pb.Group.FromString(b"".join(write_group(answered))).rollouts)
+    group.task_name = task.name
+    return group
+
+
+def _report(task: Task, where: str, trial: _Trial, error: PluginError) -> None:
+    """It is a fault only if a real rollout could fail in the same way."""
+    cause = f"on a made-up answer, {error}"
+    if trial.is_remote:
+        _warn(
+            task, where, f"{cause}. The inference nodes may reach a server that this host cannot."
+        )
+    elif task.agent.name != "single_turn":
+        _warn(
+            task, where, f"{cause}. That answer lacks the turns and metadata of the task's agent."
+        )
+    else:
+        raise SetupError(f"{where}: in task {task.name}, {cause}") from None
+
+
+def _warn(task: Task, where: str, text: str) -> None:
+    print(printable(f"warning: task {task.name} ({where}): {text}"))
