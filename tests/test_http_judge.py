@@ -7,6 +7,7 @@ import pytest
 from aiohttp import test_utils, web
 
 from rolloutd.plugins.judges.base import BadResult
+from tests.support.cluster import rollouts_of, task
 from tests.test_judges import named, score
 
 
@@ -69,3 +70,16 @@ def test_a_refusal_names_the_proxy_without_its_password(serve, monkeypatch):
 
     assert "s3cret" not in str(refusal.value)
     assert seen[0].headers["Proxy-Authorization"] == "Basic bWU6czNjcmV0"
+
+
+@pytest.mark.parametrize("in_a_process", [False, True])
+def test_a_running_service_asks_through_the_proxy(cluster, serve, monkeypatch, in_a_process):
+    (port, direct), (proxy_port, _) = serve(1), serve(2)
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy_port}")
+    monkeypatch.setenv("no_grpc_proxy", "127.0.0.1")
+    judge = named("http", url=f"http://0.0.0.0:{port}/")  # No loopback address, yet this host.
+    cluster.start(
+        task(judge=named("weighted", parts={"a": {"judge": judge}}) if in_a_process else judge)
+    )
+
+    assert ([rollout.reward for rollout in rollouts_of(cluster.batch(1))], direct) == ([2] * 4, [])

@@ -1,14 +1,17 @@
 """What `rolloutd check` says about the rows."""
 
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
 import rolloutd
 from rolloutd.cli.commands import app
+from rolloutd.errors import SetupError
 from tests.reader.layouts import LAYOUTS, PETS, SVAMP, WORKED
 from tests.support.cluster import task
 
@@ -106,3 +109,15 @@ def test_commands_print_any_text_in_an_ascii_locale(cluster):
     for words in ("check", cluster.write_config()), ("status", *address), ("groups", *address):
         command = [sys.executable, "-m", "rolloutd", *words]
         assert b"O\\xf9?" in subprocess.check_output(command, env=environment, timeout=100)
+
+
+def test_a_template_that_cannot_carry_the_agents_tools_fails_the_check(
+    cluster, with_template, tmp_path
+):
+    with_template("gemma3").tokenizer.save_pretrained(tmp_path / "gemma")
+    cluster.configure(task(agent={"name": "tool", "options": {"tools": ["calculator"]}}))
+    shutil.copy(Path(cluster.settings["model"], "config.json"), tmp_path / "gemma")
+    cluster.settings["model"] = str(tmp_path / "gemma")
+
+    with pytest.raises(SetupError, match="chat template"):
+        CliRunner().invoke(app, ["check", str(cluster.write_config())], catch_exceptions=False)

@@ -47,7 +47,7 @@ def each_rollout(judge: Callable[[Rollout, Group], Awaitable[Score]]) -> Scorer:
 
 
 def right_or_wrong(is_right: Callable[[str, Any], bool]) -> Scorer:
-    """From a test of a response against its label."""
+    """From a test of an answer against its label."""
 
     async def judge(rollout: Rollout, group: Group) -> Score:
         return Score(float(is_right(rollout.answer, group.label)))

@@ -1,4 +1,4 @@
-"""The `exact` judge: 1 if the whole response is the label, apart from white space around it."""
+"""The `exact` judge: 1 if the whole answer is the label, apart from white space around it."""
 
 from collections.abc import Mapping
 from typing import Any
