@@ -120,5 +120,8 @@ def missing_extra(extra: str, what: str) -> SetupError:
 
 def brief(error: BaseException) -> str:
     """One bounded line about another library's exception, for a message of ours."""
-    text = " ".join(str(error).split())[:500]
+    try:
+        text = " ".join(str(error).split())[:500]
+    except Exception:  # noqa: BLE001 - a user's exception class may be broken itself
+        text = "(it cannot be printed)"
     return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import random
+import sys
 import time
 from pathlib import Path
 
@@ -157,3 +159,26 @@ def notes(context):
     import numpy as np
 
     return {"reward": 1, "list": [1, "a"], "dict": {"k": [None]}, "array": np.arange(5000)}
+
+
+class Fatal(BaseException):
+    pass
+
+
+MISTAKES = {
+    "Exception": lambda: RuntimeError("misbehaving"),
+    "BaseException": lambda: Fatal("misbehaving"),
+    "CancelledError": lambda: asyncio.CancelledError("misbehaving"),
+    "group": lambda: BaseExceptionGroup("several", [Fatal("misbehaving"), ValueError("too")]),
+    "exit": lambda: sys.exit("misbehaving"),
+}
+
+
+async def misbehaves_at_random(context):
+    """Fails `options.rate` of its runs, before or after its one turn. A repeat draws anew."""
+    mistake = random.choice(list(MISTAKES.values()))
+    misbehaves = random.random() < context.options.get("rate", 0.02)
+    if not misbehaves or random.random() < 0.5:
+        await context.generate()
+    if misbehaves:
+        raise mistake()

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from rolloutd import limits
 from rolloutd.buffer.rules import lifecycle
 from rolloutd.buffer.rules.ledger import Ledger
 from rolloutd.buffer.rules.records import GroupRecord, Origin
@@ -24,6 +25,7 @@ class Service:
     workers: list[pb.WorkerClaim] = field(default_factory=list)
     order: pb.WeightsOrder | None = None  # The last one sent on this stream.
     recalled: dict[str, str] = field(default_factory=dict)  # Lease token -> task name.
+    due: dict[str, float] = field(default_factory=dict)  # When each recalled lease must be back.
     draft: pb.WorkResponse = field(default_factory=pb.WorkResponse)  # Sent after the commit.
 
     def capacity(self, version: str) -> int:
@@ -91,6 +93,8 @@ class Fleet:
         for service in list(self.services.values()):
             if self._has_lapsed(service, now - service.last_seen):
                 self._forget(service, now)
+            else:
+                self._take_back_overdue(service, now)
         return advanced
 
     def roomiest(self) -> Service | None:
@@ -169,6 +173,20 @@ class Fleet:
             lifecycle.release(self._ledger, group, now)
         service.hang_up()
         del self.services[service.service_id], self._ledger.load[service.service_id]
+
+    def _take_back_overdue(self, service: Service, now: float) -> None:
+        """A service may keep reporting while one of its groups is stuck."""
+        allowed_s = self._ledger.config.inference.abort_timeout_s
+        allowed_s += limits.CLEAN_UP_S + limits.UNWIND_S + limits.REPORT_S
+        service.due = {token: service.due.get(token, now + allowed_s) for token in service.recalled}
+        if overdue := {token for token, due in service.due.items() if due < now}:
+            for group in [g for g in self._leased_to(service) if lease_of(g).token in overdue]:
+                log.warning(
+                    "inference service %s did not return group %d within %g s; taking it back",
+                    *(service.service_id, group.group_id, allowed_s),
+                )
+                self._settle(service, lease_of(group))
+                lifecycle.release(self._ledger, group, now)
 
     def _settle(self, service: Service, lease: pb.Lease) -> None:
         service.recalled.pop(lease.token, None)

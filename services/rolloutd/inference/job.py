@@ -3,17 +3,18 @@
 import asyncio
 import json
 import logging
-import traceback
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import groupby
 
+from rolloutd import limits
 from rolloutd.config import Config
 from rolloutd.data import to_json
-from rolloutd.errors import ToolError, brief
+from rolloutd.errors import ToolError
 from rolloutd.inference import metrics
+from rolloutd.inference.agents.isolation import with_place
 from rolloutd.inference.agents.registry import Agent
 from rolloutd.inference.agents.session import AgentError, Session
 from rolloutd.inference.draft import Draft
@@ -33,7 +34,6 @@ log = logging.getLogger(__name__)
 
 # How long a pause waits for a judge. After that, the rollout is stored and judged next time.
 _JUDGE_GRACE_S = 0.25
-_CLEAN_UP_S = 30  # How long a pause waits for an agent, once its request is aborted.
 
 
 @dataclass(frozen=True)
@@ -97,11 +97,13 @@ class Job:
         steps = (
             self._guard(draft, self._answer(draft, judge=not judged_whole)) for draft in drafts
         )
-        await asyncio.gather(*steps)
-        if judged_whole and all(draft.finished for draft in drafts):
-            await self._guard(drafts[0], self._judge(self._drafts))
-        self._stopped = True
-        self._on_change(self)
+        try:
+            await asyncio.gather(*steps)
+            if judged_whole and all(draft.finished for draft in drafts):
+                await self._guard(drafts[0], self._judge(self._drafts))
+        finally:  # However it ends, a final report returns the lease.
+            self._stopped = True
+            self._on_change(self)
 
     def report(self, report: worker_pb2.Report, *, progress: bool) -> None:
         """Fills in what has changed. Running rollouts are left out unless `progress` is set."""
@@ -124,9 +126,11 @@ class Job:
 
     async def _answer(self, draft: Draft, *, judge: bool) -> None:
         if not draft.finished:
-            patience_s = self._resources.config.inference.abort_timeout_s + _CLEAN_UP_S
+            config = self._resources.config
+            idle_s = config.task_production.get(self._task.name, config.production).stall_timeout_s
+            patience_s = config.inference.abort_timeout_s + limits.CLEAN_UP_S
             async with self.interrupt.cutting_short(patience_s):
-                await Session(self._agent, self._setting, self._prompt, draft).run()
+                await Session(self._agent, self._setting, self._prompt, draft, idle_s).run()
             self._lengths.add(len(draft.ids))
             self._on_change(self)  # Its room on the worker is free, however long its judge takes.
         if judge:
@@ -186,9 +190,8 @@ class Job:
         except ToolError as error:
             cause = f"a call that the agent made failed: {error}"
         except Exception as error:  # noqa: BLE001 - the user's agent can raise anything
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            cause = f"the agent raised {brief(error)} ({place.filename}, line {place.lineno})"
-        if not self.interrupt.is_set:
+            cause = f"the agent raised {with_place(error)}"
+        if not any(other.rollout.error for other in self._drafts):
             log.warning("group %d failed: %s", self.lease.group_id, cause)
         draft.fail(cause.encode(errors="replace").decode())
         self.interrupt.set()  # The group is lost, so its other rollouts would be wasted.

@@ -23,7 +23,7 @@ def find(name: str, folder: Path, built_in: Collection[str] = ()) -> Any:
         sys.path.append(str(folder))  # So that the user's files can import each other.
     try:
         found = getattr(_import(module, folder), attribute)
-    except Exception as error:  # Importing the user's code can raise anything.
+    except (Exception, SystemExit) as error:  # Importing the user's code can raise anything.
         raise ValueError(f"cannot load '{name}': {brief(error)}") from error
     if not callable(found):
         raise ValueError(f"'{name}' is not a function")

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from rolloutd.inference.agents.isolation import Outcome
 from rolloutd.plugins.judges.own import resolved
 
 
@@ -14,14 +15,17 @@ async def call_off_loop(function: Callable[..., Any], args: Any, kwargs: Any) ->
     """A sync function gets a thread of its own, so one that never returns blocks nothing else."""
     if inspect.iscoroutinefunction(function):
         return await function(*args, **kwargs)
-    outcome: Future[Any] = Future()
+    outcome: Future[Outcome] = Future()  # A future cannot hold every error, such as StopIteration.
 
     def run() -> None:
         if outcome.set_running_or_notify_cancel():
             try:
-                outcome.set_result(function(*args, **kwargs))
-            except Exception as error:  # noqa: BLE001 - the caller gets it
-                outcome.set_exception(error)
+                outcome.set_result(Outcome(function(*args, **kwargs)))
+            except BaseException as error:  # noqa: BLE001 - the caller gets it
+                outcome.set_result(Outcome(error=error))
 
     threading.Thread(target=run, daemon=True).start()
-    return await resolved(await asyncio.wrap_future(outcome))
+    result, error = await asyncio.wrap_future(outcome)
+    if error is not None:
+        raise error
+    return await resolved(result)

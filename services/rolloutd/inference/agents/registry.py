@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,7 @@ class Agent:
     bounds: Bounds
     chat_format: ChatFormat
     resumable: bool
+    logged_errors: set[tuple[str, type]] = field(default_factory=set)  # Of calls, by function.
 
 
 async def single_turn(context: AgentContext) -> None:

@@ -10,23 +10,29 @@ END is the response's length after the step. Calls go by number, since they may 
 
 import asyncio
 import json
+import logging
+import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 from rolloutd.contexts import AgentContext, Turn
 from rolloutd.data import Group, read_group, to_json
 from rolloutd.errors import ToolError, brief
 from rolloutd.inference.agents.calling import call_off_loop
 from rolloutd.inference.agents.conversation import Conversation
+from rolloutd.inference.agents.isolation import Isolated, Outcome, isolated, leaves, with_place
 from rolloutd.inference.agents.registry import Agent
 from rolloutd.inference.draft import Draft
 from rolloutd.inference.generation import Generation, GroupSetting
 from rolloutd.inference.interrupt import Interrupted
 from rolloutd.model_files import DECODED_AT_ONCE
 from rolloutd.v1 import rollout_pb2 as pb
+
+log = logging.getLogger(__name__)
 
 _TOOL_GRACE_S = 1.0  # How long a pause waits for a call. After that, it is made again later.
 _MAX_RESULT_BYTES = 1 << 20
@@ -41,7 +47,11 @@ class _Ended(BaseException):
 
 
 class Session(AgentContext):
-    def __init__(self, agent: Agent, setting: GroupSetting, prompt: pb.Group, draft: Draft) -> None:
+    def __init__(
+        self, agent: Agent, setting: GroupSetting, prompt: pb.Group, draft: Draft, idle_s: float
+    ) -> None:
+        """The agent fails if it takes no step for `idle_s`."""
+        self._idle_limit_s = idle_s
         self.options, self.metadata = setting.task.agent.options, {}
         self.session_id = draft.rollout.session_id
         self._agent, self._setting, self._prompt, self._draft = agent, setting, prompt, draft
@@ -57,6 +67,9 @@ class Session(AgentContext):
         self._position = self._turns = self._calls = 0
         self._finish = ""  # Why the rollout ends, if it ends here.
         self._broken: BaseException | None = None  # An agent cannot catch this and carry on.
+        self._is_over = False  # A task that the agent leaves behind may not touch the rollout.
+        self._refusals = 0
+        self._open_steps, self._last_step_at = 0, time.monotonic()
 
     @cached_property
     def group(self) -> Group:  # type: ignore[override]
@@ -68,16 +81,11 @@ class Session(AgentContext):
             await asyncio.to_thread(self._read_stored_response)
             return
         try:
-            await self._agent.run(self)
-        except _Ended:
-            pass
-        except Exception:
-            if self._broken is None:
-                raise
+            async with isolated(lambda: self._agent.run(self)) as agent:
+                outcome = await self._watch(agent)
         finally:
             self._generation.leave()
-        if self._broken:
-            raise self._broken
+        self._raise_failure(outcome.error)
         if self._replies is not None:
             self._replay_replies()
         is_cut_short = self._generating or self._steps or self._position < len(self._draft.ids)
@@ -90,13 +98,14 @@ class Session(AgentContext):
         self._draft.finish(self._finish, metadata, self._conversation.messages)
 
     async def generate(self) -> Turn:
-        self._check_it_may_go_on()
+        await self._check_it_may_go_on()
         if obstacle := self._obstacle():
             self._finish = obstacle
-            raise _Ended
+            await self._refuse(_Ended())
         self._generating = True
         try:
-            return await self._next_turn()
+            with self._step():
+                return await self._next_turn()
         except Exception as error:
             self._broken = self._broken or error
             raise
@@ -104,7 +113,7 @@ class Session(AgentContext):
             self._generating = False
 
     async def reply(self, messages: str | Sequence[Mapping[str, Any]]) -> None:
-        self._check_it_may_go_on()
+        await self._check_it_may_go_on()
         if not self._turns:
             raise AgentError("the agent replied before the model's first turn")
         listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
@@ -120,31 +129,92 @@ class Session(AgentContext):
         number, self._calls = self._calls, self._calls + 1
         if (entry := self._results.get(number)) is None:
             try:
-                entry = {"call": number} | await self._attempt(function, args, kwargs)
+                with self._step():
+                    entry = {"call": number} | await self._attempt(function, args, kwargs)
             except Interrupted as interruption:
-                self._broken = interruption
-                raise
-            self._draft.note(entry)
+                self._broken = self._broken or interruption
+                await self._refuse(interruption)
+            if not self._is_over:
+                self._draft.note(entry)
         if "error" in entry:
             raise ToolError(entry["error"])
         return entry["result"]
+
+    async def _watch(self, agent: Isolated) -> Outcome:
+        """Waits for the agent, as long as it keeps taking steps. Each has a bound of its own."""
+        limit_s = left_s = self._idle_limit_s
+        try:
+            while (outcome := await agent.wait(left_s)) is None:
+                idle_s = 0 if self._open_steps else time.monotonic() - self._last_step_at
+                if (left_s := limit_s - idle_s) <= 0:
+                    raise AgentError(
+                        f"the agent neither generated nor made a call for {limit_s:g} s, its "
+                        f"stall_timeout_s ({agent.place})"
+                    )
+            return outcome
+        except asyncio.CancelledError:
+            if self._setting.interrupt.is_set:
+                log.warning("an agent did not return after its interruption (%s)", agent.place)
+            raise
+        finally:
+            self._is_over = True
+
+    @contextmanager
+    def _step(self) -> Iterator[None]:
+        self._open_steps += 1
+        try:
+            yield
+        finally:
+            self._open_steps, self._last_step_at = self._open_steps - 1, time.monotonic()
+
+    def _raise_failure(self, raised: BaseException | None) -> None:
+        """Only an Exception leaves a session. What broke it counts before what the agent raised."""
+        error = next((one for one in leaves(raised) if not isinstance(one, _Ended)), None)
+        if broken := self._broken:
+            if error and not any(isinstance(e, type(broken)) for e in (error, error.__cause__)):
+                log.warning("an agent that was being stopped raised %s", with_place(error))
+            raise broken
+        if isinstance(error, Exception):
+            raise error
+        if error is not None:
+            raise AgentError(f"the agent raised {with_place(error)}")
 
     async def _attempt(
         self, function: Callable[..., Any], args: Any, kwargs: Any
     ) -> dict[str, Any]:
         timeout_s = self._agent.bounds.tool_timeout_s
-        if self._setting.interrupt.is_set:
+        if self._setting.interrupt.is_set or self._is_over:
             raise Interrupted
-        async with self._setting.interrupt.cutting_short(_TOOL_GRACE_S):
-            try:
-                async with asyncio.timeout(timeout_s) as deadline:
-                    stored = json.dumps(await call_off_loop(function, args, kwargs))
-            except Exception as error:  # noqa: BLE001 - the agent gets it
-                late = f"it did not finish within {timeout_s:g} s"
-                return {"error": late if deadline.expired() else brief(error)}
+
+        async def result_as_json() -> str:
+            return json.dumps(await call_off_loop(function, args, kwargs))
+
+        async with (
+            isolated(result_as_json) as call,
+            self._setting.interrupt.cutting_short(_TOOL_GRACE_S),
+        ):
+            outcome = await call.wait(timeout_s)
+        if outcome is None:
+            late = f"it did not finish within {timeout_s:g} s"
+            self._log_once(function, TimeoutError(late))
+            return {"error": late}
+        for error in leaves(outcome.error):
+            self._log_once(function, error)
+            return {"error": brief(error)}
+        stored = outcome.result
         if len(stored) > _MAX_RESULT_BYTES:
             return {"error": f"its result is over the limit of {_MAX_RESULT_BYTES} bytes"}
         return {"result": json.loads(stored)}  # Just as a replay will give it.
+
+    def _log_once(self, function: Callable[..., Any], error: BaseException) -> None:
+        """A model may make the same mistake in every rollout."""
+        name = getattr(function, "__name__", type(function).__name__)
+        if (kind := (name, type(error))) not in self._agent.logged_errors:
+            self._agent.logged_errors.add(kind)
+            log.warning(
+                "task %s: a call of %s failed with %s. More of this kind are not logged.",
+                *(self._setting.task.name, name, with_place(error)),
+            )
 
     async def _next_turn(self) -> Turn:
         if await self._add_replies():
@@ -215,14 +285,22 @@ class Session(AgentContext):
             else ""
         )
 
-    def _check_it_may_go_on(self) -> None:
+    async def _check_it_may_go_on(self) -> None:
         if self._generating and not self._broken:
             self._broken = AgentError(
                 "the agent called generate or reply while a turn was being generated. A rollout "
                 "is one sequence, so await each before the next."
             )
-        if self._broken:
-            raise self._broken
+        if self._broken or self._is_over:
+            await self._refuse(self._broken or _Ended())
+
+    async def _refuse(self, reason: BaseException) -> NoReturn:
+        """An agent that catches this and tries again must not keep the event loop to itself."""
+        self._refusals += 1
+        if self._refusals == 1:
+            raise reason
+        await asyncio.sleep(min(self._refusals / 1000, 1))
+        raise _Ended
 
     def _read_stored_response(self) -> None:
         """rolloutd 0.1.0 stored a finished rollout with neither its messages nor its journal."""
