@@ -1,9 +1,12 @@
 """The Redis servers that users bring, and how those fail."""
 
+import os
+
 import pytest
 import redis
 
 import rolloutd
+from rolloutd.buffer.store.embedded import server_program
 from rolloutd.errors import SetupError
 from tests.support.cluster import free_port, rows_of, task
 from tests.support.loop import until
@@ -18,6 +21,33 @@ def test_an_evicting_policy_is_refused_with_the_reason(cluster, start_redis):
 
     with pytest.raises(SetupError, match=r"maxmemory-policy allkeys-lru.*Set it to noeviction"):
         cluster.start_buffer(redis_url=start_redis("--maxmemory-policy", "allkeys-lru"))
+
+
+@pytest.mark.parametrize(
+    ("versions", "chosen"),
+    [
+        ({"redis-server": "Redis server v=7.0.15", "valkey-server": "Valkey server v=9.0.3"}, 0),
+        ({"redis-server": "Redis server v=6.2.6", "valkey-server": "Server v=7.2.5"}, 1),
+        ({"redis-server": "Redis server v=6.2.6"}, None),
+        ({"redis-server": "error while loading shared libraries"}, None),
+    ],
+)
+async def test_a_server_on_path_that_is_too_old_is_passed_over(
+    tmp_path, monkeypatch, caplog, versions, chosen
+):
+    programs = [tmp_path / name for name in versions]
+    for program in programs:
+        program.write_text(f"#!/bin/sh\necho {versions[program.name]} sha=00000000:0 bits=64\n")
+        program.chmod(0o755)
+    (cached := tmp_path / "rolloutd" / "valkey").mkdir(parents=True)
+    (cached / "fetched").touch()
+    monkeypatch.setenv("PATH", os.fspath(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", os.fspath(tmp_path))
+
+    found = await server_program()
+
+    assert found == str(cached / "bin" / "valkey-server" if chosen is None else programs[chosen])
+    assert (f"passing over {programs[0]}" in caplog.text) == (chosen != 0)
 
 
 def test_a_full_redis_holds_production_back_and_batches_can_still_be_taken(cluster, start_redis):

@@ -2,6 +2,7 @@
 
 import json
 import random
+import secrets
 import time
 
 import grpc
@@ -24,10 +25,10 @@ from tests.support.loop import Proxy, until
 
 
 @pytest.fixture
-def config(request):
+def config():
     """Nothing renews the lease here, so it must outlast the test."""
     settings = {"model": "m", "tasks": [{"dataset": "unused"}], "production": {"lease_s": 600}}
-    return Config(run=request.node.name[:60], **settings)
+    return Config(run=secrets.token_hex(6), **settings)
 
 
 @pytest.fixture
@@ -128,6 +129,120 @@ async def test_20000_groups_expire_are_requeued_and_are_restored(redis, redis_ur
 
     assert (await store.load()).groups == {group.group_id: group for group in cut.groups}
     assert max(audit(redis_url, config.run)) == 2**53 - 10_000
+
+
+MIB = 1 << 20
+
+
+def add_large(ledger):
+    """24 MiB, in one group of 12 and twelve groups of 1."""
+    small = [add(ledger, bytes([n]) * MIB) for n in range(12)]
+    group = lifecycle.add(ledger, "default", Prompt(b"", list(range(1, 13))), now=0)
+    group = lifecycle.lease(ledger, group, "service", now=0)
+    rollouts = [rollout_pb2.Rollout(rollout_id=r.rollout_id) for r in group.rollouts]
+    for rollout in rollouts:
+        rollout.response = "x" * MIB
+    lease = worker_pb2.Lease(group_id=group.group_id, token=group.lease.token)
+    lifecycle.report(ledger, worker_pb2.Report(lease=lease, rollouts=rollouts), 0)
+    return [*small, ledger.groups[group.group_id]]
+
+
+@pytest.mark.parametrize("maxmemory", ["0", "1"], ids=["with room", "full"])
+async def test_a_commit_may_be_larger_than_the_query_buffer(start_redis, config, maxmemory):
+    url = start_redis("--client-query-buffer-limit", "8mb", "--maxmemory", maxmemory)
+    async with connect(url) as redis:
+        store, ledger = await lead(redis, config)
+        groups = add_large(ledger)
+
+        await store.commit(ledger)
+
+        assert audit(url, config.run).keys() == ledger.groups.keys()
+        stored = await store.payloads.read(groups)
+        assert [sum(map(len, own.values())) // MIB for own in stored] == [1] * 12 + [12]
+
+
+async def test_so_may_a_part_of_a_checkpoint(start_redis, config):
+    async with connect(start_redis("--client-query-buffer-limit", "8mb")) as redis:
+        store, _ = await lead(redis, config)
+        keys = [f"rolloutd:{{{config.run}}}:payload:{n}" for n in range(24)]
+
+        async with store.payloads.pin():
+            await store.payloads.stage({n: {"prompt": bytes(MIB)} for n in range(24)})
+            assert await redis.exists(*keys) == 24
+
+        assert await redis.exists(*keys) == 0
+
+
+async def test_one_payload_that_is_too_large_names_the_setting(start_redis, config):
+    async with connect(start_redis("--client-query-buffer-limit", "2mb")) as redis:
+        store, ledger = await lead(redis, config)
+        add(ledger, bytes(16 * MIB))
+
+        with pytest.raises(StoreError, match=r"16 MiB.*client-query-buffer-limit"):
+            await store.commit(ledger)
+
+
+@pytest.mark.parametrize("mishap", ["death", "lost lease", "lost write"])
+async def test_a_large_commit_is_still_all_or_nothing(redis, redis_url, config, mishap):
+    store, ledger = await lead(redis, config)
+    await store.commit(ledger)
+    add_large(ledger)
+    prefix, write_ahead = f"rolloutd:{{{config.run}}}:", store.payloads.write_ahead
+
+    async def write_ahead_and_suffer(*arguments, **options):
+        await write_ahead(*arguments, **options)
+        if mishap == "death":
+            raise StoreError("the process dies")
+        if mishap == "lost lease":
+            await redis.delete(f"{prefix}owner")
+        else:  # A replica that lacks the last write is promoted.
+            group_id, name = (await redis.spop(f"{prefix}pending")).split()
+            await redis.hdel(f"{prefix}payload:{group_id.decode()}", name)
+
+    store.payloads.write_ahead = write_ahead_and_suffer
+    with pytest.raises(StoreError, match=r"dies|no longer holds|lost payloads"):
+        await store.commit(ledger)
+    if mishap == "death":
+        assert await store.lease.acquire()
+        await store.load()
+
+    assert audit(redis_url, config.run) == {}
+
+
+async def test_a_write_that_arrives_again_after_its_commit_costs_no_tokens(
+    redis, redis_url, config
+):
+    store, ledger = await lead(redis, config)
+    group = add(ledger)
+    await store.commit(ledger)
+    await store.payloads.write_ahead({group.group_id: {group.prompt: b"prompt"}})
+
+    await store.load()
+
+    assert list(audit(redis_url, config.run)) == [group.group_id]
+
+
+async def test_a_dead_holders_lease_ends_on_time_after_the_clock_of_redis_went_back(redis, config):
+    patient = Store(redis, config)
+    assert await patient.lease.acquire()
+    owner = f"rolloutd:{{{config.run}}}:owner"
+    await redis.pexpire(owner, 4_200_000)  # An expiry is a moment on the wall clock of Redis.
+    hasty = config.replaced(production=config.production.model_copy(update={"lease_s": 1}))
+
+    assert not await Store(redis, hasty).lease.acquire()
+
+    assert 300 < await redis.ttl(owner) <= 600
+
+
+async def test_the_lease_in_an_embedded_redis_depends_on_no_clock(redis, config):
+    store, owner = Store(redis, config), f"rolloutd:{{{config.run}}}:owner"
+    assert await store.lease.acquire(alone=True)
+    await store.lease.renew()
+    assert await redis.ttl(owner) == -1
+
+    assert not await Store(redis, config).lease.acquire()  # Its data has moved to a shared Redis.
+
+    assert 0 < await redis.ttl(owner) <= 600
 
 
 async def test_a_newer_format_is_refused(redis, config):

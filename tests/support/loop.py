@@ -82,7 +82,7 @@ class Proxy:
         self.connections = 0
         self.refusing = False
         self.drop_reply_to = None  # Cut the connection when a request with these bytes is answered.
-        self._port = port
+        self.port = port  # Where new connections go.
         self._writers = set()
 
     @contextlib.asynccontextmanager
@@ -114,7 +114,7 @@ class Proxy:
 
         try:
             if not self.refusing:
-                upstream, upstream_writer = await asyncio.open_connection("127.0.0.1", self._port)
+                upstream, upstream_writer = await asyncio.open_connection("127.0.0.1", self.port)
                 writers.append(upstream_writer)
                 self._writers.update(writers)
                 await run_together(forward(), back(upstream))

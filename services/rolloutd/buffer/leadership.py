@@ -71,6 +71,7 @@ class Leadership:
             if await self._store.lease.acquire(alone=self._config.redis_url is None):
                 await run_together(self._keep_lease(), self._lead())
         except StoreError as error:
+            await self._store.reconnect()
             return str(error)
         return f"standing by: another buffer holds the run '{self._config.run}'"
 

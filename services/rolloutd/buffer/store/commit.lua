@@ -2,24 +2,36 @@
 -- Applies one step of the scheduler: all of it or none of it, and at most once. It runs even when
 -- Redis is full, since taking a batch is what frees memory.
 --
--- KEYS  owner, sequence, run, groups, trash, staged (see keys.py)
+-- KEYS  owner, sequence, run, groups, trash, staged, pending (see keys.py)
 -- ARGV  fencing token, commit number, the run's record, changes, then any number of group lists
 --
 -- The changes and the lists are MessagePack. Ids are strings, and an absent `record` deletes.
 --   entries:  [{key, field, record?}], for the hashes other than groups
 --   keep:     true to put unused payloads in the trash, as a checkpoint may be reading them
 --   adopted:  the number of staged payloads, if the groups name them
+--   ahead:    true if the payloads went ahead of the script's transaction, listed in pending
 --   a list:   [{id, record?, from?, to?, payloads, written: [name], unused: [name]}]
 --             from and to are status keys; payloads is the group's payload key
 --
 -- Returns "ok", or why nothing was changed.
 
-local owner, sequence, run, groups, trash, staged = unpack(KEYS)
+local owner, sequence, run, groups, trash, staged, pending = unpack(KEYS)
 local token, number = ARGV[1], tonumber(ARGV[2])
 local changes = cmsgpack.unpack(ARGV[4])
 changes.groups = {}
 for place = 5, #ARGV do
   for _, group in ipairs(cmsgpack.unpack(ARGV[place])) do table.insert(changes.groups, group) end
+end
+
+-- Runs a command on each of this commit's entries in pending. Returns whether all were there.
+local function on_pending(command)
+  local whole = true
+  for _, group in ipairs(changes.ahead and changes.groups or {}) do
+    for _, name in ipairs(group.written) do
+      if redis.call(command, pending, group.id .. " " .. name) == 0 then whole = false end
+    end
+  end
+  return whole
 end
 
 -- The payloads were written just before this script. Take back those that no record names.
@@ -36,6 +48,7 @@ local function refuse(reason)
       if not named[name] then redis.call("HDEL", group.payloads, name) end
     end
   end
+  on_pending("SREM")
   return reason
 end
 
@@ -54,6 +67,9 @@ end
 if changes.adopted and changes.adopted ~= redis.call("SCARD", staged) then
   return refuse("the staged payloads are not the ones that were written")
 end
+if not on_pending("SISMEMBER") then
+  return refuse("Redis has lost payloads that went ahead of the commit")
+end
 for _, group in ipairs(changes.groups) do
   if group.from and not redis.call("ZSCORE", group.from, group.id) then
     return refuse("group " .. group.id .. " is not in " .. group.from)
@@ -63,6 +79,7 @@ end
 redis.call("SET", sequence, ARGV[2])
 redis.call("SET", run, ARGV[3])
 if changes.adopted then redis.call("UNLINK", staged) end
+on_pending("SREM")
 
 for _, group in ipairs(changes.groups) do
   if group.from ~= group.to then

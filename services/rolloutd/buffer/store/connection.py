@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
-from redis.asyncio.sentinel import MasterNotFoundError, Sentinel
+from redis.asyncio.sentinel import MasterNotFoundError, Sentinel, SentinelConnectionPool
 from redis.backoff import ExponentialBackoff
 from redis.exceptions import RedisError
 
@@ -18,9 +18,17 @@ from rolloutd.tasks import keep_cancellation
 
 log = logging.getLogger(__name__)
 
+OLDEST_MAJOR_VERSION = 7
+
+_POOL: dict[str, Any] = {"max_connections": 32, "timeout": 30}
+
 
 class StoreError(Unavailable):
     """Redis failed, or refused this process. Whatever it holds in memory may be wrong."""
+
+
+class _BlockingSentinelPool(SentinelConnectionPool, BlockingConnectionPool):  # type: ignore[misc]
+    """Sentinel's own pool fails a call when all of its connections are busy."""
 
 
 @contextmanager
@@ -72,7 +80,7 @@ def _options() -> dict[str, Any]:
 
 
 def _direct(url: str) -> Redis:
-    pool = BlockingConnectionPool.from_url(url, max_connections=32, timeout=30, **_options())
+    pool = BlockingConnectionPool.from_url(url, **_POOL, **_options())
     return Redis.from_pool(pool)
 
 
@@ -92,17 +100,17 @@ def _through_sentinels(url: str, stack: AsyncExitStack) -> Redis:
     sentinels = Sentinel(
         [(place.hostname or "", place.port or 26379) for place in places],
         sentinel_kwargs=of_sentinels | {"retry": None},
-        **_options() | options,
+        **_POOL | _options() | options,
     )
     for sentinel in sentinels.sentinels:
         stack.push_async_callback(sentinel.aclose)
-    redis: Redis = sentinels.master_for(primary)
+    redis: Redis = sentinels.master_for(primary, connection_pool_class=_BlockingSentinelPool)
     return redis
 
 
 def _check(info: dict[str, Any], place: str) -> None:
     version, policy = str(info["redis_version"]), info.get("maxmemory_policy", "noeviction")
-    if int(version.partition(".")[0]) < 7:
+    if int(version.partition(".")[0]) < OLDEST_MAJOR_VERSION:
         raise SetupError(f"Redis at {place} is version {version}; rolloutd needs 7.0 or newer")
     if info.get("cluster_enabled"):
         raise SetupError(f"Redis at {place} is in cluster mode, which rolloutd does not support")

@@ -5,13 +5,16 @@ import fcntl
 import functools
 import logging
 import os
+import re
 import shutil
+import subprocess
 import tempfile
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from rolloutd.buffer.store.connection import OLDEST_MAJOR_VERSION
 from rolloutd.errors import SetupError, brief
 from rolloutd.processes import Child
 
@@ -23,6 +26,7 @@ Supervisor = Callable[[], Coroutine[Any, Any, None]]
 _VALKEY = "valkey-server 9.*"
 _FETCH_TIMEOUT_S = 300
 _START_TIMEOUT_S = 300  # Replaying a large append-only file takes a while.
+_VERSION_TIMEOUT_S = 10
 _RESTART_S = 1
 _LOCK_TIMEOUT_S = 10  # The Redis of a killed buffer needs a moment to shut down.
 
@@ -70,16 +74,18 @@ async def embedded_redis(state_dir: Path) -> AsyncIterator[tuple[str, Supervisor
 
 
 async def server_program() -> str:
-    """A Redis or Valkey on PATH, or else conda-forge's Valkey, fetched once and cached."""
-    if found := shutil.which("redis-server") or shutil.which("valkey-server"):
-        return found
+    """A recent Redis or Valkey on PATH, or else conda-forge's Valkey, fetched once and cached."""
+    for found in filter(None, map(shutil.which, ("redis-server", "valkey-server"))):
+        if not (fault := await asyncio.to_thread(_unfit, found)):
+            return found
+        log.warning("passing over %s: %s", found, fault)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     prefix = cache / "rolloutd" / "valkey"
     fetched = prefix / "fetched"
     if not fetched.exists():
         import rattler
 
-        log.info("no redis-server on PATH; fetching Valkey from conda-forge into %s", prefix)
+        log.info("no usable Redis on PATH; fetching Valkey from conda-forge into %s", prefix)
         try:
             async with asyncio.timeout(_FETCH_TIMEOUT_S):
                 machine = rattler.VirtualPackage.detect()
@@ -87,10 +93,24 @@ async def server_program() -> str:
                 await rattler.install(records, target_prefix=prefix, show_progress=False)
         except Exception as error:  # rattler's errors have no common base.
             raise SetupError(
-                f"cannot fetch Valkey ({brief(error)}). Install redis-server, or set redis_url."
+                f"cannot fetch Valkey ({brief(error)}). Install redis-server "
+                f"{OLDEST_MAJOR_VERSION}.0 or newer, or set redis_url."
             ) from error
         fetched.touch()
     return str(prefix / "bin" / "valkey-server")
+
+
+def _unfit(program: str) -> str:
+    """Why the program cannot keep a run, or nothing. This blocks."""
+    try:
+        printed = subprocess.check_output([program, "--version"], timeout=_VERSION_TIMEOUT_S)
+    except (OSError, subprocess.SubprocessError) as error:
+        return brief(error)
+    if not (version := re.search(r"\bv=((\d+)[\d.]*)", printed.decode(errors="replace"))):
+        return "it does not tell its version"
+    if int(version[2]) < OLDEST_MAJOR_VERSION:
+        return f"it is version {version[1]}, and rolloutd needs {OLDEST_MAJOR_VERSION}.0 or newer"
+    return ""
 
 
 def _open_lock(folder: Path) -> IO[bytes]:

@@ -13,6 +13,7 @@
                                       "ROLLOUT_ID:WRITE+N" -> what that rollout gained afterwards
     trash                 set         "GROUP_ID NAME": payloads to delete once a checkpoint is read
     staged                set         the same, for the payloads of a resume that is not committed
+    pending               set         the same, for the payloads that went ahead of a large commit
 
 WRITE is unique to each write, and a payload counts only once a GroupRecord names it. So a process
 that has lost the run cannot overwrite tokens.
@@ -33,6 +34,7 @@ class Keys:
         self.receipts = f"{self.prefix}receipts"
         self.trash = f"{self.prefix}trash"
         self.staged = f"{self.prefix}staged"
+        self.pending = f"{self.prefix}pending"
 
     def status(self, task_name: str, status: Status) -> str:
         return f"{self.prefix}status:{task_name}:{status}"

@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
 from redis.asyncio import Redis
+from redis.exceptions import ConnectionError as RedisConnectionError
 from redis.exceptions import OutOfMemoryError
 
 from rolloutd.buffer.rules.records import GroupRecord
@@ -14,9 +15,19 @@ from rolloutd.buffer.store import scripts
 from rolloutd.buffer.store.connection import StoreError, store_errors
 from rolloutd.buffer.store.keys import Keys
 from rolloutd.buffer.store.lease import RunLease
-from rolloutd.errors import LimitExceeded
+from rolloutd.errors import LimitExceeded, brief
 
 log = logging.getLogger(__name__)
+
+TRANSACTION_BYTES = 4 << 20
+"""Redis queues a transaction in the client's query buffer, and hangs up if that overflows."""
+
+ByGroup = Mapping[int, Mapping[str, bytes]]
+"""Payloads by group id and name."""
+
+
+def size_of(payloads: ByGroup) -> int:
+    return sum(len(payload) for named in payloads.values() for payload in named.values())
 
 
 def uncopied(payloads: Mapping[str, bytes]) -> dict[Any, memoryview]:
@@ -58,32 +69,81 @@ class Payloads:
                 except StoreError as error:
                     log.warning("unused tokens stay in Redis for now: %s", error)
 
-    async def stage(self, payloads: Mapping[int, Mapping[str, bytes]]) -> None:
+    async def stage(self, payloads: ByGroup) -> None:
         """Inside `pin`: writes payloads, which are deleted again unless a commit adopts them."""
-        members = [f"{group_id} {name}" for group_id in payloads for name in payloads[group_id]]
         with store_errors():
-            async with self._redis.pipeline(transaction=True) as pipe:
-                pipe.sadd(self._keys.staged, *members)
-                for group_id, named in payloads.items():
-                    pipe.hset(self._keys.payload(group_id), mapping=uncopied(named))
-                try:
-                    await pipe.execute()
-                except OutOfMemoryError:
-                    raise LimitExceeded(
-                        "Redis has no room for the checkpoint beside what the run holds. Raise its "
-                        "maxmemory, or call start(fresh=True) first."
-                    ) from None
+            try:
+                await self._write_listed(payloads, self._keys.staged)
+            except OutOfMemoryError:
+                raise LimitExceeded(
+                    "Redis has no room for the checkpoint beside what the run holds. Raise its "
+                    "maxmemory, or call start(fresh=True) first."
+                ) from None
 
-    async def tidy(self) -> None:
-        """Deletes what a process left behind when it died inside `pin`."""
+    async def write_ahead(self, payloads: ByGroup) -> None:
+        """Writes the payloads of the next commit. If that never comes, `tidy` deletes them."""
+        await self._write_listed(payloads, self._keys.pending)
+
+    async def overdraw(self, payloads: ByGroup) -> None:
+        """Like `write_ahead`, for a Redis that is full."""
+        async with self._redis.pipeline(transaction=False) as pipe:
+            for group_id, named in payloads.items():
+                keys = (self._keys.payload(group_id), self._keys.pending)
+                for name, payload in named.items():
+                    pipe.eval(scripts.OVERDRAW, 2, *keys, name, payload, f"{group_id} {name}")
+            await pipe.execute()
+
+    async def tidy(self, groups: Mapping[int, GroupRecord]) -> None:
+        """Deletes what a process left behind when it died inside `pin` or a large commit."""
+        with store_errors():
+            # A write that was sent twice may have listed its payload again after the commit.
+            entries: Any = await self._redis.smembers(self._keys.pending)
+            for entry in entries:
+                group_id, name = entry.decode().split()
+                if (group := groups.get(int(group_id))) and name in group.payloads:
+                    await self._redis.srem(self._keys.pending, entry)
+        await self._sweep_set(self._keys.pending)
         if not self._turn.locked():
             async with self._turn:
                 await self._sweep()
 
+    async def _write_listed(self, payloads: ByGroup, listed: str) -> None:
+        for part in _in_parts(payloads):
+            async with self._redis.pipeline(transaction=True) as pipe:
+                pipe.sadd(listed, *(f"{i} {name}" for i in part for name in part[i]))
+                for group_id, named in part.items():
+                    pipe.hset(self._keys.payload(group_id), mapping=uncopied(named))
+                try:
+                    await pipe.execute()
+                except RedisConnectionError as error:
+                    if (size := size_of(part)) <= TRANSACTION_BYTES:
+                        raise
+                    raise StoreError(
+                        f"Redis failed on a payload of {size >> 20} MiB ({brief(error)}). Its "
+                        "client-query-buffer-limit and proto-max-bulk-len must be above that."
+                    ) from error
+
     async def _sweep(self) -> None:
-        keys = self._keys
-        for listed in keys.trash, keys.staged:
-            arguments = (keys.owner, listed, self._lease.token, keys.payload(""))
-            with store_errors():
-                while await self._redis.eval(scripts.SWEEP, 2, *arguments):
-                    pass
+        await self._sweep_set(self._keys.trash)
+        await self._sweep_set(self._keys.staged)
+
+    async def _sweep_set(self, listed: str) -> None:
+        arguments = (self._keys.owner, listed, self._lease.token, self._keys.payload(""))
+        with store_errors():
+            while await self._redis.eval(scripts.SWEEP, 2, *arguments):
+                pass
+
+
+def _in_parts(payloads: ByGroup) -> Iterator[ByGroup]:
+    """Each part fits a transaction, or is one payload."""
+    part: dict[int, dict[str, bytes]] = {}
+    size = 0
+    for group_id, named in payloads.items():
+        for name, payload in named.items():
+            if part and size + len(payload) > TRANSACTION_BYTES:
+                yield part
+                part, size = {}, 0
+            part.setdefault(group_id, {})[name] = payload
+            size += len(payload)
+    if part:
+        yield part

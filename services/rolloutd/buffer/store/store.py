@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 from redis.asyncio import Redis
-from redis.exceptions import OutOfMemoryError
+from redis.exceptions import OutOfMemoryError, RedisError
 
 from rolloutd.buffer.rules.ledger import Changes, Ledger
 from rolloutd.buffer.rules.records import (
@@ -24,10 +24,10 @@ from rolloutd.buffer.store import scripts
 from rolloutd.buffer.store.connection import StoreError, store_errors
 from rolloutd.buffer.store.keys import Keys
 from rolloutd.buffer.store.lease import RunLease
-from rolloutd.buffer.store.payloads import Payloads, uncopied
+from rolloutd.buffer.store.payloads import TRANSACTION_BYTES, Payloads, size_of, uncopied
 from rolloutd.buffer.store.reader import Reader
 from rolloutd.config import Config
-from rolloutd.errors import SetupError
+from rolloutd.errors import SetupError, brief
 
 log = logging.getLogger(__name__)
 
@@ -61,9 +61,8 @@ class Store:
             batches = await redis.hvals(keys.batches)
             receipts: Any = await redis.hgetall(keys.receipts)
         self._sequence, self._committed_run = int(sequence or 0), b""
-        await self.payloads.tidy()
         await self.check()
-        return await asyncio.to_thread(
+        ledger = await asyncio.to_thread(
             Ledger,
             self._config,
             run,
@@ -71,6 +70,8 @@ class Store:
             (msgspec.json.decode(batch, type=BatchRecord) for batch in batches),
             {key.decode(): msgspec.json.decode(r, type=Receipt) for key, r in receipts.items()},
         )
+        await self.payloads.tidy(ledger.groups)
+        return ledger
 
     def _decode_run(self, stored: bytes | str | None) -> RunRecord:
         if stored is None:
@@ -94,46 +95,66 @@ class Store:
         used = memory["used_memory"] - memory.get("mem_not_counted_for_evict", 0)
         self._set_full(0 < _FULL_AT * memory.get("maxmemory", 0) < used)
 
+    async def reconnect(self) -> None:
+        """Drops the idle connections. After a failover they may lead to a demoted node."""
+        try:
+            await self._redis.connection_pool.disconnect(inuse_connections=False)
+        except (RedisError, OSError) as error:
+            log.warning("a connection to Redis did not close in good order: %s", brief(error))
+
     async def commit(self, ledger: Ledger, *, replicate: bool = False) -> None:
-        """Writes the ledger's changes atomically. `replicate` waits for a replica, if any."""
+        """Writes the ledger's changes atomically. `replicate` waits for a replica, if any.
+
+        So does the first commit after `load`, since the last holder may have died in such a wait.
+        """
         changes, run = ledger.take_changes(), _encode(ledger.run)
         if not (changes.groups or changes.entries or run != self._committed_run):
             return
-        keys = self._keys
+        replicate |= not self._committed_run
+        keep = self.payloads.pinned
         if len(changes.groups) > _LARGE_COMMIT:
-            described = await asyncio.to_thread(self._describe, changes)
+            lists = await asyncio.to_thread(self._describe, changes, keep)
         else:
-            described = self._describe(changes)
-        script = (
-            *(scripts.COMMIT, 6, keys.owner, keys.sequence, keys.run, keys.groups),
-            *(keys.trash, keys.staged, self.lease.token, self._sequence + 1, run, *described),
-        )
+            lists = self._describe(changes, keep)
         with store_errors():
-            outcome = (await self._write(changes, script)).decode()
+            outcome = (await self._write(changes, run, lists, keep)).decode()
         if outcome != "ok":
             raise StoreError(f"commit refused: {outcome}")
         self._sequence, self._committed_run = self._sequence + 1, run
         if replicate:
             await self.lease.wait_for_replica()
 
-    async def _write(self, changes: Changes, script: tuple[Any, ...]) -> Any:
-        """Payloads go beside the script and not through it, since Lua would copy them."""
+    async def _write(
+        self, changes: Changes, run: bytes, lists: list[memoryview], keep: bool
+    ) -> Any:
+        """Payloads go beside the script and not through it, since Lua would copy them.
+
+        They share its transaction if they fit. Otherwise they go ahead, where no reader looks.
+        """
+        keys, head = self._keys, {"entries": self._entries(changes), "keep": keep}
+
+        def script(*, ahead: bool) -> tuple[Any, ...]:
+            rest = {"ahead": ahead} | ({"adopted": changes.adopted} if changes.adopted else {})
+            return (
+                *(scripts.COMMIT, 7, keys.owner, keys.sequence, keys.run, keys.groups, keys.trash),
+                *(keys.staged, keys.pending, self.lease.token, self._sequence + 1, run),
+                *(_pack(head | rest), *lists),
+            )
+
         if not changes.payloads:
-            return await self._redis.eval(*script)
+            return await self._redis.eval(*script(ahead=False))
         try:
-            async with self._redis.pipeline(transaction=True) as pipe:
-                for group_id, payloads in changes.payloads.items():
-                    pipe.hset(self._keys.payload(group_id), mapping=uncopied(payloads))
-                pipe.eval(*script)
-                return (await pipe.execute())[-1]
-        except OutOfMemoryError:  # Redis has refused the whole transaction.
+            if size_of(changes.payloads) + sum(map(len, lists)) <= TRANSACTION_BYTES:
+                async with self._redis.pipeline(transaction=True) as pipe:
+                    for group_id, payloads in changes.payloads.items():
+                        pipe.hset(keys.payload(group_id), mapping=uncopied(payloads))
+                    pipe.eval(*script(ahead=False))
+                    return (await pipe.execute())[-1]
+            await self.payloads.write_ahead(changes.payloads)
+        except OutOfMemoryError:  # Redis has refused a whole transaction.
             self._set_full(True)
-        async with self._redis.pipeline(transaction=False) as pipe:
-            for group_id, payloads in changes.payloads.items():
-                for name, payload in payloads.items():
-                    pipe.eval(scripts.OVERDRAW, 1, self._keys.payload(group_id), name, payload)
-            await pipe.execute()
-        return await self._redis.eval(*script)
+            await self.payloads.overdraw(changes.payloads)
+        return await self._redis.eval(*script(ahead=True))
 
     def _set_full(self, full: bool) -> None:
         if full != self.full:
@@ -141,21 +162,22 @@ class Store:
             log.warning("Redis %s", state)
         self.full = full
 
-    def _describe(self, changes: Changes) -> list[memoryview]:
-        """The groups go in parts, as Redis takes no argument over 512 MB."""
-        entries = [
+    def _entries(self, changes: Changes) -> list[dict[str, str]]:
+        return [
             {"key": self._keys.prefix + name, "field": field}
             | ({"record": _encode(record).decode()} if record else {})
             for (name, field), record in changes.entries.items()
         ]
-        head = {"entries": entries, "keep": self.payloads.pinned}
-        described = [_pack(head | ({"adopted": changes.adopted} if changes.adopted else {}))]
-        groups = (self._describe_group(changes, group_id) for group_id in changes.groups)
-        while part := list(islice(groups, _GROUPS_AN_ARGUMENT)):
-            described.append(_pack(part))
-        return [memoryview(part) for part in described]
 
-    def _describe_group(self, changes: Changes, group_id: int) -> dict[str, Any]:
+    def _describe(self, changes: Changes, keep: bool) -> list[memoryview]:
+        """The groups go in parts, as Redis takes no argument over 512 MB."""
+        groups = (self._describe_group(changes, group_id, keep) for group_id in changes.groups)
+        lists = []
+        while part := list(islice(groups, _GROUPS_AN_ARGUMENT)):
+            lists.append(memoryview(_pack(part)))
+        return lists
+
+    def _describe_group(self, changes: Changes, group_id: int, keep: bool) -> dict[str, Any]:
         keys, (old, new) = self._keys, changes.groups[group_id]
         written = list(changes.payloads.get(group_id, ()))
         entry: dict[str, Any] = {"id": str(group_id), "payloads": keys.payload(group_id)}
@@ -165,7 +187,7 @@ class Store:
         if new:
             entry["to"] = keys.status(new.task_name, new.status)
             entry["record"] = _encode(new).decode()
-        if new or self.payloads.pinned:  # Otherwise the whole key goes.
+        if new or keep:  # Otherwise the whole key goes.
             entry["unused"] = _unused(old, new, written)
         return entry
 

@@ -1,7 +1,7 @@
 #!lua flags=allow-oom
 -- Deletes some of the payloads that a set lists as "GROUP_ID NAME".
 --
--- KEYS  owner, the set (trash or staged)
+-- KEYS  owner, the set (trash, staged or pending)
 -- ARGV  fencing token, the payload key without its group id
 --
 -- Returns how many it deleted: 0 when it is done, or when the caller has lost the run.
