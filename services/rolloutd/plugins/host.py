@@ -37,9 +37,12 @@ def main() -> None:
     os.dup2(2, 1)
 
     def answer(outcome: Outcome) -> None:
+        if os.getpid() != own_pid:  # A second answer from a fork would pass for the next call's.
+            os._exit(0)
         outcomes.write(frame(outcome))
         outcomes.flush()
 
+    own_pid = os.getpid()
     setup, plugins, ready = _receive(calls, Setup), {}, Outcome()
     for spec in setup.specs:
         try:
@@ -52,11 +55,16 @@ def main() -> None:
     with asyncio.Runner() as runner:
         while True:
             call = _receive(calls, Call)
-            # The service kills a call that overruns. If the service is gone, this does.
+            # The service kills a call that overruns. If the service is frozen, this does.
             signal.alarm(math.ceil(setup.timeout_s) + 5)
-            outcome = runner.get_loop().run_until_complete(
-                run(plugins[call.kind, call.task_name], call)
-            )
+            try:
+                outcome = runner.get_loop().run_until_complete(
+                    run(plugins[call.kind, call.task_name], call)
+                )
+            except BaseException as error:
+                if os.getpid() != own_pid:
+                    raise
+                outcome = Outcome(f"raised {brief(error)}".encode(errors="replace").decode())
             signal.alarm(0)
             answer(outcome)
 

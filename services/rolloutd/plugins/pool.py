@@ -1,6 +1,7 @@
 """The plugin processes of a service.
 
 They are started with exec and never forked, since a fork would inherit gRPC's threads and locks.
+Each runs under a tether, so whatever a judge started ends with its process.
 """
 
 import asyncio
@@ -20,6 +21,7 @@ from rolloutd.errors import SetupError
 from rolloutd.plugins import host
 from rolloutd.plugins.judges.base import Columns, Score
 from rolloutd.plugins.protocol import HEADER, Call, Kind, Outcome, Setup, Spec, frame
+from rolloutd.processes.child import tethered
 from rolloutd.v1 import rollout_pb2
 
 _PAUSES_S = (0, 0.05, 0.25)  # Before each try.
@@ -38,9 +40,10 @@ class _Process:
 
     @classmethod
     async def start(cls, setup: Setup) -> Self:
+        command = (sys.executable, "-P", "-m", f"{__package__}.host")
         started = cls(
             await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", f"{__package__}.host"),
+                *tethered(command, grace_s=0, share_input=True),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 start_new_session=True,
@@ -80,7 +83,9 @@ class _Process:
     async def kill(self) -> None:
         if self.alive:
             with contextlib.suppress(ProcessLookupError):  # It has just exited.
-                os.killpg(self._process.pid, signal.SIGKILL)
+                os.kill(self._process.pid, signal.SIGTERM)  # The tether kills all beneath it.
+        if self._process.stdin is not None:
+            self._process.stdin.close()
         await self._process.wait()
 
 

@@ -10,9 +10,10 @@ from typing import Self
 _TETHER = Path(__file__).with_name("tether.py")
 
 
-def tethered(command: Sequence[str], grace_s: float) -> list[str]:
+def tethered(command: Sequence[str], grace_s: float, *, share_input: bool = False) -> list[str]:
     """A command line that runs `command` for as long as its own standard input stays open."""
-    return [sys.executable, "-I", "-S", str(_TETHER), str(grace_s), *command]
+    flags = ["--share-input"] * share_input
+    return [sys.executable, "-I", "-S", str(_TETHER), str(grace_s), *flags, *command]
 
 
 class Child:
