@@ -28,6 +28,7 @@ ADMIN_KEY = "key"
 
 _START_TIMEOUT_S = 180
 _PROMPTS = 8_192
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ class Rig:
     def engine_stats(self, query: str = "") -> list[dict[str, Any]]:
         stats = []
         for url in self.urls:
-            with urllib.request.urlopen(f"{url}/simulator/stats?{query}", timeout=30) as reply:
+            with _DIRECT.open(f"{url}/simulator/stats?{query}", timeout=30) as reply:
                 stats.append(json.load(reply))
         return stats
 

@@ -2,6 +2,7 @@ import asyncio
 import gc
 import os
 import subprocess
+import urllib.request
 
 import pytest
 import redis
@@ -15,6 +16,10 @@ pytest.register_assert_rewrite("tests.support.audit", "tests.support.cluster")
 
 # The services run in this process, beside torch's many objects, which each collection would visit.
 gc.set_threshold(100_000, 10, 10)
+
+# Some tests call with stock clients, which would take loopback to the shell's proxy.
+if urllib.request.getproxies().keys() - {"no"}:
+    os.environ["no_proxy"] = f"127.0.0.1,{urllib.request.getproxies().get('no', '')}"
 
 # Fixtures import `cluster` and `models` late: they need torch, and xdist's controller does not.
 

@@ -57,6 +57,8 @@ class Target:
             "grpc.initial_reconnect_backoff_ms": 100,
             "grpc.max_reconnect_backoff_ms": 1_000,
             "grpc.max_receive_message_length": -1,
+            # A shell's http_proxy is for the internet, and would take even loopback there.
+            "grpc.enable_http_proxy": 0,
             # A forked child must not be handed its parent's connection.
             "grpc.use_local_subchannel_pool": 1,
         }

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import random
 import secrets
 import socket
@@ -46,7 +47,7 @@ class LaunchedSGLang(SGLang):
             *settings.sglang_args,
         ]
         # The key goes in the environment, as every user of the machine can read a command line.
-        self._env = {"SGLANG_ADMIN_API_KEY": admin_key}
+        self._env = {"SGLANG_ADMIN_API_KEY": admin_key} | _loopback_without_proxy()
         if gpus:
             self._env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         self._log = config.state_dir / "logs" / f"sglang-{socket.gethostname()}-{port}.log"
@@ -85,10 +86,6 @@ class LaunchedSGLang(SGLang):
 
     async def _run_once(self) -> str:
         """Runs the server until it ends or must be ended, and says which."""
-        try:
-            self._log.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise SetupError(f"cannot write to {self._log.parent}: {error.strerror}") from None
         log.info("launching worker %s, which logs to %s", self.name, self._log)
         server = await Child.start(
             self._command, log=self._log, grace_s=_STOP_GRACE_S, env=self._env
@@ -108,6 +105,13 @@ class LaunchedSGLang(SGLang):
         async with asyncio.timeout(self._startup_timeout_s):
             await self._up.wait()
         await self._unwanted.wait()
+
+
+def _loopback_without_proxy() -> dict[str, str]:
+    """SGLang warms up by calling itself, and exits if a proxy takes that call."""
+    listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    hosts = listed if listed == "*" else ",".join(filter(None, (listed, "127.0.0.1,localhost")))
+    return {"no_proxy": hosts, "NO_PROXY": hosts}
 
 
 def _free_port() -> int:
