@@ -72,6 +72,17 @@ def test_a_server_that_never_gets_ready_is_stopped(cluster):
     assert "not ready after 0.3 s" in message
 
 
+def test_a_log_that_cannot_be_written_is_the_error_that_ends_the_service(cluster):
+    logs = cluster.folder / ".rolloutd" / "logs"
+    logs.parent.mkdir()
+    logs.touch()  # A file in the folder's place stops root too.
+
+    message = failure_of(cluster, engine="sglang", sglang_command=SIMULATE)
+
+    assert message.startswith(f"cannot write the log {logs}/sglang-")
+    assert "\n" not in message
+
+
 def test_gpus_that_do_not_divide_into_groups_are_refused(cluster, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2")
 

@@ -4,6 +4,8 @@ import asyncio
 
 import redis
 
+import pytest
+
 from rolloutd.buffer import leadership
 from rolloutd.buffer.store.keys import Keys
 from rolloutd.inference import link
@@ -43,3 +45,20 @@ def test_a_buffer_stops_as_it_loses_its_lease(cluster, monkeypatch):
         store.set(Keys(cluster.run).owner, "another buffer")
 
     assert until(cluster.buffers[0].task.done)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+async def test_the_error_of_the_task_that_ended_first_is_the_one_raised(order):
+    async def cause():
+        raise PermissionError("the cause")
+
+    async def consequence():
+        try:
+            await asyncio.Future()
+        finally:
+            raise RuntimeError("a consequence")
+
+    with pytest.raises(PermissionError, match="the cause") as raised:
+        await run_together(*[consequence(), cause()][::order])
+
+    assert "a consequence" in raised.value.__notes__[0]

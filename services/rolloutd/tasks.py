@@ -6,25 +6,31 @@ import logging
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
+from rolloutd.errors import brief
+
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 
 async def run_together(*coroutines: Coroutine[Any, Any, object]) -> None:
-    """Runs until the first ends, then cancels the others. Its error is raised as it is.
+    """Runs until the first ends, then cancels the others. The earliest error is raised as it is.
 
-    The others are cancelled last to first, each after the one before has cleaned up. An error also
-    takes the place of the caller's cancellation, so one that goes on needs `keep_cancellation`.
+    Later errors are often its consequences, and become its notes. The others are cancelled last to
+    first, each after the one before has cleaned up. An error also takes the place of the caller's
+    cancellation, so a caller that goes on needs `keep_cancellation`.
     """
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    ended: list[asyncio.Task[object]] = []
+    for task in tasks:
+        task.add_done_callback(ended.append)
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        await _stop(tasks[::-1])
+        await _stop(tasks[::-1], ended)
 
 
-async def _stop(tasks: list[asyncio.Task[object]]) -> None:
+async def _stop(tasks: list[asyncio.Task[object]], ended: list[asyncio.Task[object]]) -> None:
     interrupted = False
     for task in tasks:
         task.cancel()
@@ -33,8 +39,11 @@ async def _stop(tasks: list[asyncio.Task[object]]) -> None:
                 await asyncio.wait([task])
             except asyncio.CancelledError:  # Cancelled while cleaning up: finish that first.
                 interrupted = True
-    errors = [error for task in tasks if not task.cancelled() and (error := task.exception())]
+    in_order = dict.fromkeys([*ended, *tasks])  # A task's callback runs a moment after its end.
+    errors = [error for task in in_order if not task.cancelled() and (error := task.exception())]
     if errors:
+        for later in errors[1:]:
+            errors[0].add_note(f"After that, another task failed with {brief(later)}")
         raise errors[0]
     if interrupted:
         raise asyncio.CancelledError

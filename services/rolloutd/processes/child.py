@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
+from rolloutd.errors import SetupError
+
 _TETHER = Path(__file__).with_name("tether.py")
 
 
@@ -36,7 +38,12 @@ class Child:
         When stopped, it has `grace_s` between SIGTERM and SIGKILL. `keep_fds` stay open until it
         has exited.
         """
-        private = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)  # It may log keys.
+        try:
+            log.parent.mkdir(parents=True, exist_ok=True)
+            # The log is private, since a server may print its keys.
+            private = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        except OSError as error:
+            raise SetupError(f"cannot write the log {log}: {error.strerror}") from None
         with os.fdopen(private, "ab") as output:
             process = await asyncio.create_subprocess_exec(
                 *tethered(command, grace_s),

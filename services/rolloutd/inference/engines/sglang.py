@@ -209,6 +209,8 @@ class SGLang(Engine):
         timeout_s: float | None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         method, timeout = "GET" if body is None else "POST", aiohttp.ClientTimeout(timeout_s)
+        if session.closed:  # `run` is ending, and its error is the one to show.
+            raise Unreachable(f"the connections to {self._url} are closed")
         try:
             async with session.request(
                 method, self._url + path, data=body, headers=headers, timeout=timeout
