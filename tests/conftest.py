@@ -12,7 +12,9 @@ from rolloutd.buffer.store.embedded import server_program
 from rolloutd.model_files import load_model_files
 from tests.support.loop import Loop, Proxy, until
 
-pytest.register_assert_rewrite("tests.support.audit", "tests.support.cluster")
+pytest.register_assert_rewrite(
+    "tests.support.audit", "tests.support.cluster", "tests.support.updates"
+)
 
 # The services run in this process, beside torch's many objects, which each collection would visit.
 gc.set_threshold(100_000, 10, 10)

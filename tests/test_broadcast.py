@@ -10,8 +10,9 @@ import torch
 
 import rolloutd
 from rolloutd.simulator.distributed import checksum_of
+from rolloutd.v1 import buffer_pb2 as pb
 from tests.support import models
-from tests.support.cluster import task
+from tests.support.cluster import free_port, task
 from tests.support.loop import until
 
 SIMULATE = [sys.executable, "-m", "rolloutd", "simulate"]
@@ -20,7 +21,7 @@ SIMULATE = [sys.executable, "-m", "rolloutd", "simulate"]
 def test_tensors_reach_every_worker_in_buckets_and_one_that_restarts_waits_for_the_next(
     cluster, monkeypatch
 ):
-    monkeypatch.setattr("rolloutd.client.broadcast.BUCKET_BYTES", 100)
+    monkeypatch.setattr("rolloutd.client.weights.broadcast.BUCKET_BYTES", 100)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
     buffer = cluster.start(workers=0)
     flags = ["--median-tokens", 10, "--speedup", 30]
@@ -29,18 +30,21 @@ def test_tensors_reach_every_worker_in_buckets_and_one_that_restarts_waits_for_t
 
     def step(number):
         cluster.check_tokens(cluster.batch(number, size=16))
-        tensors = {name: torch.randn(5, 4).T.bfloat16() for name in "abcde"}
+        names = [
+            f"model.layers.{n}.mlp.{part}_proj.weight" for n in "01" for part in ("up", "gate")
+        ]
+        tensors = {name: torch.randn(64, 128).T.bfloat16() for name in names}
         cluster.weights[number] = (
             f"tensors {checksum_of({k: t.contiguous() for k, t in tensors.items()})}"
         )
         return buffer.update_weights(model_step=number, tensors=tensors)
 
     assert len(step(1).confirmed_workers) == 2
-    group = buffer._broadcaster._sender._group
+    group = buffer._updates._broadcaster._group
     with pytest.raises(rolloutd.Conflict, match="ahead of the last batch"):
         buffer.update_weights(model_step=9, tensors={"a": torch.ones(1)})
     step(2)
-    assert buffer._broadcaster._sender._group is group, "the group is made once"
+    assert buffer._updates._broadcaster._group is group, "the group is made once"
 
     next(p for p in psutil.Process().children(recursive=True) if p.cmdline()[:4] == SIMULATE).kill()
     waiting = "waits for the next update"
@@ -70,6 +74,27 @@ def test_the_transformers_engine_takes_them_too(cluster, model_dir, tmp_path):
 def test_a_call_needs_either_a_path_or_whole_tensors(cluster):
     buffer = cluster.start()
 
-    for arguments in {}, {"path": "x", "tensors": {}}, {"tensors": {"a": [1.0]}}:
+    both = [{"path": "x", "tensors": {}}, {"model": torch.nn.Linear(1, 1), "tensors": {}}]
+    for arguments in {}, *both, {"tensors": {"a": [1.0]}}, {"model": "x"}:
         with pytest.raises(rolloutd.InvalidRequest):
             buffer.update_weights(model_step=0, **arguments)
+
+
+def test_an_address_that_the_workers_cannot_reach_is_refused_before_they_are_disturbed(cluster):
+    cluster.start()
+    cluster.batch(1)
+    (worker,) = cluster.client.status().workers
+    broadcast = pb.Broadcast(
+        group_name="g",
+        host="127.0.0.1",
+        port=free_port(),
+        first_ranks={worker.instance: 1},
+        buckets=[{"tensors": [{"name": "model.norm.weight", "dtype": "float32", "shape": [64]}]}],
+    )
+    request = pb.BroadcastWeightsRequest(model_step=1, broadcast=broadcast)
+
+    with pytest.raises(rolloutd.WeightsRejected, match=r"host=.*Connection refused"):
+        cluster.client._connection.stream("BroadcastWeights", request, list, 20)
+
+    assert (worker.host, cluster.client.status().workers) == ("127.0.0.1", [worker])
+    assert "/init_weights_update_group" not in cluster.simulator.paths

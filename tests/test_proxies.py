@@ -1,4 +1,4 @@
-"""A shell's http_proxy is for the internet. No call between rolloutd's own parts goes through it."""
+"""A shell's http_proxy is for the internet. No call between our own parts goes through it."""
 
 import os
 import subprocess

@@ -7,7 +7,7 @@ import pytest
 
 import rolloutd
 from rolloutd.model_files import load_model_files
-from tests.support import models, real_sglang
+from tests.support import models, real_sglang, updates, wrappers
 from tests.support.cluster import Cluster, rollouts_of, task
 from tests.support.loop import until
 
@@ -95,3 +95,18 @@ def test_an_interrupted_rollout_continues_under_changed_weights(cluster, tmp_pat
     assert models.worst_logprob_error(batch.groups, {0: old, 1: new}, banned=eos) < 1e-3
     assert models.worst_logprob_error(batch.groups, {0: old, 1: old}, banned=eos) > 1e-2
     assert models.worst_logprob_error(batch.groups, {0: new, 1: new}, banned=eos) > 1e-2
+
+
+@pytest.mark.parametrize("write", [models.write_model, models.write_experts])
+def test_every_form_of_model_arrives_whole_or_is_refused(loop, tmp_path, redis_url, write):
+    path = write(tmp_path / "model")
+    cluster = Cluster(loop, tmp_path, redis_url, path, load_model_files(str(path)))
+    try:
+        start(cluster, task(sampling={"max_tokens": 5}), max_staleness=None)
+
+        updates.send_wrapped_models(cluster, wrappers.ddp, wrappers.compiled, wrappers.lora)
+        updates.send_sharded_models(cluster, "broadcast", "folder", "lora broadcast")
+        updates.send_what_would_not_load(cluster)
+        updates.send_a_part(cluster)
+    finally:
+        cluster.close()

@@ -121,6 +121,20 @@ def finish(reply):
     return reply["meta_info"]["finish_reason"]
 
 
+async def test_an_empty_session_is_a_lock_that_lapses_and_leaves_the_server_idle(api, rid):
+    lock = {"session_id": rid, "capacity_of_str_len": 0}
+    assert (await api.call("/open_session", lock))[0] == 200
+
+    status, refusal = await api.call("/open_session", lock)
+    assert (status, "still open" in refusal["error"]["message"]) == (400, True)
+    assert (await api.call("/flush_cache", {}))[0] == 200
+    await api.call("/close_session", {"session_id": rid})
+    assert (await api.call("/open_session", lock | {"timeout": 0.1}))[0] == 200
+    async with asyncio.timeout(30):
+        while (await api.call("/open_session", lock))[0] != 200:  # noqa: ASYNC110
+            await asyncio.sleep(0.2)
+
+
 async def test_a_reply_has_new_tokens_their_logprobs_and_the_version(api):
     status, reply = await api.generate()
 

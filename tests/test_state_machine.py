@@ -158,7 +158,7 @@ class Run(RuleBasedStateMachine):
     @precondition(lambda self: self.ledger.run.weights.model_step < self.ledger.run.train_step)
     @rule()
     def update_weights(self):
-        weights = Weights.new(self.ledger.run.train_step, "path")
+        weights = Weights.new("run", self.ledger.run.train_step, "path")
         self.scheduler.loading = weights
         self.tick()
         assert not self.jobs, "an update recalls everything"

@@ -2,9 +2,8 @@
 
 import asyncio
 
-import redis
-
 import pytest
+import redis
 
 from rolloutd.buffer import leadership
 from rolloutd.buffer.store.keys import Keys

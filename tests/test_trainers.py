@@ -57,7 +57,10 @@ def test_the_example_is_killed_half_way_and_skips_and_repeats_no_prompt(
 ):
     spec = task(rows=24, dataset={"epochs": 1, "shuffle": True}, judge="plugins:first_rollout_wins")
     cluster.start(
-        spec, eval_tasks=[task("held-out", rows=2, judge="plugins:length")], strategy="async"
+        spec,
+        eval_tasks=[task("held-out", rows=2, judge="plugins:length")],
+        strategy="async",
+        simulator={"scores_prompts": False},
     )
     out, options = tmp_path / "out", ("--batch-size", 3, "--save-every", 2, "--steps", 99)
     options += ("--address", cluster.address, "--model", model_dir, "--micro-batch-tokens", 150)
@@ -84,8 +87,10 @@ def test_the_example_is_killed_half_way_and_skips_and_repeats_no_prompt(
 
 
 @pytest.mark.filterwarnings("ignore")  # TRL's own.
-def test_trls_trainer_takes_two_steps_on_the_workers_tokens(cluster, model_dir, tmp_path):
+@pytest.mark.parametrize("lora", [False, True])
+def test_trls_trainer_takes_two_steps_on_the_workers_tokens(cluster, model_dir, tmp_path, lora):
     from datasets import Dataset
+    from peft import LoraConfig
     from trl import GRPOConfig, GRPOTrainer
 
     buffer = cluster.start({"judge": "none", "sampling": {"max_tokens": 6}}, workers=0)
@@ -119,6 +124,7 @@ def test_trls_trainer_takes_two_steps_on_the_workers_tokens(cluster, model_dir, 
             [{"prompt": [{"role": "user", "content": c}]} for c in "abcd"]
         ),
         rollout_func=checked,
+        peft_config=LoraConfig(target_modules=["q_proj", "v_proj"]) if lora else None,
     )
 
     trainer.train()
@@ -127,4 +133,8 @@ def test_trls_trainer_takes_two_steps_on_the_workers_tokens(cluster, model_dir, 
         "each batch came from the current weights"
     )
     assert buffer.status().weights_paths == [str(tmp_path / "trl" / "rolloutd" / "step-1")]
-    assert not torch.equal(trainer.model.lm_head.weight, models.load(model_dir).lm_head.weight)
+    served, first = (
+        models.load(path).model.layers[0].self_attn.v_proj.weight
+        for path in (*buffer.status().weights_paths, model_dir)
+    )
+    assert not torch.equal(served, first)

@@ -35,6 +35,7 @@ def read_arguments() -> argparse.Namespace:
     parser.add_argument("--address", default="127.0.0.1:50051")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the run's")
     parser.add_argument("--temperature", type=float, default=1.0, help="the tasks'")
+    parser.add_argument("--broadcast", action="store_true", help="send weights with no folder")
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--batch-size", type=int, default=6, help="in groups, over all ranks")
     parser.add_argument("--micro-batch-tokens", type=int, default=2048)
@@ -89,8 +90,7 @@ def train_step(
 
 def publish(buffer: rolloutd.Client, model: Any, step: int, folder: Path) -> None:
     """Gives the workers the weights, and deletes the folders that none of them needs any more."""
-    model.module.save_pretrained(folder / str(step))
-    buffer.update_weights(model_step=step, path=folder / str(step))
+    buffer.update_weights(model_step=step, model=model, path=folder / str(step))
     for path in set(folder.iterdir()) - set(map(Path, buffer.status().weights_paths)):
         shutil.rmtree(path)
 
@@ -148,7 +148,9 @@ def main() -> None:
         steps = {"first_step": done + 1, "last_step": settings.steps}
         for batch in buffer.batches(settings.batch_size, shard=(rank, world), **steps):
             train_step(model, optimizer, batch, settings)
-            if rank == 0:
+            if rank == 0 and settings.broadcast:
+                buffer.update_weights(model_step=batch.train_step, model=model)
+            elif rank == 0:
                 publish(buffer, model, batch.train_step, out / "weights")
             finish_step(batch.train_step, **describe(batch))
             if batch.train_step % settings.save_every == 0:

@@ -37,7 +37,7 @@ class WeightsNeeded(Error):
 
 
 class WeightsRejected(Error):
-    """No worker loaded the weights. The old ones keep serving."""
+    """No worker loaded the weights. The message says why, and whether the old ones still serve."""
 
     code = StatusCode.FAILED_PRECONDITION
 

@@ -14,3 +14,4 @@ QUERY_TERMS = 10_000  # Comparisons and listed values together.
 CLEAN_UP_S = 30.0
 UNWIND_S = 10.0
 REPORT_S = 30.0
+BROADCAST_ENDPOINTS = 16

@@ -1,5 +1,11 @@
-"""A torch process group between processes that were started apart. It needs torch."""
+"""A torch process group between processes that were started apart. It needs torch.
 
+torch has no public way to make one beside the default group. The members find each other only if
+all name their keys in the store alike, so the prefixes here are those of torch's private helper,
+which SGLang calls.
+"""
+
+import os
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -9,36 +15,23 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, TCPStore
 from torch.distributed import distributed_c10d as c10d
 
+from rolloutd.addresses import own_address
+
 _JOIN_TIMEOUT_S = 600
 
 
 class ProcessGroup:
-    """torch has no public way to make one beside the default group.
-
-    Its members find each other only if all name their keys in the store alike, so this goes through
-    the same private function as SGLang does.
-    """
-
     def __init__(
         self, store: Any, name: str, backend: str, rank: int, world_size: int, timeout_s: float
     ) -> None:
+        """Over gloo, this returns once all members have come."""
         self.name = name
         self._timeout = timedelta(seconds=timeout_s)
-        default: Any = c10d._world.default_pg
-        device = default.bound_device_id if default else None
-        if device:  # torch would split the new group off the default one, which lacks the others.
-            default.bound_device_id = None
-        try:
-            made: Any = c10d._new_process_group_helper(
-                *(world_size, rank, [], dist.Backend(backend), PrefixStore(name, store)),
-                group_name=c10d.GroupName(name),
-                timeout=self._timeout,
-            )
-        finally:
-            if device:
-                default.bound_device_id = device
-        self._group = made[0]
-        c10d._world.pg_group_ranks[self._group] = {member: member for member in range(world_size)}
+        place = (PrefixStore(name, store), name, rank, world_size, self._timeout)
+        if backend == "gloo":
+            self._group = _gloo(*place, own_address(store.host))
+        else:
+            self._group = _on_devices(*place, backend)
 
     @classmethod
     def join(
@@ -64,5 +57,37 @@ class ProcessGroup:
         return tensors
 
     def close(self) -> None:
-        if self._group in c10d._world.pg_map:  # Destroying the default group destroys all.
-            dist.destroy_process_group(self._group)
+        group, self._group = self._group, None  # Dropping a gloo group closes its connections.
+        if group in c10d._world.pg_map:  # Destroying the default group destroys all.
+            dist.destroy_process_group(group)
+
+
+def _gloo(store: Any, name: str, rank: int, size: int, timeout: timedelta, address: str) -> Any:
+    """By itself gloo listens where the machine's name points, and that is often loopback."""
+    gloo: Any = dist.ProcessGroupGloo
+    store = PrefixStore("cpu/", PrefixStore(f"{name}/", store))
+    if os.environ.get("GLOO_SOCKET_IFNAME"):
+        return gloo(store, rank, size, timeout)
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(hostname=address)], timeout
+    return gloo(store, rank, size, options)
+
+
+def _on_devices(
+    store: Any, name: str, rank: int, size: int, timeout: timedelta, backend: str
+) -> Any:
+    default: Any = c10d._world.default_pg
+    device = default.bound_device_id if default else None
+    if device:  # torch would split the new group off the default one, which lacks the others.
+        default.bound_device_id = None
+    try:
+        made: Any = c10d._new_process_group_helper(
+            *(size, rank, [], dist.Backend(backend), store),
+            group_name=c10d.GroupName(name),
+            timeout=timeout,
+        )
+    finally:
+        if device:
+            default.bound_device_id = device
+    c10d._world.pg_group_ranks[made[0]] = {member: member for member in range(size)}
+    return made[0]

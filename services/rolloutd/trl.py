@@ -35,7 +35,7 @@ class RolloutFunc:
         self._task_name = task_name
         self._weights_dir = weights_dir
         self._batches = 0  # TRL calls once for several steps, and for evaluations too.
-        self._written: list[Path] = []
+        self._written: set[Path] = set()
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
         """TRL has already repeated each prompt, and wants one completion for each entry."""
@@ -65,22 +65,46 @@ class RolloutFunc:
         }
 
     def _bring_weights(self, trainer: Any) -> None:
-        if hasattr(trainer.accelerator.unwrap_model(trainer.model), "peft_config"):
-            raise InvalidRequest(
-                "a PEFT model saves only its adapter, which the workers cannot load"
-            )
+        """They go through a folder, since the workers may share the trainer's GPUs."""
+        from rolloutd.client.weights.unwrapping import can_gather
+
         root = Path(self._weights_dir or Path(trainer.args.output_dir, "rolloutd")).absolute()
         path = root / f"step-{trainer.state.global_step}"
-        if path not in self._written:
-            trainer.save_model(str(path), _internal_call=True)  # All processes, and with no upload.
-            self._written.append(path)
-        if trainer.accelerator.is_main_process:
-            if self._batches:
-                self._buffer.update_weights(model_step=self._batches, path=path)
-            else:
+        is_main, is_new = trainer.accelerator.is_main_process, path not in self._written
+        self._written.add(path)
+        if not self._batches:
+            _save(trainer, path)
+            if is_main:
                 self._buffer.start(path=path, fresh=True)
+        elif is_new and can_gather(trainer.model):
+            if is_main or trainer.is_fsdp_enabled:
+                self._buffer.update_weights(
+                    model_step=self._batches, model=trainer.model, path=path
+                )
+        else:
+            if is_new:
+                _save(trainer, path)
+            if is_main:
+                self._buffer.update_weights(model_step=self._batches, path=path)
+        if is_main:
             in_use = (str(path), *self._buffer.status().weights_paths)
             for old in [old for old in self._written if str(old) not in in_use]:
                 shutil.rmtree(old)
                 self._written.remove(old)
         trainer.accelerator.wait_for_everyone()
+
+
+def _save(trainer: Any, path: Path) -> None:
+    """Every process calls this."""
+    from rolloutd.client.weights.folders import write_folder
+    from rolloutd.client.weights.models import ModelWeights
+    from rolloutd.client.weights.unwrapping import can_gather
+
+    if can_gather(trainer.model):
+        weights = ModelWeights(trainer.model)
+        if weights.is_sharded or trainer.accelerator.is_main_process:
+            weights.on_first_rank(lambda: write_folder(weights, path))
+    elif hasattr(trainer.accelerator.unwrap_model(trainer.model), "peft_config"):
+        raise InvalidRequest("a peft model cannot be merged under FSDP1 or ZeRO-3; use FSDP2")
+    else:
+        trainer.save_model(str(path), _internal_call=True)  # That flag keeps it from uploading.

@@ -134,11 +134,16 @@ class Simulator:
 
     @property
     def paths(self):
-        return [path for path, _ in self.state.journal]
+        """Without the calls that reserve the server and score the fixed sequence."""
+        return [
+            path
+            for path, body in self.state.journal
+            if not path.endswith("_session") and "logprob_start_len" not in body
+        ]
 
     @property
     def requests(self):
-        return [body for path, body in self.state.journal if path == "/generate"]
+        return [body for path, body in self.state.journal if path == "/generate" and "rid" in body]
 
     def stop(self):
         self._serving.stop()
@@ -247,6 +252,7 @@ class Cluster:
             "median_tokens": 20,
             "rollout_sigma": 0.3,
             "speedup": 30,
+            "scores_prompts": True,
         }
         self.simulators.append(Simulator(self, port, Settings(**defaults | settings)))
         return self.simulators[-1]

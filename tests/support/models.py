@@ -8,6 +8,8 @@ from transformers import (
     LlamaConfig,
     LlamaForCausalLM,
     PreTrainedTokenizerFast,
+    Qwen3MoeConfig,
+    Qwen3MoeForCausalLM,
 )
 
 BOS, EOS = 1, 2
@@ -51,6 +53,30 @@ def write_model(path, seed=0):
         num_experts_per_tok=2,  # Only the simulator heeds this.
     )
     LlamaForCausalLM(config).save_pretrained(path)
+    return path
+
+
+def write_experts(path):
+    """A mixture of experts with the same tokenizer. transformers fuses them, and files do not."""
+    write_model(path)
+    config = Qwen3MoeConfig(
+        vocab_size=VOCAB_SIZE,
+        hidden_size=64,
+        intermediate_size=128,
+        moe_intermediate_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+        head_dim=32,
+        num_experts=4,
+        num_experts_per_tok=2,
+        norm_topk_prob=True,
+        max_position_embeddings=CONTEXT,
+        initializer_range=0.1,
+        bos_token_id=BOS,
+        eos_token_id=EOS,
+    )
+    Qwen3MoeForCausalLM(config).save_pretrained(path)
     return path
 
 

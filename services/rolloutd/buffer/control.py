@@ -1,17 +1,18 @@
 """The trainer's controls: where the run stands, its weights, pauses and memory."""
 
 import logging
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
 
+from rolloutd import limits
+from rolloutd.buffer.offers import agree_on_endpoint
 from rolloutd.buffer.orders import Orders
 from rolloutd.buffer.rules import changes, lifecycle, overrides, steps
 from rolloutd.buffer.rules.records import MEMORY_PARTS, Weights
 from rolloutd.buffer.scheduler import Scheduler
 from rolloutd.config.steering import ConfigPatch
-from rolloutd.errors import Conflict, InvalidRequest, Stalled, Unavailable
+from rolloutd.errors import Conflict, InvalidRequest, LimitExceeded, Stalled
 from rolloutd.tasks import Turns
-from rolloutd.v1.buffer_pb2 import Broadcast, WeightsResult
+from rolloutd.v1.buffer_pb2 import BroadcastWeightsRequest, Endpoint, WeightsResult
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,8 @@ class Control:
             raise InvalidRequest(f"model_step must be at least 0, not {model_step}")
         if model_step > 0 and not path:
             raise InvalidRequest(f"model_step {model_step} needs the path of its weights")
-        weights = Weights.new(model_step, path or self._ledger.config.model)
+        config = self._ledger.config
+        weights = Weights.new(config.run, model_step, path or config.model)
 
         def commit() -> None:
             self.cut_off("the run was restarted by a call to start")
@@ -45,22 +47,37 @@ class Control:
         move = self.orders.load if needs_worker else self.orders.rewind
         return await self.turns.take(lambda: move(weights, commit))
 
-    async def update_weights(self, model_step: int, path: str) -> WeightsResult:
+    async def update_weights(
+        self, model_step: int, path: str, logprobs: Sequence[float] = ()
+    ) -> WeightsResult:
         if not path:
             raise InvalidRequest("path must name a Hugging Face checkpoint")
-
-        return await self.turns.take(lambda: self._update(model_step, path))
-
-    async def broadcast_weights(
-        self, model_step: int, broadcast: Broadcast, on_ordered: Callable[[], None]
-    ) -> WeightsResult:
-        if not (broadcast.first_ranks and broadcast.buckets and broadcast.group_name):
-            raise InvalidRequest("a broadcast needs a group name, workers and tensors")
+        self._scheduler.agreement.validate(logprobs)
 
         async def update() -> WeightsResult:
-            if set(broadcast.first_ranks) - {w.status.instance for w in self._fleet.workers}:
-                raise Unavailable("a worker of the process group is gone")
-            return await self._update(model_step, "", broadcast, on_ordered)
+            weights, commit = await self._next_weights(model_step, path)
+            return await self.orders.load(weights, commit, logprobs=logprobs)
+
+        return await self.turns.take(update)
+
+    async def broadcast_weights(
+        self, request: BroadcastWeightsRequest, on_ordered: Callable[[Endpoint], None]
+    ) -> WeightsResult:
+        broadcast = request.broadcast
+        endpoints = [Endpoint(host=broadcast.host, port=broadcast.port), *request.other_endpoints]
+        if not (broadcast.first_ranks and broadcast.buckets and broadcast.group_name):
+            raise InvalidRequest("a broadcast needs a group name, workers and tensors")
+        if len(endpoints) > limits.BROADCAST_ENDPOINTS:
+            raise LimitExceeded(f"a broadcast may have {limits.BROADCAST_ENDPOINTS} endpoints")
+        self._scheduler.agreement.validate(request.check_logprobs)
+
+        async def update() -> WeightsResult:
+            weights, commit = await self._next_weights(request.model_step, "")
+            endpoint = await agree_on_endpoint(self._scheduler, broadcast, endpoints)
+            broadcast.host, broadcast.port = endpoint.host, endpoint.port
+            return await self.orders.load(
+                weights, commit, broadcast, lambda: on_ordered(endpoint), request.check_logprobs
+            )
 
         return await self.turns.take(update)
 
@@ -79,15 +96,16 @@ class Control:
             lambda: self.orders.release(set(self._ledger.run.released) - restored)
         )
 
-    async def _update(self, model_step: int, path: str, *how: Any) -> WeightsResult:
+    async def _next_weights(self, model_step: int, path: str) -> tuple[Weights, Callable[[], None]]:
+        """Gives the version of an update, and the function that commits it."""
         weights = await self._mailbox.apply(
-            lambda: steps.weights_for_update(self._ledger.run, model_step, path)
+            lambda: steps.weights_for_update(self._ledger, model_step, path)
         )
 
         def commit() -> None:
             self._ledger.run.weights = weights
 
-        return await self.orders.load(weights, commit, *how)
+        return weights, commit
 
     async def pause(self) -> None:
         def begin() -> None:
@@ -119,7 +137,8 @@ class Control:
                         "call pause_produce before loading the engines: without it, nobody knows "
                         "which weights made a token"
                     )
-                run.weights = Weights.new(model_step, "", run.paused_instances)
+                name = self._ledger.config.run
+                run.weights = Weights.new(name, model_step, "", run.paused_instances)
             run.paused, run.paused_instances = False, ()
 
         await self.turns.take(lambda: self._mailbox.apply(end))

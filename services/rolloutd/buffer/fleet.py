@@ -27,6 +27,7 @@ class Service:
     recalled: dict[str, str] = field(default_factory=dict)  # Lease token -> task name.
     due: dict[str, float] = field(default_factory=dict)  # When each recalled lease must be back.
     draft: pb.WorkResponse = field(default_factory=pb.WorkResponse)  # Sent after the commit.
+    offer_reply: pb.OfferReply = field(default_factory=pb.OfferReply)  # The latest.
 
     def capacity(self, version: str) -> int:
         return sum(worker.capacity for worker in self.workers if serves(worker, version))
@@ -86,6 +87,8 @@ class Fleet:
                 service.hang_up()
                 continue
             service.last_seen, service.workers = now, list(message.workers)
+            if message.offer_replies:
+                service.offer_reply = message.offer_replies[-1]
             for report in message.reports:
                 advanced |= lifecycle.report(self._ledger, report, now)
                 if lifecycle.leased(self._ledger, report.lease) is None:

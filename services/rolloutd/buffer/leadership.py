@@ -4,6 +4,7 @@ import asyncio
 import logging
 from dataclasses import dataclass
 
+from rolloutd.buffer.agreement import fixed_check
 from rolloutd.buffer.browser import Browser
 from rolloutd.buffer.checkpoints.keeper import Keeper
 from rolloutd.buffer.control import Control
@@ -82,7 +83,8 @@ class Leadership:
         changes.review(ledger)
         if ledger.changed:
             log.warning("%s", ledger.changed)
-        scheduler = Scheduler(self._store, ledger, inputs.sources)
+        check = fixed_check(config, inputs.model)
+        scheduler = Scheduler(self._store, ledger, inputs.sources, check=check)
         log.info(
             "scheduling the run '%s': next train_step %d, model_step %d from %s",
             *(self._config.run, run.next_step, run.weights.model_step),

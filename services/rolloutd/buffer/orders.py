@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager
 
 from rolloutd.buffer import waiting
@@ -12,6 +12,7 @@ from rolloutd.buffer.scheduler import Scheduler
 from rolloutd.errors import Stalled, WeightsRejected
 from rolloutd.v1.buffer_pb2 import Broadcast, WeightsResult
 from rolloutd.v1.worker_pb2 import WeightsOrder, WorkerClaim
+from rolloutd.weights_check import gap
 
 log = logging.getLogger(__name__)
 
@@ -37,26 +38,34 @@ class Orders:
         commit: Callable[[], object],
         broadcast: Broadcast | None = None,
         on_ordered: Callable[[], None] = lambda: None,
+        logprobs: Sequence[float] = (),
     ) -> WeightsResult:
-        """Orders every worker to load. Commits when one confirms, then waits for the rest."""
+        """Orders every worker to load. Commits when one confirms, then waits for the rest.
+
+        `logprobs` are the trainer's for the fixed sequence, if it gave any.
+        """
         if "weights" in self._ledger.run.released:  # They load when they have room again.
             await self._mailbox.apply(commit)
             return WeightsResult(weights_version=weights.version)
         scheduler, fleet = self._scheduler, self._fleet
         order = WeightsOrder(order_id=secrets.token_hex(4), awaited=True, broadcast=broadcast)
 
-        def confirmed() -> list[str]:
-            return [w.status.name for w in fleet.workers if holds(w, weights.version)]
+        def confirmed() -> list[WorkerClaim]:
+            return [worker for worker in fleet.workers if holds(worker, weights.version)]
+
+        def has_failed(worker: WorkerClaim) -> bool:
+            disagrees = worker.disagrees and worker.status.weights_version == weights.version
+            return disagrees or worker.failed_order_id == order.order_id
 
         def may_yet_confirm(worker: WorkerClaim) -> bool:
-            answered = holds(worker, weights.version) or worker.failed_order_id == order.order_id
+            answered = holds(worker, weights.version) or has_failed(worker)
             return bool(worker.status.instance) and not answered
 
         def all_answered() -> bool:
             return not any(map(may_yet_confirm, fleet.workers))
 
         def decided() -> bool:
-            refused = any(worker.failed_order_id == order.order_id for worker in fleet.workers)
+            refused = any(map(has_failed, fleet.workers))
             # A worker that comes up later can load a folder, but it has missed a broadcast.
             return bool(confirmed()) or ((refused or broadcast is not None) and all_answered())
 
@@ -64,20 +73,26 @@ class Orders:
             if not confirmed():
                 source = weights.path or "the tensors"
                 raise WeightsRejected(
-                    f"no worker loaded {source} ({waiting.describe(fleet.workers)})"
+                    f"no worker loaded {source} ({waiting.describe(fleet.workers)}). "
+                    + self._what_serves()
                 )
             scheduler.loading = None
             return commit()
 
-        async with self._ordering(order, None if weights == self._ledger.run.weights else weights):
+        new = None if weights == self._ledger.run.weights else weights
+        async with self._ordering(order, new, logprobs):
             on_ordered()
             await self._mailbox.until(decided, self._timeout_s)
             await self._mailbox.apply(commit_if_confirmed)
             await self._mailbox.until(all_answered, self._timeout_s)
             log.info("weights %s from %s are serving", weights.version, weights.path or "tensors")
+            scores = [worker.check_logprobs for worker in confirmed() if worker.check_logprobs]
             return WeightsResult(
                 weights_version=weights.version,
-                confirmed_workers=confirmed(),
+                confirmed_workers=[worker.status.name for worker in confirmed()],
+                check_ids=scheduler.agreement.ids if scores else (),
+                check_logprobs=scores[0] if scores else (),
+                check_gap=max((gap(own, logprobs) for own in scores if logprobs), default=None),
                 failed_workers={
                     worker.status.name: worker.status.error or f"it is {worker.status.state}"
                     for worker in fleet.workers
@@ -115,10 +130,27 @@ class Orders:
                 f"not every worker has moved its memory ({waiting.describe(fleet.workers)})"
             )
 
+    def _what_serves(self) -> str:
+        """After an update that no worker confirmed."""
+        old = self._ledger.run.weights
+        intact = [w.status.weights_version == old.version for w in self._fleet.workers]
+        if all(intact):
+            return "The old weights keep serving."
+        if old.path:
+            return f"Workers that lack the old weights will load them from {old.path}."
+        return (
+            f"The old weights have no folder, so {intact.count(False)} of {len(intact)} workers "
+            "serve nothing until an update succeeds."
+        )
+
     @asynccontextmanager
-    async def _ordering(self, order: WeightsOrder, loading: Weights | None) -> AsyncIterator[None]:
+    async def _ordering(
+        self, order: WeightsOrder, loading: Weights | None, logprobs: Sequence[float]
+    ) -> AsyncIterator[None]:
         def begin() -> None:
             self._scheduler.order, self._scheduler.loading = order, loading
+            if loading:
+                self._scheduler.agreement.expect(loading.version, logprobs)
 
         await self._mailbox.apply(begin)
         try:

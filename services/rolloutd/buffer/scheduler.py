@@ -15,6 +15,7 @@ from dataclasses import asdict, dataclass, field
 from msgspec.structs import replace
 
 from rolloutd.buffer import dispatch, waiting
+from rolloutd.buffer.agreement import Agreement
 from rolloutd.buffer.fleet import Fleet, lease_of
 from rolloutd.buffer.groups import serialized
 from rolloutd.buffer.mailbox import LATER, Mailbox
@@ -55,12 +56,14 @@ class Scheduler:
         ledger: Ledger,
         sources: Mapping[str, PromptSource],
         clock: Callable[[], float] = time.time,
+        check: worker_pb2.WeightsCheck | None = None,
     ) -> None:
         self.store = store
         self.ledger = ledger
         self.clock = clock
         self.mailbox = Mailbox()
         self.fleet = Fleet(ledger, clock())
+        self.agreement = Agreement(check or worker_pb2.WeightsCheck())
         self.loading: Weights | None = None  # Ordered from the workers, and not yet committed.
         self.order = worker_pb2.WeightsOrder()  # What a call that waits for the workers adds.
         self.evaluating = False
@@ -106,6 +109,8 @@ class Scheduler:
         self._stopwatch.advance(now)
         if self.fleet.absorb(now) or self.loading:
             self._last_progress = now
+        versions = (ledger.run.weights.version, (self.loading or ledger.run.weights).version)
+        self.agreement.review(self.fleet.workers, *versions)
         self._calls = [call for call in self._calls if not call.outcome.done()]
         ledger.redis_full = self.store.full
         changes.review(ledger)
@@ -209,5 +214,6 @@ class Scheduler:
                 weights.path,
             )
             order.relabel_instances.extend(weights.relabel_instances)
+            order.check.CopyFrom(self.agreement.check(weights.version))
         order.MergeFrom(self.order)
         return order

@@ -35,14 +35,23 @@ def demo(
     model: Annotated[
         str, typer.Option(help="A hub name or a folder.")
     ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    address: Annotated[
+        str | None, typer.Option(help="Use the demo services that run there, and start none.")
+    ] = None,
+    weights_dir: Annotated[
+        Path, typer.Option(envvar="WEIGHTS_DIR", help="With --address: a folder that they share.")
+    ] = Path("weights"),
 ) -> None:
     """Train a small model for a few steps, on a CPU, through the real services."""
     if find_spec("torch") is None:
         raise missing_extra("cpu", "The demo")
 
-    from rolloutd.demo import run_demo
+    from rolloutd.demo import run_demo, run_demo_against
 
-    run_demo(model, steps)
+    if address:
+        run_demo_against(address, model, steps, weights_dir)
+    else:
+        run_demo(model, steps)
 
 
 @app.command()

@@ -27,7 +27,7 @@ from rolloutd.client.results import (
     WeightsResult,
     from_wire,
 )
-from rolloutd.client.weights import Broadcaster, for_workers, weights_result
+from rolloutd.client.weights.updates import Updates, for_workers, warn_of_failures
 from rolloutd.data import Group
 from rolloutd.errors import DatasetExhausted, InvalidRequest, Timeout
 from rolloutd.v1 import buffer_pb2 as pb
@@ -65,7 +65,7 @@ class Client:
         self._connection = Connection(target, connect_timeout, reconnect_timeout)
         self._progress = progress
         self._knows_step = False
-        self._broadcaster: Broadcaster | None = None
+        self._updates = Updates(self._connection)
 
     def __enter__(self) -> Self:
         return self
@@ -76,8 +76,7 @@ class Client:
     def close(self) -> None:
         """Closes the connection. The run goes on."""
         self._connection.close()
-        if self._broadcaster:
-            self._broadcaster.close()
+        self._updates.close()
 
     def produce_batch(
         self,
@@ -199,12 +198,13 @@ class Client:
         request = pb.StartRequest(model_step=model_step, path=for_workers(path), fresh=fresh)
         response = self._connection.call("Start", request, timeout)
         self._knows_step = True
-        return weights_result(response.weights)
+        return warn_of_failures(from_wire(response.weights))
 
     def update_weights(
         self,
         *,
         model_step: int,
+        model: Any = None,
         path: str | os.PathLike[str] | None = None,
         tensors: Mapping[str, Any] | None = None,
         host: str | None = None,
@@ -212,32 +212,27 @@ class Client:
     ) -> WeightsResult:
         """Loads new weights on every worker, and warns about any worker that failed to.
 
-        Call it from one rank, with either `path` or `tensors`.
+        Call it from one rank, or from every rank if `model` is sharded by FSDP2.
 
         Args:
             model_step: The training step that made the weights.
+            model: A transformers model as it is trained: plain, DDP, compiled, FSDP2 or peft. It
+                is broadcast, or written to `path` if that is given. Workers must agree with its
+                own logprobs.
             path: A Hugging Face checkpoint that the workers can read. Keep it for as long as
                 `status().weights_paths` lists it.
-            tensors: All weights as whole torch tensors, named as in such a checkpoint. They are
-                broadcast over NCCL if they are on a GPU, and otherwise over gloo.
-            host: With `tensors`: this machine's address, as the workers reach it. None means the
-                one from which it reaches the buffer.
+            tensors: In place of both: whole torch tensors, named as in such a checkpoint. A
+                broadcast goes over NCCL from a GPU, and otherwise over gloo.
+            host: For a broadcast: this machine's address, as the workers reach it. None means
+                the first of its addresses that they all reach.
             timeout: Seconds. The update goes on after a timeout.
 
         Raises:
             Conflict: The step is an earlier one, is ahead of the batches, or has another path.
-            WeightsRejected: No worker loaded the weights. The old ones keep serving.
+            WeightsRejected: No worker loaded the weights. The message says why, and what serves.
         """
-        if (path is None) == (tensors is None):
-            raise InvalidRequest("update_weights needs one of path and tensors")
-        if tensors is not None:
-            self._broadcaster = self._broadcaster or Broadcaster(self._connection)
-            return weights_result(
-                self._broadcaster.update(model_step, dict(tensors), host, timeout)
-            )
-        request = pb.UpdateWeightsRequest(model_step=model_step, path=for_workers(path))
-        response = self._connection.call("UpdateWeights", request, timeout)
-        return weights_result(response.weights)
+        result = self._updates.update(model_step, path, tensors, model, host, timeout)
+        return warn_of_failures(result)
 
     def release_memory(self, *, timeout: float | None = None) -> None:
         """Interrupts generation, and returns once the workers have given up their GPU memory."""

@@ -105,11 +105,18 @@ class WeightsResult:
         weights_version: `<model_step>.<id>`, as the engines report it.
         confirmed_workers: Their names. Empty only if the call had no need to wait for one.
         failed_workers: The reason for each worker that did not confirm.
+        check_ids: The fixed sequence that workers score after a load. Empty if none has yet.
+        check_logprobs: A confirmed worker's logprobs, for each of those ids but the first.
+        check_gap: With `model`: the mean absolute difference from the model's own logprobs, on the
+            confirmed worker where it is largest. None if nothing was compared.
     """
 
     weights_version: str
     confirmed_workers: list[str]
     failed_workers: dict[str, str]
+    check_ids: list[int] = field(default_factory=list, repr=False)
+    check_logprobs: list[float] = field(default_factory=list, repr=False)
+    check_gap: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -197,7 +204,8 @@ class TaskStatus:
 class WorkerStatus:
     """One model server. Its `state` is "starting", "loading", "ready", "released" or "failed".
 
-    `instance` is new whenever it may have restarted, and `ranks` is its size in a broadcast.
+    `instance` is new whenever it may have restarted, `ranks` is its size in a broadcast, and `host`
+    is its machine.
     """
 
     name: str
@@ -206,6 +214,7 @@ class WorkerStatus:
     error: str | None
     instance: str
     ranks: int
+    host: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveInt, SecretStr, field_validator, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, SecretStr, field_validator, model_validator
 
 from rolloutd.config.section import ConfigPath, Seconds, Section
 
@@ -37,6 +37,13 @@ class Export(Section):
     format: Literal["parquet", "jsonl"] = "parquet"
 
 
+class WeightsCheck(Section):
+    """How a worker makes sure that new weights are really in force."""
+
+    names: bool = True
+    tolerance: PositiveFloat | None = 0.5
+
+
 class Inference(Section):
     engine: Literal["auto", "sglang", "transformers"] = "auto"
     buffer_address: str | None = None
@@ -50,6 +57,7 @@ class Inference(Section):
     sglang_args: tuple[str, ...] = ()
     memory_saver: bool = False
     start_released: bool = False
+    weights_check: WeightsCheck = WeightsCheck()
     max_concurrency: PositiveInt | None = None
     startup_timeout_s: Seconds | None = None
     request_timeout_s: Seconds = 300

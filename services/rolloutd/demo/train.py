@@ -36,8 +36,7 @@ def train(buffer: Client, model_name: str, steps: int, folder: Path) -> None:
         optimizer.zero_grad()
         trained = time.monotonic()
 
-        model.save_pretrained(folder / f"step-{step}")
-        buffer.update_weights(model_step=step, path=folder / f"step-{step}")
+        buffer.update_weights(model_step=step, model=model, path=folder / f"step-{step}")
         if step > 1:
             shutil.rmtree(folder / f"step-{step - 1}")
 

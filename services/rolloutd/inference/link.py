@@ -6,6 +6,7 @@ import itertools
 import logging
 import secrets
 import socket
+from collections.abc import Coroutine
 from copy import deepcopy
 from typing import Any
 
@@ -15,6 +16,7 @@ from rolloutd.client.channels import Target, split_addresses
 from rolloutd.errors import SetupError
 from rolloutd.fingerprint import fingerprint, flat
 from rolloutd.inference.job import Job, Resources
+from rolloutd.inference.offers import reply_to
 from rolloutd.tasks import keep_cancellation, run_together, wait_for_event
 from rolloutd.v1 import worker_pb2 as pb
 from rolloutd.v1.worker_pb2_grpc import WorkerServiceStub
@@ -50,6 +52,7 @@ class Link:
         self._jobs: dict[str, Job] = {}  # By lease token, until the buffer settles the lease.
         self._changed: dict[Job, bool] = {}  # True if its running rollouts are due too.
         self._running: set[asyncio.Task[None]] = set()
+        self._offer_replies: list[pb.OfferReply] = []
         self._all_settled = asyncio.Event()
         self._greeted = asyncio.Event()  # The buffer has answered on the current stream.
         self._failures = 0  # Streams in a row.
@@ -125,11 +128,21 @@ class Link:
             job = self._jobs[assignment.lease.token] = Job(assignment, self._resources, self._note)
             if self._leaving:
                 job.interrupt.set()
-            task = asyncio.create_task(job.run())
-            self._running.add(task)
-            task.add_done_callback(self._running.discard)
+            self._start(job.run())
+        for offer in message.offers:
+            self._start(self._reply(offer))
         if not self._jobs:
             self._all_settled.set()
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+
+    async def _reply(self, offer: pb.Offer) -> None:
+        reply = await reply_to(offer, self._resources.workers)
+        self._offer_replies.append(reply)
+        self._news.set()
 
     def _note(self, job: Job) -> None:
         if not self._changed:
@@ -168,6 +181,8 @@ class Link:
     def _next_message(self) -> pb.WorkRequest:
         workers = () if self._leaving else self._resources.workers
         message = pb.WorkRequest(workers=[worker.claim() for worker in workers])
+        message.offer_replies.extend(self._offer_replies)
+        self._offer_replies.clear()
         size = 0
         for job in list(self._changed):
             if size > _MESSAGE_BYTES:

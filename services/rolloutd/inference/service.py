@@ -12,6 +12,7 @@ from rolloutd.inference.engines.selection import select_engines
 from rolloutd.inference.job import Resources
 from rolloutd.inference.link import Link
 from rolloutd.inference.probes import serve_probes
+from rolloutd.inference.tensor_names import TensorNames
 from rolloutd.inference.worker import Worker
 from rolloutd.model_files import ModelFiles
 from rolloutd.plugins.pool import open_plugins
@@ -27,7 +28,8 @@ async def run_inference(config: Config, model: ModelFiles, buffer_address: str) 
     _allow_many_sockets()
     news = asyncio.Event()
     engines = await asyncio.to_thread(select_engines, config, model)
-    workers = [Worker(engine, config.inference, news.set) for engine in engines]
+    names = TensorNames(config.model, enabled=config.inference.weights_check.names)
+    workers = [Worker(engine, config.inference, names, news.set) for engine in engines]
     async with open_plugins(config) as plugins:
         link = Link(buffer_address, Resources(config, model, workers, plugins, agents), news)
 
@@ -60,7 +62,7 @@ async def _run_all(workers: Sequence[Worker]) -> None:
 
 async def _reach_one(workers: Sequence[Worker], timeout_s: float) -> None:
     deadline = time.monotonic() + timeout_s
-    while not any(worker.info for worker in workers):
+    while not any(worker.info or worker.in_use_since for worker in workers):
         if time.monotonic() > deadline:
             cause = workers[0].error or "no answer"
             raise SetupError(f"none of inference.urls answered within {timeout_s:g} s: {cause}")

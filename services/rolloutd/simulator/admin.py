@@ -1,6 +1,7 @@
 """The routes that pause the server, change its weights, and describe it."""
 
 import asyncio
+import math
 import time
 from pathlib import Path
 
@@ -63,7 +64,7 @@ async def update_weights_from_disk(state: State, request: web.Request) -> web.Re
     if state.faults.fires("fail_updates"):
         engine.weights = f"half of {path}"
         return outcome("Failed to update weights: simulated failure. Rollback failed.")
-    engine.weights = path
+    engine.weights = "garbage" if state.faults.fires("spoil_updates") else path
     if engine.running:  # Paused in place. As SGLang does, it fails after loading the weights.
         return outcome("The cache could not be flushed.")
     engine.flush_cache()
@@ -94,6 +95,20 @@ async def release_memory(state: State, request: web.Request) -> web.Response:
 async def resume_memory(state: State, request: web.Request) -> web.Response:
     state.released -= set((await request.json()).get("tags") or _MEMORY_TAGS)
     return json_response(None)
+
+
+async def open_session(state: State, request: web.Request) -> web.Response:
+    body, now = await request.json(), time.monotonic()
+    if state.sessions.get(body["session_id"], now) > now:
+        message = "Failed to open the session. Check if a session with the same id is still open."
+        return json_response({"error": {"message": message}}, 400)
+    state.sessions[body["session_id"]] = now + (body.get("timeout") or math.inf)
+    return json_response(body["session_id"])
+
+
+async def close_session(state: State, request: web.Request) -> web.Response:
+    state.sessions.pop((await request.json())["session_id"], None)
+    return web.Response()
 
 
 async def health(state: State, _: web.Request) -> web.Response:

@@ -12,10 +12,11 @@ import numpy as np
 from aiohttp import web
 
 from rolloutd.simulator.engine import Sequence
-from rolloutd.simulator.model import SamplingParams
+from rolloutd.simulator.model import SamplingParams, logprobs_of
 from rolloutd.simulator.state import State, json_response
 
 _REMEMBER_ABORT_S = 30
+_GARBAGE_NATS = 8  # How much less likely each token of plain text is under random weights.
 
 
 class _Body(msgspec.Struct):
@@ -24,6 +25,7 @@ class _Body(msgspec.Struct):
     rid: str = msgspec.field(default_factory=lambda: uuid.uuid4().hex)
     stream: bool = False
     return_logprob: bool = False
+    logprob_start_len: int = -1
     return_routed_experts: bool = False
     routed_experts_start_len: int = 0
 
@@ -44,6 +46,8 @@ async def generate(state: State, request: web.Request) -> web.StreamResponse:
     if not 0 <= min(body.input_ids) <= max(body.input_ids) < state.model.vocab_size:
         state.crashed.set()  # As SGLang does.
         await asyncio.Future()
+    if body.logprob_start_len == 0 == body.sampling_params.max_new_tokens:
+        return json_response({"output_ids": [], "meta_info": _scores(state, body.input_ids)})
     if faults.fires("hang_requests"):
         await asyncio.Future()
     if faults.fires("drop_requests") and request.transport:
@@ -111,6 +115,18 @@ def _refusal(state: State, body: _Body) -> tuple[int, str] | None:
     if queue_limit is not None and len(state.engine.waiting) >= queue_limit:
         return 503, "The request queue is full."
     return None
+
+
+def _scores(state: State, ids: list[int]) -> dict[str, Any]:
+    weights = state.engine.weights
+    spoiled_by = _GARBAGE_NATS if weights == "garbage" else 0
+    logprobs = [None, *(logprobs_of(ids[1:], 1, weights) - spoiled_by).tolist()]
+    scored = [(logprob, token, None) for logprob, token in zip(logprobs, ids, strict=True)]
+    return {
+        "finish_reason": {"type": "length", "length": 0},
+        "weight_version": state.engine.version,
+        "input_token_logprobs": scored if state.settings.scores_prompts else [],
+    }
 
 
 def _sequence(state: State, body: _Body) -> Sequence:

@@ -19,6 +19,8 @@ Access = Literal["anyone", "api key", "admin key if set", "admin key"]
 
 _ROUTES: list[tuple[str, str, Access, Route]] = [
     ("POST", "/generate", "api key", generate.generate),
+    ("POST", "/open_session", "api key", admin.open_session),
+    ("POST", "/close_session", "api key", admin.close_session),
     ("POST", "/abort_request", "admin key if set", generate.abort_request),
     ("*", "/flush_cache", "admin key if set", admin.flush_cache),
     ("POST", "/pause_generation", "admin key", admin.pause_generation),

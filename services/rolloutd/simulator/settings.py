@@ -15,6 +15,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_total_tokens: int = 950_000
     incremental_streaming_output: bool = False
     enable_memory_saver: bool = False
+    scores_prompts: bool = False  # Its logprobs are made up, so no trainer's model would agree.
     keep_alive_s: float = 5.0
     expert_layers: int = 0  # 0 for a dense model.
     experts: int = 64
@@ -47,6 +48,7 @@ class Faults(Struct, kw_only=True, forbid_unknown_fields=True):
     arrival_delay_s: float = 0.0
     reply_delay_s: float = 0.0
     fail_updates: int = 0  # A weight update breaks half-way.
+    spoil_updates: int = 0  # A weight update reports success, and leaves garbage.
 
     def fires(self, name: str) -> bool:
         remaining: int = getattr(self, name)

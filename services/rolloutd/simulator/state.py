@@ -25,6 +25,7 @@ class State:
         self.admitting = asyncio.Event()
         self.admitting.set()
         self.released: set[str] = set()
+        self.sessions: dict[str, float] = {}  # When each one times out.
         self.process_groups: dict[str, Any] = {}
         self.update_checksum: int | None = None  # Set between the two ends of a broadcast.
         self.crashed = asyncio.Event()

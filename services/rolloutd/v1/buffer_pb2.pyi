@@ -759,20 +759,28 @@ class UpdateWeightsRequest(_message.Message):
 
     MODEL_STEP_FIELD_NUMBER: _builtins.int
     PATH_FIELD_NUMBER: _builtins.int
+    CHECK_LOGPROBS_FIELD_NUMBER: _builtins.int
     model_step: _builtins.int
     path: _builtins.str
     """A Hugging Face checkpoint that the workers can read. Keep it until GetStatus no longer lists
     it: a worker that restarts loads from there.
     """
+    @_builtins.property
+    def check_logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """The trainer's logprobs under these weights, for each id of GetWeightsCheck but the first. It
+        may be empty.
+        """
+
     def __init__(
         self,
         *,
         model_step: _builtins.int = ...,
         path: _builtins.str = ...,
+        check_logprobs: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_step", b"model_step", "path", b"path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["check_logprobs", b"check_logprobs", "model_step", b"model_step", "path", b"path"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -808,22 +816,101 @@ class BroadcastWeightsRequest(_message.Message):
 
     MODEL_STEP_FIELD_NUMBER: _builtins.int
     BROADCAST_FIELD_NUMBER: _builtins.int
+    CHECK_LOGPROBS_FIELD_NUMBER: _builtins.int
+    OTHER_ENDPOINTS_FIELD_NUMBER: _builtins.int
     model_step: _builtins.int
     @_builtins.property
     def broadcast(self) -> Global___Broadcast: ...
+    @_builtins.property
+    def check_logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """As in UpdateWeightsRequest."""
+
+    @_builtins.property
+    def other_endpoints(self) -> _containers.RepeatedCompositeFieldContainer[Global___Endpoint]:
+        """Up to 15 more places at which the caller listens. The group meets at the first that all workers
+        reach, beginning with the one in `broadcast`.
+        """
+
     def __init__(
         self,
         *,
         model_step: _builtins.int = ...,
         broadcast: Global___Broadcast | None = ...,
+        check_logprobs: _abc.Iterable[_builtins.float] | None = ...,
+        other_endpoints: _abc.Iterable[Global___Endpoint] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["broadcast", b"broadcast"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["broadcast", b"broadcast", "model_step", b"model_step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["broadcast", b"broadcast", "check_logprobs", b"check_logprobs", "model_step", b"model_step", "other_endpoints", b"other_endpoints"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___BroadcastWeightsRequest: _TypeAlias = BroadcastWeightsRequest  # noqa: Y015
+
+@_typing.final
+class Endpoint(_message.Message):
+    """A TCP port of a machine."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HOST_FIELD_NUMBER: _builtins.int
+    PORT_FIELD_NUMBER: _builtins.int
+    host: _builtins.str
+    port: _builtins.int
+    def __init__(
+        self,
+        *,
+        host: _builtins.str = ...,
+        port: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["host", b"host", "port", b"port"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Endpoint: _TypeAlias = Endpoint  # noqa: Y015
+
+@_typing.final
+class GetWeightsCheckRequest(_message.Message):
+    """Asks for the fixed sequence."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetWeightsCheckRequest: _TypeAlias = GetWeightsCheckRequest  # noqa: Y015
+
+@_typing.final
+class GetWeightsCheckResponse(_message.Message):
+    """The fixed sequence."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Empty if the run's config turns the check off."""
+
+    def __init__(
+        self,
+        *,
+        ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetWeightsCheckResponse: _TypeAlias = GetWeightsCheckResponse  # noqa: Y015
 
 @_typing.final
 class Broadcast(_message.Message):
@@ -950,18 +1037,24 @@ class BroadcastWeightsResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     WEIGHTS_FIELD_NUMBER: _builtins.int
+    ENDPOINT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def weights(self) -> Global___WeightsResult:
         """Unset in the first message."""
+
+    @_builtins.property
+    def endpoint(self) -> Global___Endpoint:
+        """Where the workers join the group. Set in the first message."""
 
     def __init__(
         self,
         *,
         weights: Global___WeightsResult | None = ...,
+        endpoint: Global___Endpoint | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["weights", b"weights"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1078,26 +1171,46 @@ class WeightsResult(_message.Message):
     WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
     CONFIRMED_WORKERS_FIELD_NUMBER: _builtins.int
     FAILED_WORKERS_FIELD_NUMBER: _builtins.int
+    CHECK_IDS_FIELD_NUMBER: _builtins.int
+    CHECK_LOGPROBS_FIELD_NUMBER: _builtins.int
+    CHECK_GAP_FIELD_NUMBER: _builtins.int
     weights_version: _builtins.str
     """`<model_step>.<id>`. The id is new for each update, since a step can come twice after Start."""
+    check_gap: _builtins.float
+    """The mean absolute difference from the request's `check_logprobs`, on the confirmed worker where
+    it is largest. Unset if either side has no logprobs.
+    """
     @_builtins.property
     def confirmed_workers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def failed_workers(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The reason for each worker that did not confirm."""
 
+    @_builtins.property
+    def check_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The fixed sequence, and a confirmed worker's logprobs for each id but the first. Both are empty
+        if no worker has scored it.
+        """
+
+    @_builtins.property
+    def check_logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     def __init__(
         self,
         *,
         weights_version: _builtins.str = ...,
         confirmed_workers: _abc.Iterable[_builtins.str] | None = ...,
         failed_workers: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        check_ids: _abc.Iterable[_builtins.int] | None = ...,
+        check_logprobs: _abc.Iterable[_builtins.float] | None = ...,
+        check_gap: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_check_gap", b"_check_gap", "check_gap", b"check_gap"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirmed_workers", b"confirmed_workers", "failed_workers", b"failed_workers", "weights_version", b"weights_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_check_gap", b"_check_gap", "check_gap", b"check_gap", "check_ids", b"check_ids", "check_logprobs", b"check_logprobs", "confirmed_workers", b"confirmed_workers", "failed_workers", b"failed_workers", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__check_gap: _TypeAlias = _typing.Literal["check_gap"]  # noqa: Y015
+    _WhichOneofArgType__check_gap: _TypeAlias = _typing.Literal["_check_gap", b"_check_gap"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__check_gap) -> _WhichOneofReturnType__check_gap | None: ...
 
 Global___WeightsResult: _TypeAlias = WeightsResult  # noqa: Y015
 
@@ -1795,6 +1908,7 @@ class WorkerStatus(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     INSTANCE_FIELD_NUMBER: _builtins.int
     RANKS_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: _builtins.str
     """"starting", "loading", "ready", "released" or "failed"."""
@@ -1806,6 +1920,8 @@ class WorkerStatus(_message.Message):
     """New whenever the worker may have restarted. Empty while it cannot be reached."""
     ranks: _builtins.int
     """How many ranks it takes in a broadcast."""
+    host: _builtins.str
+    """Its machine: as `inference.urls` names it, or as the buffer sees its inference service."""
     def __init__(
         self,
         *,
@@ -1815,10 +1931,11 @@ class WorkerStatus(_message.Message):
         error: _builtins.str = ...,
         instance: _builtins.str = ...,
         ranks: _builtins.int = ...,
+        host: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "instance", b"instance", "name", b"name", "ranks", b"ranks", "state", b"state", "weights_version", b"weights_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "host", b"host", "instance", b"instance", "name", b"name", "ranks", b"ranks", "state", b"state", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -68,6 +68,11 @@ class BufferServiceStub:
                 request_serializer=rolloutd_dot_v1_dot_buffer__pb2.BroadcastWeightsRequest.SerializeToString,
                 response_deserializer=rolloutd_dot_v1_dot_buffer__pb2.BroadcastWeightsResponse.FromString,
                 _registered_method=True)
+        self.GetWeightsCheck = channel.unary_unary(
+                '/rolloutd.v1.BufferService/GetWeightsCheck',
+                request_serializer=rolloutd_dot_v1_dot_buffer__pb2.GetWeightsCheckRequest.SerializeToString,
+                response_deserializer=rolloutd_dot_v1_dot_buffer__pb2.GetWeightsCheckResponse.FromString,
+                _registered_method=True)
         self.ReleaseMemory = channel.unary_unary(
                 '/rolloutd.v1.BufferService/ReleaseMemory',
                 request_serializer=rolloutd_dot_v1_dot_buffer__pb2.ReleaseMemoryRequest.SerializeToString,
@@ -183,6 +188,10 @@ class BufferServiceServicer:
         old weights keep serving (FAILED_PRECONDITION, WeightsRejected). An earlier step, a step whose
         batch was not taken yet, or the same step with another path is refused (FAILED_PRECONDITION,
         Conflict).
+
+        A worker refuses a folder whose tensors do not fit the run's model by name or shape. After
+        loading, it scores the ids of GetWeightsCheck, and fails if it disagrees with `check_logprobs`,
+        or, where those are not given, with the other workers.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -195,6 +204,16 @@ class BufferServiceServicer:
 
         There is no path to load from, so a worker that is not in the group, or that restarts, waits
         for the next update. UNAVAILABLE means that a listed worker is gone: make a new group.
+
+        Before the first message, the call is refused if the tensors do not fit the run's model, or if
+        the workers cannot reach the caller (FAILED_PRECONDITION, WeightsRejected).
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetWeightsCheck(self, request, context):
+        """Gives the fixed sequence that each worker scores after it has loaded weights.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -319,6 +338,11 @@ def add_BufferServiceServicer_to_server(servicer, server):
                     servicer.BroadcastWeights,
                     request_deserializer=rolloutd_dot_v1_dot_buffer__pb2.BroadcastWeightsRequest.FromString,
                     response_serializer=rolloutd_dot_v1_dot_buffer__pb2.BroadcastWeightsResponse.SerializeToString,
+            ),
+            'GetWeightsCheck': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetWeightsCheck,
+                    request_deserializer=rolloutd_dot_v1_dot_buffer__pb2.GetWeightsCheckRequest.FromString,
+                    response_serializer=rolloutd_dot_v1_dot_buffer__pb2.GetWeightsCheckResponse.SerializeToString,
             ),
             'ReleaseMemory': grpc.unary_unary_rpc_method_handler(
                     servicer.ReleaseMemory,
@@ -515,6 +539,33 @@ class BufferService:
             '/rolloutd.v1.BufferService/BroadcastWeights',
             rolloutd_dot_v1_dot_buffer__pb2.BroadcastWeightsRequest.SerializeToString,
             rolloutd_dot_v1_dot_buffer__pb2.BroadcastWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetWeightsCheck(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolloutd.v1.BufferService/GetWeightsCheck',
+            rolloutd_dot_v1_dot_buffer__pb2.GetWeightsCheckRequest.SerializeToString,
+            rolloutd_dot_v1_dot_buffer__pb2.GetWeightsCheckResponse.FromString,
             options,
             channel_credentials,
             insecure,

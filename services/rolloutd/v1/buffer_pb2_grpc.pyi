@@ -85,6 +85,10 @@ class BufferServiceStub:
     old weights keep serving (FAILED_PRECONDITION, WeightsRejected). An earlier step, a step whose
     batch was not taken yet, or the same step with another path is refused (FAILED_PRECONDITION,
     Conflict).
+
+    A worker refuses a folder whose tensors do not fit the run's model by name or shape. After
+    loading, it scores the ids of GetWeightsCheck, and fails if it disagrees with `check_logprobs`,
+    or, where those are not given, with the other workers.
     """
     BroadcastWeights: _grpc.UnaryStreamMultiCallable[_buffer_pb2.BroadcastWeightsRequest, _buffer_pb2.BroadcastWeightsResponse]
     """Like UpdateWeights, but the weights travel over a torch process group in which the caller is
@@ -93,7 +97,12 @@ class BufferServiceStub:
 
     There is no path to load from, so a worker that is not in the group, or that restarts, waits
     for the next update. UNAVAILABLE means that a listed worker is gone: make a new group.
+
+    Before the first message, the call is refused if the tensors do not fit the run's model, or if
+    the workers cannot reach the caller (FAILED_PRECONDITION, WeightsRejected).
     """
+    GetWeightsCheck: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.GetWeightsCheckRequest, _buffer_pb2.GetWeightsCheckResponse]
+    """Gives the fixed sequence that each worker scores after it has loaded weights."""
     ReleaseMemory: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.ReleaseMemoryRequest, _buffer_pb2.ReleaseMemoryResponse]
     """Interrupts generation, and has every worker give up its GPU memory. Returns once they have."""
     RestoreMemory: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.RestoreMemoryRequest, _buffer_pb2.RestoreMemoryResponse]
@@ -196,6 +205,10 @@ class BufferServiceAsyncStub(BufferServiceStub):
     old weights keep serving (FAILED_PRECONDITION, WeightsRejected). An earlier step, a step whose
     batch was not taken yet, or the same step with another path is refused (FAILED_PRECONDITION,
     Conflict).
+
+    A worker refuses a folder whose tensors do not fit the run's model by name or shape. After
+    loading, it scores the ids of GetWeightsCheck, and fails if it disagrees with `check_logprobs`,
+    or, where those are not given, with the other workers.
     """
     BroadcastWeights: _aio.UnaryStreamMultiCallable[_buffer_pb2.BroadcastWeightsRequest, _buffer_pb2.BroadcastWeightsResponse]  # type: ignore[assignment]
     """Like UpdateWeights, but the weights travel over a torch process group in which the caller is
@@ -204,7 +217,12 @@ class BufferServiceAsyncStub(BufferServiceStub):
 
     There is no path to load from, so a worker that is not in the group, or that restarts, waits
     for the next update. UNAVAILABLE means that a listed worker is gone: make a new group.
+
+    Before the first message, the call is refused if the tensors do not fit the run's model, or if
+    the workers cannot reach the caller (FAILED_PRECONDITION, WeightsRejected).
     """
+    GetWeightsCheck: _aio.UnaryUnaryMultiCallable[_buffer_pb2.GetWeightsCheckRequest, _buffer_pb2.GetWeightsCheckResponse]  # type: ignore[assignment]
+    """Gives the fixed sequence that each worker scores after it has loaded weights."""
     ReleaseMemory: _aio.UnaryUnaryMultiCallable[_buffer_pb2.ReleaseMemoryRequest, _buffer_pb2.ReleaseMemoryResponse]  # type: ignore[assignment]
     """Interrupts generation, and has every worker give up its GPU memory. Returns once they have."""
     RestoreMemory: _aio.UnaryUnaryMultiCallable[_buffer_pb2.RestoreMemoryRequest, _buffer_pb2.RestoreMemoryResponse]  # type: ignore[assignment]
@@ -328,6 +346,10 @@ class BufferServiceServicer(metaclass=_abc_1.ABCMeta):
         old weights keep serving (FAILED_PRECONDITION, WeightsRejected). An earlier step, a step whose
         batch was not taken yet, or the same step with another path is refused (FAILED_PRECONDITION,
         Conflict).
+
+        A worker refuses a folder whose tensors do not fit the run's model by name or shape. After
+        loading, it scores the ids of GetWeightsCheck, and fails if it disagrees with `check_logprobs`,
+        or, where those are not given, with the other workers.
         """
 
     @_abc_1.abstractmethod
@@ -342,7 +364,18 @@ class BufferServiceServicer(metaclass=_abc_1.ABCMeta):
 
         There is no path to load from, so a worker that is not in the group, or that restarts, waits
         for the next update. UNAVAILABLE means that a listed worker is gone: make a new group.
+
+        Before the first message, the call is refused if the tensors do not fit the run's model, or if
+        the workers cannot reach the caller (FAILED_PRECONDITION, WeightsRejected).
         """
+
+    @_abc_1.abstractmethod
+    def GetWeightsCheck(
+        self,
+        request: _buffer_pb2.GetWeightsCheckRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_buffer_pb2.GetWeightsCheckResponse, _abc.Awaitable[_buffer_pb2.GetWeightsCheckResponse]]:
+        """Gives the fixed sequence that each worker scores after it has loaded weights."""
 
     @_abc_1.abstractmethod
     def ReleaseMemory(

@@ -26,7 +26,7 @@ from rolloutd.v1 import buffer_pb2 as rolloutd_dot_v1_dot_buffer__pb2
 from rolloutd.v1 import rollout_pb2 as rolloutd_dot_v1_dot_rollout__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18rolloutd/v1/worker.proto\x12\x0brolloutd.v1\x1a\x18rolloutd/v1/buffer.proto\x1a\x19rolloutd/v1/rollout.proto\"\x81\x01\n\x0bWorkRequest\x12!\n\x05hello\x18\x01 \x01(\x0b\x32\x12.rolloutd.v1.Hello\x12)\n\x07workers\x18\x02 \x03(\x0b\x32\x18.rolloutd.v1.WorkerClaim\x12$\n\x07reports\x18\x03 \x03(\x0b\x32\x13.rolloutd.v1.Report\"\xba\x01\n\x05Hello\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x12\n\nservice_id\x18\x02 \x01(\t\x12\"\n\x06leases\x18\x03 \x03(\x0b\x32\x12.rolloutd.v1.Lease\x12\x38\n\x0b\x66ingerprint\x18\x04 \x03(\x0b\x32#.rolloutd.v1.Hello.FingerprintEntry\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"(\n\x05Lease\x12\x10\n\x08group_id\x18\x01 \x01(\x04\x12\r\n\x05token\x18\x02 \x01(\t\"\xa0\x01\n\x0bWorkerClaim\x12)\n\x06status\x18\x01 \x01(\x0b\x32\x19.rolloutd.v1.WorkerStatus\x12\x10\n\x08\x63\x61pacity\x18\x02 \x01(\r\x12\x10\n\x08released\x18\x03 \x03(\t\x12\x17\n\x0f\x66\x61iled_order_id\x18\x04 \x01(\t\x12\x14\n\x0cloading_path\x18\x05 \x01(\t\x12\x13\n\x0b\x63\x61n_release\x18\x06 \x01(\x08\"\xb2\x01\n\x06Report\x12!\n\x05lease\x18\x01 \x01(\x0b\x32\x12.rolloutd.v1.Lease\x12&\n\x08rollouts\x18\x02 \x03(\x0b\x32\x14.rolloutd.v1.Rollout\x12\r\n\x05\x66inal\x18\x03 \x01(\x08\x12\x10\n\x08\x66iltered\x18\x04 \x01(\x08\x12\"\n\x06pieces\x18\x05 \x03(\x0b\x32\x12.rolloutd.v1.Piece\x12\x18\n\x10\x61\x62\x61ndoned_tokens\x18\x06 \x01(\x04\">\n\x05Piece\x12\x0e\n\x06number\x18\x01 \x01(\r\x12%\n\x07rollout\x18\x02 \x01(\x0b\x32\x14.rolloutd.v1.Rollout\"\xb3\x01\n\x0cWorkResponse\x12*\n\x07weights\x18\x01 \x01(\x0b\x32\x19.rolloutd.v1.WeightsOrder\x12#\n\x07settled\x18\x02 \x03(\x0b\x32\x12.rolloutd.v1.Lease\x12$\n\x08recalled\x18\x03 \x03(\x0b\x32\x12.rolloutd.v1.Lease\x12,\n\x0b\x61ssignments\x18\x04 \x03(\x0b\x32\x17.rolloutd.v1.Assignment\"\xa8\x01\n\x0cWeightsOrder\x12\x10\n\x08order_id\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0c\n\x04path\x18\x03 \x01(\t\x12\x19\n\x11relabel_instances\x18\x04 \x03(\t\x12)\n\tbroadcast\x18\x05 \x01(\x0b\x32\x16.rolloutd.v1.Broadcast\x12\x10\n\x08released\x18\x06 \x03(\t\x12\x0f\n\x07\x61waited\x18\x07 \x01(\x08\"\x80\x01\n\nAssignment\x12!\n\x05lease\x18\x01 \x01(\x0b\x32\x12.rolloutd.v1.Lease\x12\x17\n\x0fweights_version\x18\x02 \x01(\t\x12!\n\x05group\x18\x03 \x01(\x0b\x32\x12.rolloutd.v1.Group\x12\x13\n\x0bskip_filter\x18\x04 \x01(\x08\x32P\n\rWorkerService\x12?\n\x04Work\x12\x18.rolloutd.v1.WorkRequest\x1a\x19.rolloutd.v1.WorkResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18rolloutd/v1/worker.proto\x12\x0brolloutd.v1\x1a\x18rolloutd/v1/buffer.proto\x1a\x19rolloutd/v1/rollout.proto\"\xb1\x01\n\x0bWorkRequest\x12!\n\x05hello\x18\x01 \x01(\x0b\x32\x12.rolloutd.v1.Hello\x12)\n\x07workers\x18\x02 \x03(\x0b\x32\x18.rolloutd.v1.WorkerClaim\x12$\n\x07reports\x18\x03 \x03(\x0b\x32\x13.rolloutd.v1.Report\x12.\n\roffer_replies\x18\x04 \x03(\x0b\x32\x17.rolloutd.v1.OfferReply\"i\n\x05Offer\x12\x10\n\x08offer_id\x18\x01 \x01(\t\x12(\n\tendpoints\x18\x02 \x03(\x0b\x32\x15.rolloutd.v1.Endpoint\x12$\n\x07\x62uckets\x18\x03 \x03(\x0b\x32\x13.rolloutd.v1.Bucket\"D\n\nOfferReply\x12\x10\n\x08offer_id\x18\x01 \x01(\t\x12\x13\n\x0bunreachable\x18\x02 \x03(\t\x12\x0f\n\x07refusal\x18\x03 \x01(\t\"\xba\x01\n\x05Hello\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x12\n\nservice_id\x18\x02 \x01(\t\x12\"\n\x06leases\x18\x03 \x03(\x0b\x32\x12.rolloutd.v1.Lease\x12\x38\n\x0b\x66ingerprint\x18\x04 \x03(\x0b\x32#.rolloutd.v1.Hello.FingerprintEntry\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"(\n\x05Lease\x12\x10\n\x08group_id\x18\x01 \x01(\x04\x12\r\n\x05token\x18\x02 \x01(\t\"\xcb\x01\n\x0bWorkerClaim\x12)\n\x06status\x18\x01 \x01(\x0b\x32\x19.rolloutd.v1.WorkerStatus\x12\x10\n\x08\x63\x61pacity\x18\x02 \x01(\r\x12\x10\n\x08released\x18\x03 \x03(\t\x12\x17\n\x0f\x66\x61iled_order_id\x18\x04 \x01(\t\x12\x14\n\x0cloading_path\x18\x05 \x01(\t\x12\x13\n\x0b\x63\x61n_release\x18\x06 \x01(\x08\x12\x16\n\x0e\x63heck_logprobs\x18\x07 \x03(\x02\x12\x11\n\tdisagrees\x18\x08 \x01(\x08\"\xb2\x01\n\x06Report\x12!\n\x05lease\x18\x01 \x01(\x0b\x32\x12.rolloutd.v1.Lease\x12&\n\x08rollouts\x18\x02 \x03(\x0b\x32\x14.rolloutd.v1.Rollout\x12\r\n\x05\x66inal\x18\x03 \x01(\x08\x12\x10\n\x08\x66iltered\x18\x04 \x01(\x08\x12\"\n\x06pieces\x18\x05 \x03(\x0b\x32\x12.rolloutd.v1.Piece\x12\x18\n\x10\x61\x62\x61ndoned_tokens\x18\x06 \x01(\x04\">\n\x05Piece\x12\x0e\n\x06number\x18\x01 \x01(\r\x12%\n\x07rollout\x18\x02 \x01(\x0b\x32\x14.rolloutd.v1.Rollout\"\xd7\x01\n\x0cWorkResponse\x12*\n\x07weights\x18\x01 \x01(\x0b\x32\x19.rolloutd.v1.WeightsOrder\x12#\n\x07settled\x18\x02 \x03(\x0b\x32\x12.rolloutd.v1.Lease\x12$\n\x08recalled\x18\x03 \x03(\x0b\x32\x12.rolloutd.v1.Lease\x12,\n\x0b\x61ssignments\x18\x04 \x03(\x0b\x32\x17.rolloutd.v1.Assignment\x12\"\n\x06offers\x18\x05 \x03(\x0b\x32\x12.rolloutd.v1.Offer\"\xd2\x01\n\x0cWeightsOrder\x12\x10\n\x08order_id\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0c\n\x04path\x18\x03 \x01(\t\x12\x19\n\x11relabel_instances\x18\x04 \x03(\t\x12)\n\tbroadcast\x18\x05 \x01(\x0b\x32\x16.rolloutd.v1.Broadcast\x12\x10\n\x08released\x18\x06 \x03(\t\x12\x0f\n\x07\x61waited\x18\x07 \x01(\x08\x12(\n\x05\x63heck\x18\x08 \x01(\x0b\x32\x19.rolloutd.v1.WeightsCheck\"P\n\x0cWeightsCheck\x12\x0b\n\x03ids\x18\x01 \x03(\r\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x11\n\ttolerance\x18\x04 \x01(\x01\"\x80\x01\n\nAssignment\x12!\n\x05lease\x18\x01 \x01(\x0b\x32\x12.rolloutd.v1.Lease\x12\x17\n\x0fweights_version\x18\x02 \x01(\t\x12!\n\x05group\x18\x03 \x01(\x0b\x32\x12.rolloutd.v1.Group\x12\x13\n\x0bskip_filter\x18\x04 \x01(\x08\x32P\n\rWorkerService\x12?\n\x04Work\x12\x18.rolloutd.v1.WorkRequest\x1a\x19.rolloutd.v1.WorkResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,25 +36,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HELLO_FINGERPRINTENTRY']._loaded_options = None
   _globals['_HELLO_FINGERPRINTENTRY']._serialized_options = b'8\001'
   _globals['_WORKREQUEST']._serialized_start=95
-  _globals['_WORKREQUEST']._serialized_end=224
-  _globals['_HELLO']._serialized_start=227
-  _globals['_HELLO']._serialized_end=413
-  _globals['_HELLO_FINGERPRINTENTRY']._serialized_start=363
-  _globals['_HELLO_FINGERPRINTENTRY']._serialized_end=413
-  _globals['_LEASE']._serialized_start=415
-  _globals['_LEASE']._serialized_end=455
-  _globals['_WORKERCLAIM']._serialized_start=458
-  _globals['_WORKERCLAIM']._serialized_end=618
-  _globals['_REPORT']._serialized_start=621
-  _globals['_REPORT']._serialized_end=799
-  _globals['_PIECE']._serialized_start=801
-  _globals['_PIECE']._serialized_end=863
-  _globals['_WORKRESPONSE']._serialized_start=866
-  _globals['_WORKRESPONSE']._serialized_end=1045
-  _globals['_WEIGHTSORDER']._serialized_start=1048
-  _globals['_WEIGHTSORDER']._serialized_end=1216
-  _globals['_ASSIGNMENT']._serialized_start=1219
-  _globals['_ASSIGNMENT']._serialized_end=1347
-  _globals['_WORKERSERVICE']._serialized_start=1349
-  _globals['_WORKERSERVICE']._serialized_end=1429
+  _globals['_WORKREQUEST']._serialized_end=272
+  _globals['_OFFER']._serialized_start=274
+  _globals['_OFFER']._serialized_end=379
+  _globals['_OFFERREPLY']._serialized_start=381
+  _globals['_OFFERREPLY']._serialized_end=449
+  _globals['_HELLO']._serialized_start=452
+  _globals['_HELLO']._serialized_end=638
+  _globals['_HELLO_FINGERPRINTENTRY']._serialized_start=588
+  _globals['_HELLO_FINGERPRINTENTRY']._serialized_end=638
+  _globals['_LEASE']._serialized_start=640
+  _globals['_LEASE']._serialized_end=680
+  _globals['_WORKERCLAIM']._serialized_start=683
+  _globals['_WORKERCLAIM']._serialized_end=886
+  _globals['_REPORT']._serialized_start=889
+  _globals['_REPORT']._serialized_end=1067
+  _globals['_PIECE']._serialized_start=1069
+  _globals['_PIECE']._serialized_end=1131
+  _globals['_WORKRESPONSE']._serialized_start=1134
+  _globals['_WORKRESPONSE']._serialized_end=1349
+  _globals['_WEIGHTSORDER']._serialized_start=1352
+  _globals['_WEIGHTSORDER']._serialized_end=1562
+  _globals['_WEIGHTSCHECK']._serialized_start=1564
+  _globals['_WEIGHTSCHECK']._serialized_end=1644
+  _globals['_ASSIGNMENT']._serialized_start=1647
+  _globals['_ASSIGNMENT']._serialized_end=1775
+  _globals['_WORKERSERVICE']._serialized_start=1777
+  _globals['_WORKERSERVICE']._serialized_end=1857
 # @@protoc_insertion_point(module_scope)

@@ -29,6 +29,7 @@ class WorkRequest(_message.Message):
     HELLO_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
     REPORTS_FIELD_NUMBER: _builtins.int
+    OFFER_REPLIES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def hello(self) -> Global___Hello:
         """Set in the first message of a stream only."""
@@ -37,20 +38,83 @@ class WorkRequest(_message.Message):
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerClaim]: ...
     @_builtins.property
     def reports(self) -> _containers.RepeatedCompositeFieldContainer[Global___Report]: ...
+    @_builtins.property
+    def offer_replies(self) -> _containers.RepeatedCompositeFieldContainer[Global___OfferReply]: ...
     def __init__(
         self,
         *,
         hello: Global___Hello | None = ...,
         workers: _abc.Iterable[Global___WorkerClaim] | None = ...,
         reports: _abc.Iterable[Global___Report] | None = ...,
+        offer_replies: _abc.Iterable[Global___OfferReply] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "reports", b"reports", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "offer_replies", b"offer_replies", "reports", b"reports", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkRequest: _TypeAlias = WorkRequest  # noqa: Y015
+
+@_typing.final
+class Offer(_message.Message):
+    """Asks whether the service's workers could take a broadcast, before any of them is disturbed."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OFFER_ID_FIELD_NUMBER: _builtins.int
+    ENDPOINTS_FIELD_NUMBER: _builtins.int
+    BUCKETS_FIELD_NUMBER: _builtins.int
+    offer_id: _builtins.str
+    @_builtins.property
+    def endpoints(self) -> _containers.RepeatedCompositeFieldContainer[_buffer_pb2.Endpoint]: ...
+    @_builtins.property
+    def buckets(self) -> _containers.RepeatedCompositeFieldContainer[_buffer_pb2.Bucket]: ...
+    def __init__(
+        self,
+        *,
+        offer_id: _builtins.str = ...,
+        endpoints: _abc.Iterable[_buffer_pb2.Endpoint] | None = ...,
+        buckets: _abc.Iterable[_buffer_pb2.Bucket] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["buckets", b"buckets", "endpoints", b"endpoints", "offer_id", b"offer_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Offer: _TypeAlias = Offer  # noqa: Y015
+
+@_typing.final
+class OfferReply(_message.Message):
+    """The answer to an Offer."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OFFER_ID_FIELD_NUMBER: _builtins.int
+    UNREACHABLE_FIELD_NUMBER: _builtins.int
+    REFUSAL_FIELD_NUMBER: _builtins.int
+    offer_id: _builtins.str
+    refusal: _builtins.str
+    """Why the tensors do not fit, or empty."""
+    @_builtins.property
+    def unreachable(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For each endpoint: why the workers cannot reach it, or empty if they can."""
+
+    def __init__(
+        self,
+        *,
+        offer_id: _builtins.str = ...,
+        unreachable: _abc.Iterable[_builtins.str] | None = ...,
+        refusal: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["offer_id", b"offer_id", "refusal", b"refusal", "unreachable", b"unreachable"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OfferReply: _TypeAlias = OfferReply  # noqa: Y015
 
 @_typing.final
 class Hello(_message.Message):
@@ -146,6 +210,8 @@ class WorkerClaim(_message.Message):
     FAILED_ORDER_ID_FIELD_NUMBER: _builtins.int
     LOADING_PATH_FIELD_NUMBER: _builtins.int
     CAN_RELEASE_FIELD_NUMBER: _builtins.int
+    CHECK_LOGPROBS_FIELD_NUMBER: _builtins.int
+    DISAGREES_FIELD_NUMBER: _builtins.int
     capacity: _builtins.int
     """How many rollouts it wants at once."""
     failed_order_id: _builtins.str
@@ -154,11 +220,17 @@ class WorkerClaim(_message.Message):
     """The checkpoint that it is reading now, or empty."""
     can_release: _builtins.bool
     """Releasing really frees its memory."""
+    disagrees: _builtins.bool
+    """Those logprobs fail the check, so it will not serve this version."""
     @_builtins.property
     def status(self) -> _buffer_pb2.WorkerStatus: ...
     @_builtins.property
     def released(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The parts of its memory that it has released."""
+
+    @_builtins.property
+    def check_logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """What its weights give for WeightsCheck's ids. Empty if it has not scored them."""
 
     def __init__(
         self,
@@ -169,10 +241,12 @@ class WorkerClaim(_message.Message):
         failed_order_id: _builtins.str = ...,
         loading_path: _builtins.str = ...,
         can_release: _builtins.bool = ...,
+        check_logprobs: _abc.Iterable[_builtins.float] | None = ...,
+        disagrees: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["can_release", b"can_release", "capacity", b"capacity", "failed_order_id", b"failed_order_id", "loading_path", b"loading_path", "released", b"released", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["can_release", b"can_release", "capacity", b"capacity", "check_logprobs", b"check_logprobs", "disagrees", b"disagrees", "failed_order_id", b"failed_order_id", "loading_path", b"loading_path", "released", b"released", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -264,6 +338,7 @@ class WorkResponse(_message.Message):
     SETTLED_FIELD_NUMBER: _builtins.int
     RECALLED_FIELD_NUMBER: _builtins.int
     ASSIGNMENTS_FIELD_NUMBER: _builtins.int
+    OFFERS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def weights(self) -> Global___WeightsOrder:
         """Set in the first message of a stream, and whenever it changes."""
@@ -278,6 +353,8 @@ class WorkResponse(_message.Message):
 
     @_builtins.property
     def assignments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Assignment]: ...
+    @_builtins.property
+    def offers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Offer]: ...
     def __init__(
         self,
         *,
@@ -285,10 +362,11 @@ class WorkResponse(_message.Message):
         settled: _abc.Iterable[Global___Lease] | None = ...,
         recalled: _abc.Iterable[Global___Lease] | None = ...,
         assignments: _abc.Iterable[Global___Assignment] | None = ...,
+        offers: _abc.Iterable[Global___Offer] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignments", b"assignments", "recalled", b"recalled", "settled", b"settled", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignments", b"assignments", "offers", b"offers", "recalled", b"recalled", "settled", b"settled", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -307,6 +385,7 @@ class WeightsOrder(_message.Message):
     BROADCAST_FIELD_NUMBER: _builtins.int
     RELEASED_FIELD_NUMBER: _builtins.int
     AWAITED_FIELD_NUMBER: _builtins.int
+    CHECK_FIELD_NUMBER: _builtins.int
     order_id: _builtins.str
     """A new id makes workers that failed try again at once."""
     version: _builtins.str
@@ -327,6 +406,10 @@ class WeightsOrder(_message.Message):
     def released(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The parts of their memory that workers should have released."""
 
+    @_builtins.property
+    def check(self) -> Global___WeightsCheck:
+        """Unset if the check is off."""
+
     def __init__(
         self,
         *,
@@ -337,14 +420,51 @@ class WeightsOrder(_message.Message):
         broadcast: _buffer_pb2.Broadcast | None = ...,
         released: _abc.Iterable[_builtins.str] | None = ...,
         awaited: _builtins.bool = ...,
+        check: Global___WeightsCheck | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["broadcast", b"broadcast"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["broadcast", b"broadcast", "check", b"check"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaited", b"awaited", "broadcast", b"broadcast", "order_id", b"order_id", "path", b"path", "relabel_instances", b"relabel_instances", "released", b"released", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaited", b"awaited", "broadcast", b"broadcast", "check", b"check", "order_id", b"order_id", "path", b"path", "relabel_instances", b"relabel_instances", "released", b"released", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WeightsOrder: _TypeAlias = WeightsOrder  # noqa: Y015
+
+@_typing.final
+class WeightsCheck(_message.Message):
+    """A sequence that a worker scores before it serves a version."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IDS_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    TOLERANCE_FIELD_NUMBER: _builtins.int
+    source: _builtins.str
+    """Whose logprobs those are, in words."""
+    tolerance: _builtins.float
+    """The largest mean absolute difference that counts as agreement."""
+    @_builtins.property
+    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """What the worker must agree with. Empty until the trainer or a worker has given logprobs."""
+
+    def __init__(
+        self,
+        *,
+        ids: _abc.Iterable[_builtins.int] | None = ...,
+        logprobs: _abc.Iterable[_builtins.float] | None = ...,
+        source: _builtins.str = ...,
+        tolerance: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids", "logprobs", b"logprobs", "source", b"source", "tolerance", b"tolerance"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WeightsCheck: _TypeAlias = WeightsCheck  # noqa: Y015
 
 @_typing.final
 class Assignment(_message.Message):

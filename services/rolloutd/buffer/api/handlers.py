@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
 from contextvars import ContextVar
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 from google.protobuf import message_factory
@@ -13,6 +14,7 @@ from google.protobuf.message import DecodeError
 
 from rolloutd import limits
 from rolloutd.access import authorize
+from rolloutd.addresses import host_of
 from rolloutd.config import Config
 from rolloutd.errors import ERROR_TRAILER, Error, InvalidRequest, LimitExceeded, public_name
 
@@ -80,8 +82,9 @@ def _handler(
             while isinstance(data := await context.read(), bytes):
                 yield request_class.FromString(data)
 
+        peer_host = host_of(unquote(context.peer()).partition(":")[2])  # As in `ipv4:HOST:PORT`.
         async with guarded(context):
-            await serve(requests(), lambda message: context.write(message.SerializeToString()))
+            await serve(requests(), lambda sent: context.write(sent.SerializeToString()), peer_host)
 
     if method.server_streaming:
         return grpc.stream_stream_rpc_method_handler(

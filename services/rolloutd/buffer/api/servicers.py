@@ -37,24 +37,26 @@ class BufferServicer:
         return pb.StartResponse(weights=result)
 
     async def UpdateWeights(self, request: pb.UpdateWeightsRequest) -> pb.UpdateWeightsResponse:
-        result = await self._term.control.update_weights(request.model_step, request.path)
+        result = await self._term.control.update_weights(
+            request.model_step, request.path, request.check_logprobs
+        )
         return pb.UpdateWeightsResponse(weights=result)
 
     async def BroadcastWeights(self, request: pb.BroadcastWeightsRequest) -> AsyncGenerator[bytes]:
-        ordered: asyncio.Future[None] = asyncio.Future()
-        update = asyncio.create_task(
-            self._term.control.broadcast_weights(
-                request.model_step, request.broadcast, lambda: ordered.set_result(None)
-            )
-        )
+        ordered: asyncio.Future[pb.Endpoint] = asyncio.Future()
+        control = self._term.control
+        update = asyncio.create_task(control.broadcast_weights(request, ordered.set_result))
         try:
             either: list[asyncio.Future[Any]] = [ordered, update]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if ordered.done():
-                yield pb.BroadcastWeightsResponse().SerializeToString()
+                yield pb.BroadcastWeightsResponse(endpoint=ordered.result()).SerializeToString()
             yield pb.BroadcastWeightsResponse(weights=await update).SerializeToString()
         finally:
             update.cancel()
+
+    async def GetWeightsCheck(self, _: pb.GetWeightsCheckRequest) -> pb.GetWeightsCheckResponse:
+        return pb.GetWeightsCheckResponse(ids=self._term.scheduler.agreement.ids)
 
     async def ReleaseMemory(self, _: pb.ReleaseMemoryRequest) -> pb.ReleaseMemoryResponse:
         return pb.ReleaseMemoryResponse(
@@ -116,6 +118,7 @@ class WorkerServicer:
         self,
         requests: AsyncIterator[worker_pb2.WorkRequest],
         send: Callable[[worker_pb2.WorkResponse], Awaitable[None]],
+        peer_host: str,
     ) -> None:
         first = await anext(requests, worker_pb2.WorkRequest())
         scheduler, service_id = self._leadership.term.scheduler, first.hello.service_id
@@ -128,6 +131,8 @@ class WorkerServicer:
 
         async def read() -> None:
             async for message in requests:
+                for worker in message.workers:
+                    worker.status.host = worker.status.host or peer_host
                 hand_over(message)
 
         async def write() -> None:

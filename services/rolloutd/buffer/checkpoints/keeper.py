@@ -147,7 +147,7 @@ class Keeper:
         if not request_id or request_id != ledger.run.resumed_by:
             check_empty()
             saved = manifest.run.weights
-            weights = Weights.new(saved.model_step, weights_path or saved.path)
+            weights = Weights.new(ledger.config.run, saved.model_step, weights_path or saved.path)
             async with self._payloads.pin():
                 records = await self._stage(folder)
                 cut = cuts.Cut(

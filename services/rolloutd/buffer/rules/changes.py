@@ -30,7 +30,7 @@ def follow_model(ledger: Ledger) -> None:
     """A run that has not begun takes its first weights from the config as it is now."""
     run, model = ledger.run, ledger.config.model
     if run.model != model and run.weights.path == run.model and not ledger.groups:
-        run.weights = Weights.new(run.weights.model_step, model)
+        run.weights = Weights.new(ledger.config.run, run.weights.model_step, model)
     run.model = model
 
 

@@ -192,8 +192,12 @@ class Weights(Struct, frozen=True):
     relabel_instances: tuple[str, ...] = ()  # With no path: the workers that hold these weights.
 
     @classmethod
-    def new(cls, model_step: int, path: str, relabel_instances: tuple[str, ...] = ()) -> Self:
-        return cls(model_step, f"{model_step}.{secrets.token_hex(4)}", path, relabel_instances)
+    def new(
+        cls, run: str, model_step: int, path: str, relabel_instances: tuple[str, ...] = ()
+    ) -> Self:
+        """The version names the run, so that an engine's label says who is using it."""
+        version = f"{model_step}.{run}-{secrets.token_hex(4)}"
+        return cls(model_step, version, path, relabel_instances)
 
 
 class RunRecord(Struct):

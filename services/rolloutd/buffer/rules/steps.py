@@ -23,13 +23,14 @@ def check_model_step(run: RunRecord, model_step: int) -> None:
         )
 
 
-def weights_for_update(run: RunRecord, model_step: int, path: str) -> Weights:
+def weights_for_update(ledger: Ledger, model_step: int, path: str) -> Weights:
     """The run's own weights if the update is a repeat, and a new version otherwise."""
+    run = ledger.run
     check_model_step(run, model_step)
     if "weights" in run.released:
         raise Conflict('there is no room for weights; call restore_memory(parts=["weights"]) first')
     if model_step > run.weights.model_step or not run.weights.path:
-        return Weights.new(model_step, path)
+        return Weights.new(ledger.config.run, model_step, path)
     if path != run.weights.path:
         raise Conflict(
             f"model_step {model_step} was loaded from {run.weights.path}, not {path or 'tensors'}. "

@@ -76,7 +76,8 @@ class Store:
     def _decode_run(self, stored: bytes | str | None) -> RunRecord:
         if stored is None:
             released = MEMORY_PARTS if self._config.inference.start_released else ()
-            return RunRecord(Weights.new(0, self._config.model), released=released)
+            weights = Weights.new(self._config.run, 0, self._config.model)
+            return RunRecord(weights, released=released)
         if (version := msgspec.json.decode(stored)["format_version"]) > FORMAT_VERSION:
             raise SetupError(
                 f"Redis holds the run '{self._config.run}' in format {version}, but this release "

@@ -1,7 +1,7 @@
 """What the service needs from a model server."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -16,6 +16,9 @@ UNLABELLED = "default"
 
 RELEASED = "released"
 """The weight version from when the weights are released until others are loaded."""
+
+MIXED = "mixed"
+"""The weight version while a broadcast replaces the weights bit by bit."""
 
 
 class EngineError(Exception):
@@ -84,6 +87,9 @@ class Engine(ABC):
     """Drives one model server. Every method but `run` fails with an `EngineError`."""
 
     name: str
+    host = ""  # The server's machine, if that is not this one.
+    sees_our_files = True  # The server runs as this service's user, with the same mounts.
+    initial_weights = ""  # What the server holds while it is UNLABELLED, if that is known.
 
     @abstractmethod
     async def run(self) -> None:
@@ -98,6 +104,10 @@ class Engine(ABC):
 
         It has no time limit of its own. An abort ends it with the tokens so far.
         """
+
+    @abstractmethod
+    async def score(self, ids: Sequence[int]) -> list[float]:
+        """Gives the logprob of each id but the first, or nothing if the server cannot score."""
 
     @abstractmethod
     async def abort(self, request_ids: Collection[str] | None) -> None:
@@ -125,6 +135,10 @@ class Engine(ABC):
 
     @abstractmethod
     async def restore(self, parts: Collection[str]) -> None: ...
+
+    async def reserve(self, *, by_force: bool) -> bool:
+        """Keeps other runs off the server. Gives False if another service has done so first."""
+        return True
 
     def restart(self) -> None:  # noqa: B027
         """Replaces a server that has stopped responding, if this engine launched it."""

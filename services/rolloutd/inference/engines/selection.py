@@ -6,12 +6,10 @@ import socket
 import subprocess
 from importlib.util import find_spec
 
-from pydantic import SecretStr
-
 from rolloutd.config import Config
 from rolloutd.errors import SetupError, brief, missing_extra
 from rolloutd.inference.engines.base import Engine
-from rolloutd.inference.engines.sglang import SGLang
+from rolloutd.inference.engines.sglang_attach import AttachedSGLang
 from rolloutd.inference.engines.sglang_launch import LaunchedSGLang
 from rolloutd.model_files import ModelFiles
 
@@ -20,16 +18,7 @@ def select_engines(config: Config, model: ModelFiles) -> list[Engine]:
     """One engine for each worker. This blocks, since it may import torch."""
     settings = config.inference
     if settings.urls:
-        return [
-            SGLang(
-                f"{socket.gethostname()}/{url.partition('://')[2]}",
-                url,
-                api_key=_reveal(settings.api_key),
-                admin_api_key=_reveal(settings.admin_api_key),
-                abort_timeout_s=settings.abort_timeout_s,
-            )
-            for url in settings.urls
-        ]
+        return [AttachedSGLang(url, settings) for url in settings.urls]
     has_sglang = bool(settings.sglang_command or find_spec("sglang"))
     if settings.engine == "sglang" and not has_sglang:
         raise missing_extra("sglang", "Launching SGLang")
@@ -74,7 +63,3 @@ def _transformers_engine(config: Config, model: ModelFiles) -> Engine:
     from rolloutd.inference.engines.transformers import Transformers
 
     return Transformers(f"{socket.gethostname()}/transformers-{os.getpid()}", model, config.model)
-
-
-def _reveal(secret: SecretStr | None) -> str | None:
-    return secret.get_secret_value() if secret else None

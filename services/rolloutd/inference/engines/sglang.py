@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Collection, Mapping
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
@@ -13,8 +14,10 @@ import msgspec
 from rolloutd.errors import brief
 from rolloutd.inference.engines import sglang_wire as wire
 from rolloutd.inference.engines.base import (
+    MIXED,
     RELEASED,
     UNLABELLED,
+    ContextFull,
     Engine,
     EngineError,
     Refused,
@@ -32,6 +35,7 @@ T = TypeVar("T")
 
 _CONTROL_TIMEOUT_S = 10
 _LOAD_TIMEOUT_S = 1_800
+_SCORE_S = 300  # A server's first request may compile kernels.
 _KEEP_ALIVE_S = 2  # SGLang closes idle connections after 5.
 _DEFAULT_MAX_RUNNING = 256
 # After any other failure to load, part of the new weights may be in place.
@@ -39,6 +43,8 @@ _NOTHING_LOADED = ("Failed to get weights iterator", "Failed to get model loader
 
 
 class SGLang(Engine):
+    """The calls that launched and attached servers share."""
+
     def __init__(
         self,
         name: str,
@@ -68,8 +74,8 @@ class SGLang(Engine):
         ):
             await self._keep_up()
 
-    async def _keep_up(self) -> None:
-        await asyncio.Future()  # Someone else runs the server.
+    @abstractmethod
+    async def _keep_up(self) -> None: ...
 
     async def probe(self) -> ServerInfo:
         # /health would generate a token, and hangs while the server is paused. This always answers.
@@ -102,6 +108,13 @@ class SGLang(Engine):
         if not finished:
             raise EngineError("SGLang's stream ended before its request did")
         return None
+
+    async def score(self, ids: Sequence[int]) -> list[float]:
+        try:
+            reply = await self._send("/generate", self._user, wire.encode_scoring(ids), _SCORE_S)
+        except ContextFull:
+            return []
+        return wire.decode_scores(reply, ids)
 
     async def abort(self, request_ids: Collection[str] | None) -> None:
         if request_ids is None:
@@ -143,7 +156,7 @@ class SGLang(Engine):
             body = group | place | {"backend": broadcast.backend}
             await self._post("/init_weights_update_group", body, _LOAD_TIMEOUT_S)
             self._group_name = broadcast.group_name
-        await self.relabel("mixed")  # If this service dies half-way, the label must not lie.
+        await self.relabel(MIXED)  # If this service dies half-way, the label must not lie.
         await self._begin_update()
         try:
             for bucket in broadcast.buckets:

@@ -37,6 +37,7 @@ class LaunchedSGLang(SGLang):
             admin_api_key=admin_key,
             abort_timeout_s=settings.abort_timeout_s,
         )
+        self.initial_weights = config.model
         wants_experts = any(task.return_routed_experts for task in config.all_tasks)
         self._command = [
             *(settings.sglang_command or (sys.executable, "-m", "sglang.launch_server")),

@@ -2,6 +2,8 @@
 
 import base64
 import binascii
+import math
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -35,6 +37,11 @@ class _Logprob(msgspec.Struct, array_like=True, gc=False):
     token_id: int
 
 
+class _Score(msgspec.Struct, array_like=True):
+    logprob: float | None  # Null for the first id, and in place of NaN.
+    token_id: int
+
+
 class _Meta(msgspec.Struct):
     finish_reason: _FinishReason | None = None
     # A request aborted in the queue comes back without most of these.
@@ -42,6 +49,7 @@ class _Meta(msgspec.Struct):
     weight_version: str = ""
     weight_versions: list[_Span] | None = None
     output_token_logprobs: list[_Logprob] | None = None
+    input_token_logprobs: list[_Score] | None = None
     routed_experts: str | None = None
 
 
@@ -154,6 +162,24 @@ def decode_reply(body: bytes | bytearray, taken: int) -> Chunk:
         raise EngineError("SGLang's logprobs do not match its tokens")
     versions = [meta.weight_version, *(span.version for span in meta.weight_versions or ())]
     return Chunk(finish, ids, [entry.logprob for entry in scored], frozenset(versions), experts)
+
+
+def encode_scoring(ids: Sequence[int]) -> bytes:
+    params = {"max_new_tokens": 0, "temperature": 0}
+    body = {"input_ids": list(ids), "return_logprob": True, "logprob_start_len": 0}
+    return msgspec.json.encode(body | {"sampling_params": params})
+
+
+def decode_scores(body: bytes, ids: Sequence[int]) -> list[float]:
+    try:
+        meta = _decode_reply(body).meta_info
+    except msgspec.DecodeError as error:
+        raise EngineError(f"cannot read SGLang's reply: {error}") from None
+    scored = meta.input_token_logprobs or []
+    was_aborted = meta.finish_reason and meta.finish_reason.type == "abort"
+    if was_aborted or (scored and [entry.token_id for entry in scored] != list(ids)):
+        raise EngineError("SGLang did not score the ids that it was sent")
+    return [math.nan if entry.logprob is None else entry.logprob for entry in scored[1:]]
 
 
 def error_for(status: int, message: str) -> EngineError:

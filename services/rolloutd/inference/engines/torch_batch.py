@@ -1,41 +1,10 @@
 """Forward passes for the transformers engine."""
 
-import gc
 import inspect
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
-
-
-def load_model(path: str, vocab_size: int) -> Any:
-    if Path(path).is_absolute() and not Path(path).is_dir():
-        raise FileNotFoundError("no such folder")
-    on_gpu = torch.cuda.is_available()
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
-        path,
-        dtype="auto" if on_gpu else torch.float32,
-        use_safetensors=True,  # Other formats are pickles.
-        trust_remote_code=False,
-        output_loading_info=True,
-    )
-    model, report = loaded
-    if report["missing_keys"]:  # transformers would fill them with random numbers.
-        raise ValueError(f"it lacks {', '.join(sorted(report['missing_keys'])[:3])}")
-    if (rows := model.get_input_embeddings().num_embeddings) != vocab_size:
-        raise ValueError(f"its vocabulary has {rows} tokens, and the run's has {vocab_size}")
-    if on_gpu:
-        return model.to("cuda").eval()
-    for parameter in model.parameters():
-        parameter.data = parameter.data.clone()  # It may map a file that the trainer overwrites.
-    return model.eval()
-
-
-def free_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 class Batch:

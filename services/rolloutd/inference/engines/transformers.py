@@ -1,7 +1,7 @@
 """The model inside this process, through transformers. It runs anywhere that torch does."""
 
 import asyncio
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar
 from rolloutd.errors import brief
 from rolloutd.inference.engines.base import (
     CHUNK_TOKENS,
+    MIXED,
     RELEASED,
     UNLABELLED,
     Chunk,
@@ -20,9 +21,11 @@ from rolloutd.inference.engines.base import (
     Take,
 )
 from rolloutd.inference.engines.stopping import Stops
-from rolloutd.inference.engines.torch_batch import Batch, free_memory, load_model
+from rolloutd.inference.engines.torch_batch import Batch
+from rolloutd.inference.engines.torch_loading import free_memory, load_model, with_tensors
 from rolloutd.inference.engines.torch_sampling import sample
 from rolloutd.model_files import ModelFiles
+from rolloutd.model_scores import score
 from rolloutd.process_group import ProcessGroup
 from rolloutd.v1.buffer_pb2 import Broadcast
 
@@ -91,6 +94,12 @@ class Transformers(Engine):
             sequence.done = True
             del self._open[request.request_id]
 
+    async def score(self, ids: Sequence[int]) -> list[float]:
+        try:
+            return await self._in_thread(score, self._model, ids)
+        except Exception as error:  # torch raises many unrelated types.
+            raise EngineError(f"cannot score with the weights: {brief(error)}") from error
+
     async def abort(self, request_ids: Collection[str] | None) -> None:
         for sequence in self._unfinished():
             if request_ids is None or sequence.request.request_id in request_ids:
@@ -110,7 +119,7 @@ class Transformers(Engine):
         raise Refused("nobody else can load weights into the transformers engine")
 
     async def receive(self, broadcast: Broadcast, first_rank: int, version: str) -> None:
-        self._version = "mixed"
+        self._version = MIXED
         try:
             await self._in_thread(self._receive, broadcast, first_rank)
         except Exception as error:  # torch raises many unrelated types.
@@ -133,11 +142,12 @@ class Transformers(Engine):
             self._group = ProcessGroup.join(*place, rank, broadcast.world_size)
         if self._model is None:
             self._model = load_model(self._first_weights, self._files.vocab_size)
+        tensors: dict[str, Any] = {}
+        device = self._model.device if broadcast.backend == "nccl" else "cpu"
         for bucket in broadcast.buckets:
             specs = [(tensor.name, tensor.dtype, tensor.shape) for tensor in bucket.tensors]
-            tensors = self._group.receive(specs, self._model.device)
-            if unknown := self._model.load_state_dict(tensors, strict=False).unexpected_keys:
-                raise ValueError(f"the model has no tensor {unknown[0]}")
+            tensors |= {name: t.cpu() for name, t in self._group.receive(specs, device).items()}
+        self._model = with_tensors(self._model, tensors)
 
     async def _decode(self, sequences: list[_Sequence]) -> None:
         """Decodes until all are done, or so many wait that a new batch is worth its prefill."""

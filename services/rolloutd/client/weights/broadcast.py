@@ -1,0 +1,165 @@
+"""The trainer's end of a broadcast of weights."""
+
+import contextlib
+import secrets
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+
+from torch._C._distributed_c10d import TCPStore
+
+from rolloutd import limits
+from rolloutd.addresses import host_of, is_loopback, own_address
+from rolloutd.client.connection import Connection
+from rolloutd.client.weights.sources import Source, split
+from rolloutd.errors import InvalidRequest, WeightsRejected, brief
+from rolloutd.process_group import ProcessGroup
+from rolloutd.v1 import buffer_pb2 as pb
+
+BUCKET_BYTES = 256 << 20  # What a worker must find room for, beside its weights.
+
+_TIMEOUT_S = 600
+_WORKERS_TIMEOUT_S = 30  # After a restart of the buffer, they need a moment to come back.
+
+
+class Broadcaster:
+    """Keeps its process group for as long as the workers stay the same."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._members = pb.Broadcast()  # With no endpoint and no buckets.
+        self._host: str | None = None
+        self._stores: list[TCPStore] = []  # Once there is a group, only the one that it uses.
+        self._group: ProcessGroup | None = None
+
+    def update(
+        self,
+        model_step: int,
+        source: Source,
+        logprobs: Sequence[float],
+        host: str | None,
+        timeout: float | None,
+    ) -> pb.WeightsResult:
+        runs = split(source, BUCKET_BYTES)
+
+        def describe() -> pb.BroadcastWeightsRequest:
+            self._prepare(self._workers(timeout), source, host)
+            first, *others = (pb.Endpoint(host=s.host, port=s.port) for s in self._stores)
+            broadcast = pb.Broadcast(
+                host=first.host, port=first.port, buckets=[_bucket(source, run) for run in runs]
+            )
+            broadcast.MergeFrom(self._members)
+            return pb.BroadcastWeightsRequest(
+                model_step=model_step,
+                broadcast=broadcast,
+                check_logprobs=logprobs,
+                other_endpoints=others,
+            )
+
+        def read(messages: Iterator[pb.BroadcastWeightsResponse]) -> pb.WeightsResult:
+            endpoint = next(messages).endpoint
+            try:
+                self._send(source, runs, endpoint, timeout or _TIMEOUT_S)
+                result = next(messages).weights
+            except BaseException:
+                self.close()  # The workers may be anywhere in the sequence.
+                raise
+            if result.failed_workers:
+                self.close()  # One of them may have stopped in the middle of the sequence.
+            return result
+
+        return self._connection.stream("BroadcastWeights", describe, read, timeout)
+
+    def close(self) -> None:
+        group, self._group, self._stores, self._members = self._group, None, [], pb.Broadcast()
+        if group:
+            group.close()
+
+    def _workers(self, timeout: float | None) -> list[pb.WorkerStatus]:
+        deadline = time.monotonic() + min(timeout or _WORKERS_TIMEOUT_S, _WORKERS_TIMEOUT_S)
+        while True:
+            status = self._connection.call("GetStatus", pb.GetStatusRequest(), timeout)
+            if workers := [worker for worker in status.workers if worker.instance]:
+                return workers
+            if time.monotonic() > deadline:
+                raise WeightsRejected("no worker is up to receive the tensors")
+            time.sleep(0.2)
+
+    def _prepare(
+        self, workers: Sequence[pb.WorkerStatus], source: Source, host: str | None
+    ) -> None:
+        first_ranks, world_size = {}, 1
+        for worker in sorted(workers, key=lambda worker: worker.instance):
+            first_ranks[worker.instance], world_size = world_size, world_size + worker.ranks
+        backend = "nccl" if source.device.type == "cuda" else "gloo"
+        had = (dict(self._members.first_ranks), self._members.backend, self._host)
+        if self._group and had == (first_ranks, backend, host):
+            return
+        self.close()
+        hosts = [host] if host else _own_addresses(self._connection.address, workers)
+        self._host, self._stores = host, [_listen(own, world_size) for own in hosts]
+        self._members = pb.Broadcast(
+            group_name=f"rolloutd-{secrets.token_hex(4)}",
+            backend=backend,
+            world_size=world_size,
+            first_ranks=first_ranks,
+        )
+
+    def _send(
+        self, source: Source, runs: list[list[str]], endpoint: pb.Endpoint, timeout_s: float
+    ) -> None:
+        members, place = self._members, (endpoint.host, endpoint.port)
+        self._stores = [store for store in self._stores if (store.host, store.port) == place]
+        try:
+            self._group = self._group or ProcessGroup(
+                *(self._stores[0], members.group_name, members.backend),
+                *(0, members.world_size, timeout_s),
+            )
+            tensors = source.tensors()
+            for run in runs:
+                self._group.broadcast([next(tensors).to(source.device).contiguous() for _ in run])
+        except RuntimeError as error:
+            advice = (
+                "Repeat the call: workers that got part of it serve nothing until they have whole "
+                "weights again."
+                if self._group
+                else f"If the workers cannot reach {endpoint.host}, give another address as host=."
+            )
+            raise WeightsRejected(f"the broadcast broke off ({brief(error)}). {advice}") from error
+
+
+def _own_addresses(buffer_address: str, workers: Sequence[pb.WorkerStatus]) -> list[str]:
+    """Where the workers may reach this machine. Loopback comes last, as it serves the fewest."""
+    found: dict[str, None] = {}
+    for peer in dict.fromkeys([host_of(buffer_address), *(w.host for w in workers if w.host)]):
+        with contextlib.suppress(OSError):  # Another address may do.
+            found[own_address(peer)] = None
+    if not found:
+        raise InvalidRequest("this machine has no route to the workers; give its address as host=")
+    return sorted(found, key=is_loopback)[: limits.BROADCAST_ENDPOINTS]
+
+
+def _listen(host: str, world_size: int) -> TCPStore:
+    """On a socket of our own, since torch's would listen on every interface."""
+    try:
+        family = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0][0]
+        listening = socket.create_server((host, 0), family=family)
+    except OSError as error:
+        raise InvalidRequest(
+            f"cannot listen on {host} for the workers: {error.strerror}; give another host="
+        ) from None
+    return TCPStore(
+        *(host, listening.getsockname()[1], world_size, True, timedelta(seconds=_TIMEOUT_S)),
+        wait_for_workers=False,
+        master_listen_fd=listening.detach(),
+    )
+
+
+def _bucket(source: Source, names: list[str]) -> pb.Bucket:
+    bucket = pb.Bucket()
+    for name in names:
+        tensor = source.outline[name]
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        bucket.tensors.add(name=name, dtype=dtype, shape=tensor.shape)
+    return bucket

@@ -1,0 +1,133 @@
+"""The trainer's model as a source of tensors under its checkpoint's names.
+
+Under FSDP2, rank 0 does all the talking to the buffer. The other ranks follow it: before each step
+that needs them, it tells them which.
+"""
+
+import contextlib
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from rolloutd.client.weights.unwrapping import plain_model, runnable, weights_of
+from rolloutd.errors import Error, InvalidRequest, brief
+from rolloutd.model_scores import score
+
+T = TypeVar("T")
+
+_LAYER = re.compile(r"(?<=\d)\..*")
+
+
+class ModelWeights:
+    def __init__(self, model: Any) -> None:
+        self.plain = plain_model(model)
+        self._model = runnable(model)
+        self._reshard()
+        self._weights = weights_of(self.plain)
+        stored = [weight.stored for weight in self._weights.values()]
+        sharded = [tensor for tensor in stored if isinstance(tensor, DTensor)]
+        self.is_sharded = bool(sharded)
+        self.device = stored[0].device
+        if sharded and sharded[0].device_mesh.device_type != self.device.type:  # It is offloaded.
+            kind = sharded[0].device_mesh.device_type
+            self.device = torch.device(kind, torch.accelerator.current_device_index())
+        self._parts = self._plan()
+        self.outline: Mapping[str, torch.Tensor] = {
+            name: tensor for _, outline in self._parts for name, tensor in outline.items()
+        }
+
+    def tensors(self) -> Iterator[torch.Tensor]:
+        for index, (_, outline) in enumerate(self._parts):
+            converted = revert_weight_conversion(self.plain, self._together("_gather", index))
+            yield from (converted[name] for name in outline)
+
+    def score(self, ids: Sequence[int]) -> list[float]:
+        try:
+            logprobs: list[float] = self._together("_score", list(ids))
+        except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
+            raise InvalidRequest(
+                f"the model's forward pass failed ({brief(error)}). To send it with no comparison, "
+                "set inference.weights_check.tolerance to null."
+            ) from error
+        return logprobs
+
+    def on_first_rank(self, work: Callable[[], T]) -> T:
+        """Every rank of a sharded model gets the result of rank 0's `work`, or its error."""
+        if not self.is_sharded:
+            return work()
+        if dist.get_rank() != 0:
+            return self._follow()  # type: ignore[no-any-return]
+        try:
+            result = work()
+        except Exception as error:
+            ours = isinstance(error, Error)
+            self._share(("raise", error if ours else Error(f"rank 0 failed: {brief(error)}")))
+            raise
+        self._share(("return", result))
+        return result
+
+    def _follow(self) -> Any:
+        while True:
+            step, value = self._share(None)
+            if step == "return":
+                return value
+            if step == "raise":
+                raise value
+            getattr(self, step)(value)
+
+    def _together(self, step: str, value: object) -> Any:
+        if self.is_sharded:
+            self._share((step, value))
+        return getattr(self, step)(value)
+
+    def _share(self, message: tuple[str, object] | None) -> tuple[str, Any]:
+        box: list[Any] = [message]
+        dist.broadcast_object_list(box, src=0, device=self.device)
+        return box[0][0], box[0][1]
+
+    def _gather(self, index: int) -> dict[str, torch.Tensor]:
+        return {name: self._weights[name].whole() for name in self._parts[index][0]}
+
+    def _score(self, ids: list[int]) -> list[float]:
+        try:
+            return score(self._model, ids, self.device)
+        finally:
+            self._reshard()
+
+    def _reshard(self) -> None:
+        """After a forward pass with no backward one, FSDP2's root still shows gathered copies."""
+        for module in self._model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+    def _plan(self) -> list[tuple[list[str], dict[str, torch.Tensor]]]:
+        """Gives parts that convert alone: the model's names, and an outline of what they become.
+
+        Most tensors are a part each. Those that the checkpoint joins go by layers.
+        """
+        empty = {
+            name: torch.empty(weight.stored.shape, dtype=weight.stored.dtype, device="meta")
+            for name, weight in self._weights.items()
+        }
+
+        def outline(*names: str) -> dict[str, torch.Tensor]:
+            return dict(revert_weight_conversion(self.plain, {name: empty[name] for name in names}))
+
+        shapes = {name: tensor.shape for name, tensor in outline(*empty).items()}
+        parts, joined = [], defaultdict[str, list[str]](list)
+        for name in empty:
+            alone = {}
+            with contextlib.suppress(RuntimeError, ValueError, LookupError):  # It lacks its peers.
+                alone = outline(name)
+            if alone and all(shapes.get(key) == tensor.shape for key, tensor in alone.items()):
+                parts.append(([name], alone))
+            else:
+                joined[_LAYER.sub("", name) if _LAYER.search(name) else ""].append(name)
+        return parts + [(names, outline(*names)) for names in joined.values()]

@@ -1,0 +1,112 @@
+"""The three ways to update: a folder, tensors, or a model that is turned into either."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rolloutd.client.connection import Connection
+from rolloutd.client.results import WeightsResult, from_wire
+from rolloutd.errors import InvalidRequest
+from rolloutd.v1 import buffer_pb2 as pb
+
+if TYPE_CHECKING:
+    from rolloutd.client.weights.broadcast import Broadcaster
+    from rolloutd.client.weights.sources import Source
+
+Folder = str | os.PathLike[str]
+
+
+def for_workers(path: Folder | None) -> str:
+    """Workers have another working directory, so a local folder is sent as an absolute path."""
+    if not path:
+        return ""
+    return str(Path(path).absolute()) if Path(path).exists() else os.fspath(path)
+
+
+def warn_of_failures(result: WeightsResult) -> WeightsResult:
+    for worker, reason in result.failed_workers.items():
+        warnings.warn(
+            f"worker {worker} lacks weights {result.weights_version}: {reason}", stacklevel=3
+        )
+    return result
+
+
+class Updates:
+    """It imports torch only for the calls that need it."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._broadcaster: Broadcaster | None = None
+
+    def update(
+        self,
+        model_step: int,
+        path: Folder | None,
+        tensors: Mapping[str, Any] | None,
+        model: Any,
+        host: str | None,
+        timeout: float | None,
+    ) -> WeightsResult:
+        if (tensors is None) == (path is None and model is None):
+            raise InvalidRequest("update_weights needs a model, a path or both; or else tensors")
+        if model is not None:
+            return self._from_model(model_step, model, path, host, timeout)
+        if tensors is not None:
+            from rolloutd.client.weights.sources import GivenTensors
+
+            return self._broadcast(model_step, GivenTensors(dict(tensors)), (), host, timeout)
+        return self._from_folder(model_step, path, (), timeout)
+
+    def close(self) -> None:
+        if self._broadcaster:
+            self._broadcaster.close()
+
+    def _from_model(
+        self,
+        model_step: int,
+        model: Any,
+        path: Folder | None,
+        host: str | None,
+        timeout: float | None,
+    ) -> WeightsResult:
+        from rolloutd.client.weights.folders import write_folder
+        from rolloutd.client.weights.models import ModelWeights
+
+        weights = ModelWeights(model)
+
+        def update() -> WeightsResult:
+            ids = self._connection.call("GetWeightsCheck", pb.GetWeightsCheckRequest(), timeout).ids
+            logprobs = weights.score(ids) if ids else []
+            if path is None:
+                return self._broadcast(model_step, weights, logprobs, host, timeout)
+            write_folder(weights, Path(path))
+            return self._from_folder(model_step, path, logprobs, timeout)
+
+        return weights.on_first_rank(update)
+
+    def _from_folder(
+        self, model_step: int, path: Folder | None, logprobs: Sequence[float], timeout: float | None
+    ) -> WeightsResult:
+        request = pb.UpdateWeightsRequest(
+            model_step=model_step, path=for_workers(path), check_logprobs=logprobs
+        )
+        response = self._connection.call("UpdateWeights", request, timeout)
+        result: WeightsResult = from_wire(response.weights)
+        return result
+
+    def _broadcast(
+        self,
+        model_step: int,
+        source: "Source",
+        logprobs: Sequence[float],
+        host: str | None,
+        timeout: float | None,
+    ) -> WeightsResult:
+        from rolloutd.client.weights.broadcast import Broadcaster
+
+        self._broadcaster = self._broadcaster or Broadcaster(self._connection)
+        message = self._broadcaster.update(model_step, source, logprobs, host, timeout)
+        result: WeightsResult = from_wire(message)
+        return result
