@@ -7,12 +7,14 @@ venv=$here/../../.cache/sglang-${SGLANG_VERSION:-pinned}
 
 if ! cmp -s "$here/requirements.txt" "$venv/installed"; then
   "${PYTHON:-python3}" -m venv "$venv"
-  pip=("$venv/bin/python" -m pip install -q --no-compile --no-deps)
+  # torch goes first, with what its build needs, so that the list's own versions win.
+  TORCH_CPU=1 "$here/../install-torch.sh" "$venv/bin/python" --no-compile
+  echo "== Installing SGLang for the CPU"
+  pip=("$venv/bin/python" -m pip install --no-compile --no-deps)
   "${pip[@]}" -r "$here/requirements.txt"
   if [ -n "${SGLANG_VERSION:-}" ]; then
     "${pip[@]}" "sglang==$SGLANG_VERSION"
     "$venv/bin/python" -m pip install -q ipython orjson # 0.5 imports these too.
   fi
-  TORCH_CPU=1 "$here/../install-torch.sh" "$venv/bin/python" --no-compile --no-deps
   cp "$here/requirements.txt" "$venv/installed"
 fi

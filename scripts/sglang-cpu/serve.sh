@@ -15,7 +15,7 @@ unset PYTHONDONTWRITEBYTECODE # Cached bytecode shortens later starts.
 # torch's TCP rendezvous listens on every interface, whatever --host says. A file does not.
 rm -f "$venv/rendezvous-$$"
 export SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=file://$venv/rendezvous-$$
-export GLOO_SOCKET_IFNAME=lo
+export GLOO_SOCKET_IFNAME=${GLOO_SOCKET_IFNAME:-lo}
 
 exec "$venv/bin/python" -m sglang.launch_server \
   --device cpu --dtype float32 \
