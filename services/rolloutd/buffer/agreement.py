@@ -28,8 +28,11 @@ def fixed_check(config: Config, model: ModelFiles) -> WeightsCheck:
     """It has no ids if the config turns the check off."""
     if (tolerance := config.inference.weights_check.tolerance) is None:
         return WeightsCheck()
-    length = min(_TOKENS, model.context_length or _TOKENS)
-    return WeightsCheck(ids=model.tokenizer.encode(_TEXT)[:length], tolerance=tolerance)
+    return WeightsCheck(ids=fixed_sequence(model), tolerance=tolerance)
+
+
+def fixed_sequence(model: ModelFiles) -> list[int]:
+    return list(model.tokenizer.encode(_TEXT))[: min(_TOKENS, model.context_length or _TOKENS)]
 
 
 @dataclass

@@ -30,6 +30,7 @@ class Broadcaster:
         self._connection = connection
         self._members = pb.Broadcast()  # With no endpoint and no buckets.
         self._host: str | None = None
+        self._version = ""  # Of the last broadcast over the group.
         self._stores: list[TCPStore] = []  # Once there is a group, only the one that it uses.
         self._group: ProcessGroup | None = None
 
@@ -44,7 +45,10 @@ class Broadcaster:
         runs = split(source, BUCKET_BYTES)
 
         def describe() -> pb.BroadcastWeightsRequest:
-            self._prepare(self._workers(timeout), source, host)
+            status = self._status(timeout)
+            if status.weights_version != self._version:
+                self.close()  # Another client may have drawn the workers into its own group.
+            self._prepare([worker for worker in status.workers if worker.instance], source, host)
             first, *others = (pb.Endpoint(host=s.host, port=s.port) for s in self._stores)
             broadcast = pb.Broadcast(
                 host=first.host, port=first.port, buckets=[_bucket(source, run) for run in runs]
@@ -65,6 +69,7 @@ class Broadcaster:
             except BaseException:
                 self.close()  # The workers may be anywhere in the sequence.
                 raise
+            self._version = result.weights_version
             if result.failed_workers:
                 self.close()  # One of them may have stopped in the middle of the sequence.
             return result
@@ -76,12 +81,14 @@ class Broadcaster:
         if group:
             group.close()
 
-    def _workers(self, timeout: float | None) -> list[pb.WorkerStatus]:
+    def _status(self, timeout: float | None) -> pb.GetStatusResponse:
+        """Waits for one with a worker that is up."""
         deadline = time.monotonic() + min(timeout or _WORKERS_TIMEOUT_S, _WORKERS_TIMEOUT_S)
         while True:
-            status = self._connection.call("GetStatus", pb.GetStatusRequest(), timeout)
-            if workers := [worker for worker in status.workers if worker.instance]:
-                return workers
+            request = pb.GetStatusRequest()
+            status: pb.GetStatusResponse = self._connection.call("GetStatus", request, timeout)
+            if any(worker.instance for worker in status.workers):
+                return status
             if time.monotonic() > deadline:
                 raise WeightsRejected("no worker is up to receive the tensors")
             time.sleep(0.2)
