@@ -3,6 +3,7 @@
 # One inference service takes every GPU, and launches an SGLang server on each.
 services:
   inference:
+    image: rolloutd-inference-sglang # Under the CPU image's name, `up` would not build it.
     build:
       target: sglang
       args:

@@ -230,3 +230,15 @@ def test_the_demo_prints_a_row_for_each_step(model_dir, tmp_path):
 
     assert [line.split()[0] for line in output.splitlines()[1:]] == ["step", "1", "2", "3"]
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_demo_refuses_to_empty_a_run_that_is_not_its_own(cluster):
+    cluster.start()
+    cluster.batch(1)
+
+    done = subprocess.run(
+        [*ROLLOUTD, "demo", "--address", cluster.address], capture_output=True, text=True
+    )
+
+    assert f"would empty the run '{cluster.run}'" in done.stderr
+    assert (done.returncode, cluster.client.status().train_step) == (1, 1)

@@ -1,9 +1,7 @@
 """What can be checked of the compose file, the manifests and the wheel with no Docker engine."""
 
-import asyncio
 import contextlib
 import itertools
-import json
 import os
 import re
 import subprocess
@@ -12,18 +10,17 @@ import zipfile
 from pathlib import Path
 
 import pytest
-import rattler
 import yaml
 
 import rolloutd
-from rolloutd.buffer.store.embedded import server_program
 from rolloutd.config import load_config
 from tests.support.cluster import free_port
+from tests.support.compose import ROOT, Service, resolve, tool
 from tests.support.loop import until
 
 pytestmark = pytest.mark.deploy
 
-ROOT = Path(__file__).parents[1]
+IMAGES = ("BASE", "REDIS", "SGLANG", "PROMETHEUS", "GRAFANA")
 GPU = ("-f", "docker-compose.yml", "-f", "deploy/compose.gpu.yml")
 OWN = {
     "CONFIG_DIR": "/my/run",
@@ -33,41 +30,16 @@ OWN = {
 }
 
 
-@pytest.fixture(scope="module")
-def tool():
-    """Runs one of conda-forge's programs in the repository, and gives its output."""
-    prefix = ROOT / ".cache" / "tools"
-
-    async def fetch():
-        specs, machine = ["docker-compose", "kubernetes-client"], rattler.VirtualPackage.detect()
-        records = await rattler.solve(["conda-forge"], specs, virtual_packages=machine)
-        await rattler.install(records, target_prefix=prefix, show_progress=False)
-
-    if not (prefix / "bin" / "kubectl").exists():
-        asyncio.run(fetch())
-
-    def run(name, *words, **variables):
-        env = {"PATH": os.environ["PATH"], "PWD": str(ROOT), "HOME": str(prefix)} | variables
-        return subprocess.check_output(
-            [prefix / "bin" / name, *words], cwd=ROOT, env=env, text=True
-        )
-
-    return run
-
-
-def resolve(tool, *words, **variables):
-    return json.loads(tool("docker-compose", *words, "config", "--format", "json", **variables))
-
-
 @pytest.mark.parametrize(
     ("gpu", "monitoring", "own"), list(itertools.product([False, True], repeat=3))
 )
-def test_every_compose_combination_resolves(tool, gpu, monitoring, own):
+def test_every_compose_combination_resolves(gpu, monitoring, own):
     words = [*GPU * gpu, *("--profile", "monitoring") * monitoring]
 
-    services = resolve(tool, *words, **OWN if own else {})["services"]
+    services = resolve(*words, **OWN if own else {})
 
     assert services.keys() == {
+        "volumes",
         "redis",
         "buffer",
         "inference",
@@ -89,44 +61,83 @@ def test_every_compose_combination_resolves(tool, gpu, monitoring, own):
     assert own or all(Path(source).exists() for source in bound)
 
 
-def test_the_compose_files_own_commands_and_environment_give_a_batch(tool, tmp_path):
-    services = resolve(tool, ROLLOUTD_TOKEN="secret")["services"]
+def test_every_image_and_package_index_can_be_a_private_one():
+    images = {f"{name}_IMAGE": f"mirror/{name.lower()}" for name in IMAGES}
+    indexes = {"PIP_INDEX_URL": "https://mirror/pypi", "TORCH_INDEX": "https://mirror/torch"}
+
+    cpu, gpu = (
+        resolve(*files, "--profile", "monitoring", **images, **indexes) for files in ((), GPU)
+    )
+
+    pulled = {s["image"] for s in gpu.values() if "build" not in s}
+    assert pulled == set(images.values()) - {"mirror/sglang"}
+    assert gpu["inference"]["build"]["args"]["SGLANG_IMAGE"] == "mirror/sglang"
+    for service in cpu["buffer"], cpu["inference"], gpu["inference"]:
+        assert service["build"]["args"].items() >= (indexes | {"BASE": "mirror/base"}).items()
+    assert gpu["inference"]["image"] != cpu["inference"].get("image", "rolloutd-inference")
+
+
+def test_the_classic_builder_reaches_the_buffer_image_before_any_torch():
+    dockerfile = (ROOT / "deploy" / "Dockerfile").read_text()
+
+    _, *stages = re.split(r"^FROM .* AS (?=\S+$)", dockerfile, flags=re.M)
+
+    built = stages[: [stage.split()[0] for stage in stages].index("buffer") + 1]
+    assert "install-torch" not in "".join(built)
+    assert "install-torch" in "".join(stages)
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can give files away")
+@pytest.mark.parametrize("weights_in_use", [False, True])
+def test_the_volumes_pass_to_a_new_user_and_the_hosts_files_do_not(tmp_path, weights_in_use):
+    service = resolve(RUN_AS="1234:1235")["volumes"]
+    script = service["command"][-1].replace("$$", "$")
+    for mount in service["volumes"]:
+        (folder := tmp_path / mount["target"][1:]).mkdir()
+        script = script.replace(f" {mount['target']} ", f" {folder} ")
+        if mount["type"] == "volume" or weights_in_use:
+            (folder / "file").touch()
+
+    subprocess.run(["sh", "-c", script], env=os.environ | service["environment"], check=True)
+
+    owners = {str(p.relative_to(tmp_path)): p.stat().st_uid for p in tmp_path.rglob("*")}
+    weights = {"weights": 0, "weights/file": 0} if weights_in_use else {"weights": 1234}
+    volumes = [f"{name}{file}" for name in ("models", "state", "cache") for file in ("", "/file")]
+    assert owners == dict.fromkeys(volumes, 1234) | weights
+
+
+def test_the_demo_trains_against_the_compose_files_own_commands_and_environment(tmp_path):
+    resolved = resolve(ROLLOUTD_TOKEN="secret")
     ports = {port: str(free_port()) for port in ("6379", "50051", "8000", "8001")}
-    places = {"/config": services["buffer"]["volumes"][0]["source"], "/state": str(tmp_path)}
+    places = {"/config": resolved["buffer"]["volumes"][0]["source"]}
+    places |= {"/state": str(tmp_path), "/data": str(tmp_path)}
     hosts = {"0.0.0.0": "127.0.0.1", "//redis:": "//127.0.0.1:", "buffer:": "127.0.0.1:"}
-    here = ports | places | hosts
+    redis, *own = (
+        Service(resolved[name], ports | places | hosts) for name in ("redis", "buffer", "inference")
+    )
+    demo = [sys.executable, "-m", "rolloutd", "demo", "--address", f"127.0.0.1:{ports['50051']}"]
 
-    def local(text):
-        return re.sub("|".join(map(re.escape, here)), lambda found: here[found[0]], text)
+    def start(service, *more):
+        command, env = [*service.command, *more], os.environ | service.variables
+        stack.callback(stack.enter_context(subprocess.Popen(command, env=env)).terminate)
 
-    def start(command, service):
-        env = os.environ | {
-            key: local(value) for key, value in service.get("environment", {}).items()
-        }
-        process = stack.enter_context(subprocess.Popen(command, env=env, cwd=tmp_path))
-        stack.callback(process.terminate)
-
-    def is_healthy(name):
-        check = [sys.executable, *map(local, services[name]["healthcheck"]["test"][2:])]
-        return subprocess.run(check, capture_output=True).returncode == 0
+    def is_healthy(service):
+        return subprocess.run(service.health_check, capture_output=True).returncode == 0
 
     with contextlib.ExitStack() as stack:
-        redis = [asyncio.run(server_program()), *services["redis"]["command"][1:]]
-        start([*redis, "--bind", "127.0.0.1", "--port", ports["6379"]], services["redis"])
-        for name in "buffer", "inference":
-            start(
-                [sys.executable, "-m", "rolloutd", *map(local, services[name]["command"])],
-                services[name],
-            )
-            until(lambda name=name: is_healthy(name), timeout=300)
+        start(redis, "--bind", "127.0.0.1", "--port", ports["6379"])
+        for service in own:
+            start(service)
+            until(lambda service=service: is_healthy(service), timeout=300)
 
-        with rolloutd.Client(f"127.0.0.1:{ports['50051']}", "secret") as buffer:
-            batch = buffer.produce_batch(batch_size=2, train_step=1)
+        env = os.environ | {"ROLLOUTD_TOKEN": "secret"}
+        subprocess.run([*demo, "--steps", "1"], cwd=tmp_path, env=env, check=True)
 
-    assert (batch.stats.task_batch_sizes, batch.stats.raw_rewards_count) == ({"sums": 2}, 16)
+        with rolloutd.Client(demo[-1], "secret") as buffer:
+            assert buffer.status().weights_paths == [str(tmp_path / "weights" / "demo" / "step-1")]
 
 
-def test_the_manifests_render_and_agree_with_their_config(tool, tmp_path):
+def test_the_manifests_render_and_agree_with_their_config(tmp_path):
     rendered = list(yaml.safe_load_all(tool("kubectl", "kustomize", "deploy/kubernetes")))
 
     by_kind = {item["kind"]: item for item in rendered}
