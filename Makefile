@@ -2,20 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-browser test-sglang test-deploy test-packages chaos bench soak lint format proto lock
+.PHONY: install sglang demo test test-browser test-sglang test-hosts test-deploy test-packages chaos bench soak lint format proto lock
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml requirements/dev.txt scripts/install-torch.sh
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("rolloutd needs Python 3.11 or newer: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -q --no-deps -r requirements/dev.txt
+	@echo "== Installing the locked packages. Unpacking them takes a minute or two."
+	$(BIN)/python -m pip install --no-deps -r requirements/dev.txt
 	scripts/install-torch.sh $(BIN)/python -c requirements/dev.txt
 	$(BIN)/python -m pip install -q --no-deps -e .
 	touch $@
 
 demo: $(INSTALLED)
-	$(BIN)/rolloutd demo
+	$(BIN)/rolloutd demo $(if $(ADDRESS),--address $(ADDRESS))
 
 # The tests start many processes. Under PYTHONDONTWRITEBYTECODE, each would compile the source again.
 test: $(INSTALLED)
@@ -25,9 +26,14 @@ test: $(INSTALLED)
 test-browser: $(INSTALLED)
 	$(BIN)/pytest -m browser
 
-test-sglang: $(INSTALLED)
+sglang:
 	PYTHON=$(PYTHON) scripts/sglang-cpu/install.sh
+
+test-sglang: $(INSTALLED) sglang
 	$(BIN)/pytest -m sglang --timeout 900
+
+test-hosts: $(INSTALLED) sglang
+	$(BIN)/pytest -m hosts --timeout 1800 -rs
 
 test-deploy: $(INSTALLED)
 	$(BIN)/pytest -m deploy --timeout 600

@@ -26,6 +26,15 @@ jobs:
         with: {python-version: "3.11"}
       - run: make ${{ matrix.target }}
 
+  hosts:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with: {python-version: "3.11"}
+      - run: sudo make test-hosts PYTHON="$(command -v python3)"
+
   compose:
     runs-on: ubuntu-24.04
     timeout-minutes: 30
