@@ -34,7 +34,9 @@ class Floor:
     async def _measure(self) -> dict[str, float]:
         async with (
             Redis(host="127.0.0.1", port=self._ports[0]) as self._redis,
-            grpc.aio.insecure_channel(f"127.0.0.1:{self._ports[1]}", [("grpc.enable_http_proxy", 0)]) as channel,
+            grpc.aio.insecure_channel(
+                f"127.0.0.1:{self._ports[1]}", [("grpc.enable_http_proxy", 0)]
+            ) as channel,
         ):
             self._get: Any = channel.unary_stream("/floor/Get")
             self._put: Any = channel.stream_unary("/floor/Put")

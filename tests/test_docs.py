@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 import rolloutd
 from rolloutd.config import Config
+from tests.support import models
 from tests.support.cluster import ADMIN_KEY, questions, task, write_rows
 
 ROOT = Path(__file__).parents[1]
@@ -21,17 +22,18 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-def test_the_readme_example_runs(cluster, tmp_path):
+def test_the_readme_example_runs(cluster, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     write_rows(tmp_path / "train.jsonl", questions(50))
     cluster.configure()
     written = yaml.safe_load(blocks("README.md", "yaml")[0])
     cluster.settings |= {key: written[key] for key in written.keys() - {"model"}}
     cluster.start_buffer()
-    cluster.start_inference(cluster.add_simulator(), admin_api_key=ADMIN_KEY)
+    cluster.start_inference(cluster.add_simulator(scores_prompts=False), admin_api_key=ADMIN_KEY)
     trained = []
 
     program = blocks("README.md", "python")[0].replace("127.0.0.1:50051", cluster.address)
-    exec(program, {"train": trained.append, "save_weights": cluster.checkpoint})
+    exec(program, {"train": trained.append, "model": models.load(cluster.model_dir)})
 
     assert [len(tensors.input_ids) for tensors in trained] == [32] * 3
 
@@ -82,7 +84,7 @@ def test_the_loop_for_shared_gpus_runs(cluster):
         return cluster.weights.setdefault(step, str(cluster.checkpoint(step)))
 
     exec(
-        blocks("docs/training.md", "python")[1],
+        blocks("docs/training.md", "python")[0],
         {"buffer": buffer, "train_and_save": train_and_save},
     )
 
