@@ -1,5 +1,6 @@
 """Launching and supervising SGLang servers. The simulator plays the server."""
 
+import contextlib
 import sys
 
 import psutil
@@ -13,8 +14,11 @@ SIMULATE = [sys.executable, "-m", "rolloutd", "simulate"]
 
 
 def servers():
-    children = psutil.Process().children(recursive=True)
-    return [child for child in children if child.cmdline()[: len(SIMULATE)] == SIMULATE]
+    def is_server(child):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return child.cmdline()[: len(SIMULATE)] == SIMULATE
+
+    return list(filter(is_server, psutil.Process().children(recursive=True)))
 
 
 def failure_of(cluster, **settings):

@@ -8,10 +8,10 @@ REQUEST_BYTES = 64 << 20  # From a trainer or an outside producer, over gRPC or 
 REPORT_BYTES = 1 << 30  # From an inference service. It may hold a whole group's routed experts.
 QUERY_DEPTH = 16
 QUERY_TERMS = 10_000  # Comparisons and listed values together.
+BROADCAST_ENDPOINTS = 16
 
 # After a recall, and once `abort_timeout_s` has passed, an agent has `CLEAN_UP_S` to return. It is
 # then cancelled, and has `UNWIND_S` to end. The buffer waits `REPORT_S` more for the lease.
 CLEAN_UP_S = 30.0
 UNWIND_S = 10.0
 REPORT_S = 30.0
-BROADCAST_ENDPOINTS = 16

@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -51,7 +52,12 @@ class Service:
         self._pattern, self._swaps = "|".join(map(re.escape, swaps)), swaps
         words = resolved["command"]
         self.command = self._local(words if words[0] == "redis-server" else ["rolloutd", *words])
-        self.health_check = self._local(resolved["healthcheck"]["test"][1:])
+        kind, *check = resolved["healthcheck"]["test"]
+        if kind == "CMD-SHELL":
+            program, rest = check[0].split(" ", 1)
+            self.health_check = ["sh", "-c", f"{shlex.join(self._local([program]))} {rest}"]
+        else:
+            self.health_check = self._local(check)
         variables = resolved.get("environment", {}).items()
         self.variables = {name: self._swap(value) for name, value in variables if value is not None}
 

@@ -81,7 +81,7 @@ class TensorNames:
         except (OSError, SafetensorError, ValueError, KeyError) as error:
             if folder.exists():
                 raise Refused(f"{path} is damaged or still being written: {brief(error)}") from None
-            trouble = f"{path} does not exist on {socket.gethostname()}. {NOT_SHARED}"
+            trouble = f"{socket.gethostname()} has no such folder. {NOT_SHARED}"
         else:
             if (folder / "adapter_config.json").exists() and not files:
                 raise Refused(
