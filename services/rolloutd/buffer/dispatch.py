@@ -1,6 +1,7 @@
 """Turns what admission allows into drawn prompts and leases."""
 
 import asyncio
+import logging
 from collections import deque
 from collections.abc import Mapping
 from itertools import chain, islice
@@ -12,6 +13,9 @@ from rolloutd.buffer.rules.ledger import EVAL_LANE, TRAINER_LANE, Ledger
 from rolloutd.buffer.rules.plan import Plan
 from rolloutd.buffer.rules.records import GroupRecord
 from rolloutd.buffer.rules.status import Status
+from rolloutd.errors import Error, brief
+
+log = logging.getLogger(__name__)
 
 # Small rounds let the engines start while later prompts are still being tokenized.
 _GROUPS_A_ROUND = 32
@@ -31,13 +35,23 @@ def recall_unwanted(ledger: Ledger, fleet: Fleet, plan: Plan | None, *, evaluati
 async def draw_prompts(
     ledger: Ledger, plan: Plan, sources: Mapping[str, PromptSource], now: float
 ) -> bool:
-    """Draws what the tasks may start but do not hold. Returns whether any cursor moved."""
+    """Draws what the tasks may start but do not hold. Returns whether any tried.
+
+    A task that cannot draw is suspended, so the next call tries again.
+    """
     moved = False
     for task in plan.tasks:
         if count := admission.admit(ledger, plan, task, _GROUPS_A_ROUND).new_prompts:
             record, moved = ledger.task(task.name), True
             draw = sources[task.name].draw
-            prompts, record.cursor = await asyncio.to_thread(draw, record.cursor, count)
+            try:
+                prompts, record.cursor = await asyncio.to_thread(draw, record.cursor, count)
+            except Exception as error:
+                is_known = isinstance(error, Error)
+                cause = (str(error) if is_known else brief(error)).encode(errors="replace").decode()
+                log.warning("task %s is suspended: %s", task.name, cause, exc_info=not is_known)
+                record.suspended, record.draw_error, record.last_error = True, cause, cause
+                continue
             for prompt in prompts:
                 lifecycle.add(ledger, task.name, prompt, now)
     return moved

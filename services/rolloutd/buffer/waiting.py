@@ -106,6 +106,8 @@ def _weights_needed(plan: Plan) -> int | None:
 
 def _suspension(ledger: Ledger, plan: Plan) -> str | None:
     for task in plan.lacking:
+        if error := ledger.task(task.name).draw_error:
+            return f"task {task.name} is suspended, as it cannot draw prompts: {error}"
         if ledger.task(task.name).suspended:
             cause = "too many groups in a row were filtered or failed"
             return f"a task is suspended, as {cause}; {_outcomes(ledger, task.name)}"

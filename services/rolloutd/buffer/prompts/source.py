@@ -17,7 +17,7 @@ from rolloutd.buffer.rules.sessions import session_ids
 from rolloutd.config import Config
 from rolloutd.config.task import Task
 from rolloutd.data import to_json
-from rolloutd.errors import SetupError
+from rolloutd.errors import SetupError, brief
 from rolloutd.fingerprint import digest
 from rolloutd.model_files import ModelFiles
 from rolloutd.v1 import rollout_pb2
@@ -81,12 +81,16 @@ class PromptSource:
             sessions = session_ids(origin, self._task.group_size)
             try:
                 prompts.append(self.maker.prompt(self._read(number), number, epoch, sessions))
-            except ValueError as cause:
-                error = f"{self.files.where(number)}: {cause}".encode(errors="replace").decode()
+            except SetupError:
+                raise  # The file is at fault, and not this row.
+            except Exception as cause:  # noqa: BLE001 - the error becomes the group's
+                text = cause if isinstance(cause, ValueError) else brief(cause)
+                error = f"{self.files.where(number)}: {text}".encode(errors="replace").decode()
                 log.warning("passing over %s", error)
                 if not (self._skips and isinstance(cause, TooLong)):
                     place = rollout_pb2.Group(row=number, epoch=epoch).SerializeToString()
                     prompts.append(Prompt(place, sessions, error=error))
+        self.files.check_unchanged()  # A write may have begun meanwhile.
         return prompts
 
     def check_row(self, number: int, *, tokenize: bool) -> tuple[Row, list[int]]:

@@ -58,7 +58,7 @@ def request(
         run.batch_size, run.requested = batch_size, True
         for task in run.tasks.values():
             if task.suspended:
-                task.suspended, task.rejected_streak = False, 0
+                task.suspended, task.rejected_streak, task.draw_error = False, 0, ""
     return batch
 
 

@@ -181,6 +181,7 @@ class TaskRecord(Struct):
     filter_seen: float = 4.0
     rejected_streak: int = 0
     suspended: bool = False
+    draw_error: str = ""  # Why it is suspended, if that is not for its rejected groups.
     last_error: str = ""
     fingerprint: dict[str, str] = field(default_factory=dict)  # What its groups were made with.
 

@@ -2,7 +2,6 @@
 
 import glob
 import hashlib
-import os
 import tempfile
 import weakref
 import zlib
@@ -20,6 +19,7 @@ from rolloutd.buffer.prompts.files.base import Columns, Rows
 from rolloutd.buffer.prompts.files.csv_rows import CsvRows
 from rolloutd.buffer.prompts.files.json_rows import JsonArray, JsonLines
 from rolloutd.buffer.prompts.files.text import Lines, open_as_utf8
+from rolloutd.buffer.prompts.files.watched import WatchedFile
 from rolloutd.errors import SetupError, brief
 
 _TABLES = {
@@ -40,7 +40,7 @@ class DatasetFiles:
     def __init__(self, patterns: Sequence[Path]) -> None:
         self._open = ExitStack()
         weakref.finalize(self, self._open.close)
-        self._stamps: dict[IO[bytes], tuple[Path, tuple[int, int]]] = {}
+        self._watched: list[WatchedFile] = []
         self._hash = hashlib.sha256()
         self.paths = [path for pattern in patterns for path in _matches(pattern)]
         self._files = [self._read_file(path) for path in self.paths]
@@ -66,32 +66,31 @@ class DatasetFiles:
 
     def check_unchanged(self) -> None:
         """A file that was written to would be misread. One that was replaced is still open."""
-        for file, (path, stamp) in self._stamps.items():
-            if _stamp(file) != stamp:
-                raise SetupError(f"the dataset {path} changed while the buffer was running")
+        for file in self._watched:
+            file.check_unchanged()
 
     def _read_file(self, path: Path) -> Rows:
         try:
             with path.open("rb") as file:
                 magic = file.read(4)
                 file.seek(0)
-                self._hash.update(hashlib.file_digest(file, "sha256").digest())
+                self._hash.update(checksum := hashlib.file_digest(file, "sha256").digest())
             if magic in _OTHER_FORMATS:
                 raise ValueError(
                     f"it is {_OTHER_FORMATS[magic]}; use JSONL, JSON, CSV, Parquet or Arrow"
                 )
             if read_table := _TABLES.get(magic) or _TABLE_SUFFIXES.get(path.suffix.lower()):
                 return read_table(path, self._spool())
-            return self._read_text(path)
+            return self._read_text(path, checksum)
         except (OSError, EOFError, zlib.error, UnicodeError, pa.ArrowException) as error:
             cause = getattr(error, "strerror", None) or brief(error)
             raise SetupError(f"cannot read the dataset {path}: {cause}") from None
         except ValueError as error:
             raise SetupError(f"{path}, {error}") from None
 
-    def _read_text(self, path: Path) -> Rows:
+    def _read_text(self, path: Path, checksum: bytes) -> Rows:
         file = self._open.enter_context(open_as_utf8(path))
-        self._stamps[file] = path, _stamp(file)
+        self._watched.append(WatchedFile(path, file, checksum))
         lines = Lines(file)
         if {".csv", ".tsv"} & set(map(str.lower, path.suffixes)):
             return CsvRows(lines)
@@ -114,8 +113,3 @@ def _matches(pattern: Path) -> list[Path]:
     if found := sorted(glob.glob(str(pattern), recursive=True)):  # noqa: PTH207 - it is absolute
         return list(map(Path, found))
     raise SetupError(f"no file matches the dataset {pattern}")
-
-
-def _stamp(file: IO[bytes]) -> tuple[int, int]:
-    stat = os.fstat(file.fileno())
-    return stat.st_size, stat.st_mtime_ns
