@@ -8,7 +8,6 @@ one starts from Redis.
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 
@@ -16,6 +15,7 @@ from msgspec.structs import replace
 
 from rolloutd.buffer import dispatch, waiting
 from rolloutd.buffer.agreement import Agreement
+from rolloutd.buffer.clock import follow_wall_clock, run_clock
 from rolloutd.buffer.fleet import Fleet, lease_of
 from rolloutd.buffer.groups import serialized
 from rolloutd.buffer.mailbox import LATER, Mailbox
@@ -55,14 +55,14 @@ class Scheduler:
         store: Store,
         ledger: Ledger,
         sources: Mapping[str, PromptSource],
-        clock: Callable[[], float] = time.time,
+        clock: Callable[[], float] | None = None,
         check: worker_pb2.WeightsCheck | None = None,
     ) -> None:
         self.store = store
         self.ledger = ledger
-        self.clock = clock
+        self.clock = clock or run_clock(ledger.run)
         self.mailbox = Mailbox()
-        self.fleet = Fleet(ledger, clock())
+        self.fleet = Fleet(ledger, self.clock())
         self.agreement = Agreement(check or worker_pb2.WeightsCheck())
         self.loading: Weights | None = None  # Ordered from the workers, and not yet committed.
         self.order = worker_pb2.WeightsOrder()  # What a call that waits for the workers adds.
@@ -71,7 +71,7 @@ class Scheduler:
         self._sources = sources
         self._stopwatch = Stopwatch()
         self._calls: list[BatchCall] = []
-        self._last_progress = clock()
+        self._last_progress = self.clock()
 
     async def run(self) -> None:
         try:
@@ -105,6 +105,7 @@ class Scheduler:
 
     async def tick(self) -> None:
         now, ledger = self.clock(), self.ledger
+        follow_wall_clock(ledger.run, now)
         milestones = (ledger.run.train_step, ledger.run.weights)
         self._stopwatch.advance(now)
         if self.fleet.absorb(now) or self.loading:

@@ -46,7 +46,10 @@ class CheckpointFolder:
                 found.append((path, read_manifest(path)))
             except CheckpointError as error:
                 log.warning("%s", error)
-        return sorted(found, key=lambda entry: entry[1].created_at)
+        return sorted(found, key=lambda entry: (entry[1].number, entry[1].created_at))
+
+    def next_number(self) -> int:
+        return 1 + max((manifest.number for _, manifest in self.listing()), default=0)
 
     def begin(self) -> Path:
         self.root.mkdir(parents=True, exist_ok=True)

@@ -89,7 +89,8 @@ class Keeper:
         def publish() -> Checkpoint:
             writer.close()
             manifest = Manifest(
-                created_at=now,
+                created_at=cut.run.unix_time(now),
+                number=self._folder.next_number(),
                 train_step=cut.train_step,
                 groups=len(cut.groups),
                 files={path.name: manifests.measure(path) for path in sorted(folder.iterdir())},

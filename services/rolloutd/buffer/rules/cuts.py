@@ -73,6 +73,7 @@ def restore(ledger: Ledger, cut: Cut, weights: Weights, request_id: str) -> Iter
         evaluated="",
         paused=False,
         released=ledger.run.released,  # That is a fact about the workers, not about the past.
+        wall_offset_s=ledger.run.wall_offset_s,
         paused_instances=(),
         resumed_by=request_id,
         last_group_id=max(cut.run.last_group_id, ledger.run.last_group_id),

@@ -118,7 +118,7 @@ def take(ledger: Ledger, plan: Plan, stopwatch: Stopwatch, now: float) -> BatchR
             name: first_trainable_step(run.train_step, ledger.settings(name)) for name in delivered
         },
         stats=batch_stats(ledger, delivered, stopwatch, now).SerializeToString(),
-        taken_at=now,
+        taken_at=run.unix_time(now),
         prompts_digest=run.prompts_digest,
     )
     ledger.put_batch(batch)

@@ -27,9 +27,9 @@ def add(
 ) -> GroupRecord:
     group_id = ledger.run.last_group_id = ledger.run.last_group_id + 1
     name = ledger.stage(group_id, "prompt", prompt.payload)
-    rollouts = _new_rollouts(ledger, prompt.session_ids)
+    rollouts, created_at = _new_rollouts(ledger, prompt.session_ids), ledger.run.unix_time(now)
     group = GroupRecord(
-        group_id, task_name, Status.INIT, name, now, rollouts, prompt.tokens, origin=origin
+        group_id, task_name, Status.INIT, name, created_at, rollouts, prompt.tokens, origin=origin
     )
     if not prompt.error:
         return ledger.put(group)

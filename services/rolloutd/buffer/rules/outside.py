@@ -55,7 +55,7 @@ def _add_one(ledger: Ledger, group: pb.Group, verdict: Verdict, now: float) -> S
         task_name=task_name,
         status=status,
         prompt=ledger.stage(group_id, "prompt", prompt_of(group)),
-        created_at=now,
+        created_at=run.unix_time(now),
         rollouts=tuple(rollouts),
         prompt_tokens=len(group.prompt_ids) // ID_BYTES,
         error=verdict if isinstance(verdict, str) else "",

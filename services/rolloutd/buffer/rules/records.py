@@ -61,7 +61,7 @@ class Lease(Struct, frozen=True):
     token: str
     service_id: str
     model_step: int
-    since: float  # Unix time.
+    since: float  # On the run's clock.
 
 
 class GroupRecord(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -208,7 +208,7 @@ class RunRecord(Struct):
     train_step: int = 0  # The last batch taken.
     batch_size: int | None = None  # As last asked for.
     requested: bool = False  # A call has asked for the next batch.
-    requested_at: float | None = None  # Unix time.
+    requested_at: float | None = None  # On the run's clock, as is `taken_at`.
     taken_at: float | None = None  # Of the last batch since a start or resume.
     prompts_digest: str = ""  # Set if the next batch is of a call's own prompts.
     evaluated: str = ""  # The task, settings and weights of the eval groups that are held.
@@ -217,6 +217,7 @@ class RunRecord(Struct):
     released: tuple[str, ...] = ()  # The parts of the workers' memory that the trainer has.
     paused_instances: tuple[str, ...] = ()  # The workers that were up when the pause began.
     resumed_by: str = ""  # The id of the last request to resume.
+    wall_offset_s: float = 0.0  # Unix time less the run's clock. See `buffer/clock.py`.
     last_group_id: int = 0
     last_rollout_id: int = 0
     tasks: dict[str, TaskRecord] = field(default_factory=dict)
@@ -224,3 +225,7 @@ class RunRecord(Struct):
     @property
     def next_step(self) -> int:
         return self.train_step + 1
+
+    def unix_time(self, moment: float) -> float:
+        """Converts a moment on the run's clock, for users to see."""
+        return moment + self.wall_offset_s
