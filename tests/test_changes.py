@@ -137,6 +137,25 @@ def test_an_inference_service_with_another_judge_is_refused(cluster, buffer):
         cluster.services.pop().stop()
 
 
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"sampling": {"top_p": 0.9}}, "sums/top_p is 0.9 here and 1.0 there"),
+        ({"sampling": {"max_tokens": 7}}, "sums/max_tokens is 7 here and 100 there"),
+        ({"sampling": {"stop": ["."]}}, "sums/stop is "),
+        ({"dataset": {"chat_template_kwargs": {"enable_thinking": False}}}, "sums/chat template"),
+    ],
+)
+def test_an_inference_service_that_would_sample_otherwise_is_refused(cluster, settings, words):
+    cluster.start()
+    cluster.configure(task(**settings))
+    until(cluster.start_inference(cluster.add_simulator()).task.done)
+
+    with pytest.raises(SetupError, match=words):
+        cluster.services.pop().stop()
+    assert len(cluster.batch(1).groups) == 2
+
+
 def test_a_run_that_has_not_begun_follows_the_configs_model(cluster, model_dir):
     cluster.start(workers=0).pause_produce()
     cluster.model_dir = shutil.copytree(model_dir, cluster.folder / "other")

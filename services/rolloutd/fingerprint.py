@@ -1,21 +1,23 @@
 """What decides the meaning of a task's groups, in a form that can be stored and compared.
 
 The buffer holds this against what a run was made with, and against each inference service's. These
-values are stored, so the way in which they are computed must not change.
+values are stored, so the way in which they are computed must not change, unless `renamed_digests`
+gives the new value for the old.
 """
 
 import ast
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from rolloutd.config import Config
+from rolloutd.config.secrets import apart_from_secrets
 from rolloutd.config.task import Plugin, Task
 from rolloutd.model_files import ModelFiles
 
-_CREDENTIALS = {"api_key", "authorization", "headers", "password", "secret", "token"}
+_FIRST_SECRETS = {"api_key", "authorization", "headers", "password", "secret", "token"}
 
 
 def digest(*values: Any) -> str:
@@ -30,6 +32,29 @@ def fingerprint(config: Config, model: ModelFiles) -> dict[str, dict[str, str]]:
         task.name: {"tokenizer": vocabulary, **_of_task(task, config.folder)}
         for task in config.all_tasks
     }
+
+
+def renamed_digests(config: Config) -> dict[str, str]:
+    """From each value that rolloutd 0.1.0, which knew fewer secrets, stored for this config."""
+    plugins = [p for task in config.all_tasks for p in (task.agent, task.judge, task.filter)]
+    return {
+        _of_plugin(plugin, config.folder, _without_first_secrets): _of_plugin(plugin, config.folder)
+        for plugin in plugins
+    }
+
+
+def node_settings(config: Config, model: ModelFiles) -> dict[str, str]:
+    """What must be alike on all nodes at any one time, as `TASK/PART`. It is not stored."""
+    settings: dict[str, str] = {}
+    for task in config.all_tasks:
+        sampling = task.sampling.model_dump(exclude={"temperature"})  # The fingerprint has it.
+        settings |= {f"{task.name}/{key}": json.dumps(value) for key, value in sampling.items()}
+        dataset = task.dataset  # Agents render the tokens between turns on their node.
+        template = (model.tokenizer.chat_template, dataset.chat_template_kwargs)
+        settings[f"{task.name}/chat template and tools"] = digest(
+            dataset.apply_chat_template and template, dataset.tools
+        )
+    return settings
 
 
 def flat(fingerprints: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
@@ -51,16 +76,18 @@ def _of_task(task: Task, folder: Path) -> dict[str, str]:
     }
 
 
-def _of_plugin(plugin: Plugin, folder: Path) -> str:
-    settings = _without_credentials(plugin.model_dump(exclude={"name"}, exclude_defaults=True))
+def _of_plugin(
+    plugin: Plugin, folder: Path, plain: Callable[[Any], Any] = apart_from_secrets
+) -> str:
+    """A new key for a reward server changes no reward."""
+    settings = plain(plugin.model_dump(exclude={"name"}, exclude_defaults=True))
     code = [source for name in _texts(plugin.model_dump()) if (source := _code(name, folder))]
     return f"{plugin.name}#{digest(settings, sorted(code))}" if settings or code else plugin.name
 
 
-def _without_credentials(value: Any) -> Any:
-    """A new key for a reward server changes no reward."""
+def _without_first_secrets(value: Any) -> Any:
     if isinstance(value, dict):
-        return {k: _without_credentials(v) for k, v in value.items() if k not in _CREDENTIALS}
+        return {k: _without_first_secrets(v) for k, v in value.items() if k not in _FIRST_SECRETS}
     return value
 
 

@@ -12,7 +12,7 @@ from rolloutd.buffer.rules.sessions import session_ids
 from rolloutd.config import Config
 from rolloutd.config.section import suggest
 from rolloutd.errors import InvalidRequest, LimitExceeded, NotFound, SetupError
-from rolloutd.fingerprint import digest, fingerprint
+from rolloutd.fingerprint import digest, fingerprint, node_settings, renamed_digests
 from rolloutd.model_files import ModelFiles
 from rolloutd.v1.buffer_pb2 import ProduceBatchRequest
 
@@ -24,6 +24,8 @@ class Inputs:
             t.name: PromptSource(t, model, config) for t in config.all_tasks if t.has_dataset
         }
         self.fingerprints = fingerprint(config, model)
+        self.renamed_digests = renamed_digests(config)
+        self.node_settings = node_settings(config, model)
         for name, source in self.sources.items():
             self.fingerprints[name] |= source.fingerprint()
             if name in config.task_by_name:

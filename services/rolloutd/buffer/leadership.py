@@ -79,6 +79,7 @@ class Leadership:
     async def _lead(self) -> None:
         config, inputs, ledger = self._config, self._inputs, await self._store.load()
         ledger.fingerprints, run = inputs.fingerprints, ledger.run
+        ledger.renamed_digests = inputs.renamed_digests
         changes.follow_model(ledger)
         changes.review(ledger)
         if ledger.changed:

@@ -1,4 +1,4 @@
-"""Reads a YAML file, lays `ROLLOUTD_*` variables over it, and explains what is wrong."""
+"""Reads a YAML file, lays the environment over it, and explains what is wrong."""
 
 import os
 from collections.abc import Mapping
@@ -11,6 +11,7 @@ from pydantic_core import ErrorDetails
 
 from rolloutd.config.run import Config
 from rolloutd.config.section import Section
+from rolloutd.config.variables import with_variables
 from rolloutd.errors import SetupError
 
 S = TypeVar("S", bound=Section)
@@ -23,6 +24,10 @@ def load_config(path: Path, environ: Mapping[str, str] = os.environ) -> Config:
     overrides = sorted(name for name in environ if name.startswith(_PREFIX) and environ[name])
     for name in overrides:
         _override(data, name, environ[name])
+    try:
+        data = with_variables(data, environ)
+    except ValueError as error:
+        raise SetupError(f"{path}: {error}") from None
     try:
         return Config.model_validate(data, context={"folder": path.absolute().parent})
     except ValidationError as error:

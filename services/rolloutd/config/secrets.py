@@ -1,29 +1,80 @@
-"""Hides secrets in the parts of a config whose types cannot say what is one."""
+"""The one rule for what is a secret in the parts of a config whose types cannot say.
+
+A secret is never shown, may come from the environment, and can change under a run.
+"""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 HIDDEN = "**********"
 
-_SECRET_NAME = re.compile(
-    r"(^|[_-])(api[_-]?key|key|token|secret|password|authorization|credentials?|headers)$", re.I
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_SECRET_ENDING = re.compile(
+    r"(^| )((api|access|auth|secret|private)?(key|token)|(api|access|auth) ?(keys|tokens)|secrets?"
+    r"|password|passwd|passphrase|auth|authorization|credentials?|cookies?|headers|sig|signature)$"
 )
-_COLUMN_NAMES = ("prompt_key", "label_key")
-_URL_SECRETS = re.compile(r"(?<=://)[^/\s]*(?=@)|(?<=\?)[^\s=]+=\S*")
+_PLAIN_ENDING = re.compile(
+    r"(^| )((prompt|label|choices|question|answer|solution|input|output|metadata) key"
+    r"|(bos|eos|pad|unk|start|stop|end|special|per) token|(function|method) signature)$"
+)
+_NAMED_BY_THE_USER = ("parts", "sources")  # The keys of these mappings name judges.
+_USER_INFO = re.compile(r"(?<=://)[^/\s]*(?=@)")
+_QUERY = re.compile(r"(?<=\?)[^\s=]+=\S*")
+
+
+def is_secret(name: str, value: Any) -> bool:
+    """By the last words of its name, as in `openai_api_key`, `accessToken` or `--hf-token`."""
+    words = " ".join(_WORD.findall(name)).lower()
+    can_be_one = value is not None and not isinstance(value, bool)
+    return can_be_one and bool(_SECRET_ENDING.search(words)) and not _PLAIN_ENDING.search(words)
 
 
 def without_secrets(value: Any, name: str = "") -> Any:
-    """Hides values under names such as `api_key`, the values of such flags, and URLs' secrets."""
-    if value is not None and name not in _COLUMN_NAMES and _SECRET_NAME.search(name):
-        return HIDDEN
+    """For display. It also hides a URL's user and its whole query."""
+    return _walk(value, name, for_display=True)
+
+
+def apart_from_secrets(value: Any) -> Any:
+    """For comparison. A secret option is left out, so adding one changes nothing either."""
+    return _walk(value, "", for_display=False)
+
+
+def split_assignment(text: str) -> tuple[str, str] | None:
+    """The name and the value of `--flag=value` or `NAME=value`."""
+    name, equals, rest = text.partition("=")
+    return (name, rest) if equals and (name.startswith("--") or name.isidentifier()) else None
+
+
+def named_items(value: Any, name: str) -> Iterator[tuple[Any, str, Any]]:
+    """Each key or index of a mapping or a list, with its name and item. A flag names the next."""
     if isinstance(value, dict):
-        return {key: without_secrets(inner, str(key)) for key, inner in value.items()}
-    if isinstance(value, list | tuple):
-        flags = [item if str(item).startswith("--") else "" for item in ("", *value)]
-        return [without_secrets(item, flag) for item, flag in zip(value, flags, strict=False)]
-    if isinstance(value, str):
-        flag, equals, rest = value.partition("=")
-        if equals and (flag.startswith("--") or flag.isidentifier()):
-            return f"{flag}={without_secrets(rest, flag)}"
-        return _URL_SECRETS.sub(HIDDEN, value) if "://" in value else value
-    return value
+        for key, item in value.items():
+            yield key, "" if name in _NAMED_BY_THE_USER else str(key), item
+    else:
+        for place, (before, item) in enumerate(zip(("", *value), value, strict=False)):
+            is_flag = isinstance(before, str) and before.startswith("--") and "=" not in before
+            yield place, before if is_flag else "", item
+
+
+def _walk(value: Any, name: str, *, for_display: bool) -> Any:
+    if is_secret(name, value):
+        return HIDDEN
+    if isinstance(value, dict | list | tuple):
+        items = {
+            key: _walk(item, own_name, for_display=for_display)
+            for key, own_name, item in named_items(value, name)
+            if for_display or not is_secret(own_name, item)
+        }
+        return items if isinstance(value, dict) else list(items.values())
+    if not isinstance(value, str):
+        return value
+    if assignment := split_assignment(value):
+        return f"{assignment[0]}={_walk(assignment[1], assignment[0], for_display=for_display)}"
+    if "://" not in value:
+        return value
+    return _QUERY.sub(HIDDEN if for_display else _plain_fields, _USER_INFO.sub(HIDDEN, value))
+
+
+def _plain_fields(query: re.Match[str]) -> str:
+    return "&".join(one for one in query[0].split("&") if not is_secret(one.partition("=")[0], one))

@@ -14,7 +14,7 @@ import grpc
 
 from rolloutd.client.channels import Target, split_addresses
 from rolloutd.errors import SetupError
-from rolloutd.fingerprint import fingerprint, flat
+from rolloutd.fingerprint import fingerprint, flat, node_settings
 from rolloutd.inference.job import Job, Resources
 from rolloutd.inference.offers import reply_to
 from rolloutd.tasks import keep_cancellation, run_together, wait_for_event
@@ -46,6 +46,7 @@ class Link:
             server_name=tls.server_name if tls else None,
         )
         self._fingerprint = flat(fingerprint(config, resources.model))
+        self._fingerprint |= node_settings(config, resources.model)
         self._resources = resources
         self._news = news
         self._service_id = f"{socket.gethostname()}-{secrets.token_hex(4)}"

@@ -152,7 +152,8 @@ class WorkerServicer:
             raise InvalidRequest(
                 f"the buffer serves the run '{ledger.config.run}', not '{hello.run}'"
             )
-        ours, theirs = flat(ledger.fingerprints), hello.fingerprint
+        ours = flat(ledger.fingerprints) | self._leadership.term.inputs.node_settings
+        theirs = hello.fingerprint
         unlike = [
             f"{key} is {theirs[key]} here and {ours[key]} there"
             for key in ours

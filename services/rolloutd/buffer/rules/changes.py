@@ -43,6 +43,10 @@ def review(ledger: Ledger) -> None:
             reread.append(f"task {name} ({task.cursor.stopped_by})")
         if task.fingerprint == current:
             continue
+        task.fingerprint = {
+            part: current[part] if ledger.renamed_digests.get(was) == current.get(part, "") else was
+            for part, was in task.fingerprint.items()
+        }
         parts = differences(task.fingerprint, current)
         if not (ledger.count(name, *UNDELIVERED) or ledger.run.prompts_digest):
             parts -= _JUDGE_AGAIN | _GENERATE_AGAIN

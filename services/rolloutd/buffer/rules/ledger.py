@@ -70,6 +70,7 @@ class Ledger:
         # None of these is stored.
         self.retired: Counter[tuple[str, str]] = Counter()  # Past tallies, by task and field.
         self.fingerprints: Mapping[str, Mapping[str, str]] = {}  # Of the config, by task.
+        self.renamed_digests: Mapping[str, str] = {}  # From how an older release wrote those.
         self.changed = ""  # How they differ from the tasks' own, if the user must decide.
         self.redis_full = False
         self._queues: defaultdict[Any, SortedList[_Entry]] = defaultdict(SortedList)
