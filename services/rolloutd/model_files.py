@@ -12,6 +12,8 @@ from rolloutd.errors import SetupError, brief
 if TYPE_CHECKING:
     from transformers import AddedToken, PreTrainedTokenizerBase
 
+NEEDS_TRUST = "it needs its own code. If you trust that, set trust_remote_code: true in the config."
+
 DECODED_AT_ONCE = 1024
 """Fewer tokens take less time to decode than to hand to a thread."""
 
@@ -23,6 +25,7 @@ class ModelFiles:
     context_length: int | None
     eos_ids: frozenset[int]
     experts_per_token: int | None
+    trusts_code: bool = False  # The model's own Python files may be run.
 
     @cached_property
     def added_tokens(self) -> dict[int, "AddedToken"]:
@@ -47,8 +50,8 @@ class ModelFiles:
                 )
 
 
-def load_model_files(model: str) -> ModelFiles:
-    """Loads from a folder or the Hugging Face hub. It runs no code from the model."""
+def load_model_files(model: str, trust_remote_code: bool = False) -> ModelFiles:
+    """Loads from a folder or the Hugging Face hub. Unless trusted, the model's code is not run."""
     if Path(model).is_absolute() and not Path(model).is_dir():
         raise SetupError(f"the model folder {model} does not exist")
 
@@ -57,7 +60,7 @@ def load_model_files(model: str) -> ModelFiles:
         if not config:
             raise FileNotFoundError("no folder or hub model of that name has a config.json")
         generation = _read_json(model, "generation_config.json")
-        tokenizer = _load_tokenizer(model)
+        tokenizer = _load_tokenizer(model, trust_remote_code)
     except Exception as error:  # transformers and the hub raise many unrelated types.
         raise SetupError(f"cannot load the model '{model}': {brief(error)}") from error
 
@@ -71,20 +74,36 @@ def load_model_files(model: str) -> ModelFiles:
             i for ids in eos if ids is not None for i in (ids if isinstance(ids, list) else [ids])
         ),
         experts_per_token=config.get("num_experts_per_tok"),
+        trusts_code=trust_remote_code,
     )
 
 
-def _load_tokenizer(model: str) -> "PreTrainedTokenizerBase":
-    """Takes `tokenizer.json` as it is, if there is one.
+def own_class(model: str, file: str, auto_class: str) -> str | None:
+    """The class in the model's own code that `file` names in place of this one, if any."""
+    auto_map = _read_json(model, file).get("auto_map") or {}
+    named = auto_map.get(auto_class) if isinstance(auto_map, dict) else auto_map
+    return next(filter(None, named), None) if isinstance(named, list) else named
+
+
+def _load_tokenizer(model: str, trusts_code: bool) -> "PreTrainedTokenizerBase":
+    """Takes `tokenizer.json` as it is, unless there is none or the model's own class is trusted.
 
     AutoTokenizer rebuilds the tokenizer from its class's defaults. For some models that splits text
     otherwise than in training, and than in SGLang. It also imports torch, which takes seconds.
     """
     import transformers
 
-    exact = _find(model, "tokenizer.json")
+    own = own_class(model, "tokenizer_config.json", "AutoTokenizer")
+    exact = _find(model, "tokenizer.json") and not (own and trusts_code)
     loader: Any = transformers.PreTrainedTokenizerFast if exact else transformers.AutoTokenizer
-    tokenizer: PreTrainedTokenizerBase = loader.from_pretrained(model, trust_remote_code=False)
+    try:
+        tokenizer: PreTrainedTokenizerBase = loader.from_pretrained(
+            model, trust_remote_code=trusts_code
+        )
+    except Exception as error:
+        if own and not trusts_code:
+            raise ValueError(NEEDS_TRUST) from error
+        raise
     return tokenizer
 
 

@@ -32,7 +32,7 @@ def check(
 
     config = load_config(path)
     access.check_settings(config, config.buffer.host, "buffer.host")
-    model = load_model_files(config.model)
+    model = load_model_files(config.model, config.trust_remote_code)
     inputs = Inputs(config, model)
     load_agents(config, model)
     asyncio.run(_load_plugins(config))

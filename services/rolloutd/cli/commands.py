@@ -110,4 +110,4 @@ def _run(serve: Callable[[Config], Coroutine[Any, Any, None]], path: Path) -> No
 async def _prepare(config: Config) -> ModelFiles:
     for warning in config.warnings():
         log.warning("%s", warning)
-    return await asyncio.to_thread(load_model_files, config.model)
+    return await asyncio.to_thread(load_model_files, config.model, config.trust_remote_code)

@@ -95,7 +95,7 @@ async def _run(config: Config, out: Path, marker: Marker) -> None:
     from rolloutd.buffer.service import open_buffer
     from rolloutd.inference.service import run_inference
 
-    model = await asyncio.to_thread(load_model_files, config.model)
+    model = await asyncio.to_thread(load_model_files, config.model, config.trust_remote_code)
     async with open_buffer(config, model) as service:
         token = config.token.get_secret_value() if config.token else ""
         buffer = Client(service.grpc_address, token, progress=False)

@@ -29,6 +29,7 @@ def simulate(
     max_total_tokens: Annotated[int, Option(min=1)] = _DEFAULT.max_total_tokens,
     incremental_streaming_output: Annotated[bool, Option("--incremental-streaming-output")] = False,
     enable_return_routed_experts: Annotated[bool, Option("--enable-return-routed-experts")] = False,
+    trust_remote_code: Annotated[bool, Option("--trust-remote-code")] = False,
     enable_memory_saver: Annotated[bool, Option("--enable-memory-saver")] = False,
     tp_size: Annotated[int, Option(help="Accepted, and has no effect.")] = 1,
     median_tokens: Annotated[
@@ -75,7 +76,8 @@ def simulate(
         from rolloutd.simulator.server import serve
         from rolloutd.simulator.state import State
 
-        state = State(settings, load_model_files(model_path) if model_path else None)
+        files = load_model_files(model_path, trust_remote_code) if model_path else None
+        state = State(settings, files)
         async with serve(state, host, port) as url:
             log.info("simulating SGLang on %s", url)
             await state.crashed.wait()

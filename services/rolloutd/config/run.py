@@ -17,6 +17,7 @@ from rolloutd.config.task import Task
 class Config(Section):
     run: Name = "default"
     model: str = Field(min_length=1)
+    trust_remote_code: bool = False
     state_dir: ConfigPath = Path(".rolloutd")
     redis_url: SecretStr | None = None
     token: Token | None = None

@@ -43,6 +43,7 @@ class LaunchedSGLang(SGLang):
             *(settings.sglang_command or (sys.executable, "-m", "sglang.launch_server")),
             *("--model-path", config.model, "--host", "127.0.0.1", "--port", str(port)),
             *("--tp-size", str(settings.tensor_parallel_size), "--incremental-streaming-output"),
+            *["--trust-remote-code"] * config.trust_remote_code,
             *(["--enable-return-routed-experts"] if wants_experts else []),
             *["--enable-memory-saver"] * (settings.memory_saver or settings.start_released),
             *settings.sglang_args,

@@ -6,20 +6,32 @@ from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from rolloutd.model_files import NEEDS_TRUST, ModelFiles, own_class
 
 
-def load_model(path: str, vocab_size: int) -> Any:
+def load_model(path: str, files: ModelFiles, first_weights: str) -> Any:
+    """A model's own code comes only from `first_weights`, never from a folder that a call names."""
     if Path(path).is_absolute() and not Path(path).is_dir():
         raise FileNotFoundError("no such folder")
     on_gpu = torch.cuda.is_available()
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
-        path,
-        dtype="auto" if on_gpu else torch.float32,
-        use_safetensors=True,  # Other formats are pickles.
-        trust_remote_code=False,
-        output_loading_info=True,
-    )
-    model, report = loaded
+    loader: Any = AutoModelForCausalLM
+    if files.trusts_code and (own := own_class(first_weights, "config.json", loader.__name__)):
+        loader = get_class_from_dynamic_module(own, first_weights)
+    try:
+        model, report = loader.from_pretrained(
+            path,
+            dtype="auto" if on_gpu else torch.float32,
+            use_safetensors=True,  # Other formats are pickles.
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    except ValueError as error:
+        if "trust_remote_code" in str(error) and not files.trusts_code:
+            raise ValueError(NEEDS_TRUST) from error
+        raise
+    vocab_size = files.vocab_size
     if report["missing_keys"]:  # transformers would fill them with random numbers.
         raise ValueError(f"it lacks {', '.join(sorted(report['missing_keys'])[:3])}")
     if (rows := model.get_input_embeddings().num_embeddings) != vocab_size:

@@ -110,7 +110,7 @@ class Transformers(Engine):
 
     async def load(self, path: str, version: str) -> None:
         try:
-            self._model = await self._in_thread(load_model, path, self._files.vocab_size)
+            self._model = await self._in_thread(load_model, path, self._files, self._first_weights)
         except Exception as error:  # transformers and safetensors raise many unrelated types.
             raise Refused(f"cannot load {path}: {brief(error)}") from error
         self._version = version
@@ -141,7 +141,7 @@ class Transformers(Engine):
             place = (broadcast.host, broadcast.port, broadcast.group_name, broadcast.backend)
             self._group = ProcessGroup.join(*place, rank, broadcast.world_size)
         if self._model is None:
-            self._model = load_model(self._first_weights, self._files.vocab_size)
+            self._model = load_model(self._first_weights, self._files, self._first_weights)
         tensors: dict[str, Any] = {}
         device = self._model.device if broadcast.backend == "nccl" else "cpu"
         for bucket in broadcast.buckets:
