@@ -1,11 +1,13 @@
 """Real trainers, on a tiny model, against the real services."""
 
 import shutil
+from functools import partial
 
 import pytest
 import torch
 
 import rolloutd
+from rolloutd.model_files import load_model_files
 from rolloutd.training import resume_checkpoint, save_checkpoint
 from rolloutd.trl import RolloutFunc
 from tests.support import models
@@ -138,3 +140,68 @@ def test_trls_trainer_takes_two_steps_on_the_workers_tokens(cluster, model_dir, 
         for path in (*buffer.status().weights_paths, model_dir)
     )
     assert not torch.equal(served, first)
+
+
+@pytest.fixture
+def thinking(cluster, model_dir):
+    """The run's template writes its argument `mode`, and the model never stops by itself."""
+    cluster.model = load_model_files(str(model_dir))
+    cluster.model.tokenizer.chat_template = "{{ mode }} {{ tone }} " + models.TEMPLATE
+
+    def start(**settings):
+        dataset = {"chat_template_kwargs": {"mode": "slow", "tone": "dry"}}
+        return cluster.start(
+            {"judge": "none", "dataset": dataset} | settings,
+            simulator={"scores_prompts": False, "median_tokens": 5000, "speedup": 1000},
+        )
+
+    return start
+
+
+@pytest.mark.filterwarnings("ignore")  # TRL's own.
+@pytest.mark.parametrize(
+    ("max_tokens", "settings", "length", "warning"),
+    [
+        (9, {"max_completion_length": 4}, 4, "The rest is wasted"),
+        (3, {"max_completion_length": 4}, 3, "ends completions before"),
+        (600, {}, 600, "kept whole"),
+    ],
+)
+def test_trls_template_arguments_and_length_apply(
+    cluster, thinking, model_dir, tmp_path, max_tokens, settings, length, warning
+):
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    adapter = RolloutFunc(thinking(sampling={"max_tokens": max_tokens}))
+    prompt = [{"role": "user", "content": "a"}]
+    trainer = GRPOTrainer(
+        model=str(model_dir),
+        reward_funcs=lambda completions, **_: [0.0] * len(completions),
+        args=GRPOConfig(
+            str(tmp_path / "trl"),
+            chat_template_kwargs={"mode": "fast"},
+            **{"use_cpu": True, "bf16": False, "report_to": "none"} | settings,
+        ),
+        train_dataset=Dataset.from_list([{"prompt": prompt}]),
+        rollout_func=adapter,
+    )
+
+    with pytest.warns(UserWarning, match=warning):
+        output = adapter([prompt], trainer)
+
+    assert cluster.model.decode(output["prompt_ids"][0]).startswith("fast dry user: a")
+    assert {len(output[key][0]) for key in ("completion_ids", "logprobs", "env_mask")} == {length}
+
+
+def test_template_arguments_are_part_of_a_call_and_never_differ_from_an_agents(thinking):
+    buffer = thinking(agent="plugins:swallows_everything", sampling={"max_tokens": 3})
+    ask = partial(buffer.produce_batch, train_step=1, prompts=["a"])
+
+    with pytest.raises(rolloutd.InvalidRequest, match=r"Set dataset\.chat_template_kwargs"):
+        ask(chat_template_kwargs={"mode": "fast"})
+    with pytest.raises(rolloutd.InvalidRequest, match="must be a JSON object"):
+        ask(chat_template_kwargs=["fast"])
+    assert len(ask(chat_template_kwargs={"mode": "slow"}).groups) == 1
+    with pytest.raises(rolloutd.Conflict, match="other prompts"):
+        ask(chat_template_kwargs={"tone": "dry"})

@@ -2,10 +2,12 @@
 
 import os
 import shutil
+import warnings
 from pathlib import Path
 from typing import Any
 
 from rolloutd.client import Client
+from rolloutd.data import Rollout
 from rolloutd.errors import InvalidRequest
 
 __all__ = ["RolloutFunc"]
@@ -15,8 +17,9 @@ class RolloutFunc:
     """Give one to `GRPOTrainer` as `rollout_func`, in every process.
 
     Its first call empties the run. Each call brings the workers to the trainer's weights, and
-    generates with the task's sampling settings, so keep its temperature equal to TRL's. Rewards
-    come from TRL's `reward_funcs`.
+    generates with the task's sampling settings, so keep its temperature equal to TRL's. TRL's
+    `chat_template_kwargs` apply, and so does a `max_completion_length` other than its default.
+    Rewards come from TRL's `reward_funcs`.
 
     Args:
         buffer: The run's client.
@@ -51,16 +54,18 @@ class RolloutFunc:
             prompts=[prompt for own in by_process for prompt in own],
             task_name=self._task_name,
             group_size=1,
+            chat_template_kwargs=trainer.args.chat_template_kwargs,
         )
         first = sum(map(len, by_process[: trainer.accelerator.process_index]))
         groups = batch.groups[first : first + len(prompts)]
+        limit = _length_limit(trainer.args, [group.rollouts[0] for group in groups])
         arrays = {
             "completion_ids": "response_ids",
             "logprobs": "logprobs",
             "env_mask": "response_mask",
         }
         return {"prompt_ids": [group.prompt_ids.tolist() for group in groups]} | {
-            key: [getattr(group.rollouts[0], name).tolist() for group in groups]
+            key: [getattr(group.rollouts[0], name)[:limit].tolist() for group in groups]
             for key, name in arrays.items()
         }
 
@@ -92,6 +97,32 @@ class RolloutFunc:
                 shutil.rmtree(old)
                 self._written.remove(old)
         trainer.accelerator.wait_for_everyone()
+
+
+def _length_limit(args: Any, rollouts: list[Rollout]) -> int | None:
+    """Where to cut the completions. TRL's default does not override the task's `max_tokens`."""
+    limit: int | None = args.max_completion_length
+    if limit is None:
+        return None
+    is_default = limit == type(args).max_completion_length
+    if any(len(rollout.response_ids) > limit for rollout in rollouts):
+        fate = (
+            "They are kept whole, as that is TRL's default" if is_default else "The rest is wasted"
+        )
+        warnings.warn(
+            f"completions run past max_completion_length, {limit}. {fate}. Set it and the task's "
+            "sampling.max_tokens to one value.",
+            stacklevel=3,
+        )
+    elif not is_default and any(
+        rollout.finish_reason == "length" and len(rollout.response_ids) < limit
+        for rollout in rollouts
+    ):
+        warnings.warn(
+            f"sampling.max_tokens ends completions before max_completion_length, {limit}",
+            stacklevel=3,
+        )
+    return None if is_default else limit
 
 
 def _save(trainer: Any, path: Path) -> None:

@@ -11,6 +11,7 @@ from rolloutd.buffer.rules.errands import Errand
 from rolloutd.buffer.rules.sessions import session_ids
 from rolloutd.config import Config
 from rolloutd.config.section import suggest
+from rolloutd.config.task import Task
 from rolloutd.errors import InvalidRequest, LimitExceeded, NotFound, SetupError
 from rolloutd.fingerprint import digest, fingerprint, node_settings, renamed_digests
 from rolloutd.model_files import ModelFiles
@@ -48,7 +49,12 @@ class Inputs:
             task = find_task(self._config, request.task_name)
         except ValueError as error:
             raise InvalidRequest(f"task_name: {error}") from None
-        maker, size, prompts = self._makers[task.name], request.group_size or task.group_size, []
+        arguments = request.chat_template_kwargs_json
+        maker, size, prompts = (
+            self._maker(task, arguments),
+            request.group_size or task.group_size,
+            [],
+        )
         for place, text in enumerate(rows):
             origin = f"{task.name}:{task.dataset.seed}:step {request.train_step}:{place}"
             try:
@@ -57,7 +63,24 @@ class Inputs:
                 prompts.append(maker.prompt(row, place, 0, session_ids(origin, size)))
             except (ValueError, RecursionError) as error:
                 raise InvalidRequest(f"prompt {place}: {error}") from None
-        return Errand(task.name, prompts, digest(task.name, size, rows))
+        return Errand(task.name, prompts, digest(task.name, size, rows, *filter(None, [arguments])))
+
+    def _maker(self, task: Task, arguments_json: str) -> PromptMaker:
+        own = task.dataset.chat_template_kwargs
+        try:
+            arguments = own | json.loads(arguments_json or "{}")
+        except (ValueError, TypeError, RecursionError):
+            raise InvalidRequest("chat_template_kwargs must be a JSON object") from None
+        if arguments == own:
+            return self._makers[task.name]
+        if task.agent.name != "single_turn":  # Its node renders the later turns, by the config.
+            raise InvalidRequest(
+                f"task {task.name} has an agent, so a call cannot change its chat_template_kwargs. "
+                f"Set dataset.chat_template_kwargs to {json.dumps(arguments, default=str):.200}."
+            )
+        dataset = task.dataset.model_copy(update={"chat_template_kwargs": arguments})
+        changed = task.model_copy(update={"dataset": dataset})
+        return PromptMaker(changed, self.model, self._config.folder)
 
     def evaluation_of(self, task_name: str) -> Errand:
         tasks = {task.name: task for task in self._config.eval_tasks}

@@ -87,6 +87,7 @@ class Client:
         prompts: Sequence[Any] | None = None,
         task_name: str | None = None,
         group_size: int | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         timeout: float | None = None,
     ) -> Batch:
         """Returns the batch of a training step. Asking again returns the same batch.
@@ -99,6 +100,7 @@ class Client:
                 messages or of token ids, or a dict like a row of a dataset.
             task_name: With `prompts`: the task whose settings they get, if the run has several.
             group_size: With `prompts`: rollouts for each. None means the task's.
+            chat_template_kwargs: With `prompts`: laid over those of a single-turn task.
             timeout: Seconds. A call that times out loses nothing.
 
         Raises:
@@ -119,6 +121,9 @@ class Client:
             prompts_json=[] if prompts is None else [_json(p, "a prompt") for p in prompts],
             task_name=task_name or "",
             group_size=group_size or 0,
+            chat_template_kwargs_json=(
+                _json(chat_template_kwargs, "chat_template_kwargs") if chat_template_kwargs else ""
+            ),
             shard=None if shard is None else pb.Shard(rank=shard[0], world=shard[1]),
         )
         received = self._wait_for("ProduceBatch", request, f"step {train_step}", timeout)

@@ -35,6 +35,7 @@ class ProduceBatchRequest(_message.Message):
     TASK_NAME_FIELD_NUMBER: _builtins.int
     GROUP_SIZE_FIELD_NUMBER: _builtins.int
     SHARD_FIELD_NUMBER: _builtins.int
+    CHAT_TEMPLATE_KWARGS_JSON_FIELD_NUMBER: _builtins.int
     batch_size: _builtins.int
     """In groups."""
     train_step: _builtins.int
@@ -43,6 +44,10 @@ class ProduceBatchRequest(_message.Message):
     """With prompts: the task whose settings they get. May be empty if the run has only one."""
     group_size: _builtins.int
     """With prompts: rollouts for each. 0 means the task's `group_size`."""
+    chat_template_kwargs_json: _builtins.str
+    """With prompts: a JSON object to lay over the task's `dataset.chat_template_kwargs`, or empty. If
+    it changes them, the task's agent must be `single_turn`.
+    """
     @_builtins.property
     def prompts_json(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """If any are given, the batch is exactly these prompts, in order, and `batch_size` may be 0. Each
@@ -63,10 +68,11 @@ class ProduceBatchRequest(_message.Message):
         task_name: _builtins.str = ...,
         group_size: _builtins.int = ...,
         shard: Global___Shard | None = ...,
+        chat_template_kwargs_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["shard", b"shard"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "group_size", b"group_size", "prompts_json", b"prompts_json", "shard", b"shard", "task_name", b"task_name", "train_step", b"train_step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "chat_template_kwargs_json", b"chat_template_kwargs_json", "group_size", b"group_size", "prompts_json", b"prompts_json", "shard", b"shard", "task_name", b"task_name", "train_step", b"train_step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -45,8 +45,10 @@ async def batch_stream(term: Term, request: pb.ProduceBatchRequest) -> AsyncGene
 async def _read(term: Term, request: pb.ProduceBatchRequest) -> Request:
     count = len(request.prompts_json)
     if not count:
-        if request.task_name or request.group_size:
-            raise InvalidRequest("task_name and group_size go only with prompts")
+        if request.task_name or request.group_size or request.chat_template_kwargs_json:
+            raise InvalidRequest(
+                "chat_template_kwargs, task_name and group_size go only with prompts"
+            )
         return Request(request.train_step, request.batch_size)
     if request.batch_size not in (0, count):
         raise InvalidRequest(f"batch_size is {request.batch_size}, but there are {count} prompts")
