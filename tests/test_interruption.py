@@ -248,6 +248,7 @@ def test_a_stop_string_that_straddles_a_break_still_stops(cluster):
     stop = cluster.model.decode(only_rollout(cluster.batch(1, size=1)).response_ids[10:13])
     cluster.services.pop().stop()
     cluster.settings["tasks"][0]["sampling"]["stop"] = [stop]
+    cluster.restart_buffer()
     cluster.start_inference(cluster.simulator)
     cluster.client.start(fresh=True)
 
