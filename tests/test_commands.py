@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 
 import pyarrow.parquet as pq
 import pytest
@@ -97,6 +98,30 @@ def test_every_delivered_batch_is_written_even_if_the_disk_fails_for_a_while(clu
     until((folder / "step-000002.parquet").exists)
     written = pq.read_table(folder / "step-000001.parquet")["response"].to_pylist()
     assert written == [rollout.response for rollout in rollouts_of(first)]
+
+
+@pytest.mark.parametrize("rewind", ["start", "resume"])
+def test_a_rewind_during_an_export_leaves_the_scheduler_running(cluster, tmp_path, caplog, rewind):
+    caplog.set_level(logging.INFO, "rolloutd")
+    cluster.configure()
+    (folder := tmp_path / "out" / cluster.run).mkdir(parents=True)
+    os.mkfifo(slow_disk := folder / ".step-000001.jsonl.unfinished")  # Opening it waits for us.
+    cluster.start_buffer(export={"dir": "out", "format": "jsonl"})
+    cluster.start_inference(cluster.add_simulator())
+    cluster.client.save("empty")
+    cluster.step(1)
+
+    if rewind == "start":
+        cluster.client.start(fresh=True)
+    else:
+        cluster.client.resume("empty", replace=True)
+    assert slow_disk.read_bytes() == b""
+    again = cluster.batch(1, size=3)
+
+    until((folder / "step-000001.jsonl").exists)
+    assert (folder / "step-000001.jsonl").read_text().count("\n") == len(rollouts_of(again))
+    assert caplog.text.count("scheduling the run") == 1
+    assert "cannot export" not in caplog.text
 
 
 def test_a_json_log_line_holds_a_batchs_statistics(cluster, caplog):

@@ -1,11 +1,16 @@
 """Evaluate, and batches of a trainer's own prompts."""
 
 import contextlib
+import itertools
 
+import grpc
 import numpy as np
 import pytest
 
 import rolloutd
+from rolloutd.client import streams
+from rolloutd.v1.buffer_pb2 import EvaluateRequest
+from rolloutd.v1.buffer_pb2_grpc import BufferServiceStub
 from tests.support.cluster import outside_group, questions, rollouts_of, rows_of, task
 from tests.support.loop import until
 
@@ -84,6 +89,70 @@ def test_a_repeat_goes_on_from_where_the_last_call_stopped(cluster):
 
     assert buffer.evaluate().metrics.rollouts == 20
     assert len(cluster.simulator.requests) == 21
+
+
+def test_two_evaluations_at_once_each_cost_what_they_cost_alone(cluster):
+    tasks = [task(name, rows=300, group_size=1) for name in "ab"]
+    buffer = cluster.start(eval_tasks=tasks, simulator={"speedup": 1000})
+
+    results = list(cluster.threads.map(lambda name: buffer.evaluate(name, timeout=30), "abab"))
+
+    assert [(result.task_name, len(result.groups)) for result in results] == [
+        (name, 300) for name in "abab"
+    ]
+    assert len(cluster.simulator.requests) == 600
+
+
+def test_another_evaluation_leaves_the_progress_of_one_that_timed_out(cluster):
+    buffer = cluster.start(eval_tasks=[HELD_OUT, task("other", rows=1, group_size=1)])
+    cluster.simulator.faults(hold_next_at=[1])
+    with pytest.raises(rolloutd.Timeout, match="1 more groups"):
+        buffer.evaluate("held-out", timeout=2.5)
+    cluster.simulator.until_held(0)
+
+    assert buffer.evaluate("other").metrics.rollouts == 1
+
+    assert buffer.evaluate("held-out").metrics.rollouts == 20
+    assert len(cluster.simulator.requests) == 22
+    cluster.step(1)
+    buffer.evaluate("other")
+    assert [g["task_name"] for g in cluster.stored().values() if "origin" in g] == ["other"]
+
+
+@pytest.mark.parametrize("meanwhile", ["new weights", "a fresh start"])
+def test_a_slow_reader_gets_its_whole_result_whatever_comes_next(cluster, meanwhile):
+    rows = [row | {"answer": "x" * 20_000} for row in questions(800)]  # More than sockets hold.
+    buffer = cluster.start(
+        eval_tasks=[task("e", rows=rows, group_size=1)], simulator={"speedup": 1000}
+    )
+    with grpc.insecure_channel(cluster.address, [("grpc.http2.bdp_probe", 0)]) as channel:
+        stream = BufferServiceStub(channel).Evaluate(EvaluateRequest(), timeout=100)
+        first = next(message for message in stream if not message.HasField("progress"))
+
+        if meanwhile == "new weights":
+            cluster.step(1)
+            assert buffer.evaluate().model_step == 1
+        else:
+            buffer.start(fresh=True)
+
+        result = streams.as_evaluation(streams.receive(itertools.chain([first], stream)))
+    cluster.check_tokens(result)
+    assert (result.model_step, rows_of(result)) == (0, list(range(800)))
+
+
+def test_a_repeat_tries_the_failed_groups_again(cluster, monkeypatch):
+    monkeypatch.setattr("rolloutd.buffer.prompts.source.CHECKED_AT_START", 3)
+    rows = [*questions(3), {"question": ""}]
+    spec = task("e", rows=rows, group_size=1, judge="plugins:fails_while_flagged")
+    buffer = cluster.start(eval_tasks=[spec])
+    (cluster.folder / "busy").touch()
+    assert buffer.evaluate().metrics.failed_groups == 2
+    (cluster.folder / "busy").unlink()
+
+    result = buffer.evaluate()
+
+    assert [group.status for group in result.groups] == ["completed"] * 3 + ["failed"]
+    assert len(cluster.simulator.requests) == 4
 
 
 def test_failures_and_skipped_prompts_are_counted_and_score_nothing(cluster):

@@ -5,7 +5,6 @@ import shutil
 from urllib.parse import quote
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from rolloutd import limits
 from tests.support.cluster import free_port, rollouts_of, rows_of, task
@@ -54,7 +53,8 @@ def test_statistics_outlive_their_batches_and_follow_a_rewind(cluster):
     assert shown[1]["stats"]["reward_mean"] == sum(rewards) / 4
     assert shown[0]["stats"]["step_time_s"] is None
     assert 0 < shown[1]["stats"]["wait_time_s"] < shown[1]["stats"]["step_time_s"]
-    buffer.start(1, cluster.weights[1])
+    with pytest.warns(UserWarning, match="no longer keeps batch 2, so 2 prompts"):
+        buffer.start(1, cluster.weights[1])
     buffer.start(3, cluster.weights[3])
     assert [batch["train_step"] for batch in cluster.api("GET", "batches")["batches"]] == [1]
 
@@ -270,24 +270,58 @@ def test_secrets_reach_no_log_no_config_and_no_checkpoint(cluster, start_redis, 
     assert b"SECRET" not in (cluster.folder / archive).read_bytes()
 
 
+@pytest.mark.parametrize("way", ["for the run", "for a task", "after a start"])
+def test_a_patch_that_would_get_the_trainer_refused_is_itself_refused(cluster, way):
+    buffer = cluster.start(task(group_size=1))
+    cluster.step(1, size=64)
+    if way == "after a start":
+        buffer.start(model_step=1, path=cluster.weights[1])
+    before = cluster.api("GET", "config")
+
+    def patch(batches):
+        change = {"production": {"max_buffered_batches": batches}}
+        body = {"tasks": [{"name": "sums"} | change]} if way == "for a task" else change
+        return cluster.http("PATCH", "/v1/config", body)
+
+    status, reply = patch(5000)
+
+    assert (status, cluster.api("GET", "config")) == (413, before)
+    assert "with batch_size 64, the buffer could come to hold 320256" in reply["error"]["message"]
+    assert patch(4000)[0] == 200
+    assert len(cluster.batch(2, size=64).groups) == 64
+
+
+def test_counters_count_a_token_once_through_a_resume_and_a_new_term(cluster):
+    buffer = cluster.start()
+    cluster.ready_groups(1, 2)
+    buffer.save("ready")
+
+    def produced():
+        return cluster.metrics()["rolloutd_produced_tokens_total", "sums"]
+
+    tokens = produced()
+    buffer.resume("ready", replace=True)
+    assert produced() == tokens > 0
+
+    cluster.restart_buffer()
+    assert produced() == 0  # Prometheus would add any other value to what it has seen.
+    assert cluster.step(1).stats.produced_tokens == tokens
+    assert cluster.step(2).stats.produced_tokens == produced()
+
+
 def test_both_services_give_metrics(cluster):
     port = free_port()
     cluster.start(task(judge="plugins:length"), inference={"http_port": port})
     batches = [cluster.step(step) for step in (1, 2)]
 
-    def samples():
-        families = text_string_to_metric_families(cluster.http("GET", "/metrics")[1])
-        return {
-            (s.name, *s.labels.values()): s.value for family in families for s in family.samples
-        }
-
-    of_buffer, cluster.url = samples(), f"http://127.0.0.1:{port}"
+    of_buffer, cluster.url = cluster.metrics(), f"http://127.0.0.1:{port}"
 
     tokens = sum(batch.stats.produced_tokens for batch in batches)
     assert of_buffer["rolloutd_produced_tokens_total", "sums"] == tokens
     assert of_buffer["rolloutd_groups", "archived", "sums"] == 4
     assert of_buffer["rolloutd_batch_reward_mean", "sums"] == batches[1].stats.reward_mean
     assert (
-        samples()["rolloutd_worker_tokens_total", cluster.client.status().workers[0].name] == tokens
+        cluster.metrics()["rolloutd_worker_tokens_total", cluster.client.status().workers[0].name]
+        == tokens
     )
     assert cluster.http("GET", "/readyz")[0] == 200

@@ -15,6 +15,9 @@ groups:
       - alert: TaskSuspended
         expr: rolloutd_suspended == 1
         annotations: {summary: "Too many groups of {{ $labels.task }} in a row failed or were filtered."}
+      - alert: PromptsFailing
+        expr: delta(rolloutd_undelivered_prompts{cause="failed"}[30m]) > 10
+        annotations: {summary: "Prompts of {{ $labels.task }} fail. GET /v1/status has the last error."}
       - alert: RedisFull
         expr: rolloutd_redis_full == 1
         for: 1m

@@ -7,6 +7,8 @@ from grpc import StatusCode
 ERROR_TRAILER = "rolloutd-error"
 """The trailing metadata key that names the class, since several share a status code."""
 
+UNDELIVERED_TRAILER = "rolloutd-undelivered-prompts"
+
 
 class Error(Exception):
     """Base of every error that rolloutd raises."""
@@ -49,9 +51,15 @@ class Stalled(Error):
 
 
 class DatasetExhausted(Error):
-    """Every dataset has ended, and all work is delivered."""
+    """Every dataset has ended, and no work is left.
+
+    Attributes:
+        undelivered_prompts: How many prompts were in no batch. The message says why, and how to
+            requeue them.
+    """
 
     code = StatusCode.OUT_OF_RANGE
+    undelivered_prompts: int = 0
 
 
 class Unavailable(Error):

@@ -4,6 +4,7 @@ BATCH_SIZE = 32_768  # Groups.
 GROUP_SIZE = 1_024  # Rollouts.
 ROLLOUT_TOKENS = 1 << 20  # In a prompt, and in a response.
 HELD_GROUPS = 300_000  # In the buffer, with the batches that it keeps.
+FAILED_GROUPS = 50_000  # Held besides those, as bare prompts, to be requeued.
 REQUEST_BYTES = 64 << 20  # From a trainer or an outside producer, over gRPC or REST.
 REPORT_BYTES = 1 << 30  # From an inference service. It may hold a whole group's routed experts.
 QUERY_DEPTH = 16

@@ -13,6 +13,7 @@ import grpc
 import numpy as np
 import redis
 import yaml
+from prometheus_client.parser import text_string_to_metric_families
 
 import rolloutd
 from rolloutd.buffer.service import open_buffer
@@ -224,6 +225,13 @@ class Cluster:
         status, reply = self.http(method, f"/v1/{path}", body)
         assert status == 200, reply
         return reply
+
+    def metrics(self):
+        """By a sample's name and the values of its labels, in the order of the labels' names."""
+        families = text_string_to_metric_families(self.http("GET", "/metrics")[1])
+        return {
+            (s.name, *s.labels.values()): s.value for family in families for s in family.samples
+        }
 
     def restart_buffer(self):
         self.buffers.pop().stop()

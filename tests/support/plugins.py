@@ -142,6 +142,11 @@ class Sandbox:
         note("close")
 
 
+def fails_on_odd_rows_while_flagged(context):
+    assert not ((HERE / "busy").exists() and context.group.row % 2), "flagged"
+    return 1.0
+
+
 def fails_while_flagged(context):
     assert not ((HERE / "busy").exists() and context.group.row == 1), "flagged"
     return 1.0

@@ -7,7 +7,7 @@ from typing import Literal
 from rolloutd.buffer import groups
 from rolloutd.buffer.query.in_redis import Search, find_ids, plan_search
 from rolloutd.buffer.query.syntax import Query
-from rolloutd.buffer.rules import lifecycle
+from rolloutd.buffer.rules import lifecycle, undelivered
 from rolloutd.buffer.rules.records import GroupRecord, Origin
 from rolloutd.buffer.rules.status import UNDELIVERED, Status
 from rolloutd.buffer.scheduler import Scheduler
@@ -80,7 +80,7 @@ class Browser:
         if action == "requeue":
             lifecycle.requeue(ledger, group)
         else:
-            ledger.delete(group.group_id)
+            undelivered.forget(ledger, group)
 
     def _search(self, query: Query) -> Search:
         return plan_search(query, self._ledger.task_names, self._ledger.run.next_step)

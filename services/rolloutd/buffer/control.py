@@ -6,13 +6,13 @@ from collections.abc import Callable, Collection, Sequence
 from rolloutd import limits
 from rolloutd.buffer.offers import agree_on_endpoint
 from rolloutd.buffer.orders import Orders
-from rolloutd.buffer.rules import changes, lifecycle, overrides, steps
-from rolloutd.buffer.rules.records import MEMORY_PARTS, Weights
+from rolloutd.buffer.rules import changes, delivery, lifecycle, overrides, steps, undelivered
+from rolloutd.buffer.rules.records import MEMORY_PARTS, BatchRecord, Weights
 from rolloutd.buffer.scheduler import Scheduler
-from rolloutd.config.steering import ConfigPatch
+from rolloutd.config.steering import ConfigPatch, steered
 from rolloutd.errors import Conflict, InvalidRequest, LimitExceeded, Stalled
 from rolloutd.tasks import Turns
-from rolloutd.v1.buffer_pb2 import BroadcastWeightsRequest, Endpoint, WeightsResult
+from rolloutd.v1.buffer_pb2 import BroadcastWeightsRequest, Endpoint, StartResponse, WeightsResult
 
 log = logging.getLogger(__name__)
 
@@ -29,23 +29,36 @@ class Control:
 
     async def start(
         self, model_step: int, path: str, fresh: bool, *, needs_worker: bool = True
-    ) -> WeightsResult:
+    ) -> StartResponse:
         if model_step < 0:
             raise InvalidRequest(f"model_step must be at least 0, not {model_step}")
         if model_step > 0 and not path:
             raise InvalidRequest(f"model_step {model_step} needs the path of its weights")
         config = self._ledger.config
         weights = Weights.new(config.run, model_step, path or config.model)
+        response = StartResponse()
 
-        def commit() -> None:
+        def commit(history: Sequence[BatchRecord]) -> None:
             self.cut_off("the run was restarted by a call to start")
+            if not fresh:
+                response.warning = undelivered.count_rewound(self._ledger, model_step, history)
             steps.start(self._ledger, weights, self._scheduler.clock(), fresh=fresh)
             changes.review(self._ledger)
 
         # A run that only outside producers feed may never have a worker.
         needs_worker &= bool(path) or any(task.has_dataset for task in self._ledger.config.tasks)
         move = self.orders.load if needs_worker else self.orders.rewind
-        return await self.turns.take(lambda: move(weights, commit))
+
+        async def start() -> StartResponse:
+            next_step = self._ledger.run.next_step
+            later = range(model_step + 1, next_step)[-config.production.history_steps :]
+            history = await self._scheduler.store.reader.history([] if fresh else later)
+            response.weights.CopyFrom(await move(weights, lambda: commit(history)))
+            if response.warning:
+                log.warning("%s", response.warning)
+            return response
+
+        return await self.turns.take(start)
 
     async def update_weights(
         self, model_step: int, path: str, logprobs: Sequence[float] = ()
@@ -166,7 +179,9 @@ class Control:
         ledger = self._ledger
 
         def change() -> None:
-            overrides.add(ledger.file_config, ledger.run, patch.settings(ledger.config))
+            settings = patch.settings(ledger.config)
+            delivery.check_steering(ledger, steered(ledger.config, settings))
+            overrides.add(ledger.file_config, ledger.run, settings)
             ledger.reconfigure()
 
         await self._mailbox.apply(change)

@@ -9,7 +9,7 @@ from itertools import chain, islice
 from rolloutd.buffer.fleet import Fleet, Service
 from rolloutd.buffer.prompts.source import PromptSource
 from rolloutd.buffer.rules import admission, lifecycle
-from rolloutd.buffer.rules.ledger import EVAL_LANE, TRAINER_LANE, Ledger
+from rolloutd.buffer.rules.ledger import EVAL_LANE, TRAINER_LANE, Ledger, eval_lane
 from rolloutd.buffer.rules.plan import Plan
 from rolloutd.buffer.rules.records import GroupRecord
 from rolloutd.buffer.rules.status import Status
@@ -57,9 +57,10 @@ async def draw_prompts(
     return moved
 
 
-def lease_evaluation(ledger: Ledger, fleet: Fleet, now: float) -> Leased:
+def lease_evaluation(ledger: Ledger, task_name: str, fleet: Fleet, now: float) -> Leased:
     """One round."""
-    waiting = chain(ledger.queue(EVAL_LANE, Status.ABORTED), ledger.queue(EVAL_LANE, Status.INIT))
+    lane = eval_lane(task_name)
+    waiting = chain(ledger.queue(lane, Status.ABORTED), ledger.queue(lane, Status.INIT))
     leased: Leased = []
     for group in list(islice(waiting, _GROUPS_A_ROUND)):
         if service := fleet.roomiest():

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from rolloutd.buffer import groups
 from rolloutd.buffer.rules.records import BatchRecord
 from rolloutd.buffer.scheduler import Scheduler
+from rolloutd.buffer.store.connection import StoreError
 from rolloutd.config.services import Export
 from rolloutd.data import Group, read_group
 from rolloutd.errors import brief
@@ -38,9 +39,10 @@ async def export_batches(scheduler: Scheduler, settings: Export) -> None:
         if batch := await scheduler.mailbox.until(oldest, timeout=60):
             try:
                 await _write(scheduler, batch, settings)
-            except (OSError, pa.ArrowException) as error:
-                log.error("cannot export batch %d: %s", batch.train_step, brief(error))
-                await asyncio.sleep(_RETRY_S)
+            except (OSError, pa.ArrowException, StoreError) as error:
+                if ledger.batches.get(batch.train_step) is batch:  # A rewind takes its tokens.
+                    log.error("cannot export batch %d: %s", batch.train_step, brief(error))
+                    await asyncio.sleep(_RETRY_S)
             else:
                 await scheduler.mailbox.apply(partial(mark, batch))
 

@@ -7,6 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from rolloutd.buffer.leadership import Leadership
+from rolloutd.buffer.rules import undelivered
 from rolloutd.buffer.rules.ledger import Ledger
 from rolloutd.buffer.status import describe_run
 from rolloutd.client.results import from_wire
@@ -69,9 +70,17 @@ def _of_ledger(ledger: Ledger) -> Iterator[Metric]:
     for field, meaning in _TALLIES.items():
         counter = CounterMetricFamily(f"rolloutd_{field}", meaning, labels=["task"])
         for name in ledger.config.task_by_name:
-            total = ledger.retired[name, field] + getattr(ledger.task(name).tally, field)
-            counter.add_metric([name], total)
+            counter.add_metric([name], ledger.lifetime_tally(name, field))
         yield counter
+    prompts = GaugeMetricFamily(
+        "rolloutd_undelivered_prompts",
+        "Prompts that no batch will deliver in their epoch.",
+        labels=["task", "cause"],
+    )
+    for name in ledger.config.task_by_name:
+        for cause, count in undelivered.by_cause(ledger, name).items():
+            prompts.add_metric([name, cause], count)
+    yield prompts
     last = ledger.batches.get(ledger.run.train_step)
     stats = from_wire(BatchStats.FromString(last.stats if last else b""))
     for metric, (field, meaning) in _OF_LAST_BATCH.items():

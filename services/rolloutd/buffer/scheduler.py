@@ -20,7 +20,7 @@ from rolloutd.buffer.fleet import Fleet, lease_of
 from rolloutd.buffer.groups import serialized
 from rolloutd.buffer.mailbox import LATER, Mailbox
 from rolloutd.buffer.prompts.source import PromptSource
-from rolloutd.buffer.rules import admission, changes, delivery, lifecycle
+from rolloutd.buffer.rules import admission, changes, delivery, lifecycle, undelivered
 from rolloutd.buffer.rules.ledger import TRAINER_LANE, Ledger
 from rolloutd.buffer.rules.plan import plan_batch
 from rolloutd.buffer.rules.records import BatchRecord, GroupRecord, Origin, Weights
@@ -28,7 +28,7 @@ from rolloutd.buffer.rules.stats import Stopwatch, log_line
 from rolloutd.buffer.rules.status import Status
 from rolloutd.buffer.store.store import Store
 from rolloutd.client.results import from_wire
-from rolloutd.errors import Error, Unavailable
+from rolloutd.errors import DatasetExhausted, Error, Unavailable
 from rolloutd.v1 import buffer_pb2, worker_pb2
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ class Scheduler:
         self.agreement = Agreement(check or worker_pb2.WeightsCheck())
         self.loading: Weights | None = None  # Ordered from the workers, and not yet committed.
         self.order = worker_pb2.WeightsOrder()  # What a call that waits for the workers adds.
-        self.evaluating = False
+        self.evaluating = ""  # The eval task that a call waits for.
         self.progress = buffer_pb2.Progress()
         self._sources = sources
         self._stopwatch = Stopwatch()
@@ -157,7 +157,11 @@ class Scheduler:
         elif ledger.run.requested:
             reason = self.progress.waiting_for
             if error := waiting.reason_to_give_up(ledger, plan, self.idle_s, reason):
-                log.log(logging.WARNING if plan.needed else logging.INFO, "%s", error)
+                level = logging.WARNING
+                if isinstance(error, DatasetExhausted):
+                    error = undelivered.explain(ledger, error)
+                    level = level if error.undelivered_prompts else logging.INFO
+                log.log(level, "%s", error)
                 ledger.run.requested = False
                 self.end_calls(error)
 
@@ -170,9 +174,12 @@ class Scheduler:
         may_generate = admission.may_generate(ledger) and not self.loading
         if not (plan and may_generate and admission.is_producing(ledger, plan)):
             plan = None
-        evaluating = may_generate and self.evaluating
+        evaluating = may_generate and bool(self.evaluating)
         dispatch.recall_unwanted(ledger, fleet, plan, evaluating=evaluating)
-        leased, drew = dispatch.lease_evaluation(ledger, fleet, now) if evaluating else [], False
+        leased = (
+            dispatch.lease_evaluation(ledger, self.evaluating, fleet, now) if evaluating else []
+        )
+        drew = False
         if plan and not leased and fleet.roomiest():
             drew = await dispatch.draw_prompts(ledger, plan, self._sources, now)
             leased = dispatch.lease_groups(ledger, plan, fleet, now)

@@ -1,5 +1,6 @@
 """Describes a run, and a group in it."""
 
+from rolloutd.buffer.rules import undelivered
 from rolloutd.buffer.rules.plan import dataset_ended
 from rolloutd.buffer.rules.records import GroupRecord
 from rolloutd.buffer.rules.staleness import staleness
@@ -23,6 +24,7 @@ def describe_run(scheduler: Scheduler) -> pb.GetStatusResponse:
             skipped_prompts=task.cursor.skipped,
             suspended=task.suspended,
             last_error=task.last_error,
+            undelivered_prompts={c: n for c, n in undelivered.by_cause(ledger, name).items() if n},
         )
     paths = {run.weights.path, (scheduler.loading or run.weights).path}
     paths |= {worker.loading_path for worker in scheduler.fleet.workers}

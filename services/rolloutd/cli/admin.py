@@ -132,10 +132,16 @@ def _render(run: RunStatus) -> Group:
     last_errors = (
         f"Last error of {n}: {t.last_error}" for n, t in run.tasks.items() if t.last_error
     )
+    undelivered = (
+        f"Prompts of {name} that were never delivered: "
+        + ", ".join(f"{n} {cause}" for cause, n in task.undelivered_prompts.items())
+        for name, task in run.tasks.items()
+        if task.undelivered_prompts
+    )
     return Group(
         Text(f"Run {run.run} ({run.strategy}): {steps}", style="bold"),
         Text(printable(f"Batch {run.train_step + 1} waits for {run.waiting_for}{waited}.")),
         *tasks,
         output.table(("worker", "state", "weights", "error"), workers),
-        *(Text(printable(line)) for line in last_errors),
+        *(Text(printable(line)) for line in (*undelivered, *last_errors)),
     )

@@ -109,7 +109,7 @@ class Client:
             WeightsNeeded: The step needs weights that nobody is loading.
             Stalled: A task was suspended, one of `prompts` failed, or nothing moved for
                 `stall_timeout_s`.
-            DatasetExhausted: Every dataset has ended, and all work is delivered.
+            DatasetExhausted: Every dataset has ended, and no work is left.
         """
         if isinstance(prompts, str) or (prompts is not None and not len(prompts)):
             raise InvalidRequest("prompts must be a list of at least one prompt")
@@ -147,7 +147,10 @@ class Client:
         shard: tuple[int, int] | None = None,
         timeout: float | None = None,
     ) -> Iterator[Batch]:
-        """Yields one step's batch at a time, through `last_step` or to the datasets' end."""
+        """Yields one step's batch at a time, through `last_step` or to the datasets' end.
+
+        At their end, it warns if any prompt was never delivered.
+        """
         for step in (
             itertools.count(first_step) if last_step is None else range(first_step, last_step + 1)
         ):
@@ -155,7 +158,9 @@ class Client:
                 batch = self.produce_batch(
                     train_step=step, batch_size=batch_size, shard=shard, timeout=timeout
                 )
-            except DatasetExhausted:
+            except DatasetExhausted as ended:
+                if ended.undelivered_prompts:
+                    warnings.warn(str(ended), stacklevel=2)
                 return
             yield batch
 
@@ -191,6 +196,8 @@ class Client:
         Loads the weights, requeues the prompts of later batches that are still kept, and discards
         tokens from weights that the trainer no longer has. Call it from one rank.
 
+        It warns if later batches are no longer kept, as their prompts then miss their epoch.
+
         Args:
             model_step: The number of training steps behind the trainer's weights.
             path: A Hugging Face checkpoint. None at step 0 means the config's `model`.
@@ -203,6 +210,8 @@ class Client:
         request = pb.StartRequest(model_step=model_step, path=for_workers(path), fresh=fresh)
         response = self._connection.call("Start", request, timeout)
         self._knows_step = True
+        if response.warning:
+            warnings.warn(response.warning, stacklevel=2)
         return warn_of_failures(from_wire(response.weights))
 
     def update_weights(

@@ -178,4 +178,7 @@ def _translate(failure: grpc.RpcError) -> errors.Error:
     trailers: Any = failure.trailing_metadata() or ()
     name = dict(trailers).get(errors.ERROR_TRAILER, "")
     cls = _BY_NAME.get(name) or _BY_CODE.get(failure.code(), errors.Error)
-    return cls(failure.details() or failure.code().name)
+    error = cls(failure.details() or failure.code().name)
+    if isinstance(error, errors.DatasetExhausted):
+        error.undelivered_prompts = int(dict(trailers).get(errors.UNDELIVERED_TRAILER, 0))
+    return error

@@ -189,7 +189,10 @@ class QueryResult:
 
 @dataclass(frozen=True, kw_only=True)
 class TaskStatus:
-    """One task: its groups by status, its place in the dataset, and its last error or None."""
+    """One task: its groups by status, its place in the dataset, and its last error or None.
+
+    `undelivered_prompts` counts, by cause, the prompts that no batch will deliver in their epoch.
+    """
 
     counts: dict[str, int]
     epoch: int
@@ -198,6 +201,7 @@ class TaskStatus:
     skipped_prompts: int
     suspended: bool
     last_error: str | None
+    undelivered_prompts: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

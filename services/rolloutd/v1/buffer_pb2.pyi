@@ -742,16 +742,20 @@ class StartResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     WEIGHTS_FIELD_NUMBER: _builtins.int
+    WARNING_FIELD_NUMBER: _builtins.int
+    warning: _builtins.str
+    """Set if later batches were no longer kept, so that their prompts could not be requeued."""
     @_builtins.property
     def weights(self) -> Global___WeightsResult: ...
     def __init__(
         self,
         *,
         weights: Global___WeightsResult | None = ...,
+        warning: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["warning", b"warning", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1861,6 +1865,26 @@ class TaskStatus(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class UndeliveredPromptsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     COUNTS_FIELD_NUMBER: _builtins.int
     EPOCH_FIELD_NUMBER: _builtins.int
     POSITION_FIELD_NUMBER: _builtins.int
@@ -1868,6 +1892,7 @@ class TaskStatus(_message.Message):
     SKIPPED_PROMPTS_FIELD_NUMBER: _builtins.int
     SUSPENDED_FIELD_NUMBER: _builtins.int
     LAST_ERROR_FIELD_NUMBER: _builtins.int
+    UNDELIVERED_PROMPTS_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     """The pass over the dataset, from 0."""
     position: _builtins.int
@@ -1883,6 +1908,13 @@ class TaskStatus(_message.Message):
     def counts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Groups by status."""
 
+    @_builtins.property
+    def undelivered_prompts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Prompts that were drawn, and that no batch will deliver in their epoch, since the run began. The
+        keys are the causes that occurred: "failed", "filtered", "dropped", "unreadable", "too_long",
+        "deleted" (by an operator) and "rewound" (by Start). A requeue takes a prompt off the count.
+        """
+
     def __init__(
         self,
         *,
@@ -1893,10 +1925,11 @@ class TaskStatus(_message.Message):
         skipped_prompts: _builtins.int = ...,
         suspended: _builtins.bool = ...,
         last_error: _builtins.str = ...,
+        undelivered_prompts: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["counts", b"counts", "dataset_ended", b"dataset_ended", "epoch", b"epoch", "last_error", b"last_error", "position", b"position", "skipped_prompts", b"skipped_prompts", "suspended", b"suspended"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counts", b"counts", "dataset_ended", b"dataset_ended", "epoch", b"epoch", "last_error", b"last_error", "position", b"position", "skipped_prompts", b"skipped_prompts", "suspended", b"suspended", "undelivered_prompts", b"undelivered_prompts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -150,7 +150,9 @@ class BufferServiceServicer:
         size, or the config has changed (Conflict); or newer weights are needed
         and nobody is loading them (WeightsNeeded).
         ABORTED              A task was suspended, or nothing moved for `stall_timeout_s` (Stalled).
-        OUT_OF_RANGE         Every dataset has ended and all work is delivered (DatasetExhausted).
+        OUT_OF_RANGE         Every dataset has ended and no work is left (DatasetExhausted). The
+        trailer `rolloutd-undelivered-prompts` counts the prompts that were in
+        no batch, and the message says how to requeue them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -162,7 +164,8 @@ class BufferServiceServicer:
 
         It goes ahead of other production, and changes neither the training groups nor their
         statistics. Start, UpdateWeights and PauseProduce wait for it. A repeat under the same weights
-        goes on from where the last call stopped.
+        goes on from where the last call stopped, and tries its failed groups again. Concurrent calls
+        take turns.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

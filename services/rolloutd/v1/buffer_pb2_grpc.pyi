@@ -59,7 +59,9 @@ class BufferServiceStub:
                            size, or the config has changed (Conflict); or newer weights are needed
                            and nobody is loading them (WeightsNeeded).
       ABORTED              A task was suspended, or nothing moved for `stall_timeout_s` (Stalled).
-      OUT_OF_RANGE         Every dataset has ended and all work is delivered (DatasetExhausted).
+      OUT_OF_RANGE         Every dataset has ended and no work is left (DatasetExhausted). The
+                           trailer `rolloutd-undelivered-prompts` counts the prompts that were in
+                           no batch, and the message says how to requeue them.
     """
     Evaluate: _grpc.UnaryStreamMultiCallable[_buffer_pb2.EvaluateRequest, _buffer_pb2.EvaluateResponse]
     """Runs one of the config's `eval_tasks` on the current weights: progress messages, then groups in
@@ -67,7 +69,8 @@ class BufferServiceStub:
 
     It goes ahead of other production, and changes neither the training groups nor their
     statistics. Start, UpdateWeights and PauseProduce wait for it. A repeat under the same weights
-    goes on from where the last call stopped.
+    goes on from where the last call stopped, and tries its failed groups again. Concurrent calls
+    take turns.
     """
     Start: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.StartRequest, _buffer_pb2.StartResponse]
     """Says where the trainer stands, so that the next batch is `model_step + 1`.
@@ -179,7 +182,9 @@ class BufferServiceAsyncStub(BufferServiceStub):
                            size, or the config has changed (Conflict); or newer weights are needed
                            and nobody is loading them (WeightsNeeded).
       ABORTED              A task was suspended, or nothing moved for `stall_timeout_s` (Stalled).
-      OUT_OF_RANGE         Every dataset has ended and all work is delivered (DatasetExhausted).
+      OUT_OF_RANGE         Every dataset has ended and no work is left (DatasetExhausted). The
+                           trailer `rolloutd-undelivered-prompts` counts the prompts that were in
+                           no batch, and the message says how to requeue them.
     """
     Evaluate: _aio.UnaryStreamMultiCallable[_buffer_pb2.EvaluateRequest, _buffer_pb2.EvaluateResponse]  # type: ignore[assignment]
     """Runs one of the config's `eval_tasks` on the current weights: progress messages, then groups in
@@ -187,7 +192,8 @@ class BufferServiceAsyncStub(BufferServiceStub):
 
     It goes ahead of other production, and changes neither the training groups nor their
     statistics. Start, UpdateWeights and PauseProduce wait for it. A repeat under the same weights
-    goes on from where the last call stopped.
+    goes on from where the last call stopped, and tries its failed groups again. Concurrent calls
+    take turns.
     """
     Start: _aio.UnaryUnaryMultiCallable[_buffer_pb2.StartRequest, _buffer_pb2.StartResponse]  # type: ignore[assignment]
     """Says where the trainer stands, so that the next batch is `model_step + 1`.
@@ -302,7 +308,9 @@ class BufferServiceServicer(metaclass=_abc_1.ABCMeta):
                                size, or the config has changed (Conflict); or newer weights are needed
                                and nobody is loading them (WeightsNeeded).
           ABORTED              A task was suspended, or nothing moved for `stall_timeout_s` (Stalled).
-          OUT_OF_RANGE         Every dataset has ended and all work is delivered (DatasetExhausted).
+          OUT_OF_RANGE         Every dataset has ended and no work is left (DatasetExhausted). The
+                               trailer `rolloutd-undelivered-prompts` counts the prompts that were in
+                               no batch, and the message says how to requeue them.
         """
 
     @_abc_1.abstractmethod
@@ -316,7 +324,8 @@ class BufferServiceServicer(metaclass=_abc_1.ABCMeta):
 
         It goes ahead of other production, and changes neither the training groups nor their
         statistics. Start, UpdateWeights and PauseProduce wait for it. A repeat under the same weights
-        goes on from where the last call stopped.
+        goes on from where the last call stopped, and tries its failed groups again. Concurrent calls
+        take turns.
         """
 
     @_abc_1.abstractmethod

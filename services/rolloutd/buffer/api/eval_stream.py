@@ -2,14 +2,14 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Mapping
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import AsyncExitStack, aclosing
 
 from rolloutd.buffer import groups, waiting
 from rolloutd.buffer.api.group_stream import group_messages
 from rolloutd.buffer.leadership import Term
 from rolloutd.buffer.rules import errands, evaluation
-from rolloutd.buffer.rules.ledger import EVAL_LANE
+from rolloutd.buffer.rules.ledger import eval_lane
 from rolloutd.buffer.rules.records import GroupRecord
 from rolloutd.buffer.rules.status import Status
 from rolloutd.buffer.scheduler import Scheduler
@@ -32,29 +32,47 @@ async def eval_stream(term: Term, request: pb.EvaluateRequest) -> AsyncGenerator
         scheduler.note_progress()
 
     def finished() -> bool:
-        return not errands.left_to_evaluate(ledger)
+        return not errands.left_to_evaluate(ledger, errand.task_name)
 
-    async with term.control.turns.held():  # No update can come between.
-        await scheduler.mailbox.apply(begin)
-        scheduler.evaluating = True
-        try:
-            while not await scheduler.mailbox.until(finished, _PROGRESS_S):
-                progress = _progress(scheduler, len(errand.prompts))
-                yield pb.EvaluateResponse(progress=progress).SerializeToString()
-        finally:
-            scheduler.evaluating = False
-        records, model_step = ledger.lane(EVAL_LANE), ledger.run.weights.model_step
+    async with AsyncExitStack() as sending:
+        async with term.control.turns.held():  # No update can come between.
+            await scheduler.mailbox.apply(begin)
+            scheduler.evaluating = errand.task_name
+            try:
+                while not await scheduler.mailbox.until(finished, _PROGRESS_S):
+                    progress = _progress(scheduler, errand)
+                    yield pb.EvaluateResponse(progress=progress).SerializeToString()
+            finally:
+                scheduler.evaluating = ""
+            # The next turn may discard these groups while they are still being sent.
+            limit_s = ledger.config.production.stall_timeout_s
+            await sending.enter_async_context(scheduler.store.payloads.hold(limit_s))
+            records, model_step = (
+                ledger.lane(eval_lane(errand.task_name)),
+                ledger.run.weights.model_step,
+            )
+        async with aclosing(_results(term, request, errand, records, model_step)) as messages:
+            async for message in messages:
+                yield message
 
+
+async def _results(
+    term: Term,
+    request: pb.EvaluateRequest,
+    errand: errands.Errand,
+    records: Sequence[GroupRecord],
+    model_step: int,
+) -> AsyncGenerator[bytes]:
     pass_reward = request.pass_reward if request.HasField("pass_reward") else 1
-    by_source = defaultdict(list)
+    by_source, payloads = defaultdict(list), term.scheduler.store.payloads
 
-    def serialize(record: GroupRecord, payloads: Mapping[str, bytes]) -> list[bytes]:
-        data = b"".join(groups.serialized(record, payloads, model_step + 1))
+    def serialize(record: GroupRecord, stored: Mapping[str, bytes]) -> list[bytes]:
+        data = b"".join(groups.serialized(record, stored, model_step + 1))
         outcome = evaluation.outcome_of(rollout_pb2.Group.FromString(data), pass_reward)
         by_source[outcome.data_source].append(outcome)
         return [data]
 
-    async with aclosing(group_messages(scheduler.store.payloads, records, serialize)) as messages:
+    async with aclosing(group_messages(payloads, records, serialize)) as messages:
         async for message in messages:
             yield message
     summary = pb.EvalSummary(
@@ -67,10 +85,13 @@ async def eval_stream(term: Term, request: pb.EvaluateRequest) -> AsyncGenerator
     yield pb.EvaluateResponse(summary=summary).SerializeToString()
 
 
-def _progress(scheduler: Scheduler, needed: int) -> pb.Progress:
+def _progress(scheduler: Scheduler, errand: errands.Errand) -> pb.Progress:
     """Raises Stalled if it is time to give up."""
-    ledger = scheduler.ledger
-    left, running = errands.left_to_evaluate(ledger), ledger.count(EVAL_LANE, Status.RUNNING)
+    ledger, name, needed = scheduler.ledger, errand.task_name, len(errand.prompts)
+    left, running = (
+        errands.left_to_evaluate(ledger, name),
+        ledger.count(eval_lane(name), Status.RUNNING),
+    )
     reason = (
         waiting.hindrance(ledger, scheduler.fleet.workers)
         or f"{left} more groups, with {running} running"

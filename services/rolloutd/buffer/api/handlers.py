@@ -16,7 +16,15 @@ from rolloutd import limits
 from rolloutd.access import authorize
 from rolloutd.addresses import host_of
 from rolloutd.config import Config
-from rolloutd.errors import ERROR_TRAILER, Error, InvalidRequest, LimitExceeded, public_name
+from rolloutd.errors import (
+    ERROR_TRAILER,
+    UNDELIVERED_TRAILER,
+    DatasetExhausted,
+    Error,
+    InvalidRequest,
+    LimitExceeded,
+    public_name,
+)
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -50,7 +58,10 @@ def _handler(
             yield
         except Error as error:
             details = str(error).encode(errors="replace")[:_MAX_DETAILS].decode(errors="ignore")
-            await context.abort(error.code, details, ((ERROR_TRAILER, public_name(error)),))
+            trailers = [(ERROR_TRAILER, public_name(error))]
+            if isinstance(error, DatasetExhausted):
+                trailers.append((UNDELIVERED_TRAILER, str(error.undelivered_prompts)))
+            await context.abort(error.code, details, tuple(trailers))
 
     async def receive(context: Context) -> Any:
         data = await context.read()

@@ -33,8 +33,7 @@ class BufferServicer:
         return eval_stream(self._term, request)
 
     async def Start(self, request: pb.StartRequest) -> pb.StartResponse:
-        result = await self._term.control.start(request.model_step, request.path, request.fresh)
-        return pb.StartResponse(weights=result)
+        return await self._term.control.start(request.model_step, request.path, request.fresh)
 
     async def UpdateWeights(self, request: pb.UpdateWeightsRequest) -> pb.UpdateWeightsResponse:
         result = await self._term.control.update_weights(

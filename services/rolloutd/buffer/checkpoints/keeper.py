@@ -120,10 +120,8 @@ class Keeper:
         manifest = await asyncio.to_thread(manifests.read_manifest, folder)
         stored = {name: task.fingerprint for name, task in manifest.run.tasks.items()}
         changes.check_tokenizer(self._ledger, stored, "the checkpoint's")
-        if manifest.groups > limits.HELD_GROUPS:
-            raise LimitExceeded(
-                f"{manifest.groups} groups are over the limit of {limits.HELD_GROUPS}"
-            )
+        if manifest.groups > (limit := limits.HELD_GROUPS + limits.FAILED_GROUPS):
+            raise LimitExceeded(f"{manifest.groups} groups are over the limit of {limit}")
         await asyncio.to_thread(manifests.verify, folder, manifest)
         return folder, manifest
 

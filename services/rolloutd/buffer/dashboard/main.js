@@ -23,9 +23,10 @@ function showStatus(status) {
   const tasks = Object.entries(status.tasks).map(([name, task]) => [
     ...[name, task.epoch, task.position],
     ...STATUSES.map((key) => task.counts[key]),
+    Object.values(task.undelivered_prompts).reduce((sum, count) => sum + count, 0),
     task.last_error ?? "",
   ]);
-  fillTable(byId("tasks"), ["task", "epoch", "rows drawn", ...STATUSES, "last error"], tasks, "");
+  fillTable(byId("tasks"), ["task", "epoch", "rows drawn", ...STATUSES, "undelivered", "last error"], tasks, "");
   const workers = status.workers.map((w) => [w.name, element("span", w.state, w.state), w.weights_version, w.error ?? ""]);
   fillTable(byId("workers"), ["worker", "state", "weights", "error"], workers, "No inference service is connected.");
 }

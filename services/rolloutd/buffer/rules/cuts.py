@@ -71,6 +71,7 @@ def restore(ledger: Ledger, cut: Cut, weights: Weights, request_id: str) -> Iter
         requested=False,
         taken_at=None,
         evaluated="",
+        evaluated_before={},
         paused=False,
         released=ledger.run.released,  # That is a fact about the workers, not about the past.
         wall_offset_s=ledger.run.wall_offset_s,
@@ -79,6 +80,7 @@ def restore(ledger: Ledger, cut: Cut, weights: Weights, request_id: str) -> Iter
         last_group_id=max(cut.run.last_group_id, ledger.run.last_group_id),
         last_rollout_id=max(cut.run.last_rollout_id, ledger.run.last_rollout_id),
     )
+    ledger.inherit_tallies()
     ledger.reconfigure()
     for batch in cut.batches:
         ledger.put_batch(batch)

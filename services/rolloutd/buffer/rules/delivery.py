@@ -1,5 +1,6 @@
 """Batches as stored facts: which step may be asked for, and taking it."""
 
+from collections import Counter
 from dataclasses import dataclass
 from itertools import islice
 
@@ -10,10 +11,11 @@ from rolloutd.buffer.rules import errands, lifecycle
 from rolloutd.buffer.rules.errands import Errand
 from rolloutd.buffer.rules.ledger import Ledger
 from rolloutd.buffer.rules.plan import Plan, TaskPlan
-from rolloutd.buffer.rules.records import BatchRecord, GroupRecord, RunRecord
+from rolloutd.buffer.rules.records import BatchRecord, GroupRecord, Origin, RunRecord
 from rolloutd.buffer.rules.staleness import first_trainable_step
 from rolloutd.buffer.rules.stats import Stopwatch, batch_stats
 from rolloutd.buffer.rules.status import Status
+from rolloutd.config import Config
 from rolloutd.errors import Conflict, InvalidRequest, LimitExceeded
 
 _WAYS_OUT = (
@@ -50,7 +52,7 @@ def request(
     if batch or joins:
         _check_is_repeat(asked, batch or run)
     if batch is None and not joins:
-        _check_size(ledger, batch_size)
+        _check_size(ledger.config, batch_size)
         if ledger.changed:
             raise Conflict(ledger.changed)
         errands.choose_prompts(ledger, asked.prompts, now, void)
@@ -72,17 +74,26 @@ def _check_is_repeat(asked: Request, earlier: BatchRecord | RunRecord) -> None:
     raise Conflict(f"train_step {asked.train_step} was asked for with {difference}. {_WAYS_OUT}")
 
 
-def _check_size(ledger: Ledger, batch_size: int) -> None:
+def _check_size(config: Config, batch_size: int) -> None:
     if batch_size > limits.BATCH_SIZE:
         raise LimitExceeded(f"batch_size {batch_size} is over the limit of {limits.BATCH_SIZE}")
-    buffered = max(s.max_buffered_batches for s in ledger.config.task_production.values())
-    if (
-        held := batch_size * (buffered + ledger.config.production.retain_batches)
-    ) > limits.HELD_GROUPS:
+    if (held := batch_size * _batches_held(config)) > limits.HELD_GROUPS:
         raise LimitExceeded(
             f"with batch_size {batch_size}, the buffer could come to hold {held} groups, over the "
             f"limit of {limits.HELD_GROUPS}. Lower max_buffered_batches or retain_batches."
         )
+
+
+def check_steering(ledger: Ledger, steered: Config) -> None:
+    """Refuses a change under which the trainer's next call would be refused."""
+    if _batches_held(steered) > _batches_held(ledger.config):
+        last = ledger.batches.get(ledger.run.train_step)
+        _check_size(steered, ledger.run.batch_size or (last.batch_size if last else 1))
+
+
+def _batches_held(config: Config) -> int:
+    buffered = max(own.max_buffered_batches for own in config.task_production.values())
+    return buffered + config.production.retain_batches
 
 
 def can_take(ledger: Ledger, plan: Plan) -> bool:
@@ -120,6 +131,7 @@ def take(ledger: Ledger, plan: Plan, stopwatch: Stopwatch, now: float) -> BatchR
         stats=batch_stats(ledger, delivered, stopwatch, now).SerializeToString(),
         taken_at=run.unix_time(now),
         prompts_digest=run.prompts_digest,
+        drawn=dict(Counter(g.task_name for g in groups if g.origin is Origin.DATASET)),
     )
     ledger.put_batch(batch)
     run.taken_at = now

@@ -27,7 +27,7 @@ from rolloutd.buffer.rules.records import (
     TaskRecord,
 )
 from rolloutd.buffer.rules.staleness import last_step_of_group
-from rolloutd.buffer.rules.status import TRANSITIONS, UNDELIVERED, Status
+from rolloutd.buffer.rules.status import REJECTED, TRANSITIONS, UNDELIVERED, Status
 from rolloutd.config import Config
 from rolloutd.config.production import Production
 
@@ -38,6 +38,11 @@ _LANES = {Origin.TRAINER: TRAINER_LANE, Origin.EVAL: EVAL_LANE}
 _RECEIPTS_KEPT = 10_000
 
 _Entry = tuple[float, int]  # A sort key, then the group id.
+
+
+def eval_lane(task_name: str) -> str:
+    """One eval task's part of `EVAL_LANE`."""
+    return f"{EVAL_LANE}:{task_name}"
 
 
 @dataclass
@@ -68,7 +73,7 @@ class Ledger:
         self.receipts = dict(sorted((receipts or {}).items(), key=lambda r: r[1].first_group_id))
         self.load: Counter[str] = Counter()  # Open rollouts by inference service.
         # None of these is stored.
-        self.retired: Counter[tuple[str, str]] = Counter()  # Past tallies, by task and field.
+        self._retired: Counter[tuple[str, str]] = Counter()  # Past tallies, by task and field.
         self.fingerprints: Mapping[str, Mapping[str, str]] = {}  # Of the config, by task.
         self.renamed_digests: Mapping[str, str] = {}  # From how an older release wrote those.
         self.changed = ""  # How they differ from the tasks' own, if the user must decide.
@@ -82,6 +87,7 @@ class Ledger:
             self._index(group)
         for name in config.task_by_name:
             self.task(name)
+        self.inherit_tallies()
 
     def task(self, name: str) -> TaskRecord:
         if name not in self.run.tasks:
@@ -118,8 +124,26 @@ class Ledger:
 
     def reset_tallies(self) -> None:
         for name, task in self.run.tasks.items():
-            self.retired.update({(name, key): value for key, value in asdict(task.tally).items()})
+            self._retired.update({(name, key): value for key, value in asdict(task.tally).items()})
             task.tally = Tally()
+
+    def inherit_tallies(self) -> None:
+        """Leaves the tallies of a run that was loaded or resumed out of `lifetime_tally`."""
+        for name, task in self.run.tasks.items():
+            self._retired.subtract({(name, key): n for key, n in asdict(task.tally).items()})
+
+    def lifetime_tally(self, task_name: str, field: str) -> int:
+        """A tally over all that happened under this ledger. It starts at 0 and never falls."""
+        own: int = getattr(self.task(task_name).tally, field)
+        return self._retired[task_name, field] + own
+
+    def given_up(self, task_name: str, cause: str) -> int:
+        """How many held groups have this `given_up_as`."""
+        return len(self._queues[task_name, "given up", cause])
+
+    def rejected_with_tokens(self, task_name: str, status: Status) -> list[GroupRecord]:
+        """Oldest first."""
+        return list(self._walk(self._queues[task_name, "with tokens", status]))
 
     def count(self, task_name: str, *statuses: Status) -> int:
         return sum(len(self._queues[task_name, status]) for status in statuses)
@@ -245,6 +269,12 @@ class Ledger:
         oldest = group.oldest_step if stalest_first else None
         lane = _LANES.get(group.origin, group.task_name)
         yield (lane, group.status), math.inf if oldest is None else oldest
+        if lane == EVAL_LANE:
+            yield (eval_lane(group.task_name), group.status), 0
+        if cause := group.given_up_as:
+            yield (lane, "given up", cause), 0
+        if group.status in REJECTED and group.tokens:
+            yield (lane, "with tokens", group.status), 0
         if group.status in UNDELIVERED and lane != EVAL_LANE:
             yield "last step", last_step_of_group(group, settings)
             if group.attempts >= settings.max_attempts and lane == group.task_name:

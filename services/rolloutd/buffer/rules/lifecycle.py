@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from rolloutd.buffer.rules import summary
+from rolloutd import limits
+from rolloutd.buffer.rules import summary, undelivered
 from rolloutd.buffer.rules.ledger import Ledger
 from rolloutd.buffer.rules.records import GroupRecord, Lease, Origin, Prompt, RolloutRecord
 from rolloutd.buffer.rules.sessions import session_ids
@@ -13,7 +14,7 @@ from rolloutd.buffer.rules.staleness import last_step_of_rollout
 from rolloutd.buffer.rules.status import Status, status_at_rest
 from rolloutd.v1 import rollout_pb2, worker_pb2
 
-REJECTED_GROUPS_KEPT = 100  # For each task, of each of failed, filtered and dropped.
+REJECTED_GROUPS_KEPT = 100  # Whole: for each task, of each of failed, filtered and dropped.
 _FILTER_MEMORY = 0.99  # The keep rate follows about the last 100 groups.
 
 _REPORTED = {
@@ -226,5 +227,22 @@ def discard(
 def _reject(ledger: Ledger, group: GroupRecord) -> None:
     ledger.put(group)
     ledger.task_of(group).tally.discarded_tokens += group.tokens
-    if ledger.count(group.task_name, group.status) > REJECTED_GROUPS_KEPT:
-        ledger.delete(next(ledger.queue(group.task_name, group.status)).group_id)
+    name, status = group.task_name, group.status
+    task = ledger.config.task_by_name.get(name)
+    if status is Status.FAILED and task and task.has_dataset and task.dataset.epochs:
+        _keep_failed_prompts(ledger, name)
+    elif ledger.count(name, status) > REJECTED_GROUPS_KEPT:
+        undelivered.forget(ledger, next(ledger.queue(name, status)))
+
+
+def _keep_failed_prompts(ledger: Ledger, task_name: str) -> None:
+    """A dataset that ends may not give a row again. So older failures lose only their tokens."""
+    for group in ledger.rejected_with_tokens(task_name, Status.FAILED)[:-REJECTED_GROUPS_KEPT]:
+        if group.origin is Origin.DATASET:
+            rollouts = tuple(rollout.emptied(Status.FAILED) for rollout in group.rollouts)
+            ledger.put(replace(group, rollouts=rollouts))
+        else:
+            ledger.delete(group.group_id)
+    is_over = ledger.total(Status.FAILED) > limits.FAILED_GROUPS
+    if is_over and ledger.count(task_name, Status.FAILED) > REJECTED_GROUPS_KEPT:
+        undelivered.forget(ledger, next(ledger.queue(task_name, Status.FAILED)))

@@ -9,7 +9,8 @@ from typing import Self
 
 from msgspec import Struct, field
 
-from rolloutd.buffer.rules.status import Status
+from rolloutd.buffer.rules.status import REJECTED, Status
+from rolloutd.v1.buffer_pb2 import BatchStats
 
 FORMAT_VERSION = 1
 READER_VERSION = 2  # Of how rows are read. See `prompts/revisions.py`.
@@ -95,6 +96,13 @@ class GroupRecord(Struct, frozen=True, omit_defaults=True, gc=False):
         return min(steps) if steps else None
 
     @property
+    def given_up_as(self) -> str:
+        """Why no batch will deliver this prompt of a dataset, or nothing if one may."""
+        if self.origin is not Origin.DATASET or self.status not in REJECTED:
+            return ""
+        return self.status.value if self.prompt_tokens else "unreadable"
+
+    @property
     def open_rollouts(self) -> int:
         """Those that still need room on a worker."""
         return sum(not rollout.finished for rollout in self.rollouts)
@@ -120,6 +128,15 @@ class BatchRecord(Struct, frozen=True):
     taken_at: float  # Unix time.
     prompts_digest: str = ""  # Set if the call gave its own prompts.
     exported: bool = False
+    drawn: dict[str, int] | None = None  # See `drawn_prompts`. Release 0.1.0 did not store it.
+
+    @property
+    def drawn_prompts(self) -> dict[str, int]:
+        """By task: how many of its groups came from a dataset."""
+        if self.drawn is not None:
+            return self.drawn
+        sizes = BatchStats.FromString(self.stats).task_batch_sizes
+        return {} if self.prompts_digest else dict(sizes)
 
 
 class Receipt(Struct, frozen=True):
@@ -184,6 +201,8 @@ class TaskRecord(Struct):
     draw_error: str = ""  # Why it is suspended, if that is not for its rejected groups.
     last_error: str = ""
     fingerprint: dict[str, str] = field(default_factory=dict)  # What its groups were made with.
+    # By cause: undelivered prompts whose groups are no longer held. See `undelivered.py`.
+    forgotten: dict[str, int] = field(default_factory=dict)
 
 
 class Weights(Struct, frozen=True):
@@ -211,7 +230,8 @@ class RunRecord(Struct):
     requested_at: float | None = None  # On the run's clock, as is `taken_at`.
     taken_at: float | None = None  # Of the last batch since a start or resume.
     prompts_digest: str = ""  # Set if the next batch is of a call's own prompts.
-    evaluated: str = ""  # The task, settings and weights of the eval groups that are held.
+    evaluated: str = ""  # The task, settings and weights of the last evaluation.
+    evaluated_before: dict[str, str] = field(default_factory=dict)  # The same, by eval task.
     overrides: tuple[Override, ...] = ()
     paused: bool = False
     released: tuple[str, ...] = ()  # The parts of the workers' memory that the trainer has.

@@ -18,6 +18,7 @@ class Status(StrEnum):
 
 STARTABLE = (Status.INIT, Status.ABORTED, Status.EXPIRED)
 UNDELIVERED = (*STARTABLE, Status.RUNNING, Status.COMPLETED)
+REJECTED = (Status.FAILED, Status.FILTERED, Status.DROPPED)
 
 # None is a group that does not exist yet. A group may stay in its status, or be deleted from any.
 # Any group at rest may be requeued, which makes it `init`.

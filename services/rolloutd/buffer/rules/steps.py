@@ -50,7 +50,7 @@ def start(ledger: Ledger, weights: Weights, now: float, *, fresh: bool) -> None:
         _rewind(ledger, weights, now)
     run.weights, run.train_step = weights, weights.model_step
     run.batch_size, run.requested, run.paused, run.paused_instances = None, False, False, ()
-    run.taken_at, run.prompts_digest, run.evaluated = None, "", ""
+    run.taken_at, run.prompts_digest, run.evaluated, run.evaluated_before = None, "", "", {}
 
 
 def _empty(ledger: Ledger) -> None:

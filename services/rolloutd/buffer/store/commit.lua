@@ -7,7 +7,7 @@
 --
 -- The changes and the lists are MessagePack. Ids are strings, and an absent `record` deletes.
 --   entries:  [{key, field, record?}], for the hashes other than groups
---   keep:     true to put unused payloads in the trash, as a checkpoint may be reading them
+--   keep:     true to put unused payloads in the trash, as a checkpoint or a call may be reading them
 --   adopted:  the number of staged payloads, if the groups name them
 --   ahead:    true if the payloads went ahead of the script's transaction, listed in pending
 --   a list:   [{id, record?, from?, to?, payloads, written: [name], unused: [name]}]

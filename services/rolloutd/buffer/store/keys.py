@@ -11,7 +11,7 @@
     payload:GROUP_ID      hash        "prompt:WRITE" -> rolloutd.v1.Group, without its rollouts
                                       "ROLLOUT_ID:WRITE" -> rolloutd.v1.Rollout
                                       "ROLLOUT_ID:WRITE+N" -> what that rollout gained afterwards
-    trash                 set         "GROUP_ID NAME": payloads to delete once a checkpoint is read
+    trash                 set         "GROUP_ID NAME": payloads to delete once nobody reads them
     staged                set         the same, for the payloads of a resume that is not committed
     pending               set         the same, for the payloads that went ahead of a large commit
 

@@ -1,9 +1,11 @@
-"""Prompts and tokens in Redis: reading them, and what checkpoints need beyond a commit."""
+"""Prompts and tokens in Redis: reading them, keeping them for a reader, and writing them early."""
 
 import asyncio
 import logging
+import math
+import time
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
 from redis.asyncio import Redis
@@ -37,11 +39,17 @@ def uncopied(payloads: Mapping[str, bytes]) -> dict[Any, memoryview]:
 
 class Payloads:
     def __init__(self, redis: Redis, keys: Keys, lease: RunLease) -> None:
-        self.pinned = False
         self._redis = redis
         self._keys = keys
         self._lease = lease
         self._turn = asyncio.Lock()
+        self._holds: dict[object, float] = {}  # When each runs out, on the monotonic clock.
+        self._sweeping = asyncio.Lock()
+
+    @property
+    def held(self) -> bool:
+        """A commit must put unused payloads in the trash, and not delete them."""
+        return any(time.monotonic() < end for end in self._holds.values())
 
     async def read(self, groups: Sequence[GroupRecord]) -> list[dict[str, bytes]]:
         """Each group's payloads by name. A payload that has since been deleted is left out."""
@@ -55,19 +63,34 @@ class Payloads:
         return [{name.decode(): data for name, data in payloads.items()} for payloads in stored]
 
     @asynccontextmanager
+    async def hold(self, limit_s: float = math.inf) -> AsyncIterator[None]:
+        """No payload is deleted during the block, or its first `limit_s`. Blocks may overlap."""
+        async with self._sweeping:
+            self._holds[own := object()] = time.monotonic() + limit_s
+        try:
+            yield
+        finally:
+            del self._holds[own]
+            with _or_later():
+                await self.empty_trash()
+
+    @asynccontextmanager
     async def pin(self) -> AsyncIterator[None]:
-        """No payload is deleted during the block. One such block runs at a time."""
+        """Like `hold`, and it allows `stage`. One such block runs at a time."""
         async with self._turn:
-            await self._sweep()
-            self.pinned = True
+            await self._sweep(self._keys.staged)
             try:
-                yield
+                async with self.hold():
+                    yield
             finally:
-                self.pinned = False
-                try:
-                    await self._sweep()
-                except StoreError as error:
-                    log.warning("unused tokens stay in Redis for now: %s", error)
+                with _or_later():
+                    await self._sweep(self._keys.staged)
+
+    async def empty_trash(self) -> None:
+        """Does nothing during a `hold`."""
+        async with self._sweeping:
+            if not self.held:
+                await self._sweep(self._keys.trash)
 
     async def stage(self, payloads: ByGroup) -> None:
         """Inside `pin`: writes payloads, which are deleted again unless a commit adopts them."""
@@ -94,7 +117,7 @@ class Payloads:
             await pipe.execute()
 
     async def tidy(self, groups: Mapping[int, GroupRecord]) -> None:
-        """Deletes what a process left behind when it died inside `pin` or a large commit."""
+        """Deletes what a process left behind when it died inside `hold` or a large commit."""
         with store_errors():
             # A write that was sent twice may have listed its payload again after the commit.
             entries: Any = await self._redis.smembers(self._keys.pending)
@@ -102,10 +125,11 @@ class Payloads:
                 group_id, name = entry.decode().split()
                 if (group := groups.get(int(group_id))) and name in group.payloads:
                     await self._redis.srem(self._keys.pending, entry)
-        await self._sweep_set(self._keys.pending)
+        await self._sweep(self._keys.pending)
+        await self.empty_trash()
         if not self._turn.locked():
             async with self._turn:
-                await self._sweep()
+                await self._sweep(self._keys.staged)
 
     async def _write_listed(self, payloads: ByGroup, listed: str) -> None:
         for part in _in_parts(payloads):
@@ -123,15 +147,19 @@ class Payloads:
                         "client-query-buffer-limit and proto-max-bulk-len must be above that."
                     ) from error
 
-    async def _sweep(self) -> None:
-        await self._sweep_set(self._keys.trash)
-        await self._sweep_set(self._keys.staged)
-
-    async def _sweep_set(self, listed: str) -> None:
+    async def _sweep(self, listed: str) -> None:
         arguments = (self._keys.owner, listed, self._lease.token, self._keys.payload(""))
         with store_errors():
             while await self._redis.eval(scripts.SWEEP, 2, *arguments):
                 pass
+
+
+@contextmanager
+def _or_later() -> Iterator[None]:
+    try:
+        yield
+    except StoreError as error:
+        log.warning("unused tokens stay in Redis for now: %s", error)
 
 
 def _in_parts(payloads: ByGroup) -> Iterator[ByGroup]:

@@ -112,7 +112,7 @@ class Store:
         if not (changes.groups or changes.entries or run != self._committed_run):
             return
         replicate |= not self._committed_run
-        keep = self.payloads.pinned
+        keep = self.payloads.held
         if len(changes.groups) > _LARGE_COMMIT:
             lists = await asyncio.to_thread(self._describe, changes, keep)
         else:
@@ -122,6 +122,8 @@ class Store:
         if outcome != "ok":
             raise StoreError(f"commit refused: {outcome}")
         self._sequence, self._committed_run = self._sequence + 1, run
+        if keep:  # The hold may have ended while the commit was on its way.
+            await self.payloads.empty_trash()
         if replicate:
             await self.lease.wait_for_replica()
 

@@ -1,0 +1,154 @@
+"""A prompt that is never delivered is counted, named in the last error, and can be requeued."""
+
+import json
+import re
+
+import pytest
+
+import rolloutd
+from rolloutd import limits
+from tests.support.cluster import outside_group, questions, rows_of, task
+
+FLAKY = {"name": "plugins:fails_on_odd_rows_while_flagged"}
+
+
+def one_pass(rows, dataset=None, **settings):
+    return task(rows=rows, group_size=1, dataset={"epochs": 1} | (dataset or {}), **settings)
+
+
+def undelivered(cluster):
+    """As the status has them. The metrics must agree."""
+    counts = cluster.client.status().tasks["sums"].undelivered_prompts
+    samples = cluster.metrics().items()
+    gauges = {key[1]: n for key, n in samples if key[0] == "rolloutd_undelivered_prompts" and n}
+    assert gauges == counts
+    return counts
+
+
+def drain(cluster, size, first_step=1):
+    """Gives the rows that were delivered, and the warning at the end."""
+    with pytest.warns(UserWarning, match="never delivered") as caught:
+        batches = list(cluster.client.batches(size, first_step=first_step))
+    return [row for batch in batches for row in rows_of(batch)], str(caught[0].message)
+
+
+def follow(cluster, message):
+    """Does what the message says. Gives the number of groups requeued, and the step to ask for."""
+    body, path, step = re.search(
+        r"POST (\{.*\}) to /v1/(\S+) .* batch (\d+) again", message
+    ).groups()
+    return cluster.api("POST", path, json.loads(body))["changed"], int(step)
+
+
+@pytest.mark.parametrize("strategy", ["sync", "async", "continuous"])
+def test_more_failures_than_are_kept_whole_can_all_be_requeued_as_the_message_says(
+    cluster, monkeypatch, strategy
+):
+    monkeypatch.setattr("rolloutd.buffer.rules.lifecycle.REJECTED_GROUPS_KEPT", 3)
+    (cluster.folder / "busy").touch()
+    buffer = cluster.start(one_pass(16, judge=FLAKY), strategy=strategy, max_staleness=None)
+
+    rows, message = drain(cluster, 3)
+
+    assert "but 8 prompts were never delivered: 8 failed." in message
+    failed = buffer.query({"status": "failed"}).groups
+    assert [bool(group.response_tokens) for group in failed].count(True) == 3
+    assert all("flagged" in group.error for group in failed)
+    buffer.save("ended")
+    buffer.resume("ended", replace=True)
+    cluster.restart_buffer()
+    assert undelivered(cluster) == {"failed": 8}
+    with pytest.raises(rolloutd.DatasetExhausted) as raised:
+        cluster.batch(4)
+    assert (str(raised.value), raised.value.undelivered_prompts) == (message, 8)
+
+    (cluster.folder / "busy").unlink()
+    requeued, step = follow(cluster, message)
+
+    rows += [row for batch in buffer.batches(3, first_step=step) for row in rows_of(batch)]
+    assert (requeued, sorted(rows), undelivered(cluster)) == (8, list(range(16)), {})
+
+
+def test_each_cause_is_counted_even_when_its_group_is_gone(cluster, monkeypatch):
+    monkeypatch.setattr("rolloutd.buffer.rules.lifecycle.REJECTED_GROUPS_KEPT", 1)
+    monkeypatch.setattr("rolloutd.buffer.prompts.source.CHECKED_AT_START", 5)
+    (cluster.folder / "busy").touch()
+    rows = [*questions(8), {"question": "x" * 99}, {"question": ""}]
+    keep = {"name": "plugins:every_nth_row", "options": {"n": 4}}
+    spec = one_pass(rows, {"max_prompt_tokens": 50}, judge=FLAKY, filter=keep)
+    cluster.start(spec, max_staleness=None)
+
+    delivered, message = drain(cluster, 2)
+
+    counts = {"failed": 4, "filtered": 2, "too_long": 1, "unreadable": 1}
+    assert (sorted(delivered), undelivered(cluster)) == ([0, 4], counts)
+    assert "8 prompts were never" in message
+    assert "To requeue the 5 that" in message
+    assert follow(cluster, message) == (5, 2)
+    assert undelivered(cluster) == {"filtered": 1, "too_long": 1, "unreadable": 1}
+    cluster.api("POST", "groups/delete", {"where": {}, "confirm": True})
+    assert undelivered(cluster) == {"deleted": 5, "filtered": 1, "too_long": 1, "unreadable": 1}
+    assert "holds none that it could requeue" in drain(cluster, 2, first_step=2)[1]
+    cluster.client.start(fresh=True)
+    assert undelivered(cluster) == {}
+
+
+@pytest.mark.parametrize(("epochs", "held"), [(None, 2), (1, 4)])
+def test_the_failed_groups_that_are_held_are_bounded(cluster, monkeypatch, epochs, held):
+    monkeypatch.setattr("rolloutd.buffer.rules.lifecycle.REJECTED_GROUPS_KEPT", 2)
+    monkeypatch.setattr(limits, "FAILED_GROUPS", 4)
+    (cluster.folder / "busy").touch()
+    buffer = cluster.start(one_pass(20, {"epochs": epochs}, judge=FLAKY))
+
+    cluster.batch(1, size=7)
+
+    assert (undelivered(cluster), buffer.status().counts["failed"]) == ({"failed": 6}, held)
+
+
+def test_groups_that_no_dataset_gave_are_not_counted(cluster):
+    spec = task(judge=FLAKY, filter="mixed_rewards")
+    buffer = cluster.start(spec, eval_tasks=[task("held-out", rows=2, judge=FLAKY)])
+    (cluster.folder / "busy").touch()
+
+    assert buffer.put_groups([outside_group(rewards=(1, 1))]).statuses == ["filtered"]
+    assert buffer.evaluate().metrics.failed_groups == 1
+    with pytest.raises(rolloutd.Stalled, match="prompt 1 failed"):
+        buffer.produce_batch(train_step=1, prompts=["A", "B"])
+
+    assert undelivered(cluster) == {}
+
+
+async def test_the_async_iterator_warns_too(cluster):
+    cluster.start(one_pass([*questions(1), {"question": "x" * 99}], {"max_prompt_tokens": 50}))
+
+    async with rolloutd.AsyncClient(cluster.address) as buffer:
+        with pytest.warns(UserWarning, match="1 prompt was never delivered: 1 too long"):
+            assert [rows_of(batch) async for batch in buffer.batches(2)] == [[0]]
+
+
+def test_start_warns_of_the_prompts_of_batches_that_are_no_longer_kept(cluster, caplog):
+    buffer = cluster.start(task(rows=17, group_size=1, dataset={"epochs": 1}), max_staleness=None)
+    for step in range(1, 10):
+        if step == 4:  # This is no prompt of the dataset.
+            buffer.put_groups([outside_group(rewards=[1], model_step=3)])
+        cluster.batch(step)
+        cluster.update(step)
+
+    with pytest.warns(UserWarning, match="no longer keeps batches 3 to 5, so 5 prompts are left"):
+        buffer.start(model_step=2, path=cluster.weights[2])
+    buffer.start(model_step=2, path=cluster.weights[2])
+
+    assert "so 5 prompts are left out" in caplog.text
+    assert undelivered(cluster) == {"rewound": 5}
+    rows, message = drain(cluster, 2, first_step=3)
+    assert sorted(rows) == list(range(9, 17))
+    assert "5 in batches that start() went back past" in message
+
+
+def test_start_says_so_if_the_history_is_too_short_for_a_full_count(cluster):
+    buffer = cluster.start(retain_batches=1, history_steps=2)
+    for step in range(1, 5):
+        cluster.step(step)
+
+    with pytest.warns(UserWarning, match="1 to 3, so 2 prompts, and any of 2 batches that the"):
+        buffer.start()
