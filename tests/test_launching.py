@@ -1,13 +1,16 @@
 """Launching and supervising SGLang servers. The simulator plays the server."""
 
 import contextlib
+import json
+import socket
 import sys
 
 import psutil
 import pytest
 
 from rolloutd.errors import SetupError
-from rolloutd.inference.engines.selection import visible_gpus
+from rolloutd.inference.engines.gpus import showing_only, visible_gpus
+from rolloutd.inference.engines.ports import hold_port
 from tests.support.loop import until
 
 SIMULATE = [sys.executable, "-m", "rolloutd", "simulate"]
@@ -108,3 +111,104 @@ def test_gpus_are_listed_by_nvidia_smi_unless_the_user_chose(tmp_path, monkeypat
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert visible_gpus() == []
+
+
+def test_amd_gpus_are_listed_by_rocminfo_and_chosen_by_its_variable(tmp_path, monkeypatch):
+    agents = "".join(f"  Device Type:             {kind}\\n" for kind in ("CPU", "GPU", "GPU"))
+    (tmp_path / "rocminfo").write_text(f"#!/bin/sh\nprintf '{agents}'\n")
+    (tmp_path / "rocminfo").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert visible_gpus() == ["0", "1"]
+
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "2,3")
+    assert visible_gpus() == ["2", "3"]
+    assert showing_only(["3"]) == {"HIP_VISIBLE_DEVICES": "3", "CUDA_VISIBLE_DEVICES": "3"}
+
+
+def launches(cluster, count, **settings):
+    """The arguments and variables of each server, from a command that only writes them down."""
+    script = (
+        "import json, os, pathlib, sys, time\n"
+        f"path = pathlib.Path({str(cluster.folder)!r}, str(os.getpid()))\n"
+        "path.write_text(json.dumps([sys.argv, dict(os.environ)]))\n"
+        "path.rename(f'{path}.launch')\n"
+        "time.sleep(60)"
+    )
+    cluster.start(workers=0)
+    cluster.start_inference(sglang_command=[sys.executable, "-c", script], **settings)
+    until(lambda: len(list(cluster.folder.glob("*.launch"))) == count, 60)
+    return [json.loads(path.read_text()) for path in cluster.folder.glob("*.launch")]
+
+
+@pytest.mark.parametrize(
+    ("flags", "gpus", "ports"),
+    [
+        (["--pp-size", 2], ["0,1,2,3", "4,5,6,7"], 4),
+        (["--dp=2"], ["0,1,2,3", "4,5,6,7"], 2),  # Replicas choose their own NCCL ports.
+        (["--tp-size", 4, "--dp-size", 4, "--enable-dp-attention"], ["0,1,2,3", "4,5,6,7"], 4),
+    ],
+)
+def test_a_server_gets_the_gpus_that_its_flags_need_and_ports_of_its_own(
+    cluster, monkeypatch, flags, gpus, ports
+):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7")
+
+    found = launches(cluster, 2, tensor_parallel_size=2, sglang_args=flags)
+
+    assert sorted(env["CUDA_VISIBLE_DEVICES"] for _, env in found) == gpus
+    given = {words[i + 1] for words, _ in found for i, w in enumerate(words) if w.endswith("-port")}
+    assert len(given) == ports
+
+
+def test_the_memory_saver_also_frees_cuda_graphs_and_keeps_a_draft_model(cluster):
+    flags = ["--speculative-algorithm", "EAGLE"]
+
+    [(words, env)] = launches(cluster, 1, engine="sglang", memory_saver=True, sglang_args=flags)
+
+    assert env["SGLANG_MEMORY_SAVER_CUDA_GRAPH"] == "1"
+    assert "--enable-draft-weights-cpu-backup" in words
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--nnodes", 2], "name it in inference.urls"),
+        (["--pp-size", "two"], "invalid int value"),
+        (["--pp-size", 3], "3 GPUs with the stages and replicas"),
+        (["--nccl-port", 25000], "cannot share one --nccl-port"),
+    ],
+)
+def test_flags_that_cannot_work_are_refused(cluster, monkeypatch, flags, words):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+
+    assert words in failure_of(cluster, sglang_command=SIMULATE, sglang_args=flags)
+
+
+def test_a_held_port_is_free_for_its_server_and_for_no_other_service(monkeypatch):
+    with hold_port() as holder:
+        port = holder.getsockname()[1]
+        monkeypatch.setattr("random.sample", lambda *_: [port])
+
+        with pytest.raises(SetupError, match="no free port"):
+            hold_port()
+        with socket.create_server(("127.0.0.1", port)):
+            socket.create_connection(("127.0.0.1", port), timeout=20).close()
+
+
+def test_a_first_start_on_a_taken_port_is_tried_again_on_another(cluster, monkeypatch):
+    taken = []
+
+    def hold_and_lose():
+        holder = hold_port()
+        if not taken:
+            taken.append(socket.create_server(("127.0.0.1", holder.getsockname()[1])))
+        return holder
+
+    monkeypatch.setattr("rolloutd.inference.engines.sglang_launch.hold_port", hold_and_lose)
+    cluster.start(workers=0)
+
+    cluster.start_inference(engine="sglang", sglang_command=SIMULATE)
+
+    cluster.until_ready(1, timeout=90)
+    taken[0].close()

@@ -6,7 +6,9 @@ which SGLang calls.
 """
 
 import os
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -18,6 +20,7 @@ from torch.distributed import distributed_c10d as c10d
 from rolloutd.addresses import own_address
 
 _JOIN_TIMEOUT_S = 600
+_BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT"
 
 
 class ProcessGroup:
@@ -59,7 +62,8 @@ class ProcessGroup:
     def close(self) -> None:
         group, self._group = self._group, None  # Dropping a gloo group closes its connections.
         if group in c10d._world.pg_map:  # Destroying the default group destroys all.
-            dist.destroy_process_group(group)
+            # Destroying it would wait for members on this machine, which leave only later.
+            c10d._abort_process_group(group)
 
 
 def _gloo(store: Any, name: str, rank: int, size: int, timeout: timedelta, address: str) -> Any:
@@ -76,18 +80,57 @@ def _gloo(store: Any, name: str, rank: int, size: int, timeout: timedelta, addre
 def _on_devices(
     store: Any, name: str, rank: int, size: int, timeout: timedelta, backend: str
 ) -> Any:
+    _match_sglang_memory()
     default: Any = c10d._world.default_pg
     device = default.bound_device_id if default else None
     if device:  # torch would split the new group off the default one, which lacks the others.
         default.bound_device_id = None
     try:
-        made: Any = c10d._new_process_group_helper(
-            *(size, rank, [], dist.Backend(backend), store),
-            group_name=c10d.GroupName(name),
-            timeout=timeout,
-        )
+        with _raising_on_timeouts():
+            made: Any = c10d._new_process_group_helper(
+                *(size, rank, [], dist.Backend(_as_sglang_means(backend)), store),
+                group_name=c10d.GroupName(name),
+                timeout=timeout,
+            )
     finally:
         if device:
             default.bound_device_id = device
     c10d._world.pg_group_ranks[made[0]] = {member: member for member in range(size)}
     return made[0]
+
+
+def _as_sglang_means(backend: str) -> str:
+    """From torch 2.15, "nccl" is a new back end. It cannot meet the old one, which SGLang has."""
+    legacy = f"{backend}-legacy"
+    return legacy if dist.is_backend_available(legacy) else backend
+
+
+@contextmanager
+def _raising_on_timeouts() -> Iterator[None]:
+    """For the NCCL groups that are made in the block. By default, torch ends the whole process."""
+    before = os.environ.get(_BLOCKING_WAIT)
+    os.environ[_BLOCKING_WAIT] = "1"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[_BLOCKING_WAIT]
+        else:
+            os.environ[_BLOCKING_WAIT] = before
+
+
+def _match_sglang_memory() -> None:
+    """NCCL's peers must agree on NCCL_CUMEM_ENABLE, which SGLang sets to 0 unless it is given.
+
+    NCCL reads it once, so it is too late to set in a process that has used NCCL.
+    """
+    if "NCCL_CUMEM_ENABLE" in os.environ:
+        return
+    if not dist.is_initialized():
+        os.environ["NCCL_CUMEM_ENABLE"] = "0"
+        return
+    warnings.warn(
+        "the broadcast may fail, as SGLang runs with NCCL_CUMEM_ENABLE=0 and this process does "
+        "not. Set that variable before starting the trainer.",
+        stacklevel=2,
+    )

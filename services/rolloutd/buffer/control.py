@@ -1,6 +1,8 @@
 """The trainer's controls: where the run stands, its weights, pauses and memory."""
 
 import logging
+import math
+import time
 from collections.abc import Callable, Collection, Sequence
 
 from rolloutd import limits
@@ -89,10 +91,15 @@ class Control:
             endpoint = await agree_on_endpoint(self._scheduler, broadcast, endpoints)
             broadcast.host, broadcast.port = endpoint.host, endpoint.port
             return await self.orders.load(
-                weights, commit, broadcast, lambda: on_ordered(endpoint), request.check_logprobs
+                *(weights, commit, broadcast, lambda: on_ordered(endpoint), request.check_logprobs),
+                is_abandoned=lambda: time.monotonic() > give_up_at,
             )
 
-        return await self.turns.take(update)
+        give_up_at = math.inf
+        try:
+            return await self.turns.take(update)
+        finally:  # If the trainer has left, only what it has already sent can still arrive.
+            give_up_at = time.monotonic() + self._ledger.config.inference.broadcast_grace_s
 
     async def release_memory(self) -> list[str]:
         """Gives the workers that freed nothing."""

@@ -64,7 +64,7 @@ def lease_evaluation(ledger: Ledger, task_name: str, fleet: Fleet, now: float) -
     leased: Leased = []
     for group in list(islice(waiting, _GROUPS_A_ROUND)):
         if service := fleet.roomiest():
-            leased.append((service, lifecycle.lease(ledger, group, service.service_id, now)))
+            leased.append(_lease(ledger, group, fleet.service_for(group, service), now))
     return leased
 
 
@@ -80,5 +80,12 @@ def lease_groups(ledger: Ledger, plan: Plan, fleet: Fleet, now: float) -> Leased
         if not waiting:
             break
         _, queue = min(waiting, key=lambda entry: admission.need(ledger, entry[0]))
-        leased.append((service, lifecycle.lease(ledger, queue.popleft(), service.service_id, now)))
+        group = queue.popleft()
+        leased.append(_lease(ledger, group, fleet.service_for(group, service), now))
     return leased
+
+
+def _lease(
+    ledger: Ledger, group: GroupRecord, service: Service, now: float
+) -> tuple[Service, GroupRecord]:
+    return service, lifecycle.lease(ledger, group, service.service_id, now)

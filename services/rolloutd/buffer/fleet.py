@@ -3,15 +3,18 @@
 import asyncio
 import logging
 from collections.abc import Iterator
+from copy import deepcopy
 from dataclasses import dataclass, field
 
-from rolloutd import limits
+from rolloutd import limits, pace
 from rolloutd.buffer.rules import lifecycle
 from rolloutd.buffer.rules.ledger import Ledger
 from rolloutd.buffer.rules.records import GroupRecord, Origin
 from rolloutd.v1 import worker_pb2 as pb
 
 log = logging.getLogger(__name__)
+
+_PACE_EVERY_S = 0.5
 
 Outbox = asyncio.Queue[pb.WorkResponse | None]
 """The messages for one stream. None ends the stream."""
@@ -24,6 +27,7 @@ class Service:
     outbox: Outbox | None = None  # None while it is not connected.
     workers: list[pb.WorkerClaim] = field(default_factory=list)
     order: pb.WeightsOrder | None = None  # The last one sent on this stream.
+    typical_pace: pb.Pace | None = None  # The last one sent on this stream.
     recalled: dict[str, str] = field(default_factory=dict)  # Lease token -> task name.
     due: dict[str, float] = field(default_factory=dict)  # When each recalled lease must be back.
     draft: pb.WorkResponse = field(default_factory=pb.WorkResponse)  # Sent after the commit.
@@ -43,8 +47,9 @@ def serves(worker: pb.WorkerClaim, version: str) -> bool:
 
 
 def holds(worker: pb.WorkerClaim, version: str) -> bool:
-    """It has these weights, though its KV cache may be released."""
-    return worker.status.state in ("ready", "released") and worker.status.weights_version == version
+    """It has these weights, though it may be set aside or have released its KV cache."""
+    is_settled = worker.set_aside or worker.status.state in ("ready", "released")
+    return is_settled and worker.status.weights_version == version
 
 
 def lease_of(group: GroupRecord) -> pb.Lease:
@@ -57,6 +62,8 @@ class Fleet:
     def __init__(self, ledger: Ledger, now: float) -> None:
         self._ledger = ledger
         self._inbox: list[tuple[str, Outbox, pb.WorkRequest | None]] = []
+        self._setbacks: dict[int, tuple[str, pb.Setbacks]] = {}  # By group, with its last service.
+        self._typical_pace, self._paced_at = pb.Pace(), now
         # Services that hold leases from before a restart get the usual time to come back.
         holders = {group.lease.service_id for group in ledger.running() if group.lease}
         self.services = {service_id: Service(service_id, now) for service_id in holders}
@@ -90,6 +97,7 @@ class Fleet:
             if message.offer_replies:
                 service.offer_reply = message.offer_replies[-1]
             for report in message.reports:
+                self._note_setbacks(service, report)
                 advanced |= lifecycle.report(self._ledger, report, now)
                 if lifecycle.leased(self._ledger, report.lease) is None:
                     self._settle(service, report.lease)
@@ -98,6 +106,9 @@ class Fleet:
                 self._forget(service, now)
             else:
                 self._take_back_overdue(service, now)
+        if now - self._paced_at >= _PACE_EVERY_S:
+            sound = (w.pace for w in self.workers if w.status.state != "failed")
+            self._typical_pace, self._paced_at = pace.typical(sound), now
         return advanced
 
     def roomiest(self) -> Service | None:
@@ -109,6 +120,21 @@ class Fleet:
             if load[service.service_id] < (capacity := service.capacity(version))
         }
         return min(usage, key=usage.__getitem__, default=None)
+
+    def service_for(self, group: GroupRecord, roomiest: Service) -> Service:
+        """A group that a service has handed back goes to another, even if that one is full."""
+        last, setbacks = self._setbacks.get(group.group_id, ("", None))
+        if setbacks and setbacks.handed_back and last == roomiest.service_id:
+            return next(self._others(roomiest), roomiest)
+        return roomiest
+
+    def assign(self, service: Service, group: GroupRecord) -> pb.Assignment:
+        _, setbacks = self._setbacks.get(group.group_id, ("", pb.Setbacks()))
+        return service.draft.assignments.add(
+            lease=lease_of(group),
+            setbacks=setbacks,
+            may_hand_back=not setbacks.handed_back and any(self._others(service)),
+        )
 
     def recall(self, group: GroupRecord) -> None:
         if group.lease is not None:
@@ -135,6 +161,9 @@ class Fleet:
             if service.order != order:
                 service.order = order
                 message.weights.CopyFrom(order)
+            if service.typical_pace != self._typical_pace:
+                service.typical_pace = self._typical_pace
+                message.typical_pace.CopyFrom(self._typical_pace)
             if message.ListFields():
                 service.outbox.put_nowait(message)
 
@@ -143,6 +172,20 @@ class Fleet:
             service.hang_up()
         for _, outbox, _ in self._inbox:
             outbox.put_nowait(None)
+
+    def _others(self, service: Service) -> Iterator[Service]:
+        version = self._ledger.run.weights.version
+        return (s for s in self.services.values() if s is not service and s.capacity(version))
+
+    def _note_setbacks(self, service: Service, report: pb.Report) -> None:
+        if not report.final or lifecycle.leased(self._ledger, report.lease) is None:
+            return
+        self._setbacks.pop(report.lease.group_id, None)
+        has_ended = any(rollout.error for rollout in report.rollouts)
+        if report.HasField("setbacks") and not has_ended:
+            held = self._ledger.groups
+            self._setbacks = {i: entry for i, entry in self._setbacks.items() if i in held}
+            self._setbacks[report.lease.group_id] = service.service_id, deepcopy(report.setbacks)
 
     def _greet(self, hello: pb.Hello, outbox: Outbox, now: float) -> None:
         if earlier := self.services.get(hello.service_id):

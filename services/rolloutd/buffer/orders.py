@@ -39,6 +39,7 @@ class Orders:
         broadcast: Broadcast | None = None,
         on_ordered: Callable[[], None] = lambda: None,
         logprobs: Sequence[float] = (),
+        is_abandoned: Callable[[], bool] = lambda: False,
     ) -> WeightsResult:
         """Orders every worker to load. Commits when one confirms, then waits for the rest.
 
@@ -62,7 +63,7 @@ class Orders:
             return bool(worker.status.instance) and not answered
 
         def all_answered() -> bool:
-            return not any(map(may_yet_confirm, fleet.workers))
+            return is_abandoned() or not any(map(may_yet_confirm, fleet.workers))
 
         def decided() -> bool:
             refused = any(map(has_failed, fleet.workers))
@@ -82,7 +83,7 @@ class Orders:
         new = None if weights == self._ledger.run.weights else weights
         async with self._ordering(order, new, logprobs):
             on_ordered()
-            await self._mailbox.until(decided, self._timeout_s)
+            await self._until(decided)
             await self._mailbox.apply(commit_if_confirmed)
             await self._mailbox.until(all_answered, self._timeout_s)
             log.info("weights %s from %s are serving", weights.version, weights.path or "tensors")
@@ -122,13 +123,23 @@ class Orders:
 
         try:
             await self._mailbox.apply(change)
-            in_time = await self._mailbox.until(answered, self._timeout_s)
+            in_time = await self._until(answered)
         finally:
             await self._mailbox.apply(self._end)
         if not in_time or not all(complies(w) for w in fleet.workers if w.status.instance):
             raise Stalled(
                 f"not every worker has moved its memory ({waiting.describe(fleet.workers)})"
             )
+
+    async def _until(self, condition: Callable[[], bool]) -> bool:
+        """Waits for `stall_timeout_s`, and past that while a worker is starting or loading."""
+        if await self._mailbox.until(condition, self._timeout_s):
+            return True
+        await self._mailbox.until(
+            lambda: condition() or not waiting.any_getting_ready(self._fleet.workers),
+            waiting.readying_limit_s(self._ledger.config),
+        )
+        return await self._mailbox.apply(condition)
 
     def _what_serves(self) -> str:
         """After an update that no worker confirmed."""

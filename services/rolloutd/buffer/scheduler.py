@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from rolloutd.buffer import dispatch, waiting
 from rolloutd.buffer.agreement import Agreement
 from rolloutd.buffer.clock import follow_wall_clock, run_clock
-from rolloutd.buffer.fleet import Fleet, lease_of
+from rolloutd.buffer.fleet import Fleet, holds
 from rolloutd.buffer.groups import serialized
 from rolloutd.buffer.mailbox import LATER, Mailbox
 from rolloutd.buffer.prompts.source import PromptSource
@@ -71,7 +71,7 @@ class Scheduler:
         self._sources = sources
         self._stopwatch = Stopwatch()
         self._calls: list[BatchCall] = []
-        self._last_progress = self.clock()
+        self._last_progress = self._unserved_since = self.clock()
 
     async def run(self) -> None:
         try:
@@ -108,7 +108,7 @@ class Scheduler:
         follow_wall_clock(ledger.run, now)
         milestones = (ledger.run.train_step, ledger.run.weights)
         self._stopwatch.advance(now)
-        if self.fleet.absorb(now) or self.loading:
+        if self.fleet.absorb(now) or self.loading or self._awaits_first_worker(now):
             self._last_progress = now
         versions = (ledger.run.weights.version, (self.loading or ledger.run.weights).version)
         self.agreement.review(self.fleet.workers, *versions)
@@ -126,6 +126,14 @@ class Scheduler:
         await self._assign(leased)
         self.fleet.flush(self._weights_order())
         self.mailbox.send_answers()
+
+    def _awaits_first_worker(self, now: float) -> bool:
+        """No worker serves, but one is starting or loading, and still within its time for that."""
+        workers, ledger = self.fleet.workers, self.ledger
+        if not workers or any(holds(worker, ledger.run.weights.version) for worker in workers):
+            self._unserved_since = now
+        is_in_time = now - self._unserved_since < waiting.readying_limit_s(ledger.config)
+        return self._unserved_since < now and is_in_time and waiting.any_getting_ready(workers)
 
     def _join(self, call: BatchCall) -> object:
         """Gives the batch if it exists. Otherwise the call stays, to be answered later."""
@@ -197,18 +205,18 @@ class Scheduler:
             ready=plan.ready if plan else 0,
             needed=plan.needed if plan else 0,
             running=ledger.total(Status.RUNNING),
-            waiting_for=waiting.waiting_for(ledger, plan, self.fleet.workers, self.loading),
+            waiting_for=waiting.waiting_for(
+                ledger, plan, self.fleet.workers, self.loading, updating=self.order.awaited
+            ),
         )
 
     async def _assign(self, leased: dispatch.Leased) -> None:
         run = self.ledger.run
         stored = await self.store.payloads.read([group for _, group in leased])
         for (service, group), payloads in zip(leased, stored, strict=True):
-            assignment = service.draft.assignments.add(
-                lease=lease_of(group),
-                weights_version=run.weights.version,
-                skip_filter=group.origin is not Origin.DATASET,
-            )
+            assignment = self.fleet.assign(service, group)
+            assignment.weights_version = run.weights.version
+            assignment.skip_filter = group.origin is not Origin.DATASET
             assignment.group.ParseFromString(b"".join(serialized(group, payloads, run.next_step)))
 
     def _weights_order(self) -> worker_pb2.WeightsOrder:

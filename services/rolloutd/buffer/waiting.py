@@ -9,12 +9,18 @@ from rolloutd.buffer.rules.ledger import TRAINER_LANE, Ledger
 from rolloutd.buffer.rules.plan import Plan
 from rolloutd.buffer.rules.records import Weights
 from rolloutd.buffer.rules.status import Status
+from rolloutd.config import Config
 from rolloutd.errors import Conflict, DatasetExhausted, Error, Stalled, WeightsNeeded
 from rolloutd.v1.worker_pb2 import WorkerClaim
 
 
 def waiting_for(
-    ledger: Ledger, plan: Plan | None, workers: Sequence[WorkerClaim], loading: Weights | None
+    ledger: Ledger,
+    plan: Plan | None,
+    workers: Sequence[WorkerClaim],
+    loading: Weights | None,
+    *,
+    updating: bool = False,
 ) -> str:
     """Completes the sentence "The next batch is waiting for ..."."""
     run, running = ledger.run, ledger.total(Status.RUNNING)
@@ -31,6 +37,8 @@ def waiting_for(
     if plan and not plan.lacking and (step := unexported(ledger)):
         return f"batch {step} to be written to export.dir; the log says if that is failing"
     if not plan or not plan.lacking or not (run.requested or running):
+        if updating and (late := _names(workers, "loading")):
+            return f"{late} to load weights, which the trainer's update is waiting for"
         return "the trainer to ask for it"
     if not may_generate(ledger):
         return hindrance(ledger, workers)
@@ -73,6 +81,21 @@ def describe(workers: Sequence[WorkerClaim]) -> str:
     counts = ", ".join(f"{states.count(state)} {state}" for state in sorted(set(states)))
     errors = (f"; {w.status.name}: {w.status.error}" for w in workers if w.status.error)
     return f"workers: {counts}{next(errors, '')}"
+
+
+def any_getting_ready(workers: Sequence[WorkerClaim]) -> bool:
+    return any(worker.status.state in ("starting", "loading") for worker in workers)
+
+
+def readying_limit_s(config: Config) -> float:
+    """A large model takes longer than a stall to start or load. Its worker bounds both."""
+    return config.inference.launch_timeout_s + config.inference.load_timeout_s
+
+
+def _names(workers: Sequence[WorkerClaim], state: str) -> str:
+    names = [worker.status.name for worker in workers if worker.status.state == state]
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return f"worker{'s' * (len(names) > 1)} {', '.join(names[:3])}{more}" if names else ""
 
 
 def reason_to_give_up(ledger: Ledger, plan: Plan, idle_s: float, reason: str) -> Error | None:

@@ -32,6 +32,9 @@ def simulate(
     trust_remote_code: Annotated[bool, Option("--trust-remote-code")] = False,
     enable_memory_saver: Annotated[bool, Option("--enable-memory-saver")] = False,
     tp_size: Annotated[int, Option(help="Accepted, and has no effect.")] = 1,
+    nccl_port: Annotated[int | None, Option(help="Accepted, and has no effect.")] = None,
+    pp_size: Annotated[int, Option(min=1, help="Only reported.")] = 1,
+    dp_size: Annotated[int, Option(min=1, help="Only reported.")] = 1,
     median_tokens: Annotated[
         float, Option(min=1, help="The median length of a response.")
     ] = _DEFAULT.median_tokens,
@@ -63,6 +66,8 @@ def simulate(
         max_total_tokens=max_total_tokens,
         incremental_streaming_output=incremental_streaming_output,
         enable_memory_saver=enable_memory_saver,
+        pp_size=pp_size,
+        dp_size=dp_size,
         expert_layers=4 if enable_return_routed_experts else 0,
         median_tokens=median_tokens,
         prompt_sigma=prompt_sigma,
@@ -81,6 +86,8 @@ def simulate(
         async with serve(state, host, port) as url:
             log.info("simulating SGLang on %s", url)
             await state.crashed.wait()
-        raise Error("a request held a token id outside the vocabulary, which kills SGLang")
+        raise Error(
+            "a request held a token id outside the vocabulary, or the one of crash_on_token"
+        )
 
     run_until_signal(run())

@@ -59,11 +59,23 @@ class Inference(Section):
     start_released: bool = False
     weights_check: WeightsCheck = WeightsCheck()
     max_concurrency: PositiveInt | None = None
+    slow_worker_factor: Annotated[float, Field(gt=1)] | None = 5
     startup_timeout_s: Seconds | None = None
+    load_timeout_s: Seconds = 1_800
     request_timeout_s: Seconds = 300
     abort_timeout_s: Seconds = 10
     judge_processes: PositiveInt = 2
     judge_timeout_s: Seconds = 30
+
+    @property
+    def launch_timeout_s(self) -> float:
+        """A server may have to download a model and capture CUDA graphs."""
+        return self.startup_timeout_s or 1_800
+
+    @property
+    def broadcast_grace_s(self) -> float:
+        """How long a broadcast that nobody waits for any more may take to end by itself."""
+        return 3 * self.abort_timeout_s
 
     @field_validator("sglang_command", "sglang_args", mode="before")
     @classmethod

@@ -5,7 +5,6 @@ very ids that were sampled, and the rollout ends as an unbroken one would.
 """
 
 import asyncio
-import logging
 import secrets
 import time
 from collections.abc import Sequence
@@ -16,6 +15,7 @@ from typing import Any
 from rolloutd.config.task import Task
 from rolloutd.inference.draft import Draft
 from rolloutd.inference.engines.base import (
+    CHUNK_TOKENS,
     Chunk,
     ContextFull,
     EngineError,
@@ -26,14 +26,12 @@ from rolloutd.inference.engines.base import (
 from rolloutd.inference.engines.stopping import Stops
 from rolloutd.inference.interrupt import Interrupt, Interrupted
 from rolloutd.inference.placement import Placement
+from rolloutd.inference.setbacks import Failures, Setbacks
 from rolloutd.inference.worker import Worker
 from rolloutd.model_files import ModelFiles
 
-log = logging.getLogger(__name__)
-
-_MAX_FAILURES = 5  # In a row, on workers that are otherwise healthy.
-_FIRST_BACKOFF_S = 0.05
 _QUEUE_FULL_BACKOFF_S = 0.5
+_PROBATION_GRACE_S = 1.0  # How long a pause waits for a suspect's request to be aborted.
 
 
 @dataclass(eq=False)
@@ -47,6 +45,7 @@ class GroupSetting:
     prompt_ids: list[int]
     interrupt: Interrupt
     placement: Placement
+    setbacks: Setbacks
 
     @cached_property
     def prompt_fault(self) -> str:
@@ -64,7 +63,7 @@ class Generation:
         self._sampling = group.task.sampling
         self._stops = Stops(self._sampling, group.model)
         self._worker: Worker | None = None
-        self._failures = 0
+        self._failures = Failures(group.setbacks, group.version)
         self._turn_start = 0
         self._ending: dict[str, Any] = {}
 
@@ -77,7 +76,10 @@ class Generation:
             raise Refused(f"the prompt was not sent: {self._group.prompt_fault}")
         self._turn_start, self._ending = start, {}
         while not self._ending:
-            await self._request_once(self._choose_worker())
+            if self._group.setbacks.is_suspect:
+                await self._request_on_probation()
+            else:
+                await self._request_once(self._choose_worker(), self._sampling.max_tokens)
         return self._ending
 
     def leave(self) -> None:
@@ -90,15 +92,19 @@ class Generation:
         self._draft.note(self._ending)
 
     def _choose_worker(self) -> Worker:
-        """A session stays on its worker for as long as that one serves."""
+        """A session stays on its worker for as long as that one serves it well."""
         group = self._group
         ready = [worker for worker in group.workers if worker.serves(group.version)]
-        if group.interrupt.is_set or not ready:
+        if group.interrupt.is_set or group.setbacks.is_convicted or not ready:
             raise Interrupted
-        if self._worker is not None and self._worker in ready:
+        best = self._failures.least_failed(ready)
+        if self._worker is not None and self._worker in best:
             return self._worker
         self._move_to(None)
-        choice = group.placement.choose(ready, has_tokens=bool(self._draft.ids))
+        has_tokens = bool(self._draft.ids)
+        # A prompt that crashes servers must not reach several at once.
+        together = bool(group.setbacks.crashes) and not has_tokens
+        choice = group.placement.choose(best, has_tokens=has_tokens, together=together)
         self._move_to(choice)
         return choice
 
@@ -109,32 +115,57 @@ class Generation:
             worker.sessions += 1
         self._worker = worker
 
-    async def _request_once(self, worker: Worker) -> None:
+    async def _request_on_probation(self) -> None:
+        """Sends one short request, as the only suspect on a worker that has just proved sound."""
+        group, setbacks = self._group, self._group.setbacks
+        async with group.interrupt.cutting_short(_PROBATION_GRACE_S), setbacks.probation:
+            worker, crashes = self._choose_worker(), setbacks.crashes
+            if not setbacks.is_suspect:
+                return
+            async with worker.probation:
+                await worker.health.examine()
+                if not worker.serves(group.version):
+                    return
+                instance, length = worker.instance, len(self._draft.ids)
+                await self._request_once(worker, CHUNK_TOKENS)
+            if worker.instance != instance:
+                setbacks.is_convicted = True
+                raise EngineError(
+                    f"its prompt seems to crash the engine: {crashes + 1} workers died while they "
+                    f"held it, the last being {worker.name}"
+                )
+            if len(self._draft.ids) > length:
+                setbacks.crashes = 0
+
+    async def _request_once(self, worker: Worker, most_tokens: int) -> None:
         group, sent_at, length = self._group, time.monotonic(), len(self._draft.ids)
+        instance = worker.instance
         try:
-            await worker.generate(self._request(worker), group.version, self._take, group.interrupt)
+            request = self._request(worker, most_tokens)
+            await worker.generate(request, group.version, self._take, group.interrupt)
         except ContextFull:
             if not self._draft.ids:
                 raise
             self._end_turn("context_limit")
-        except Refused:
-            raise
         except QueueFull:
+            if not worker.in_flight:  # Then it is not full of this service's requests.
+                worker.health.note_failure()
             await self._wait(_QUEUE_FULL_BACKOFF_S)  # The buffer's stall timeout bounds this.
         except EngineError as error:
-            await self._count_failure(worker, error)
+            await self._count_failure(worker, instance, error)
         else:
-            only_queued = worker.last_tokens_at >= sent_at
+            only_queued = worker.health.last_tokens_at >= sent_at
             if len(self._draft.ids) == length and not only_queued:
-                await self._count_failure(worker, EngineError("the request ended with no tokens"))
+                empty = EngineError("the request ended with no tokens")
+                await self._count_failure(worker, instance, empty)
 
-    def _request(self, worker: Worker) -> Request:
+    def _request(self, worker: Worker, most_tokens: int) -> Request:
         group, response = self._group, self._draft.ids
         length = len(group.prompt_ids) + len(response)
         max_length = worker.info.max_length if worker.info else 0
         if length >= max_length:
             raise ContextFull(f"{length} tokens leave no room in a context of {max_length}")
-        budget = min(self._sampling.max_tokens - len(response), max_length - length)
+        budget = min(self._sampling.max_tokens - len(response), max_length - length, most_tokens)
         if self._stops.may_straddle(response[self._turn_start :]):
             budget = min(budget, self._stops.span)  # The engine would run past this stop.
         budget = max(budget, 1)  # max_tokens may have been lowered since the rollout began.
@@ -169,7 +200,7 @@ class Generation:
             self._take_experts(chunk, keep)
         model_step = int(group.version.partition(".")[0])
         draft.add_sampled(chunk.ids[:keep], chunk.logprobs[:keep], model_step)
-        self._failures = 0
+        self._failures.clear()
         if end is not None or chunk.finish == "stop":
             self._end_turn("stop")
         elif len(draft.ids) >= self._sampling.max_tokens:
@@ -186,14 +217,14 @@ class Generation:
             )
         draft.add_experts(chunk.experts.reshape(rows, -1, top_k)[: rows - len(chunk.ids) + keep])
 
-    async def _count_failure(self, worker: Worker, error: EngineError) -> None:
-        await self._wait(_FIRST_BACKOFF_S * 2**self._failures)
-        # The worker has been probed meanwhile. If it has died, that is not this rollout's fault.
-        if worker.serves(self._group.version):
-            self._failures += 1
-            if self._failures == _MAX_FAILURES:
-                raise EngineError(f"worker {worker.name} failed {_MAX_FAILURES} times: {error}")
-            log.warning("worker %s: %s; trying again", worker.name, error)
+    async def _count_failure(self, worker: Worker, instance: str, error: EngineError) -> None:
+        group = self._group
+        await self._wait(self._failures.backoff_s)  # The worker is probed meanwhile.
+        if worker.instance != instance:
+            group.setbacks.note_crash(instance)
+        elif worker.serves(group.version):
+            async with group.interrupt.cutting_short(grace_s=0):
+                await self._failures.add(worker, error, group.workers)
 
     async def _wait(self, seconds: float) -> None:
         async with self._group.interrupt.cutting_short(grace_s=0):

@@ -22,6 +22,7 @@ from rolloutd.inference.engines.base import EngineError
 from rolloutd.inference.generation import GroupSetting
 from rolloutd.inference.interrupt import Interrupt, Interrupted
 from rolloutd.inference.placement import Placement, ResponseLengths
+from rolloutd.inference.setbacks import Setbacks
 from rolloutd.inference.worker import Worker
 from rolloutd.model_files import DECODED_AT_ONCE, ModelFiles
 from rolloutd.packing import unpack_ids
@@ -78,6 +79,7 @@ class Job:
             prompt_ids=prompt_ids,
             interrupt=self.interrupt,
             placement=Placement(len(prompt_ids), self._lengths),
+            setbacks=Setbacks(assignment),
         )
         self._has_filter = not (self._task.filter.is_none or assignment.skip_filter)
         self._filtered = False
@@ -109,6 +111,7 @@ class Job:
         """Fills in what has changed. Running rollouts are left out unless `progress` is set."""
         report.lease.CopyFrom(self.lease)
         report.final, report.filtered = self.done, self._filtered
+        self._setting.setbacks.write(report)
         for draft in self._drafts:
             if draft.finished or draft.rollout.error:
                 draft.report(report)

@@ -119,6 +119,9 @@ class Link:
             for worker in self._resources.workers:
                 worker.follow(deepcopy(message.weights))
             self._news.set()
+        if message.HasField("typical_pace"):
+            for worker in self._resources.workers:
+                worker.health.typical_pace = deepcopy(message.typical_pace)
         for lease in (*message.settled, *message.recalled):
             if job := self._jobs.get(lease.token):
                 job.recalled = True

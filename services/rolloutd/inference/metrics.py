@@ -7,6 +7,9 @@ _BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 TOKENS = Counter("rolloutd_worker_tokens", "Tokens sampled.", ["worker"])
 REQUESTS = Gauge("rolloutd_worker_requests", "Requests in flight.", ["worker"])
 ERRORS = Counter("rolloutd_worker_errors", "Requests that ended in an error.", ["worker"])
+SET_ASIDE = Gauge(
+    "rolloutd_worker_set_aside", "1 while a worker is set aside as failing or slow.", ["worker"]
+)
 LOAD_SECONDS = Histogram(
     "rolloutd_worker_load_seconds", "Time to load weights.", ["worker"], buckets=_BUCKETS
 )

@@ -24,6 +24,9 @@ async def reply_to(offer: Offer, workers: Sequence[Worker]) -> OfferReply:
         elif in_doubt:
             unreachable[index] = ""
     reply = OfferReply(offer_id=offer.offer_id, unreachable=unreachable)
+    if unfit := next((worker for worker in workers if worker.broadcast_obstacle), None):
+        reply.refusal = f"worker {unfit.name} {unfit.broadcast_obstacle}. Give path=."
+        return reply
     try:
         await max(workers, key=lambda worker: worker.needs_all_weights).check_buckets(offer.buckets)
     except Refused as refusal:

@@ -37,15 +37,16 @@ class Placement:
         self._shares_prefill = lengths.mean < _SPREAD_FROM * prompt_tokens
         self._cached_on: Worker | None = None
 
-    def choose(self, ready: Sequence[Worker], *, has_tokens: bool) -> Worker:
+    def choose(self, ready: Sequence[Worker], *, has_tokens: bool, together: bool) -> Worker:
+        """With `together`, the group's rollouts share a worker whatever that costs."""
         choice = min(ready, key=lambda worker: worker.sessions / worker.capacity)
-        if has_tokens or not self._shares_prefill:
+        if not together and (has_tokens or not self._shares_prefill):
             return choice
         cached = self._cached_on
         if (
             cached is None
             or cached not in ready
-            or cached.sessions - choice.sessions >= cached.capacity * _IMBALANCE
+            or (not together and cached.sessions - choice.sessions >= cached.capacity * _IMBALANCE)
         ):
             self._cached_on = cached = choice
         return cached

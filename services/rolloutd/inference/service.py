@@ -13,6 +13,7 @@ from rolloutd.inference.job import Resources
 from rolloutd.inference.link import Link
 from rolloutd.inference.probes import serve_probes
 from rolloutd.inference.tensor_names import TensorNames
+from rolloutd.inference.trial import trial_prompt
 from rolloutd.inference.worker import Worker
 from rolloutd.model_files import ModelFiles
 from rolloutd.plugins.pool import open_plugins
@@ -29,7 +30,8 @@ async def run_inference(config: Config, model: ModelFiles, buffer_address: str) 
     news = asyncio.Event()
     engines = await asyncio.to_thread(select_engines, config, model)
     names = TensorNames(config.model, enabled=config.inference.weights_check.names)
-    workers = [Worker(engine, config.inference, names, news.set) for engine in engines]
+    trial = trial_prompt(model)
+    workers = [Worker(engine, config.inference, names, trial, news.set) for engine in engines]
     async with open_plugins(config) as plugins:
         link = Link(buffer_address, Resources(config, model, workers, plugins, agents), news)
 

@@ -1,6 +1,7 @@
 """The requests in flight on one worker, and stopping them."""
 
 import asyncio
+import contextlib
 import logging
 
 from rolloutd.config.services import Inference
@@ -21,6 +22,7 @@ class Traffic:
         self._settings = settings
         self._open: dict[str, asyncio.Timeout] = {}
         self._stopping: set[str] = set()
+        self._allowed_at = 0.0
         self._more_to_stop = asyncio.Event()
         self._idle = asyncio.Event()
         self._idle.set()
@@ -56,6 +58,8 @@ class Traffic:
             async with asyncio.timeout(None) as self._open[request_id]:
                 with interrupt.calling(lambda: self._stop(request_id)):
                     await self._engine.generate(request, take)
+            if request_id in self._stopping:
+                self._allow_more_time()
         except TimeoutError:
             waited = self._settings.abort_timeout_s
             raise Stuck(f"a request was still open {waited:g} s after its abort") from None
@@ -67,10 +71,13 @@ class Traffic:
                 self._idle.set()
 
     async def drain(self) -> None:
-        """Stops every request, and returns within `abort_timeout_s`."""
+        """Stops every request, and returns within `abort_timeout_s` of the last reply."""
+        self.stop_all()
+        await self._idle.wait()
+
+    def stop_all(self) -> None:
         for request_id in self._open:
             self._stop(request_id)
-        await self._idle.wait()
 
     def _stop(self, request_id: str) -> None:
         if request_id not in self._stopping:
@@ -78,3 +85,12 @@ class Traffic:
             now = asyncio.get_running_loop().time()
             self._open[request_id].reschedule(now + self._settings.abort_timeout_s)
             self._more_to_stop.set()
+
+    def _allow_more_time(self) -> None:
+        """Aborted requests are coming back. With routed experts, hundreds take a while to read."""
+        now = asyncio.get_running_loop().time()
+        if now - self._allowed_at > self._settings.abort_timeout_s / 10:
+            self._allowed_at = now
+            for deadline in (self._open[request_id] for request_id in self._stopping):
+                with contextlib.suppress(RuntimeError):  # It has passed, or its request has ended.
+                    deadline.reschedule(now + self._settings.abort_timeout_s)

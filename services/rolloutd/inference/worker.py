@@ -6,6 +6,7 @@ restart, a late join and a failed update all take the same path.
 
 import asyncio
 import logging
+import math
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ from rolloutd.inference.engines.base import (
     Chunk,
     Engine,
     EngineError,
+    QueueFull,
     Refused,
     Request,
     ServerInfo,
@@ -28,9 +30,12 @@ from rolloutd.inference.engines.base import (
     Take,
     Unreachable,
 )
+from rolloutd.inference.health import Health
 from rolloutd.inference.interrupt import Interrupt
-from rolloutd.inference.tensor_names import NOT_SHARED, TensorNames
+from rolloutd.inference.loader import Loader
+from rolloutd.inference.tensor_names import TensorNames
 from rolloutd.inference.traffic import Traffic
+from rolloutd.inference.trial import trial_request
 from rolloutd.tasks import run_together, wait_for_event
 from rolloutd.v1 import buffer_pb2, worker_pb2
 from rolloutd.weights_check import fault
@@ -39,19 +44,28 @@ log = logging.getLogger(__name__)
 
 _PROBE_INTERVAL_S = 1.0
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 1.0, 60.0
-_RESTART_AFTER_S = 60.0  # Of failed probes.
+_RESTART_AFTER_S = 60.0  # Of failed probes, or of failed trials.
 _DEFAULT_MAX_CONCURRENCY = 512
 
 
 class Worker:
     def __init__(
-        self, engine: Engine, settings: Inference, names: TensorNames, on_change: Callable[[], None]
+        self,
+        engine: Engine,
+        settings: Inference,
+        names: TensorNames,
+        trial_prompt: list[int],
+        on_change: Callable[[], None],
     ) -> None:
         self.name = engine.name
         self.host = engine.host
         self.info: ServerInfo | None = None  # From the last probe that was answered.
+        self.instance = ""  # New whenever the server may have restarted. Empty while it is down.
         self.sessions = 0  # Rollouts that are kept on this worker.
-        self.last_tokens_at = 0.0
+        self.probation = asyncio.Lock()  # Held by a group that is suspected of crashing servers.
+        self.health = Health(
+            self.name, settings.slow_worker_factor, self._try_out, self._on_health_change
+        )
         self.error = ""
         self.in_use_since: float | None = None  # When another service was first found holding it.
         self._engine = engine
@@ -59,52 +73,72 @@ class Worker:
         self._settings = settings
         self._on_change = on_change
         self._traffic = Traffic(engine, settings)
+        self._loader = Loader(engine, settings, names, on_change)
+        self._trial_prompt = trial_prompt
         self._order = worker_pb2.WeightsOrder()
-        self._instance = ""  # Empty while the server cannot be reached.
-        self._answered_at = 0.0
-        self._tainted = False  # A load failed half-way, so the label means nothing.
+        self._silent_since = math.inf
         self._scored_version, self._scores = "", list[float]()
         self._disagreement = ""  # Why those scores fail the order's check.
         self._stuck = False
-        self._loading_path = ""
-        self._released: set[str] = set()
-        self._broadcast_tried = ""  # The id of its order.
+        self._is_busy = False  # With an order.
+        self._is_overdue = False  # An update has ended while waiting for it, and it still hangs.
         self._failed_order_id: str | None = None
         self._retry_at, self._retry_s = 0.0, _FIRST_RETRY_S
         self._wake = asyncio.Event()
         self._tokens = metrics.TOKENS.labels(self.name)
         self._errors = metrics.ERRORS.labels(self.name)
-        metrics.REQUESTS.labels(self.name).set_function(lambda: self._traffic.in_flight)
+        metrics.REQUESTS.labels(self.name).set_function(lambda: self.in_flight)
 
     async def run(self) -> None:
-        await run_together(self._engine.run(), self._traffic.run(), self._supervise())
+        await run_together(
+            self._engine.run(), self._traffic.run(), self._supervise(), self.health.run()
+        )
 
     def follow(self, order: worker_pb2.WeightsOrder) -> None:
         if order != self._order:
             if order.version != self._order.version:
-                self._tainted |= bool(self._disagreement)
+                self._loader.tainted |= bool(self._disagreement)
+            if self._order.awaited and order.order_id != self._order.order_id:
+                self._is_overdue |= self._is_busy
+                self._loader.withdraw()
             self._order = order
             self._compare_scores()
             self._wake.set()
 
     @property
     def version(self) -> str:
-        return self.info.version if self.info and self._instance and not self._tainted else ""
+        return self.info.version if self.info and self.instance and not self._loader.tainted else ""
 
     @property
     def needs_all_weights(self) -> bool:
         """What it holds is no base for an update of only some tensors."""
         label = self.info.version if self.info else ""
-        return self._tainted or bool(self._disagreement) or label in (RELEASED, MIXED)
+        return self._loader.tainted or bool(self._disagreement) or label in (RELEASED, MIXED)
+
+    @property
+    def in_flight(self) -> int:
+        return self._traffic.in_flight
+
+    @property
+    def broadcast_obstacle(self) -> str:
+        return self.info.broadcast_obstacle if self.info else ""
 
     @property
     def state(self) -> str:
-        if not self._instance:
+        stage = self._stage
+        return "failed" if stage == "ready" and self.health.fault else stage
+
+    @property
+    def _stage(self) -> str:
+        """The state, leaving aside what the worker generates."""
+        if not self.instance:
             return "failed" if self.info else "starting"
-        if self._disagreement:
+        if self._disagreement or self._is_overdue:
             return "failed"
         if not self._has_work:
-            return "loading" if self._loading_path else "released" if self._released else "ready"
+            return (
+                "loading" if self._loader.path else "released" if self._loader.released else "ready"
+            )
         return (
             "failed" if self._stuck or self._order.order_id == self._failed_order_id else "loading"
         )
@@ -120,24 +154,32 @@ class Worker:
 
     def claim(self) -> worker_pb2.WorkerClaim:
         state = self.state
+        is_set_aside = state != self._stage
+        error = self.health.fault if is_set_aside else self._disagreement or self.error
+        if self._is_overdue and self._loader.path:
+            error = f"it is still loading {self._loader.path}, and updates no longer wait for it"
+        elif self._is_overdue and not self._stuck:
+            error = "it is still busy with an earlier update, and updates no longer wait for it"
         status = buffer_pb2.WorkerStatus(
             name=self.name,
             state=state,
             weights_version=self.version,
-            error=(self._disagreement or self.error) if state in ("starting", "failed") else "",
+            error=error if state in ("starting", "failed") else "",
             host=self.host,
-            instance=self._instance,
+            instance="" if self._is_overdue else self.instance,  # So nobody counts on it.
             ranks=self.info.ranks if self.info else 0,
         )
         return worker_pb2.WorkerClaim(
             status=status,
             capacity=self.capacity,
-            released=sorted(self._released),
+            released=sorted(self._loader.released),
             can_release=bool(self.info and self.info.can_release),
             failed_order_id=self._failed_order_id or "",
-            loading_path=self._loading_path,
+            loading_path=self._loader.path,
             check_logprobs=self._scores if self._scored_version == self.version else (),
             disagrees=bool(self._disagreement),
+            set_aside=is_set_aside,
+            pace=self.health.speedometer.measured,
         )
 
     async def check_buckets(self, buckets: Sequence[buffer_pb2.Bucket]) -> None:
@@ -153,12 +195,15 @@ class Worker:
                 if chunk.versions != {version}:
                     found = ", ".join(sorted(chunk.versions))
                     raise EngineError(f"discarded a reply from weights {found}; expected {version}")
-                self.last_tokens_at = time.monotonic()
+                count(len(chunk.ids))
+                self.health.note_tokens()
                 self._tokens.inc(len(chunk.ids))
             take(chunk)
 
+        sizes = len(request.input_ids), self._engine.chunk_tokens(request)
         try:
-            await self._traffic.generate(request, check, interrupt)
+            with self.health.speedometer.watching(*sizes) as count:
+                await self._traffic.generate(request, check, interrupt)
         except EngineError as error:
             self._errors.inc()
             if isinstance(error, Stuck) and interrupt.is_set:  # The server was meant to be idle.
@@ -179,12 +224,13 @@ class Worker:
         """Scoring takes a KV cache, so with that released it waits."""
         order = self._order
         is_due = order.version == self.version != self._scored_version
-        return bool(order.check.ids) and is_due and not self._released
+        return bool(order.check.ids) and is_due and not self._loader.released
 
     @property
     def _has_work(self) -> bool:
-        moves_memory = self._released != set(self._order.released)
-        return self._stuck or self._needs_weights or self._needs_scores or moves_memory
+        moves_memory = self._loader.released != set(self._order.released)
+        is_behind = self._needs_weights or self._needs_scores or moves_memory
+        return is_behind or self._stuck or self._is_overdue
 
     def _compare_scores(self) -> None:
         applies = self._order.version == self.version == self._scored_version
@@ -192,35 +238,45 @@ class Worker:
 
     async def _supervise(self) -> None:
         while True:
-            before = self.claim()
+            before = self._claim_without_pace()
             await self._probe()
             backing_off = (
                 self._order.order_id == self._failed_order_id and time.monotonic() < self._retry_at
             )
-            if self._instance and self._has_work and not backing_off:
+            if self.instance and self._has_work and not backing_off:
                 self._on_change()
                 await self._carry_out(self._order)
             if self._disagreement:  # It may have begun to serve before it was outvoted.
                 await self._traffic.drain()
-            if self.claim() != before:
+            if time.monotonic() - self.health.failing_since > _RESTART_AFTER_S:
+                self.health.failing_since = math.inf
+                self._engine.restart()
+            if self._claim_without_pace() != before:
                 self._on_change()
-            await wait_for_event(self._wake, _PROBE_INTERVAL_S if self._instance else 0.2)
+            await wait_for_event(self._wake, _PROBE_INTERVAL_S if self.instance else 0.2)
+
+    def _claim_without_pace(self) -> worker_pb2.WorkerClaim:
+        claim = self.claim()
+        claim.ClearField("pace")
+        return claim
 
     async def _probe(self) -> None:
+        asked_at = time.monotonic()
         try:
             info = await self._engine.probe()
             await self._reserve(info)
         except EngineError as error:
-            await self._lose(error)
+            await self._lose(error, asked_at)
             return
         lost_label = info.version == UNLABELLED and self.info and self.info.version != UNLABELLED
-        if not self._instance or lost_label:
-            self._instance, self._failed_order_id = secrets.token_hex(8), None
+        if not self.instance or lost_label:
+            self.instance, self._failed_order_id = secrets.token_hex(8), None
+            self._is_overdue &= info.version != UNLABELLED
         if info.version == UNLABELLED:  # A server that has released its weights has a label.
-            self._released.clear()
+            self._loader.released.clear()
         elif info.version == RELEASED and self.info is None and info.can_release:
-            self._released.update(("weights", "kv_cache"))  # By an earlier service.
-        self.info, self._answered_at = info, time.monotonic()
+            self._loader.released.update(("weights", "kv_cache"))  # By an earlier service.
+        self.info, self._silent_since = info, math.inf
         self._compare_scores()
 
     async def _reserve(self, info: ServerInfo) -> None:
@@ -237,37 +293,30 @@ class Worker:
             )
         raise Refused(trouble)
 
-    async def _lose(self, error: EngineError) -> None:
-        if self._instance or not self.error:
+    async def _lose(self, error: EngineError, asked_at: float) -> None:
+        if self.instance or not self.error:
             log.log(
                 logging.WARNING if self.info else logging.INFO, "worker %s: %s", self.name, error
             )
-        self._instance, self.error = "", str(error)
+        self.instance, self.error = "", str(error)
         self._on_change()
-        silent_s = time.monotonic() - self._answered_at
-        if silent_s > self._settings.abort_timeout_s:
+        self._silent_since = min(self._silent_since, asked_at)
+        silent_s = time.monotonic() - self._silent_since
+        if silent_s >= self._settings.abort_timeout_s:
             await self._traffic.drain()  # Its rollouts move to other workers.
         if silent_s > _RESTART_AFTER_S:
             self._engine.restart()
 
     async def _carry_out(self, order: worker_pb2.WeightsOrder) -> None:
+        self._is_busy, hangs = True, True
         try:
-            await self._traffic.drain()
-            await self._engine.clear()
-            self._stuck = False
-            await self._move_memory(set(order.released))
-            if self._needs_weights and order is self._order:
-                with metrics.LOAD_SECONDS.labels(self.name).time():
-                    await self._take_weights(order)
-            if self._needs_scores:
-                version = self.version
-                self._scores = await self._engine.score(self._order.check.ids)
-                self._scored_version = version
+            async with self._loader.time_limit():
+                await self._follow_order(order)
         except Unreachable as error:  # No refusal: it tries again once it is back.
-            await self._lose(error)
+            await self._lose(error, time.monotonic())
         except EngineError as error:
             log.warning("worker %s: %s", self.name, error)
-            if isinstance(error, Stuck):
+            if hangs := isinstance(error, Stuck):
                 self._stuck = True
                 self._engine.restart()
             repeated = self._failed_order_id == order.order_id
@@ -275,58 +324,62 @@ class Worker:
             self._retry_at = time.monotonic() + self._retry_s
             self._failed_order_id, self.error = order.order_id, str(error)
         else:
-            self._failed_order_id = None
+            self._failed_order_id, hangs = None, False
         finally:
-            self._loading_path = ""
+            self._loader.path, self._is_busy = "", False
+            self._is_overdue &= hangs
             self._compare_scores()
 
-    async def _move_memory(self, released: set[str]) -> None:
-        if more := released - self._released:
-            await self._engine.release(more)
-            self._released |= more
+    async def _follow_order(self, order: worker_pb2.WeightsOrder) -> None:
+        await self._traffic.drain()
+        await self._engine.clear()
+        self._stuck = False
+        if self._loader.released != set(order.released):
+            await self._loader.move_memory(set(order.released))
             self.info = await self._engine.probe()
-        if back := self._released - released:
-            await self._engine.restore(back)
-            self._released -= back
-
-    async def _take_weights(self, order: worker_pb2.WeightsOrder) -> None:
-        if self.version == UNLABELLED and order.path == self._engine.initial_weights != "":
-            # Loading again would double the start-up, and quantized models cannot be loaded twice.
-            await self._engine.relabel(order.version)
-        elif order.path:
-            await self._load(order.path, order.version)
-        elif (
-            self._instance in order.broadcast.first_ranks
-            and self._broadcast_tried != order.order_id
-        ):
-            self._broadcast_tried, self._tainted = order.order_id, True
-            first_rank = order.broadcast.first_ranks[self._instance]
-            await self._engine.receive(order.broadcast, first_rank, order.version)
-        elif self._instance in order.relabel_instances:
-            await self._engine.relabel(order.version)
-        else:
-            raise Refused(
-                f"it missed weights {order.version}, which have no path, so it waits for the next "
-                "update"
+        if self._needs_weights and order is self._order:
+            await self._loader.take_weights(
+                order,
+                self.instance,
+                is_fresh=self.version == UNLABELLED,
+                whole=self.needs_all_weights,
             )
-        self.info = await self._engine.probe()
-        self._tainted, self._scored_version = False, ""
-        if self.info.version != order.version:
-            raise EngineError(f"it reports weights {self.info.version}, not {order.version}")
+            self.info = await self._engine.probe()
+            self._loader.tainted, self._scored_version = False, ""
+            if self.info.version != order.version:
+                raise EngineError(f"it reports weights {self.info.version}, not {order.version}")
+            self.health.try_soon()
+        if self._needs_scores:
+            version = self.version
+            self._scores = await self._engine.score(self._order.check.ids)
+            self._scored_version = version
 
-    async def _load(self, path: str, version: str) -> None:
-        self._loading_path = path
-        self._on_change()
-        seen = await asyncio.to_thread(
-            self._names.check_folder,
-            path,
-            whole=self.needs_all_weights,
-            must_see=self._engine.sees_our_files,
-        )
+    async def _try_out(self) -> bool:
+        """Sends the trial request, unless the server has other things to do."""
+        version, tokens = self.version, list[int]()
+
+        def is_free() -> bool:
+            return self._order.version == self.version == version and self._stage == "ready"
+
+        if not is_free():
+            return False
         try:
-            await self._engine.load(path, version)
-        except Refused as refusal:
-            raise Refused(f"{refusal}{'' if seen else f' {NOT_SHARED}'}") from None
+            request = trial_request(self._trial_prompt)
+            await self.generate(
+                request, version, lambda chunk: tokens.extend(chunk.ids), Interrupt()
+            )
+        except QueueFull:
+            if not self.in_flight:
+                raise
+            return False  # It is full of this service's own requests.
         except EngineError:
-            self._tainted = True
-            raise
+            if is_free():
+                raise
+        if is_free() and not tokens:
+            raise EngineError("the request ended with no tokens")
+        return is_free()
+
+    def _on_health_change(self) -> None:
+        if self.health.fault:
+            self._traffic.stop_all()  # Its rollouts move to other workers, with their tokens.
+        self._on_change()

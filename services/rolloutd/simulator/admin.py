@@ -58,6 +58,7 @@ async def update_weights_from_disk(state: State, request: web.Request) -> web.Re
         if not state.pause_mode:
             await _becomes_idle(state, deadline=float("inf"))
         await asyncio.sleep(state.settings.load_s / state.settings.speedup)
+        await state.may_update.wait()
     finally:
         if not state.pause_mode:
             state.admitting.set()
@@ -93,6 +94,8 @@ async def release_memory(state: State, request: web.Request) -> web.Response:
 
 
 async def resume_memory(state: State, request: web.Request) -> web.Response:
+    if state.faults.fires("fail_restores"):
+        return json_response({"error": {"message": "simulated failure: out of memory"}}, 400)
     state.released -= set((await request.json()).get("tags") or _MEMORY_TAGS)
     return json_response(None)
 
@@ -138,6 +141,8 @@ async def server_info(state: State, _: web.Request) -> web.Response:
             "max_running_requests": settings.max_running_requests,
             "incremental_streaming_output": settings.incremental_streaming_output,
             "enable_memory_saver": settings.enable_memory_saver,
+            "pp_size": settings.pp_size,
+            "dp_size": settings.dp_size,
             "weight_version": "default",  # As SGLang does: the version at start-up.
         }
     )

@@ -65,6 +65,7 @@ async def receive(state: State, request: web.Request) -> web.Response:
         )
     except (KeyError, RuntimeError) as error:
         return outcome(f"Failed to receive weights: {error}")
+    await state.may_update.wait()
     state.update_checksum = checksum_of(tensors, state.update_checksum)
     state.engine.weights = f"tensors {state.update_checksum}"
     return outcome("simulated failure" if state.faults.fires("fail_updates") else None)

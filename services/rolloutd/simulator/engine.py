@@ -64,6 +64,7 @@ class Engine:
         self.weights = settings.model_path
         self.version = "default"
         self.frozen = False  # Paused, or loading weights.
+        self.slowdown = 1.0
         self.waiting: deque[Sequence] = deque()
         self.held: list[Sequence] = []  # Stopped by a fault. They still count as running.
         self.used_tokens = 0
@@ -251,7 +252,7 @@ class Engine:
 
     def _step_cost(self) -> float:
         settings = self._settings
-        return (
+        return self.slowdown * (
             settings.step_s
             + settings.step_s_per_request * len(self._running)
             + settings.step_s_per_context_token * self.used_tokens

@@ -43,7 +43,8 @@ async def generate(state: State, request: web.Request) -> web.StreamResponse:
         if body.stream:
             return web.Response(body=_event(refused) + _DONE, content_type="text/event-stream")
         return json_response(refused, refusal[0])
-    if not 0 <= min(body.input_ids) <= max(body.input_ids) < state.model.vocab_size:
+    in_vocabulary = 0 <= min(body.input_ids) <= max(body.input_ids) < state.model.vocab_size
+    if not in_vocabulary or faults.crash_on_token in body.input_ids:
         state.crashed.set()  # As SGLang does.
         await asyncio.Future()
     if body.logprob_start_len == 0 == body.sampling_params.max_new_tokens:
@@ -53,12 +54,12 @@ async def generate(state: State, request: web.Request) -> web.StreamResponse:
     if faults.fires("drop_requests") and request.transport:
         request.transport.abort()
         return web.Response()
-    if faults.fires("fail_requests"):
+    if faults.fires("fail_requests") or faults.fail_on_token in body.input_ids:
         return json_response({"object": "error", "message": "simulated failure", "code": 500}, 500)
 
     sequence = state.open[body.rid] = _sequence(state, body)
     try:
-        if state.early_aborts.pop(body.rid, 0) > time.monotonic():
+        if state.early_aborts.pop(body.rid, 0) > time.monotonic() or faults.fires("empty_requests"):
             state.engine.abort(sequence)
         await state.admitting.wait()  # A paused server holds new requests where abort_all misses.
         if not sequence.finished.is_set():
@@ -154,7 +155,12 @@ def _reply(state: State, body: _Body, sequence: Sequence, sent: int) -> dict[str
         return reply
     meta["completion_tokens"] = len(sequence.ids)
     if body.return_logprob:
-        pairs = zip(sequence.logprobs[sent:], ids, strict=True)
+        logprobs: list[Any] = sequence.logprobs[sent:]
+        if state.faults.null_logprobs:
+            logprobs = [None] * len(ids)
+        elif error := state.faults.logprob_error:
+            logprobs = [logprob + error for logprob in logprobs]
+        pairs = zip(logprobs, ids, strict=True)
         meta["output_token_logprobs"] = [(logprob, token, None) for logprob, token in pairs]
     if sequence.cached_tokens is not None:
         meta["prompt_tokens"], meta["cached_tokens"] = len(body.input_ids), sequence.cached_tokens

@@ -16,6 +16,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     incremental_streaming_output: bool = False
     enable_memory_saver: bool = False
     scores_prompts: bool = False  # Its logprobs are made up, so no trainer's model would agree.
+    pp_size: int = 1
+    dp_size: int = 1
     keep_alive_s: float = 5.0
     expert_layers: int = 0  # 0 for a dense model.
     experts: int = 64
@@ -40,6 +42,12 @@ class Faults(Struct, kw_only=True, forbid_unknown_fields=True):
     hang_requests: int = 0  # Accepted, and never answered.
     fail_requests: int = 0  # Answered with 500.
     drop_requests: int = 0  # The connection is closed.
+    empty_requests: int = 0  # Aborted at once, with no tokens.
+    null_logprobs: bool = False  # As SGLang sends NaN.
+    logprob_error: float = 0.0  # Added to the logprob of each sampled token.
+    fail_on_token: int | None = None  # A request whose input holds this id is answered with 500.
+    crash_on_token: int | None = None  # A request whose input holds this id ends the server.
+    slowdown: float = 1.0  # Each decode step takes this many times as long.
     hold_next_at: list[int] = []  # The next requests each stop at so many tokens, until aborted.
     hold_all_at: int | None = None  # So does every other request, until aborted or this is unset.
     ignore_aborts: int = 0
@@ -49,6 +57,10 @@ class Faults(Struct, kw_only=True, forbid_unknown_fields=True):
     reply_delay_s: float = 0.0
     fail_updates: int = 0  # A weight update breaks half-way.
     spoil_updates: int = 0  # A weight update reports success, and leaves garbage.
+    hang_updates: bool = (
+        False  # A weight update, from disk or a broadcast, waits while this is set.
+    )
+    fail_restores: int = 0  # Released memory cannot be taken back.
 
     def fires(self, name: str) -> bool:
         remaining: int = getattr(self, name)

@@ -24,6 +24,8 @@ class State:
         self.pause_mode: str | None = None
         self.admitting = asyncio.Event()
         self.admitting.set()
+        self.may_update = asyncio.Event()
+        self.may_update.set()
         self.released: set[str] = set()
         self.sessions: dict[str, float] = {}  # When each one times out.
         self.process_groups: dict[str, Any] = {}
@@ -40,7 +42,12 @@ class State:
     def set_faults(self, faults: Faults) -> None:
         if self.faults.hold_all_at is not None and faults.hold_all_at is None:
             self.engine.release_held()
-        self.faults = faults
+        self.engine.advance()
+        self.faults, self.engine.slowdown = faults, faults.slowdown
+        if faults.hang_updates:
+            self.may_update.clear()
+        else:
+            self.may_update.set()
 
 
 def json_response(content: Any, status: int = 200) -> web.Response:

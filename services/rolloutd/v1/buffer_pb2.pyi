@@ -1950,7 +1950,9 @@ class WorkerStatus(_message.Message):
     HOST_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: _builtins.str
-    """"starting", "loading", "ready", "released" or "failed"."""
+    """"starting", "loading", "ready", "released" or "failed". A worker that is set aside for failing
+    requests, or for being slow, is "failed".
+    """
     weights_version: _builtins.str
     """The weights that it has confirmed, or empty."""
     error: _builtins.str

@@ -212,6 +212,8 @@ class WorkerClaim(_message.Message):
     CAN_RELEASE_FIELD_NUMBER: _builtins.int
     CHECK_LOGPROBS_FIELD_NUMBER: _builtins.int
     DISAGREES_FIELD_NUMBER: _builtins.int
+    SET_ASIDE_FIELD_NUMBER: _builtins.int
+    PACE_FIELD_NUMBER: _builtins.int
     capacity: _builtins.int
     """How many rollouts it wants at once."""
     failed_order_id: _builtins.str
@@ -222,6 +224,8 @@ class WorkerClaim(_message.Message):
     """Releasing really frees its memory."""
     disagrees: _builtins.bool
     """Those logprobs fail the check, so it will not serve this version."""
+    set_aside: _builtins.bool
+    """It shows as failed only for what it generated. It still follows orders."""
     @_builtins.property
     def status(self) -> _buffer_pb2.WorkerStatus: ...
     @_builtins.property
@@ -232,6 +236,8 @@ class WorkerClaim(_message.Message):
     def check_logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """What its weights give for WeightsCheck's ids. Empty if it has not scored them."""
 
+    @_builtins.property
+    def pace(self) -> Global___Pace: ...
     def __init__(
         self,
         *,
@@ -243,14 +249,68 @@ class WorkerClaim(_message.Message):
         can_release: _builtins.bool = ...,
         check_logprobs: _abc.Iterable[_builtins.float] | None = ...,
         disagrees: _builtins.bool = ...,
+        set_aside: _builtins.bool = ...,
+        pace: Global___Pace | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pace", b"pace", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["can_release", b"can_release", "capacity", b"capacity", "check_logprobs", b"check_logprobs", "disagrees", b"disagrees", "failed_order_id", b"failed_order_id", "loading_path", b"loading_path", "released", b"released", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["can_release", b"can_release", "capacity", b"capacity", "check_logprobs", b"check_logprobs", "disagrees", b"disagrees", "failed_order_id", b"failed_order_id", "loading_path", b"loading_path", "pace", b"pace", "released", b"released", "set_aside", b"set_aside", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerClaim: _TypeAlias = WorkerClaim  # noqa: Y015
+
+@_typing.final
+class Pace(_message.Message):
+    """How fast a worker has been decoding. Empty if that is unknown."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_PER_S_FIELD_NUMBER: _builtins.int
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    tokens_per_s: _builtins.float
+    """For each request."""
+    requests: _builtins.float
+    """How many it was serving at once."""
+    def __init__(
+        self,
+        *,
+        tokens_per_s: _builtins.float = ...,
+        requests: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["requests", b"requests", "tokens_per_s", b"tokens_per_s"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pace: _TypeAlias = Pace  # noqa: Y015
+
+@_typing.final
+class Setbacks(_message.Message):
+    """What has gone wrong with a group on the workers. The buffer keeps this in memory only."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CRASHES_FIELD_NUMBER: _builtins.int
+    HANDED_BACK_FIELD_NUMBER: _builtins.int
+    crashes: _builtins.int
+    """Workers that died while they held it."""
+    handed_back: _builtins.bool
+    """A service's workers kept failing on it, so that service has handed it back for another to try."""
+    def __init__(
+        self,
+        *,
+        crashes: _builtins.int = ...,
+        handed_back: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["crashes", b"crashes", "handed_back", b"handed_back"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Setbacks: _TypeAlias = Setbacks  # noqa: Y015
 
 @_typing.final
 class Report(_message.Message):
@@ -264,6 +324,7 @@ class Report(_message.Message):
     FILTERED_FIELD_NUMBER: _builtins.int
     PIECES_FIELD_NUMBER: _builtins.int
     ABANDONED_TOKENS_FIELD_NUMBER: _builtins.int
+    SETBACKS_FIELD_NUMBER: _builtins.int
     final: _builtins.bool
     """The service has stopped working on the group and returns the lease. A report that completes
     the last rollout is always final, so that no group slips past its filter.
@@ -282,6 +343,10 @@ class Report(_message.Message):
     def pieces(self) -> _containers.RepeatedCompositeFieldContainer[Global___Piece]:
         """What running rollouts have gained. A rollout's first report on a stream is always in full."""
 
+    @_builtins.property
+    def setbacks(self) -> Global___Setbacks:
+        """Set in a final report."""
+
     def __init__(
         self,
         *,
@@ -291,10 +356,11 @@ class Report(_message.Message):
         filtered: _builtins.bool = ...,
         pieces: _abc.Iterable[Global___Piece] | None = ...,
         abandoned_tokens: _builtins.int = ...,
+        setbacks: Global___Setbacks | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease", "setbacks", b"setbacks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned_tokens", b"abandoned_tokens", "filtered", b"filtered", "final", b"final", "lease", b"lease", "pieces", b"pieces", "rollouts", b"rollouts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned_tokens", b"abandoned_tokens", "filtered", b"filtered", "final", b"final", "lease", b"lease", "pieces", b"pieces", "rollouts", b"rollouts", "setbacks", b"setbacks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -339,6 +405,7 @@ class WorkResponse(_message.Message):
     RECALLED_FIELD_NUMBER: _builtins.int
     ASSIGNMENTS_FIELD_NUMBER: _builtins.int
     OFFERS_FIELD_NUMBER: _builtins.int
+    TYPICAL_PACE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def weights(self) -> Global___WeightsOrder:
         """Set in the first message of a stream, and whenever it changes."""
@@ -355,6 +422,10 @@ class WorkResponse(_message.Message):
     def assignments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Assignment]: ...
     @_builtins.property
     def offers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Offer]: ...
+    @_builtins.property
+    def typical_pace(self) -> Global___Pace:
+        """The pace of the run's median worker. Set when it has changed, at most twice a second."""
+
     def __init__(
         self,
         *,
@@ -363,10 +434,11 @@ class WorkResponse(_message.Message):
         recalled: _abc.Iterable[Global___Lease] | None = ...,
         assignments: _abc.Iterable[Global___Assignment] | None = ...,
         offers: _abc.Iterable[Global___Offer] | None = ...,
+        typical_pace: Global___Pace | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["weights", b"weights"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["typical_pace", b"typical_pace", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignments", b"assignments", "offers", b"offers", "recalled", b"recalled", "settled", b"settled", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignments", b"assignments", "offers", b"offers", "recalled", b"recalled", "settled", b"settled", "typical_pace", b"typical_pace", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -476,15 +548,21 @@ class Assignment(_message.Message):
     WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
     GROUP_FIELD_NUMBER: _builtins.int
     SKIP_FILTER_FIELD_NUMBER: _builtins.int
+    SETBACKS_FIELD_NUMBER: _builtins.int
+    MAY_HAND_BACK_FIELD_NUMBER: _builtins.int
     weights_version: _builtins.str
     """Only these weights may sample its tokens."""
     skip_filter: _builtins.bool
+    may_hand_back: _builtins.bool
+    """Another service could try the group, if this one's workers keep failing on it."""
     @_builtins.property
     def lease(self) -> Global___Lease: ...
     @_builtins.property
     def group(self) -> _rollout_pb2.Group:
         """With everything that its rollouts hold so far."""
 
+    @_builtins.property
+    def setbacks(self) -> Global___Setbacks: ...
     def __init__(
         self,
         *,
@@ -492,10 +570,12 @@ class Assignment(_message.Message):
         weights_version: _builtins.str = ...,
         group: _rollout_pb2.Group | None = ...,
         skip_filter: _builtins.bool = ...,
+        setbacks: Global___Setbacks | None = ...,
+        may_hand_back: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "lease", b"lease"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "lease", b"lease", "setbacks", b"setbacks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "lease", b"lease", "skip_filter", b"skip_filter", "weights_version", b"weights_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "lease", b"lease", "may_hand_back", b"may_hand_back", "setbacks", b"setbacks", "skip_filter", b"skip_filter", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -42,7 +42,7 @@ class QueueFull(EngineError):
 
 
 class Stuck(EngineError):
-    """The server goes on with a request after being told to abort it."""
+    """The server goes on with a request after being told to abort it, or hangs in a load."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ class ServerInfo:
     max_running: int  # Requests at once.
     ranks: int = 1  # In a broadcast.
     can_release: bool = True
+    broadcast_obstacle: str = ""  # Why it cannot take one. It follows the server's name.
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,10 @@ CHUNK_TOKENS = 128
 
 
 class Engine(ABC):
-    """Drives one model server. Every method but `run` fails with an `EngineError`."""
+    """Drives one model server. Every method but `run` fails with an `EngineError`.
+
+    Loading, receiving, releasing and restoring have no time limit of their own.
+    """
 
     name: str
     host = ""  # The server's machine, if that is not this one.
@@ -104,6 +108,10 @@ class Engine(ABC):
 
         It has no time limit of its own. An abort ends it with the tokens so far.
         """
+
+    def chunk_tokens(self, request: Request) -> int:
+        """The most tokens that the server may sample for this request before it gives any."""
+        return request.max_new_tokens
 
     @abstractmethod
     async def score(self, ids: Sequence[int]) -> list[float]:
@@ -126,7 +134,9 @@ class Engine(ABC):
         """Names the weights that someone else has loaded."""
 
     @abstractmethod
-    async def receive(self, broadcast: Broadcast, first_rank: int, version: str) -> None:
+    async def receive(
+        self, broadcast: Broadcast, first_rank: int, version: str, on_bucket: Callable[[], None]
+    ) -> None:
         """Takes weights from a process group into an idle server. Any error leaves them mixed."""
 
     @abstractmethod

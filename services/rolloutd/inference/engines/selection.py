@@ -1,15 +1,15 @@
 """Chooses the engines for this machine."""
 
 import os
-import shutil
 import socket
-import subprocess
 from importlib.util import find_spec
 
 from rolloutd.config import Config
-from rolloutd.errors import SetupError, brief, missing_extra
+from rolloutd.errors import SetupError, missing_extra
 from rolloutd.inference.engines.base import Engine
+from rolloutd.inference.engines.gpus import visible_gpus
 from rolloutd.inference.engines.sglang_attach import AttachedSGLang
+from rolloutd.inference.engines.sglang_flags import Layout, read_layout
 from rolloutd.inference.engines.sglang_launch import LaunchedSGLang
 from rolloutd.model_files import ModelFiles
 
@@ -25,32 +25,23 @@ def select_engines(config: Config, model: ModelFiles) -> list[Engine]:
     if has_sglang and settings.engine != "transformers":
         gpus = visible_gpus()
         if gpus or settings.engine == "sglang":
-            return [LaunchedSGLang(config, g) for g in _split(gpus, settings.tensor_parallel_size)]
+            layout = read_layout(settings)
+            return [LaunchedSGLang(config, layout, own) for own in _split(gpus, layout)]
     return [_transformers_engine(config, model)]
 
 
-def visible_gpus() -> list[str]:
-    """NVIDIA devices, named as CUDA_VISIBLE_DEVICES takes them."""
-    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [name for name in chosen.replace(" ", "").split(",") if name not in ("", "-1")]
-    if shutil.which("nvidia-smi") is None:
-        return []
-    query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
-    try:
-        return subprocess.check_output(query, text=True, timeout=60).split()
-    except (subprocess.SubprocessError, OSError) as error:
-        raise SetupError(
-            f"cannot list the GPUs ({brief(error)}). Set CUDA_VISIBLE_DEVICES to name them."
-        ) from None
-
-
-def _split(gpus: list[str], size: int) -> list[list[str]]:
+def _split(gpus: list[str], layout: Layout) -> list[list[str]]:
+    size = layout.gpus
     if len(gpus) % size:
+        need = f"inference.tensor_parallel_size {size}"
+        if size != layout.tp_size:
+            need = f"a server's size, {size} GPUs with the stages and replicas of sglang_args,"
         raise SetupError(
-            f"inference.tensor_parallel_size {size} does not divide the {len(gpus)} visible GPUs. "
-            "Set CUDA_VISIBLE_DEVICES to choose some."
+            f"{need} does not divide the {len(gpus)} visible GPUs. Set CUDA_VISIBLE_DEVICES to "
+            "choose some."
         )
-    # With no NVIDIA GPU, one server uses whatever device its flags name.
+    if layout.names_nccl_port and len(gpus) > size:
+        raise SetupError("several servers cannot share one --nccl-port; take it out of sglang_args")
     return [gpus[start : start + size] for start in range(0, len(gpus), size)] or [[]]
 
 

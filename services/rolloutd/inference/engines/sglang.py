@@ -1,10 +1,11 @@
 """A running SGLang server, over HTTP."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from rolloutd.inference.engines.base import (
     MIXED,
     RELEASED,
     UNLABELLED,
+    Chunk,
     ContextFull,
     Engine,
     EngineError,
@@ -34,7 +36,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _CONTROL_TIMEOUT_S = 10
-_LOAD_TIMEOUT_S = 1_800
+_DECODED_ON_LOOP = 1 << 18  # Bytes of a reply.
 _SCORE_S = 300  # A server's first request may compile kernels.
 _KEEP_ALIVE_S = 2  # SGLang closes idle connections after 5.
 _DEFAULT_MAX_RUNNING = 256
@@ -62,6 +64,7 @@ class SGLang(Engine):
         self._settings: wire.ServerSettings | None = None
         self._incremental = False
         self._group_name = ""
+        self._decoding = asyncio.Lock()
 
     async def run(self) -> None:
         # With no limit on connections, an abort or a probe never queues behind generation. Control
@@ -92,13 +95,14 @@ class SGLang(Engine):
             known.max_running or _DEFAULT_MAX_RUNNING,
             known.tp_size,
             known.enable_memory_saver,
+            known.broadcast_obstacle,
         )
 
     async def generate(self, request: Request, take: Take) -> None:
         body = wire.encode_request(request, incremental=self._incremental)
         async with self._open(self._requests, "/generate", self._user, body, None) as response:
             if not wire.streams(request):
-                return take(wire.decode_reply(await response.read(), taken=0))
+                return take(await self._decode(await response.read()))
             taken, finished, unread = 0, False, bytearray()
             async for data in response.content.iter_any():
                 for event in wire.complete_events(unread, data):
@@ -108,6 +112,16 @@ class SGLang(Engine):
         if not finished:
             raise EngineError("SGLang's stream ended before its request did")
         return None
+
+    async def _decode(self, reply: bytes) -> Chunk:
+        """A pause brings every reply at once, and routed experts make each megabytes long."""
+        if len(reply) <= _DECODED_ON_LOOP:
+            return wire.decode_reply(reply, taken=0)
+        async with self._decoding:  # One at a time, so that the service's workers take turns.
+            return await asyncio.to_thread(wire.decode_reply, reply, taken=0)
+
+    def chunk_tokens(self, request: Request) -> int:
+        return wire.chunk_tokens(request, incremental=self._incremental)
 
     async def score(self, ids: Sequence[int]) -> list[float]:
         try:
@@ -136,7 +150,7 @@ class SGLang(Engine):
     async def load(self, path: str, version: str) -> None:
         body = {"model_path": path, "weight_version": version, "flush_cache": True}
         try:
-            await self._post("/update_weights_from_disk", body, _LOAD_TIMEOUT_S)
+            await self._post("/update_weights_from_disk", body, None)
         except Refused as refusal:
             if any(sign in str(refusal) for sign in _NOTHING_LOADED):
                 raise
@@ -147,14 +161,16 @@ class SGLang(Engine):
         await self._post("/update_weight_version", {"new_version": version})
         await self._post("/continue_generation", {})
 
-    async def receive(self, broadcast: Broadcast, first_rank: int, version: str) -> None:
+    async def receive(
+        self, broadcast: Broadcast, first_rank: int, version: str, on_bucket: Callable[[], None]
+    ) -> None:
         group = {"group_name": broadcast.group_name}
         if broadcast.group_name != self._group_name:
             await self._leave_group()
             place = {"master_address": broadcast.host, "master_port": broadcast.port}
             place |= {"rank_offset": first_rank, "world_size": broadcast.world_size}
             body = group | place | {"backend": broadcast.backend}
-            await self._post("/init_weights_update_group", body, _LOAD_TIMEOUT_S)
+            await self._post("/init_weights_update_group", body, None)
             self._group_name = broadcast.group_name
         await self.relabel(MIXED)  # If this service dies half-way, the label must not lie.
         await self._begin_update()
@@ -166,24 +182,26 @@ class SGLang(Engine):
                     "shapes": [list(tensor.shape) for tensor in bucket.tensors],
                     "flush_cache": False,  # It is empty, and stays so.
                 }
-                await self._post(
-                    "/update_weights_from_distributed", group | described, _LOAD_TIMEOUT_S
-                )
-        finally:
-            await self._post("/end_weight_update", {}, _LOAD_TIMEOUT_S)
+                await self._post("/update_weights_from_distributed", group | described, None)
+                on_bucket()
+        except EngineError:
+            with contextlib.suppress(EngineError):  # The first error is the cause.
+                await self._post("/end_weight_update", {})
+            raise
+        await self._post("/end_weight_update", {}, None)
         await self.relabel(version)
 
     async def release(self, parts: Collection[str]) -> None:
         if "weights" in parts:
             await self.relabel(RELEASED)
-        await self._post("/release_memory_occupation", _tags(parts), _LOAD_TIMEOUT_S)
+        await self._post("/release_memory_occupation", _tags(parts), None)
 
     async def restore(self, parts: Collection[str]) -> None:
-        await self._post("/resume_memory_occupation", _tags(parts), _LOAD_TIMEOUT_S)
+        await self._post("/resume_memory_occupation", _tags(parts), None)
 
     async def _begin_update(self) -> None:
         try:
-            await self._post("/begin_weight_update", {}, _LOAD_TIMEOUT_S)
+            await self._post("/begin_weight_update", {}, None)
         except Refused as refusal:
             if "already open" not in str(refusal):  # An earlier service died inside it.
                 raise
@@ -192,7 +210,7 @@ class SGLang(Engine):
         name, self._group_name = self._group_name, ""
         if name:
             try:
-                await self._post("/destroy_weights_update_group", {"group_name": name})
+                await self._post("/destroy_weights_update_group", {"group_name": name}, None)
             except Refused as refusal:  # It has restarted since.
                 log.info("worker %s was no longer in its process group: %s", self.name, refusal)
 
@@ -203,11 +221,13 @@ class SGLang(Engine):
         except msgspec.DecodeError as error:
             raise EngineError(f"{self._url}{path} does not answer like SGLang: {error}") from None
 
-    async def _post(self, path: str, body: Any, timeout_s: float = _CONTROL_TIMEOUT_S) -> None:
+    async def _post(
+        self, path: str, body: Any, timeout_s: float | None = _CONTROL_TIMEOUT_S
+    ) -> None:
         await self._send(path, self._admin, msgspec.json.encode(body), timeout_s)
 
     async def _send(
-        self, path: str, headers: Mapping[str, str], body: bytes | None, timeout_s: float
+        self, path: str, headers: Mapping[str, str], body: bytes | None, timeout_s: float | None
     ) -> bytes:
         async with self._open(self._control, path, headers, body, timeout_s) as response:
             return await response.read()

@@ -1,7 +1,5 @@
 """The bodies of SGLang's HTTP API, as far as rolloutd uses them. They suit 0.5.23 and 1.0."""
 
-import base64
-import binascii
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -50,7 +48,7 @@ class _Meta(msgspec.Struct):
     weight_versions: list[_Span] | None = None
     output_token_logprobs: list[_Logprob] | None = None
     input_token_logprobs: list[_Score] | None = None
-    routed_experts: str | None = None
+    routed_experts: bytes | None = None
 
 
 class _Refusal(msgspec.Struct):
@@ -80,12 +78,23 @@ class ServerSettings(msgspec.Struct):
     incremental_streaming_output: bool = False
     enable_memory_saver: bool = False
     tp_size: int = 1
+    pp_size: int = 1
+    dp_size: int = 1
+    enable_dp_attention: bool = False
     internal_states: list[_SchedulerState] = []
 
     @property
     def max_running(self) -> int | None:
         effective = sum(s.effective_max_running_requests_per_dp for s in self.internal_states)
         return effective or self.max_running_requests
+
+    @property
+    def broadcast_obstacle(self) -> str:
+        if self.pp_size > 1:  # Each stage would take the same ranks.
+            return "has pipeline stages (--pp-size), which SGLang cannot broadcast to"
+        if self.dp_size > 1 and not self.enable_dp_attention:
+            return "has replicas (--dp-size), which SGLang cannot broadcast to"
+        return ""
 
 
 _decode_reply = msgspec.json.Decoder(_Reply).decode
@@ -94,6 +103,13 @@ _decode_reply = msgspec.json.Decoder(_Reply).decode
 def streams(request: Request) -> bool:
     """Routed experts come only at the end, and tokens are of no use without them."""
     return request.experts_from is None and request.max_new_tokens > CHUNK_TOKENS
+
+
+def chunk_tokens(request: Request, *, incremental: bool) -> int:
+    """Unless a stream is incremental, each event repeats all tokens, so events must be few."""
+    if not streams(request):
+        return request.max_new_tokens
+    return max(CHUNK_TOKENS, 0 if incremental else request.max_new_tokens // _CUMULATIVE_EVENTS)
 
 
 def encode_request(request: Request, *, incremental: bool) -> bytes:
@@ -116,9 +132,8 @@ def encode_request(request: Request, *, incremental: bool) -> bytes:
         },
     }
     if streams(request):
-        # Unless it is incremental, each event repeats all tokens, so their number must be bounded.
-        fewest = 0 if incremental else request.max_new_tokens // _CUMULATIVE_EVENTS
-        body["stream"], body["sampling_params"]["stream_interval"] = True, max(CHUNK_TOKENS, fewest)
+        body["stream"] = True
+        body["sampling_params"]["stream_interval"] = chunk_tokens(request, incremental=incremental)
     if request.experts_from is not None:
         body |= {"return_routed_experts": True, "routed_experts_start_len": request.experts_from}
     return msgspec.json.encode(body)
@@ -143,8 +158,8 @@ def decode_reply(body: bytes | bytearray, taken: int) -> Chunk:
         meta = reply.meta_info
         experts = None
         if meta.routed_experts:
-            experts = np.frombuffer(base64.b64decode(meta.routed_experts), np.int32)
-    except (msgspec.DecodeError, binascii.Error, ValueError) as error:
+            experts = np.frombuffer(meta.routed_experts, np.int32)
+    except (msgspec.DecodeError, ValueError) as error:
         raise EngineError(f"cannot read SGLang's reply: {error}") from None
     if reply.error:
         raise error_for(reply.error.code or 400, reply.error.message)

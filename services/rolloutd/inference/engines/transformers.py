@@ -27,7 +27,7 @@ from rolloutd.inference.engines.torch_sampling import sample
 from rolloutd.model_files import ModelFiles
 from rolloutd.model_scores import score
 from rolloutd.process_group import ProcessGroup
-from rolloutd.v1.buffer_pb2 import Broadcast
+from rolloutd.v1.buffer_pb2 import Broadcast, Bucket
 
 T = TypeVar("T")
 
@@ -118,10 +118,17 @@ class Transformers(Engine):
     async def relabel(self, version: str) -> None:
         raise Refused("nobody else can load weights into the transformers engine")
 
-    async def receive(self, broadcast: Broadcast, first_rank: int, version: str) -> None:
+    async def receive(
+        self, broadcast: Broadcast, first_rank: int, version: str, on_bucket: Callable[[], None]
+    ) -> None:
         self._version = MIXED
+        tensors: dict[str, Any] = {}
         try:
-            await self._in_thread(self._receive, broadcast, first_rank)
+            group = await self._in_thread(self._join, broadcast, first_rank)
+            for bucket in broadcast.buckets:
+                tensors |= await self._in_thread(self._receive, group, bucket, broadcast.backend)
+                on_bucket()
+            self._model = await self._in_thread(with_tensors, self._model, tensors)
         except Exception as error:  # torch raises many unrelated types.
             raise EngineError(f"cannot receive the weights: {brief(error)}") from error
         self._version = version
@@ -134,7 +141,7 @@ class Transformers(Engine):
     async def restore(self, parts: Collection[str]) -> None:
         """Loading takes the memory back."""
 
-    def _receive(self, broadcast: Broadcast, rank: int) -> None:
+    def _join(self, broadcast: Broadcast, rank: int) -> ProcessGroup:
         if self._group is None or self._group.name != broadcast.group_name:
             if self._group:
                 self._group.close()
@@ -142,12 +149,12 @@ class Transformers(Engine):
             self._group = ProcessGroup.join(*place, rank, broadcast.world_size)
         if self._model is None:
             self._model = load_model(self._first_weights, self._files, self._first_weights)
-        tensors: dict[str, Any] = {}
-        device = self._model.device if broadcast.backend == "nccl" else "cpu"
-        for bucket in broadcast.buckets:
-            specs = [(tensor.name, tensor.dtype, tensor.shape) for tensor in bucket.tensors]
-            tensors |= {name: t.cpu() for name, t in self._group.receive(specs, device).items()}
-        self._model = with_tensors(self._model, tensors)
+        return self._group
+
+    def _receive(self, group: ProcessGroup, bucket: Bucket, backend: str) -> dict[str, Any]:
+        device = self._model.device if backend == "nccl" else "cpu"
+        specs = [(tensor.name, tensor.dtype, tensor.shape) for tensor in bucket.tensors]
+        return {name: tensor.cpu() for name, tensor in group.receive(specs, device).items()}
 
     async def _decode(self, sequences: list[_Sequence]) -> None:
         """Decodes until all are done, or so many wait that a new batch is worth its prefill."""

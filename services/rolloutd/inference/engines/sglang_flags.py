@@ -1,0 +1,50 @@
+"""What `inference.sglang_args` says about how a launched server is laid out."""
+
+import argparse
+from dataclasses import dataclass
+
+from rolloutd.config.services import Inference
+from rolloutd.errors import SetupError
+
+
+@dataclass(frozen=True)
+class Layout:
+    tp_size: int
+    pp_size: int
+    replicas: int  # Each has its own GPUs, and its own NCCL port.
+    is_speculative: bool
+    names_nccl_port: bool
+
+    @property
+    def gpus(self) -> int:
+        return self.tp_size * self.pp_size * self.replicas
+
+
+def read_layout(settings: Inference) -> Layout:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    for short, kind in ("tp", "tensor"), ("pp", "pipeline"), ("dp", "data"):
+        names = f"--{short}-size", f"--{short}", f"--{kind}-parallel-size"
+        parser.add_argument(*names, type=int, default=1)
+    parser.set_defaults(tp_size=settings.tensor_parallel_size)
+    parser.add_argument("--nnodes", type=int, default=1)
+    parser.add_argument("--enable-dp-attention", action="store_true")
+    for name in "--speculative-algorithm", "--nccl-port", "--port":
+        parser.add_argument(name)
+    try:
+        flags, _ = parser.parse_known_args(settings.sglang_args)
+    except argparse.ArgumentError as error:
+        raise SetupError(f"inference.sglang_args: {error}") from None
+    if min(flags.tp_size, flags.pp_size, flags.dp_size) < 1:
+        raise SetupError("inference.sglang_args: a parallel size must be at least 1")
+    if flags.nnodes > 1 or flags.port:
+        raise SetupError(
+            f"inference.sglang_args cannot hold {'--port' if flags.port else '--nnodes'}. Start "
+            "such a server yourself, and name it in inference.urls."
+        )
+    return Layout(
+        flags.tp_size,
+        flags.pp_size,
+        1 if flags.enable_dp_attention else flags.dp_size,
+        is_speculative=bool(flags.speculative_algorithm),
+        names_nccl_port=bool(flags.nccl_port),
+    )
