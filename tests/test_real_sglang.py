@@ -1,6 +1,8 @@
 """The whole path, with the real SGLang launched by the inference service."""
 
 import json
+import subprocess
+import sys
 from importlib.resources import files
 
 import pytest
@@ -110,3 +112,14 @@ def test_every_form_of_model_arrives_whole_or_is_refused(loop, tmp_path, redis_u
         updates.send_a_part(cluster)
     finally:
         cluster.close()
+
+
+def test_the_doctor_finds_nothing_wrong(cluster):
+    cluster.configure(inference={"engine": "sglang", "sglang_command": [real_sglang.SERVE]})
+    command = [sys.executable, "-m", "rolloutd", "doctor", cluster.write_config()]
+
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=800)
+
+    print(done.stdout)
+    assert [line.split()[0] for line in done.stdout.splitlines()] == ["ok"] * 9
+    assert done.returncode == 0

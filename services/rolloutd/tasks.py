@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from typing import Any, TypeVar
 
 from rolloutd.errors import brief
@@ -28,6 +28,16 @@ async def run_together(*coroutines: Coroutine[Any, Any, object]) -> None:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
         await _stop(tasks[::-1], ended)
+
+
+async def run_side_by_side(coroutines: Iterable[Coroutine[Any, Any, object]]) -> None:
+    """Runs until one fails. They are all cancelled at once, for when each takes seconds to stop."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for coroutine in coroutines:
+                group.create_task(coroutine)
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
 
 
 async def _stop(tasks: list[asyncio.Task[object]], ended: list[asyncio.Task[object]]) -> None:

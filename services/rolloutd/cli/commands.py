@@ -11,6 +11,7 @@ import typer
 
 from rolloutd.cli import admin, files
 from rolloutd.cli.check import check
+from rolloutd.cli.doctor import doctor
 from rolloutd.cli.generate import generate
 from rolloutd.cli.running import ConfigFile, run_until_signal
 from rolloutd.cli.simulate import simulate
@@ -96,6 +97,7 @@ def inference(path: ConfigFile) -> None:
 
 
 app.command()(check)
+app.command()(doctor)
 app.command()(generate)
 app.command()(simulate)
 for command in admin.status, admin.groups, admin.save, admin.resume, files.inspect, files.export:

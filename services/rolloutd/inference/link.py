@@ -13,6 +13,7 @@ from typing import Any
 import grpc
 
 from rolloutd.client.channels import Target, split_addresses
+from rolloutd.config import Config
 from rolloutd.errors import SetupError
 from rolloutd.fingerprint import fingerprint, flat, node_settings
 from rolloutd.inference.job import Job, Resources
@@ -34,17 +35,23 @@ _HAND_BACK_S = 5
 _REFUSALS = ("INVALID_ARGUMENT", "UNIMPLEMENTED", "UNAUTHENTICATED", "PERMISSION_DENIED")
 
 
+def target_of(config: Config, addresses: str) -> Target:
+    """How an inference service reaches the buffer."""
+    tls = config.tls
+    return Target(
+        split_addresses(addresses),
+        token=config.token.get_secret_value() if config.token else None,
+        tls=(tls.ca or True) if tls else False,
+        silence_s=config.shortest_lease_s,  # In time to reach a standby with its leases.
+        server_name=tls.server_name if tls else None,
+    )
+
+
 class Link:
     def __init__(self, addresses: str, resources: Resources, news: asyncio.Event) -> None:
         """`news` is set whenever the buffer should hear from this service."""
-        config, tls = resources.config, resources.config.tls
-        self._target = Target(
-            split_addresses(addresses),
-            token=config.token.get_secret_value() if config.token else None,
-            tls=(tls.ca or True) if tls else False,
-            silence_s=config.shortest_lease_s,  # In time to reach a standby with its leases.
-            server_name=tls.server_name if tls else None,
-        )
+        config = resources.config
+        self._target = target_of(config, addresses)
         self._fingerprint = flat(fingerprint(config, resources.model))
         self._fingerprint |= node_settings(config, resources.model)
         self._resources = resources

@@ -17,7 +17,7 @@ from rolloutd.inference.trial import trial_prompt
 from rolloutd.inference.worker import Worker
 from rolloutd.model_files import ModelFiles
 from rolloutd.plugins.pool import open_plugins
-from rolloutd.tasks import run_together
+from rolloutd.tasks import run_side_by_side, run_together
 
 _ATTACH_TIMEOUT_S = 10
 _OPEN_FILES = 65_536  # Each request in flight holds a socket.
@@ -49,17 +49,8 @@ async def run_inference(config: Config, model: ModelFiles, buffer_address: str) 
             return link.connected and any(w.state not in ("starting", "failed") for w in workers)
 
         async with serve_probes(config, is_ready):
-            await run_together(_run_all(workers), link.run(), serve())
-
-
-async def _run_all(workers: Sequence[Worker]) -> None:
-    """Runs the workers, and stops them side by side: each server may take seconds to exit."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            for worker in workers:
-                group.create_task(worker.run())
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
+            servers = run_side_by_side(worker.run() for worker in workers)
+            await run_together(servers, link.run(), serve())
 
 
 async def _reach_one(workers: Sequence[Worker], timeout_s: float) -> None:

@@ -37,6 +37,7 @@ _LAYER = re.compile(r"^model\.layers\.(\d+)\.")
 _COMPUTED = re.compile(r"(inv_freq|_cached|\.(attn|attention)\.(masked_)?bias)$")
 # A trainer's text model has no draft head, and no encoder for other media.
 _NOT_FOR_TEXT = re.compile(r"mtp|nextn|visual|vision|audio|multi_modal|mm_projector")
+_FINAL_NORM = re.compile(r"^[a-z_.]*\b(norm|ln_f|norm_f|final_layer_?norm)\.weight$")
 _HINTS = {
     "module.": "a DDP wrapper",
     "_orig_mod.": "torch.compile",
@@ -95,6 +96,12 @@ class TensorNames:
             raise Refused(trouble)
         log.warning("the names of the new weights are not checked: %s", trouble)
         return False
+
+    def final_norm(self) -> tuple[str, tuple[int, ...]] | None:
+        """The name and shape of a small tensor that every logprob depends on."""
+        found = [name for name in self._reference if _FINAL_NORM.search(name)]
+        name = next((name for name in found if not _NOT_FOR_TEXT.search(name)), None)
+        return (name, self._reference[name].shape) if name else None
 
     def _check(self, given: Tensors, whole: bool) -> None:
         if not self._enabled or not self._reference:

@@ -67,5 +67,6 @@ async def receive(state: State, request: web.Request) -> web.Response:
         return outcome(f"Failed to receive weights: {error}")
     await state.may_update.wait()
     state.update_checksum = checksum_of(tensors, state.update_checksum)
-    state.engine.weights = f"tensors {state.update_checksum}"
+    if not state.faults.skip_tensors:
+        state.engine.weights = f"tensors {state.update_checksum}"
     return outcome("simulated failure" if state.faults.fires("fail_updates") else None)

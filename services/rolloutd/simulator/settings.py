@@ -60,6 +60,7 @@ class Faults(Struct, kw_only=True, forbid_unknown_fields=True):
     hang_updates: bool = (
         False  # A weight update, from disk or a broadcast, waits while this is set.
     )
+    skip_tensors: bool = False  # A broadcast reports success, and changes nothing.
     fail_restores: int = 0  # Released memory cannot be taken back.
 
     def fires(self, name: str) -> bool:

@@ -105,7 +105,7 @@ class Broadcaster:
             return
         self.close()
         hosts = [host] if host else _own_addresses(self._connection.address, workers)
-        self._host, self._stores = host, [_listen(own, world_size) for own in hosts]
+        self._host, self._stores = host, [open_store(own, world_size) for own in hosts]
         self._members = pb.Broadcast(
             group_name=f"rolloutd-{secrets.token_hex(4)}",
             backend=backend,
@@ -147,7 +147,7 @@ def _own_addresses(buffer_address: str, workers: Sequence[pb.WorkerStatus]) -> l
     return sorted(found, key=is_loopback)[: limits.BROADCAST_ENDPOINTS]
 
 
-def _listen(host: str, world_size: int) -> TCPStore:
+def open_store(host: str, world_size: int) -> TCPStore:
     """On a socket of our own, since torch's would listen on every interface."""
     try:
         family = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0][0]

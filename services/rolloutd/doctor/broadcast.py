@@ -1,0 +1,99 @@
+"""Sends the engines a tensor of zeros, sees that it takes effect, and loads the model back."""
+
+import asyncio
+import secrets
+from collections.abc import Sequence
+
+import torch
+
+from rolloutd.addresses import own_address
+from rolloutd.client.weights.broadcast import open_store
+from rolloutd.config import Config
+from rolloutd.doctor.examination import LABEL, Examination
+from rolloutd.doctor.findings import Failed, Skipped
+from rolloutd.inference.tensor_names import TensorNames
+from rolloutd.process_group import ProcessGroup
+from rolloutd.v1.buffer_pb2 import Broadcast
+from rolloutd.weights_check import gap
+
+_TIMEOUT_S = 60
+_NO_CHANGE = 1e-3  # In nats a token.
+
+
+async def check_broadcast(examinations: Sequence[Examination], config: Config) -> str:
+    if obstacle := examinations[0].info.broadcast_obstacle:
+        raise Skipped(f"the server {obstacle}, so update it from a folder")
+    if not (norm := await asyncio.to_thread(TensorNames(config.model, enabled=True).final_norm)):
+        raise Skipped(f"{config.model} has no safetensors with a final norm to send")
+    receivers, device = _choose_ends(examinations)
+    host = await asyncio.to_thread(own_address, receivers[0].engine.host or "127.0.0.1")
+    broadcast = Broadcast(
+        group_name=f"rolloutd-{secrets.token_hex(4)}",
+        backend="gloo" if device == "cpu" else "nccl",
+        host=host,
+        world_size=1,
+    )
+    broadcast.buckets.add().tensors.add(name=norm[0], dtype="float32", shape=norm[1])
+    for receiver in receivers:
+        broadcast.first_ranks[receiver.engine.name] = broadcast.world_size
+        broadcast.world_size += receiver.info.ranks
+    try:
+        await _send(broadcast, receivers, torch.zeros(norm[1], device=device))
+        changed = [await receiver.score() for receiver in receivers]
+    finally:
+        await asyncio.gather(*(receiver.load() for receiver in receivers))
+    for receiver, scores in zip(receivers, changed, strict=True):
+        await _check_effects(receiver, scores)
+    way = "NCCL" if device != "cpu" else "gloo (NCCL was not tried, as it needs a GPU to spare)"
+    effect = "took effect" if changed[0] else "arrived"
+    return f"a tensor from {host} {effect} on {len(receivers)} of {len(examinations)}, over {way}"
+
+
+def _choose_ends(examinations: Sequence[Examination]) -> tuple[Sequence[Examination], str]:
+    """NCCL allows one member on each GPU. The last launched server can lend its last one."""
+    engines = [examination.engine for examination in examinations]
+    if torch.cuda.is_available() and all(engine.host for engine in engines):
+        return examinations, "cuda:0"
+    if torch.cuda.is_available() and len(engines) > 1 and engines[0].sees_our_files:
+        return examinations[:-1], f"cuda:{torch.cuda.device_count() - 1}"
+    return examinations, "cpu"
+
+
+async def _send(
+    broadcast: Broadcast, receivers: Sequence[Examination], tensor: torch.Tensor
+) -> None:
+    store = open_store(broadcast.host, broadcast.world_size)
+    broadcast.port = store.port
+    groups: list[ProcessGroup] = []
+
+    def send() -> None:
+        place = (broadcast.group_name, broadcast.backend, 0, broadcast.world_size)
+        groups.append(ProcessGroup(store, *place, _TIMEOUT_S))
+        groups[0].broadcast([tensor])
+
+    async def receive(receiver: Examination) -> None:
+        engine = receiver.engine
+        await engine.clear()
+        await engine.receive(broadcast, broadcast.first_ranks[engine.name], LABEL, lambda: None)
+
+    try:
+        async with asyncio.timeout(2 * _TIMEOUT_S):
+            await asyncio.gather(asyncio.to_thread(send), *map(receive, receivers))
+    except (RuntimeError, TimeoutError) as error:
+        raise Failed(f"it broke off: {str(error) or 'a server did not answer'}") from None
+    finally:
+        for group in groups:
+            group.close()
+
+
+async def _check_effects(receiver: Examination, changed: Sequence[float]) -> None:
+    name, sound = receiver.engine.name, receiver.scores
+    if not sound:
+        return
+    if (change := gap(changed, sound)) < _NO_CHANGE:
+        raise Failed(f"{name} reported success, and its logprobs did not change")
+    if gap(await receiver.score(), sound) > change / 2:
+        raise Failed(
+            f"{name} reported a reload after it, and kept the broadcast's weights",
+            "Restart the server. Its updates from a folder have no effect.",
+        )
