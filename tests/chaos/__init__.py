@@ -1,1 +1,1 @@
-"""Kills, freezes and dropped connections across real processes. `make chaos` runs them."""
+"""Faults across real processes, whole and by halves. `make chaos` runs them."""

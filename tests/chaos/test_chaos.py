@@ -12,7 +12,7 @@ import pytest
 
 import rolloutd
 from tests.chaos.checker import check, read_journal
-from tests.chaos.world import LEASE_S, World
+from tests.chaos.world import LEASE_S, LOAD_TIMEOUT_S, World
 from tests.support.loop import until
 
 pytestmark = [pytest.mark.chaos, pytest.mark.timeout(3600)]
@@ -23,23 +23,56 @@ RECOVERY_TIMEOUT_S = 90
 
 PROCESSES = ("worker", "inference", "buffer", "redis", "trainer")
 LINKS = ("buffer-redis", "trainer-buffer", "inference-buffer", "inference-worker")
+ENGINE_FAULTS = (
+    {"fail_requests": 10**9},
+    {"null_logprobs": True},
+    {"empty_requests": 10**9},
+    {"slowdown": 50},
+)
 KINDS = [
     *(("kill", target) for target in PROCESSES),
     *(("freeze", target) for target in PROCESSES),
     *(("cut", link) for link in LINKS),
+    *(("half-broken engine", fault) for fault in ENGINE_FAULTS),
+    ("hung load", "worker"),
+    ("raising agent", "inference"),
+    *(("clock step", target) for target in ("inference", "buffer", "trainer")),
 ]
 
 
 def inject(world, action, target, draw):
     if action == "cut":
         return world.cut(target)
+    if action == "half-broken engine":
+        return break_engine(world, f"worker{draw.randrange(2)}", target, draw.uniform(1, 5))
+    if action == "hung load":
+        seconds = draw.uniform(0.5, 1.5) * LOAD_TIMEOUT_S
+        return break_engine(world, f"worker{draw.randrange(2)}", {"hang_updates": True}, seconds)
+    if action == "raising agent":
+        return let_agents_raise(world)
     name = {"worker": f"worker{draw.randrange(2)}", "inference": f"inference{draw.randrange(2)}"}
     name = world.leader() if target == "buffer" else name.get(target, target)
+    if action == "clock step":
+        return world.clocks[name].step(draw.choice((-3600, 3600)))
     if action == "kill":
         return world.signal(name, signal.SIGKILL)
     world.signal(name, signal.SIGSTOP)
     time.sleep(draw.uniform(0.5, 2) * LEASE_S)  # Mostly for longer than its lease.
     return world.signal(name, signal.SIGCONT)
+
+
+def break_engine(world, worker, faults, seconds):
+    until(lambda: world.set_faults(worker, faults), RECOVERY_TIMEOUT_S)
+    time.sleep(seconds)
+    until(lambda: world.set_faults(worker, {}), RECOVERY_TIMEOUT_S)
+
+
+def let_agents_raise(world):
+    """Until at least one has."""
+    count = len(world.misbehaved)
+    (world.folder / "misbehave").touch()
+    until(lambda: world.requeue_misbehaved() and len(world.misbehaved) > count, RECOVERY_TIMEOUT_S)
+    (world.folder / "misbehave").unlink()
 
 
 def last_step(world):
@@ -67,10 +100,11 @@ def test_no_prompt_is_lost_or_repeated_and_no_token_is_out_of_place(
             time.sleep(draw.uniform(0, 1))  # Any moment of a step.
             inject(world, action, target, draw)
             if draw.random() < 0.7:  # Otherwise the next fault strikes during the recovery.
-                ended[action].append(time.time())
+                ended[action].append(time.monotonic())
                 until_next_batch(world)
         for _ in range(3):
             until_next_batch(world)
+            until(world.requeue_misbehaved, RECOVERY_TIMEOUT_S)
         world.wind_down()
         found, generated = check(tmp_path, world.redis_url, bound), world.generated_tokens()
 
@@ -78,6 +112,9 @@ def test_no_prompt_is_lost_or_repeated_and_no_token_is_out_of_place(
     lost = max(0, generated - found.accounted_tokens)
     print(f"\n{strategy}: {FAULTS} faults, {found.batches} batches, {len(found.problems)} problems")
     print(f"  {lost:,} of {generated:,} tokens were generated again ({lost / generated:.1%})")
+    logs = "".join(log.read_text() for log in tmp_path.glob("[bi]*.log"))
+    set_aside = logs.count("is set aside")
+    print(f"  {set_aside} workers were set aside, and {len(world.misbehaved)} groups requeued")
     for action, moments in sorted(ended.items()):
         waits = [
             min((at for at in arrivals if at > moment), default=moment) - moment
@@ -86,7 +123,7 @@ def test_no_prompt_is_lost_or_repeated_and_no_token_is_out_of_place(
         median = statistics.median(waits)
         print(f"  next batch after a {action}: median {median:.1f} s, longest {max(waits):.1f} s")
     assert found.problems == []
-    assert "Traceback" not in "".join(log.read_text() for log in tmp_path.glob("[bi]*.log"))
+    assert "Traceback" not in logs
 
 
 def test_the_checker_fails_when_fencing_is_broken(tmp_path, loop):

@@ -35,14 +35,24 @@ def describe(batch):
     ]
 
 
+def update(buffer, step, weights):
+    """If the only worker that is up hangs in its load, the call is rightly refused."""
+    while True:
+        try:
+            return buffer.update_weights(model_step=step, path=weights)
+        except rolloutd.WeightsRejected as error:
+            if "load_timeout_s" not in str(error):
+                raise
+
+
 def train(buffer, step):
     batch = buffer.produce_batch(batch_size=BATCH_SIZE, train_step=step)
     discarded = batch.stats.discarded_tokens
-    write_down(step, {"at": time.time(), "discarded": discarded, "groups": describe(batch)})
+    write_down(step, {"at": time.monotonic(), "discarded": discarded, "groups": describe(batch)})
     weights = Path(f"weights-{step}")
     weights.mkdir(exist_ok=True)
     (weights / "model.safetensors").touch()
-    buffer.update_weights(model_step=step, path=weights)
+    update(buffer, step, weights)
     if step % 5 == 0:
         buffer.save(f"step-{step}")
 
