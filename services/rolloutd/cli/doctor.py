@@ -26,7 +26,8 @@ def doctor(path: ConfigFile, as_json: AsJson = False) -> None:
     from rolloutd.doctor.checks import Doctor
 
     config = load_config(path)
-    checks = Doctor(config, load_model_files(config.model), (lambda _: None) if as_json else _print)
+    model = load_model_files(config.model, config.trust_remote_code)
+    checks = Doctor(config, model, (lambda _: None) if as_json else _print)
     run_until_signal(checks.run(), config.log_format, logging.ERROR)
     if as_json:
         versions = {d.name: d.version for d in metadata.distributions() if d.name in _PACKAGES}
