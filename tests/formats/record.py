@@ -13,7 +13,7 @@ from pathlib import Path
 import redis
 
 from rolloutd.model_files import load_model_files
-from tests.formats import agent_run
+from tests.formats import agent_run, pieces_run
 from tests.formats.run import configure, contents
 from tests.support.cluster import Cluster, free_port, outside_group
 from tests.support.loop import Loop, until
@@ -82,6 +82,32 @@ def record_agents(cluster, out):
     (out / "contents.json").write_text(json.dumps(stored))
 
 
+def record_pieces(cluster, out):
+    pieces_run.configure(cluster)
+    cluster.start_buffer()
+    cluster.until_leading()
+    simulator = cluster.add_simulator(speedup=0.5, incremental_streaming_output=True)
+    simulator.faults(hold_all_at=400)
+    cluster.start_inference(simulator)
+    cluster.batch_later(1, size=1)
+    simulator.until_held(2)
+    until(lambda: min(running_tokens(cluster)) > 400 - 128)
+    assert all(rollout["pieces"] >= 2 for rollout in cluster.records()[1]["rollouts"])
+    with redis.Redis.from_url(cluster.redis_url) as server:
+        server.save()
+    out.mkdir()
+    shutil.copy(WORK / "dump.rdb", out)
+    counts = running_tokens(cluster)
+    simulator.faults()
+    cluster.until_counts(archived=1)
+    rollouts = pieces_run.contents(cluster)
+    begun = [
+        {name: rollout[name][:count] for name in ("response_ids", "logprobs")}
+        for rollout, count in zip(rollouts, counts, strict=True)
+    ]
+    (out / "contents.json").write_text(json.dumps(begun))
+
+
 def with_new_redis(record, out):
     WORK.mkdir()
     port, model = free_port(), write_model(WORK / "model")
@@ -100,3 +126,4 @@ def with_new_redis(record, out):
 if __name__ == "__main__":
     with_new_redis(record_single_turns, Path(sys.argv[1]))
     with_new_redis(record_agents, Path(sys.argv[1], "agents"))
+    with_new_redis(record_pieces, Path(sys.argv[1], "pieces"))

@@ -8,7 +8,7 @@ import pytest
 
 from rolloutd.buffer.checkpoints import manifest
 from rolloutd.buffer.rules import records
-from tests.formats import agent_run
+from tests.formats import agent_run, pieces_run
 from tests.formats.run import configure, contents
 from tests.support.cluster import outside_group
 
@@ -122,3 +122,22 @@ def test_a_checkpoint_with_turns_opens(cluster, start_redis, folder):
 
     assert holds(agent_run.contents(cluster), stored["groups"][1:]), "the first was trained on"
     check_the_agents_go_on(cluster, stored)
+
+
+@each_format
+def test_a_dump_with_rollouts_in_pieces_opens(cluster, start_redis, folder):
+    stored = json.loads((folder / "pieces" / "contents.json").read_text())
+    shutil.copy(folder / "pieces" / "dump.rdb", cluster.folder)
+    cluster.redis_url = start_redis("--dir", str(cluster.folder))
+    pieces_run.configure(cluster)
+
+    cluster.start_buffer()
+
+    cluster.until_counts(aborted=1)
+    assert holds(pieces_run.contents(cluster), stored)
+    (recorded_model,) = cluster.client.status().weights_paths
+    cluster.start_inference(cluster.add_simulator(model_path=recorded_model))
+    (group,) = cluster.batch(1, size=1).groups
+    for before, after in zip(stored, group.rollouts, strict=True):
+        assert after.response_ids[: len(before["logprobs"])].tolist() == before["response_ids"]
+        assert len(after.response_ids) == pieces_run.TOKENS
