@@ -13,9 +13,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import rolloutd
+from rolloutd.buffer.agreement import Agreement
 from rolloutd.errors import SetupError
 from rolloutd.inference.engines.base import Refused
 from rolloutd.inference.tensor_names import TensorNames
+from rolloutd.v1.buffer_pb2 import WorkerStatus
+from rolloutd.v1.worker_pb2 import WeightsCheck, WorkerClaim
 from tests.support.cluster import Cluster
 from tests.support.loop import until
 
@@ -222,3 +225,18 @@ def test_the_engine_of_a_run_that_crashed_is_free_after_a_moment(cluster, second
     second.start_inference(simulator)
 
     second.step(1)
+
+
+def test_a_worker_that_disagreed_only_with_an_outvoted_one_is_not_taken_for_failed():
+    def claim(name, logprob, **verdict):
+        status = WorkerStatus(name=name, state="ready", weights_version="1")
+        return WorkerClaim(status=status, check_logprobs=[logprob] * 2, **verdict)
+
+    agreement = Agreement(WeightsCheck(ids=[1, 2, 3], tolerance=0.5))
+    spoiled, sound = claim("spoiled", -9), claim("sound", -1, disagrees=True)
+    agreement.review([spoiled], "1")
+
+    agreement.review([spoiled, sound], "1")
+
+    assert (spoiled.disagrees, spoiled.status.state) == (True, "failed")
+    assert (sound.disagrees, sound.status.state) == (False, "loading")

@@ -6,11 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from rolloutd.buffer.checkpoints import manifest
-from rolloutd.buffer.rules import records
 from tests.formats import agent_run, pieces_run
 from tests.formats.run import configure, contents
 from tests.support.cluster import outside_group
+from tests.support.stored_format import CURRENT_FORMAT
 
 FORMATS = sorted(Path(__file__).parent.glob("[0-9]*"))
 each_format = pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
@@ -41,7 +40,7 @@ def check_it_goes_on(cluster, stored):
 
 
 def test_the_current_formats_are_recorded():
-    assert int(FORMATS[-1].name) == max(records.FORMAT_VERSION, manifest.FORMAT_VERSION)
+    assert int(FORMATS[-1].name) == CURRENT_FORMAT
 
 
 @each_format

@@ -85,10 +85,13 @@ class Agreement:
                 if not known.from_trainer:
                     known.check = self._most_agreed(known.scores)
                 known.faults = {name: fault(own, known.check) for name, own in known.scores.items()}
-            for worker in holders:
-                if worker.status.name in scores and (error := known.faults[worker.status.name]):
+            for worker in (worker for worker in holders if worker.status.name in scores):
+                if error := known.faults[worker.status.name]:
                     worker.status.state, worker.status.error = "failed", error
                     worker.disagrees = True
+                elif worker.disagrees:  # With a worker that has been outvoted since.
+                    worker.status.state, worker.status.error = "loading", ""
+                    worker.disagrees = False
 
     def _most_agreed(self, scores: dict[str, Sequence[float]]) -> WeightsCheck:
         names = sorted(name for name, own in scores.items() if are_numbers(own))
