@@ -193,3 +193,14 @@ def test_slow_means_slow_for_its_load(own, expected):
     others = typical([own, Pace(), Pace(tokens_per_s=100, requests=8)])
 
     assert is_slow(own, others, factor=5) is expected
+
+
+def test_a_lone_worker_is_never_set_aside_for_being_slow(cluster, caplog):
+    cluster.start(stall_timeout_s=4)
+    cluster.step(1)
+    cluster.simulator.faults(hold_all_at=0)
+
+    with pytest.raises(rolloutd.Stalled, match="2 more groups"):
+        cluster.batch(2)
+
+    assert "set aside" not in caplog.text

@@ -52,6 +52,12 @@ def holds(worker: pb.WorkerClaim, version: str) -> bool:
     return is_settled and worker.status.weights_version == version
 
 
+def _typical_pace(workers: list[pb.WorkerClaim]) -> pb.Pace:
+    """Empty for a lone worker, which has no other to be slower than."""
+    up = [worker for worker in workers if worker.set_aside or worker.status.state != "failed"]
+    return pace.typical(worker.pace for worker in up if len(up) > 1 and not worker.set_aside)
+
+
 def lease_of(group: GroupRecord) -> pb.Lease:
     return pb.Lease(group_id=group.group_id, token=group.lease.token if group.lease else "")
 
@@ -107,8 +113,7 @@ class Fleet:
             else:
                 self._take_back_overdue(service, now)
         if now - self._paced_at >= _PACE_EVERY_S:
-            sound = (w.pace for w in self.workers if w.status.state != "failed")
-            self._typical_pace, self._paced_at = pace.typical(sound), now
+            self._typical_pace, self._paced_at = _typical_pace(self.workers), now
         return advanced
 
     def roomiest(self) -> Service | None:

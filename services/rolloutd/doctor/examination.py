@@ -8,6 +8,8 @@ import statistics
 import time
 from collections.abc import Callable
 
+import numpy as np
+
 from rolloutd.buffer.agreement import fixed_sequence
 from rolloutd.buffer.rules.records import MEMORY_PARTS
 from rolloutd.config import Config
@@ -104,7 +106,7 @@ class Examination:
             and statistics.fmean(self.scores) > statistics.fmean(before) - _GARBAGE_NATS
         ):
             raise Failed("it reported success, and now finds plain text most unlikely")
-        return f"loaded {self._config.model}"
+        return "loaded the config's model again"
 
     async def check_release(self) -> str:
         settings = self._config.inference
@@ -150,11 +152,12 @@ class Examination:
     async def _compare(self, response: list[int], logprobs: list[float]) -> str:
         if not (scored := await self.engine.score(self._prompt + response)):
             return "with no scoring pass to compare, as the server gives none"
-        found = gap(scored[-len(response) :], logprobs)
+        # The median, since SGLang's logprobs shift wherever the request forbids a likely end token.
+        found = float(np.median(np.abs(np.subtract(scored[-len(response) :], logprobs))))
         if not found <= self._tolerance:
             raise Failed(
                 f"its logprobs differ from those of its own scoring pass by {found:.3g} a token",
                 "Try without speculative decoding or a quantized KV cache, or with another "
                 "--attention-backend.",
             )
-        return f"with logprobs within {found:.1g} of a scoring pass"
+        return f"with a median logprob gap of {found:.1g} to a scoring pass"

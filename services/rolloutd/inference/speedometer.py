@@ -62,6 +62,11 @@ class Speedometer:
         )
 
     @property
+    def current(self) -> Pace:
+        """What other workers are compared with. If all stall at once, it falls for all."""
+        return self.at_most if self._waits and self._rates else self.measured
+
+    @property
     def at_most(self) -> Pace:
         """A chunk that is overdue bounds the pace before it comes. Empty if the worker is idle."""
         if not self._waits:

@@ -179,7 +179,7 @@ class Worker:
             check_logprobs=self._scores if self._scored_version == self.version else (),
             disagrees=bool(self._disagreement),
             set_aside=is_set_aside,
-            pace=self.health.speedometer.measured,
+            pace=self.health.speedometer.current,
         )
 
     async def check_buckets(self, buckets: Sequence[buffer_pb2.Bucket]) -> None:
