@@ -59,6 +59,20 @@ def test_statistics_outlive_their_batches_and_follow_a_rewind(cluster):
     assert [batch["train_step"] for batch in cluster.api("GET", "batches")["batches"]] == [1]
 
 
+def test_a_resume_brings_back_the_statistics_of_its_own_past(cluster):
+    buffer = cluster.start()
+    for step in 1, 2:
+        cluster.step(step)
+    buffer.save("two")
+    saved = [batch["stats"] for batch in cluster.api("GET", "batches")["batches"]]
+    buffer.start(fresh=True)
+    cluster.step(1, size=3)
+
+    buffer.resume("two", replace=True)
+
+    assert [batch["stats"] for batch in cluster.api("GET", "batches")["batches"]] == saved
+
+
 def test_a_group_shows_its_text_by_model_step(cluster):
     rows = [{"question": f"What is {n} + 1?", "odd": [float("nan"), "\ud800"]} for n in range(9)]
     cluster.start(task(rows=rows, sampling={"min_tokens": 9, "max_tokens": 9}), strategy="async")

@@ -150,5 +150,5 @@ def test_start_says_so_if_the_history_is_too_short_for_a_full_count(cluster):
     for step in range(1, 5):
         cluster.step(step)
 
-    with pytest.warns(UserWarning, match="1 to 3, so 2 prompts, and any of 2 batches that the"):
+    with pytest.warns(UserWarning, match="1 to 3, so 2 prompts and any prompts of 2 steps"):
         buffer.start()

@@ -97,10 +97,13 @@ class Keeper:
                 run=cut.run,
                 batches=cut.batches,
                 receipts=cut.receipts,
+                history=history,
             )
             manifests.write_manifest(folder, manifest)
             return manifest.describe(self._folder.publish(folder, name))
 
+        steps = range(1, cut.train_step + 1)[-self._ledger.config.production.history_steps :]
+        history = await self._scheduler.store.reader.history(steps)
         with contextlib.ExitStack() as undo:
             folder = await asyncio.to_thread(self._folder.begin)
             try:
@@ -150,7 +153,12 @@ class Keeper:
             async with self._payloads.pin():
                 records = await self._stage(folder)
                 cut = cuts.Cut(
-                    manifest.train_step, manifest.run, manifest.batches, records, manifest.receipts
+                    manifest.train_step,
+                    manifest.run,
+                    manifest.batches,
+                    records,
+                    manifest.receipts,
+                    manifest.history,
                 )
                 await self._control.turns.take(lambda: self._control.orders.rewind(weights, commit))
             log.info("resumed from %s: train_step %d", folder, manifest.train_step)

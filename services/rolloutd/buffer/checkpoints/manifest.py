@@ -32,6 +32,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     run: RunRecord
     batches: list[BatchRecord]
     receipts: dict[str, Receipt] = msgspec.field(default_factory=dict)  # Oldest first.
+    history: list[BatchRecord] | None = None  # Up to `train_step`. Release 0.1.0 saved none.
 
     def describe(self, path: Path) -> buffer_pb2.Checkpoint:
         return buffer_pb2.Checkpoint(

@@ -27,6 +27,7 @@ class Cut:
     batches: list[BatchRecord]  # Those taken after `train_step`.
     groups: list[GroupRecord]  # All at rest.
     receipts: dict[str, Receipt]
+    history: list[BatchRecord] | None = None  # With None, a restore leaves the run's own.
 
 
 def take(ledger: Ledger, train_step: int | None, now: float) -> Cut:
@@ -56,7 +57,7 @@ def take(ledger: Ledger, train_step: int | None, now: float) -> Cut:
 
 def restore(ledger: Ledger, cut: Cut, weights: Weights, request_id: str) -> Iterator[None]:
     """Replaces all that the ledger holds. It yields after each group, as there may be many."""
-    ledger.keep_history(cut.train_step)
+    ledger.keep_history(cut.train_step if cut.history is None else 0)
     ledger.reset_tallies()
     for put_id in list(ledger.receipts):
         ledger.delete_receipt(put_id)
@@ -82,6 +83,8 @@ def restore(ledger: Ledger, cut: Cut, weights: Weights, request_id: str) -> Iter
     )
     ledger.inherit_tallies()
     ledger.reconfigure()
+    for batch in cut.history or ():
+        ledger.put_history(batch)
     for batch in cut.batches:
         ledger.put_batch(batch)
     for put_id, receipt in cut.receipts.items():

@@ -204,8 +204,12 @@ class Ledger:
         return extended
 
     def put_batch(self, batch: BatchRecord) -> None:
+        step = batch.train_step
+        self.batches[step] = self._changes.entries["batches", str(step)] = batch
+        self.put_history(batch)
+
+    def put_history(self, batch: BatchRecord) -> None:
         step, entries = batch.train_step, self._changes.entries
-        self.batches[step] = entries["batches", str(step)] = batch
         entries["history", str(step)] = replace(batch, group_ids=())
         entries["history", str(step - self.config.production.history_steps)] = None
 

@@ -55,11 +55,13 @@ def count_rewound(ledger: Ledger, model_step: int, history: Iterable[BatchRecord
     if not (sum(lost.values()) or is_partial):
         return ""
     which = f"batch {steps[0]}" if len(steps) == 1 else f"batches {steps[0]} to {steps[-1]}"
-    unknown = f", and any of {len(steps) - len(known)} batches that the history lacks,"
+    parts = [f"{sum(lost.values())} prompts"] if any(lost.values()) else []
+    if is_partial:
+        parts.append(f"any prompts of {len(steps) - len(known)} steps that the history lacks")
     return (
-        f"the run no longer keeps {which}, so {sum(lost.values())} prompts"
-        f"{unknown if is_partial else ''} are left out of their epoch. To lose none, resume from "
-        "a checkpoint, or raise retain_batches to span the steps between the trainer's saves."
+        f"the run no longer keeps {which}, so {' and '.join(parts)} are left out of their epoch. "
+        "To lose none, resume from a checkpoint, or raise retain_batches to span the steps between "
+        "the trainer's saves."
     )
 
 
