@@ -13,7 +13,12 @@ from rolloutd.model_files import load_model_files
 from tests.support.loop import Loop, Proxy, until
 
 pytest.register_assert_rewrite(
-    "tests.support.audit", "tests.support.cluster", "tests.support.updates"
+    "tests.support.audit",
+    "tests.support.checked_run",
+    "tests.support.played",
+    "tests.support.trainer_view",
+    "tests.support.cluster",
+    "tests.support.updates",
 )
 
 # The services run in this process, beside torch's many objects, which each collection would visit.

@@ -1,322 +1,326 @@
-"""Drives the real scheduler and the real store through random histories.
+"""Drives the real scheduler, controls and store through random histories.
 
-The inference services are played here, at the level of the worker protocol, and so is the clock.
+The inference services are played, at the level of the worker protocol, and so is the clock.
 """
 
 import asyncio
+import copy
+import itertools
 import secrets
 from collections import Counter
 
-import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
-    RuleBasedStateMachine,
     initialize,
-    invariant,
     precondition,
     rule,
     run_state_machine_as_test,
 )
-from redis.asyncio import Redis
 
 import rolloutd
-from rolloutd import packing
-from rolloutd.buffer.api.batch_stream import delivery_messages
-from rolloutd.buffer.fleet import Outbox
-from rolloutd.buffer.prompts.source import PromptSource
-from rolloutd.buffer.rules.delivery import Request
-from rolloutd.buffer.rules.records import Weights
-from rolloutd.buffer.rules.status import UNDELIVERED, Status
-from rolloutd.buffer.scheduler import Scheduler
-from rolloutd.buffer.store.store import Store
+from rolloutd.buffer.api.eval_stream import eval_stream
+from rolloutd.buffer.query import syntax
+from rolloutd.buffer.rules.status import Status
 from rolloutd.client import streams
 from rolloutd.config import Config
-from rolloutd.v1 import buffer_pb2, rollout_pb2, worker_pb2
-from tests.support.audit import audit
+from rolloutd.config.steering import ConfigPatch
+from rolloutd.data import write_group
+from rolloutd.v1 import buffer_pb2 as pb
+from tests.support.checked_run import ROWS, TALLIES, CheckedRun, read
 from tests.support.cluster import questions, write_rows
+from tests.support.played import Buffer, Service, logprob_of
+from tests.support.trainer_view import PUT, TrainerView, content
 
+GROUP_SIZES = {"a": 2, "b": 1}
+STEERABLE = {
+    "over_sample_threshold": st.sampled_from([1, 0.4, 0]),
+    "max_staleness": st.sampled_from([1, 0, 2, None]),
+    "max_token_staleness": st.sampled_from([0, None, 1]),
+    "max_buffered_batches": st.sampled_from([4, 1, 2]),
+}
 PRODUCTION = st.fixed_dictionaries(
     {
         "strategy": st.sampled_from(["async", "continuous", "sync"]),
-        "over_sample_threshold": st.sampled_from([1, 0.4, 0]),
         "enable_partial_rollout": st.sampled_from([True, False]),
-        "max_staleness": st.sampled_from([1, 0, 2, None]),
-        "max_token_staleness": st.sampled_from([0, None, 1]),
         "sync_weights_interval": st.sampled_from([1, 1, 2]),
         "tail_batch_trigger_size": st.sampled_from([0, -1, 2]),
         "max_attempts": st.integers(1, 3),
         "replay_policy": st.sampled_from(["fifo", "staleness"]),
         "retain_batches": st.integers(1, 2),
     }
+    | STEERABLE
 )
+# Few of those settings let a rollout span several weights, so half of the runs get these on top.
+CARRYING_OVER = {
+    "enable_partial_rollout": True,
+    "over_sample_threshold": 1,
+    "max_buffered_batches": 4,
+    "max_staleness": 2,
+    "max_token_staleness": 0,
+}
 OUTCOMES = st.sampled_from(["partly", "complete", "filter", "fail"])
+PICK = st.integers(0, 11)  # An index, modulo the length of what it picks from.
 
 
-class Run(RuleBasedStateMachine):
-    def __init__(self, runner, redis_url, dataset, model, seen):
-        super().__init__()
-        self.wait, self.redis_url, self.dataset, self.model = runner.run, redis_url, dataset, model
-        self.seen = seen  # What the whole search has reached.
-        self.redis = Redis.from_url(redis_url)
-        self.now = 0.0
-        self.jobs = {}  # Lease token -> assignment, as the played service has advanced it.
-        self.returned = []  # Final reports, to send again later.
-        self.call = None
-        self.delivered = set()
-        self.sent = Counter()  # What the played service produced under valid leases.
-        self.counted = Counter()  # What batches reported or held.
+def pick(index, choices):
+    return list(choices)[index % len(choices)]
 
+
+class Run(CheckedRun):
     @initialize(
-        production=PRODUCTION,
+        production=PRODUCTION | PRODUCTION.map(lambda own: own | CARRYING_OVER),
         size=st.integers(1, 4),
-        epochs=st.sampled_from([None, 1]),
+        epochs=st.sampled_from([(None, None), (1, None), (1, 1)]),
         steps_behind=st.sampled_from([3, 0, 1]),
     )
     def begin(self, production, size, epochs, steps_behind):
-        self.size, self.production = size, production
+        path = self.folder / "rows.jsonl"
         tasks = [
-            {"name": "a", "dataset": {"path": self.dataset, "epochs": epochs}, "group_size": 2},
-            {"name": "b", "dataset": {"path": self.dataset}, "group_size": 1, "weight": 0.4},
+            {"name": name, "dataset": {"path": path, "epochs": own}, "group_size": group_size}
+            for (name, group_size), own in zip(GROUP_SIZES.items(), epochs, strict=True)
         ]
         patient = {"weights_wait_s": 1e9, "stall_timeout_s": 1e9, "lease_s": 1000}
         self.config = Config(
-            run=secrets.token_hex(6), model="m", tasks=tasks, production=production | patient
+            run=secrets.token_hex(6),
+            model="weights-0",
+            state_dir=self.folder,
+            tasks=[tasks[0], tasks[1] | {"weight": 0.4}],
+            eval_tasks=[{"name": name, "dataset": str(path), "group_size": 2} for name in "ef"],
+            production=production | patient,
         )
-        self.sources = {
-            task.name: PromptSource(task, self.model, self.config) for task in self.config.tasks
-        }
-        self.store = Store(self.redis, self.config)
-        self.restart_buffer()
-        for _ in range(steps_behind):
-            self.train_a_step()
+        self.size, self.view = size, TrainerView(production)
+        self.buffer = Buffer(self.runner, self.redis_url, self.config, self.model, self.seen)
+        self.buffer.lead(self.buffer.load())
+        self.train(steps_behind)
         self.ask()
 
-    def teardown(self):
-        self.wait(self.redis.aclose())
+    # The services
 
-    @property
-    def ledger(self):
-        return self.scheduler.ledger
+    @precondition(lambda self: self.buffer.jobs)
+    @rule(turns=st.lists(st.tuples(PICK, OUTCOMES), min_size=1, max_size=6))
+    def work(self, turns):
+        for index, outcome in turns:
+            if self.buffer.jobs:
+                service, token = pick(index, self.buffer.jobs)
+                service.work(token, outcome)
+        self.settle()
+
+    @rule(which=PICK, event=st.sampled_from(["joins", "reconnects", "restarts", "repeats"]))
+    def a_service(self, which, event):
+        services = self.buffer.services
+        if event == "joins" and len(services) == 1:
+            services.append(Service("second", self.buffer))
+            which = 1
+        service = pick(which, services)
+        if event == "restarts":
+            service.jobs.clear()
+        if event == "repeats":
+            service.send(reports=[report for other in services for report in other.void[-5:]])
+        else:
+            service.connect()
+        self.settle()
+
+    @rule(which=PICK)
+    def lose_leases(self, which):
+        """A service is silent for too long, and then reports the work that it went on with."""
+        services = self.buffer.services
+        silent = services.pop(which % len(services))
+        self.buffer.now += 2000
+        for service in services:
+            service.send()
+        self.buffer.settle()
+        services.append(silent)
+        silent.connect()
+        self.buffer.settle()
+        silent.send(reports=silent.void[-6:])
+        self.settle()
 
     @rule()
     def restart_buffer(self):
-        assert self.wait(self.store.lease.acquire())
-        ledger = self.wait(self.store.load())
-        if hasattr(self, "scheduler"):
-            assert (ledger.run, ledger.groups) == (self.ledger.run, self.ledger.groups)
-            assert ledger.batches == self.ledger.batches
-        self.scheduler, self.call = (
-            Scheduler(self.store, ledger, self.sources, lambda: self.now),
-            None,
-        )
-        self.reconnect()
-
-    @rule()
-    def reconnect(self):
-        self.outbox = Outbox()
-        leases = [job.lease for job in self.jobs.values()]
-        self.send(hello=worker_pb2.Hello(service_id="played", leases=leases))
-
-    @rule()
-    def lose_leases(self):
-        """The service is silent for too long, and then reports the work that it went on with."""
-        late = [self.advance(token, "complete", valid=False) for token in list(self.jobs)]
-        self.now += 2000
-        self.tick()
-        self.reconnect()
-        self.send(reports=late)
-
-    @precondition(lambda self: self.call is None)
-    @rule()
-    def ask(self):
-        async def ask():
-            return self.scheduler.ask(Request(self.ledger.run.next_step, self.size))
-
-        self.call = self.wait(ask())
-        self.tick()
-
-    @precondition(lambda self: self.call is not None)
-    @rule()
-    def cancel(self):
-        self.call.cancel()
+        ledger, before = self.buffer.load(), self.ledger
+        assert (ledger.run, ledger.groups) == (before.run, before.groups)
+        assert (ledger.batches, ledger.receipts) == (before.batches, before.receipts)
+        assert ledger.config == before.config
+        self.earlier_terms.update(self.counters())
         self.call = None
+        self.buffer.lead(ledger)
 
-    @precondition(lambda self: self.jobs)
-    @rule(data=st.data())
-    def work(self, data):
-        tokens = data.draw(st.permutations(range(len(self.jobs))))[: data.draw(st.integers(1, 6))]
-        chosen = [list(self.jobs)[index] for index in tokens]
-        self.send(reports=[self.advance(token, data.draw(OUTCOMES)) for token in chosen])
+    # The trainer
 
-    @precondition(lambda self: self.returned)
     @rule()
-    def repeat_old_reports(self):
-        self.send(reports=self.returned[-5:])
+    def ask_or_cancel(self):
+        if self.call:
+            self.call.cancel()
+            self.call = None
+        else:
+            self.ask()
 
-    @precondition(lambda self: self.ledger.run.weights.model_step < self.ledger.run.train_step)
+    @precondition(lambda self: self.view.kept)
+    @rule(index=PICK)
+    def ask_again(self, index):
+        step = pick(index, self.view.kept)
+        call = self.request(step)
+        assert content(self.receive(call.result())) == self.view.kept[step]
+
+    @precondition(lambda self: self.view.model_step < self.view.train_step)
     @rule()
     def update_weights(self):
-        weights = Weights.new("run", self.ledger.run.train_step, "path")
-        self.scheduler.loading = weights
-        self.tick()
-        assert not self.jobs, "an update recalls everything"
-        self.ledger.run.weights, self.scheduler.loading = weights, None
-        self.send()
+        step, path = self.view.train_step, self.new_path()
+        self.buffer.call(self.term.control.update_weights(step, path))
+        self.view.paths[step] = path
+        self.settle()
 
     @rule()
     def pause_and_continue(self):
-        self.ledger.run.paused = True
-        self.tick()
-        assert not self.jobs, "a pause recalls everything"
-        self.ledger.run.paused = False
-        self.tick()
+        self.buffer.call(self.term.control.pause())
+        assert not self.buffer.jobs, "a pause recalls everything"
+        self.settle()
+        self.buffer.call(self.term.control.continue_(None))
+        self.settle()
 
-    @rule()
+    @rule(steps=st.integers(1, 3))
+    def train(self, steps):
+        for _ in range(steps):
+            self.train_a_step()
+
     def train_a_step(self):
         """Whatever has happened so far, a healthy fleet fills the next batch."""
-        if self.ledger.run.weights.model_step < self.ledger.run.train_step:
+        if self.view.model_step < self.view.train_step:
             self.update_weights()
-        step = self.ledger.run.next_step
         if self.call is None:
             self.ask()
-        while self.ledger.run.train_step < step:
-            assert self.jobs, self.scheduler.progress.waiting_for
-            self.send(reports=[self.advance(list(self.jobs)[-1], "complete")])
+        while self.call:
+            assert self.buffer.jobs, self.buffer.scheduler.progress.waiting_for
+            service, token = self.buffer.jobs[-1]
+            service.work(token, "complete")
+            self.settle()
 
-    def advance(self, token, outcome, *, final=False, valid=True):
-        job = self.jobs[token]
-        step = int(job.weights_version.partition(".")[0])
-        rollouts = [r for r in job.group.rollouts if r.status != rollout_pb2.STATUS_COMPLETED]
-        for rollout in rollouts:
-            steps = [*packing.unpack_runs(rollout.response_model_steps), step]
-            rollout.response_ids = packing.pack_ids([rollout.rollout_id] * len(steps))
-            rollout.logprobs = packing.pack_logprobs(steps)
-            rollout.response_model_steps.CopyFrom(packing.pack_runs(steps))
-            rollout.response_mask.CopyFrom(packing.pack_runs([1] * len(steps)))
-            self.sent["produced_tokens"] += valid
-            if outcome == "fail":
-                rollout.status, rollout.error = rollout_pb2.STATUS_FAILED, "played"
-            elif outcome != "partly" or rollout is not rollouts[-1]:
-                rollout.status = rollout_pb2.STATUS_COMPLETED
-                rollout.finish_reason, rollout.reward = rollout_pb2.FINISH_REASON_STOP, 1
-                self.sent["produced_samples"] += valid
-        rejected = {"fail": "failed_samples", "filter": "filtered_samples"}.get(outcome)
-        if rejected:
-            self.sent[rejected] += len(job.group.rollouts)
-        final = final or outcome != "partly"
-        report = worker_pb2.Report(
-            lease=job.lease, rollouts=rollouts, final=final, filtered=outcome == "filter"
-        )
-        if final:
-            del self.jobs[token]
-            self.returned.append(report)
-        return report
+    @rule(index=PICK, way=st.sampled_from(["back", "back", "other weights", "ahead", "fresh"]))
+    def start(self, index, way):
+        view = self.view
+        step, path = pick(index, view.paths.items())
+        if way in ("other weights", "ahead"):
+            step = view.model_step if way == "other weights" else view.train_step + 1 + index % 2
+            path = self.new_path()
 
-    def send(self, **message):
-        status = buffer_pb2.WorkerStatus(
-            state="ready", weights_version=self.ledger.run.weights.version
-        )
-        workers = [worker_pb2.WorkerClaim(status=status, capacity=12)]
-        request = worker_pb2.WorkRequest(workers=workers, **message)
-        self.scheduler.fleet.receive("played", self.outbox, request)
-        self.tick()
+        started = self.buffer.call(self.term.control.start(step, path, way == "fresh"))
 
-    def tick(self):
-        self.now += 1
-        for _ in range(3):  # The real loop wakes itself for another round.
-            self.wait(self.scheduler.tick())
-        if self.call is not None and self.call.done():
-            delivery, self.call = self.call.result(), None
-            self.check_batch(self.wait(self.receive(delivery)))
-        recalled = []
-        while not self.outbox.empty() and (message := self.outbox.get_nowait()):
-            recalled += [lease.token for lease in message.recalled]
-            for assignment in message.assignments:
-                self.jobs[assignment.lease.token] = assignment
-        if recalled := [token for token in recalled if token in self.jobs]:
-            self.seen["recalls"] += 1
-            self.send(reports=[self.advance(token, "partly", final=True) for token in recalled])
+        if way == "fresh":
+            self.view = TrainerView(view.in_file, paths={step: path}, train_step=step)
+        elif lost := view.start(step, path):
+            assert f"so {lost} prompts" in started.warning
+            self.seen["prompts lost to start"] += 1
+        else:
+            assert not started.warning or "history lacks" in started.warning
+        self.follow_rewind()
 
-    async def receive(self, delivery):
-        read = buffer_pb2.ProduceBatchResponse.FromString
-        messages = [read(message) async for message in delivery_messages(self.store, delivery)]
-        return streams.as_batch(streams.receive(messages))
+    @rule(behind=st.booleans())
+    def save(self, behind):
+        view = self.view
+        step = view.train_step - (behind and view.model_step < view.train_step in view.kept)
+        self.buffer.call(self.term.checkpoints.save("saved", step))
+        saved = copy.deepcopy(view)
+        saved.kept = {later: own for later, own in saved.kept.items() if later > step}
+        self.saved = saved, self.held_tokens()
 
-    def check_batch(self, batch: rolloutd.Batch):
-        def too_stale(steps, bound):
-            limit = (
-                np.inf if bound is None else (bound + 1) * self.production["sync_weights_interval"]
+    @precondition(lambda self: self.saved)
+    @rule()
+    def resume(self):
+        checkpoints, (view, tokens) = self.term.checkpoints, self.saved
+        self.buffer.call(checkpoints.resume("saved", replace=True, weights_path="", request_id=""))
+        self.view = copy.deepcopy(view)
+        assert self.held_tokens() <= tokens
+        self.seen["resumes"] += 1
+        self.follow_rewind()
+
+    @rule(name=st.sampled_from("ef"), outcomes=st.lists(OUTCOMES, max_size=3), stay=st.booleans())
+    def evaluate(self, name, outcomes, stay):
+        """After `outcomes`, the rest completes, or else the caller leaves."""
+        script = itertools.chain(outcomes, itertools.repeat("complete") if stay else ())
+
+        def work():
+            if outcome := next(script, None):
+                own = [(s, t) for s, t in self.buffer.jobs if s.jobs[t].group.task_name == name]
+                service, token = (own or self.buffer.jobs)[0]
+                service.work(token, outcome if own else "complete")
+            return outcome
+
+        messages = eval_stream(self.term, pb.EvaluateRequest(task_name=name))
+        try:
+            result = streams.as_evaluation(
+                self.buffer.call(read(messages, pb.EvaluateResponse), work)
             )
-            return batch.train_step - steps - 1 >= limit
-
-        assert len(batch.groups) == self.size
-        for group in batch.groups:
-            prompt = (group.task_name, group.epoch, group.row)
-            assert prompt not in self.delivered, "no prompt is delivered twice in an epoch"
-            self.delivered.add(prompt)
-            self.seen["delivered after expiry or restart"] += group.attempts > 0
-            for rollout in group.rollouts:
-                steps = rollout.response_model_steps
-                assert not too_stale(steps, self.production["max_staleness"]).any()
-                masked = too_stale(steps, self.production["max_token_staleness"])
-                assert (rollout.response_mask == ~masked).all()
-                assert rollout.response_mask.any()
-                assert (rollout.response_ids == rollout.rollout_id).all()
-                assert (rollout.logprobs == steps).all()
-                assert self.production["enable_partial_rollout"] or len(set(steps)) == 1
-                self.counted["delivered_tokens"] += len(steps)
-                self.seen["mixed steps"] += len(set(steps)) > 1
-                self.seen["masked tokens"] += masked.any()
-        for name in (*self.sent_names, "discarded_tokens"):
-            self.counted[name] += getattr(batch.stats, name)
-        assert self.production["strategy"] == "continuous" or batch.stats.leftover_running == 0
-
-    sent_names = ("produced_tokens", "produced_samples", "failed_samples", "filtered_samples")
-
-    @invariant()
-    def redis_agrees_with_itself_and_with_the_ledger(self):
-        stored = audit(self.redis_url, self.config.run)
-        assert {i: g["status"] for i, g in stored.items()} == {
-            i: g.status for i, g in self.ledger.groups.items()
-        }
-        self.seen.update({group["status"] for group in stored.values()})
-
-    @invariant()
-    def the_counters_add_up(self):
-        def total(name):
-            tasks = self.ledger.run.tasks.values()
-            return self.counted[name] + sum(getattr(task.tally, name) for task in tasks)
-
-        assert {name: total(name) for name in self.sent_names} == {
-            n: self.sent[n] for n in self.sent_names
-        }
-        groups = self.ledger.groups.values()
-        held = sum(group.tokens for group in groups if group.status in UNDELIVERED)
-        assert (
-            total("produced_tokens")
-            == self.counted["delivered_tokens"] + total("discarded_tokens") + held
+        except TimeoutError:
+            assert not stay
+            return
+        finally:
+            self.settle()
+        assert [(g.task_name, g.row) for g in result.groups] == [(name, n) for n in range(ROWS)]
+        assert result.metrics.failed_groups <= outcomes.count("fail"), (
+            "earlier failures are retried"
         )
+        for rollout in (rollout for group in result.groups for rollout in group.rollouts):
+            assert set(rollout.response_model_steps) <= {self.view.model_step}
+            self.view.check_weights(rollout)
+        self.seen["evaluations"] += 1
 
-    @invariant()
-    def no_prompt_is_lost(self):
-        cursors = [task.cursor for task in self.ledger.run.tasks.values()]
-        drawn = sum(cursor.epoch * 6 + cursor.position for cursor in cursors)
-        assert drawn == len(self.delivered) + len(self.ledger.groups) - self.ledger.total(
-            Status.ARCHIVED
+    # Producers and operators
+
+    @rule(name=st.sampled_from("ab"), index=PICK, repeat=st.booleans())
+    def put(self, name, index, repeat):
+        view, row = self.view, next(self.numbers)
+        step, path = pick(index, sorted(view.paths.items())[-2:])
+        rollout = rolloutd.Rollout(response_ids=[7], logprobs=[logprob_of(path)], model_step=step)
+        rollouts = [rollout] * GROUP_SIZES[name]
+        group = rolloutd.Group(
+            task_name=name, prompt_ids=[5], row=row, data_source=PUT, rollouts=rollouts
         )
+        request = pb.PutGroupsRequest(request_id=str(row))
+        request.groups.add().ParseFromString(b"".join(write_group(group)))
+        if repeat := bool(repeat and view.puts):
+            request = pick(index, view.puts)
+        try:
+            response = self.buffer.call(self.term.intake.put(copy.deepcopy(request), wait_s=0))
+        except rolloutd.BufferFull:
+            assert not repeat
+            return
+        assert response.replayed == repeat
+        if not repeat:
+            view.puts.append(request)
+            self.buffer.made[name].update(dict.fromkeys(TALLIES[:2], len(rollouts)))
+        self.settle()
+
+    @rule(
+        name=st.sampled_from(["", "a", "b"]),
+        change=st.fixed_dictionaries({}, optional=STEERABLE),
+        weight=st.sampled_from([1, 0.1, 3]),
+    )
+    def steer(self, name, change, weight):
+        own = {"production": change}
+        patch = ConfigPatch(**{"tasks": [own | {"name": name, "weight": weight}]} if name else own)
+        self.buffer.call(self.term.control.steer(patch))
+        self.view.steered[name] = self.view.steered.get(name, {}) | change
+        self.settle()
+
+    @rule(
+        action=st.sampled_from(["requeue", "requeue", "delete"]),
+        statuses=st.sets(st.sampled_from(sorted(Status)), min_size=1),
+    )
+    def edit(self, action, statuses):
+        query = syntax.parse({"status": {"$in": [status.value for status in statuses]}})
+        self.buffer.call(self.term.browser.edit(query, action, dry_run=False))
+        self.settle()
 
 
 @pytest.mark.timeout(600)
-def test_random_histories_keep_every_promise(start_redis, tmp_path, model):
-    redis_url, dataset, seen = (
-        start_redis(),
-        write_rows(tmp_path / "d.jsonl", questions(6)),
-        Counter(),
-    )
+def test_random_histories_keep_every_promise(start_redis, tmp_path, model, monkeypatch):
+    monkeypatch.setattr("rolloutd.buffer.rules.lifecycle.REJECTED_GROUPS_KEPT", 1)
+    redis_url, seen = start_redis(), Counter()
+    write_rows(tmp_path / "rows.jsonl", questions(ROWS))
     search = settings(
-        max_examples=60,
+        max_examples=80,
         stateful_step_count=40,
         derandomize=True,
         database=None,
@@ -326,14 +330,12 @@ def test_random_histories_keep_every_promise(start_redis, tmp_path, model):
 
     with asyncio.Runner() as runner:
         run_state_machine_as_test(
-            lambda: Run(runner, redis_url, dataset, model, seen), settings=search
+            lambda: Run(runner, redis_url, tmp_path, model, seen), settings=search
         )
 
     reached = {
-        "recalls",
-        "mixed steps",
-        "masked tokens",
-        "delivered after expiry or restart",
-        *Status,
+        *("recalls", "voided leases", "two busy services", "mixed steps", "masked tokens"),
+        *("delivered after expiry or restart", "delivered from outside", "evaluations", "resumes"),
+        *("prompts lost to start", "exhausted with prompts undelivered", *Status),
     }
     assert reached <= set(+seen), "the search must reach every corner that it is meant to check"
