@@ -12,7 +12,7 @@ import msgspec
 from benchmarks.rig import ADMIN_KEY, VOCAB_SIZE
 from rolloutd.config.task import Sampling
 from rolloutd.inference.engines.base import Request
-from rolloutd.inference.engines.sglang_wire import encode_request
+from rolloutd.inference.engines.sglang.wire import encode_request
 
 
 class _Meta(msgspec.Struct):

@@ -19,8 +19,8 @@ from typing import Any
 
 import math_verify
 
-from rolloutd.buffer.prompts.files import DatasetFiles
-from rolloutd.buffer.prompts.layout import read_row
+from rolloutd.buffer.datasets.files import DatasetFiles
+from rolloutd.buffer.datasets.layout import read_row
 from rolloutd.config.task import Dataset
 from rolloutd.plugins.judges.marks import last_boxed
 from rolloutd.plugins.judges.math import is_correct

@@ -21,7 +21,7 @@ from tokenizers import Tokenizer, models
 
 import rolloutd
 from rolloutd.buffer.store.embedded import server_program
-from rolloutd.processes.child import tethered
+from rolloutd.system.child import tethered
 
 VOCAB_SIZE = 49_152  # The simulator's own, when it is given no model.
 ADMIN_KEY = "key"

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from rolloutd.buffer.agreement import fixed_sequence
-from rolloutd.model_files import load_model_files
-from rolloutd.model_scores import score
-from rolloutd.weights_check import gap
+from rolloutd.buffer.loop.agreement import fixed_sequence
+from rolloutd.core.weights_check import gap
+from rolloutd.model.files import load_model_files
+from rolloutd.model.scores import score
 
 
 def measure(name: str) -> dict[str, float]:

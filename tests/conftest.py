@@ -9,7 +9,7 @@ import redis
 import trustme
 
 from rolloutd.buffer.store.embedded import server_program
-from rolloutd.model_files import load_model_files
+from rolloutd.model.files import load_model_files
 from tests.support.loop import Loop, Proxy, until
 
 pytest.register_assert_rewrite(

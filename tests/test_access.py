@@ -5,8 +5,8 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import rolloutd
-from rolloutd import limits
 from rolloutd.config.secrets import HIDDEN, without_secrets
+from rolloutd.core import limits
 from rolloutd.errors import SetupError
 from tests.support.cluster import free_port, rows_of
 from tests.support.loop import until

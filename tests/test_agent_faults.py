@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 import rolloutd
-from rolloutd import limits
-from rolloutd.inference.job import Job
+from rolloutd.core import limits
+from rolloutd.inference.rollouts.job import Job
 from tests.support.cluster import rows_of, task
 from tests.support.loop import until
 from tests.support.models import EOS

@@ -10,7 +10,7 @@ import pytest
 import rolloutd
 from rolloutd.chat import Chat
 from rolloutd.config.task import Dataset
-from rolloutd.model_files import load_model_files
+from rolloutd.model.files import load_model_files
 from rolloutd.plugins.calculator import calculator
 from tests.support.cluster import task
 from tests.support.loop import until

@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 import rolloutd
+from rolloutd.config.fingerprint import fingerprint
 from rolloutd.errors import SetupError
-from rolloutd.fingerprint import fingerprint
-from rolloutd.model_files import load_model_files
+from rolloutd.model.files import load_model_files
 from tests.support.cluster import questions, rollouts_of, rows_of, task
 from tests.support.loop import until
 

@@ -141,7 +141,7 @@ def test_a_json_log_line_holds_a_batchs_statistics(cluster, caplog):
 def test_check_shows_prompts_as_the_model_sees_them_and_finds_a_late_bad_row(
     cluster, run, monkeypatch
 ):
-    monkeypatch.setattr("rolloutd.buffer.prompts.source.CHECKED_AT_START", 1)
+    monkeypatch.setattr("rolloutd.buffer.datasets.source.CHECKED_AT_START", 1)
     cluster.configure(task(rows=[*questions(3), {"text": "?"}], dataset={"system_prompt": "Sir"}))
 
     shown = run("check", cluster.write_config(), "--rows", 3, live=False)

@@ -15,9 +15,9 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 import rolloutd
 from rolloutd.client import streams
-from rolloutd.client.channels import Target
 from rolloutd.client.connection import Connection
 from rolloutd.errors import SetupError
+from rolloutd.system.channels import Target
 from rolloutd.v1.buffer_pb2 import ProduceBatchRequest
 from rolloutd.v1.buffer_pb2_grpc import BufferServiceStub
 from tests.support.cluster import free_port, outside_group, rollouts_of, rows_of, task

@@ -5,8 +5,8 @@ import os
 import pytest
 
 import rolloutd
-from rolloutd.buffer.prompts.maker import PromptMaker
-from rolloutd.buffer.prompts.source import PromptSource
+from rolloutd.buffer.datasets.maker import PromptMaker
+from rolloutd.buffer.datasets.source import PromptSource
 from tests.support.cluster import questions, rows_of, task, write_rows
 
 FREE = {"max_staleness": None}

@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from rolloutd.buffer.prompts import source as sources
-from rolloutd.buffer.rules.records import Cursor
+from rolloutd.buffer.datasets import source as sources
+from rolloutd.buffer.state.records import Cursor
 from rolloutd.config import Config
-from rolloutd.data import read_group
+from rolloutd.core.group import read_group
 from rolloutd.errors import SetupError
 from rolloutd.v1.rollout_pb2 import Group
 from tests.support.cluster import questions, rows_of, task, write_rows

@@ -141,7 +141,7 @@ def test_a_slow_reader_gets_its_whole_result_whatever_comes_next(cluster, meanwh
 
 
 def test_a_repeat_tries_the_failed_groups_again(cluster, monkeypatch):
-    monkeypatch.setattr("rolloutd.buffer.prompts.source.CHECKED_AT_START", 3)
+    monkeypatch.setattr("rolloutd.buffer.datasets.source.CHECKED_AT_START", 3)
     rows = [*questions(3), {"question": ""}]
     spec = task("e", rows=rows, group_size=1, judge="plugins:fails_while_flagged")
     buffer = cluster.start(eval_tasks=[spec])

@@ -5,7 +5,7 @@ import urllib.request
 import pytest
 
 import rolloutd
-from rolloutd.pace import is_slow, typical
+from rolloutd.core.pace import is_slow, typical
 from rolloutd.v1.worker_pb2 import Pace
 from tests.support.cluster import free_port, rows_of, task
 from tests.support.loop import until

@@ -10,7 +10,7 @@ import pytest
 
 import rolloutd
 from rolloutd.buffer.checkpoints import manifest
-from rolloutd.trajectories import open_trajectories
+from rolloutd.formats.trajectories import open_trajectories
 from tests.formats import agent_run
 from tests.support.cluster import task
 from tests.support.loop import until

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 import rolloutd
 from rolloutd.client.weights.folders import write_folder
 from rolloutd.client.weights.models import ModelWeights
-from rolloutd.model_files import load_model_files
+from rolloutd.model.files import load_model_files
 from tests.support import models, updates, wrappers
 from tests.support.cluster import Cluster, task
 

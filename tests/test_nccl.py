@@ -7,7 +7,7 @@ import pytest
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from rolloutd import process_group
+from rolloutd.system import process_group
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import rolloutd
-from rolloutd.data import write_group
+from rolloutd.core.group import write_group
 from rolloutd.v1 import buffer_pb2, buffer_pb2_grpc, rollout_pb2
 from tests.support.cluster import outside_group, rollouts_of, rows_of, task
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import redis
 
-from rolloutd.inference.engines import sglang_wire
 from rolloutd.inference.engines.base import EngineError
+from rolloutd.inference.engines.sglang import wire
 from tests.support.cluster import rollouts_of, task
 from tests.support.loop import until
 
@@ -80,7 +80,7 @@ def test_an_abort_that_repeats_its_logprobs_adds_no_token():
         b'"completion_tokens": 2, "output_token_logprobs": [[-1, 6, null], [-2, 7, null]]}}'
     )
 
-    assert sglang_wire.decode_reply(event, taken=2).ids == []
+    assert wire.decode_reply(event, taken=2).ids == []
 
 
 def test_an_event_that_skips_tokens_is_an_error():
@@ -90,4 +90,4 @@ def test_an_event_that_skips_tokens_is_an_error():
     )
 
     with pytest.raises(EngineError, match="do not match"):
-        sglang_wire.decode_reply(event, taken=2)
+        wire.decode_reply(event, taken=2)

@@ -6,12 +6,12 @@ import shutil
 import pytest
 from tokenizers import Tokenizer, normalizers
 
-from rolloutd.buffer.prompts.source import PromptSource
-from rolloutd.buffer.rules.records import Cursor
+from rolloutd.buffer.datasets.source import PromptSource
+from rolloutd.buffer.state.records import Cursor
 from rolloutd.config import Config
-from rolloutd.data import read_group
+from rolloutd.core.group import read_group
 from rolloutd.errors import SetupError
-from rolloutd.model_files import load_model_files
+from rolloutd.model.files import load_model_files
 from rolloutd.v1 import rollout_pb2
 from tests.support.cluster import questions, rows_of, task, write_rows
 from tests.support.models import BOS, VOCAB_SIZE

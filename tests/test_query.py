@@ -11,12 +11,12 @@ from redis.asyncio import Redis
 
 import rolloutd
 from rolloutd.buffer.checkpoints.tables import TableWriter
-from rolloutd.buffer.groups import assemble
 from rolloutd.buffer.query.in_arrow import find_in_checkpoint
 from rolloutd.buffer.query.in_redis import find_ids, plan_search
 from rolloutd.buffer.query.syntax import parse, parse_json
-from rolloutd.buffer.rules.records import GroupRecord, RolloutRecord
-from rolloutd.buffer.rules.status import Status
+from rolloutd.buffer.state.records import GroupRecord, RolloutRecord
+from rolloutd.buffer.state.status import Status
+from rolloutd.buffer.store.codec import assemble
 from rolloutd.buffer.store.store import Store
 from rolloutd.config import Config
 from tests.support.cluster import task

@@ -8,7 +8,7 @@ from importlib.resources import files
 import pytest
 
 import rolloutd
-from rolloutd.model_files import load_model_files
+from rolloutd.model.files import load_model_files
 from tests.support import models, real_sglang, updates, wrappers
 from tests.support.cluster import Cluster, rollouts_of, task
 from tests.support.loop import until

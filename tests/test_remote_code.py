@@ -9,7 +9,7 @@ import pytest
 
 import rolloutd
 from rolloutd.errors import SetupError
-from rolloutd.model_files import load_model_files
+from rolloutd.model.files import load_model_files
 from tests.support import models
 from tests.support.cluster import task
 from tests.support.loop import until

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import pytest
 
-from rolloutd import limits
+from rolloutd.core import limits
 from tests.support.cluster import free_port, rollouts_of, rows_of, task
 from tests.support.loop import until
 

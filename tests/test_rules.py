@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rolloutd import packing
 from rolloutd.buffer.rules.shares import apportion, limit_to_supply
 from rolloutd.buffer.rules.stats import generation_times
-from rolloutd.buffer.rules.status import Status, status_at_rest
+from rolloutd.buffer.state.status import Status, status_at_rest
+from rolloutd.core import packing
 
 seeded = settings(derandomize=True, database=None, deadline=None)
 WEIGHTS = st.dictionaries(st.sampled_from("abcde"), st.floats(0.01, 100), min_size=1)

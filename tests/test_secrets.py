@@ -2,8 +2,8 @@
 
 import pytest
 
-from rolloutd import fingerprint as fingerprints
 from rolloutd.config import Config, load_config
+from rolloutd.config import fingerprint as fingerprints
 from rolloutd.config.secrets import HIDDEN, without_secrets
 from rolloutd.errors import SetupError
 from tests.support.cluster import rows_of, task

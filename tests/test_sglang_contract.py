@@ -15,7 +15,7 @@ import urllib.request
 import aiohttp
 import pytest
 
-from rolloutd.processes.child import tethered
+from rolloutd.system.child import tethered
 from tests.support import real_sglang
 from tests.support.cluster import ADMIN_KEY, free_port
 from tests.support.loop import until

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import rolloutd
-from rolloutd.inference.engines.sglang_wire import decode_reply
+from rolloutd.inference.engines.sglang.wire import decode_reply
 from rolloutd.v1 import buffer_pb2 as pb
 from rolloutd.v1.buffer_pb2_grpc import BufferServiceStub
 from tests.support.cluster import task
@@ -20,7 +20,7 @@ def restarts(monkeypatch):
     """The names of the servers that would have been restarted, had they been launched."""
     names = []
     monkeypatch.setattr(
-        "rolloutd.inference.engines.sglang_attach.AttachedSGLang.restart",
+        "rolloutd.inference.engines.sglang.attach.AttachedSGLang.restart",
         lambda engine: names.append(engine.name),
     )
     return names
@@ -81,7 +81,7 @@ def test_a_large_model_may_take_longer_than_a_stall_to_load(cluster):
 
 
 def test_one_failed_probe_after_a_long_load_restarts_nothing(cluster, restarts, monkeypatch):
-    monkeypatch.setattr("rolloutd.inference.worker._RESTART_AFTER_S", 1)
+    monkeypatch.setattr("rolloutd.inference.workers.worker._RESTART_AFTER_S", 1)
     cluster.start(workers=0)
     simulator = cluster.add_simulator(load_s=1.5, speedup=1)
     proxy = Proxy(simulator.port)
@@ -101,7 +101,9 @@ def test_a_broadcast_whose_trainer_has_gone_is_given_up(cluster, restarts, monke
     """Over NCCL the server would not notice, so here it never gets past joining the group."""
     the_end = threading.Event()
     request.addfinalizer(the_end.set)
-    monkeypatch.setattr("rolloutd.process_group.ProcessGroup.join", lambda *_: the_end.wait())
+    monkeypatch.setattr(
+        "rolloutd.system.process_group.ProcessGroup.join", lambda *_: the_end.wait()
+    )
     buffer = cluster.start(inference={"abort_timeout_s": 0.3})
     cluster.batch(1)
     bucket = pb.Bucket()
@@ -138,8 +140,8 @@ def test_a_broadcast_to_stages_or_replicas_is_refused_before_it_begins(cluster, 
 
 def test_aborted_requests_are_waited_for_while_their_replies_keep_coming(cluster, monkeypatch):
     """Together, these replies take several times `abort_timeout_s` to read."""
-    monkeypatch.setattr("rolloutd.inference.engines.sglang._DECODED_ON_LOOP", 0)
-    monkeypatch.setattr("rolloutd.inference.engines.sglang_wire.decode_reply", slowly(decode_reply))
+    monkeypatch.setattr("rolloutd.inference.engines.sglang.engine._DECODED_ON_LOOP", 0)
+    monkeypatch.setattr("rolloutd.inference.engines.sglang.wire.decode_reply", slowly(decode_reply))
     buffer = cluster.start(task(group_size=8), inference={"abort_timeout_s": 1})
     cluster.simulator.faults(hold_all_at=5)
     call = cluster.batch_later(1, size=8)

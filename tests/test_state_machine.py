@@ -20,13 +20,13 @@ from hypothesis.stateful import (
 )
 
 import rolloutd
-from rolloutd.buffer.api.eval_stream import eval_stream
+from rolloutd.buffer.api.grpc.eval_stream import eval_stream
 from rolloutd.buffer.query import syntax
-from rolloutd.buffer.rules.status import Status
+from rolloutd.buffer.state.status import Status
 from rolloutd.client import streams
 from rolloutd.config import Config
 from rolloutd.config.steering import ConfigPatch
-from rolloutd.data import write_group
+from rolloutd.core.group import write_group
 from rolloutd.v1 import buffer_pb2 as pb
 from tests.support.checked_run import ROWS, TALLIES, CheckedRun, read
 from tests.support.cluster import questions, write_rows

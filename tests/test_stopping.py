@@ -7,8 +7,8 @@ import redis
 
 from rolloutd.buffer import leadership
 from rolloutd.buffer.store.keys import Keys
-from rolloutd.inference import link
-from rolloutd.tasks import run_together
+from rolloutd.inference import buffer_stream
+from rolloutd.system.aio import run_together
 from tests.support.loop import until
 
 
@@ -27,7 +27,7 @@ def stop_on_failure(monkeypatch, module):
 
 def test_an_inference_service_stops_as_its_stream_breaks(cluster, proxy, monkeypatch):
     cluster.start(workers=0)
-    stop_on_failure(monkeypatch, link)
+    stop_on_failure(monkeypatch, buffer_stream)
     cluster.start_inference(cluster.add_simulator(), address=proxy.address)
     cluster.until_ready(1)
 

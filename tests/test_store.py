@@ -9,9 +9,9 @@ import grpc
 import pytest
 from redis import Redis as SyncRedis
 
-from rolloutd.buffer.rules import cuts, lifecycle
-from rolloutd.buffer.rules.records import Prompt
-from rolloutd.buffer.rules.status import Status
+from rolloutd.buffer.rules import lifecycle, snapshots
+from rolloutd.buffer.state.records import Prompt
+from rolloutd.buffer.state.status import Status
 from rolloutd.buffer.store.connection import StoreError, connect
 from rolloutd.buffer.store.store import Store
 from rolloutd.config import Config
@@ -118,13 +118,13 @@ async def test_20000_groups_expire_are_requeued_and_are_restored(redis, redis_ur
     ledger.run.train_step = 1
     lifecycle.expire(ledger)
     assert await stored_as(Status.EXPIRED) == 20_000
-    cut = cuts.take(ledger, None, now=0)
+    cut = snapshots.take(ledger, None, now=0)
     for group in cut.groups:
         lifecycle.requeue(ledger, group)
     assert await stored_as(Status.INIT) == 20_000
     async with store.payloads.pin():
         await store.payloads.stage({group.group_id: {group.prompt: b""} for group in cut.groups})
-        list(cuts.restore(ledger, cut, ledger.run.weights, ""))
+        list(snapshots.restore(ledger, cut, ledger.run.weights, ""))
         assert await stored_as(Status.EXPIRED) == 20_000
 
     assert (await store.load()).groups == {group.group_id: group for group in cut.groups}

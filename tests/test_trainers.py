@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import rolloutd
-from rolloutd.model_files import load_model_files
+from rolloutd.model.files import load_model_files
 from rolloutd.training import resume_checkpoint, save_checkpoint
 from rolloutd.trl import RolloutFunc
 from tests.support import models

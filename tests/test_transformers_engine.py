@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 import rolloutd
 from rolloutd.config.task import Sampling
 from rolloutd.inference.engines.base import Request
-from rolloutd.inference.engines.torch_batch import Batch
-from rolloutd.inference.engines.torch_sampling import sample
+from rolloutd.inference.engines.transformers.batch import Batch
+from rolloutd.inference.engines.transformers.sampling import sample
 from tests.support import models
 from tests.support.cluster import rollouts_of, task
 

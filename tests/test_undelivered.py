@@ -6,7 +6,7 @@ import re
 import pytest
 
 import rolloutd
-from rolloutd import limits
+from rolloutd.core import limits
 from tests.support.cluster import outside_group, questions, rows_of, task
 
 FLAKY = {"name": "plugins:fails_on_odd_rows_while_flagged"}
@@ -71,7 +71,7 @@ def test_more_failures_than_are_kept_whole_can_all_be_requeued_as_the_message_sa
 
 def test_each_cause_is_counted_even_when_its_group_is_gone(cluster, monkeypatch):
     monkeypatch.setattr("rolloutd.buffer.rules.lifecycle.REJECTED_GROUPS_KEPT", 1)
-    monkeypatch.setattr("rolloutd.buffer.prompts.source.CHECKED_AT_START", 5)
+    monkeypatch.setattr("rolloutd.buffer.datasets.source.CHECKED_AT_START", 5)
     (cluster.folder / "busy").touch()
     rows = [*questions(8), {"question": "x" * 99}, {"question": ""}]
     keep = {"name": "plugins:every_nth_row", "options": {"n": 4}}

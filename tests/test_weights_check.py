@@ -13,10 +13,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import rolloutd
-from rolloutd.buffer.agreement import Agreement
+from rolloutd.buffer.loop.agreement import Agreement
 from rolloutd.errors import SetupError
 from rolloutd.inference.engines.base import Refused
-from rolloutd.inference.tensor_names import TensorNames
+from rolloutd.inference.workers.tensor_names import TensorNames
 from rolloutd.v1.buffer_pb2 import WorkerStatus
 from rolloutd.v1.worker_pb2 import WeightsCheck, WorkerClaim
 from tests.support.cluster import Cluster
@@ -106,7 +106,7 @@ def test_a_folder_that_the_worker_lacks_is_said_to_need_sharing(cluster, engine)
 def test_a_folder_of_another_user_names_the_remedy(model_dir):
     check = f"""if True:
         import os, sys
-        from rolloutd.inference.tensor_names import TensorNames
+        from rolloutd.inference.workers.tensor_names import TensorNames
         names = TensorNames("{model_dir}", enabled=True)
         os.setuid(4321)
         names.check_folder(sys.argv[1], whole=False, must_see=True)
@@ -184,7 +184,7 @@ def test_a_folder_that_is_half_written_is_refused_before_the_engine_reads_it(clu
 
 @pytest.fixture
 def second(cluster, monkeypatch):
-    monkeypatch.setattr("rolloutd.inference.engines.sglang_reservation.LAPSE_S", 2.0)
+    monkeypatch.setattr("rolloutd.inference.engines.sglang.reservation.LAPSE_S", 2.0)
     (folder := cluster.folder / "second").mkdir()
     second = Cluster(cluster.loop, folder, cluster.redis_url, cluster.model_dir, cluster.model)
     second.start(workers=0)
@@ -213,7 +213,7 @@ def test_the_engine_of_a_run_that_crashed_is_free_after_a_moment(cluster, second
     cluster.start(workers=0)
     simulator = cluster.add_simulator()
     config = cluster.write_config(inference={"urls": [simulator.url]})
-    lapse = "import rolloutd.inference.engines.sglang_reservation as r; r.LAPSE_S = 2.0"
+    lapse = "import rolloutd.inference.engines.sglang.reservation as r; r.LAPSE_S = 2.0"
     program = f"{lapse}; from rolloutd.cli import main; main()"
     with subprocess.Popen([sys.executable, "-c", program, "inference", config]) as crashing:
         try:

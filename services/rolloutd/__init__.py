@@ -4,11 +4,25 @@ The public Python API is the names exported here, and the modules `advantages`, 
 and `v1`, but for its `worker_*`. Every other module is private.
 """
 
+import sys
+
 from rolloutd import advantages
 from rolloutd.client import Client
 from rolloutd.client.async_client import AsyncClient
 from rolloutd.client.batch import Batch
-from rolloutd.client.results import (
+from rolloutd.client.tensors import Tensors
+from rolloutd.core import group as _group
+from rolloutd.core import results as _results
+from rolloutd.core.contexts import (
+    AgentContext,
+    EnvironmentContext,
+    FilterContext,
+    GroupJudgeContext,
+    JudgeContext,
+    Turn,
+)
+from rolloutd.core.group import Group, Rollout
+from rolloutd.core.results import (
     BatchStats,
     Checkpoint,
     EvalMetrics,
@@ -21,16 +35,6 @@ from rolloutd.client.results import (
     WeightsResult,
     WorkerStatus,
 )
-from rolloutd.client.tensors import Tensors
-from rolloutd.contexts import (
-    AgentContext,
-    EnvironmentContext,
-    FilterContext,
-    GroupJudgeContext,
-    JudgeContext,
-    Turn,
-)
-from rolloutd.data import Group, Rollout
 from rolloutd.errors import (
     BufferFull,
     CheckpointError,
@@ -50,6 +54,9 @@ from rolloutd.errors import (
     WeightsNeeded,
     WeightsRejected,
 )
+
+# Batches that were pickled with rolloutd 0.1.0 name their classes by these modules.
+sys.modules["rolloutd.data"], sys.modules["rolloutd.client.results"] = _group, _results
 
 __all__ = [
     "AgentContext",

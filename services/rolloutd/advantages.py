@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutd.data import UNPENALIZED, Group
+from rolloutd.core.group import UNPENALIZED, Group
 from rolloutd.errors import InvalidRequest
 
 __all__ = ["dr_grpo", "grpo", "opo", "pass_at_k", "rloo"]

@@ -17,8 +17,8 @@ import torch
 import torch.distributed as dist
 
 from rolloutd.client import Client
-from rolloutd.disk import sync
 from rolloutd.errors import CheckpointError, Error, NotFound
+from rolloutd.system.disk import sync
 
 __all__ = ["resume_checkpoint", "save_checkpoint"]
 

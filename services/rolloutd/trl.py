@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rolloutd.client import Client
-from rolloutd.data import Rollout
+from rolloutd.core.group import Rollout
 from rolloutd.errors import InvalidRequest
 
 __all__ = ["RolloutFunc"]

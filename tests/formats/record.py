@@ -12,7 +12,7 @@ from pathlib import Path
 
 import redis
 
-from rolloutd.model_files import load_model_files
+from rolloutd.model.files import load_model_files
 from tests.formats import agent_run, pieces_run
 from tests.formats.run import configure, contents
 from tests.support.cluster import Cluster, free_port, outside_group

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from rolloutd.model_files import load_model_files
+from rolloutd.model.files import load_model_files
 
 TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")
 

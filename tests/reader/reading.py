@@ -3,10 +3,10 @@
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rolloutd.buffer.prompts.source import PromptSource
-from rolloutd.buffer.rules.records import Cursor
+from rolloutd.buffer.datasets.source import PromptSource
+from rolloutd.buffer.state.records import Cursor
 from rolloutd.config import Config
-from rolloutd.data import read_group
+from rolloutd.core.group import read_group
 from rolloutd.v1.rollout_pb2 import Group
 from tests.support.cluster import write_rows
 

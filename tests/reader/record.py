@@ -13,7 +13,7 @@ from pathlib import Path
 import redis
 
 from rolloutd.errors import SetupError
-from rolloutd.model_files import load_model_files
+from rolloutd.model.files import load_model_files
 from tests.reader.layouts import LAYOUTS, TOOL_ROWS, called, tool
 from tests.reader.reading import groups_of, open_source, reading_of, save
 from tests.reader.runs import RUNS, configure

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 import rolloutd
-from rolloutd.buffer.prompts import maker
-from rolloutd.buffer.prompts.revisions import Revision
-from rolloutd.buffer.rules.records import READER_VERSION, Cursor
-from rolloutd.model_files import load_model_files
+from rolloutd.buffer.datasets import maker
+from rolloutd.buffer.datasets.revisions import Revision
+from rolloutd.buffer.state.records import READER_VERSION, Cursor
+from rolloutd.model.files import load_model_files
 from tests.reader.layouts import tool
 from tests.reader.reading import groups_of, open_source, reading_of, save
 from tests.reader.runs import CHOICES, configure
@@ -103,7 +103,7 @@ def test_a_stored_run_whose_rows_read_differently_waits_for_a_decision(cluster, 
 def test_a_row_beyond_those_checked_at_the_start_stops_a_run_before_it_is_drawn(
     model, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("rolloutd.buffer.prompts.source.CHECKED_AT_START", 1)
+    monkeypatch.setattr("rolloutd.buffer.datasets.source.CHECKED_AT_START", 1)
     source = open_source(save(tmp_path / "a.jsonl", [{"prompt": "Q"}] * 2 + CHOICES), model)
 
     prompts, cursor = source.draw(Cursor(position=1), 1)

@@ -6,11 +6,11 @@ from collections import Counter
 from hypothesis.stateful import RuleBasedStateMachine, invariant
 
 import rolloutd
-from rolloutd.buffer.api.batch_stream import delivery_messages
+from rolloutd.buffer.api.grpc.batch_stream import delivery_messages
 from rolloutd.buffer.rules import undelivered
 from rolloutd.buffer.rules.delivery import Request
-from rolloutd.buffer.rules.records import Origin
-from rolloutd.buffer.rules.status import UNDELIVERED
+from rolloutd.buffer.state.records import Origin
+from rolloutd.buffer.state.status import UNDELIVERED
 from rolloutd.client import streams
 from rolloutd.v1 import buffer_pb2 as pb
 from tests.support.audit import audit

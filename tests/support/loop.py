@@ -7,7 +7,7 @@ import time
 
 import uvloop
 
-from rolloutd.tasks import run_together
+from rolloutd.system.aio import run_together
 
 
 def until(condition, timeout=20):

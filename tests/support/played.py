@@ -9,17 +9,17 @@ from collections import Counter
 
 from redis.asyncio import Redis
 
-from rolloutd import packing
-from rolloutd.buffer.browser import Browser
-from rolloutd.buffer.checkpoints.keeper import Keeper
-from rolloutd.buffer.control import Control
-from rolloutd.buffer.fleet import Outbox
-from rolloutd.buffer.inputs import Inputs
-from rolloutd.buffer.intake.intake import Intake
+from rolloutd.buffer.checkpoints.checkpointer import Keeper
+from rolloutd.buffer.datasets.catalog import Inputs
 from rolloutd.buffer.leadership import Term
-from rolloutd.buffer.mailbox import Mailbox
-from rolloutd.buffer.scheduler import Scheduler
+from rolloutd.buffer.loop.fleet import Outbox
+from rolloutd.buffer.loop.mailbox import Mailbox
+from rolloutd.buffer.loop.scheduler import Scheduler
+from rolloutd.buffer.operations.control import Control
+from rolloutd.buffer.operations.group_admin import Browser
+from rolloutd.buffer.puts.receiver import Intake
 from rolloutd.buffer.store.store import Store
+from rolloutd.core import packing
 from rolloutd.v1 import buffer_pb2, rollout_pb2, worker_pb2
 
 MOST_TICKS = 500  # Far more than any one event leads to.

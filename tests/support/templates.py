@@ -7,7 +7,7 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from rolloutd.model_files import ModelFiles
+from rolloutd.model.files import ModelFiles
 
 FOLDER = Path(find_spec("trl").origin).with_name("chat_templates")
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))

@@ -4,21 +4,21 @@ import asyncio
 import logging
 from dataclasses import dataclass
 
-from rolloutd.buffer.agreement import fixed_check
-from rolloutd.buffer.browser import Browser
-from rolloutd.buffer.checkpoints.keeper import Keeper
-from rolloutd.buffer.control import Control
-from rolloutd.buffer.exporter import export_batches
-from rolloutd.buffer.inputs import Inputs
-from rolloutd.buffer.intake.intake import Intake
-from rolloutd.buffer.rules import changes
-from rolloutd.buffer.scheduler import Scheduler
+from rolloutd.buffer.checkpoints.checkpointer import Keeper
+from rolloutd.buffer.datasets.catalog import Inputs
+from rolloutd.buffer.loop.agreement import fixed_check
+from rolloutd.buffer.loop.scheduler import Scheduler
+from rolloutd.buffer.operations.control import Control
+from rolloutd.buffer.operations.exporter import export_batches
+from rolloutd.buffer.operations.group_admin import Browser
+from rolloutd.buffer.puts.receiver import Intake
+from rolloutd.buffer.rules import config_drift
 from rolloutd.buffer.store.connection import StoreError
 from rolloutd.buffer.store.store import Store
 from rolloutd.config import Config
 from rolloutd.errors import Unavailable
 from rolloutd.plugins.pool import PluginPool
-from rolloutd.tasks import keep_cancellation, run_together
+from rolloutd.system.aio import keep_cancellation, run_together
 
 log = logging.getLogger(__name__)
 
@@ -80,8 +80,8 @@ class Leadership:
         config, inputs, ledger = self._config, self._inputs, await self._store.load()
         ledger.fingerprints, run = inputs.fingerprints, ledger.run
         ledger.renamed_digests = inputs.renamed_digests
-        changes.follow_model(ledger)
-        changes.review(ledger)
+        config_drift.follow_model(ledger)
+        config_drift.review(ledger)
         if ledger.changed:
             log.warning("%s", ledger.changed)
         check = fixed_check(config, inputs.model)

@@ -7,18 +7,18 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from rolloutd import access
-from rolloutd.buffer.api.grpc_server import grpc_server
-from rolloutd.buffer.inputs import Inputs
+from rolloutd.buffer.api.grpc.grpc_server import grpc_server
+from rolloutd.buffer.api.rest.server import http_server
+from rolloutd.buffer.datasets.catalog import Inputs
 from rolloutd.buffer.leadership import Leadership
-from rolloutd.buffer.rest.server import http_server
 from rolloutd.buffer.store.connection import connect
 from rolloutd.buffer.store.embedded import embedded_redis
 from rolloutd.buffer.store.store import Store
 from rolloutd.config import Config
-from rolloutd.model_files import ModelFiles
+from rolloutd.model.files import ModelFiles
 from rolloutd.plugins.pool import open_plugins
-from rolloutd.tasks import run_together
+from rolloutd.serving import access
+from rolloutd.system.aio import run_together
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from rolloutd.chat.template import (
     call_id,
     tool_call,
 )
-from rolloutd.model_files import ModelFiles
+from rolloutd.model.files import ModelFiles
 
 
 def check_tools_are_shown(chat: Chat, model: ModelFiles) -> None:

@@ -12,7 +12,7 @@ from rolloutd.chat.response_template import parse_turn
 from rolloutd.chat.scanning import Parts, Scanner
 from rolloutd.chat.template import TRIAL_NAME, Message, Template, call_id, tool_call
 from rolloutd.config.task import Dataset
-from rolloutd.model_files import ModelFiles
+from rolloutd.model.files import ModelFiles
 
 LEAD_IN = 64
 """So many tokens before a turn hold all that a template writes to open it."""

@@ -8,7 +8,7 @@ from functools import cached_property
 from rolloutd.chat.template import Message, Template
 from rolloutd.chat.turn_gaps import TurnGaps
 from rolloutd.config.task import Dataset
-from rolloutd.model_files import ModelFiles
+from rolloutd.model.files import ModelFiles
 
 log = logging.getLogger(__name__)
 

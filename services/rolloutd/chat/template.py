@@ -7,7 +7,7 @@ from typing import Any
 
 from rolloutd.config.task import Dataset
 from rolloutd.errors import brief
-from rolloutd.model_files import ModelFiles
+from rolloutd.model.files import ModelFiles
 
 Message = Mapping[str, Any]
 

@@ -13,7 +13,7 @@ from itertools import takewhile
 from typing import Any
 
 from rolloutd.chat.template import TRIAL_QUESTION, Message, Template, call_id, tool_call
-from rolloutd.model_files import ModelFiles
+from rolloutd.model.files import ModelFiles
 
 _MARK = f"mark{secrets.token_hex(8)}"  # No message can hold it by chance or by design.
 

@@ -15,7 +15,7 @@ from rolloutd.cli import output
 from rolloutd.cli.output import AsJson, Limit, Where
 from rolloutd.client import Client
 from rolloutd.client.progress import printable
-from rolloutd.client.results import Checkpoint, RunStatus
+from rolloutd.core.results import Checkpoint, RunStatus
 from rolloutd.errors import InvalidRequest
 
 ADDRESS = "127.0.0.1:50051"

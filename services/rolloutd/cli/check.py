@@ -11,10 +11,10 @@ from rolloutd.cli import output
 from rolloutd.cli.running import ConfigFile
 from rolloutd.client.progress import printable
 from rolloutd.config import Config, load_config
-from rolloutd.model_files import ModelFiles, load_model_files
+from rolloutd.model.files import ModelFiles, load_model_files
 
 if TYPE_CHECKING:
-    from rolloutd.buffer.prompts.source import PromptSource
+    from rolloutd.buffer.datasets.source import PromptSource
 
 
 def check(
@@ -25,10 +25,10 @@ def check(
     ] = None,
 ) -> None:
     """Check the config, the code that it names and every row, and show the first prompts."""
-    from rolloutd import access
-    from rolloutd.buffer.inputs import Inputs
+    from rolloutd.buffer.datasets.catalog import Inputs
     from rolloutd.cli.check_judges import check_judges
     from rolloutd.inference.service import load_agents
+    from rolloutd.serving import access
 
     config = load_config(path)
     access.check_settings(config, config.buffer.host, "buffer.host")
@@ -54,7 +54,7 @@ async def _load_plugins(config: Config) -> None:
 def _check_rows(
     name: str, source: "PromptSource", model: ModelFiles, show: int, count: int
 ) -> None:
-    from rolloutd.buffer.prompts.omissions import omissions
+    from rolloutd.buffer.datasets.omissions import omissions
 
     lengths: list[int] = []
     first: list[tuple[int, list[int], object]] = []

@@ -15,17 +15,17 @@ from typing import Any
 
 import numpy as np
 
-from rolloutd.buffer.prompts.layout import Row
-from rolloutd.buffer.prompts.maker import TooLong
-from rolloutd.buffer.prompts.source import PromptSource
+from rolloutd.buffer.datasets.layout import Row
+from rolloutd.buffer.datasets.maker import TooLong
+from rolloutd.buffer.datasets.source import PromptSource
 from rolloutd.cli import output
 from rolloutd.client.progress import printable
 from rolloutd.config import Config
 from rolloutd.config.loading import read_options
 from rolloutd.config.task import Judge, Task
-from rolloutd.data import Group, Rollout, to_json, write_group
+from rolloutd.core.group import Group, Rollout, to_json, write_group
 from rolloutd.errors import SetupError
-from rolloutd.model_files import ModelFiles
+from rolloutd.model.files import ModelFiles
 from rolloutd.plugins.judges import by_source, labels, regex, weighted
 from rolloutd.plugins.judges.base import BadResult
 from rolloutd.plugins.pool import PluginError, PluginPool, open_plugins

@@ -17,8 +17,8 @@ from rolloutd.cli.running import ConfigFile, run_until_signal
 from rolloutd.cli.simulate import simulate
 from rolloutd.config import Config, load_config
 from rolloutd.errors import missing_extra
-from rolloutd.model_files import ModelFiles, load_model_files
-from rolloutd.tasks import run_together
+from rolloutd.model.files import ModelFiles, load_model_files
+from rolloutd.system.aio import run_together
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from rolloutd.cli.output import AsJson
 from rolloutd.cli.running import ConfigFile, run_until_signal
 from rolloutd.client.progress import printable
 from rolloutd.config import load_config
-from rolloutd.model_files import load_model_files
+from rolloutd.model.files import load_model_files
 
 if TYPE_CHECKING:
     from rolloutd.doctor.findings import Finding

@@ -11,8 +11,8 @@ from rolloutd.cli import output
 from rolloutd.cli.admin import ADDRESS, Address, Tls, TlsCa, connect, read_where
 from rolloutd.cli.output import AsJson, Limit, Where
 from rolloutd.client import Client
-from rolloutd.client.results import GroupSummary, QueryResult
-from rolloutd.data import Group, read_group
+from rolloutd.core.group import Group, read_group
+from rolloutd.core.results import GroupSummary, QueryResult
 from rolloutd.errors import Error, NotFound
 
 _GROUPS_A_CALL = 64
@@ -41,7 +41,7 @@ def export(
     tls_ca: TlsCa = None,
 ) -> None:
     """Write trajectories to a file, with one row for each rollout."""
-    from rolloutd.trajectories import open_trajectories
+    from rolloutd.formats.trajectories import open_trajectories
 
     with connect(address, tls, tls_ca) as buffer, output.progress_bar() as bar:
         if checkpoint:

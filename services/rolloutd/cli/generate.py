@@ -23,10 +23,10 @@ from rolloutd.config import Config, load_config
 from rolloutd.config.production import Production, TaskProduction
 from rolloutd.config.services import Buffer
 from rolloutd.config.task import Task
-from rolloutd.data import Group
+from rolloutd.core.group import Group
 from rolloutd.errors import Conflict, DatasetExhausted, Error, InvalidRequest, SetupError
-from rolloutd.model_files import load_model_files
-from rolloutd.tasks import run_together
+from rolloutd.model.files import load_model_files
+from rolloutd.system.aio import run_together
 
 _BATCH_SIZE, _BUFFERED_BATCHES = 16, 256  # Results reach the file soon, and the fleet stays full.
 
@@ -110,7 +110,7 @@ async def _run(config: Config, out: Path, marker: Marker) -> None:
 
 
 def _write(buffer: Client, out: Path, state: Path, marker: Marker, rows: int) -> None:
-    from rolloutd.trajectories import write_jsonl
+    from rolloutd.formats.trajectories import write_jsonl
 
     warnings.filterwarnings("ignore", "step .* is a replay")  # It was taken, but not yet written.
     with out.open("ab") as file, output.progress_bar() as bar:

@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rolloutd.client.progress import printable
-from rolloutd.client.results import QueryResult
+from rolloutd.core.results import QueryResult
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Where = Annotated[str, typer.Option(help='A query, such as \'{"status": "failed"}\'.')]

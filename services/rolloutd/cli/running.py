@@ -13,7 +13,7 @@ import typer
 import uvloop
 
 from rolloutd.cli.logs import set_up_logs
-from rolloutd.tasks import run_together
+from rolloutd.system.aio import run_together
 
 log = logging.getLogger(__name__)
 

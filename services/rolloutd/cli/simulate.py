@@ -7,7 +7,7 @@ from typer import Option
 
 from rolloutd.cli.running import run_until_signal
 from rolloutd.errors import Error
-from rolloutd.model_files import load_model_files
+from rolloutd.model.files import load_model_files
 from rolloutd.simulator.settings import Settings
 
 log = logging.getLogger(__name__)

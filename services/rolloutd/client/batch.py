@@ -7,10 +7,10 @@ import numpy as np
 
 from rolloutd import advantages as estimators
 from rolloutd.advantages import Estimator
-from rolloutd.client.results import BatchStats
 from rolloutd.client.splitting import split
 from rolloutd.client.tensors import Sample, Tensors, to_tensors
-from rolloutd.data import Group
+from rolloutd.core.group import Group
+from rolloutd.core.results import BatchStats
 from rolloutd.errors import InvalidRequest
 
 _BY_NAME: Mapping[str, Estimator] = {

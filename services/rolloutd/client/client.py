@@ -14,11 +14,12 @@ from google.protobuf.message import Message
 
 from rolloutd.client import streams
 from rolloutd.client.batch import Batch
-from rolloutd.client.channels import Target, split_addresses
 from rolloutd.client.connection import Connection
 from rolloutd.client.progress import ProgressBar
 from rolloutd.client.puts import put_groups
-from rolloutd.client.results import (
+from rolloutd.client.weights.updates import Updates, for_workers, warn_of_failures
+from rolloutd.core.group import Group
+from rolloutd.core.results import (
     Checkpoint,
     Evaluation,
     PutResult,
@@ -27,9 +28,8 @@ from rolloutd.client.results import (
     WeightsResult,
     from_wire,
 )
-from rolloutd.client.weights.updates import Updates, for_workers, warn_of_failures
-from rolloutd.data import Group
 from rolloutd.errors import DatasetExhausted, InvalidRequest, Timeout
+from rolloutd.system.channels import Target, split_addresses
 from rolloutd.v1 import buffer_pb2 as pb
 
 

@@ -10,7 +10,7 @@ import grpc
 from google.protobuf.message import Message
 
 from rolloutd import errors
-from rolloutd.client.channels import Target
+from rolloutd.system.channels import Target
 from rolloutd.v1.buffer_pb2 import PutGroupsResponse
 from rolloutd.v1.buffer_pb2_grpc import BufferServiceStub
 

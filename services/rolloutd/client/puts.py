@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rolloutd.client.connection import Connection
-from rolloutd.data import Group, write_group
+from rolloutd.core.group import Group, write_group
+from rolloutd.core.packing import as_field
 from rolloutd.errors import Error, Unavailable
-from rolloutd.packing import as_field
 from rolloutd.v1 import buffer_pb2 as pb
 
 _REQUEST_BYTES = 2 << 20

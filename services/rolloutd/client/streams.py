@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rolloutd.client.batch import Batch
-from rolloutd.client.results import Evaluation, from_wire
-from rolloutd.data import Group, read_group
+from rolloutd.core.group import Group, read_group
+from rolloutd.core.packing import unpack_ids
+from rolloutd.core.results import Evaluation, from_wire
 from rolloutd.errors import Unavailable
-from rolloutd.packing import unpack_ids
 from rolloutd.v1 import buffer_pb2, rollout_pb2
 
 

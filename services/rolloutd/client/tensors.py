@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from rolloutd.data import Group, Rollout
-from rolloutd.packing import NOT_SAMPLED
+from rolloutd.core.group import Group, Rollout
+from rolloutd.core.packing import NOT_SAMPLED
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, SecretStr
 
-from rolloutd.client.channels import is_token
 from rolloutd.config.section import ConfigPath, Section
+from rolloutd.system.channels import is_token
 
 
 def _fits_a_header(token: SecretStr) -> SecretStr:

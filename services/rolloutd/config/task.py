@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from rolloutd import limits
 from rolloutd.config.production import TaskProduction
 from rolloutd.config.section import ConfigPath, Name, Section
+from rolloutd.core import limits
 
 TEMPLATE_FIELD = re.compile(r"\{(?P<literal>\{[^{}]*\})\}|\{(?P<column>[^\W\d][\w .-]*)\}")
 """`{column}` in a `prompt_template`, or `{{text}}` for `{text}`. Other braces are plain text."""

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rolloutd.errors import SetupError
-from rolloutd.processes.child import tethered
+from rolloutd.system.child import tethered
 
 _START_TIMEOUT_S = 600  # The first start downloads the tokenizer, and perhaps Valkey.
 _STOP_GRACE_S = 15

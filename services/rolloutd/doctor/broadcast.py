@@ -6,15 +6,15 @@ from collections.abc import Sequence
 
 import torch
 
-from rolloutd.addresses import own_address
 from rolloutd.client.weights.broadcast import open_store
 from rolloutd.config import Config
+from rolloutd.core.weights_check import gap
 from rolloutd.doctor.examination import LABEL, Examination
 from rolloutd.doctor.findings import Failed, Skipped
-from rolloutd.inference.tensor_names import TensorNames
-from rolloutd.process_group import ProcessGroup
+from rolloutd.inference.workers.tensor_names import TensorNames
+from rolloutd.system.addresses import own_address
+from rolloutd.system.process_group import ProcessGroup
 from rolloutd.v1.buffer_pb2 import Broadcast
-from rolloutd.weights_check import gap
 
 _TIMEOUT_S = 60
 _NO_CHANGE = 1e-3  # In nats a token.

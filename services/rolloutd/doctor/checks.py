@@ -13,9 +13,9 @@ from rolloutd.errors import Error, SetupError
 from rolloutd.inference.engines.base import EngineError
 from rolloutd.inference.engines.gpus import visible_gpus
 from rolloutd.inference.engines.selection import select_engines
-from rolloutd.inference.engines.sglang import SGLang
-from rolloutd.model_files import ModelFiles
-from rolloutd.tasks import run_side_by_side, run_together
+from rolloutd.inference.engines.sglang.engine import SGLang
+from rolloutd.model.files import ModelFiles
+from rolloutd.system.aio import run_side_by_side, run_together
 
 _REMEDIES = {
     "redis": "Check redis_url, and that server's settings.",

@@ -10,9 +10,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rolloutd.buffer.agreement import fixed_sequence
-from rolloutd.buffer.rules.records import MEMORY_PARTS
+from rolloutd.buffer.loop.agreement import fixed_sequence
+from rolloutd.buffer.state.records import MEMORY_PARTS
 from rolloutd.config import Config
+from rolloutd.core.weights_check import are_numbers, gap
 from rolloutd.doctor.findings import Failed, Skipped
 from rolloutd.inference.engines.base import (
     MIXED,
@@ -23,13 +24,12 @@ from rolloutd.inference.engines.base import (
     EngineError,
     ServerInfo,
 )
-from rolloutd.inference.engines.sglang import SGLang
+from rolloutd.inference.engines.sglang.engine import SGLang
 from rolloutd.inference.interrupt import Interrupt
-from rolloutd.inference.traffic import Traffic
-from rolloutd.inference.trial import TRIAL_TOKENS, trial_prompt, trial_request
-from rolloutd.model_files import ModelFiles
-from rolloutd.tasks import run_together
-from rolloutd.weights_check import are_numbers, gap
+from rolloutd.inference.workers.in_flight import Traffic
+from rolloutd.inference.workers.trial import TRIAL_TOKENS, trial_prompt, trial_request
+from rolloutd.model.files import ModelFiles
+from rolloutd.system.aio import run_together
 
 LABEL = "doctor"
 STOP_THE_RUN = "Stop that run, or try other engines."

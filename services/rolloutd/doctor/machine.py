@@ -10,8 +10,8 @@ from rolloutd.buffer.store.connection import connect, store_errors
 from rolloutd.buffer.store.embedded import server_program
 from rolloutd.config import Config
 from rolloutd.doctor.findings import Failed
-from rolloutd.inference.link import target_of
-from rolloutd.listening import listen
+from rolloutd.inference.buffer_stream import target_of
+from rolloutd.serving.listening import listen
 from rolloutd.v1.buffer_pb2 import GetStatusRequest, GetStatusResponse
 from rolloutd.v1.buffer_pb2_grpc import BufferServiceStub
 

@@ -7,11 +7,11 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from rolloutd import access
 from rolloutd.config import Config
 from rolloutd.config.services import join_address
 from rolloutd.errors import Unauthenticated
-from rolloutd.listening import listen
+from rolloutd.serving import access
+from rolloutd.serving.listening import listen
 
 log = logging.getLogger(__name__)
 

@@ -8,16 +8,16 @@ from collections.abc import Sequence
 from rolloutd.config import Config
 from rolloutd.errors import SetupError
 from rolloutd.inference.agents.registry import Agent, load_agent
+from rolloutd.inference.buffer_stream import Link
 from rolloutd.inference.engines.selection import select_engines
-from rolloutd.inference.job import Resources
-from rolloutd.inference.link import Link
 from rolloutd.inference.probes import serve_probes
-from rolloutd.inference.tensor_names import TensorNames
-from rolloutd.inference.trial import trial_prompt
-from rolloutd.inference.worker import Worker
-from rolloutd.model_files import ModelFiles
+from rolloutd.inference.rollouts.job import Resources
+from rolloutd.inference.workers.tensor_names import TensorNames
+from rolloutd.inference.workers.trial import trial_prompt
+from rolloutd.inference.workers.worker import Worker
+from rolloutd.model.files import ModelFiles
 from rolloutd.plugins.pool import open_plugins
-from rolloutd.tasks import run_side_by_side, run_together
+from rolloutd.system.aio import run_side_by_side, run_together
 
 _ATTACH_TIMEOUT_S = 10
 _OPEN_FILES = 65_536  # Each request in flight holds a socket.

@@ -14,8 +14,8 @@ import msgspec
 import numpy as np
 
 from rolloutd.config.task import Judge, Plugin
-from rolloutd.contexts import FilterContext
-from rolloutd.data import Group, read_group
+from rolloutd.core.contexts import FilterContext
+from rolloutd.core.group import Group, read_group
 from rolloutd.errors import brief
 from rolloutd.plugins import lookup, mixed_rewards
 from rolloutd.plugins.judges.base import BadResult, resolved

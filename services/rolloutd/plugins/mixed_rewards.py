@@ -1,7 +1,7 @@
 """The `mixed_rewards` filter."""
 
-from rolloutd.contexts import FilterContext
-from rolloutd.data import UNPENALIZED
+from rolloutd.core.contexts import FilterContext
+from rolloutd.core.group import UNPENALIZED
 
 
 def keep(context: FilterContext) -> bool:

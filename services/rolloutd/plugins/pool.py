@@ -21,7 +21,7 @@ from rolloutd.errors import SetupError
 from rolloutd.plugins import host
 from rolloutd.plugins.judges.base import Columns, Score
 from rolloutd.plugins.protocol import HEADER, Call, Kind, Outcome, Setup, Spec, frame
-from rolloutd.processes.child import tethered
+from rolloutd.system.child import tethered
 from rolloutd.v1 import rollout_pb2
 
 _PAUSES_S = (0, 0.05, 0.25)  # Before each try.

@@ -23,7 +23,7 @@ async def init_group(state: State, request: web.Request) -> web.Response:
     keys = ("master_address", "master_port", "group_name", "backend", "rank_offset", "world_size")
 
     def join(*place: Any) -> Any:
-        from rolloutd.process_group import ProcessGroup
+        from rolloutd.system.process_group import ProcessGroup
 
         return ProcessGroup.join(*place)
 

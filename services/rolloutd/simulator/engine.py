@@ -16,7 +16,7 @@ import numpy as np
 from rolloutd.simulator.clock import Clock
 from rolloutd.simulator.model import Continuation, Ids, Model, SamplingParams
 from rolloutd.simulator.settings import Settings
-from rolloutd.tasks import run_together, wait_for_event
+from rolloutd.system.aio import run_together, wait_for_event
 
 ABORTED = {"type": "abort", "message": "Aborted", "status_code": None, "err_type": None}
 ABORTED_IN_QUEUE = {"type": "abort", "message": "Abort in waiting queue"}

@@ -16,7 +16,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import ArrayLike, NDArray
 
-from rolloutd.model_files import ModelFiles
+from rolloutd.model.files import ModelFiles
 from rolloutd.simulator.settings import Settings
 
 Ids = NDArray[np.int64]

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from rolloutd.model_files import ModelFiles
+from rolloutd.model.files import ModelFiles
 from rolloutd.simulator.engine import Engine, Sequence
 from rolloutd.simulator.model import Model
 from rolloutd.simulator.settings import Faults, Settings

@@ -1,1 +1,1 @@
-"""The buffer's gRPC face."""
+"""The buffer's faces: gRPC, REST, the dashboard and the metrics."""

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from rolloutd.buffer.checkpoints.manifest import Manifest, read_manifest
 from rolloutd.config.section import NAME_PATTERN
-from rolloutd.disk import sync
 from rolloutd.errors import CheckpointError, InvalidRequest, NotFound
+from rolloutd.system.disk import sync
 
 log = logging.getLogger(__name__)
 

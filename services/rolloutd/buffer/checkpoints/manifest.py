@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from rolloutd.buffer.rules.records import BatchRecord, Receipt, RunRecord
+from rolloutd.buffer.state.records import BatchRecord, Receipt, RunRecord
 from rolloutd.errors import CheckpointError
 from rolloutd.v1 import buffer_pb2
 

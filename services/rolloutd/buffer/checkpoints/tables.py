@@ -15,9 +15,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from rolloutd import packing
-from rolloutd.buffer.rules.records import GroupRecord
-from rolloutd.data import FINISH_REASONS, STATUSES, wire_finish_reason, wire_status
+from rolloutd.buffer.state.records import GroupRecord
+from rolloutd.core import packing
+from rolloutd.core.group import FINISH_REASONS, STATUSES, wire_finish_reason, wire_status
 from rolloutd.v1 import rollout_pb2 as pb
 
 GROUPS_FILE, ROLLOUTS_FILE = "groups.parquet", "rollouts.parquet"

@@ -7,9 +7,9 @@ from operator import attrgetter
 from typing import Any
 
 from rolloutd.buffer.query.syntax import ORDERINGS, TEXT_FIELDS, Member, Ordering, Query, visit
-from rolloutd.buffer.rules.records import GroupRecord
-from rolloutd.buffer.rules.staleness import staleness
-from rolloutd.buffer.rules.status import Status
+from rolloutd.buffer.state.records import GroupRecord
+from rolloutd.buffer.state.staleness import staleness
+from rolloutd.buffer.state.status import Status
 from rolloutd.buffer.store.reader import Reader
 
 _RECORDS_A_READ = 500

@@ -8,8 +8,8 @@ from typing import Any, Protocol, TypeVar
 
 import msgspec
 
-from rolloutd import limits
-from rolloutd.buffer.rules.status import Status
+from rolloutd.buffer.state.status import Status
+from rolloutd.core import limits
 from rolloutd.errors import InvalidRequest, LimitExceeded
 
 T = TypeVar("T")

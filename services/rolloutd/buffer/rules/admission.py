@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass
 from itertools import chain, islice
 
-from rolloutd import limits
-from rolloutd.buffer.rules.ledger import Ledger
 from rolloutd.buffer.rules.plan import Plan, TaskPlan
-from rolloutd.buffer.rules.records import GroupRecord
-from rolloutd.buffer.rules.staleness import last_step_of_weights
-from rolloutd.buffer.rules.status import STARTABLE, Status
+from rolloutd.buffer.state.ledger import Ledger
+from rolloutd.buffer.state.records import GroupRecord
+from rolloutd.buffer.state.staleness import last_step_of_weights
+from rolloutd.buffer.state.status import STARTABLE, Status
+from rolloutd.core import limits
 
 
 @dataclass(frozen=True)

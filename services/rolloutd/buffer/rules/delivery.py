@@ -6,16 +6,16 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from rolloutd import limits
-from rolloutd.buffer.rules import errands, lifecycle
-from rolloutd.buffer.rules.errands import Errand
-from rolloutd.buffer.rules.ledger import Ledger
+from rolloutd.buffer.rules import call_prompts, lifecycle
+from rolloutd.buffer.rules.call_prompts import Errand
 from rolloutd.buffer.rules.plan import Plan, TaskPlan
-from rolloutd.buffer.rules.records import BatchRecord, GroupRecord, Origin, RunRecord
-from rolloutd.buffer.rules.staleness import first_trainable_step
 from rolloutd.buffer.rules.stats import Stopwatch, batch_stats
-from rolloutd.buffer.rules.status import Status
+from rolloutd.buffer.state.ledger import Ledger
+from rolloutd.buffer.state.records import BatchRecord, GroupRecord, Origin, RunRecord
+from rolloutd.buffer.state.staleness import first_trainable_step
+from rolloutd.buffer.state.status import Status
 from rolloutd.config import Config
+from rolloutd.core import limits
 from rolloutd.errors import Conflict, InvalidRequest, LimitExceeded
 
 _WAYS_OUT = (
@@ -32,7 +32,7 @@ class Request:
 
 
 def request(
-    ledger: Ledger, asked: Request, now: float, void: errands.VoidLease, *, joins: bool
+    ledger: Ledger, asked: Request, now: float, void: call_prompts.VoidLease, *, joins: bool
 ) -> BatchRecord | None:
     """Returns the step's batch if it was taken before. Otherwise asks for it to be produced.
 
@@ -55,7 +55,7 @@ def request(
         _check_size(ledger.config, batch_size)
         if ledger.changed:
             raise Conflict(ledger.changed)
-        errands.choose_prompts(ledger, asked.prompts, now, void)
+        call_prompts.choose_prompts(ledger, asked.prompts, now, void)
         run.requested_at = run.requested_at if run.requested else now
         run.batch_size, run.requested = batch_size, True
         for task in run.tasks.values():

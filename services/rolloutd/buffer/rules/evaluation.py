@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from rolloutd.data import UNPENALIZED
-from rolloutd.packing import ID_BYTES
+from rolloutd.core.group import UNPENALIZED
+from rolloutd.core.packing import ID_BYTES
 from rolloutd.v1 import rollout_pb2
 from rolloutd.v1.buffer_pb2 import EvalMetrics
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from rolloutd import limits
 from rolloutd.buffer.rules import summary, undelivered
-from rolloutd.buffer.rules.ledger import Ledger
-from rolloutd.buffer.rules.records import GroupRecord, Lease, Origin, Prompt, RolloutRecord
 from rolloutd.buffer.rules.sessions import session_ids
-from rolloutd.buffer.rules.staleness import last_step_of_rollout
-from rolloutd.buffer.rules.status import Status, status_at_rest
+from rolloutd.buffer.state.ledger import Ledger
+from rolloutd.buffer.state.records import GroupRecord, Lease, Origin, Prompt, RolloutRecord
+from rolloutd.buffer.state.staleness import last_step_of_rollout
+from rolloutd.buffer.state.status import Status, status_at_rest
+from rolloutd.core import limits
 from rolloutd.v1 import rollout_pb2, worker_pb2
 
 REJECTED_GROUPS_KEPT = 100  # Whole: for each task, of each of failed, filtered and dropped.

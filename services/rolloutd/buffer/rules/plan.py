@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from itertools import islice
 
-from rolloutd.buffer.rules.ledger import TRAINER_LANE, Ledger
-from rolloutd.buffer.rules.records import GroupRecord
 from rolloutd.buffer.rules.shares import apportion, limit_to_supply
-from rolloutd.buffer.rules.staleness import model_step_needed
-from rolloutd.buffer.rules.status import UNDELIVERED, Status
+from rolloutd.buffer.state.ledger import TRAINER_LANE, Ledger
+from rolloutd.buffer.state.records import GroupRecord
+from rolloutd.buffer.state.staleness import model_step_needed
+from rolloutd.buffer.state.status import UNDELIVERED, Status
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 import heapq
 from collections.abc import Sequence
 
-from rolloutd import limits
-from rolloutd.buffer.rules.records import BatchRecord, GroupRecord
+from rolloutd.buffer.state.records import BatchRecord, GroupRecord
+from rolloutd.core import limits
 from rolloutd.errors import InvalidRequest
 
 

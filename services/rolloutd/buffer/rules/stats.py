@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean
 
-from rolloutd.buffer.rules.ledger import Ledger
-from rolloutd.buffer.rules.records import GroupRecord, Origin
-from rolloutd.buffer.rules.staleness import staleness
-from rolloutd.buffer.rules.status import Status
+from rolloutd.buffer.state.ledger import Ledger
+from rolloutd.buffer.state.records import GroupRecord, Origin
+from rolloutd.buffer.state.staleness import staleness
+from rolloutd.buffer.state.status import Status
 from rolloutd.v1.buffer_pb2 import BatchStats
 
 _WHOLE_RUN = ""  # No task has this name.

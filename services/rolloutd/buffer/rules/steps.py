@@ -3,9 +3,9 @@
 from msgspec.structs import replace
 
 from rolloutd.buffer.rules import lifecycle
-from rolloutd.buffer.rules.ledger import EVAL_LANE, TRAINER_LANE, Ledger
-from rolloutd.buffer.rules.records import Origin, RolloutRecord, RunRecord, TaskRecord, Weights
-from rolloutd.buffer.rules.status import UNDELIVERED, Status, status_at_rest
+from rolloutd.buffer.state.ledger import EVAL_LANE, TRAINER_LANE, Ledger
+from rolloutd.buffer.state.records import Origin, RolloutRecord, RunRecord, TaskRecord, Weights
+from rolloutd.buffer.state.status import UNDELIVERED, Status, status_at_rest
 from rolloutd.errors import Conflict
 
 

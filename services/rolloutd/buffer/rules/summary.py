@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from rolloutd.buffer.rules.records import RolloutRecord
-from rolloutd.buffer.rules.status import Status
-from rolloutd.packing import NOT_SAMPLED, unpack_runs
+from rolloutd.buffer.state.records import RolloutRecord
+from rolloutd.buffer.state.status import Status
+from rolloutd.core.packing import NOT_SAMPLED, unpack_runs
 from rolloutd.v1 import rollout_pb2 as pb
 
 _NO_STEP = {None, NOT_SAMPLED}

@@ -7,8 +7,8 @@ count. The others are counted in their task's record.
 from collections import Counter
 from collections.abc import Iterable
 
-from rolloutd.buffer.rules.ledger import Ledger
-from rolloutd.buffer.rules.records import BatchRecord, GroupRecord, Origin
+from rolloutd.buffer.state.ledger import Ledger
+from rolloutd.buffer.state.records import BatchRecord, GroupRecord, Origin
 from rolloutd.errors import DatasetExhausted
 
 CAUSES = {

@@ -14,7 +14,7 @@ from redis.backoff import ExponentialBackoff
 from redis.exceptions import RedisError
 
 from rolloutd.errors import SetupError, Unavailable, brief
-from rolloutd.tasks import keep_cancellation
+from rolloutd.system.aio import keep_cancellation
 
 log = logging.getLogger(__name__)
 

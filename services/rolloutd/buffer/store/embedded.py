@@ -16,7 +16,7 @@ from typing import IO, Any
 
 from rolloutd.buffer.store.connection import OLDEST_MAJOR_VERSION
 from rolloutd.errors import SetupError, brief
-from rolloutd.processes import Child
+from rolloutd.system.child import Child
 
 log = logging.getLogger(__name__)
 

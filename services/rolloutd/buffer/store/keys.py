@@ -19,7 +19,7 @@ WRITE is unique to each write, and a payload counts only once a GroupRecord name
 that has lost the run cannot overwrite tokens.
 """
 
-from rolloutd.buffer.rules.status import Status
+from rolloutd.buffer.state.status import Status
 
 
 class Keys:

@@ -12,7 +12,7 @@ from redis.asyncio import Redis
 from redis.exceptions import ConnectionError as RedisConnectionError
 from redis.exceptions import OutOfMemoryError
 
-from rolloutd.buffer.rules.records import GroupRecord
+from rolloutd.buffer.state.records import GroupRecord
 from rolloutd.buffer.store import scripts
 from rolloutd.buffer.store.connection import StoreError, store_errors
 from rolloutd.buffer.store.keys import Keys

@@ -8,8 +8,8 @@ import msgspec
 from redis.asyncio import Redis
 from redis.exceptions import OutOfMemoryError
 
-from rolloutd.buffer.rules.records import BatchRecord, GroupRecord
-from rolloutd.buffer.rules.status import Status
+from rolloutd.buffer.state.records import BatchRecord, GroupRecord
+from rolloutd.buffer.state.status import Status
 from rolloutd.buffer.store.connection import store_errors
 from rolloutd.buffer.store.keys import Keys
 

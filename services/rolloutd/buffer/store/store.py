@@ -10,8 +10,8 @@ import msgspec
 from redis.asyncio import Redis
 from redis.exceptions import OutOfMemoryError, RedisError
 
-from rolloutd.buffer.rules.ledger import Changes, Ledger
-from rolloutd.buffer.rules.records import (
+from rolloutd.buffer.state.ledger import Changes, Ledger
+from rolloutd.buffer.state.records import (
     FORMAT_VERSION,
     MEMORY_PARTS,
     BatchRecord,

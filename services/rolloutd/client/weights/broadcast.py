@@ -9,12 +9,12 @@ from datetime import timedelta
 
 from torch._C._distributed_c10d import TCPStore
 
-from rolloutd import limits
-from rolloutd.addresses import host_of, is_loopback, own_address
 from rolloutd.client.connection import Connection
 from rolloutd.client.weights.sources import Source, split
+from rolloutd.core import limits
 from rolloutd.errors import InvalidRequest, WeightsRejected, brief
-from rolloutd.process_group import ProcessGroup
+from rolloutd.system.addresses import host_of, is_loopback, own_address
+from rolloutd.system.process_group import ProcessGroup
 from rolloutd.v1 import buffer_pb2 as pb
 
 BUCKET_BYTES = 256 << 20  # What a worker must find room for, beside its weights.

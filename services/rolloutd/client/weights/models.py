@@ -18,7 +18,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from rolloutd.client.weights.unwrapping import plain_model, runnable, weights_of
 from rolloutd.errors import Error, InvalidRequest, brief
-from rolloutd.model_scores import score
+from rolloutd.model.scores import score
 
 T = TypeVar("T")
 

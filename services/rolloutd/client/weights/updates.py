@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rolloutd.client.connection import Connection
-from rolloutd.client.results import WeightsResult, from_wire
+from rolloutd.core.results import WeightsResult, from_wire
 from rolloutd.errors import InvalidRequest
 from rolloutd.v1 import buffer_pb2 as pb
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from rolloutd.chat import LEAD_IN, Chat, Message, TurnReader
-from rolloutd.data import to_json
-from rolloutd.model_files import ModelFiles
+from rolloutd.core.group import to_json
+from rolloutd.model.files import ModelFiles
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from rolloutd import limits
+from rolloutd.core import limits
 from rolloutd.errors import brief
 
 log = logging.getLogger(__name__)

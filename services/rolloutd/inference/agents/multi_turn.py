@@ -5,7 +5,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from rolloutd.contexts import AgentContext, EnvironmentContext
+from rolloutd.core.contexts import AgentContext, EnvironmentContext
 from rolloutd.inference.agents.calling import call_off_loop
 from rolloutd.plugins import lookup
 

@@ -12,10 +12,10 @@ from rolloutd.chat import Chat, TurnReader, checks
 from rolloutd.config.loading import read_options
 from rolloutd.config.section import Seconds, Section
 from rolloutd.config.task import Plugin, Task
-from rolloutd.contexts import AgentContext
+from rolloutd.core.contexts import AgentContext
 from rolloutd.inference.agents import multi_turn, tool
 from rolloutd.inference.agents.conversation import ChatFormat
-from rolloutd.model_files import ModelFiles
+from rolloutd.model.files import ModelFiles
 from rolloutd.plugins import lookup
 from rolloutd.plugins.judges.own import resolved
 from rolloutd.plugins.tools import known_schemas

@@ -19,17 +19,17 @@ from copy import deepcopy
 from functools import cached_property
 from typing import Any, NoReturn
 
-from rolloutd.contexts import AgentContext, Turn
-from rolloutd.data import Group, read_group, to_json
+from rolloutd.core.contexts import AgentContext, Turn
+from rolloutd.core.group import Group, read_group, to_json
 from rolloutd.errors import ToolError, brief
 from rolloutd.inference.agents.calling import call_off_loop
 from rolloutd.inference.agents.conversation import Conversation
 from rolloutd.inference.agents.isolation import Isolated, Outcome, isolated, leaves, with_place
 from rolloutd.inference.agents.registry import Agent
-from rolloutd.inference.draft import Draft
-from rolloutd.inference.generation import Generation, GroupSetting
 from rolloutd.inference.interrupt import Interrupted
-from rolloutd.model_files import DECODED_AT_ONCE
+from rolloutd.inference.rollouts.builder import Draft
+from rolloutd.inference.rollouts.generation import Generation, GroupSetting
+from rolloutd.model.files import DECODED_AT_ONCE
 from rolloutd.v1 import rollout_pb2 as pb
 
 log = logging.getLogger(__name__)

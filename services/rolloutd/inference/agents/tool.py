@@ -12,7 +12,7 @@ from rolloutd.chat.arguments import misfit
 from rolloutd.chat.turn_gaps import plain_name
 from rolloutd.config.loading import read_options
 from rolloutd.config.section import Section
-from rolloutd.contexts import AgentContext
+from rolloutd.core.contexts import AgentContext
 from rolloutd.errors import ToolError
 from rolloutd.plugins.tools import load_tools
 

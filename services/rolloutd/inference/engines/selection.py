@@ -8,10 +8,10 @@ from rolloutd.config import Config
 from rolloutd.errors import SetupError, missing_extra
 from rolloutd.inference.engines.base import Engine
 from rolloutd.inference.engines.gpus import visible_gpus
-from rolloutd.inference.engines.sglang_attach import AttachedSGLang
-from rolloutd.inference.engines.sglang_flags import Layout, read_layout
-from rolloutd.inference.engines.sglang_launch import LaunchedSGLang
-from rolloutd.model_files import ModelFiles
+from rolloutd.inference.engines.sglang.attach import AttachedSGLang
+from rolloutd.inference.engines.sglang.flags import Layout, read_layout
+from rolloutd.inference.engines.sglang.launch import LaunchedSGLang
+from rolloutd.model.files import ModelFiles
 
 
 def select_engines(config: Config, model: ModelFiles) -> list[Engine]:
@@ -51,6 +51,6 @@ def _transformers_engine(config: Config, model: ModelFiles) -> Engine:
     if any(task.return_routed_experts for task in config.all_tasks):
         raise SetupError("return_routed_experts needs the sglang engine")
 
-    from rolloutd.inference.engines.transformers import Transformers
+    from rolloutd.inference.engines.transformers.engine import Transformers
 
     return Transformers(f"{socket.gethostname()}/transformers-{os.getpid()}", model, config.model)

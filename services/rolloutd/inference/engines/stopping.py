@@ -8,7 +8,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 from rolloutd.config.task import Sampling
-from rolloutd.model_files import ModelFiles
+from rolloutd.model.files import ModelFiles
 
 
 class Stops:

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from rolloutd.data import Group, Rollout
+from rolloutd.core.group import Group, Rollout
 
 _MAX_NOTE_BYTES = 1 << 20
 

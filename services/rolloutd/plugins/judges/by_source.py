@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from rolloutd.config.loading import read_options
 from rolloutd.config.section import Section
 from rolloutd.config.task import Judge
-from rolloutd.data import Group
+from rolloutd.core.group import Group
 from rolloutd.plugins.judges.base import BadResult, Score, Scorer
 
 T = TypeVar("T")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from rolloutd.data import Group, Rollout
+from rolloutd.core.group import Group, Rollout
 from rolloutd.plugins.judges.base import (
     BadResult,
     Score,

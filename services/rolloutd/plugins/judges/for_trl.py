@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from rolloutd.data import Group, Rollout
-from rolloutd.packing import NOT_SAMPLED
+from rolloutd.core.group import Group, Rollout
+from rolloutd.core.packing import NOT_SAMPLED
 from rolloutd.plugins.judges.base import (
     BadResult,
     Columns,

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
-from rolloutd.data import Group, Rollout
-from rolloutd.packing import NOT_SAMPLED
+from rolloutd.core.group import Group, Rollout
+from rolloutd.core.packing import NOT_SAMPLED
 from rolloutd.plugins.judges.base import Score, Scorer, each_rollout, read_score, resolved
 from rolloutd.plugins.judges.parameters import Parameters
 

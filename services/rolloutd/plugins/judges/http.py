@@ -12,7 +12,7 @@ from pydantic import Field, HttpUrl
 from rolloutd.config.loading import read_options
 from rolloutd.config.secrets import without_secrets
 from rolloutd.config.section import Section
-from rolloutd.data import Group, Rollout
+from rolloutd.core.group import Group, Rollout
 from rolloutd.plugins.judges.base import BadResult, Score, Scorer, each_rollout, read_score
 
 

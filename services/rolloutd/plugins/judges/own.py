@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from rolloutd.config.task import Judge
-from rolloutd.contexts import GroupJudgeContext, JudgeContext
-from rolloutd.data import Group, Rollout
+from rolloutd.core.contexts import GroupJudgeContext, JudgeContext
+from rolloutd.core.group import Group, Rollout
 from rolloutd.plugins.judges import for_slime, for_trl, for_verl
 from rolloutd.plugins.judges.base import (
     Columns,

@@ -6,7 +6,7 @@ from typing import Any
 
 from rolloutd.config.loading import read_options
 from rolloutd.config.section import Section
-from rolloutd.data import Group, Rollout
+from rolloutd.core.group import Group, Rollout
 from rolloutd.plugins.judges.base import Score, Scorer, each_rollout
 from rolloutd.plugins.judges.exact import equals
 from rolloutd.plugins.judges.sampled import sampled_text

@@ -4,7 +4,7 @@ import importlib
 from pathlib import Path
 
 from rolloutd.config.task import Judge
-from rolloutd.data import Group
+from rolloutd.core.group import Group
 from rolloutd.plugins import lookup
 from rolloutd.plugins.judges import own
 from rolloutd.plugins.judges.base import Columns, Score, Scorer

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from rolloutd.data import Group, Rollout
-from rolloutd.packing import NOT_SAMPLED
+from rolloutd.core.group import Group, Rollout
+from rolloutd.core.packing import NOT_SAMPLED
 from rolloutd.plugins.judges.base import BadResult
 
 

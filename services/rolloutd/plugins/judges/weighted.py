@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from rolloutd.config.loading import read_options
 from rolloutd.config.section import Section
 from rolloutd.config.task import Judge
-from rolloutd.data import UNPENALIZED, Group, Rollout
+from rolloutd.core.group import UNPENALIZED, Group, Rollout
 from rolloutd.plugins.judges.base import BadResult, Score, Scorer
 
 _PENALTY = "length_penalty"

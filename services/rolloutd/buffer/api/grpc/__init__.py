@@ -1,0 +1,1 @@
+"""The buffer's gRPC face."""

@@ -1,0 +1,91 @@
+"""The messages of one ProduceBatch call: progress, then groups, then the summary."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing
+from functools import partial
+
+from rolloutd.buffer.api.grpc.group_stream import group_messages
+from rolloutd.buffer.leadership import Term
+from rolloutd.buffer.loop.scheduler import Delivery
+from rolloutd.buffer.rules import shards
+from rolloutd.buffer.rules.delivery import Request
+from rolloutd.buffer.state.records import GroupRecord
+from rolloutd.buffer.store import codec
+from rolloutd.buffer.store.store import Store
+from rolloutd.core.packing import pack_ids
+from rolloutd.errors import InvalidRequest
+from rolloutd.v1 import buffer_pb2 as pb
+
+_LENGTHS_A_MESSAGE = 250_000
+_PROGRESS_CHECK_S = 0.2
+_PROGRESS_REPEAT_S = 5.0
+
+
+async def batch_stream(term: Term, request: pb.ProduceBatchRequest) -> AsyncGenerator[bytes]:
+    scheduler, shard = term.scheduler, request.shard if request.HasField("shard") else None
+    if shard is not None:
+        shards.check_shard(shard.rank, shard.world)
+    outcome = scheduler.ask(await _read(term, request))
+    try:
+        shown, shown_at = None, 0.0
+        while (await asyncio.wait([outcome], timeout=_PROGRESS_CHECK_S))[1]:
+            if scheduler.progress != shown or time.monotonic() - shown_at > _PROGRESS_REPEAT_S:
+                shown, shown_at = scheduler.progress, time.monotonic()
+                yield pb.ProduceBatchResponse(progress=shown).SerializeToString()
+    finally:
+        outcome.cancel()
+
+    async with aclosing(delivery_messages(scheduler.store, outcome.result(), shard)) as messages:
+        async for message in messages:
+            yield message
+
+
+async def _read(term: Term, request: pb.ProduceBatchRequest) -> Request:
+    count = len(request.prompts_json)
+    if not count:
+        if request.task_name or request.group_size or request.chat_template_kwargs_json:
+            raise InvalidRequest(
+                "chat_template_kwargs, task_name and group_size go only with prompts"
+            )
+        return Request(request.train_step, request.batch_size)
+    if request.batch_size not in (0, count):
+        raise InvalidRequest(f"batch_size is {request.batch_size}, but there are {count} prompts")
+    return Request(
+        request.train_step, count, await asyncio.to_thread(term.inputs.prompts_of, request)
+    )
+
+
+async def delivery_messages(
+    store: Store, delivery: Delivery, shard: pb.Shard | None = None
+) -> AsyncGenerator[bytes]:
+    batch, own = delivery.batch, delivery.groups
+    if shard is not None:
+        parts = shards.split(delivery.groups, shard.world)
+        own = parts[shard.rank]
+        for message in _length_messages(parts):
+            yield message
+    serialize = partial(codec.as_delivered, batch)
+    async with aclosing(group_messages(store.payloads, own, serialize)) as messages:
+        async for message in messages:
+            yield message
+    summary = pb.BatchSummary(
+        train_step=batch.train_step,
+        model_step=batch.model_step,
+        replayed=delivery.replayed,
+        short=len(batch.group_ids) < batch.batch_size,
+        stats=pb.BatchStats.FromString(batch.stats),
+        trainable_tokens=shards.trainable_tokens(batch, delivery.groups),
+    )
+    yield pb.ProduceBatchResponse(summary=summary).SerializeToString()
+
+
+def _length_messages(parts: Sequence[Sequence[GroupRecord]]) -> Iterator[bytes]:
+    for rank, part in enumerate(parts):
+        lengths = [length for group in part for length in shards.lengths(group)]
+        for start in range(0, len(lengths), _LENGTHS_A_MESSAGE):
+            some = pb.ShardLengths(
+                rank=rank, lengths=pack_ids(lengths[start:][:_LENGTHS_A_MESSAGE])
+            )
+            yield pb.ProduceBatchResponse(shard_lengths=some).SerializeToString()

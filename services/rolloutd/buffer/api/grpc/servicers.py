@@ -1,0 +1,170 @@
+"""The two gRPC services. They only translate: the work is done elsewhere."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from typing import Any
+
+from rolloutd.buffer.api.grpc.batch_stream import batch_stream
+from rolloutd.buffer.api.grpc.eval_stream import eval_stream
+from rolloutd.buffer.api.grpc.handlers import seconds_left
+from rolloutd.buffer.api.grpc.query_stream import query_stream
+from rolloutd.buffer.leadership import Leadership, Term
+from rolloutd.buffer.loop.fleet import Outbox
+from rolloutd.buffer.operations.describe import describe_run
+from rolloutd.config.fingerprint import flat
+from rolloutd.errors import InvalidRequest, Unavailable
+from rolloutd.system.aio import run_together
+from rolloutd.v1 import buffer_pb2 as pb
+from rolloutd.v1 import worker_pb2
+
+
+class BufferServicer:
+    def __init__(self, leadership: Leadership) -> None:
+        self._leadership = leadership
+
+    @property
+    def _term(self) -> Term:
+        return self._leadership.term
+
+    def ProduceBatch(self, request: pb.ProduceBatchRequest) -> AsyncGenerator[bytes]:
+        return batch_stream(self._term, request)
+
+    def Evaluate(self, request: pb.EvaluateRequest) -> AsyncGenerator[bytes]:
+        return eval_stream(self._term, request)
+
+    async def Start(self, request: pb.StartRequest) -> pb.StartResponse:
+        return await self._term.control.start(request.model_step, request.path, request.fresh)
+
+    async def UpdateWeights(self, request: pb.UpdateWeightsRequest) -> pb.UpdateWeightsResponse:
+        result = await self._term.control.update_weights(
+            request.model_step, request.path, request.check_logprobs
+        )
+        return pb.UpdateWeightsResponse(weights=result)
+
+    async def BroadcastWeights(self, request: pb.BroadcastWeightsRequest) -> AsyncGenerator[bytes]:
+        ordered: asyncio.Future[pb.Endpoint] = asyncio.Future()
+        control = self._term.control
+        update = asyncio.create_task(control.broadcast_weights(request, ordered.set_result))
+        try:
+            either: list[asyncio.Future[Any]] = [ordered, update]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            if ordered.done():
+                yield pb.BroadcastWeightsResponse(endpoint=ordered.result()).SerializeToString()
+            yield pb.BroadcastWeightsResponse(weights=await update).SerializeToString()
+        finally:
+            update.cancel()
+
+    async def GetWeightsCheck(self, _: pb.GetWeightsCheckRequest) -> pb.GetWeightsCheckResponse:
+        return pb.GetWeightsCheckResponse(ids=self._term.scheduler.agreement.ids)
+
+    async def ReleaseMemory(self, _: pb.ReleaseMemoryRequest) -> pb.ReleaseMemoryResponse:
+        return pb.ReleaseMemoryResponse(
+            ineffective_workers=await self._term.control.release_memory()
+        )
+
+    async def RestoreMemory(self, request: pb.RestoreMemoryRequest) -> pb.RestoreMemoryResponse:
+        await self._term.control.restore_memory(list(request.parts))
+        return pb.RestoreMemoryResponse()
+
+    async def PauseProduce(self, _: pb.PauseProduceRequest) -> pb.PauseProduceResponse:
+        await self._term.control.pause()
+        return pb.PauseProduceResponse()
+
+    async def ContinueProduce(
+        self, request: pb.ContinueProduceRequest
+    ) -> pb.ContinueProduceResponse:
+        model_step = request.model_step if request.HasField("model_step") else None
+        await self._term.control.continue_(model_step)
+        return pb.ContinueProduceResponse()
+
+    async def AcceptChanges(self, _: pb.AcceptChangesRequest) -> pb.AcceptChangesResponse:
+        await self._term.control.accept_changes()
+        return pb.AcceptChangesResponse()
+
+    async def SaveCheckpoint(self, request: pb.SaveCheckpointRequest) -> pb.SaveCheckpointResponse:
+        train_step = request.train_step if request.HasField("train_step") else None
+        saved = await self._term.checkpoints.save(request.name, train_step)
+        return pb.SaveCheckpointResponse(checkpoint=saved)
+
+    async def ResumeCheckpoint(
+        self, request: pb.ResumeCheckpointRequest
+    ) -> pb.ResumeCheckpointResponse:
+        resumed = await self._term.checkpoints.resume(
+            request.name,
+            replace=request.replace,
+            weights_path=request.weights_path,
+            request_id=request.request_id,
+        )
+        return pb.ResumeCheckpointResponse(checkpoint=resumed)
+
+    async def PutGroups(self, request: pb.PutGroupsRequest) -> pb.PutGroupsResponse:
+        # It gives up a little before the caller would, so that the caller learns why.
+        wait_s = max(0.9 * seconds_left.get(), seconds_left.get() - 1)
+        return await self._term.intake.put(request, wait_s)
+
+    def QueryGroups(self, request: pb.QueryGroupsRequest) -> AsyncGenerator[bytes]:
+        return query_stream(self._term, request)
+
+    async def GetStatus(self, _: pb.GetStatusRequest) -> pb.GetStatusResponse:
+        return describe_run(self._term.scheduler)
+
+
+class WorkerServicer:
+    def __init__(self, leadership: Leadership) -> None:
+        self._leadership = leadership
+
+    async def Work(
+        self,
+        requests: AsyncIterator[worker_pb2.WorkRequest],
+        send: Callable[[worker_pb2.WorkResponse], Awaitable[None]],
+        peer_host: str,
+    ) -> None:
+        first = await anext(requests, worker_pb2.WorkRequest())
+        scheduler, service_id = self._leadership.term.scheduler, first.hello.service_id
+        self._check(first.hello)
+        outbox = Outbox()
+
+        def hand_over(message: worker_pb2.WorkRequest | None) -> None:
+            scheduler.mailbox.wake()
+            scheduler.fleet.receive(service_id, outbox, message)
+
+        async def read() -> None:
+            async for message in requests:
+                for worker in message.workers:
+                    worker.status.host = worker.status.host or peer_host
+                hand_over(message)
+
+        async def write() -> None:
+            while message := await outbox.get():
+                await send(message)
+            raise Unavailable("the buffer ended this stream")
+
+        hand_over(first)
+        try:
+            await run_together(read(), write())
+        finally:
+            scheduler.fleet.receive(service_id, outbox, None)
+
+    def _check(self, hello: worker_pb2.Hello) -> None:
+        ledger = self._leadership.term.scheduler.ledger
+        if hello.run != ledger.config.run:
+            raise InvalidRequest(
+                f"the buffer serves the run '{ledger.config.run}', not '{hello.run}'"
+            )
+        ours = flat(ledger.fingerprints) | self._leadership.term.inputs.node_settings
+        theirs = hello.fingerprint
+        unlike = [
+            f"{key} is {theirs[key]} here and {ours[key]} there"
+            for key in ours
+            if key in theirs and theirs[key] != ours[key]
+        ]
+        unlike += [
+            f"it lacks the task {name}"
+            for name in ledger.fingerprints
+            if f"{name}/agent" not in theirs
+        ]
+        if unlike:
+            raise InvalidRequest(
+                f"its config differs from the buffer's: {'; '.join(unlike)}. Start both from the "
+                "same files."
+            )

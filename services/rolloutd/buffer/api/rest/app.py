@@ -1,0 +1,78 @@
+"""The FastAPI application: the routes, the probes, the metrics and the dashboard."""
+
+from importlib.metadata import version
+from pathlib import Path
+
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse
+from fastapi.security import HTTPBearer
+from fastapi.staticfiles import StaticFiles
+from prometheus_client import CONTENT_TYPE_LATEST, REGISTRY, generate_latest
+from starlette.exceptions import HTTPException
+
+from rolloutd.buffer.api.metrics import BufferMetrics
+from rolloutd.buffer.api.rest import checkpoint_routes, group_routes, run_routes
+from rolloutd.buffer.api.rest.common import ERROR_RESPONSES, CurrentTerm, error_response
+from rolloutd.buffer.api.rest.guard import Guard
+from rolloutd.buffer.leadership import Leadership
+from rolloutd.config import Config
+from rolloutd.config.loading import describe_problem
+from rolloutd.errors import Error, InvalidRequest, NotFound
+from rolloutd.model.files import ModelFiles
+
+_DASHBOARD = Path(__file__).parents[1] / "dashboard"
+# Even if model output ever reached the page as markup, no script in it would run.
+_PAGE_POLICY = "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'"
+
+
+def make_app(config: Config, leadership: Leadership, model: ModelFiles) -> FastAPI:
+    app = FastAPI(
+        title="rolloutd", version=version("rolloutd"), redoc_url=None, responses=ERROR_RESPONSES
+    )
+    app.state.leadership, app.state.model = leadership, model
+    app.add_middleware(Guard, config=config)
+    app.add_exception_handler(Error, _refusal)
+    app.add_exception_handler(HTTPException, _refusal)
+    app.add_exception_handler(RequestValidationError, _refusal)
+    # The guard checks the token. This only lets /docs offer a field for it.
+    bearer = [Depends(HTTPBearer(auto_error=False))] if config.token else []
+    for routes in run_routes, group_routes, checkpoint_routes:
+        app.include_router(routes.router, prefix="/v1", dependencies=bearer)
+    app.mount("/dashboard", StaticFiles(directory=_DASHBOARD))
+
+    @app.get("/", include_in_schema=False)
+    async def dashboard() -> FileResponse:
+        headers = {"Content-Security-Policy": _PAGE_POLICY}
+        return FileResponse(_DASHBOARD / "index.html", headers=headers)
+
+    @app.get("/healthz")
+    async def healthz() -> dict[str, str]:
+        """The process is alive, though it may be standing by."""
+        return {"status": "alive"}
+
+    @app.get("/readyz")
+    async def readyz(_: CurrentTerm) -> dict[str, str]:
+        """This process schedules the run. Otherwise 503, with the reason."""
+        return {"status": "ready"}
+
+    @app.get("/metrics", response_class=Response, dependencies=bearer)
+    async def metrics() -> Response:
+        """Prometheus metrics."""
+        text = generate_latest(BufferMetrics(leadership)) + generate_latest(REGISTRY)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    return app
+
+
+async def _refusal(request: Request, error: Exception) -> Response:
+    if isinstance(error, Error):
+        return error_response(error)
+    if isinstance(error, HTTPException):
+        kind = NotFound if error.status_code == 404 else InvalidRequest
+        message = f"{request.method} {request.url.path}: {error.detail}; see /docs"
+        response = error_response(kind(message), error.status_code)
+        response.headers.update(error.headers or {})
+        return response
+    problems = error.errors()[:5] if isinstance(error, RequestValidationError) else []
+    return error_response(InvalidRequest("; ".join(map(describe_problem, problems))))

@@ -1,0 +1,78 @@
+"""What the routes share: the current term, and the shapes of requests and errors."""
+
+from typing import Annotated, Any
+
+from fastapi import Depends, Request
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel, ConfigDict, Field, StrictBool
+
+from rolloutd import errors
+from rolloutd.buffer.leadership import Term
+from rolloutd.model.files import ModelFiles
+
+Step = Annotated[int, Field(ge=0, lt=2**31)]
+
+_STATUS_CODES: dict[type[errors.Error], int] = {
+    errors.InvalidRequest: 400,
+    errors.Unauthenticated: 401,
+    errors.PermissionDenied: 403,
+    errors.NotFound: 404,
+    errors.LimitExceeded: 413,
+    errors.BufferFull: 429,
+    errors.Unavailable: 503,
+}
+
+
+class Problem(BaseModel):
+    type: str = Field(description="The name of the matching Python exception.")
+    message: str
+
+
+class ErrorBody(BaseModel):
+    error: Problem
+
+
+ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": ErrorBody, "description": "Refused, or stalled."},
+    503: {"model": ErrorBody, "description": "This buffer stands by, or has lost Redis."},
+}
+
+
+def error_response(error: errors.Error, status: int | None = None) -> JSONResponse:
+    """Errors with no code of their own are those of a run that is in the wrong state: 409."""
+    kind = next((kind for kind in _STATUS_CODES if isinstance(error, kind)), type(error))
+    message = str(error).encode(errors="replace").decode()
+    return JSONResponse(
+        {"error": {"type": kind.__name__, "message": message}},
+        status or _STATUS_CODES.get(kind, 409),
+        {"WWW-Authenticate": "Bearer"} if kind is errors.Unauthenticated else None,
+    )
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class Destructive(Body):
+    confirm: StrictBool = Field(False, description="Must be true, unless `dry_run` is.")
+    dry_run: StrictBool = Field(False, description="Only say what would happen.")
+
+    def check(self) -> None:
+        if not (self.confirm or self.dry_run):
+            raise errors.InvalidRequest(
+                'this discards work: add "confirm": true, or "dry_run": true to see how much'
+            )
+
+
+async def _term(request: Request) -> Term:
+    term: Term = request.app.state.leadership.term
+    return term
+
+
+async def _model(request: Request) -> ModelFiles:
+    model: ModelFiles = request.app.state.model
+    return model
+
+
+CurrentTerm = Annotated[Term, Depends(_term)]
+Model = Annotated[ModelFiles, Depends(_model)]

@@ -1,0 +1,187 @@
+"""Saves and resumes a live run. All work on files happens in threads."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import msgspec
+import pyarrow as pa
+
+from rolloutd.buffer.checkpoints import manifest as manifests
+from rolloutd.buffer.checkpoints import tables
+from rolloutd.buffer.checkpoints.folder import CheckpointFolder, check_name
+from rolloutd.buffer.checkpoints.manifest import Manifest
+from rolloutd.buffer.loop.scheduler import Scheduler
+from rolloutd.buffer.operations.control import Control
+from rolloutd.buffer.rules import config_drift, snapshots
+from rolloutd.buffer.state.records import GroupRecord, Origin, Weights
+from rolloutd.buffer.store import codec
+from rolloutd.core import limits
+from rolloutd.errors import CheckpointError, Conflict, LimitExceeded, Unavailable, brief
+from rolloutd.system.aio import Turns
+from rolloutd.v1.buffer_pb2 import Checkpoint
+from rolloutd.v1.rollout_pb2 import Group
+
+log = logging.getLogger(__name__)
+
+_PART_BYTES, _PART_GROUPS = 4 << 20, 500  # What is in memory at a time.
+_CUT_TIMEOUT_S = 120
+
+Payloads = Mapping[str, bytes]
+
+
+class Keeper:
+    def __init__(self, scheduler: Scheduler, control: Control) -> None:
+        self._scheduler = scheduler
+        self._control = control
+        self._ledger = scheduler.ledger
+        self._payloads = scheduler.store.payloads
+        config = scheduler.ledger.config
+        self._folder = CheckpointFolder(config.checkpoint_folder, config.checkpoints.keep)
+        self._turns = Turns()
+
+    async def listing(self) -> list[Checkpoint]:
+        found = await asyncio.to_thread(self._folder.listing)
+        return [manifest.describe(path) for path, manifest in found]
+
+    async def save(self, name: str, train_step: int | None) -> Checkpoint:
+        check_name(name)
+        return await self._turns.take(lambda: self._save(name, train_step))
+
+    async def resume(
+        self, name: str, *, replace: bool, weights_path: str, request_id: str
+    ) -> Checkpoint:
+        check_name(name)
+        return await self._turns.take(lambda: self._resume(name, replace, weights_path, request_id))
+
+    async def preview(self, name: str) -> Checkpoint:
+        """Makes the checks of `resume` that need no change."""
+        check_name(name)
+        folder, manifest = await self._turns.take(lambda: self._open(name))
+        return manifest.describe(folder)
+
+    async def _save(self, name: str, train_step: int | None) -> Checkpoint:
+        async with self._payloads.pin():
+            now = self._scheduler.clock()
+            cut = await self._scheduler.mailbox.until(
+                lambda: snapshots.take(self._ledger, train_step, now), _CUT_TIMEOUT_S
+            )
+            if cut is None:
+                raise Unavailable(f"the run did not come to rest within {_CUT_TIMEOUT_S} s")
+            try:
+                saved = await self._write(cut, name, now)
+            except (OSError, pa.ArrowException) as error:
+                raise CheckpointError(
+                    f"cannot write the checkpoint '{name}' to {self._folder.root}: {brief(error)}"
+                ) from error
+        log.info("saved %s: train_step %d, %d groups", saved.path, saved.train_step, saved.groups)
+        return saved
+
+    async def _write(self, cut: snapshots.Cut, name: str, now: float) -> Checkpoint:
+        def write(records: Sequence[GroupRecord], stored: Sequence[Payloads]) -> None:
+            pairs = zip(records, stored, strict=True)
+            writer.write([(r, codec.assemble(r, own, cut.run.next_step)) for r, own in pairs])
+
+        def publish() -> Checkpoint:
+            writer.close()
+            manifest = Manifest(
+                created_at=cut.run.unix_time(now),
+                number=self._folder.next_number(),
+                train_step=cut.train_step,
+                groups=len(cut.groups),
+                files={path.name: manifests.measure(path) for path in sorted(folder.iterdir())},
+                run=cut.run,
+                batches=cut.batches,
+                receipts=cut.receipts,
+                history=history,
+            )
+            manifests.write_manifest(folder, manifest)
+            return manifest.describe(self._folder.publish(folder, name))
+
+        steps = range(1, cut.train_step + 1)[-self._ledger.config.production.history_steps :]
+        history = await self._scheduler.store.reader.history(steps)
+        with contextlib.ExitStack() as undo:
+            folder = await asyncio.to_thread(self._folder.begin)
+            try:
+                writer = await asyncio.to_thread(tables.TableWriter, folder)
+                undo.callback(writer.close)
+                for records in codec.in_parts(cut.groups, _PART_BYTES, _PART_GROUPS):
+                    await asyncio.to_thread(write, records, await self._payloads.read(records))
+                return await asyncio.to_thread(publish)
+            finally:
+                await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+
+    async def _open(self, name: str) -> tuple[Path, Manifest]:
+        try:
+            folder = await asyncio.to_thread(self._folder.find, name)
+        except OSError as error:
+            raise CheckpointError(f"cannot read {self._folder.root}: {error.strerror}") from None
+        manifest = await asyncio.to_thread(manifests.read_manifest, folder)
+        stored = {name: task.fingerprint for name, task in manifest.run.tasks.items()}
+        config_drift.check_tokenizer(self._ledger, stored, "the checkpoint's")
+        if manifest.groups > (limit := limits.HELD_GROUPS + limits.FAILED_GROUPS):
+            raise LimitExceeded(f"{manifest.groups} groups are over the limit of {limit}")
+        await asyncio.to_thread(manifests.verify, folder, manifest)
+        return folder, manifest
+
+    async def _resume(
+        self, name: str, replace: bool, weights_path: str, request_id: str
+    ) -> Checkpoint:
+        ledger = self._ledger
+
+        def check_empty() -> None:
+            if ledger.groups and not replace:
+                raise Conflict(
+                    f"the run holds {len(ledger.groups)} groups. To discard them, resume with "
+                    "replace=True, or --replace on the command line."
+                )
+
+        def commit() -> Iterator[None]:
+            check_empty()
+            self._control.cut_off(f"the run was rewound to the checkpoint '{name}'")
+            return snapshots.restore(ledger, cut, weights, request_id)
+
+        folder, manifest = await self._open(name)
+        if not request_id or request_id != ledger.run.resumed_by:
+            check_empty()
+            saved = manifest.run.weights
+            weights = Weights.new(ledger.config.run, saved.model_step, weights_path or saved.path)
+            async with self._payloads.pin():
+                records = await self._stage(folder)
+                cut = snapshots.Cut(
+                    manifest.train_step,
+                    manifest.run,
+                    manifest.batches,
+                    records,
+                    manifest.receipts,
+                    manifest.history,
+                )
+                await self._control.turns.take(lambda: self._control.orders.rewind(weights, commit))
+            log.info("resumed from %s: train_step %d", folder, manifest.train_step)
+        return manifest.describe(folder)
+
+    async def _stage(self, folder: Path) -> list[GroupRecord]:
+        """Writes the checkpoint's tokens to Redis beside the run's own, and gives its records."""
+        parts, write = tables.read_tables(folder), secrets.token_hex(4)
+
+        def read() -> list[tuple[GroupRecord, Payloads]]:
+            try:
+                return [_restored(row, group, write) for row, group in next(parts, [])]
+            except (OSError, pa.ArrowException, KeyError, ValueError) as error:
+                raise manifests.damaged(folder, brief(error)) from error
+
+        records = []
+        while part := await asyncio.to_thread(read):
+            await self._payloads.stage({record.group_id: own for record, own in part})
+            records += [record for record, _ in part]
+        return records
+
+
+def _restored(row: tables.Row, group: Group, write: str) -> tuple[GroupRecord, Payloads]:
+    record, payloads = codec.take_apart(group, write, row["created_at"])
+    rest = {name: row[name] for name in ("generation_s", "train_step", "error")}
+    return msgspec.structs.replace(record, origin=Origin(row["origin"]), **rest), payloads

@@ -1,0 +1,101 @@
+"""Turns one row into a stored prompt, whether a file or a trainer gave it."""
+
+import logging
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rolloutd.buffer.datasets.layout import Row, read_row
+from rolloutd.buffer.datasets.omissions import omissions
+from rolloutd.buffer.datasets.rendering import Renderer
+from rolloutd.buffer.state.records import Prompt
+from rolloutd.config.task import Task
+from rolloutd.core import limits
+from rolloutd.core.group import to_json
+from rolloutd.core.packing import pack_ids
+from rolloutd.model.files import ModelFiles
+from rolloutd.plugins.tools import tool_schemas
+from rolloutd.v1 import rollout_pb2
+
+log = logging.getLogger(__name__)
+
+_MOST_REMARKS = 100  # Remarks name columns, and calls may bring new ones for ever.
+
+
+class TooLong(ValueError):
+    """The row is well formed, but its prompt is over the limit."""
+
+
+class PromptMaker:
+    """Its methods block, and raise ValueError with the cause for a row that cannot be used."""
+
+    def __init__(self, task: Task, model: ModelFiles, folder: Path) -> None:
+        self.task = task
+        self.tools = [*task.dataset.tools] or tool_schemas(task, folder)
+        self._model = model
+        self.renderer = Renderer(model, task.dataset)
+        self._logged: set[str] = set()
+        room = model.context_length - 1 if model.context_length else limits.ROLLOUT_TOKENS
+        self._max_tokens = min(
+            task.dataset.max_prompt_tokens or math.inf, room, limits.ROLLOUT_TOKENS
+        )
+
+    def read(self, columns: dict[str, Any]) -> Row:
+        return self._checked(read_row(columns, self.task.dataset), columns)
+
+    def read_prompt(self, prompt: Any) -> Row:
+        """Text, messages or token ids that a call gave with no row around them."""
+        dataset = self.task.dataset
+        if dataset.label_key:
+            raise ValueError(f"the task needs a label, so give a dict with {dataset.label_key!r}")
+        whole = {"prompt_key": "prompt", "prompt_template": None, "choices_key": None}
+        columns = {"prompt": prompt}
+        return self._checked(read_row(columns, dataset.model_copy(update=whole)), columns)
+
+    def tokenize(self, row: Row) -> list[int]:
+        ids = row.prompt_ids or self.renderer.prompt_ids(row.messages, row.tools or self.tools)
+        if len(ids) > self._max_tokens:
+            raise TooLong(f"its {len(ids)} tokens exceed the limit of {self._max_tokens}")
+        return ids
+
+    def prompt(self, row: Row, number: int, epoch: int, sessions: list[int]) -> Prompt:
+        ids = self.tokenize(row)
+        self._log_once(row, number)
+        group = rollout_pb2.Group(
+            prompt_ids=pack_ids(ids),
+            messages_json=_json(row.messages or None),
+            label_json=_json(row.label),
+            data_source=row.data_source,
+            row=number,
+            epoch=epoch,
+            metadata_json=_json(row.metadata or None),
+        )
+        return Prompt(group.SerializeToString(), sessions, len(ids))
+
+    def _log_once(self, row: Row, number: int) -> None:
+        """What `rolloutd check` says, for those who did not run it."""
+        remarks = [(logging.INFO, revision.effect) for revision in row.revisions]
+        remarks += [(logging.WARNING, text) for text in omissions(row, self.task, self.renderer)]
+        for level, text in remarks:
+            if text not in self._logged and len(self._logged) < _MOST_REMARKS:
+                self._logged.add(text)
+                log.log(level, "task %s, in rows such as %d: %s", self.task.name, number, text)
+
+    def _checked(self, row: Row, columns: dict[str, Any]) -> Row:
+        self._model.check_ids(row.prompt_ids)
+        self.renderer.refuse_rendered(row.messages)
+        rendered = self.renderer.revisions(row.messages, row.tools or self.tools)
+        row = replace(row, revisions=row.revisions | rendered)
+        judge = self.task.judge.name
+        if row.label in (None, "") and judge in ("math", "exact", "choice"):
+            raise ValueError(
+                f"the {judge} judge needs a label; the row has values for "
+                f"{', '.join(k for k, v in columns.items() if v not in (None, ''))}. "
+                "Fill it in, or set dataset.label_key."
+            )
+        return row
+
+
+def _json(value: Any) -> str:
+    return to_json(value, default=str)  # Parquet has dates and decimals.

@@ -1,0 +1,104 @@
+"""Warnings about a row that can be used: signs that it was not read whole."""
+
+import re
+from collections.abc import Iterator
+
+from rolloutd.buffer.datasets.columns import find, texts_in
+from rolloutd.buffer.datasets.files.base import from_cell
+from rolloutd.buffer.datasets.layout import Row
+from rolloutd.buffer.datasets.media import MEDIA_NAME
+from rolloutd.buffer.datasets.messages import MESSAGES_AS_TEXT
+from rolloutd.buffer.datasets.rendering import Renderer
+from rolloutd.buffer.datasets.revisions import Revision
+from rolloutd.config.task import Dataset, Task
+
+_CHOICES = {"choice", "choices", "option", "options", "endings", "candidates"}
+_SYSTEM = {"system"}
+_QUESTION = {
+    *("question", "problem", "prompt", "query", "instruction", "instructions", "input", "body"),
+    *("context", "contexts", "ctx", "passage", "passages", "paragraph", "paragraphs", "article"),
+    *("document", "documents", "story", "scenario", "background", "table", "premise", "hypothesis"),
+    *("statement", "description", "stem", "sentence", "facts", "starter", "schema", "constraints"),
+}
+_PARTS = _CHOICES | _SYSTEM | _QUESTION
+_LETTERS = set("ABCDE")
+# With one of these words, a column tells about the question and is not a part of it.
+_ABOUT = {
+    *("id", "ids", "idx", "index", "uid", "hash", "type", "name", "source", "category", "language"),
+    *("answer", "solution", "output", "label", "correct", "test", "tests", "raw", "original"),
+}
+
+
+def omissions(row: Row, task: Task, renderer: Renderer) -> Iterator[str]:
+    """Each text is the same for all the rows that it applies to, so that they can be counted."""
+    if not row.messages:
+        return
+    if token := renderer.special_token_in(row.messages):
+        yield (
+            f"the prompt's text holds {token}, which the model gets as that special token. If the "
+            "prompt is templated already, set dataset.apply_chat_template to false."
+        )
+    yield from _in_columns(row, task.dataset)
+    yield from _in_label(row, task)
+
+
+def _in_columns(row: Row, dataset: Dataset) -> Iterator[str]:
+    shown = _squeezed(" ".join(message["content"] for message in row.messages))
+    if MESSAGES_AS_TEXT.match(row.messages[-1]["content"]):
+        yield "the prompt is text that looks like a list of messages. Save it as JSON."
+    for name, value in row.metadata.items():
+        words = set(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+        if words & _ABOUT or not find(row.metadata, (name,))[1]:
+            continue
+        if isinstance(value, int | float) and not words <= _PARTS:  # Such as context_length.
+            continue
+        if isinstance(value, str) and words & _CHOICES and value.startswith(("[", "{")):
+            value = from_cell(value)
+        if any(map(MEDIA_NAME.match, words)):
+            yield f"the model does not see the column '{name}', since prompts are only text"
+        elif words == {"tools"} and not row.tools and value != "[]":
+            yield f"the column '{name}' is no list of tool schemas, so the prompt shows none of it"
+        elif (words & _PARTS or name in _LETTERS) and not _is_shown(value, shown):
+            yield (
+                f"the column '{name}' looks like part of the question, but is not in the prompt. "
+                f"{_remedy(name, words, value, row, dataset)}"
+            )
+
+
+def _in_label(row: Row, task: Task) -> Iterator[str]:
+    if row.choices and row.label is not None:
+        if not row.choices.has_letter(row.label):
+            yield "the label names none of the choices. Mend it, or set dataset.label_key."
+        elif task.judge.name in ("math", "exact"):
+            yield (
+                f"the label is a choice's letter, which the {task.judge.name} judge misses in most "
+                "sentences. Set judge to choice."
+            )
+    final_key, final = find(row.metadata, ("final_answer",))
+    is_unused = final and not task.dataset.label_key and Revision.FINAL_ANSWER not in row.revisions
+    if is_unused and str(row.label) not in (str(final), *texts_in(final)):
+        yield f"the label differs from the column '{final_key}'. Choose with dataset.label_key."
+
+
+def _is_shown(value: object, prompt: str) -> bool:
+    items = value if isinstance(value, list) else [value]
+    numbers = [str(item) for item in items if type(item) in (int, float)]
+    if isinstance(value, dict) and isinstance(value.get("text"), list):
+        value = value["text"]  # ARC's own names for its options are replaced by letters.
+    return all(_squeezed(text) in prompt for text in (*texts_in(value), *numbers))
+
+
+def _remedy(name: str, words: set[str], value: object, row: Row, dataset: Dataset) -> str:
+    if words & _SYSTEM and dataset.prompt_key:
+        return "dataset.prompt_key names the whole prompt, so unset it."
+    if words & _SYSTEM and row.messages[0]["role"] == "system":
+        return "The prompt has another system message."
+    if not row.is_text:
+        return "No setting adds to a list of messages, so put it in them."
+    if words & _CHOICES and isinstance(value, list | dict):
+        return f"To letter its options, set dataset.choices_key to {name}."
+    return f"To add it, put {{{name}}} in dataset.prompt_template."
+
+
+def _squeezed(text: str) -> str:
+    return " ".join(text.split())

@@ -1,0 +1,108 @@
+"""Decides which logprobs a version's workers must agree with. None of this is stored.
+
+They are the trainer's, if it sent any. Otherwise they are those of the worker that most others
+agree with. A tie goes to the likelier logprobs, since broken weights find plain text unlikely.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rolloutd.config import Config
+from rolloutd.core.weights_check import are_numbers, fault
+from rolloutd.errors import InvalidRequest
+from rolloutd.model.files import ModelFiles
+from rolloutd.v1.worker_pb2 import WeightsCheck, WorkerClaim
+
+_TEXT = (
+    "The ferry leaves the harbour at seven, and takes three hours to reach the island. On the way "
+    "it passes 12 small rocks, a lighthouse and the wreck of a fishing boat. If each of its 48 "
+    "passengers pays 5 coins, the captain collects 48 * 5 = 240 coins before the ship has even "
+    "left the shore."
+)
+_TOKENS = 64
+
+
+def fixed_check(config: Config, model: ModelFiles) -> WeightsCheck:
+    """It has no ids if the config turns the check off."""
+    if (tolerance := config.inference.weights_check.tolerance) is None:
+        return WeightsCheck()
+    return WeightsCheck(ids=fixed_sequence(model), tolerance=tolerance)
+
+
+def fixed_sequence(model: ModelFiles) -> list[int]:
+    return list(model.tokenizer.encode(_TEXT))[: min(_TOKENS, model.context_length or _TOKENS)]
+
+
+@dataclass
+class _Version:
+    check: WeightsCheck
+    from_trainer: bool = False
+    # By worker name. They outlive their workers, so that a lone dissenter never becomes right.
+    scores: dict[str, Sequence[float]] = field(default_factory=dict)
+    faults: dict[str, str] = field(default_factory=dict)
+
+
+class Agreement:
+    def __init__(self, fixed: WeightsCheck) -> None:
+        self.ids = list(fixed.ids)
+        self._fixed = fixed
+        self._versions: dict[str, _Version] = {}
+
+    def validate(self, logprobs: Sequence[float]) -> None:
+        if logprobs and len(logprobs) != len(self.ids[1:]):
+            raise InvalidRequest(
+                f"check_logprobs must have {len(self.ids[1:])} entries, not {len(logprobs)}"
+            )
+        if not are_numbers(logprobs):
+            raise InvalidRequest("the trainer's model gives logprobs that are not numbers")
+
+    def expect(self, version: str, logprobs: Sequence[float]) -> None:
+        """Takes the trainer's logprobs for a new version."""
+        if logprobs:
+            check = self._with(logprobs, "the trainer's model")
+            self._versions[version] = _Version(check, from_trainer=True)
+
+    def check(self, version: str) -> WeightsCheck:
+        return self._versions[version].check if version in self._versions else self._fixed
+
+    def review(self, workers: Sequence[WorkerClaim], *versions: str) -> None:
+        """Marks the claims that disagree as failed, and forgets all other versions.
+
+        A worker comes to the same verdict by itself, but only once it has been sent the check.
+        """
+        self._versions = {v: self._versions.get(v) or _Version(self._fixed) for v in versions}
+        for version, known in self._versions.items():
+            holders = [w for w in workers if w.status.weights_version == version]
+            scores = {
+                worker.status.name: worker.check_logprobs
+                for worker in holders
+                if 0 < len(worker.check_logprobs) == len(self.ids[1:])
+            }
+            if any(known.scores.get(name) != own for name, own in scores.items()):
+                known.scores |= scores
+                if not known.from_trainer:
+                    known.check = self._most_agreed(known.scores)
+                known.faults = {name: fault(own, known.check) for name, own in known.scores.items()}
+            for worker in (worker for worker in holders if worker.status.name in scores):
+                if error := known.faults[worker.status.name]:
+                    worker.status.state, worker.status.error = "failed", error
+                    worker.disagrees = True
+                elif worker.disagrees:  # With a worker that has been outvoted since.
+                    worker.status.state, worker.status.error = "loading", ""
+                    worker.disagrees = False
+
+    def _most_agreed(self, scores: dict[str, Sequence[float]]) -> WeightsCheck:
+        names = sorted(name for name, own in scores.items() if are_numbers(own))
+        if not names:
+            return self._fixed
+        rows = np.array([list(scores[name]) for name in names])
+        backers = [(np.abs(rows - row).mean(axis=1) <= self._fixed.tolerance).sum() for row in rows]
+        best = max(range(len(names)), key=lambda i: (backers[i], rows[i].mean()))
+        return self._with(scores[names[best]], f"worker {names[best]}")
+
+    def _with(self, logprobs: Sequence[float], source: str) -> WeightsCheck:
+        check = WeightsCheck(logprobs=logprobs, source=source)
+        check.MergeFrom(self._fixed)
+        return check

@@ -1,0 +1,249 @@
+"""The inference services, as the buffer sees them. None of this is stored."""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import dataclass, field
+
+from rolloutd.buffer.rules import lifecycle
+from rolloutd.buffer.state.ledger import Ledger
+from rolloutd.buffer.state.records import GroupRecord, Origin
+from rolloutd.core import limits, pace
+from rolloutd.v1 import worker_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+_PACE_EVERY_S = 0.5
+
+Outbox = asyncio.Queue[pb.WorkResponse | None]
+"""The messages for one stream. None ends the stream."""
+
+
+@dataclass(eq=False)
+class Service:
+    service_id: str
+    last_seen: float
+    outbox: Outbox | None = None  # None while it is not connected.
+    workers: list[pb.WorkerClaim] = field(default_factory=list)
+    order: pb.WeightsOrder | None = None  # The last one sent on this stream.
+    typical_pace: pb.Pace | None = None  # The last one sent on this stream.
+    recalled: dict[str, str] = field(default_factory=dict)  # Lease token -> task name.
+    due: dict[str, float] = field(default_factory=dict)  # When each recalled lease must be back.
+    draft: pb.WorkResponse = field(default_factory=pb.WorkResponse)  # Sent after the commit.
+    offer_reply: pb.OfferReply = field(default_factory=pb.OfferReply)  # The latest.
+
+    def capacity(self, version: str) -> int:
+        return sum(worker.capacity for worker in self.workers if serves(worker, version))
+
+    def hang_up(self) -> None:
+        if self.outbox:
+            self.outbox.put_nowait(None)
+        self.outbox, self.workers, self.order = None, [], None
+
+
+def serves(worker: pb.WorkerClaim, version: str) -> bool:
+    return worker.status.state == "ready" and worker.status.weights_version == version
+
+
+def holds(worker: pb.WorkerClaim, version: str) -> bool:
+    """It has these weights, though it may be set aside or have released its KV cache."""
+    is_settled = worker.set_aside or worker.status.state in ("ready", "released")
+    return is_settled and worker.status.weights_version == version
+
+
+def _typical_pace(workers: list[pb.WorkerClaim]) -> pb.Pace:
+    """Empty for a lone worker, which has no other to be slower than."""
+    up = [worker for worker in workers if worker.set_aside or worker.status.state != "failed"]
+    return pace.typical(worker.pace for worker in up if len(up) > 1 and not worker.set_aside)
+
+
+def lease_of(group: GroupRecord) -> pb.Lease:
+    return pb.Lease(group_id=group.group_id, token=group.lease.token if group.lease else "")
+
+
+class Fleet:
+    """Streams only add to the inbox. Everything else happens inside the scheduler's tick."""
+
+    def __init__(self, ledger: Ledger, now: float) -> None:
+        self._ledger = ledger
+        self._inbox: list[tuple[str, Outbox, pb.WorkRequest | None]] = []
+        self._setbacks: dict[int, tuple[str, pb.Setbacks]] = {}  # By group, with its last service.
+        self._typical_pace, self._paced_at = pb.Pace(), now
+        # Services that hold leases from before a restart get the usual time to come back.
+        holders = {group.lease.service_id for group in ledger.running() if group.lease}
+        self.services = {service_id: Service(service_id, now) for service_id in holders}
+
+    @property
+    def workers(self) -> list[pb.WorkerClaim]:
+        return [worker for service in self.services.values() for worker in service.workers]
+
+    @property
+    def recalled_tasks(self) -> set[str]:
+        return {name for s in self.services.values() for name in s.recalled.values()} - {""}
+
+    def receive(self, service_id: str, outbox: Outbox, message: pb.WorkRequest | None) -> None:
+        """Takes a stream's next message, or None when the stream has ended."""
+        self._inbox.append((service_id, outbox, message))
+
+    def absorb(self, now: float) -> bool:
+        """Applies the inbox and drops silent services. Returns whether any work advanced."""
+        inbox, self._inbox = self._inbox, []
+        advanced = False
+        for service_id, outbox, message in inbox:
+            if message is not None and message.HasField("hello"):
+                self._greet(message.hello, outbox, now)
+            service = self.services.get(service_id)
+            if service is None or service.outbox is not outbox:
+                continue  # An older stream. The service repeats what matters on its new one.
+            if message is None:
+                service.hang_up()
+                continue
+            service.last_seen, service.workers = now, list(message.workers)
+            if message.offer_replies:
+                service.offer_reply = message.offer_replies[-1]
+            for report in message.reports:
+                self._note_setbacks(service, report)
+                advanced |= lifecycle.report(self._ledger, report, now)
+                if lifecycle.leased(self._ledger, report.lease) is None:
+                    self._settle(service, report.lease)
+        for service in list(self.services.values()):
+            if self._has_lapsed(service, now - service.last_seen):
+                self._forget(service, now)
+            else:
+                self._take_back_overdue(service, now)
+        if now - self._paced_at >= _PACE_EVERY_S:
+            self._typical_pace, self._paced_at = _typical_pace(self.workers), now
+        return advanced
+
+    def roomiest(self) -> Service | None:
+        """The least loaded service that has room for a group under the run's weights."""
+        version, load = self._ledger.run.weights.version, self._ledger.load
+        usage = {
+            service: load[service.service_id] / capacity
+            for service in self.services.values()
+            if load[service.service_id] < (capacity := service.capacity(version))
+        }
+        return min(usage, key=usage.__getitem__, default=None)
+
+    def service_for(self, group: GroupRecord, roomiest: Service) -> Service:
+        """A group that a service has handed back goes to another, even if that one is full."""
+        last, setbacks = self._setbacks.get(group.group_id, ("", None))
+        if setbacks and setbacks.handed_back and last == roomiest.service_id:
+            return next(self._others(roomiest), roomiest)
+        return roomiest
+
+    def assign(self, service: Service, group: GroupRecord) -> pb.Assignment:
+        _, setbacks = self._setbacks.get(group.group_id, ("", pb.Setbacks()))
+        return service.draft.assignments.add(
+            lease=lease_of(group),
+            setbacks=setbacks,
+            may_hand_back=not setbacks.handed_back and any(self._others(service)),
+        )
+
+    def recall(self, group: GroupRecord) -> None:
+        if group.lease is not None:
+            service = self.services[group.lease.service_id]
+            if group.lease.token not in service.recalled:
+                is_counted = group.origin is not Origin.EVAL
+                service.recalled[group.lease.token] = group.task_name if is_counted else ""
+                service.draft.recalled.append(lease_of(group))
+
+    def void_leases(self) -> None:
+        """Tells every service to forget its leases. Call it just before the ledger drops them."""
+        for group in self._ledger.running():
+            self.void_lease(group)
+
+    def void_lease(self, group: GroupRecord) -> None:
+        if group.lease is not None:
+            self._settle(self.services[group.lease.service_id], lease_of(group))
+
+    def flush(self, order: pb.WeightsOrder) -> None:
+        for service in self.services.values():
+            message, service.draft = service.draft, pb.WorkResponse()
+            if service.outbox is None:
+                continue
+            if service.order != order:
+                service.order = order
+                message.weights.CopyFrom(order)
+            if service.typical_pace != self._typical_pace:
+                service.typical_pace = self._typical_pace
+                message.typical_pace.CopyFrom(self._typical_pace)
+            if message.ListFields():
+                service.outbox.put_nowait(message)
+
+    def close(self) -> None:
+        for service in self.services.values():
+            service.hang_up()
+        for _, outbox, _ in self._inbox:
+            outbox.put_nowait(None)
+
+    def _others(self, service: Service) -> Iterator[Service]:
+        version = self._ledger.run.weights.version
+        return (s for s in self.services.values() if s is not service and s.capacity(version))
+
+    def _note_setbacks(self, service: Service, report: pb.Report) -> None:
+        if not report.final or lifecycle.leased(self._ledger, report.lease) is None:
+            return
+        self._setbacks.pop(report.lease.group_id, None)
+        has_ended = any(rollout.error for rollout in report.rollouts)
+        if report.HasField("setbacks") and not has_ended:
+            held = self._ledger.groups
+            self._setbacks = {i: entry for i, entry in self._setbacks.items() if i in held}
+            self._setbacks[report.lease.group_id] = service.service_id, deepcopy(report.setbacks)
+
+    def _greet(self, hello: pb.Hello, outbox: Outbox, now: float) -> None:
+        if earlier := self.services.get(hello.service_id):
+            earlier.hang_up()
+        log.info("inference service %s connected", hello.service_id)
+        service = self.services[hello.service_id] = Service(hello.service_id, now, outbox)
+        held = {lease.token for lease in hello.leases}
+        for group in list(self._leased_to(service)):
+            if lease_of(group).token not in held:
+                lifecycle.release(self._ledger, group, now)
+        for lease in hello.leases:
+            if lifecycle.leased(self._ledger, lease) is None:
+                self._settle(service, lease)
+
+    def _has_lapsed(self, service: Service, silent_s: float) -> bool:
+        """A service keeps all its groups for the longest `lease_s` among them."""
+        ledger = self._ledger
+        if silent_s <= ledger.config.shortest_lease_s:
+            return False
+        held = (ledger.settings(group.task_name).lease_s for group in self._leased_to(service))
+        return silent_s > max(held, default=ledger.config.production.lease_s)
+
+    def _forget(self, service: Service, now: float) -> None:
+        groups = list(self._leased_to(service))
+        if groups or service.outbox:
+            log.warning(
+                "inference service %s went silent; taking back its %d groups",
+                *(service.service_id, len(groups)),
+            )
+        for group in groups:
+            lifecycle.release(self._ledger, group, now)
+        service.hang_up()
+        del self.services[service.service_id], self._ledger.load[service.service_id]
+
+    def _take_back_overdue(self, service: Service, now: float) -> None:
+        """A service may keep reporting while one of its groups is stuck."""
+        allowed_s = self._ledger.config.inference.abort_timeout_s
+        allowed_s += limits.CLEAN_UP_S + limits.UNWIND_S + limits.REPORT_S
+        service.due = {token: service.due.get(token, now + allowed_s) for token in service.recalled}
+        if overdue := {token for token, due in service.due.items() if due < now}:
+            for group in [g for g in self._leased_to(service) if lease_of(g).token in overdue]:
+                log.warning(
+                    "inference service %s did not return group %d within %g s; taking it back",
+                    *(service.service_id, group.group_id, allowed_s),
+                )
+                self._settle(service, lease_of(group))
+                lifecycle.release(self._ledger, group, now)
+
+    def _settle(self, service: Service, lease: pb.Lease) -> None:
+        service.recalled.pop(lease.token, None)
+        service.draft.settled.append(lease)
+
+    def _leased_to(self, service: Service) -> Iterator[GroupRecord]:
+        for group in self._ledger.running():
+            if group.lease and group.lease.service_id == service.service_id:
+                yield group

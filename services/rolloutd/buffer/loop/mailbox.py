@@ -1,0 +1,105 @@
+"""How calls reach the scheduler, and how they hear back once their change is committed."""
+
+import asyncio
+import inspect
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from rolloutd.errors import Error, Unavailable
+from rolloutd.system.aio import wait_for_event
+
+T = TypeVar("T")
+
+LATER = object()
+"""A change returns this to be answered through `answer` in a later tick."""
+
+_STOPPED = "the buffer has stopped scheduling this run"
+
+
+class Mailbox:
+    def __init__(self) -> None:
+        self._changes: deque[tuple[Callable[[], Any], asyncio.Future[Any]]] = deque()
+        self._conditions: list[tuple[Callable[[], Any], asyncio.Future[Any]]] = []
+        self._answers: list[tuple[asyncio.Future[Any], Any]] = []
+        self._woken = asyncio.Event()
+        self._closed = False
+
+    def wake(self) -> None:
+        if self._closed:
+            raise Unavailable(_STOPPED)
+        self._woken.set()
+
+    def post(self, change: Callable[[], Any], outcome: asyncio.Future[Any]) -> None:
+        self.wake()
+        self._changes.append((change, outcome))
+
+    async def apply(self, change: Callable[[], T]) -> T:
+        """Runs `change` in the next tick, and returns once that is committed.
+
+        It may raise a `rolloutd.Error`, but only before it has changed anything. A long change is
+        a generator, and the event loop gets a turn between some of its steps.
+        """
+        outcome: asyncio.Future[T] = asyncio.Future()
+        self.post(change, outcome)
+        return await outcome
+
+    async def until(self, condition: Callable[[], T | None], timeout: float) -> T | None:
+        """Gives the first true value of `condition` in a committed state, or None on a timeout."""
+        self.wake()
+        met: asyncio.Future[T] = asyncio.Future()
+        self._conditions.append((condition, met))
+        try:
+            async with asyncio.timeout(timeout):
+                return await met
+        except TimeoutError:
+            return None
+
+    def answer(self, outcome: asyncio.Future[Any], answer: Any) -> None:
+        self._answers.append((outcome, answer))
+
+    async def wait(self, timeout: float) -> None:
+        await wait_for_event(self._woken, timeout)
+
+    async def run_changes(self) -> None:
+        for _ in range(len(self._changes)):
+            change, outcome = self._changes[0]
+            result = _result_or_error(change)
+            if inspect.isgenerator(result):
+                for step, _ in enumerate(result):
+                    if step % 200 == 0:
+                        await asyncio.sleep(0)
+                result = None
+            self._changes.popleft()  # Only now, so that `close` finds it if the tick is cancelled.
+            if result is not LATER:
+                self.answer(outcome, result)
+
+    def send_answers(self) -> None:
+        for condition, met in self._conditions:
+            if not met.done() and (value := _result_or_error(condition)):
+                self.answer(met, value)
+        for outcome, answer in self._answers:
+            if outcome.done():
+                continue  # The caller has left.
+            if isinstance(answer, Error):
+                outcome.set_exception(answer)
+            else:
+                outcome.set_result(answer)
+        self._answers.clear()
+        self._conditions = [entry for entry in self._conditions if not entry[1].done()]
+
+    def close(self) -> None:
+        """Fails every call. What they were to be told may never have been committed."""
+        self._closed = True
+        waiting = [outcome for outcome, _ in self._answers]
+        waiting += [outcome for _, outcome in (*self._changes, *self._conditions)]
+        self._answers = [(outcome, Unavailable(_STOPPED)) for outcome in waiting]
+        self._conditions = []
+        self.send_answers()
+
+
+def _result_or_error(function: Callable[[], Any]) -> Any:
+    try:
+        return function()
+    except Error as refusal:
+        return refusal

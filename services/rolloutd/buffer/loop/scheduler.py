@@ -1,0 +1,235 @@
+"""The one loop that changes a run.
+
+Each tick takes in what happened, decides, commits to Redis, and only then lets anyone know. Calls
+never touch the ledger themselves: they hand a function to the mailbox. So there are no locks, and a
+cancelled call cannot leave a change half made. An error in a tick ends the scheduler, and the next
+one starts from Redis.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
+
+from msgspec.structs import replace
+
+from rolloutd.buffer.datasets.source import PromptSource
+from rolloutd.buffer.loop import dispatch, waiting
+from rolloutd.buffer.loop.agreement import Agreement
+from rolloutd.buffer.loop.clock import follow_wall_clock, run_clock
+from rolloutd.buffer.loop.fleet import Fleet, holds
+from rolloutd.buffer.loop.mailbox import LATER, Mailbox
+from rolloutd.buffer.rules import admission, config_drift, delivery, lifecycle, undelivered
+from rolloutd.buffer.rules.plan import plan_batch
+from rolloutd.buffer.rules.stats import Stopwatch, log_line
+from rolloutd.buffer.state.ledger import TRAINER_LANE, Ledger
+from rolloutd.buffer.state.records import BatchRecord, GroupRecord, Origin, Weights
+from rolloutd.buffer.state.status import Status
+from rolloutd.buffer.store.codec import serialized
+from rolloutd.buffer.store.store import Store
+from rolloutd.core.results import from_wire
+from rolloutd.errors import DatasetExhausted, Error, Unavailable
+from rolloutd.v1 import buffer_pb2, worker_pb2
+
+log = logging.getLogger(__name__)
+
+_TIMEOUT_CHECK_S = 0.25  # Events wake the loop at once. This is only for leases and stalls.
+
+
+@dataclass(frozen=True)
+class Delivery:
+    batch: BatchRecord
+    groups: list[GroupRecord]
+    replayed: bool
+
+
+@dataclass(eq=False)
+class BatchCall:
+    request: delivery.Request
+    outcome: asyncio.Future[Delivery] = field(default_factory=asyncio.Future)
+
+
+class Scheduler:
+    def __init__(
+        self,
+        store: Store,
+        ledger: Ledger,
+        sources: Mapping[str, PromptSource],
+        clock: Callable[[], float] | None = None,
+        check: worker_pb2.WeightsCheck | None = None,
+    ) -> None:
+        self.store = store
+        self.ledger = ledger
+        self.clock = clock or run_clock(ledger.run)
+        self.mailbox = Mailbox()
+        self.fleet = Fleet(ledger, self.clock())
+        self.agreement = Agreement(check or worker_pb2.WeightsCheck())
+        self.loading: Weights | None = None  # Ordered from the workers, and not yet committed.
+        self.order = worker_pb2.WeightsOrder()  # What a call that waits for the workers adds.
+        self.evaluating = ""  # The eval task that a call waits for.
+        self.progress = buffer_pb2.Progress()
+        self._sources = sources
+        self._stopwatch = Stopwatch()
+        self._calls: list[BatchCall] = []
+        self._last_progress = self._unserved_since = self.clock()
+
+    async def run(self) -> None:
+        try:
+            while True:
+                await self.tick()
+                await self.mailbox.wait(_TIMEOUT_CHECK_S)
+        finally:
+            self.fleet.close()
+            self.end_calls(Unavailable())
+            self.mailbox.close()
+
+    def ask(self, request: delivery.Request) -> asyncio.Future[Delivery]:
+        """Asks for a batch. Cancel the future to leave."""
+        call = BatchCall(request)
+        self.mailbox.post(lambda: self._join(call), call.outcome)
+        return call.outcome
+
+    def end_calls(self, outcome: Delivery | Error) -> None:
+        """Answers every call that waits for the next batch. Use it inside a tick."""
+        for call in self._calls:
+            self.mailbox.answer(call.outcome, outcome)
+        self._calls.clear()
+
+    @property
+    def idle_s(self) -> float:
+        return self.clock() - self._last_progress
+
+    def note_progress(self) -> None:
+        """Puts off the moment at which a waiting call counts as stalled."""
+        self._last_progress = self.clock()
+
+    async def tick(self) -> None:
+        now, ledger = self.clock(), self.ledger
+        follow_wall_clock(ledger.run, now)
+        milestones = (ledger.run.train_step, ledger.run.weights)
+        self._stopwatch.advance(now)
+        if self.fleet.absorb(now) or self.loading or self._awaits_first_worker(now):
+            self._last_progress = now
+        versions = (ledger.run.weights.version, (self.loading or ledger.run.weights).version)
+        self.agreement.review(self.fleet.workers, *versions)
+        self._calls = [call for call in self._calls if not call.outcome.done()]
+        ledger.redis_full = self.store.full
+        config_drift.review(ledger)
+        await self.mailbox.run_changes()
+        lifecycle.expire(ledger)
+        self._deliver(now)
+        leased = await self._produce(now)
+        self._describe_progress()
+
+        replicate = milestones != (ledger.run.train_step, ledger.run.weights)
+        await self.store.commit(ledger, replicate=replicate)
+        await self._assign(leased)
+        self.fleet.flush(self._weights_order())
+        self.mailbox.send_answers()
+
+    def _awaits_first_worker(self, now: float) -> bool:
+        """No worker serves, but one is starting or loading, and still within its time for that."""
+        workers, ledger = self.fleet.workers, self.ledger
+        if not workers or any(holds(worker, ledger.run.weights.version) for worker in workers):
+            self._unserved_since = now
+        is_in_time = now - self._unserved_since < waiting.readying_limit_s(ledger.config)
+        return self._unserved_since < now and is_in_time and waiting.any_getting_ready(workers)
+
+    def _join(self, call: BatchCall) -> object:
+        """Gives the batch if it exists. Otherwise the call stays, to be answered later."""
+        joins = bool(self._calls)
+        now, void = self.clock(), self.fleet.void_lease
+        if batch := delivery.request(self.ledger, call.request, now, void, joins=joins):
+            return self.delivery_of(batch, replayed=True)
+        if not joins:
+            self._last_progress = self.clock()
+        if not call.outcome.done():
+            self._calls.append(call)
+        return LATER
+
+    def _deliver(self, now: float) -> None:
+        ledger, plan = self.ledger, plan_batch(self.ledger)
+        if plan is None:
+            return
+        admission.update_modes(ledger, plan)
+        if delivery.can_take(ledger, plan):
+            if self._calls:
+                batch = delivery.take(ledger, plan, self._stopwatch, now)
+                stats = buffer_pb2.BatchStats.FromString(batch.stats)
+                fields = {"train_step": batch.train_step, "stats": asdict(from_wire(stats))}
+                log.info(
+                    "batch %d: %s", batch.train_step, log_line(stats), extra={"fields": fields}
+                )
+                self.end_calls(self.delivery_of(batch, replayed=False))
+                admission.update_modes(ledger, plan)
+        elif ledger.run.requested:
+            reason = self.progress.waiting_for
+            if error := waiting.reason_to_give_up(ledger, plan, self.idle_s, reason):
+                level = logging.WARNING
+                if isinstance(error, DatasetExhausted):
+                    error = undelivered.explain(ledger, error)
+                    level = level if error.undelivered_prompts else logging.INFO
+                log.log(level, "%s", error)
+                ledger.run.requested = False
+                self.end_calls(error)
+
+    def delivery_of(self, batch: BatchRecord, *, replayed: bool) -> Delivery:
+        groups = [replace(self.ledger.groups[i], status=Status.COMPLETED) for i in batch.group_ids]
+        return Delivery(batch, groups, replayed)
+
+    async def _produce(self, now: float) -> dispatch.Leased:
+        ledger, fleet, plan = self.ledger, self.fleet, plan_batch(self.ledger)
+        may_generate = admission.may_generate(ledger) and not self.loading
+        if not (plan and may_generate and admission.is_producing(ledger, plan)):
+            plan = None
+        evaluating = may_generate and bool(self.evaluating)
+        dispatch.recall_unwanted(ledger, fleet, plan, evaluating=evaluating)
+        leased = (
+            dispatch.lease_evaluation(ledger, self.evaluating, fleet, now) if evaluating else []
+        )
+        drew = False
+        if plan and not leased and fleet.roomiest():
+            drew = await dispatch.draw_prompts(ledger, plan, self._sources, now)
+            leased = dispatch.lease_groups(ledger, plan, fleet, now)
+        if drew or leased:
+            self.mailbox.wake()  # There may be more than one round.
+        return leased
+
+    def _describe_progress(self) -> None:
+        ledger, plan = self.ledger, plan_batch(self.ledger)
+        running = [name for name in ledger.run.tasks if ledger.count(name, Status.RUNNING)]
+        if plan and ledger.count(TRAINER_LANE, Status.RUNNING):
+            running = [plan.tasks[0].name]
+        self._stopwatch.watch(running, self.fleet.recalled_tasks)
+        self.progress = buffer_pb2.Progress(
+            ready=plan.ready if plan else 0,
+            needed=plan.needed if plan else 0,
+            running=ledger.total(Status.RUNNING),
+            waiting_for=waiting.waiting_for(
+                ledger, plan, self.fleet.workers, self.loading, updating=self.order.awaited
+            ),
+        )
+
+    async def _assign(self, leased: dispatch.Leased) -> None:
+        run = self.ledger.run
+        stored = await self.store.payloads.read([group for _, group in leased])
+        for (service, group), payloads in zip(leased, stored, strict=True):
+            assignment = self.fleet.assign(service, group)
+            assignment.weights_version = run.weights.version
+            assignment.skip_filter = group.origin is not Origin.DATASET
+            assignment.group.ParseFromString(b"".join(serialized(group, payloads, run.next_step)))
+
+    def _weights_order(self) -> worker_pb2.WeightsOrder:
+        run = self.ledger.run
+        order = worker_pb2.WeightsOrder(released=run.released)
+        if self.order.awaited or not run.paused:
+            weights = self.loading or run.weights
+            order.order_id, order.version, order.path = (
+                weights.version,
+                weights.version,
+                weights.path,
+            )
+            order.relabel_instances.extend(weights.relabel_instances)
+            order.check.CopyFrom(self.agreement.check(weights.version))
+        order.MergeFrom(self.order)
+        return order

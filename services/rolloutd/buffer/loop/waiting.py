@@ -1,0 +1,148 @@
+"""Says in words why the next batch is not there, and decides when a call has waited enough."""
+
+from collections.abc import Sequence
+
+from rolloutd.buffer.loop.fleet import serves
+from rolloutd.buffer.rules.admission import may_generate
+from rolloutd.buffer.rules.delivery import unexported
+from rolloutd.buffer.rules.plan import Plan
+from rolloutd.buffer.state.ledger import TRAINER_LANE, Ledger
+from rolloutd.buffer.state.records import Weights
+from rolloutd.buffer.state.status import Status
+from rolloutd.config import Config
+from rolloutd.errors import Conflict, DatasetExhausted, Error, Stalled, WeightsNeeded
+from rolloutd.v1.worker_pb2 import WorkerClaim
+
+
+def waiting_for(
+    ledger: Ledger,
+    plan: Plan | None,
+    workers: Sequence[WorkerClaim],
+    loading: Weights | None,
+    *,
+    updating: bool = False,
+) -> str:
+    """Completes the sentence "The next batch is waiting for ..."."""
+    run, running = ledger.run, ledger.total(Status.RUNNING)
+    if loading:
+        return f"the weights of model step {loading.model_step} to load ({describe(workers)})"
+    if plan and not plan.needed and not ledger.changed:
+        return "nothing: every dataset has ended"
+    if ledger.changed or run.paused:
+        return hindrance(ledger, workers)
+    if plan and (suspended := _suspension(ledger, plan)):
+        return f"a new call: {suspended}"
+    if plan and not plan.lacking and running and ledger.config.production.strategy != "continuous":
+        return f"{running} interrupted groups to be stored"
+    if plan and not plan.lacking and (step := unexported(ledger)):
+        return f"batch {step} to be written to export.dir; the log says if that is failing"
+    if not plan or not plan.lacking or not (run.requested or running):
+        if updating and (late := _names(workers, "loading")):
+            return f"{late} to load weights, which the trainer's update is waiting for"
+        return "the trainer to ask for it"
+    if not may_generate(ledger):
+        return hindrance(ledger, workers)
+    if (needed := _weights_needed(plan)) is not None:
+        return f"the weights of model step {needed}; the engines have step {run.weights.model_step}"
+    if not (plan.of_prompts or any(t.draws or t.dataset_ended for t in plan.lacking)):
+        return f"{plan.needed - plan.ready} more groups from outside producers"
+    if reason := hindrance(ledger, workers):
+        return reason
+    rejections = [
+        f"; {_outcomes(ledger, task.name)}"
+        for task in plan.lacking
+        if ledger.task(task.name).tally.filtered_groups
+        or ledger.task(task.name).tally.failed_groups
+    ]
+    return f"{plan.needed - plan.ready} more groups, with {running} running{''.join(rejections)}"
+
+
+def hindrance(ledger: Ledger, workers: Sequence[WorkerClaim]) -> str:
+    """What keeps anything at all from being generated, or nothing."""
+    if ledger.changed:
+        return f"a decision: {ledger.changed}"
+    if ledger.run.paused:
+        return "continue_produce: production is paused"
+    if ledger.run.released:
+        return (
+            f"restore_memory: the workers have released their {' and '.join(ledger.run.released)}"
+        )
+    if ledger.redis_full:
+        return "room in Redis: raise its maxmemory, or lower retain_batches"
+    if not any(serves(worker, ledger.run.weights.version) for worker in workers):
+        return f"a worker ({describe(workers)})"
+    return ""
+
+
+def describe(workers: Sequence[WorkerClaim]) -> str:
+    if not workers:
+        return "no inference service is connected"
+    states = [worker.status.state for worker in workers]
+    counts = ", ".join(f"{states.count(state)} {state}" for state in sorted(set(states)))
+    errors = (f"; {w.status.name}: {w.status.error}" for w in workers if w.status.error)
+    return f"workers: {counts}{next(errors, '')}"
+
+
+def any_getting_ready(workers: Sequence[WorkerClaim]) -> bool:
+    return any(worker.status.state in ("starting", "loading") for worker in workers)
+
+
+def readying_limit_s(config: Config) -> float:
+    """A large model takes longer than a stall to start or load. Its worker bounds both."""
+    return config.inference.launch_timeout_s + config.inference.load_timeout_s
+
+
+def _names(workers: Sequence[WorkerClaim], state: str) -> str:
+    names = [worker.status.name for worker in workers if worker.status.state == state]
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return f"worker{'s' * (len(names) > 1)} {', '.join(names[:3])}{more}" if names else ""
+
+
+def reason_to_give_up(ledger: Ledger, plan: Plan, idle_s: float, reason: str) -> Error | None:
+    """The error that ends the request for the next batch, if it is time for one."""
+    settings, step = ledger.config.production, ledger.run.next_step
+    if ledger.changed:
+        return Conflict(ledger.changed)
+    if not plan.needed:
+        return DatasetExhausted(f"there is no batch {step}: every dataset has ended")
+    if failed := next(ledger.queue(TRAINER_LANE, Status.FAILED), None):
+        place = plan.tasks[0].reserved.index(failed)
+        return Stalled(f"batch {step} cannot fill, as prompt {place} failed: {failed.error}")
+    if suspended := _suspension(ledger, plan):
+        return Stalled(f"batch {step} cannot fill: {suspended}")
+    if _weights_needed(plan) is not None and idle_s > settings.weights_wait_s:
+        return WeightsNeeded(
+            f"batch {step} needs the weights of model step {_weights_needed(plan)}, but the run "
+            f"is at step {ledger.run.weights.model_step}. Call update_weights after training, or "
+            "set max_staleness to null to only generate data."
+        )
+    own = (ledger.settings(task.name).stall_timeout_s for task in plan.lacking)
+    if idle_s > (limit := max(own, default=settings.stall_timeout_s)):
+        return Stalled(f"batch {step} made no progress for {limit:g} s, waiting for {reason}")
+    return None
+
+
+def _weights_needed(plan: Plan) -> int | None:
+    steps = (task.needs_model_step for task in plan.lacking if task.needs_model_step is not None)
+    return max(steps, default=None)
+
+
+def _suspension(ledger: Ledger, plan: Plan) -> str | None:
+    for task in plan.lacking:
+        if error := ledger.task(task.name).draw_error:
+            return f"task {task.name} is suspended, as it cannot draw prompts: {error}"
+        if ledger.task(task.name).suspended:
+            cause = "too many groups in a row were filtered or failed"
+            return f"a task is suspended, as {cause}; {_outcomes(ledger, task.name)}"
+    return None
+
+
+def _outcomes(ledger: Ledger, task_name: str) -> str:
+    task = ledger.task(task_name)
+    tally = task.tally
+    generated = tally.kept_groups + tally.filtered_groups + tally.failed_groups
+    error = f", the last with: {task.last_error}" if tally.failed_groups else ""
+    return (
+        f"task {task_name} generated {generated} groups: {tally.kept_groups} kept, "
+        f"{tally.filtered_groups} filtered, {tally.failed_groups} failed{error}"
+    )

@@ -1,0 +1,196 @@
+"""The trainer's controls: where the run stands, its weights, pauses and memory."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Collection, Sequence
+
+from rolloutd.buffer.loop.scheduler import Scheduler
+from rolloutd.buffer.operations.offers import agree_on_endpoint
+from rolloutd.buffer.operations.weight_sync import Orders
+from rolloutd.buffer.rules import config_drift, delivery, lifecycle, steps, undelivered
+from rolloutd.buffer.state import overrides
+from rolloutd.buffer.state.records import MEMORY_PARTS, BatchRecord, Weights
+from rolloutd.config.steering import ConfigPatch, steered
+from rolloutd.core import limits
+from rolloutd.errors import Conflict, InvalidRequest, LimitExceeded, Stalled
+from rolloutd.system.aio import Turns
+from rolloutd.v1.buffer_pb2 import BroadcastWeightsRequest, Endpoint, StartResponse, WeightsResult
+
+log = logging.getLogger(__name__)
+
+
+class Control:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._mailbox = scheduler.mailbox
+        self._ledger = scheduler.ledger
+        self._fleet = scheduler.fleet
+        self._timeout_s = scheduler.ledger.config.production.stall_timeout_s
+        self.turns = Turns()
+        self.orders = Orders(scheduler)
+
+    async def start(
+        self, model_step: int, path: str, fresh: bool, *, needs_worker: bool = True
+    ) -> StartResponse:
+        if model_step < 0:
+            raise InvalidRequest(f"model_step must be at least 0, not {model_step}")
+        if model_step > 0 and not path:
+            raise InvalidRequest(f"model_step {model_step} needs the path of its weights")
+        config = self._ledger.config
+        weights = Weights.new(config.run, model_step, path or config.model)
+        response = StartResponse()
+
+        def commit(history: Sequence[BatchRecord]) -> None:
+            self.cut_off("the run was restarted by a call to start")
+            if not fresh:
+                response.warning = undelivered.count_rewound(self._ledger, model_step, history)
+            steps.start(self._ledger, weights, self._scheduler.clock(), fresh=fresh)
+            config_drift.review(self._ledger)
+
+        # A run that only outside producers feed may never have a worker.
+        needs_worker &= bool(path) or any(task.has_dataset for task in self._ledger.config.tasks)
+        move = self.orders.load if needs_worker else self.orders.rewind
+
+        async def start() -> StartResponse:
+            next_step = self._ledger.run.next_step
+            later = range(model_step + 1, next_step)[-config.production.history_steps :]
+            history = await self._scheduler.store.reader.history([] if fresh else later)
+            response.weights.CopyFrom(await move(weights, lambda: commit(history)))
+            if response.warning:
+                log.warning("%s", response.warning)
+            return response
+
+        return await self.turns.take(start)
+
+    async def update_weights(
+        self, model_step: int, path: str, logprobs: Sequence[float] = ()
+    ) -> WeightsResult:
+        if not path:
+            raise InvalidRequest("path must name a Hugging Face checkpoint")
+        self._scheduler.agreement.validate(logprobs)
+
+        async def update() -> WeightsResult:
+            weights, commit = await self._next_weights(model_step, path)
+            return await self.orders.load(weights, commit, logprobs=logprobs)
+
+        return await self.turns.take(update)
+
+    async def broadcast_weights(
+        self, request: BroadcastWeightsRequest, on_ordered: Callable[[Endpoint], None]
+    ) -> WeightsResult:
+        broadcast = request.broadcast
+        endpoints = [Endpoint(host=broadcast.host, port=broadcast.port), *request.other_endpoints]
+        if not (broadcast.first_ranks and broadcast.buckets and broadcast.group_name):
+            raise InvalidRequest("a broadcast needs a group name, workers and tensors")
+        if len(endpoints) > limits.BROADCAST_ENDPOINTS:
+            raise LimitExceeded(f"a broadcast may have {limits.BROADCAST_ENDPOINTS} endpoints")
+        self._scheduler.agreement.validate(request.check_logprobs)
+
+        async def update() -> WeightsResult:
+            weights, commit = await self._next_weights(request.model_step, "")
+            endpoint = await agree_on_endpoint(self._scheduler, broadcast, endpoints)
+            broadcast.host, broadcast.port = endpoint.host, endpoint.port
+            return await self.orders.load(
+                *(weights, commit, broadcast, lambda: on_ordered(endpoint), request.check_logprobs),
+                is_abandoned=lambda: time.monotonic() > give_up_at,
+            )
+
+        give_up_at = math.inf
+        try:
+            return await self.turns.take(update)
+        finally:  # If the trainer has left, only what it has already sent can still arrive.
+            give_up_at = time.monotonic() + self._ledger.config.inference.broadcast_grace_s
+
+    async def release_memory(self) -> list[str]:
+        """Gives the workers that freed nothing."""
+        await self.turns.take(lambda: self.orders.release(MEMORY_PARTS))
+        return [w.status.name for w in self._fleet.workers if w.released and not w.can_release]
+
+    async def restore_memory(self, parts: Collection[str]) -> None:
+        if unknown := set(parts) - set(MEMORY_PARTS):
+            raise InvalidRequest(
+                f"no part {unknown.pop()!r:.60}; there are {' and '.join(MEMORY_PARTS)}"
+            )
+        restored = set(parts or MEMORY_PARTS)
+        await self.turns.take(
+            lambda: self.orders.release(set(self._ledger.run.released) - restored)
+        )
+
+    async def _next_weights(self, model_step: int, path: str) -> tuple[Weights, Callable[[], None]]:
+        """Gives the version of an update, and the function that commits it."""
+        weights = await self._mailbox.apply(
+            lambda: steps.weights_for_update(self._ledger, model_step, path)
+        )
+
+        def commit() -> None:
+            self._ledger.run.weights = weights
+
+        return weights, commit
+
+    async def pause(self) -> None:
+        def begin() -> None:
+            run = self._ledger.run
+            if not run.paused:
+                up = [
+                    w
+                    for w in self._fleet.workers
+                    if w.status.instance and w.status.state != "loading"
+                ]
+                run.paused, run.paused_instances = True, tuple(w.status.instance for w in up)
+
+        async def pause() -> None:
+            await self._mailbox.apply(begin)
+            idle = await self._mailbox.until(lambda: not self._ledger.running(), self._timeout_s)
+            if not idle:
+                raise Stalled(f"groups were still running {self._timeout_s:g} s into the pause")
+
+        await self.turns.take(pause)
+
+    async def continue_(self, model_step: int | None) -> None:
+        def end() -> None:
+            run = self._ledger.run
+            is_repeat = not run.paused and model_step == run.weights.model_step
+            if model_step is not None and not is_repeat:
+                steps.check_model_step(run, model_step)
+                if not run.paused and self._fleet.workers:
+                    raise Conflict(
+                        "call pause_produce before loading the engines: without it, nobody knows "
+                        "which weights made a token"
+                    )
+                name = self._ledger.config.run
+                run.weights = Weights.new(name, model_step, "", run.paused_instances)
+            run.paused, run.paused_instances = False, ()
+
+        await self.turns.take(lambda: self._mailbox.apply(end))
+
+    async def accept_changes(self) -> None:
+        ledger = self._ledger
+
+        def accept() -> None:
+            stored = {name: task.fingerprint for name, task in ledger.run.tasks.items()}
+            config_drift.check_tokenizer(ledger, stored, "the run's")
+            if ledger.changed:
+                self._fleet.void_leases()
+                for group in ledger.running():
+                    lifecycle.release(ledger, group, self._scheduler.clock())
+                config_drift.accept(ledger)
+
+        await self.turns.take(lambda: self._mailbox.apply(accept))
+
+    def cut_off(self, reason: str) -> None:
+        """Voids all leases and ends all waiting calls. Use it inside a tick, before a rewind."""
+        self._fleet.void_leases()
+        self._scheduler.end_calls(Conflict(reason))
+
+    async def steer(self, patch: ConfigPatch) -> None:
+        ledger = self._ledger
+
+        def change() -> None:
+            settings = patch.settings(ledger.config)
+            delivery.check_steering(ledger, steered(ledger.config, settings))
+            overrides.add(ledger.file_config, ledger.run, settings)
+            ledger.reconfigure()
+
+        await self._mailbox.apply(change)
+        log.info("the config was changed: %s", patch.model_dump_json(exclude_unset=True))

@@ -1,0 +1,62 @@
+"""Describes a run, and a group in it."""
+
+from rolloutd.buffer.loop.scheduler import Scheduler
+from rolloutd.buffer.rules import undelivered
+from rolloutd.buffer.rules.plan import dataset_ended
+from rolloutd.buffer.state.records import GroupRecord
+from rolloutd.buffer.state.staleness import staleness
+from rolloutd.buffer.state.status import Status
+from rolloutd.core.group import wire_status
+from rolloutd.v1 import buffer_pb2 as pb
+
+
+def describe_run(scheduler: Scheduler) -> pb.GetStatusResponse:
+    ledger = scheduler.ledger
+    run = ledger.run
+    tasks = {}
+    for name in ledger.config.task_by_name:
+        task = ledger.task(name)
+        tasks[name] = pb.TaskStatus(
+            counts={status.value: ledger.count(name, status) for status in Status},
+            epoch=task.cursor.epoch,
+            position=task.cursor.position,
+            dataset_ended=dataset_ended(ledger, name),
+            skipped_prompts=task.cursor.skipped,
+            suspended=task.suspended,
+            last_error=task.last_error,
+            undelivered_prompts={c: n for c, n in undelivered.by_cause(ledger, name).items() if n},
+        )
+    paths = {run.weights.path, (scheduler.loading or run.weights).path}
+    paths |= {worker.loading_path for worker in scheduler.fleet.workers}
+    return pb.GetStatusResponse(
+        run=ledger.config.run,
+        strategy=ledger.config.production.strategy,
+        model_step=run.weights.model_step,
+        train_step=run.train_step,
+        paused=run.paused,
+        released=run.released,
+        waiting_for=scheduler.progress.waiting_for,
+        counts={status.value: ledger.total(status) for status in Status},
+        tasks=tasks,
+        workers=[worker.status for worker in scheduler.fleet.workers],
+        weights_version=run.weights.version,
+        weights_paths=sorted(paths - {""}),
+        waiting_s=scheduler.clock() - run.requested_at
+        if run.requested and run.requested_at
+        else None,
+    )
+
+
+def describe_group(group: GroupRecord, next_step: int) -> pb.GroupSummary:
+    return pb.GroupSummary(
+        group_id=group.group_id,
+        task_name=group.task_name,
+        status=wire_status(group.status),
+        staleness=staleness(group, next_step),
+        reward_mean=group.reward_mean,
+        response_tokens=group.tokens,
+        attempts=group.attempts,
+        created_at=group.created_at,
+        train_step=group.train_step,
+        error=group.error,
+    )

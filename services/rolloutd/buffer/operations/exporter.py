@@ -1,0 +1,67 @@
+"""Writes every delivered batch to a file. A batch stays in Redis until that has worked."""
+
+import asyncio
+import logging
+from contextlib import ExitStack
+from functools import partial
+
+import pyarrow as pa
+from msgspec.structs import replace
+
+from rolloutd.buffer.loop.scheduler import Scheduler
+from rolloutd.buffer.state.records import BatchRecord
+from rolloutd.buffer.store import codec
+from rolloutd.buffer.store.connection import StoreError
+from rolloutd.config.services import Export
+from rolloutd.core.group import Group, read_group
+from rolloutd.errors import brief
+from rolloutd.formats.trajectories import open_trajectories
+from rolloutd.v1 import rollout_pb2
+
+log = logging.getLogger(__name__)
+
+_PART_BYTES, _PART_GROUPS = 8 << 20, 500
+_RETRY_S = 2
+
+
+async def export_batches(scheduler: Scheduler, settings: Export) -> None:
+    ledger = scheduler.ledger
+
+    def oldest() -> BatchRecord | None:
+        waiting = [batch for batch in ledger.batches.values() if not batch.exported]
+        return min(waiting, key=lambda batch: batch.train_step, default=None)
+
+    def mark(batch: BatchRecord) -> None:
+        if ledger.batches.get(batch.train_step) is batch:  # Otherwise the run was rewound.
+            ledger.put_batch(replace(batch, exported=True))
+
+    while True:
+        if batch := await scheduler.mailbox.until(oldest, timeout=60):
+            try:
+                await _write(scheduler, batch, settings)
+            except (OSError, pa.ArrowException, StoreError) as error:
+                if ledger.batches.get(batch.train_step) is batch:  # A rewind takes its tokens.
+                    log.error("cannot export batch %d: %s", batch.train_step, brief(error))
+                    await asyncio.sleep(_RETRY_S)
+            else:
+                await scheduler.mailbox.apply(partial(mark, batch))
+
+
+async def _write(scheduler: Scheduler, batch: BatchRecord, settings: Export) -> None:
+    if scheduler.ledger.batches.get(batch.train_step) is not batch:
+        return
+    records = scheduler.delivery_of(batch, replayed=False).groups
+    path = (
+        settings.dir / scheduler.ledger.config.run / f"step-{batch.train_step:06}.{settings.format}"
+    )
+
+    def read(pieces: list[bytes]) -> Group:
+        return read_group(rollout_pb2.Group.FromString(b"".join(pieces)))
+
+    await asyncio.to_thread(path.parent.mkdir, parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        write = await asyncio.to_thread(stack.enter_context, open_trajectories(path))
+        for part in codec.in_parts(records, _PART_BYTES, _PART_GROUPS):
+            pairs = zip(part, await scheduler.store.payloads.read(part), strict=True)
+            await asyncio.to_thread(write, (read(codec.as_delivered(batch, *p)) for p in pairs))
+        await asyncio.to_thread(stack.close)

@@ -1,0 +1,57 @@
+"""Asks the inference services about a broadcast before it is ordered.
+
+A worker that is told to join a process group blocks until all members have come, and has lost its
+weights if the tensors turn out not to fit. So whatever can be refused is refused here.
+"""
+
+import secrets
+from collections.abc import Sequence
+
+from rolloutd.buffer.loop.fleet import Service
+from rolloutd.buffer.loop.scheduler import Scheduler
+from rolloutd.config.services import join_address
+from rolloutd.errors import Unavailable, WeightsRejected
+from rolloutd.v1.buffer_pb2 import Broadcast, Endpoint
+from rolloutd.v1.worker_pb2 import Offer
+
+
+async def agree_on_endpoint(
+    scheduler: Scheduler, broadcast: Broadcast, endpoints: Sequence[Endpoint]
+) -> Endpoint:
+    """Gives the first endpoint that all workers reach, if they all accept the tensors."""
+    offer = Offer(offer_id=secrets.token_hex(4), endpoints=endpoints, buckets=broadcast.buckets)
+    fleet, gone = scheduler.fleet, Unavailable("a worker of the process group is gone")
+
+    def send() -> list[Service]:
+        homes = {w.status.instance: s for s in fleet.services.values() for w in s.workers}
+        if broadcast.first_ranks.keys() - homes.keys():
+            raise gone
+        services = list({homes[instance] for instance in broadcast.first_ranks})
+        for service in services:
+            service.draft.offers.append(offer)
+        return services
+
+    def has_replied(service: Service) -> bool:
+        return service.offer_reply.offer_id == offer.offer_id
+
+    asked = await scheduler.mailbox.apply(send)
+    await scheduler.mailbox.until(
+        lambda: all(has_replied(service) or not service.outbox for service in asked),
+        scheduler.ledger.config.production.stall_timeout_s,
+    )
+    if not all(map(has_replied, asked)):
+        raise gone
+    if refusal := next((s.offer_reply.refusal for s in asked if s.offer_reply.refusal), ""):
+        raise WeightsRejected(f"nothing was sent: {refusal}")
+    causes = []
+    for index, endpoint in enumerate(endpoints):
+        if not (cut_off := [s for s in asked if s.offer_reply.unreachable[index]]):
+            return endpoint
+        causes.append(
+            f"{cut_off[0].service_id} cannot reach {join_address(endpoint.host, endpoint.port)} "
+            f"({cut_off[0].offer_reply.unreachable[index]})"
+        )
+    raise WeightsRejected(
+        "the workers cannot reach the trainer. Give update_weights host=, with an address of the "
+        f"trainer's machine that they can reach, or use a folder. {'; '.join(causes)}"
+    )

@@ -1,5 +1,0 @@
-"""Dataset files, read by row number. No reader holds its rows as Python objects."""
-
-from rolloutd.buffer.prompts.files.dataset import DatasetFiles
-
-__all__ = ["DatasetFiles"]

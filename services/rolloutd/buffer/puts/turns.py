@@ -1,0 +1,27 @@
+"""Finds the messages of a rollout that came without any, where its text alone would mislead."""
+
+from rolloutd.chat import TurnReader
+from rolloutd.core import packing
+from rolloutd.core.group import to_json
+from rolloutd.core.messages import by_the_model, pack_messages
+from rolloutd.v1 import rollout_pb2 as pb
+
+
+def lacks_messages(rollout: pb.Rollout, reader: TurnReader) -> bool:
+    """Its text may hold words that are not the model's, or reasoning that no `<think>` marks."""
+    if rollout.messages_json or not rollout.response:
+        return False
+    is_cut_off = rollout.finish_reason != pb.FINISH_REASON_STOP
+    return is_cut_off or 0 in rollout.response_mask.values or not reader.reasons_in_think_tags
+
+
+def add_messages(group: pb.Group, reader: TurnReader) -> None:
+    """This blocks."""
+    prompt_ids = packing.unpack_ids(group.prompt_ids).tolist()
+    for rollout in group.rollouts:
+        if lacks_messages(rollout, reader):
+            ids = packing.unpack_ids(rollout.response_ids).tolist()
+            mask = packing.unpack_runs(rollout.response_mask)
+            own = by_the_model(mask, packing.unpack_runs(rollout.response_model_steps))
+            messages = reader.read_response(ids, own.tolist(), prompt_ids)
+            rollout.messages_json = to_json(pack_messages(messages, rollout.response))

@@ -1,0 +1,68 @@
+"""Groups that are made for one call: a trainer's own prompts, or an evaluation."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from rolloutd.buffer.rules import lifecycle
+from rolloutd.buffer.state.ledger import EVAL_LANE, TRAINER_LANE, Ledger, eval_lane
+from rolloutd.buffer.state.records import GroupRecord, Origin, Prompt
+from rolloutd.buffer.state.status import UNDELIVERED, Status
+
+VoidLease = Callable[[GroupRecord], None]
+
+
+@dataclass(frozen=True)
+class Errand:
+    task_name: str
+    prompts: Sequence[Prompt]
+    digest: (
+        str  # The same for a repeat of the call, which then finds its groups where it left them.
+    )
+
+
+def choose_prompts(ledger: Ledger, errand: Errand | None, now: float, void: VoidLease) -> None:
+    """Makes these prompts the next batch, or with None leaves that to the tasks."""
+    digest = errand.digest if errand else ""
+    if digest != ledger.run.prompts_digest:
+        _discard(ledger, ledger.lane(TRAINER_LANE), void)
+        if errand:
+            _add(ledger, errand, Origin.TRAINER, now)
+        ledger.run.prompts_digest = digest
+    _retry_failed(ledger, TRAINER_LANE)
+
+
+def begin_evaluation(ledger: Ledger, errand: Errand, now: float, void: VoidLease) -> None:
+    """Each eval task keeps its groups for as long as the weights and its settings stay."""
+    run, name = ledger.run, errand.task_name
+    key = f"{errand.digest} {run.weights.version}"
+    if not run.evaluated.endswith(f" {run.weights.version}"):
+        _discard(ledger, ledger.lane(EVAL_LANE), void)
+        run.evaluated_before = {}
+    if key not in (run.evaluated, run.evaluated_before.get(name)):
+        _discard(ledger, ledger.lane(eval_lane(name)), void)
+        _add(ledger, errand, Origin.EVAL, now)
+    run.evaluated = run.evaluated_before[name] = key
+    _retry_failed(ledger, eval_lane(name))
+
+
+def left_to_evaluate(ledger: Ledger, task_name: str) -> int:
+    lane = eval_lane(task_name)
+    return ledger.count(lane, *UNDELIVERED) - ledger.count(lane, Status.COMPLETED)
+
+
+def _discard(ledger: Ledger, groups: Iterable[GroupRecord], void: VoidLease) -> None:
+    for group in groups:
+        void(group)
+        ledger.task_of(group).tally.discarded_tokens += group.tokens * (group.status in UNDELIVERED)
+        ledger.delete(group.group_id)
+
+
+def _add(ledger: Ledger, errand: Errand, origin: Origin, now: float) -> None:
+    for prompt in errand.prompts:
+        lifecycle.add(ledger, errand.task_name, prompt, now, origin)
+
+
+def _retry_failed(ledger: Ledger, lane: str) -> None:
+    for group in list(ledger.queue(lane, Status.FAILED)):
+        if group.prompt_tokens:  # A row that could not be read has no prompt.
+            lifecycle.restart(ledger, group, len(group.rollouts))

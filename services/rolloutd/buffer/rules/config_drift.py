@@ -1,0 +1,127 @@
+"""A config, or a reading of the rows, that differs from what the held groups were made with.
+
+Until the user decides, nothing is generated and no new batch is taken.
+"""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from rolloutd.buffer.rules import lifecycle
+from rolloutd.buffer.state.ledger import TRAINER_LANE, Ledger
+from rolloutd.buffer.state.records import READER_VERSION, Cursor, GroupRecord, Origin, Weights
+from rolloutd.buffer.state.status import UNDELIVERED, Status, status_at_rest
+from rolloutd.errors import Conflict
+
+# What keeping the held groups takes, for each part that may change. Others take nothing.
+_JUDGE_AGAIN = {"judge", "filter"}
+_GENERATE_AGAIN = {"agent", "group_size", "temperature", "return_routed_experts"}
+_UNSOUND = "tokenizer"
+
+READING = "reading"  # The part that tells what a dataset's first rows were read as.
+
+
+def differences(stored: Mapping[str, str], current: Mapping[str, str]) -> set[str]:
+    parts = {part for part in stored.keys() & current.keys() if stored[part] != current[part]}
+    return parts - {READING} if "dataset" in parts else parts  # Other rows read as other prompts.
+
+
+def follow_model(ledger: Ledger) -> None:
+    """A run that has not begun takes its first weights from the config as it is now."""
+    run, model = ledger.run, ledger.config.model
+    if run.model != model and run.weights.path == run.model and not ledger.groups:
+        run.weights = Weights.new(ledger.config.run, run.weights.model_step, model)
+    run.model = model
+
+
+def review(ledger: Ledger) -> None:
+    """Adopts the changes that can mix nothing, and describes the rest in `ledger.changed`."""
+    found, reread, unsound = [], [], False
+    for name, current in _of_tasks(ledger):
+        task = ledger.task(name)
+        if task.cursor.stopped_by:
+            reread.append(f"task {name} ({task.cursor.stopped_by})")
+        if task.fingerprint == current:
+            continue
+        task.fingerprint = {
+            part: current[part] if ledger.renamed_digests.get(was) == current.get(part, "") else was
+            for part, was in task.fingerprint.items()
+        }
+        parts = differences(task.fingerprint, current)
+        if not (ledger.count(name, *UNDELIVERED) or ledger.run.prompts_digest):
+            parts -= _JUDGE_AGAIN | _GENERATE_AGAIN
+            if task.cursor == Cursor() and not ledger.count(name, Status.ARCHIVED):
+                parts.clear()
+        if not parts:
+            task.fingerprint = dict(current)
+        unsound |= _UNSOUND in parts
+        if READING in parts and not task.cursor.stopped_by:
+            reread.append(f"task {name} (rolloutd check shows its prompts and labels)")
+        found += [
+            f"the {part} of task {name} ({task.fingerprint[part]}, now {current[part]})"
+            for part in sorted(parts - {READING})
+        ]
+    ledger.changed = _describe(found, reread, unsound=unsound)
+
+
+def check_tokenizer(ledger: Ledger, stored: Mapping[str, Mapping[str, str]], whose: str) -> None:
+    for name, current in ledger.fingerprints.items():
+        if _UNSOUND in differences(stored.get(name, {}), current):
+            raise Conflict(
+                f"{whose} token ids are those of another tokenizer, so they cannot be kept. "
+                "Go back to that model, or call start(fresh=True)."
+            )
+
+
+def accept(ledger: Ledger) -> None:
+    """Brings the held groups in line with the config. No group may be running."""
+    for group in ledger.lane(TRAINER_LANE):
+        lifecycle.restart(ledger, group, len(group.rollouts))
+    for name, current in _of_tasks(ledger):
+        task = ledger.task(name)
+        parts = differences(task.fingerprint, current)
+        held = [group for status in UNDELIVERED for group in ledger.queue(name, status)]
+        for group in [group for group in held if group.origin is not Origin.OUTSIDE]:
+            if parts & _GENERATE_AGAIN:
+                task.tally.discarded_tokens += group.tokens
+                lifecycle.requeue(ledger, group)
+            elif parts & _JUDGE_AGAIN:
+                _judge_again(ledger, group)
+        if "dataset order" in parts:  # The position would point at other rows.
+            task.cursor = replace(task.cursor, position=0)
+        if READING in parts or task.cursor.stopped_by:
+            task.cursor = replace(task.cursor, reader_version=READER_VERSION, stopped_by="")
+        task.fingerprint = dict(current)
+    review(ledger)
+
+
+def _describe(changed: list[str], reread: list[str], *, unsound: bool) -> str:
+    causes, ways_back = [], []
+    if changed:
+        causes.append(f"the config has changed under this run: {', '.join(changed)}")
+        ways_back.append("put it back")
+    if reread:
+        causes.append(
+            "this version of rolloutd reads rows differently from the one that began the run, in "
+            + ", ".join(reread)
+        )
+        ways_back.append("go back to the earlier version")
+    if not causes:
+        return ""
+    aim = "keep what is held" + (" and go on with the new reading" if reread else "")
+    keep = "" if unsound else f"call accept_changes() to {aim}, "
+    back = " and ".join(ways_back).capitalize()
+    return f"{'; and '.join(causes)}. {back}, {keep}or call start(fresh=True)"
+
+
+def _of_tasks(ledger: Ledger) -> list[tuple[str, Mapping[str, str]]]:
+    """Eval tasks hold nothing that could be mixed."""
+    return [item for item in ledger.fingerprints.items() if item[0] in ledger.config.task_by_name]
+
+
+def _judge_again(ledger: Ledger, group: GroupRecord) -> None:
+    rollouts = tuple(
+        replace(r, status=Status.ABORTED, reward=None) if r.status is Status.COMPLETED else r
+        for r in group.rollouts
+    )
+    ledger.put(replace(group, rollouts=rollouts, status=status_at_rest(r.status for r in rollouts)))

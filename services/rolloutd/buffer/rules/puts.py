@@ -1,0 +1,67 @@
+"""Adds groups that were made elsewhere, and have passed their checks."""
+
+from collections.abc import Sequence
+
+from rolloutd.buffer.rules import lifecycle
+from rolloutd.buffer.rules.sessions import session_ids
+from rolloutd.buffer.rules.summary import prompt_of, summarize
+from rolloutd.buffer.state.ledger import Ledger
+from rolloutd.buffer.state.records import GroupRecord, Origin, Receipt
+from rolloutd.buffer.state.staleness import last_step_of_group
+from rolloutd.buffer.state.status import Status
+from rolloutd.core.packing import ID_BYTES
+from rolloutd.errors import Conflict
+from rolloutd.v1 import rollout_pb2 as pb
+
+Verdict = bool | str
+"""Whether the filter keeps a group, or the error that it gave instead."""
+
+_STATUSES: dict[Verdict, Status] = {True: Status.COMPLETED, False: Status.FILTERED}
+
+
+def add(
+    ledger: Ledger, groups: Sequence[pb.Group], verdicts: Sequence[Verdict], now: float
+) -> Receipt:
+    if ledger.changed:
+        raise Conflict(ledger.changed)
+    for place, group in enumerate(groups):
+        newest = max([max(r.response_model_steps.values[:]) for r in group.rollouts])
+        if newest > ledger.run.train_step:
+            raise Conflict(
+                f"group {place} has tokens of model step {newest}, but the last batch taken is "
+                f"{ledger.run.train_step}, so those weights cannot exist yet"
+            )
+    first = ledger.run.last_group_id + 1
+    statuses = [_add_one(ledger, *pair, now) for pair in zip(groups, verdicts, strict=True)]
+    return Receipt(first, tuple(statuses))
+
+
+def _add_one(ledger: Ledger, group: pb.Group, verdict: Verdict, now: float) -> Status:
+    run, tally = ledger.run, ledger.task(group.task_name).tally
+    status = _STATUSES.get(verdict, Status.FAILED)
+    group_id = run.last_group_id = run.last_group_id + 1
+    rollouts = []
+    for rollout, session_id in zip(
+        group.rollouts, session_ids(f"put:{group_id}", len(group.rollouts)), strict=True
+    ):
+        rollout.rollout_id = run.last_rollout_id = run.last_rollout_id + 1
+        rollout.session_id = session_id
+        payload = ledger.stage(group_id, str(run.last_rollout_id), rollout.SerializeToString())
+        rollouts.append(summarize(rollout, status, payload))
+        tally.add_sample(rollouts[-1].reward)
+    task_name = group.task_name
+    record = GroupRecord(
+        group_id=group_id,
+        task_name=task_name,
+        status=status,
+        prompt=ledger.stage(group_id, "prompt", prompt_of(group)),
+        created_at=run.unix_time(now),
+        rollouts=tuple(rollouts),
+        prompt_tokens=len(group.prompt_ids) // ID_BYTES,
+        error=verdict if isinstance(verdict, str) else "",
+        origin=Origin.OUTSIDE,
+    )
+    tally.produced_tokens += record.tokens
+    lifecycle.settle(ledger, record)
+    too_stale = last_step_of_group(record, ledger.settings(task_name)) < run.next_step
+    return Status.DROPPED if too_stale and verdict is True else status  # As expiry will have it.

@@ -1,0 +1,94 @@
+"""A consistent cut of the run's records: taking one, and rewinding to one."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from rolloutd.buffer.rules import lifecycle
+from rolloutd.buffer.state.ledger import Ledger
+from rolloutd.buffer.state.records import (
+    BatchRecord,
+    GroupRecord,
+    Origin,
+    Receipt,
+    RunRecord,
+    Weights,
+)
+from rolloutd.buffer.state.status import Status
+from rolloutd.errors import Conflict
+
+
+@dataclass(frozen=True)
+class Cut:
+    train_step: int  # The last batch trained on.
+    run: RunRecord
+    batches: list[BatchRecord]  # Those taken after `train_step`.
+    groups: list[GroupRecord]  # All at rest.
+    receipts: dict[str, Receipt]
+    history: list[BatchRecord] | None = None  # With None, a restore leaves the run's own.
+
+
+def take(ledger: Ledger, train_step: int | None, now: float) -> Cut:
+    """Changes nothing. A running group is cut as if it had been interrupted."""
+    run = ledger.run
+    train_step = run.train_step if train_step is None else train_step
+    if train_step > run.train_step:
+        raise Conflict(f"train_step {train_step} is ahead of the last batch, {run.train_step}")
+    if train_step < run.weights.model_step:
+        raise Conflict(
+            f"train_step {train_step} is before the run's model step, {run.weights.model_step}. "
+            "Save before the next update_weights."
+        )
+    later = range(train_step + 1, run.next_step)
+    if later and later[0] not in ledger.batches:
+        raise Conflict(f"batch {later[0]} is no longer kept, so it could not be replayed")
+    batches = [ledger.batches[step] for step in later]
+    replayed = {group_id for batch in batches for group_id in batch.group_ids}
+    groups = [
+        lifecycle.at_rest(group, now) if group.lease else group
+        for group in ledger.groups.values()
+        if (group.status is not Status.ARCHIVED or group.group_id in replayed)
+        and group.origin is not Origin.EVAL
+    ]
+    return Cut(train_step, copy.deepcopy(run), batches, groups, dict(ledger.receipts))
+
+
+def restore(ledger: Ledger, cut: Cut, weights: Weights, request_id: str) -> Iterator[None]:
+    """Replaces all that the ledger holds. It yields after each group, as there may be many."""
+    ledger.keep_history(cut.train_step if cut.history is None else 0)
+    ledger.reset_tallies()
+    for put_id in list(ledger.receipts):
+        ledger.delete_receipt(put_id)
+    for train_step in list(ledger.batches):
+        ledger.delete_batch(train_step)
+    for group_id in list(ledger.groups):
+        ledger.delete(group_id)
+        yield
+    ledger.run = replace(
+        cut.run,
+        weights=weights,
+        requested=False,
+        taken_at=None,
+        evaluated="",
+        evaluated_before={},
+        paused=False,
+        released=ledger.run.released,  # That is a fact about the workers, not about the past.
+        wall_offset_s=ledger.run.wall_offset_s,
+        paused_instances=(),
+        resumed_by=request_id,
+        last_group_id=max(cut.run.last_group_id, ledger.run.last_group_id),
+        last_rollout_id=max(cut.run.last_rollout_id, ledger.run.last_rollout_id),
+    )
+    ledger.inherit_tallies()
+    ledger.reconfigure()
+    for batch in cut.history or ():
+        ledger.put_history(batch)
+    for batch in cut.batches:
+        ledger.put_batch(batch)
+    for put_id, receipt in cut.receipts.items():
+        ledger.put_receipt(put_id, receipt)
+    for group in cut.groups:
+        ledger.restore(group)
+        yield

@@ -1,0 +1,285 @@
+"""The run's records in memory, indexed so that no decision scans the buffer.
+
+Redis is the truth. The one process that holds the run's lease keeps this copy, changes it, and
+commits `take_changes()` before acting on them. If a commit fails, the copy is thrown away.
+"""
+
+import itertools
+import math
+import secrets
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import asdict, replace
+from sortedcontainers import SortedList
+
+from rolloutd.buffer.state import overrides
+from rolloutd.buffer.state.records import (
+    BatchRecord,
+    GroupRecord,
+    Origin,
+    Receipt,
+    RolloutRecord,
+    RunRecord,
+    Tally,
+    TaskRecord,
+)
+from rolloutd.buffer.state.staleness import last_step_of_group
+from rolloutd.buffer.state.status import REJECTED, TRANSITIONS, UNDELIVERED, Status
+from rolloutd.config import Config
+from rolloutd.config.production import Production
+
+# Groups queue by task, except for these two kinds. No task's name has an @.
+TRAINER_LANE, EVAL_LANE = "@trainer", "@eval"
+_LANES = {Origin.TRAINER: TRAINER_LANE, Origin.EVAL: EVAL_LANE}
+
+_RECEIPTS_KEPT = 10_000
+
+_Entry = tuple[float, int]  # A sort key, then the group id.
+
+
+def eval_lane(task_name: str) -> str:
+    """One eval task's part of `EVAL_LANE`."""
+    return f"{EVAL_LANE}:{task_name}"
+
+
+@dataclass
+class Changes:
+    """One atomic step. None stands for a record that does not exist."""
+
+    groups: dict[int, tuple[GroupRecord | None, GroupRecord | None]] = field(default_factory=dict)
+    payloads: dict[int, dict[str, bytes]] = field(default_factory=dict)
+    # By the name of a hash, and a field in it.
+    entries: dict[tuple[str, str], BatchRecord | Receipt | None] = field(default_factory=dict)
+    adopted: int | None = None  # The number of staged payloads that these groups name.
+
+
+class Ledger:
+    def __init__(
+        self,
+        config: Config,
+        run: RunRecord,
+        groups: Iterable[GroupRecord] = (),
+        batches: Iterable[BatchRecord] = (),
+        receipts: Mapping[str, Receipt] | None = None,
+    ) -> None:
+        self.file_config = config
+        self.run = run
+        self.config = overrides.applied(config, run)
+        self.groups: dict[int, GroupRecord] = {}
+        self.batches = {batch.train_step: batch for batch in batches}
+        self.receipts = dict(sorted((receipts or {}).items(), key=lambda r: r[1].first_group_id))
+        self.load: Counter[str] = Counter()  # Open rollouts by inference service.
+        # None of these is stored.
+        self._retired: Counter[tuple[str, str]] = Counter()  # Past tallies, by task and field.
+        self.fingerprints: Mapping[str, Mapping[str, str]] = {}  # Of the config, by task.
+        self.renamed_digests: Mapping[str, str] = {}  # From how an older release wrote those.
+        self.changed = ""  # How they differ from the tasks' own, if the user must decide.
+        self.redis_full = False
+        self._queues: defaultdict[Any, SortedList[_Entry]] = defaultdict(SortedList)
+        self._entries: dict[int, list[tuple[SortedList[_Entry], _Entry]]] = {}  # By group id.
+        self._changes = Changes()
+        self._writer = secrets.token_hex(3)
+        self._writes = itertools.count()
+        for group in groups:
+            self._index(group)
+        for name in config.task_by_name:
+            self.task(name)
+        self.inherit_tallies()
+
+    def task(self, name: str) -> TaskRecord:
+        if name not in self.run.tasks:
+            self.run.tasks[name] = TaskRecord()
+        return self.run.tasks[name]
+
+    def task_of(self, group: GroupRecord) -> TaskRecord:
+        """Where a group is counted. An evaluation counts nowhere."""
+        return TaskRecord() if group.origin is Origin.EVAL else self.task(group.task_name)
+
+    @property
+    def task_names(self) -> list[str]:
+        """With the tasks that have left the config."""
+        return list(self.run.tasks)
+
+    def settings(self, task_name: str) -> Production:
+        """A task that has left the config keeps its groups, under the run's settings."""
+        return self.config.task_production.get(task_name, self.config.production)
+
+    def trainable_from(self, group: GroupRecord) -> int:
+        """The batch that delivered `group`, if any, masked the tokens of earlier model steps."""
+        batch = self.batches.get(group.train_step or 0)
+        return batch.trainable_from[group.task_name] if batch else 0
+
+    def reconfigure(self) -> None:
+        """Follows the run's overrides, which decide the order of the indexes."""
+        groups, before = list(self.groups.values()), self.config
+        self.config = overrides.applied(self.file_config, self.run)
+        if self.config.task_production != before.task_production:
+            self._queues.clear()
+            self.load.clear()
+            for group in groups:
+                self._index(group)
+
+    def reset_tallies(self) -> None:
+        for name, task in self.run.tasks.items():
+            self._retired.update({(name, key): value for key, value in asdict(task.tally).items()})
+            task.tally = Tally()
+
+    def inherit_tallies(self) -> None:
+        """Leaves the tallies of a run that was loaded or resumed out of `lifetime_tally`."""
+        for name, task in self.run.tasks.items():
+            self._retired.subtract({(name, key): n for key, n in asdict(task.tally).items()})
+
+    def lifetime_tally(self, task_name: str, field: str) -> int:
+        """A tally over all that happened under this ledger. It starts at 0 and never falls."""
+        own: int = getattr(self.task(task_name).tally, field)
+        return self._retired[task_name, field] + own
+
+    def given_up(self, task_name: str, cause: str) -> int:
+        """How many held groups have this `given_up_as`."""
+        return len(self._queues[task_name, "given up", cause])
+
+    def rejected_with_tokens(self, task_name: str, status: Status) -> list[GroupRecord]:
+        """Oldest first."""
+        return list(self._walk(self._queues[task_name, "with tokens", status]))
+
+    def count(self, task_name: str, *statuses: Status) -> int:
+        return sum(len(self._queues[task_name, status]) for status in statuses)
+
+    def total(self, *statuses: Status) -> int:
+        """Without the groups of an evaluation."""
+        return sum(self.count(lane, *statuses) for lane in (*self.run.tasks, TRAINER_LANE))
+
+    def lane(self, lane: str) -> list[GroupRecord]:
+        """A lane's groups that no batch holds, in the order of their ids."""
+        return sorted(
+            (g for s in Status if s is not Status.ARCHIVED for g in self.queue(lane, s)),
+            key=lambda g: g.group_id,
+        )
+
+    def queue(self, task_name: str, status: Status) -> Iterator[GroupRecord]:
+        """A task's groups of one status, in the order in which they should move on."""
+        return self._walk(self._queues[task_name, status])
+
+    def running(self) -> list[GroupRecord]:
+        lanes = (*self.run.tasks, TRAINER_LANE, EVAL_LANE)
+        return [group for lane in lanes for group in self.queue(lane, Status.RUNNING)]
+
+    def reserved(self, task_name: str) -> Iterator[GroupRecord]:
+        """The undelivered groups that have reached `max_attempts`, oldest first."""
+        return self._walk(self._queues[task_name, "reserved"])
+
+    def too_stale(self) -> list[GroupRecord]:
+        """The undelivered groups that cannot serve the next batch as they are."""
+        due = self._queues["last step"].irange(maximum=(self.run.next_step, -1))
+        return list(self._walk(due))
+
+    def put(self, group: GroupRecord) -> GroupRecord:
+        old = self.groups.get(group.group_id)
+        before = old.status if old else None
+        if group.status is not before and group.status not in TRANSITIONS[before]:
+            raise RuntimeError(f"group {group.group_id} cannot go from {before} to {group.status}")
+        self._replace(group.group_id, group)
+        return group
+
+    def restore(self, group: GroupRecord) -> None:
+        """Puts a group from a checkpoint, whose payloads the store has staged."""
+        self._replace(group.group_id, group)
+        self._changes.adopted = (self._changes.adopted or 0) + len(group.payloads)
+
+    def delete(self, group_id: int) -> None:
+        self._replace(group_id, None)
+
+    def stage(self, group_id: int, owner: str, payload: bytes) -> str:
+        """Names a payload, to be written with the next commit. No name is used twice."""
+        name = f"{owner}:{self._writer}{next(self._writes):x}"
+        self._changes.payloads.setdefault(group_id, {})[name] = payload
+        return name
+
+    def stage_piece(self, group_id: int, rollout: RolloutRecord, payload: bytes) -> RolloutRecord:
+        extended = replace(rollout, pieces=rollout.pieces + 1)
+        self._changes.payloads.setdefault(group_id, {})[extended.payloads[-1]] = payload
+        return extended
+
+    def put_batch(self, batch: BatchRecord) -> None:
+        step = batch.train_step
+        self.batches[step] = self._changes.entries["batches", str(step)] = batch
+        self.put_history(batch)
+
+    def put_history(self, batch: BatchRecord) -> None:
+        step, entries = batch.train_step, self._changes.entries
+        entries["history", str(step)] = replace(batch, group_ids=())
+        entries["history", str(step - self.config.production.history_steps)] = None
+
+    def delete_batch(self, train_step: int) -> BatchRecord:
+        self._changes.entries["batches", str(train_step)] = None
+        return self.batches.pop(train_step)
+
+    def keep_history(self, through_step: int) -> None:
+        """Call this before the run moves to another step than its next."""
+        last, kept = self.run.train_step, self.config.production.history_steps
+        for step in range(max(1, last - kept + 1), last + 1):
+            if not through_step - kept < step <= through_step:
+                self._changes.entries["history", str(step)] = None
+
+    def put_receipt(self, request_id: str, receipt: Receipt) -> None:
+        self.receipts[request_id] = self._changes.entries["receipts", request_id] = receipt
+        if len(self.receipts) > _RECEIPTS_KEPT:
+            self.delete_receipt(next(iter(self.receipts)))
+
+    def delete_receipt(self, request_id: str) -> None:
+        del self.receipts[request_id]
+        self._changes.entries["receipts", request_id] = None
+
+    def take_changes(self) -> Changes:
+        changes, self._changes = self._changes, Changes()
+        return changes
+
+    def _walk(self, entries: Iterable[_Entry]) -> Iterator[GroupRecord]:
+        return (self.groups[group_id] for _, group_id in entries)
+
+    def _replace(self, group_id: int, new: GroupRecord | None) -> None:
+        old = self.groups.get(group_id)
+        committed = self._changes.groups.get(group_id, (old, None))[0]
+        self._changes.groups[group_id] = (committed, new)
+        if old:
+            self._unindex(old)
+        if new:
+            self._index(new)
+
+    def _index(self, group: GroupRecord) -> None:
+        self.groups[group.group_id] = group
+        entries = [(self._queues[name], (key, group.group_id)) for name, key in self._places(group)]
+        self._entries[group.group_id] = entries
+        for queue, entry in entries:
+            queue.add(entry)
+        if group.lease:
+            self.load[group.lease.service_id] += group.open_rollouts
+
+    def _unindex(self, group: GroupRecord) -> None:
+        del self.groups[group.group_id]
+        for queue, entry in self._entries.pop(group.group_id):
+            queue.remove(entry)
+        if group.lease:
+            self.load[group.lease.service_id] -= group.open_rollouts
+
+    def _places(self, group: GroupRecord) -> Iterator[tuple[Any, float]]:
+        settings = self.settings(group.task_name)
+        stalest_first = group.status is Status.ABORTED or (
+            group.status is Status.COMPLETED and settings.replay_policy == "staleness"
+        )
+        oldest = group.oldest_step if stalest_first else None
+        lane = _LANES.get(group.origin, group.task_name)
+        yield (lane, group.status), math.inf if oldest is None else oldest
+        if lane == EVAL_LANE:
+            yield (eval_lane(group.task_name), group.status), 0
+        if cause := group.given_up_as:
+            yield (lane, "given up", cause), 0
+        if group.status in REJECTED and group.tokens:
+            yield (lane, "with tokens", group.status), 0
+        if group.status in UNDELIVERED and lane != EVAL_LANE:
+            yield "last step", last_step_of_group(group, settings)
+            if group.attempts >= settings.max_attempts and lane == group.task_name:
+                yield (group.task_name, "reserved"), 0

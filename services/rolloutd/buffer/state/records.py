@@ -1,0 +1,251 @@
+"""What the buffer knows about a run, apart from tokens. Redis holds these records as JSON.
+
+They are a stored format: a new field needs a default, and any other change needs a migration.
+"""
+
+import secrets
+from enum import StrEnum
+from typing import Self
+
+from msgspec import Struct, field
+
+from rolloutd.buffer.state.status import REJECTED, Status
+from rolloutd.v1.buffer_pb2 import BatchStats
+
+FORMAT_VERSION = 1
+READER_VERSION = 2  # Of how rows are read. See `prompts/revisions.py`.
+
+MEMORY_PARTS = ("kv_cache", "weights")
+
+
+class Origin(StrEnum):
+    DATASET = "dataset"
+    OUTSIDE = "outside"  # Put by a producer. It cannot be generated again.
+    TRAINER = "trainer"  # From the prompts of a call, and only for that call's batch.
+    EVAL = "eval"  # Never part of a batch.
+
+
+class Prompt(Struct, frozen=True):
+    """What a group is made from. It is not stored as such."""
+
+    payload: bytes  # A rolloutd.v1.Group without ids, status or rollouts.
+    session_ids: list[int]
+    tokens: int = 0
+    error: str = ""  # If set, the row could not be used, and its group has failed from the start.
+
+
+class RolloutRecord(Struct, frozen=True, omit_defaults=True, gc=False):
+    rollout_id: int
+    session_id: int
+    status: Status = Status.INIT
+    payload: str | None = None  # The name of its stored tokens.
+    pieces: int = 0  # Stored after those, while it ran.
+    tokens: int = 0
+    oldest_step: int | None = None  # The model steps of its sampled tokens.
+    newest_step: int | None = None
+    trainable: tuple[tuple[int, int], ...] = ()  # Model steps, each with its tokens of mask 1.
+    finished: bool = False  # Generation has ended, though it may still lack a reward.
+    reward: float | None = None
+
+    @property
+    def payloads(self) -> list[str]:
+        """The names of its stored parts, in order."""
+        if not self.pieces:
+            return [self.payload] if self.payload else []
+        return [f"{self.payload}", *(f"{self.payload}+{number}" for number in range(self.pieces))]
+
+    def emptied(self, status: Status) -> "RolloutRecord":
+        return RolloutRecord(self.rollout_id, self.session_id, status)
+
+
+class Lease(Struct, frozen=True):
+    token: str
+    service_id: str
+    model_step: int
+    since: float  # On the run's clock.
+
+
+class GroupRecord(Struct, frozen=True, omit_defaults=True, gc=False):
+    group_id: int
+    task_name: str
+    status: Status
+    prompt: str  # The name of its stored prompt.
+    created_at: float  # Unix time.
+    rollouts: tuple[RolloutRecord, ...]
+    prompt_tokens: int = 0
+    attempts: int = 0
+    generation_s: float = 0.0  # Summed over its finished leases.
+    lease: Lease | None = None
+    error: str = ""
+    origin: Origin = Origin.DATASET
+    train_step: int | None = None  # The batch that delivered it.
+
+    @property
+    def tokens(self) -> int:
+        return sum([rollout.tokens for rollout in self.rollouts])
+
+    @property
+    def reward_mean(self) -> float | None:
+        """Over the rollouts that have a reward."""
+        rewards = [rollout.reward for rollout in self.rollouts if rollout.reward is not None]
+        return sum(rewards) / len(rewards) if rewards else None
+
+    @property
+    def oldest_step(self) -> int | None:
+        steps = [r.oldest_step for r in self.rollouts if r.oldest_step is not None]
+        return min(steps) if steps else None
+
+    @property
+    def given_up_as(self) -> str:
+        """Why no batch will deliver this prompt of a dataset, or nothing if one may."""
+        if self.origin is not Origin.DATASET or self.status not in REJECTED:
+            return ""
+        return self.status.value if self.prompt_tokens else "unreadable"
+
+    @property
+    def open_rollouts(self) -> int:
+        """Those that still need room on a worker."""
+        return sum(not rollout.finished for rollout in self.rollouts)
+
+    @property
+    def payloads(self) -> set[str]:
+        names = {self.prompt}
+        for rollout in self.rollouts:
+            if rollout.pieces:
+                names.update(rollout.payloads)
+            elif rollout.payload:
+                names.add(rollout.payload)
+        return names
+
+
+class BatchRecord(Struct, frozen=True):
+    train_step: int
+    model_step: int
+    batch_size: int  # As asked for.
+    group_ids: tuple[int, ...]
+    trainable_from: dict[str, int]  # By task: tokens from earlier model steps get mask 0.
+    stats: bytes  # A rolloutd.v1.BatchStats.
+    taken_at: float  # Unix time.
+    prompts_digest: str = ""  # Set if the call gave its own prompts.
+    exported: bool = False
+    drawn: dict[str, int] | None = None  # See `drawn_prompts`. Release 0.1.0 did not store it.
+
+    @property
+    def drawn_prompts(self) -> dict[str, int]:
+        """By task: how many of its groups came from a dataset."""
+        if self.drawn is not None:
+            return self.drawn
+        sizes = BatchStats.FromString(self.stats).task_batch_sizes
+        return {} if self.prompts_digest else dict(sizes)
+
+
+class Receipt(Struct, frozen=True):
+    """The reply to a put, kept for its retries."""
+
+    first_group_id: int
+    statuses: tuple[Status, ...]
+
+    @property
+    def group_ids(self) -> range:
+        return range(self.first_group_id, self.first_group_id + len(self.statuses))
+
+
+class Override(Struct, frozen=True):
+    """A setting that was changed on the live run. It holds until the file's own value changes."""
+
+    task_name: str  # Empty for the run.
+    key: str
+    value: int | float | None
+    in_file: int | float | None
+
+
+class Cursor(Struct, frozen=True):
+    epoch: int = 0
+    position: int = 0  # In this epoch's order of rows.
+    skipped: int = 0
+    reader_version: int = 1  # That of the first draw, or the last that the user accepted.
+    stopped_by: str = ""  # If set, a row that a newer reader reads differently, and how.
+
+
+class Tally(Struct):
+    """What happened in one task since the last batch."""
+
+    produced_samples: int = 0
+    produced_tokens: int = 0
+    failed_samples: int = 0
+    filtered_samples: int = 0
+    raw_rewards_sum: float = 0.0
+    raw_rewards_count: int = 0
+    discarded_tokens: int = 0
+    kept_groups: int = 0
+    failed_groups: int = 0
+    filtered_groups: int = 0
+
+    def add_sample(self, reward: float | None) -> None:
+        self.produced_samples += 1
+        if reward is not None:
+            self.raw_rewards_sum += reward
+            self.raw_rewards_count += 1
+
+
+class TaskRecord(Struct):
+    cursor: Cursor = Cursor()
+    tally: Tally = field(default_factory=Tally)
+    carry: float = 0.0  # The fraction of a group that earlier batches owe this task.
+    tail_batch: bool = False
+    # Fading counts of what the filter kept and saw. They start as if it had kept a few.
+    filter_kept: float = 4.0
+    filter_seen: float = 4.0
+    rejected_streak: int = 0
+    suspended: bool = False
+    draw_error: str = ""  # Why it is suspended, if that is not for its rejected groups.
+    last_error: str = ""
+    fingerprint: dict[str, str] = field(default_factory=dict)  # What its groups were made with.
+    # By cause: undelivered prompts whose groups are no longer held. See `undelivered.py`.
+    forgotten: dict[str, int] = field(default_factory=dict)
+
+
+class Weights(Struct, frozen=True):
+    model_step: int
+    version: str
+    path: str  # Empty when the trainer loaded the engines itself.
+    relabel_instances: tuple[str, ...] = ()  # With no path: the workers that hold these weights.
+
+    @classmethod
+    def new(
+        cls, run: str, model_step: int, path: str, relabel_instances: tuple[str, ...] = ()
+    ) -> Self:
+        """The version names the run, so that an engine's label says who is using it."""
+        version = f"{model_step}.{run}-{secrets.token_hex(4)}"
+        return cls(model_step, version, path, relabel_instances)
+
+
+class RunRecord(Struct):
+    weights: Weights
+    format_version: int = FORMAT_VERSION
+    model: str = ""  # The config's, when a buffer last took the run.
+    train_step: int = 0  # The last batch taken.
+    batch_size: int | None = None  # As last asked for.
+    requested: bool = False  # A call has asked for the next batch.
+    requested_at: float | None = None  # On the run's clock, as is `taken_at`.
+    taken_at: float | None = None  # Of the last batch since a start or resume.
+    prompts_digest: str = ""  # Set if the next batch is of a call's own prompts.
+    evaluated: str = ""  # The task, settings and weights of the last evaluation.
+    evaluated_before: dict[str, str] = field(default_factory=dict)  # The same, by eval task.
+    overrides: tuple[Override, ...] = ()
+    paused: bool = False
+    released: tuple[str, ...] = ()  # The parts of the workers' memory that the trainer has.
+    paused_instances: tuple[str, ...] = ()  # The workers that were up when the pause began.
+    resumed_by: str = ""  # The id of the last request to resume.
+    wall_offset_s: float = 0.0  # Unix time less the run's clock. See `buffer/loop/clock.py`.
+    last_group_id: int = 0
+    last_rollout_id: int = 0
+    tasks: dict[str, TaskRecord] = field(default_factory=dict)
+
+    @property
+    def next_step(self) -> int:
+        return self.train_step + 1
+
+    def unix_time(self, moment: float) -> float:
+        """Converts a moment on the run's clock, for users to see."""
+        return moment + self.wall_offset_s

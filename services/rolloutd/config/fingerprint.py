@@ -1,0 +1,118 @@
+"""What decides the meaning of a task's groups, in a form that can be stored and compared.
+
+The buffer holds this against what a run was made with, and against each inference service's. These
+values are stored, so the way in which they are computed must not change, unless `renamed_digests`
+gives the new value for the old.
+"""
+
+import ast
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from rolloutd.config import Config
+from rolloutd.config.secrets import apart_from_secrets
+from rolloutd.config.task import Plugin, Task
+from rolloutd.model.files import ModelFiles
+
+_FIRST_SECRETS = {"api_key", "authorization", "headers", "password", "secret", "token"}
+
+
+def digest(*values: Any) -> str:
+    text = json.dumps(values, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def fingerprint(config: Config, model: ModelFiles) -> dict[str, dict[str, str]]:
+    """By task and part: everything but the datasets, which only the buffer reads."""
+    vocabulary = digest(model.tokenizer.get_vocab())
+    return {
+        task.name: {"tokenizer": vocabulary, **_of_task(task, config.folder)}
+        for task in config.all_tasks
+    }
+
+
+def renamed_digests(config: Config) -> dict[str, str]:
+    """From each value that rolloutd 0.1.0, which knew fewer secrets, stored for this config."""
+    plugins = [p for task in config.all_tasks for p in (task.agent, task.judge, task.filter)]
+    return {
+        _of_plugin(plugin, config.folder, _without_first_secrets): _of_plugin(plugin, config.folder)
+        for plugin in plugins
+    }
+
+
+def node_settings(config: Config, model: ModelFiles) -> dict[str, str]:
+    """What must be alike on all nodes at any one time, as `TASK/PART`. It is not stored."""
+    settings: dict[str, str] = {}
+    for task in config.all_tasks:
+        sampling = task.sampling.model_dump(exclude={"temperature"})  # The fingerprint has it.
+        settings |= {f"{task.name}/{key}": json.dumps(value) for key, value in sampling.items()}
+        dataset = task.dataset  # Agents render the tokens between turns on their node.
+        template = (model.tokenizer.chat_template, dataset.chat_template_kwargs)
+        settings[f"{task.name}/chat template and tools"] = digest(
+            dataset.apply_chat_template and template, dataset.tools
+        )
+    return settings
+
+
+def flat(fingerprints: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
+    return {
+        f"{task_name}/{part}": value
+        for task_name, parts in fingerprints.items()
+        for part, value in parts.items()
+    }
+
+
+def _of_task(task: Task, folder: Path) -> dict[str, str]:
+    return {
+        "group_size": str(task.group_size),
+        "temperature": str(task.sampling.temperature),  # Logprobs include it.
+        "return_routed_experts": str(task.return_routed_experts),
+        "agent": _of_plugin(task.agent, folder),
+        "judge": _of_plugin(task.judge, folder),
+        "filter": _of_plugin(task.filter, folder),
+    }
+
+
+def _of_plugin(
+    plugin: Plugin, folder: Path, plain: Callable[[Any], Any] = apart_from_secrets
+) -> str:
+    """A new key for a reward server changes no reward."""
+    settings = plain(plugin.model_dump(exclude={"name"}, exclude_defaults=True))
+    code = [source for name in _texts(plugin.model_dump()) if (source := _code(name, folder))]
+    return f"{plugin.name}#{digest(settings, sorted(code))}" if settings or code else plugin.name
+
+
+def _without_first_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {k: _without_first_secrets(v) for k, v in value.items() if k not in _FIRST_SECRETS}
+    return value
+
+
+def _texts(value: Any) -> Iterator[str]:
+    """Options can name code too, such as an agent's tools or the parts of a judge."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _texts(inner)
+
+
+def _code(name: str, folder: Path) -> str:
+    """A digest of the module without comments and layout, if it is a file beside the config."""
+    module, _, attribute = name.rpartition(":")
+    path = folder / (module if module.endswith(".py") else f"{module.replace('.', '/')}.py")
+    try:
+        return digest(_tree(ast.parse(path.read_bytes()))) if module and attribute else ""
+    except (OSError, SyntaxError, ValueError):  # Installed elsewhere, or loading it will say why.
+        return ""
+
+
+def _tree(node: object) -> object:
+    """Unlike `ast.dump` and `ast.unparse`, this is the same in each version of Python."""
+    if isinstance(node, ast.AST):
+        fields = {name: _tree(v) for name, v in ast.iter_fields(node) if v not in (None, [])}
+        return type(node).__name__, fields
+    return list(map(_tree, node)) if isinstance(node, list) else node

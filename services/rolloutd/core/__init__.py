@@ -1,0 +1,1 @@
+"""What the client and both services share. It needs only numpy and protobuf."""

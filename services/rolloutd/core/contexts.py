@@ -1,0 +1,134 @@
+"""The one argument that a user's function takes. New fields may be added to each."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from rolloutd.core.group import Group, Rollout
+
+
+@dataclass(frozen=True, kw_only=True)
+class JudgeContext:
+    """What a judge scores.
+
+    Attributes:
+        rollout: The finished answer.
+        group: Its prompt, label and metadata. `group.rollouts` holds only this rollout.
+        options: The judge's `options` from the config.
+    """
+
+    rollout: Rollout
+    group: Group
+    options: Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupJudgeContext:
+    """What a judge with `scope: group` scores. It returns one result for each rollout, in order.
+
+    Attributes:
+        group: The whole group, with every rollout finished.
+        options: The judge's `options` from the config.
+    """
+
+    group: Group
+    options: Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FilterContext:
+    """What a filter keeps or rejects.
+
+    Attributes:
+        group: The whole group, with every rollout judged.
+        options: The filter's `options` from the config.
+    """
+
+    group: Group
+    options: Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvironmentContext:
+    """What the `multi_turn` agent's environment replies to.
+
+    Attributes:
+        group: The prompt, label and metadata. `group.rollouts` is empty.
+        messages: The conversation so far. The model's newest turn is the last.
+        turn: How many turns the model has taken, from 1.
+        options: The agent's `options` from the config.
+        metadata: JSON values that the environment puts here are kept from turn to turn, and become
+            the rollout's `metadata`.
+    """
+
+    group: Group
+    messages: Sequence[Mapping[str, Any]]
+    turn: int
+    options: Mapping[str, Any]
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Turn:
+    """What the model wrote in one turn.
+
+    Attributes:
+        ids: The sampled ids, with the token that ended the turn.
+        finish_reason: "stop", "length" or "context_limit".
+        last: No turn can follow, as tokens or turns have run out.
+        message: The turn as a chat message: `content`, and `reasoning_content` and `tool_calls` if
+            it has any. A call's `arguments` are a dict, or its text if that cannot be read.
+    """
+
+    ids: Sequence[int]
+    finish_reason: str
+    last: bool
+    message: Mapping[str, Any] = field(default_factory=dict)
+    _decode: Callable[[Sequence[int]], str]
+
+    @cached_property
+    def text(self) -> str:
+        """With special tokens, but without the one that ended the turn."""
+        return self._decode(self.ids)
+
+
+class AgentContext(ABC):
+    """One rollout, as its agent drives it.
+
+    After an interruption the agent is run again from its start, perhaps on another node. The calls
+    that it had already made return what they did before, at once. So it must make the same calls
+    given the same results: put whatever is random or has an effect inside `call`.
+
+    Attributes:
+        group: The prompt, label and metadata. `group.rollouts` is empty.
+        options: The agent's `options` from the config.
+        session_id: Unique to this rollout, and the same after an interruption.
+        metadata: JSON values that the agent puts here become the rollout's `metadata`.
+    """
+
+    group: Group
+    options: Mapping[str, Any]
+    session_id: int
+    metadata: dict[str, Any]
+
+    @abstractmethod
+    async def generate(self) -> Turn:
+        """Samples the model's next turn. Await it before the next `generate` or `reply`.
+
+        If the replies leave no room for it, the turn is empty and `last`. Called after a turn that
+        is `last`, it ends the rollout instead, and does not return.
+        """
+
+    @abstractmethod
+    async def reply(self, messages: str | Sequence[Mapping[str, Any]]) -> None:
+        """Adds chat messages, or text from the user, with mask 0, if a turn follows them."""
+
+    @abstractmethod
+    async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a function, sync or async, and stores its result as JSON.
+
+        Raises:
+            ToolError: The function raised, or overran the agent's `tool_timeout_s`.
+        """

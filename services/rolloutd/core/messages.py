@@ -1,0 +1,134 @@
+"""A rollout's chat messages, as they are stored and sent.
+
+Nearly all their text is in the rollout's `response` already. So a message's `content` and
+`reasoning_content` are stored as `{"span": [START, END]}` where they can be, counted in characters.
+"""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import dropwhile
+from typing import Any, Self, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rolloutd.core.packing import NOT_SAMPLED
+from rolloutd.errors import InvalidRequest
+
+Messages = list[dict[str, Any]]
+
+_TEXTS = ("reasoning_content", "content")
+_SHORTEST_SPAN = 24  # A shorter text takes less room than its span.
+
+
+class WithMessages:
+    """Gives a rollout its `answer` and `messages`, when they are read: most trainers never do."""
+
+    response: str
+    response_mask: NDArray[np.int32]
+    response_model_steps: NDArray[np.int32]
+    _prompt: Sequence[dict[str, Any]] = ()  # The group's messages.
+    _given: Messages | None = None  # The whole conversation, if a caller gave it.
+    _stored: tuple[str, str] | None = None  # `messages_json`, and the response that it points into.
+
+    @property
+    def answer(self) -> str:
+        return _last_answer(self._own_messages())
+
+    def _own_messages(self) -> Messages:
+        if known := self._known_messages(self._prompt):
+            return known
+        if (
+            not self.response
+            or not by_the_model(self.response_mask, self.response_model_steps).all()
+        ):
+            return []  # Only a tokenizer could tell the model's words from the others.
+        return [_as_one_turn(self.response)]
+
+    def _known_messages(self, prompt: Sequence[dict[str, Any]]) -> Messages:
+        """Those after the prompt's, if they were given or stored."""
+        if self._given:
+            return _after_prompt(self._given, prompt)
+        return unpack_messages(*self._stored) if self._stored else []
+
+
+class MessagesField:
+    """`Rollout.messages`. As the field's default, it stands for none given."""
+
+    @overload
+    def __get__(self, rollout: None, owner: type) -> Self: ...
+    @overload
+    def __get__(self, rollout: WithMessages, owner: type) -> Messages: ...
+    def __get__(self, rollout: WithMessages | None, owner: type) -> Messages | Self:
+        return self if rollout is None else [*rollout._prompt, *rollout._own_messages()]
+
+    def __set__(self, rollout: WithMessages, messages: "Messages | MessagesField | None") -> None:
+        if isinstance(messages, list | tuple) and all(isinstance(m, dict) for m in messages):
+            rollout._given = list(messages)
+        elif messages is not None and messages is not self:
+            raise InvalidRequest("a rollout's messages must be a list of dicts")
+
+
+def by_the_model(mask: NDArray[np.int32], model_steps: NDArray[np.int32]) -> NDArray[np.bool_]:
+    """Which tokens the model wrote.
+
+    An outside producer may give a tool's tokens a model step, and mark them by the mask alone. But
+    the mask also hides stale tokens, which come before all that can be trained on.
+    """
+    is_stale = np.cumsum(mask) == 0
+    own: NDArray[np.bool_] = (model_steps != NOT_SAMPLED) & ((mask == 1) | is_stale)
+    return own
+
+
+def pack_messages(messages: Iterable[Mapping[str, Any]], response: str) -> Messages:
+    packed, place = [], 0
+    for message in messages:
+        packed.append(own := dict(message))
+        for key in _TEXTS:
+            text = own.get(key)
+            is_long = isinstance(text, str) and len(text) >= _SHORTEST_SPAN
+            if is_long and (start := response.find(own[key], place)) >= 0:
+                place = start + len(own[key])
+                own[key] = {"span": [start, place]}
+    return packed
+
+
+def unpack_messages(messages_json: str, response: str) -> Messages:
+    messages: Messages = json.loads(messages_json)
+    for message in messages:
+        for key in _TEXTS:
+            match message.get(key):
+                case {"span": [int(start), int(end)]}:
+                    message[key] = response[start:end]
+    return messages
+
+
+def _after_prompt(conversation: Messages, prompt: Sequence[Mapping[str, Any]]) -> Messages:
+    """If the conversation begins otherwise than `prompt`, the rest begins with its first turn."""
+    if conversation[: len(prompt)] == list(prompt):
+        return conversation[len(prompt) :]
+    return list(dropwhile(lambda message: message.get("role") != "assistant", conversation))
+
+
+def _as_one_turn(response: str) -> dict[str, Any]:
+    """Reads a text with no tokenizer at hand, so it knows only `<think>` as a mark of reasoning."""
+    reasoning, closed, content = response.rpartition("</think>")
+    if "<think>" in content:
+        reasoning, content = response, ""
+    elif closed:
+        content = content.strip()
+    reasoning = reasoning.replace("<think>", "").strip()
+    message = {"role": "assistant", "content": content}
+    return message | {"reasoning_content": reasoning} if reasoning else message
+
+
+def _last_answer(messages: Messages) -> str:
+    turns = [message for message in messages if message.get("role") == "assistant"]
+    match turns and turns[-1].get("content"):
+        case str(text):
+            answer = text
+        case list(parts):
+            answer = "".join(str(part.get("text", "")) for part in parts if isinstance(part, dict))
+        case _:
+            answer = ""
+    return answer.encode(errors="replace").decode()  # JSON can hold half a surrogate pair.

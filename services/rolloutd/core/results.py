@@ -1,0 +1,284 @@
+"""What the client's calls return. `proto/rolloutd/v1/buffer.proto` defines each field."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from google.protobuf.message import Message
+
+from rolloutd.core.group import STATUSES, Group
+from rolloutd.v1 import buffer_pb2 as pb
+from rolloutd.v1.rollout_pb2 import Status
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchStats:
+    """Statistics of a batch, or of one task's part in it.
+
+    Times are seconds, and a sample is a rollout. `group_gen_*` is the wall time to generate and
+    judge each delivered group. `leftover_*` counts the groups held after the batch was taken. The
+    other counters cover the time since the last batch. A figure that does not apply is None.
+    """
+
+    group_gen_count: int | None
+    group_gen_mean_s: float | None
+    group_gen_p50_s: float | None
+    group_gen_p99_s: float | None
+    group_gen_p99_p50_ratio: float | None
+    group_gen_pause_time_s: float | None
+    leftover_init: int
+    leftover_running: int
+    leftover_completed: int
+    leftover_aborted: int
+    leftover_expired: int
+    produced_samples: int
+    produced_tokens: int
+    failed_samples: int
+    filtered_samples: int
+    produce_time_s: float
+    raw_rewards_sum: float
+    raw_rewards_count: int
+    discarded_tokens: int
+    staleness_mean: float | None
+    staleness_max: int | None
+    reward_mean: float | None
+    step_time_s: float | None
+    wait_time_s: float
+    task_batch_sizes: dict[str, int]
+    task_results: dict[str, "BatchStats"] = field(repr=False)
+
+    def as_dict(self, prefix: str = "") -> dict[str, float]:
+        """Flat numbers for W&B or TensorBoard, without the figures that are None.
+
+        With several tasks, each one's figures are there too, as `tasks/NAME/FIGURE`.
+        """
+        flat = {name: value for name, value in vars(self).items() if isinstance(value, int | float)}
+        flat["groups"] = sum(self.task_batch_sizes.values())
+        for name, own in self.task_results.items() if len(self.task_results) > 1 else ():
+            flat |= own.as_dict(f"tasks/{name}/")
+        return {prefix + name: value for name, value in flat.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalMetrics:
+    """Failed groups are counted, and left out of every other figure. A mean of nothing is None.
+
+    Attributes:
+        accuracy: The fraction of rollouts that pass.
+        pass_at_k: The unbiased estimate, for each power of two up to the group size, and for it.
+        truncated_fraction: Of rollouts that ran out of tokens, context or turns.
+    """
+
+    groups: int
+    failed_groups: int
+    rollouts: int
+    reward_mean: float | None
+    accuracy: float | None
+    pass_at_k: dict[int, float]
+    response_tokens_mean: float | None
+    truncated_fraction: float | None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Evaluation:
+    """One pass over an eval task.
+
+    Attributes:
+        model_step: The weights that made every token.
+        skipped_prompts: Prompts left out because they were too long.
+        by_source: The metrics by the rows' `data_source`.
+        groups: In the order of their rows, failed ones too.
+    """
+
+    task_name: str
+    model_step: int
+    skipped_prompts: int
+    metrics: EvalMetrics
+    by_source: dict[str, EvalMetrics]
+    groups: list[Group] = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightsResult:
+    """Which workers serve new weights.
+
+    Attributes:
+        weights_version: `<model_step>.<id>`, as the engines report it.
+        confirmed_workers: Their names. Empty only if the call had no need to wait for one.
+        failed_workers: The reason for each worker that did not confirm.
+        check_ids: The fixed sequence that workers score after a load. Empty if none has yet.
+        check_logprobs: A confirmed worker's logprobs, for each of those ids but the first.
+        check_gap: With `model`: the mean absolute difference from the model's own logprobs, on the
+            confirmed worker where it is largest. None if nothing was compared.
+    """
+
+    weights_version: str
+    confirmed_workers: list[str]
+    failed_workers: dict[str, str]
+    check_ids: list[int] = field(default_factory=list, repr=False)
+    check_logprobs: list[float] = field(default_factory=list, repr=False)
+    check_gap: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    """A saved cut of the run.
+
+    Attributes:
+        path: Its folder on the buffer's machine.
+        train_step: The last batch trained on. After a resume, ask for the next one.
+        weights_path: The folder of the weights of `model_step`, or "" if they came from none.
+        groups: How many it holds.
+        created_at: Unix time.
+    """
+
+    name: str
+    path: str
+    train_step: int
+    model_step: int
+    weights_path: str
+    groups: int
+    created_at: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class PutResult:
+    """What became of each group that was put, in order.
+
+    Attributes:
+        statuses: "completed", "filtered", "dropped" (too stale), or "failed" (in the filter).
+        replayed: The request id had been seen before, so nothing was added.
+    """
+
+    group_ids: list[int]
+    statuses: list[str]
+    replayed: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupSummary:
+    """What the buffer knows of a group without reading its tokens.
+
+    Attributes:
+        staleness: In the batch that delivered it, or else in the next batch.
+        reward_mean: None if no rollout has a reward.
+        response_tokens: Of all its rollouts together.
+        created_at: Unix time.
+        train_step: The batch that delivered it, or None.
+        error: Why it failed, or None.
+    """
+
+    group_id: int
+    task_name: str
+    status: str
+    staleness: int
+    reward_mean: float | None
+    response_tokens: int
+    attempts: int
+    created_at: float
+    train_step: int | None
+    error: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class QueryResult:
+    """One page of the groups that match, and how many there are on all pages."""
+
+    total: int
+    groups: list[GroupSummary]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskStatus:
+    """One task: its groups by status, its place in the dataset, and its last error or None.
+
+    `undelivered_prompts` counts, by cause, the prompts that no batch will deliver in their epoch.
+    """
+
+    counts: dict[str, int]
+    epoch: int
+    position: int
+    dataset_ended: bool
+    skipped_prompts: int
+    suspended: bool
+    last_error: str | None
+    undelivered_prompts: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerStatus:
+    """One model server. Its `state` is "starting", "loading", "ready", "released" or "failed".
+
+    `instance` is new whenever it may have restarted, `ranks` is its size in a broadcast, and `host`
+    is its machine.
+    """
+
+    name: str
+    state: str
+    weights_version: str
+    error: str | None
+    instance: str
+    ranks: int
+    host: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunStatus:
+    """The run as it is now.
+
+    Attributes:
+        train_step: The last batch taken; 0 before the first.
+        waiting_for: What the next batch waits for, in words.
+        waiting_s: How long the trainer has waited for it. None if it has not asked.
+        released: The parts of the workers' memory that are released.
+        counts: Groups by status, over all tasks.
+        weights_paths: The checkpoints that a worker may still read. Others can be deleted.
+    """
+
+    run: str
+    strategy: str
+    model_step: int
+    train_step: int
+    paused: bool
+    released: list[str]
+    waiting_for: str
+    counts: dict[str, int]
+    tasks: dict[str, TaskStatus]
+    workers: list[WorkerStatus]
+    weights_version: str
+    weights_paths: list[str]
+    waiting_s: float | None
+
+
+_CLASSES: dict[type[Message], type[Any]] = {
+    pb.BatchStats: BatchStats,
+    pb.WeightsResult: WeightsResult,
+    pb.Checkpoint: Checkpoint,
+    pb.PutGroupsResponse: PutResult,
+    pb.GroupSummary: GroupSummary,
+    pb.EvalMetrics: EvalMetrics,
+    pb.TaskStatus: TaskStatus,
+    pb.WorkerStatus: WorkerStatus,
+    pb.GetStatusResponse: RunStatus,
+}
+
+
+def from_wire(value: Any) -> Any:
+    """Turns a message, or one of its fields, into plain values and the classes above."""
+    if isinstance(value, Message):
+        cls = _CLASSES[type(value)]
+        return cls(**{f.name: _field(value, f.name) for f in fields(cls)})
+    if isinstance(value, str | int | float):
+        return value
+    if hasattr(value, "items"):
+        return {key: from_wire(value[key]) for key in sorted(value)}
+    return [from_wire(item) for item in value]
+
+
+def _field(message: Message, name: str) -> Any:
+    described = message.DESCRIPTOR.fields_by_name[name]
+    if described.has_presence and not message.HasField(name):
+        return None
+    value = from_wire(getattr(message, name))
+    if described.enum_type is Status.DESCRIPTOR:
+        return [STATUSES[item] for item in value] if isinstance(value, list) else STATUSES[value]
+    return value or None if name.endswith("error") else value

@@ -1,0 +1,206 @@
+"""The stream to the buffer: leases in, reports out. Work goes on while it is broken."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import secrets
+import socket
+from collections.abc import Coroutine
+from copy import deepcopy
+from typing import Any
+
+import grpc
+
+from rolloutd.config import Config
+from rolloutd.config.fingerprint import fingerprint, flat, node_settings
+from rolloutd.errors import SetupError
+from rolloutd.inference.rollouts.job import Job, Resources
+from rolloutd.inference.workers.offers import reply_to
+from rolloutd.system.aio import keep_cancellation, run_together, wait_for_event
+from rolloutd.system.channels import Target, split_addresses
+from rolloutd.v1 import worker_pb2 as pb
+from rolloutd.v1.worker_pb2_grpc import WorkerServiceStub
+
+log = logging.getLogger(__name__)
+
+Stream = grpc.aio.StreamStreamCall[Any, Any]
+
+_RECONNECT_S = 0.2
+_FAILURES_WORTH_A_WARNING = 5  # Fewer are normal while the buffer starts.
+_NEWS_DELAY_S = 0.1  # A completed rollout of an unfinished group waits this long for company.
+_PROGRESS_EVERY_S = 5.0  # The tokens of running rollouts are stored at least this often.
+_MESSAGE_BYTES = 1 << 20
+_HAND_BACK_S = 5
+_REFUSALS = ("INVALID_ARGUMENT", "UNIMPLEMENTED", "UNAUTHENTICATED", "PERMISSION_DENIED")
+
+
+def target_of(config: Config, addresses: str) -> Target:
+    """How an inference service reaches the buffer."""
+    tls = config.tls
+    return Target(
+        split_addresses(addresses),
+        token=config.token.get_secret_value() if config.token else None,
+        tls=(tls.ca or True) if tls else False,
+        silence_s=config.shortest_lease_s,  # In time to reach a standby with its leases.
+        server_name=tls.server_name if tls else None,
+    )
+
+
+class Link:
+    def __init__(self, addresses: str, resources: Resources, news: asyncio.Event) -> None:
+        """`news` is set whenever the buffer should hear from this service."""
+        config = resources.config
+        self._target = target_of(config, addresses)
+        self._fingerprint = flat(fingerprint(config, resources.model))
+        self._fingerprint |= node_settings(config, resources.model)
+        self._resources = resources
+        self._news = news
+        self._service_id = f"{socket.gethostname()}-{secrets.token_hex(4)}"
+        self._jobs: dict[str, Job] = {}  # By lease token, until the buffer settles the lease.
+        self._changed: dict[Job, bool] = {}  # True if its running rollouts are due too.
+        self._running: set[asyncio.Task[None]] = set()
+        self._offer_replies: list[pb.OfferReply] = []
+        self._all_settled = asyncio.Event()
+        self._greeted = asyncio.Event()  # The buffer has answered on the current stream.
+        self._failures = 0  # Streams in a row.
+        self._leaving = False
+
+    @property
+    def connected(self) -> bool:
+        return self._greeted.is_set()
+
+    async def run(self) -> None:
+        target = self._target
+        try:
+            for address in itertools.cycle(target.addresses):
+                # A new channel each time, as a load balancer may now point at another buffer.
+                async with target.open_async(address) as channel:
+                    stream = WorkerServiceStub(channel).Work(metadata=target.metadata)
+                    with keep_cancellation():
+                        await self._converse(stream, address)
+                await asyncio.sleep(_RECONNECT_S / len(target.addresses))
+        finally:
+            for task in self._running:
+                task.cancel()
+            await asyncio.gather(*self._running, return_exceptions=True)
+
+    async def hand_back(self) -> None:
+        """Offers no more room, and returns every lease with its tokens."""
+        self._leaving = True
+        self._news.set()
+        for job in self._jobs.values():
+            job.interrupt.set()
+        if self._jobs and self._greeted.is_set():
+            self._all_settled.clear()
+            await wait_for_event(self._all_settled, _HAND_BACK_S)
+        if self._jobs:
+            log.warning("leaving %d groups for their leases to run out", len(self._jobs))
+
+    async def _converse(self, stream: Stream, address: str) -> None:
+        try:
+            await run_together(
+                self._listen(stream, address), self._speak(stream), self._note_progress()
+            )
+        except grpc.aio.AioRpcError as error:
+            trouble = error.details() or error.code().name
+            if error.code().name in _REFUSALS:
+                raise SetupError(f"{address} refused this service: {trouble}") from None
+            self._failures += 1
+            if self._failures == _FAILURES_WORTH_A_WARNING:
+                log.warning("waiting for the buffer at %s: %s", address, trouble)
+        finally:
+            self._greeted.clear()
+            stream.cancel()
+
+    async def _listen(self, stream: Stream, address: str) -> None:
+        async for message in stream:
+            if not self._greeted.is_set():
+                log.info("working for the buffer at %s", address)
+                self._greeted.set()
+                self._failures = 0
+            self._obey(message)
+
+    def _obey(self, message: pb.WorkResponse) -> None:
+        if message.HasField("weights"):
+            for worker in self._resources.workers:
+                worker.follow(deepcopy(message.weights))
+            self._news.set()
+        if message.HasField("typical_pace"):
+            for worker in self._resources.workers:
+                worker.health.typical_pace = deepcopy(message.typical_pace)
+        for lease in (*message.settled, *message.recalled):
+            if job := self._jobs.get(lease.token):
+                job.recalled = True
+                job.interrupt.set()
+        for lease in message.settled:
+            self._jobs.pop(lease.token, None)
+        for assignment in message.assignments:
+            job = self._jobs[assignment.lease.token] = Job(assignment, self._resources, self._note)
+            if self._leaving:
+                job.interrupt.set()
+            self._start(job.run())
+        for offer in message.offers:
+            self._start(self._reply(offer))
+        if not self._jobs:
+            self._all_settled.set()
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+
+    async def _reply(self, offer: pb.Offer) -> None:
+        reply = await reply_to(offer, self._resources.workers)
+        self._offer_replies.append(reply)
+        self._news.set()
+
+    def _note(self, job: Job) -> None:
+        if not self._changed:
+            asyncio.get_running_loop().call_later(_NEWS_DELAY_S, self._news.set)
+        self._changed.setdefault(job, False)
+        if job.done:
+            self._news.set()
+
+    async def _note_progress(self) -> None:
+        every_s = min(_PROGRESS_EVERY_S, self._resources.config.shortest_lease_s / 3)
+        while True:
+            await asyncio.sleep(every_s)
+            self._changed |= {job: True for job in self._jobs.values() if job.has_news}
+            self._news.set()
+
+    async def _speak(self, stream: Stream) -> None:
+        config = self._resources.config
+        leases = [job.lease for job in self._jobs.values()]
+        hello = pb.Hello(
+            run=config.run,
+            service_id=self._service_id,
+            leases=leases,
+            fingerprint=self._fingerprint,
+        )
+        # A failed write does not say why. The listener gets the stream's status, and ends both.
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            await stream.write(pb.WorkRequest(hello=hello))
+            await self._greeted.wait()  # Writing into a refusal would hide its reason.
+            for job in self._jobs.values():
+                job.report_again()
+            while True:
+                await stream.write(self._next_message())
+                await wait_for_event(self._news, min(1, config.shortest_lease_s / 5))
+        await asyncio.Future()
+
+    def _next_message(self) -> pb.WorkRequest:
+        workers = () if self._leaving else self._resources.workers
+        message = pb.WorkRequest(workers=[worker.claim() for worker in workers])
+        message.offer_replies.extend(self._offer_replies)
+        self._offer_replies.clear()
+        size = 0
+        for job in list(self._changed):
+            if size > _MESSAGE_BYTES:
+                self._news.set()
+                break
+            progress = self._changed.pop(job)
+            if job.lease.token in self._jobs:
+                job.report(report := message.reports.add(), progress=progress)
+                size += report.ByteSize()
+        return message

@@ -1,0 +1,265 @@
+"""A running SGLang server, over HTTP."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+import aiohttp
+import msgspec
+
+from rolloutd.errors import brief
+from rolloutd.inference.engines.base import (
+    MIXED,
+    RELEASED,
+    UNLABELLED,
+    Chunk,
+    ContextFull,
+    Engine,
+    EngineError,
+    Refused,
+    Request,
+    ServerInfo,
+    Stuck,
+    Take,
+    Unreachable,
+)
+from rolloutd.inference.engines.sglang import wire
+from rolloutd.v1.buffer_pb2 import Broadcast
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_CONTROL_TIMEOUT_S = 10
+_DECODED_ON_LOOP = 1 << 18  # Bytes of a reply.
+_SCORE_S = 300  # A server's first request may compile kernels.
+_KEEP_ALIVE_S = 2  # SGLang closes idle connections after 5.
+_DEFAULT_MAX_RUNNING = 256
+# After any other failure to load, part of the new weights may be in place.
+_NOTHING_LOADED = ("Failed to get weights iterator", "Failed to get model loader", "api_key")
+
+
+class SGLang(Engine):
+    """The calls that launched and attached servers share."""
+
+    def __init__(
+        self,
+        name: str,
+        url: str,
+        *,
+        api_key: str | None,
+        admin_api_key: str | None,
+        abort_timeout_s: float,
+    ) -> None:
+        self.name = name
+        self._url = url
+        self._user = _headers(api_key)
+        self._admin = _headers(admin_api_key or api_key)
+        self._abort_timeout_s = abort_timeout_s
+        self._settings: wire.ServerSettings | None = None
+        self._incremental = False
+        self._group_name = ""
+        self._decoding = asyncio.Lock()
+
+    async def run(self) -> None:
+        # With no limit on connections, an abort or a probe never queues behind generation. Control
+        # calls use a new connection each, since the server may be closing an idle one.
+        requests = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S)
+        control = aiohttp.TCPConnector(limit=0, force_close=True)
+        async with (
+            aiohttp.ClientSession(connector=requests) as self._requests,
+            aiohttp.ClientSession(connector=control) as self._control,
+        ):
+            await self._keep_up()
+
+    @abstractmethod
+    async def _keep_up(self) -> None: ...
+
+    async def probe(self) -> ServerInfo:
+        # /health would generate a token, and hangs while the server is paused. This always answers.
+        known, self._settings = self._settings, None
+        version = (await self._get("/model_info", wire.ModelInfo)).weight_version
+        if known is None or version == UNLABELLED:  # It may have restarted with other flags.
+            known = await self._get("/server_info", wire.ServerSettings)
+        self._settings, self._incremental = known, known.incremental_streaming_output
+        # One more than the longest input, so that a response can be continued at any length.
+        max_length = known.max_req_input_len + 1
+        return ServerInfo(
+            version,
+            max_length,
+            known.max_running or _DEFAULT_MAX_RUNNING,
+            known.tp_size,
+            known.enable_memory_saver,
+            known.broadcast_obstacle,
+        )
+
+    async def generate(self, request: Request, take: Take) -> None:
+        body = wire.encode_request(request, incremental=self._incremental)
+        async with self._open(self._requests, "/generate", self._user, body, None) as response:
+            if not wire.streams(request):
+                return take(await self._decode(await response.read()))
+            taken, finished, unread = 0, False, bytearray()
+            async for data in response.content.iter_any():
+                for event in wire.complete_events(unread, data):
+                    chunk = wire.decode_reply(event, taken)
+                    taken, finished = taken + len(chunk.ids), bool(chunk.finish)
+                    take(chunk)
+        if not finished:
+            raise EngineError("SGLang's stream ended before its request did")
+        return None
+
+    async def _decode(self, reply: bytes) -> Chunk:
+        """A pause brings every reply at once, and routed experts make each megabytes long."""
+        if len(reply) <= _DECODED_ON_LOOP:
+            return wire.decode_reply(reply, taken=0)
+        async with self._decoding:  # One at a time, so that the service's workers take turns.
+            return await asyncio.to_thread(wire.decode_reply, reply, taken=0)
+
+    def chunk_tokens(self, request: Request) -> int:
+        return wire.chunk_tokens(request, incremental=self._incremental)
+
+    async def score(self, ids: Sequence[int]) -> list[float]:
+        try:
+            reply = await self._send("/generate", self._user, wire.encode_scoring(ids), _SCORE_S)
+        except ContextFull:
+            return []
+        return wire.decode_scores(reply, ids)
+
+    async def abort(self, request_ids: Collection[str] | None) -> None:
+        if request_ids is None:
+            await self._post("/abort_request", {"abort_all": True})
+        for request_id in request_ids or ():
+            await self._post("/abort_request", {"rid": request_id})
+
+    async def clear(self) -> None:
+        deadline = time.monotonic() + self._abort_timeout_s
+        while True:
+            try:
+                return await self._post("/flush_cache", {})
+            except Refused as refusal:  # It is busy, or else the abort will be refused too.
+                await self.abort(None)
+                if time.monotonic() > deadline:
+                    raise Stuck(f"a request goes on after being aborted ({refusal})") from None
+            await asyncio.sleep(0.05)
+
+    async def load(self, path: str, version: str) -> None:
+        body = {"model_path": path, "weight_version": version, "flush_cache": True}
+        try:
+            await self._post("/update_weights_from_disk", body, None)
+        except Refused as refusal:
+            if any(sign in str(refusal) for sign in _NOTHING_LOADED):
+                raise
+            raise EngineError(str(refusal)) from None
+        await self._post("/continue_generation", {})  # Requests to a paused server would hang.
+
+    async def relabel(self, version: str) -> None:
+        await self._post("/update_weight_version", {"new_version": version})
+        await self._post("/continue_generation", {})
+
+    async def receive(
+        self, broadcast: Broadcast, first_rank: int, version: str, on_bucket: Callable[[], None]
+    ) -> None:
+        group = {"group_name": broadcast.group_name}
+        if broadcast.group_name != self._group_name:
+            await self._leave_group()
+            place = {"master_address": broadcast.host, "master_port": broadcast.port}
+            place |= {"rank_offset": first_rank, "world_size": broadcast.world_size}
+            body = group | place | {"backend": broadcast.backend}
+            await self._post("/init_weights_update_group", body, None)
+            self._group_name = broadcast.group_name
+        await self.relabel(MIXED)  # If this service dies half-way, the label must not lie.
+        await self._begin_update()
+        try:
+            for bucket in broadcast.buckets:
+                described = {
+                    "names": [tensor.name for tensor in bucket.tensors],
+                    "dtypes": [tensor.dtype for tensor in bucket.tensors],
+                    "shapes": [list(tensor.shape) for tensor in bucket.tensors],
+                    "flush_cache": False,  # It is empty, and stays so.
+                }
+                await self._post("/update_weights_from_distributed", group | described, None)
+                on_bucket()
+        except EngineError:
+            with contextlib.suppress(EngineError):  # The first error is the cause.
+                await self._post("/end_weight_update", {})
+            raise
+        await self._post("/end_weight_update", {}, None)
+        await self.relabel(version)
+
+    async def release(self, parts: Collection[str]) -> None:
+        if "weights" in parts:
+            await self.relabel(RELEASED)
+        await self._post("/release_memory_occupation", _tags(parts), None)
+
+    async def restore(self, parts: Collection[str]) -> None:
+        await self._post("/resume_memory_occupation", _tags(parts), None)
+
+    async def _begin_update(self) -> None:
+        try:
+            await self._post("/begin_weight_update", {}, None)
+        except Refused as refusal:
+            if "already open" not in str(refusal):  # An earlier service died inside it.
+                raise
+
+    async def _leave_group(self) -> None:
+        name, self._group_name = self._group_name, ""
+        if name:
+            try:
+                await self._post("/destroy_weights_update_group", {"group_name": name}, None)
+            except Refused as refusal:  # It has restarted since.
+                log.info("worker %s was no longer in its process group: %s", self.name, refusal)
+
+    async def _get(self, path: str, shape: type[T]) -> T:
+        body = await self._send(path, self._user, None, _CONTROL_TIMEOUT_S)
+        try:
+            return msgspec.json.decode(body, type=shape)
+        except msgspec.DecodeError as error:
+            raise EngineError(f"{self._url}{path} does not answer like SGLang: {error}") from None
+
+    async def _post(
+        self, path: str, body: Any, timeout_s: float | None = _CONTROL_TIMEOUT_S
+    ) -> None:
+        await self._send(path, self._admin, msgspec.json.encode(body), timeout_s)
+
+    async def _send(
+        self, path: str, headers: Mapping[str, str], body: bytes | None, timeout_s: float | None
+    ) -> bytes:
+        async with self._open(self._control, path, headers, body, timeout_s) as response:
+            return await response.read()
+
+    @asynccontextmanager
+    async def _open(
+        self,
+        session: aiohttp.ClientSession,
+        path: str,
+        headers: Mapping[str, str],
+        body: bytes | None,
+        timeout_s: float | None,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        method, timeout = "GET" if body is None else "POST", aiohttp.ClientTimeout(timeout_s)
+        if session.closed:  # `run` is ending, and its error is the one to show.
+            raise Unreachable(f"the connections to {self._url} are closed")
+        try:
+            async with session.request(
+                method, self._url + path, data=body, headers=headers, timeout=timeout
+            ) as response:
+                if response.status != 200:
+                    raise wire.error_for(response.status, wire.error_message(await response.read()))
+                yield response
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise Unreachable(f"cannot reach SGLang at {self._url}: {brief(error)}") from None
+
+
+def _tags(parts: Collection[str]) -> dict[str, list[str]]:
+    return {"tags": [*sorted(parts), *["cuda_graph"] * ("kv_cache" in parts)]}
+
+
+def _headers(key: str | None) -> dict[str, str]:
+    return {"Content-Type": "application/json"} | (
+        {"Authorization": f"Bearer {key}"} if key else {}
+    )

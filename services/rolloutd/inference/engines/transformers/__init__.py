@@ -1,0 +1,1 @@
+"""A model that runs inside the inference service. Its modules need torch."""

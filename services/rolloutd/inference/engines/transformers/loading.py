@@ -1,0 +1,63 @@
+"""Loads the transformers engine's model, from a folder or from tensors."""
+
+import gc
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from rolloutd.model.files import NEEDS_TRUST, ModelFiles, own_class
+
+
+def load_model(path: str, files: ModelFiles, first_weights: str) -> Any:
+    """A model's own code comes only from `first_weights`, never from a folder that a call names."""
+    if Path(path).is_absolute() and not Path(path).is_dir():
+        raise FileNotFoundError("no such folder")
+    on_gpu = torch.cuda.is_available()
+    loader: Any = AutoModelForCausalLM
+    if files.trusts_code and (own := own_class(first_weights, "config.json", loader.__name__)):
+        loader = get_class_from_dynamic_module(own, first_weights)
+    try:
+        model, report = loader.from_pretrained(
+            path,
+            dtype="auto" if on_gpu else torch.float32,
+            use_safetensors=True,  # Other formats are pickles.
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    except ValueError as error:
+        if "trust_remote_code" in str(error) and not files.trusts_code:
+            raise ValueError(NEEDS_TRUST) from error
+        raise
+    vocab_size = files.vocab_size
+    if report["missing_keys"]:  # transformers would fill them with random numbers.
+        raise ValueError(f"it lacks {', '.join(sorted(report['missing_keys'])[:3])}")
+    if (rows := model.get_input_embeddings().num_embeddings) != vocab_size:
+        raise ValueError(f"its vocabulary has {rows} tokens, and the run's has {vocab_size}")
+    if on_gpu:
+        return model.to("cuda").eval()
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()  # It may map a file that the trainer overwrites.
+    return model.eval()
+
+
+def with_tensors(old: Any, tensors: dict[str, torch.Tensor]) -> Any:
+    """A model with these tensors, which have a checkpoint's names, and otherwise with the old ones.
+
+    Only `from_pretrained` converts such names, as when it fuses the experts of a layer.
+    """
+    model, report = type(old).from_pretrained(
+        None, config=old.config, state_dict=tensors, dtype=old.dtype, output_loading_info=True
+    )
+    if report["unexpected_keys"]:
+        raise ValueError(f"the model has no tensor {min(report['unexpected_keys'])}")
+    kept = old.state_dict()
+    model.load_state_dict({name: kept[name] for name in report["missing_keys"]}, strict=False)
+    return model.to(old.device).eval()
+
+
+def free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()

@@ -1,0 +1,1 @@
+"""A leased group's work: a `job` runs each rollout's agent, whose turns `generation` samples."""

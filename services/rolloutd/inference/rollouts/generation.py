@@ -1,0 +1,231 @@
+"""Generates a rollout's turns, each in as many requests as it takes.
+
+Whatever breaks a request (an interrupt, a timeout, a dead worker), the next one starts from the
+very ids that were sampled, and the rollout ends as an unbroken one would.
+"""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from rolloutd.config.task import Task
+from rolloutd.inference.engines.base import (
+    CHUNK_TOKENS,
+    Chunk,
+    ContextFull,
+    EngineError,
+    QueueFull,
+    Refused,
+    Request,
+)
+from rolloutd.inference.engines.stopping import Stops
+from rolloutd.inference.interrupt import Interrupt, Interrupted
+from rolloutd.inference.rollouts.builder import Draft
+from rolloutd.inference.rollouts.placement import Placement
+from rolloutd.inference.rollouts.setbacks import Failures, Setbacks
+from rolloutd.inference.workers.worker import Worker
+from rolloutd.model.files import ModelFiles
+
+_QUEUE_FULL_BACKOFF_S = 0.5
+_PROBATION_GRACE_S = 1.0  # How long a pause waits for a suspect's request to be aborted.
+
+
+@dataclass(eq=False)
+class GroupSetting:
+    """What the rollouts of one leased group share."""
+
+    task: Task
+    model: ModelFiles
+    workers: Sequence[Worker]
+    version: str
+    prompt_ids: list[int]
+    interrupt: Interrupt
+    placement: Placement
+    setbacks: Setbacks
+
+    @cached_property
+    def prompt_fault(self) -> str:
+        try:
+            self.model.check_ids(self.prompt_ids)
+        except ValueError as error:
+            return str(error)
+        return ""
+
+
+class Generation:
+    def __init__(self, group: GroupSetting, draft: Draft) -> None:
+        self._group = group
+        self._draft = draft
+        self._sampling = group.task.sampling
+        self._stops = Stops(self._sampling, group.model)
+        self._worker: Worker | None = None
+        self._failures = Failures(group.setbacks, group.version)
+        self._turn_start = 0
+        self._ending: dict[str, Any] = {}
+
+    async def turn(self, start: int) -> dict[str, Any]:
+        """Samples until the turn that began at `start` ends, and gives its entry in the journal.
+
+        Raises `Interrupted`, or an `EngineError` for good.
+        """
+        if self._group.prompt_fault:
+            raise Refused(f"the prompt was not sent: {self._group.prompt_fault}")
+        self._turn_start, self._ending = start, {}
+        while not self._ending:
+            if self._group.setbacks.is_suspect:
+                await self._request_on_probation()
+            else:
+                await self._request_once(self._choose_worker(), self._sampling.max_tokens)
+        return self._ending
+
+    def leave(self) -> None:
+        """Gives up the session's place on its worker."""
+        self._move_to(None)
+
+    def _end_turn(self, reason: str) -> None:
+        """In the same step as the last token, so that no report can hold one without the other."""
+        self._ending = {"turn": len(self._draft.ids), "finish": reason}
+        self._draft.note(self._ending)
+
+    def _choose_worker(self) -> Worker:
+        """A session stays on its worker for as long as that one serves it well."""
+        group = self._group
+        ready = [worker for worker in group.workers if worker.serves(group.version)]
+        if group.interrupt.is_set or group.setbacks.is_convicted or not ready:
+            raise Interrupted
+        best = self._failures.least_failed(ready)
+        if self._worker is not None and self._worker in best:
+            return self._worker
+        self._move_to(None)
+        has_tokens = bool(self._draft.ids)
+        # A prompt that crashes servers must not reach several at once.
+        together = bool(group.setbacks.crashes) and not has_tokens
+        choice = group.placement.choose(best, has_tokens=has_tokens, together=together)
+        self._move_to(choice)
+        return choice
+
+    def _move_to(self, worker: Worker | None) -> None:
+        if self._worker:
+            self._worker.sessions -= 1
+        if worker:
+            worker.sessions += 1
+        self._worker = worker
+
+    async def _request_on_probation(self) -> None:
+        """Sends one short request, as the only suspect on a worker that has just proved sound."""
+        group, setbacks = self._group, self._group.setbacks
+        async with group.interrupt.cutting_short(_PROBATION_GRACE_S), setbacks.probation:
+            worker, crashes = self._choose_worker(), setbacks.crashes
+            if not setbacks.is_suspect:
+                return
+            async with worker.probation:
+                await worker.health.examine()
+                if not worker.serves(group.version):
+                    return
+                instance, length = worker.instance, len(self._draft.ids)
+                await self._request_once(worker, CHUNK_TOKENS)
+            if worker.instance != instance:
+                setbacks.is_convicted = True
+                raise EngineError(
+                    f"its prompt seems to crash the engine: {crashes + 1} workers died while they "
+                    f"held it, the last being {worker.name}"
+                )
+            if len(self._draft.ids) > length:
+                setbacks.crashes = 0
+
+    async def _request_once(self, worker: Worker, most_tokens: int) -> None:
+        group, sent_at, length = self._group, time.monotonic(), len(self._draft.ids)
+        instance = worker.instance
+        try:
+            request = self._request(worker, most_tokens)
+            await worker.generate(request, group.version, self._take, group.interrupt)
+        except ContextFull:
+            if not self._draft.ids:
+                raise
+            self._end_turn("context_limit")
+        except QueueFull:
+            if not worker.in_flight:  # Then it is not full of this service's requests.
+                worker.health.note_failure()
+            await self._wait(_QUEUE_FULL_BACKOFF_S)  # The buffer's stall timeout bounds this.
+        except EngineError as error:
+            await self._count_failure(worker, instance, error)
+        else:
+            only_queued = worker.health.last_tokens_at >= sent_at
+            if len(self._draft.ids) == length and not only_queued:
+                empty = EngineError("the request ended with no tokens")
+                await self._count_failure(worker, instance, empty)
+
+    def _request(self, worker: Worker, most_tokens: int) -> Request:
+        group, response = self._group, self._draft.ids
+        length = len(group.prompt_ids) + len(response)
+        max_length = worker.info.max_length if worker.info else 0
+        if length >= max_length:
+            raise ContextFull(f"{length} tokens leave no room in a context of {max_length}")
+        budget = min(self._sampling.max_tokens - len(response), max_length - length, most_tokens)
+        if self._stops.may_straddle(response[self._turn_start :]):
+            budget = min(budget, self._stops.span)  # The engine would run past this stop.
+        budget = max(budget, 1)  # max_tokens may have been lowered since the rollout began.
+        return Request(
+            # SGLang aborts by prefix and remembers old aborts: ids are of one length, and all new.
+            request_id=secrets.token_hex(16),
+            input_ids=group.prompt_ids + response.tolist(),
+            prompt_length=len(group.prompt_ids),
+            sampling=self._sampling,
+            max_new_tokens=budget,
+            min_new_tokens=min(max(0, self._sampling.min_tokens - len(response)), budget),
+            seed=self._draft.rollout.session_id if self._sampling.seeded else None,
+            experts_from=self._draft.expert_rows if group.task.return_routed_experts else None,
+        )
+
+    def _take(self, chunk: Chunk) -> None:
+        group, draft = self._group, self._draft
+        if self._ending:
+            return  # It ended on a stop string that the engine could not see.
+        if not chunk.ids:
+            if chunk.finish == "stop" and len(draft.ids) > self._turn_start:
+                self._end_turn("stop")
+            elif chunk.finish == "length":
+                raise ContextFull("the engine has no room for another token")
+            return
+        seen = draft.ids[max(self._turn_start, len(draft.ids) - self._stops.span) :].tolist()
+        end = self._stops.end(seen + chunk.ids, len(seen))
+        keep = len(chunk.ids) if end is None else end - len(seen)
+        if group.task.return_routed_experts:
+            if chunk.experts is None and chunk.finish == "abort":
+                return  # Tokens without their experts cannot be trained on.
+            self._take_experts(chunk, keep)
+        model_step = int(group.version.partition(".")[0])
+        draft.add_sampled(chunk.ids[:keep], chunk.logprobs[:keep], model_step)
+        self._failures.clear()
+        if end is not None or chunk.finish == "stop":
+            self._end_turn("stop")
+        elif len(draft.ids) >= self._sampling.max_tokens:
+            self._end_turn("length")
+
+    def _take_experts(self, chunk: Chunk, keep: int) -> None:
+        group, draft = self._group, self._draft
+        rows = len(group.prompt_ids) + len(draft.ids) + len(chunk.ids) - 1 - draft.expert_rows
+        top_k = group.model.experts_per_token or 1
+        if chunk.experts is None or chunk.experts.size % (rows * top_k):
+            raise Refused(
+                "the reply lacks its routed experts; start SGLang with "
+                "--enable-return-routed-experts"
+            )
+        draft.add_experts(chunk.experts.reshape(rows, -1, top_k)[: rows - len(chunk.ids) + keep])
+
+    async def _count_failure(self, worker: Worker, instance: str, error: EngineError) -> None:
+        group = self._group
+        await self._wait(self._failures.backoff_s)  # The worker is probed meanwhile.
+        if worker.instance != instance:
+            group.setbacks.note_crash(instance)
+        elif worker.serves(group.version):
+            async with group.interrupt.cutting_short(grace_s=0):
+                await self._failures.add(worker, error, group.workers)
+
+    async def _wait(self, seconds: float) -> None:
+        async with self._group.interrupt.cutting_short(grace_s=0):
+            await asyncio.sleep(seconds)

@@ -1,0 +1,52 @@
+"""Which worker a rollout goes to.
+
+Rollouts of one group share their prompt's prefill if they share a worker. But they also tend to be
+long or short together, so whole groups load the workers unevenly. The first matters when the prompt
+is a fair part of the work, and the second when it is not.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rolloutd.inference.workers.worker import Worker
+
+_SPREAD_FROM = 10  # Response tokens for each prompt token.
+_IMBALANCE = 1 / 32  # Of a worker's capacity: the most that sharing a prefill is worth.
+
+
+@dataclass
+class ResponseLengths:
+    """Of the rollouts of one task that this service has finished."""
+
+    tokens: int = 0
+    count: int = 0
+
+    def add(self, tokens: int) -> None:
+        self.tokens += tokens
+        self.count += 1
+
+    @property
+    def mean(self) -> float:
+        return self.tokens / max(1, self.count)
+
+
+class Placement:
+    """Places the rollouts of one group."""
+
+    def __init__(self, prompt_tokens: int, lengths: ResponseLengths) -> None:
+        self._shares_prefill = lengths.mean < _SPREAD_FROM * prompt_tokens
+        self._cached_on: Worker | None = None
+
+    def choose(self, ready: Sequence[Worker], *, has_tokens: bool, together: bool) -> Worker:
+        """With `together`, the group's rollouts share a worker whatever that costs."""
+        choice = min(ready, key=lambda worker: worker.sessions / worker.capacity)
+        if not together and (has_tokens or not self._shares_prefill):
+            return choice
+        cached = self._cached_on
+        if (
+            cached is None
+            or cached not in ready
+            or (not together and cached.sessions - choice.sessions >= cached.capacity * _IMBALANCE)
+        ):
+            self._cached_on = cached = choice
+        return cached

@@ -1,0 +1,48 @@
+"""Tells the buffer whether this service's workers could take a broadcast."""
+
+import asyncio
+import os
+from collections.abc import Sequence
+
+from rolloutd.inference.engines.base import Refused
+from rolloutd.inference.workers.worker import Worker
+from rolloutd.system.addresses import is_loopback
+from rolloutd.v1.buffer_pb2 import Endpoint
+from rolloutd.v1.worker_pb2 import Offer, OfferReply
+
+_CONNECT_TIMEOUT_S = 3
+
+
+async def reply_to(offer: Offer, workers: Sequence[Worker]) -> OfferReply:
+    unreachable = await asyncio.gather(*map(_why_unreachable, offer.endpoints))
+    # An attached server on another machine has other routes than this service has.
+    elsewhere = [bool(worker.host) for worker in workers]
+    in_doubt = all(elsewhere) and all(unreachable)
+    for index, endpoint in enumerate(offer.endpoints):
+        if any(elsewhere) and is_loopback(endpoint.host):
+            unreachable[index] = "its servers are on other machines"
+        elif in_doubt:
+            unreachable[index] = ""
+    reply = OfferReply(offer_id=offer.offer_id, unreachable=unreachable)
+    if unfit := next((worker for worker in workers if worker.broadcast_obstacle), None):
+        reply.refusal = f"worker {unfit.name} {unfit.broadcast_obstacle}. Give path=."
+        return reply
+    try:
+        await max(workers, key=lambda worker: worker.needs_all_weights).check_buckets(offer.buckets)
+    except Refused as refusal:
+        reply.refusal = str(refusal)
+    return reply
+
+
+async def _why_unreachable(endpoint: Endpoint) -> str:
+    try:
+        async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+            _, writer = await asyncio.open_connection(endpoint.host, endpoint.port)
+    except TimeoutError:
+        return f"no answer in {_CONNECT_TIMEOUT_S} s"
+    except OSError as error:
+        return os.strerror(error.errno) if error.errno and error.errno > 0 else str(error)
+    except (OverflowError, ValueError) as error:  # It is no host name, or no port.
+        return str(error)
+    writer.close()
+    return ""

@@ -1,0 +1,385 @@
+"""One model server: is it there, and does it hold the weights that the buffer ordered?
+
+A worker compares the order with what the server itself reports, and loads until they agree. So a
+restart, a late join and a failed update all take the same path.
+"""
+
+import asyncio
+import logging
+import math
+import secrets
+import time
+from collections.abc import Callable, Sequence
+
+from rolloutd.config.services import Inference
+from rolloutd.core.weights_check import fault
+from rolloutd.errors import SetupError
+from rolloutd.inference import metrics
+from rolloutd.inference.engines.base import (
+    MIXED,
+    RELEASED,
+    UNLABELLED,
+    Chunk,
+    Engine,
+    EngineError,
+    QueueFull,
+    Refused,
+    Request,
+    ServerInfo,
+    Stuck,
+    Take,
+    Unreachable,
+)
+from rolloutd.inference.engines.sglang import reservation
+from rolloutd.inference.interrupt import Interrupt
+from rolloutd.inference.workers.health import Health
+from rolloutd.inference.workers.in_flight import Traffic
+from rolloutd.inference.workers.loader import Loader
+from rolloutd.inference.workers.tensor_names import TensorNames
+from rolloutd.inference.workers.trial import trial_request
+from rolloutd.system.aio import run_together, wait_for_event
+from rolloutd.v1 import buffer_pb2, worker_pb2
+
+log = logging.getLogger(__name__)
+
+_PROBE_INTERVAL_S = 1.0
+_FIRST_RETRY_S, _LONGEST_RETRY_S = 1.0, 60.0
+_RESTART_AFTER_S = 60.0  # Of failed probes, or of failed trials.
+_DEFAULT_MAX_CONCURRENCY = 512
+
+
+class Worker:
+    def __init__(
+        self,
+        engine: Engine,
+        settings: Inference,
+        names: TensorNames,
+        trial_prompt: list[int],
+        on_change: Callable[[], None],
+    ) -> None:
+        self.name = engine.name
+        self.host = engine.host
+        self.info: ServerInfo | None = None  # From the last probe that was answered.
+        self.instance = ""  # New whenever the server may have restarted. Empty while it is down.
+        self.sessions = 0  # Rollouts that are kept on this worker.
+        self.probation = asyncio.Lock()  # Held by a group that is suspected of crashing servers.
+        self.health = Health(
+            self.name, settings.slow_worker_factor, self._try_out, self._on_health_change
+        )
+        self.error = ""
+        self.in_use_since: float | None = None  # When another service was first found holding it.
+        self._engine = engine
+        self._names = names
+        self._settings = settings
+        self._on_change = on_change
+        self._traffic = Traffic(engine, settings)
+        self._loader = Loader(engine, settings, names, on_change)
+        self._trial_prompt = trial_prompt
+        self._order = worker_pb2.WeightsOrder()
+        self._silent_since = math.inf
+        self._scored_version, self._scores = "", list[float]()
+        self._disagreement = ""  # Why those scores fail the order's check.
+        self._stuck = False
+        self._is_busy = False  # With an order.
+        self._is_overdue = False  # An update has ended while waiting for it, and it still hangs.
+        self._failed_order_id: str | None = None
+        self._retry_at, self._retry_s = 0.0, _FIRST_RETRY_S
+        self._wake = asyncio.Event()
+        self._tokens = metrics.TOKENS.labels(self.name)
+        self._errors = metrics.ERRORS.labels(self.name)
+        metrics.REQUESTS.labels(self.name).set_function(lambda: self.in_flight)
+
+    async def run(self) -> None:
+        await run_together(
+            self._engine.run(), self._traffic.run(), self._supervise(), self.health.run()
+        )
+
+    def follow(self, order: worker_pb2.WeightsOrder) -> None:
+        if order != self._order:
+            if order.version != self._order.version:
+                self._loader.tainted |= bool(self._disagreement)
+            if self._order.awaited and order.order_id != self._order.order_id:
+                self._is_overdue |= self._is_busy
+                self._loader.withdraw()
+            self._order = order
+            self._compare_scores()
+            self._wake.set()
+
+    @property
+    def version(self) -> str:
+        return self.info.version if self.info and self.instance and not self._loader.tainted else ""
+
+    @property
+    def needs_all_weights(self) -> bool:
+        """What it holds is no base for an update of only some tensors."""
+        label = self.info.version if self.info else ""
+        return self._loader.tainted or bool(self._disagreement) or label in (RELEASED, MIXED)
+
+    @property
+    def in_flight(self) -> int:
+        return self._traffic.in_flight
+
+    @property
+    def broadcast_obstacle(self) -> str:
+        return self.info.broadcast_obstacle if self.info else ""
+
+    @property
+    def state(self) -> str:
+        stage = self._stage
+        return "failed" if stage == "ready" and self.health.fault else stage
+
+    @property
+    def _stage(self) -> str:
+        """The state, leaving aside what the worker generates."""
+        if not self.instance:
+            return "failed" if self.info else "starting"
+        if self._disagreement or self._is_overdue:
+            return "failed"
+        if not self._has_work:
+            return (
+                "loading" if self._loader.path else "released" if self._loader.released else "ready"
+            )
+        return (
+            "failed" if self._stuck or self._order.order_id == self._failed_order_id else "loading"
+        )
+
+    @property
+    def capacity(self) -> int:
+        running = min(self.info.max_running if self.info else 1, _DEFAULT_MAX_CONCURRENCY)
+        # A short queue keeps the server full while reports and new leases travel.
+        return self._settings.max_concurrency or running + running // 8
+
+    def serves(self, version: str) -> bool:
+        return self.version == version and self.state == "ready"
+
+    def claim(self) -> worker_pb2.WorkerClaim:
+        state = self.state
+        is_set_aside = state != self._stage
+        error = self.health.fault if is_set_aside else self._disagreement or self.error
+        if self._is_overdue and self._loader.path:
+            error = f"it is still loading {self._loader.path}, and updates no longer wait for it"
+        elif self._is_overdue and not self._stuck:
+            error = "it is still busy with an earlier update, and updates no longer wait for it"
+        status = buffer_pb2.WorkerStatus(
+            name=self.name,
+            state=state,
+            weights_version=self.version,
+            error=error if state in ("starting", "failed") else "",
+            host=self.host,
+            instance="" if self._is_overdue else self.instance,  # So nobody counts on it.
+            ranks=self.info.ranks if self.info else 0,
+        )
+        return worker_pb2.WorkerClaim(
+            status=status,
+            capacity=self.capacity,
+            released=sorted(self._loader.released),
+            can_release=bool(self.info and self.info.can_release),
+            failed_order_id=self._failed_order_id or "",
+            loading_path=self._loader.path,
+            check_logprobs=self._scores if self._scored_version == self.version else (),
+            disagrees=bool(self._disagreement),
+            set_aside=is_set_aside,
+            pace=self.health.speedometer.current,
+        )
+
+    async def check_buckets(self, buckets: Sequence[buffer_pb2.Bucket]) -> None:
+        await asyncio.to_thread(self._names.check_buckets, buckets, whole=self.needs_all_weights)
+
+    async def generate(
+        self, request: Request, version: str, take: Take, interrupt: Interrupt
+    ) -> None:
+        """Passes on only tokens that the server says were sampled by `version`."""
+
+        def check(chunk: Chunk) -> None:
+            if chunk.ids:
+                if chunk.versions != {version}:
+                    found = ", ".join(sorted(chunk.versions))
+                    raise EngineError(f"discarded a reply from weights {found}; expected {version}")
+                count(len(chunk.ids))
+                self.health.note_tokens()
+                self._tokens.inc(len(chunk.ids))
+            take(chunk)
+
+        sizes = len(request.input_ids), self._engine.chunk_tokens(request)
+        try:
+            with self.health.speedometer.watching(*sizes) as count:
+                await self._traffic.generate(request, check, interrupt)
+        except EngineError as error:
+            self._errors.inc()
+            if isinstance(error, Stuck) and interrupt.is_set:  # The server was meant to be idle.
+                self._stuck, self.error = True, str(error)
+                self._on_change()
+            self._wake.set()
+            raise
+
+    @property
+    def _needs_weights(self) -> bool:
+        """While its KV cache is released, an update is likely to come before any work does."""
+        order = self._order
+        has_room = "weights" not in order.released and (order.awaited or not order.released)
+        return has_room and order.version not in ("", self.version)
+
+    @property
+    def _needs_scores(self) -> bool:
+        """Scoring takes a KV cache, so with that released it waits."""
+        order = self._order
+        is_due = order.version == self.version != self._scored_version
+        return bool(order.check.ids) and is_due and not self._loader.released
+
+    @property
+    def _has_work(self) -> bool:
+        moves_memory = self._loader.released != set(self._order.released)
+        is_behind = self._needs_weights or self._needs_scores or moves_memory
+        return is_behind or self._stuck or self._is_overdue
+
+    def _compare_scores(self) -> None:
+        applies = self._order.version == self.version == self._scored_version
+        self._disagreement = fault(self._scores, self._order.check) if applies else ""
+
+    async def _supervise(self) -> None:
+        while True:
+            before = self._claim_without_pace()
+            await self._probe()
+            backing_off = (
+                self._order.order_id == self._failed_order_id and time.monotonic() < self._retry_at
+            )
+            if self.instance and self._has_work and not backing_off:
+                self._on_change()
+                await self._carry_out(self._order)
+            if self._disagreement:  # It may have begun to serve before it was outvoted.
+                await self._traffic.drain()
+            if time.monotonic() - self.health.failing_since > _RESTART_AFTER_S:
+                self.health.failing_since = math.inf
+                self._engine.restart()
+            if self._claim_without_pace() != before:
+                self._on_change()
+            await wait_for_event(self._wake, _PROBE_INTERVAL_S if self.instance else 0.2)
+
+    def _claim_without_pace(self) -> worker_pb2.WorkerClaim:
+        claim = self.claim()
+        claim.ClearField("pace")
+        return claim
+
+    async def _probe(self) -> None:
+        asked_at = time.monotonic()
+        try:
+            info = await self._engine.probe()
+            await self._reserve(info)
+        except EngineError as error:
+            await self._lose(error, asked_at)
+            return
+        lost_label = info.version == UNLABELLED and self.info and self.info.version != UNLABELLED
+        if not self.instance or lost_label:
+            self.instance, self._failed_order_id = secrets.token_hex(8), None
+            self._is_overdue &= info.version != UNLABELLED
+        if info.version == UNLABELLED:  # A server that has released its weights has a label.
+            self._loader.released.clear()
+        elif info.version == RELEASED and self.info is None and info.can_release:
+            self._loader.released.update(("weights", "kv_cache"))  # By an earlier service.
+        self.info, self._silent_since = info, math.inf
+        self._compare_scores()
+
+    async def _reserve(self, info: ServerInfo) -> None:
+        """A server with this run's weights is the run's, whoever reserved it before a crash."""
+        if await self._engine.reserve(by_force=info.version == self._order.version):
+            return
+        self.in_use_since = self.in_use_since or time.monotonic()
+        run = info.version.partition(".")[2].rpartition("-")[0]
+        trouble = f"the run '{run}' is using it" if run else "another run is using it"
+        if time.monotonic() - self.in_use_since > 1.5 * reservation.LAPSE_S:
+            raise SetupError(
+                f"cannot attach to {self.name}: {trouble}. Stop that run's inference service, or "
+                "take the server out of inference.urls."
+            )
+        raise Refused(trouble)
+
+    async def _lose(self, error: EngineError, asked_at: float) -> None:
+        if self.instance or not self.error:
+            log.log(
+                logging.WARNING if self.info else logging.INFO, "worker %s: %s", self.name, error
+            )
+        self.instance, self.error = "", str(error)
+        self._on_change()
+        self._silent_since = min(self._silent_since, asked_at)
+        silent_s = time.monotonic() - self._silent_since
+        if silent_s >= self._settings.abort_timeout_s:
+            await self._traffic.drain()  # Its rollouts move to other workers.
+        if silent_s > _RESTART_AFTER_S:
+            self._engine.restart()
+
+    async def _carry_out(self, order: worker_pb2.WeightsOrder) -> None:
+        self._is_busy, hangs = True, True
+        try:
+            async with self._loader.time_limit():
+                await self._follow_order(order)
+        except Unreachable as error:  # No refusal: it tries again once it is back.
+            await self._lose(error, time.monotonic())
+        except EngineError as error:
+            log.warning("worker %s: %s", self.name, error)
+            if hangs := isinstance(error, Stuck):
+                self._stuck = True
+                self._engine.restart()
+            repeated = self._failed_order_id == order.order_id
+            self._retry_s = min(2 * self._retry_s, _LONGEST_RETRY_S) if repeated else _FIRST_RETRY_S
+            self._retry_at = time.monotonic() + self._retry_s
+            self._failed_order_id, self.error = order.order_id, str(error)
+        else:
+            self._failed_order_id, hangs = None, False
+        finally:
+            self._loader.path, self._is_busy = "", False
+            self._is_overdue &= hangs
+            self._compare_scores()
+
+    async def _follow_order(self, order: worker_pb2.WeightsOrder) -> None:
+        await self._traffic.drain()
+        await self._engine.clear()
+        self._stuck = False
+        if self._loader.released != set(order.released):
+            await self._loader.move_memory(set(order.released))
+            self.info = await self._engine.probe()
+        if self._needs_weights and order is self._order:
+            await self._loader.take_weights(
+                order,
+                self.instance,
+                is_fresh=self.version == UNLABELLED,
+                whole=self.needs_all_weights,
+            )
+            self.info = await self._engine.probe()
+            self._loader.tainted, self._scored_version = False, ""
+            if self.info.version != order.version:
+                raise EngineError(f"it reports weights {self.info.version}, not {order.version}")
+            self.health.try_soon()
+        if self._needs_scores:
+            version = self.version
+            self._scores = await self._engine.score(self._order.check.ids)
+            self._scored_version = version
+
+    async def _try_out(self) -> bool:
+        """Sends the trial request, unless the server has other things to do."""
+        version, tokens = self.version, list[int]()
+
+        def is_free() -> bool:
+            return self._order.version == self.version == version and self._stage == "ready"
+
+        if not is_free():
+            return False
+        try:
+            request = trial_request(self._trial_prompt)
+            await self.generate(
+                request, version, lambda chunk: tokens.extend(chunk.ids), Interrupt()
+            )
+        except QueueFull:
+            if not self.in_flight:
+                raise
+            return False  # It is full of this service's own requests.
+        except EngineError:
+            if is_free():
+                raise
+        if is_free() and not tokens:
+            raise EngineError("the request ended with no tokens")
+        return is_free()
+
+    def _on_health_change(self) -> None:
+        if self.health.fault:
+            self._traffic.stop_all()  # Its rollouts move to other workers, with their tokens.
+        self._on_change()

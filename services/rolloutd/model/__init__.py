@@ -1,0 +1,1 @@
+"""A Hugging Face model: its tokenizer and config in `files`, and its logprobs in `scores`."""

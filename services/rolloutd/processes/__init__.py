@@ -1,5 +1,0 @@
-"""Child processes that never outlive their parent."""
-
-from rolloutd.processes.child import Child
-
-__all__ = ["Child"]

@@ -1,0 +1,1 @@
+"""What both services need to listen: ports, tokens and TLS."""
