@@ -9,15 +9,15 @@ from collections import Counter
 
 from redis.asyncio import Redis
 
-from rolloutd.buffer.checkpoints.checkpointer import Keeper
-from rolloutd.buffer.datasets.catalog import Inputs
+from rolloutd.buffer.checkpoints.checkpointer import Checkpointer
+from rolloutd.buffer.datasets.catalog import Datasets
 from rolloutd.buffer.leadership import Term
 from rolloutd.buffer.loop.fleet import Outbox
 from rolloutd.buffer.loop.mailbox import Mailbox
 from rolloutd.buffer.loop.scheduler import Scheduler
 from rolloutd.buffer.operations.control import Control
 from rolloutd.buffer.operations.group_admin import Browser
-from rolloutd.buffer.puts.receiver import Intake
+from rolloutd.buffer.puts.receiver import PutReceiver
 from rolloutd.buffer.store.store import Store
 from rolloutd.core import packing
 from rolloutd.v1 import buffer_pb2, rollout_pb2, worker_pb2
@@ -138,7 +138,7 @@ class Buffer:
         self.made = {task.name: Counter() for task in config.all_tasks}  # Under valid leases.
         self.services = [Service("first", self)]
         self._redis = Redis.from_url(redis_url)
-        self._store, self._inputs = Store(self._redis, config), Inputs(config, model)
+        self._store, self._inputs = Store(self._redis, config), Datasets(config, model)
 
     def close(self):
         self.wait(self._redis.aclose())
@@ -162,8 +162,8 @@ class Buffer:
             self._store, ledger, inputs.sources, lambda: self.now
         )
         scheduler.mailbox = WatchedMailbox()
-        control, intake = Control(scheduler), Intake(scheduler, inputs.model, filters=None)
-        keeper, browser = Keeper(scheduler, control), Browser(scheduler)
+        control, intake = Control(scheduler), PutReceiver(scheduler, inputs.model, filters=None)
+        keeper, browser = Checkpointer(scheduler, control), Browser(scheduler)
         self.term = Term(scheduler, control, keeper, browser, intake, inputs)
         for service in self.services:
             service.connect()

@@ -4,14 +4,14 @@ import asyncio
 import logging
 from dataclasses import dataclass
 
-from rolloutd.buffer.checkpoints.checkpointer import Keeper
-from rolloutd.buffer.datasets.catalog import Inputs
+from rolloutd.buffer.checkpoints.checkpointer import Checkpointer
+from rolloutd.buffer.datasets.catalog import Datasets
 from rolloutd.buffer.loop.agreement import fixed_check
 from rolloutd.buffer.loop.scheduler import Scheduler
 from rolloutd.buffer.operations.control import Control
 from rolloutd.buffer.operations.exporter import export_batches
-from rolloutd.buffer.operations.group_admin import Browser
-from rolloutd.buffer.puts.receiver import Intake
+from rolloutd.buffer.operations.group_admin import GroupAdmin
+from rolloutd.buffer.puts.receiver import PutReceiver
 from rolloutd.buffer.rules import config_drift
 from rolloutd.buffer.store.connection import StoreError
 from rolloutd.buffer.store.store import Store
@@ -31,18 +31,20 @@ class Term:
 
     scheduler: Scheduler
     control: Control
-    checkpoints: Keeper
-    browser: Browser
-    intake: Intake
-    inputs: Inputs
+    checkpoints: Checkpointer
+    group_admin: GroupAdmin
+    puts: PutReceiver
+    datasets: Datasets
 
 
 class Leadership:
-    def __init__(self, config: Config, store: Store, inputs: Inputs, filters: PluginPool) -> None:
+    def __init__(
+        self, config: Config, store: Store, datasets: Datasets, filters: PluginPool
+    ) -> None:
         self.changed = asyncio.Event()
         self._config = config
         self._store = store
-        self._inputs = inputs
+        self._datasets = datasets
         self._filters = filters
         self._term: Term | None = None
         self._why_not = "the buffer is starting"
@@ -77,15 +79,15 @@ class Leadership:
         return f"standing by: another buffer holds the run '{self._config.run}'"
 
     async def _lead(self) -> None:
-        config, inputs, ledger = self._config, self._inputs, await self._store.load()
-        ledger.fingerprints, run = inputs.fingerprints, ledger.run
-        ledger.renamed_digests = inputs.renamed_digests
+        config, datasets, ledger = self._config, self._datasets, await self._store.load()
+        ledger.fingerprints, run = datasets.fingerprints, ledger.run
+        ledger.renamed_digests = datasets.renamed_digests
         config_drift.follow_model(ledger)
         config_drift.review(ledger)
         if ledger.changed:
             log.warning("%s", ledger.changed)
-        check = fixed_check(config, inputs.model)
-        scheduler = Scheduler(self._store, ledger, inputs.sources, check=check)
+        check = fixed_check(config, datasets.model)
+        scheduler = Scheduler(self._store, ledger, datasets.sources, check=check)
         log.info(
             "scheduling the run '%s': next train_step %d, model_step %d from %s",
             *(self._config.run, run.next_step, run.weights.model_step),
@@ -95,10 +97,10 @@ class Leadership:
         self._term = Term(
             scheduler,
             control,
-            Keeper(scheduler, control),
-            Browser(scheduler),
-            Intake(scheduler, inputs.model, self._filters),
-            inputs,
+            Checkpointer(scheduler, control),
+            GroupAdmin(scheduler),
+            PutReceiver(scheduler, datasets.model, self._filters),
+            datasets,
         )
         self._why_not = "the buffer has stopped scheduling this run"
         self.changed.set()

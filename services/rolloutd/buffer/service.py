@@ -9,7 +9,7 @@ from typing import Any
 
 from rolloutd.buffer.api.grpc.grpc_server import grpc_server
 from rolloutd.buffer.api.rest.server import http_server
-from rolloutd.buffer.datasets.catalog import Inputs
+from rolloutd.buffer.datasets.catalog import Datasets
 from rolloutd.buffer.leadership import Leadership
 from rolloutd.buffer.store.connection import connect
 from rolloutd.buffer.store.embedded import embedded_redis
@@ -39,7 +39,7 @@ class BufferService:
 async def open_buffer(config: Config, model: ModelFiles) -> AsyncIterator[BufferService]:
     """Checks the datasets, connects to Redis and opens the ports."""
     access.check_settings(config, config.buffer.host, "buffer.host")
-    inputs = await asyncio.to_thread(Inputs, config, model)
+    datasets = await asyncio.to_thread(Datasets, config, model)
     async with AsyncExitStack() as stack:
         parts = []
         if config.redis_url:
@@ -49,14 +49,14 @@ async def open_buffer(config: Config, model: ModelFiles) -> AsyncIterator[Buffer
             parts.append(supervisor)
         redis = await stack.enter_async_context(connect(url))
         filters = await stack.enter_async_context(open_plugins(config, only_filters=True))
-        leadership = Leadership(config, Store(redis, config), inputs, filters)
+        leadership = Leadership(config, Store(redis, config), datasets, filters)
         grpc = await stack.enter_async_context(grpc_server(config, leadership))
         http_port = await stack.enter_async_context(http_server(config, leadership, model))
 
         grpc_address, http_address = map(config.buffer.local_address, (grpc.port, http_port))
         scheme = "https" if config.tls else "http"
         log.info("gRPC on %s, HTTP on %s://%s", grpc_address, scheme, http_address)
-        rows = sum(len(source.files) for source in inputs.sources.values())
+        rows = sum(len(source.files) for source in datasets.sources.values())
         yield BufferService(
             grpc_address, http_address, rows, [*parts, grpc.report_health, leadership.run]
         )

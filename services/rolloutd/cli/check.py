@@ -25,7 +25,7 @@ def check(
     ] = None,
 ) -> None:
     """Check the config, the code that it names and every row, and show the first prompts."""
-    from rolloutd.buffer.datasets.catalog import Inputs
+    from rolloutd.buffer.datasets.catalog import Datasets
     from rolloutd.cli.check_judges import check_judges
     from rolloutd.inference.service import load_agents
     from rolloutd.serving import access
@@ -33,12 +33,12 @@ def check(
     config = load_config(path)
     access.check_settings(config, config.buffer.host, "buffer.host")
     model = load_model_files(config.model, config.trust_remote_code)
-    inputs = Inputs(config, model)
+    datasets = Datasets(config, model)
     load_agents(config, model)
     asyncio.run(_load_plugins(config))
-    for name, source in inputs.sources.items():
+    for name, source in datasets.sources.items():
         _check_rows(name, source, model, show, min(rows or len(source.files), len(source.files)))
-    check_judges(config, model, inputs.sources, rows)
+    check_judges(config, model, datasets.sources, rows)
     for warning in config.warnings():
         print(f"warning: {warning}")
     print("ok")

@@ -46,7 +46,7 @@ class Production(TaskProduction):
             return _SYNC_DEFAULTS | data
         return data
 
-    def waste(self) -> list[str]:
+    def warnings(self) -> list[str]:
         """The ways in which these settings work, but throw tokens away or do nothing."""
         bounds = [b for b in (self.max_staleness, self.max_token_staleness) if b is not None]
         nothing_carries_over = 0 in bounds and self.sync_weights_interval == 1

@@ -87,7 +87,7 @@ class Config(Section):
         found = [
             f"task {name}: {message}"
             for name, production in self.task_production.items()
-            for message in production.waste()
+            for message in production.warnings()
         ]
         found += [
             f"task {task.name} has no dataset, so it gets only groups and prompts from calls"

@@ -121,7 +121,7 @@ class WeightsResult:
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
-    """A saved cut of the run.
+    """A saved snapshot of the run.
 
     Attributes:
         path: Its folder on the buffer's machine.

@@ -26,7 +26,7 @@ from rolloutd.inference.engines.base import (
 )
 from rolloutd.inference.engines.sglang.engine import SGLang
 from rolloutd.inference.interrupt import Interrupt
-from rolloutd.inference.workers.in_flight import Traffic
+from rolloutd.inference.workers.in_flight import InFlight
 from rolloutd.inference.workers.trial import TRIAL_TOKENS, trial_prompt, trial_request
 from rolloutd.model.files import ModelFiles
 from rolloutd.system.aio import run_together
@@ -46,13 +46,13 @@ class Examination:
         self.info = ServerInfo(UNLABELLED, 0, 0)
         self.scores: list[float] = []  # Of the fixed sequence, under the config's model.
         self._config = config
-        self._traffic = Traffic(engine, config.inference)
+        self._in_flight = InFlight(engine, config.inference)
         self._prompt = trial_prompt(model)
         self._fixed = fixed_sequence(model)
         self._tolerance = config.inference.weights_check.tolerance or _DEFAULT_TOLERANCE
 
     async def run(self) -> None:
-        await run_together(self.engine.run(), self._traffic.run())
+        await run_together(self.engine.run(), self._in_flight.run())
 
     async def reach(self) -> str:
         """Changes nothing on the server."""
@@ -144,7 +144,7 @@ class Examination:
                 on_tokens()
 
         request = trial_request(input_ids, tokens)
-        await self._traffic.generate(request, take, interrupt or Interrupt())
+        await self._in_flight.generate(request, take, interrupt or Interrupt())
         if not (ids := [token for chunk in chunks for token in chunk.ids]):
             raise Failed("a request ended with no tokens")
         return ids, [logprob for chunk in chunks for logprob in chunk.logprobs], chunks[-1].finish

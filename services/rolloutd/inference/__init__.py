@@ -1,5 +1,6 @@
-"""The inference service: generates and judges the groups that the buffer leases to it.
+"""The inference service: it generates the groups that the buffer leases to it.
 
-A group's way through this package: `link` receives it, a `job` runs the agent for each rollout,
-`generation` gets tokens from a `worker`, `rolloutd.plugins` judge and filter, and `link` reports.
+A group passes through these, each of which calls the next: `BufferStream` receives it, a `Job`
+holds it, a `Session` runs the agent of each rollout, `Generation` samples a turn, a `Worker`
+supervises a server, `InFlight` can abort its requests, and an `Engine` speaks its protocol.
 """

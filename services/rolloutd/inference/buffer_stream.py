@@ -28,7 +28,7 @@ Stream = grpc.aio.StreamStreamCall[Any, Any]
 
 _RECONNECT_S = 0.2
 _FAILURES_WORTH_A_WARNING = 5  # Fewer are normal while the buffer starts.
-_NEWS_DELAY_S = 0.1  # A completed rollout of an unfinished group waits this long for company.
+_REPORT_DELAY_S = 0.1  # A completed rollout of an unfinished group waits this long for company.
 _PROGRESS_EVERY_S = 5.0  # The tokens of running rollouts are stored at least this often.
 _MESSAGE_BYTES = 1 << 20
 _HAND_BACK_S = 5
@@ -47,15 +47,15 @@ def target_of(config: Config, addresses: str) -> Target:
     )
 
 
-class Link:
-    def __init__(self, addresses: str, resources: Resources, news: asyncio.Event) -> None:
-        """`news` is set whenever the buffer should hear from this service."""
+class BufferStream:
+    def __init__(self, addresses: str, resources: Resources, dirty: asyncio.Event) -> None:
+        """`dirty` is set whenever the buffer should hear from this service."""
         config = resources.config
         self._target = target_of(config, addresses)
         self._fingerprint = flat(fingerprint(config, resources.model))
         self._fingerprint |= node_settings(config, resources.model)
         self._resources = resources
-        self._news = news
+        self._dirty = dirty
         self._service_id = f"{socket.gethostname()}-{secrets.token_hex(4)}"
         self._jobs: dict[str, Job] = {}  # By lease token, until the buffer settles the lease.
         self._changed: dict[Job, bool] = {}  # True if its running rollouts are due too.
@@ -78,7 +78,7 @@ class Link:
                 async with target.open_async(address) as channel:
                     stream = WorkerServiceStub(channel).Work(metadata=target.metadata)
                     with keep_cancellation():
-                        await self._converse(stream, address)
+                        await self._run_stream(stream, address)
                 await asyncio.sleep(_RECONNECT_S / len(target.addresses))
         finally:
             for task in self._running:
@@ -88,7 +88,7 @@ class Link:
     async def hand_back(self) -> None:
         """Offers no more room, and returns every lease with its tokens."""
         self._leaving = True
-        self._news.set()
+        self._dirty.set()
         for job in self._jobs.values():
             job.interrupt.set()
         if self._jobs and self._greeted.is_set():
@@ -97,10 +97,10 @@ class Link:
         if self._jobs:
             log.warning("leaving %d groups for their leases to run out", len(self._jobs))
 
-    async def _converse(self, stream: Stream, address: str) -> None:
+    async def _run_stream(self, stream: Stream, address: str) -> None:
         try:
             await run_together(
-                self._listen(stream, address), self._speak(stream), self._note_progress()
+                self._receive_loop(stream, address), self._send_loop(stream), self._note_progress()
             )
         except grpc.aio.AioRpcError as error:
             trouble = error.details() or error.code().name
@@ -113,19 +113,19 @@ class Link:
             self._greeted.clear()
             stream.cancel()
 
-    async def _listen(self, stream: Stream, address: str) -> None:
+    async def _receive_loop(self, stream: Stream, address: str) -> None:
         async for message in stream:
             if not self._greeted.is_set():
                 log.info("working for the buffer at %s", address)
                 self._greeted.set()
                 self._failures = 0
-            self._obey(message)
+            self._handle(message)
 
-    def _obey(self, message: pb.WorkResponse) -> None:
+    def _handle(self, message: pb.WorkResponse) -> None:
         if message.HasField("weights"):
             for worker in self._resources.workers:
                 worker.follow(deepcopy(message.weights))
-            self._news.set()
+            self._dirty.set()
         if message.HasField("typical_pace"):
             for worker in self._resources.workers:
                 worker.health.typical_pace = deepcopy(message.typical_pace)
@@ -153,23 +153,23 @@ class Link:
     async def _reply(self, offer: pb.Offer) -> None:
         reply = await reply_to(offer, self._resources.workers)
         self._offer_replies.append(reply)
-        self._news.set()
+        self._dirty.set()
 
     def _note(self, job: Job) -> None:
         if not self._changed:
-            asyncio.get_running_loop().call_later(_NEWS_DELAY_S, self._news.set)
+            asyncio.get_running_loop().call_later(_REPORT_DELAY_S, self._dirty.set)
         self._changed.setdefault(job, False)
         if job.done:
-            self._news.set()
+            self._dirty.set()
 
     async def _note_progress(self) -> None:
         every_s = min(_PROGRESS_EVERY_S, self._resources.config.shortest_lease_s / 3)
         while True:
             await asyncio.sleep(every_s)
-            self._changed |= {job: True for job in self._jobs.values() if job.has_news}
-            self._news.set()
+            self._changed |= {job: True for job in self._jobs.values() if job.is_dirty}
+            self._dirty.set()
 
-    async def _speak(self, stream: Stream) -> None:
+    async def _send_loop(self, stream: Stream) -> None:
         config = self._resources.config
         leases = [job.lease for job in self._jobs.values()]
         hello = pb.Hello(
@@ -186,7 +186,7 @@ class Link:
                 job.report_again()
             while True:
                 await stream.write(self._next_message())
-                await wait_for_event(self._news, min(1, config.shortest_lease_s / 5))
+                await wait_for_event(self._dirty, min(1, config.shortest_lease_s / 5))
         await asyncio.Future()
 
     def _next_message(self) -> pb.WorkRequest:
@@ -197,7 +197,7 @@ class Link:
         size = 0
         for job in list(self._changed):
             if size > _MESSAGE_BYTES:
-                self._news.set()
+                self._dirty.set()
                 break
             progress = self._changed.pop(job)
             if job.lease.token in self._jobs:

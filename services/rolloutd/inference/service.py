@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from rolloutd.config import Config
 from rolloutd.errors import SetupError
 from rolloutd.inference.agents.registry import Agent, load_agent
-from rolloutd.inference.buffer_stream import Link
+from rolloutd.inference.buffer_stream import BufferStream
 from rolloutd.inference.engines.selection import select_engines
 from rolloutd.inference.probes import serve_probes
 from rolloutd.inference.rollouts.job import Resources
@@ -27,13 +27,15 @@ async def run_inference(config: Config, model: ModelFiles, buffer_address: str) 
     """Works for the buffer until cancelled, and then hands its groups back."""
     agents = load_agents(config, model)
     _allow_many_sockets()
-    news = asyncio.Event()
+    dirty = asyncio.Event()
     engines = await asyncio.to_thread(select_engines, config, model)
     names = TensorNames(config.model, enabled=config.inference.weights_check.names)
     trial = trial_prompt(model)
-    workers = [Worker(engine, config.inference, names, trial, news.set) for engine in engines]
+    workers = [Worker(engine, config.inference, names, trial, dirty.set) for engine in engines]
     async with open_plugins(config) as plugins:
-        link = Link(buffer_address, Resources(config, model, workers, plugins, agents), news)
+        stream = BufferStream(
+            buffer_address, Resources(config, model, workers, plugins, agents), dirty
+        )
 
         async def serve() -> None:
             try:
@@ -43,14 +45,14 @@ async def run_inference(config: Config, model: ModelFiles, buffer_address: str) 
                     )
                 await asyncio.Future()
             finally:
-                await link.hand_back()
+                await stream.hand_back()
 
         def is_ready() -> bool:
-            return link.connected and any(w.state not in ("starting", "failed") for w in workers)
+            return stream.connected and any(w.state not in ("starting", "failed") for w in workers)
 
         async with serve_probes(config, is_ready):
             servers = run_side_by_side(worker.run() for worker in workers)
-            await run_together(servers, link.run(), serve())
+            await run_together(servers, stream.run(), serve())
 
 
 async def _reach_one(workers: Sequence[Worker], timeout_s: float) -> None:

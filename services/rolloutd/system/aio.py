@@ -77,14 +77,14 @@ async def wait_for_event(event: asyncio.Event, timeout: float) -> None:
     event.clear()
 
 
-class Turns:
+class SerialExecutor:
     """Runs one operation at a time, each to its end even if its caller leaves."""
 
     def __init__(self) -> None:
         self._lock = asyncio.Lock()
         self._current: asyncio.Task[Any] | None = None
 
-    async def take(self, operation: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    async def run(self, operation: Callable[[], Coroutine[Any, Any, T]]) -> T:
         await self._lock.acquire()  # A caller that leaves while queued has asked for nothing.
         task = asyncio.create_task(operation())
         self._current = task  # The loop itself holds only a weak reference.

@@ -1,1 +1,1 @@
-"""Checkpoints: `manifest` and `tables` are the format, `folder` is the disk, `keeper` the calls."""
+"""`manifest` and `tables` are the format, `folder` is the disk, and `checkpointer` the calls."""

@@ -22,19 +22,19 @@ from rolloutd.buffer.state.records import GroupRecord, Origin, Weights
 from rolloutd.buffer.store import codec
 from rolloutd.core import limits
 from rolloutd.errors import CheckpointError, Conflict, LimitExceeded, Unavailable, brief
-from rolloutd.system.aio import Turns
+from rolloutd.system.aio import SerialExecutor
 from rolloutd.v1.buffer_pb2 import Checkpoint
 from rolloutd.v1.rollout_pb2 import Group
 
 log = logging.getLogger(__name__)
 
 _PART_BYTES, _PART_GROUPS = 4 << 20, 500  # What is in memory at a time.
-_CUT_TIMEOUT_S = 120
+_SNAPSHOT_TIMEOUT_S = 120
 
 Payloads = Mapping[str, bytes]
 
 
-class Keeper:
+class Checkpointer:
     def __init__(self, scheduler: Scheduler, control: Control) -> None:
         self._scheduler = scheduler
         self._control = control
@@ -42,7 +42,7 @@ class Keeper:
         self._payloads = scheduler.store.payloads
         config = scheduler.ledger.config
         self._folder = CheckpointFolder(config.checkpoint_folder, config.checkpoints.keep)
-        self._turns = Turns()
+        self._serial = SerialExecutor()
 
     async def listing(self) -> list[Checkpoint]:
         found = await asyncio.to_thread(self._folder.listing)
@@ -50,30 +50,30 @@ class Keeper:
 
     async def save(self, name: str, train_step: int | None) -> Checkpoint:
         check_name(name)
-        return await self._turns.take(lambda: self._save(name, train_step))
+        return await self._serial.run(lambda: self._save(name, train_step))
 
     async def resume(
         self, name: str, *, replace: bool, weights_path: str, request_id: str
     ) -> Checkpoint:
         check_name(name)
-        return await self._turns.take(lambda: self._resume(name, replace, weights_path, request_id))
+        return await self._serial.run(lambda: self._resume(name, replace, weights_path, request_id))
 
     async def preview(self, name: str) -> Checkpoint:
         """Makes the checks of `resume` that need no change."""
         check_name(name)
-        folder, manifest = await self._turns.take(lambda: self._open(name))
+        folder, manifest = await self._serial.run(lambda: self._open(name))
         return manifest.describe(folder)
 
     async def _save(self, name: str, train_step: int | None) -> Checkpoint:
         async with self._payloads.pin():
             now = self._scheduler.clock()
-            cut = await self._scheduler.mailbox.until(
-                lambda: snapshots.take(self._ledger, train_step, now), _CUT_TIMEOUT_S
+            snapshot = await self._scheduler.mailbox.until(
+                lambda: snapshots.take(self._ledger, train_step, now), _SNAPSHOT_TIMEOUT_S
             )
-            if cut is None:
-                raise Unavailable(f"the run did not come to rest within {_CUT_TIMEOUT_S} s")
+            if snapshot is None:
+                raise Unavailable(f"the run did not come to rest within {_SNAPSHOT_TIMEOUT_S} s")
             try:
-                saved = await self._write(cut, name, now)
+                saved = await self._write(snapshot, name, now)
             except (OSError, pa.ArrowException) as error:
                 raise CheckpointError(
                     f"cannot write the checkpoint '{name}' to {self._folder.root}: {brief(error)}"
@@ -81,35 +81,35 @@ class Keeper:
         log.info("saved %s: train_step %d, %d groups", saved.path, saved.train_step, saved.groups)
         return saved
 
-    async def _write(self, cut: snapshots.Cut, name: str, now: float) -> Checkpoint:
+    async def _write(self, snapshot: snapshots.Snapshot, name: str, now: float) -> Checkpoint:
         def write(records: Sequence[GroupRecord], stored: Sequence[Payloads]) -> None:
             pairs = zip(records, stored, strict=True)
-            writer.write([(r, codec.assemble(r, own, cut.run.next_step)) for r, own in pairs])
+            writer.write([(r, codec.assemble(r, own, snapshot.run.next_step)) for r, own in pairs])
 
         def publish() -> Checkpoint:
             writer.close()
             manifest = Manifest(
-                created_at=cut.run.unix_time(now),
+                created_at=snapshot.run.unix_time(now),
                 number=self._folder.next_number(),
-                train_step=cut.train_step,
-                groups=len(cut.groups),
+                train_step=snapshot.train_step,
+                groups=len(snapshot.groups),
                 files={path.name: manifests.measure(path) for path in sorted(folder.iterdir())},
-                run=cut.run,
-                batches=cut.batches,
-                receipts=cut.receipts,
+                run=snapshot.run,
+                batches=snapshot.batches,
+                receipts=snapshot.receipts,
                 history=history,
             )
             manifests.write_manifest(folder, manifest)
             return manifest.describe(self._folder.publish(folder, name))
 
-        steps = range(1, cut.train_step + 1)[-self._ledger.config.production.history_steps :]
+        steps = range(1, snapshot.train_step + 1)[-self._ledger.config.production.history_steps :]
         history = await self._scheduler.store.reader.history(steps)
         with contextlib.ExitStack() as undo:
             folder = await asyncio.to_thread(self._folder.begin)
             try:
                 writer = await asyncio.to_thread(tables.TableWriter, folder)
                 undo.callback(writer.close)
-                for records in codec.in_parts(cut.groups, _PART_BYTES, _PART_GROUPS):
+                for records in codec.in_parts(snapshot.groups, _PART_BYTES, _PART_GROUPS):
                     await asyncio.to_thread(write, records, await self._payloads.read(records))
                 return await asyncio.to_thread(publish)
             finally:
@@ -142,8 +142,8 @@ class Keeper:
 
         def commit() -> Iterator[None]:
             check_empty()
-            self._control.cut_off(f"the run was rewound to the checkpoint '{name}'")
-            return snapshots.restore(ledger, cut, weights, request_id)
+            self._control.abort_all(f"the run was rewound to the checkpoint '{name}'")
+            return snapshots.restore(ledger, snapshot, weights, request_id)
 
         folder, manifest = await self._open(name)
         if not request_id or request_id != ledger.run.resumed_by:
@@ -152,7 +152,7 @@ class Keeper:
             weights = Weights.new(ledger.config.run, saved.model_step, weights_path or saved.path)
             async with self._payloads.pin():
                 records = await self._stage(folder)
-                cut = snapshots.Cut(
+                snapshot = snapshots.Snapshot(
                     manifest.train_step,
                     manifest.run,
                     manifest.batches,
@@ -160,7 +160,9 @@ class Keeper:
                     manifest.receipts,
                     manifest.history,
                 )
-                await self._control.turns.take(lambda: self._control.orders.rewind(weights, commit))
+                await self._control.serial.run(
+                    lambda: self._control.weight_sync.rewind(weights, commit)
+                )
             log.info("resumed from %s: train_step %d", folder, manifest.train_step)
         return manifest.describe(folder)
 

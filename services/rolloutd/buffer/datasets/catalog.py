@@ -5,7 +5,7 @@ import json
 from rolloutd.buffer.datasets.maker import PromptMaker
 from rolloutd.buffer.datasets.source import PromptSource
 from rolloutd.buffer.puts.checks import find_task
-from rolloutd.buffer.rules.call_prompts import Errand
+from rolloutd.buffer.rules.call_prompts import CallPrompts
 from rolloutd.buffer.rules.config_drift import READING
 from rolloutd.buffer.rules.sessions import session_ids
 from rolloutd.config import Config
@@ -18,7 +18,7 @@ from rolloutd.model.files import ModelFiles
 from rolloutd.v1.buffer_pb2 import ProduceBatchRequest
 
 
-class Inputs:
+class Datasets:
     def __init__(self, config: Config, model: ModelFiles) -> None:
         self.model = model
         self.sources = {
@@ -39,7 +39,7 @@ class Inputs:
                     f"the eval task {task.name} has {rows} rows; the limit is {limits.BATCH_SIZE}"
                 )
 
-    def prompts_of(self, request: ProduceBatchRequest) -> Errand:
+    def prompts_of(self, request: ProduceBatchRequest) -> CallPrompts:
         rows = list(request.prompts_json)
         if len(rows) > limits.BATCH_SIZE or request.group_size > limits.GROUP_SIZE:
             raise LimitExceeded(
@@ -63,7 +63,9 @@ class Inputs:
                 prompts.append(maker.prompt(row, place, 0, session_ids(origin, size)))
             except (ValueError, RecursionError) as error:
                 raise InvalidRequest(f"prompt {place}: {error}") from None
-        return Errand(task.name, prompts, digest(task.name, size, rows, *filter(None, [arguments])))
+        return CallPrompts(
+            task.name, prompts, digest(task.name, size, rows, *filter(None, [arguments]))
+        )
 
     def _maker(self, task: Task, arguments_json: str) -> PromptMaker:
         own = task.dataset.chat_template_kwargs
@@ -82,7 +84,7 @@ class Inputs:
         changed = task.model_copy(update={"dataset": dataset})
         return PromptMaker(changed, self.model, self._config.folder)
 
-    def evaluation_of(self, task_name: str) -> Errand:
+    def evaluation_of(self, task_name: str) -> CallPrompts:
         tasks = {task.name: task for task in self._config.eval_tasks}
         if not task_name and len(tasks) == 1:
             (task_name,) = tasks
@@ -91,6 +93,6 @@ class Inputs:
             raise NotFound(f"there is no eval task {task_name!r:.100}; {hint}")
         source = self.sources[task_name]
         settings = (task_name, self.fingerprints[task_name], tasks[task_name].sampling.model_dump())
-        return Errand(
+        return CallPrompts(
             task_name, source.prompts(range(len(source.files)), epoch=0), digest(*settings)
         )

@@ -30,7 +30,7 @@ class Service:
     typical_pace: pb.Pace | None = None  # The last one sent on this stream.
     recalled: dict[str, str] = field(default_factory=dict)  # Lease token -> task name.
     due: dict[str, float] = field(default_factory=dict)  # When each recalled lease must be back.
-    draft: pb.WorkResponse = field(default_factory=pb.WorkResponse)  # Sent after the commit.
+    pending: pb.WorkResponse = field(default_factory=pb.WorkResponse)  # Sent after the commit.
     offer_reply: pb.OfferReply = field(default_factory=pb.OfferReply)  # The latest.
 
     def capacity(self, version: str) -> int:
@@ -135,7 +135,7 @@ class Fleet:
 
     def assign(self, service: Service, group: GroupRecord) -> pb.Assignment:
         _, setbacks = self._setbacks.get(group.group_id, ("", pb.Setbacks()))
-        return service.draft.assignments.add(
+        return service.pending.assignments.add(
             lease=lease_of(group),
             setbacks=setbacks,
             may_hand_back=not setbacks.handed_back and any(self._others(service)),
@@ -147,7 +147,7 @@ class Fleet:
             if group.lease.token not in service.recalled:
                 is_counted = group.origin is not Origin.EVAL
                 service.recalled[group.lease.token] = group.task_name if is_counted else ""
-                service.draft.recalled.append(lease_of(group))
+                service.pending.recalled.append(lease_of(group))
 
     def void_leases(self) -> None:
         """Tells every service to forget its leases. Call it just before the ledger drops them."""
@@ -160,7 +160,7 @@ class Fleet:
 
     def flush(self, order: pb.WeightsOrder) -> None:
         for service in self.services.values():
-            message, service.draft = service.draft, pb.WorkResponse()
+            message, service.pending = service.pending, pb.WorkResponse()
             if service.outbox is None:
                 continue
             if service.order != order:
@@ -241,7 +241,7 @@ class Fleet:
 
     def _settle(self, service: Service, lease: pb.Lease) -> None:
         service.recalled.pop(lease.token, None)
-        service.draft.settled.append(lease)
+        service.pending.settled.append(lease)
 
     def _leased_to(self, service: Service) -> Iterator[GroupRecord]:
         for group in self._ledger.running():

@@ -29,7 +29,7 @@ def waiting_for(
     if plan and not plan.needed and not ledger.changed:
         return "nothing: every dataset has ended"
     if ledger.changed or run.paused:
-        return hindrance(ledger, workers)
+        return blocked_by(ledger, workers)
     if plan and (suspended := _suspension(ledger, plan)):
         return f"a new call: {suspended}"
     if plan and not plan.lacking and running and ledger.config.production.strategy != "continuous":
@@ -41,12 +41,12 @@ def waiting_for(
             return f"{late} to load weights, which the trainer's update is waiting for"
         return "the trainer to ask for it"
     if not may_generate(ledger):
-        return hindrance(ledger, workers)
+        return blocked_by(ledger, workers)
     if (needed := _weights_needed(plan)) is not None:
         return f"the weights of model step {needed}; the engines have step {run.weights.model_step}"
     if not (plan.of_prompts or any(t.draws or t.dataset_ended for t in plan.lacking)):
         return f"{plan.needed - plan.ready} more groups from outside producers"
-    if reason := hindrance(ledger, workers):
+    if reason := blocked_by(ledger, workers):
         return reason
     rejections = [
         f"; {_outcomes(ledger, task.name)}"
@@ -57,7 +57,7 @@ def waiting_for(
     return f"{plan.needed - plan.ready} more groups, with {running} running{''.join(rejections)}"
 
 
-def hindrance(ledger: Ledger, workers: Sequence[WorkerClaim]) -> str:
+def blocked_by(ledger: Ledger, workers: Sequence[WorkerClaim]) -> str:
     """What keeps anything at all from being generated, or nothing."""
     if ledger.changed:
         return f"a decision: {ledger.changed}"

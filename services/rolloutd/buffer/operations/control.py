@@ -7,14 +7,14 @@ from collections.abc import Callable, Collection, Sequence
 
 from rolloutd.buffer.loop.scheduler import Scheduler
 from rolloutd.buffer.operations.offers import agree_on_endpoint
-from rolloutd.buffer.operations.weight_sync import Orders
+from rolloutd.buffer.operations.weight_sync import WeightSync
 from rolloutd.buffer.rules import config_drift, delivery, lifecycle, steps, undelivered
 from rolloutd.buffer.state import overrides
 from rolloutd.buffer.state.records import MEMORY_PARTS, BatchRecord, Weights
 from rolloutd.config.steering import ConfigPatch, steered
 from rolloutd.core import limits
 from rolloutd.errors import Conflict, InvalidRequest, LimitExceeded, Stalled
-from rolloutd.system.aio import Turns
+from rolloutd.system.aio import SerialExecutor
 from rolloutd.v1.buffer_pb2 import BroadcastWeightsRequest, Endpoint, StartResponse, WeightsResult
 
 log = logging.getLogger(__name__)
@@ -27,8 +27,8 @@ class Control:
         self._ledger = scheduler.ledger
         self._fleet = scheduler.fleet
         self._timeout_s = scheduler.ledger.config.production.stall_timeout_s
-        self.turns = Turns()
-        self.orders = Orders(scheduler)
+        self.serial = SerialExecutor()
+        self.weight_sync = WeightSync(scheduler)
 
     async def start(
         self, model_step: int, path: str, fresh: bool, *, needs_worker: bool = True
@@ -42,7 +42,7 @@ class Control:
         response = StartResponse()
 
         def commit(history: Sequence[BatchRecord]) -> None:
-            self.cut_off("the run was restarted by a call to start")
+            self.abort_all("the run was restarted by a call to start")
             if not fresh:
                 response.warning = undelivered.count_rewound(self._ledger, model_step, history)
             steps.start(self._ledger, weights, self._scheduler.clock(), fresh=fresh)
@@ -50,7 +50,7 @@ class Control:
 
         # A run that only outside producers feed may never have a worker.
         needs_worker &= bool(path) or any(task.has_dataset for task in self._ledger.config.tasks)
-        move = self.orders.load if needs_worker else self.orders.rewind
+        move = self.weight_sync.load if needs_worker else self.weight_sync.rewind
 
         async def start() -> StartResponse:
             next_step = self._ledger.run.next_step
@@ -61,7 +61,7 @@ class Control:
                 log.warning("%s", response.warning)
             return response
 
-        return await self.turns.take(start)
+        return await self.serial.run(start)
 
     async def update_weights(
         self, model_step: int, path: str, logprobs: Sequence[float] = ()
@@ -72,9 +72,9 @@ class Control:
 
         async def update() -> WeightsResult:
             weights, commit = await self._next_weights(model_step, path)
-            return await self.orders.load(weights, commit, logprobs=logprobs)
+            return await self.weight_sync.load(weights, commit, logprobs=logprobs)
 
-        return await self.turns.take(update)
+        return await self.serial.run(update)
 
     async def broadcast_weights(
         self, request: BroadcastWeightsRequest, on_ordered: Callable[[Endpoint], None]
@@ -91,20 +91,20 @@ class Control:
             weights, commit = await self._next_weights(request.model_step, "")
             endpoint = await agree_on_endpoint(self._scheduler, broadcast, endpoints)
             broadcast.host, broadcast.port = endpoint.host, endpoint.port
-            return await self.orders.load(
+            return await self.weight_sync.load(
                 *(weights, commit, broadcast, lambda: on_ordered(endpoint), request.check_logprobs),
                 is_abandoned=lambda: time.monotonic() > give_up_at,
             )
 
         give_up_at = math.inf
         try:
-            return await self.turns.take(update)
+            return await self.serial.run(update)
         finally:  # If the trainer has left, only what it has already sent can still arrive.
             give_up_at = time.monotonic() + self._ledger.config.inference.broadcast_grace_s
 
     async def release_memory(self) -> list[str]:
         """Gives the workers that freed nothing."""
-        await self.turns.take(lambda: self.orders.release(MEMORY_PARTS))
+        await self.serial.run(lambda: self.weight_sync.release(MEMORY_PARTS))
         return [w.status.name for w in self._fleet.workers if w.released and not w.can_release]
 
     async def restore_memory(self, parts: Collection[str]) -> None:
@@ -113,8 +113,8 @@ class Control:
                 f"no part {unknown.pop()!r:.60}; there are {' and '.join(MEMORY_PARTS)}"
             )
         restored = set(parts or MEMORY_PARTS)
-        await self.turns.take(
-            lambda: self.orders.release(set(self._ledger.run.released) - restored)
+        await self.serial.run(
+            lambda: self.weight_sync.release(set(self._ledger.run.released) - restored)
         )
 
     async def _next_weights(self, model_step: int, path: str) -> tuple[Weights, Callable[[], None]]:
@@ -145,7 +145,7 @@ class Control:
             if not idle:
                 raise Stalled(f"groups were still running {self._timeout_s:g} s into the pause")
 
-        await self.turns.take(pause)
+        await self.serial.run(pause)
 
     async def continue_(self, model_step: int | None) -> None:
         def end() -> None:
@@ -162,7 +162,7 @@ class Control:
                 run.weights = Weights.new(name, model_step, "", run.paused_instances)
             run.paused, run.paused_instances = False, ()
 
-        await self.turns.take(lambda: self._mailbox.apply(end))
+        await self.serial.run(lambda: self._mailbox.apply(end))
 
     async def accept_changes(self) -> None:
         ledger = self._ledger
@@ -176,9 +176,9 @@ class Control:
                     lifecycle.release(ledger, group, self._scheduler.clock())
                 config_drift.accept(ledger)
 
-        await self.turns.take(lambda: self._mailbox.apply(accept))
+        await self.serial.run(lambda: self._mailbox.apply(accept))
 
-    def cut_off(self, reason: str) -> None:
+    def abort_all(self, reason: str) -> None:
         """Voids all leases and ends all waiting calls. Use it inside a tick, before a rewind."""
         self._fleet.void_leases()
         self._scheduler.end_calls(Conflict(reason))

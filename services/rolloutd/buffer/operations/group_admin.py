@@ -27,7 +27,7 @@ class Edited:
     changed: int = 0
 
 
-class Browser:
+class GroupAdmin:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._ledger = scheduler.ledger
@@ -91,4 +91,4 @@ def _allows(group: GroupRecord, action: Action) -> bool:
         return False
     if action == "requeue":  # A row that could not be read has no prompt.
         return group.origin is Origin.DATASET and group.prompt_tokens > 0
-    return group.origin in (Origin.DATASET, Origin.OUTSIDE)
+    return group.origin in (Origin.DATASET, Origin.PUT)

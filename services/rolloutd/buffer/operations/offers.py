@@ -28,7 +28,7 @@ async def agree_on_endpoint(
             raise gone
         services = list({homes[instance] for instance in broadcast.first_ranks})
         for service in services:
-            service.draft.offers.append(offer)
+            service.pending.offers.append(offer)
         return services
 
     def has_replied(service: Service) -> bool:

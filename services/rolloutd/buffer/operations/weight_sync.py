@@ -17,7 +17,7 @@ from rolloutd.v1.worker_pb2 import WeightsOrder, WorkerClaim
 log = logging.getLogger(__name__)
 
 
-class Orders:
+class WeightSync:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._mailbox = scheduler.mailbox

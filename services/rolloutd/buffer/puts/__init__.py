@@ -1,4 +1,4 @@
 """Groups from outside producers.
 
-`checks` validates them, `turns` finds their messages, and `intake` filters and stores them.
+`checks` validates them, `turns` finds their messages, and `receiver` filters and stores them.
 """

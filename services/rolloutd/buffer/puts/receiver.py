@@ -22,7 +22,7 @@ _MAX_ID_LENGTH = 200
 _TURN_WAIT_S = 1.0
 
 
-class Intake:
+class PutReceiver:
     def __init__(self, scheduler: Scheduler, model: ModelFiles, filters: PluginPool) -> None:
         self._scheduler = scheduler
         self._ledger = scheduler.ledger

@@ -12,7 +12,7 @@ VoidLease = Callable[[GroupRecord], None]
 
 
 @dataclass(frozen=True)
-class Errand:
+class CallPrompts:
     task_name: str
     prompts: Sequence[Prompt]
     digest: (
@@ -20,27 +20,27 @@ class Errand:
     )
 
 
-def choose_prompts(ledger: Ledger, errand: Errand | None, now: float, void: VoidLease) -> None:
+def choose_prompts(ledger: Ledger, asked: CallPrompts | None, now: float, void: VoidLease) -> None:
     """Makes these prompts the next batch, or with None leaves that to the tasks."""
-    digest = errand.digest if errand else ""
+    digest = asked.digest if asked else ""
     if digest != ledger.run.prompts_digest:
         _discard(ledger, ledger.lane(TRAINER_LANE), void)
-        if errand:
-            _add(ledger, errand, Origin.TRAINER, now)
+        if asked:
+            _add(ledger, asked, Origin.TRAINER, now)
         ledger.run.prompts_digest = digest
     _retry_failed(ledger, TRAINER_LANE)
 
 
-def begin_evaluation(ledger: Ledger, errand: Errand, now: float, void: VoidLease) -> None:
+def begin_evaluation(ledger: Ledger, asked: CallPrompts, now: float, void: VoidLease) -> None:
     """Each eval task keeps its groups for as long as the weights and its settings stay."""
-    run, name = ledger.run, errand.task_name
-    key = f"{errand.digest} {run.weights.version}"
+    run, name = ledger.run, asked.task_name
+    key = f"{asked.digest} {run.weights.version}"
     if not run.evaluated.endswith(f" {run.weights.version}"):
         _discard(ledger, ledger.lane(EVAL_LANE), void)
         run.evaluated_before = {}
     if key not in (run.evaluated, run.evaluated_before.get(name)):
         _discard(ledger, ledger.lane(eval_lane(name)), void)
-        _add(ledger, errand, Origin.EVAL, now)
+        _add(ledger, asked, Origin.EVAL, now)
     run.evaluated = run.evaluated_before[name] = key
     _retry_failed(ledger, eval_lane(name))
 
@@ -57,9 +57,9 @@ def _discard(ledger: Ledger, groups: Iterable[GroupRecord], void: VoidLease) -> 
         ledger.delete(group.group_id)
 
 
-def _add(ledger: Ledger, errand: Errand, origin: Origin, now: float) -> None:
-    for prompt in errand.prompts:
-        lifecycle.add(ledger, errand.task_name, prompt, now, origin)
+def _add(ledger: Ledger, asked: CallPrompts, origin: Origin, now: float) -> None:
+    for prompt in asked.prompts:
+        lifecycle.add(ledger, asked.task_name, prompt, now, origin)
 
 
 def _retry_failed(ledger: Ledger, lane: str) -> None:

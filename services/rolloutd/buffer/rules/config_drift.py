@@ -81,7 +81,7 @@ def accept(ledger: Ledger) -> None:
         task = ledger.task(name)
         parts = differences(task.fingerprint, current)
         held = [group for status in UNDELIVERED for group in ledger.queue(name, status)]
-        for group in [group for group in held if group.origin is not Origin.OUTSIDE]:
+        for group in [group for group in held if group.origin is not Origin.PUT]:
             if parts & _GENERATE_AGAIN:
                 task.tally.discarded_tokens += group.tokens
                 lifecycle.requeue(ledger, group)

@@ -7,7 +7,7 @@ from itertools import islice
 from msgspec.structs import replace
 
 from rolloutd.buffer.rules import call_prompts, lifecycle
-from rolloutd.buffer.rules.call_prompts import Errand
+from rolloutd.buffer.rules.call_prompts import CallPrompts
 from rolloutd.buffer.rules.plan import Plan, TaskPlan
 from rolloutd.buffer.rules.stats import Stopwatch, batch_stats
 from rolloutd.buffer.state.ledger import Ledger
@@ -28,7 +28,7 @@ _WAYS_OUT = (
 class Request:
     train_step: int
     batch_size: int
-    prompts: Errand | None = None
+    prompts: CallPrompts | None = None
 
 
 def request(

@@ -202,7 +202,7 @@ def expire(ledger: Ledger) -> None:
 def _expire_group(ledger: Ledger, group: GroupRecord) -> None:
     settings = ledger.settings(group.task_name)
     drops = settings.tail_batch_trigger_size < 0 and group.origin is Origin.DATASET
-    if drops or group.origin is Origin.OUTSIDE:
+    if drops or group.origin is Origin.PUT:
         _reject(ledger, replace(group, status=Status.DROPPED))
         return
     step = ledger.run.next_step

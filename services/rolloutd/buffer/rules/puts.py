@@ -59,7 +59,7 @@ def _add_one(ledger: Ledger, group: pb.Group, verdict: Verdict, now: float) -> S
         rollouts=tuple(rollouts),
         prompt_tokens=len(group.prompt_ids) // ID_BYTES,
         error=verdict if isinstance(verdict, str) else "",
-        origin=Origin.OUTSIDE,
+        origin=Origin.PUT,
     )
     tally.produced_tokens += record.tokens
     lifecycle.settle(ledger, record)

@@ -1,4 +1,4 @@
-"""A consistent cut of the run's records: taking one, and rewinding to one."""
+"""A consistent snapshot of the run's records: taking one, and rewinding to one."""
 
 import copy
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ from rolloutd.errors import Conflict
 
 
 @dataclass(frozen=True)
-class Cut:
+class Snapshot:
     train_step: int  # The last batch trained on.
     run: RunRecord
     batches: list[BatchRecord]  # Those taken after `train_step`.
@@ -30,8 +30,8 @@ class Cut:
     history: list[BatchRecord] | None = None  # With None, a restore leaves the run's own.
 
 
-def take(ledger: Ledger, train_step: int | None, now: float) -> Cut:
-    """Changes nothing. A running group is cut as if it had been interrupted."""
+def take(ledger: Ledger, train_step: int | None, now: float) -> Snapshot:
+    """Changes nothing. A running group is copied as if it had been interrupted."""
     run = ledger.run
     train_step = run.train_step if train_step is None else train_step
     if train_step > run.train_step:
@@ -52,12 +52,14 @@ def take(ledger: Ledger, train_step: int | None, now: float) -> Cut:
         if (group.status is not Status.ARCHIVED or group.group_id in replayed)
         and group.origin is not Origin.EVAL
     ]
-    return Cut(train_step, copy.deepcopy(run), batches, groups, dict(ledger.receipts))
+    return Snapshot(train_step, copy.deepcopy(run), batches, groups, dict(ledger.receipts))
 
 
-def restore(ledger: Ledger, cut: Cut, weights: Weights, request_id: str) -> Iterator[None]:
+def restore(
+    ledger: Ledger, snapshot: Snapshot, weights: Weights, request_id: str
+) -> Iterator[None]:
     """Replaces all that the ledger holds. It yields after each group, as there may be many."""
-    ledger.keep_history(cut.train_step if cut.history is None else 0)
+    ledger.keep_history(snapshot.train_step if snapshot.history is None else 0)
     ledger.reset_tallies()
     for put_id in list(ledger.receipts):
         ledger.delete_receipt(put_id)
@@ -67,7 +69,7 @@ def restore(ledger: Ledger, cut: Cut, weights: Weights, request_id: str) -> Iter
         ledger.delete(group_id)
         yield
     ledger.run = replace(
-        cut.run,
+        snapshot.run,
         weights=weights,
         requested=False,
         taken_at=None,
@@ -78,17 +80,17 @@ def restore(ledger: Ledger, cut: Cut, weights: Weights, request_id: str) -> Iter
         wall_offset_s=ledger.run.wall_offset_s,
         paused_instances=(),
         resumed_by=request_id,
-        last_group_id=max(cut.run.last_group_id, ledger.run.last_group_id),
-        last_rollout_id=max(cut.run.last_rollout_id, ledger.run.last_rollout_id),
+        last_group_id=max(snapshot.run.last_group_id, ledger.run.last_group_id),
+        last_rollout_id=max(snapshot.run.last_rollout_id, ledger.run.last_rollout_id),
     )
     ledger.inherit_tallies()
     ledger.reconfigure()
-    for batch in cut.history or ():
+    for batch in snapshot.history or ():
         ledger.put_history(batch)
-    for batch in cut.batches:
+    for batch in snapshot.batches:
         ledger.put_batch(batch)
-    for put_id, receipt in cut.receipts.items():
+    for put_id, receipt in snapshot.receipts.items():
         ledger.put_receipt(put_id, receipt)
-    for group in cut.groups:
+    for group in snapshot.groups:
         ledger.restore(group)
         yield

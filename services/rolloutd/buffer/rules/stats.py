@@ -86,7 +86,7 @@ def _stats(
     if groups := [group for of_task in delivered.values() for group in of_task]:
         ages = [staleness(group, ledger.run.train_step) for group in groups]
         stats.staleness_mean, stats.staleness_max = fmean(ages), max(ages)
-    if times := [group.generation_s for group in groups if group.origin is not Origin.OUTSIDE]:
+    if times := [group.generation_s for group in groups if group.origin is not Origin.PUT]:
         stats.MergeFrom(generation_times(times))
     if rewards := [r.reward for group in groups for r in group.rollouts if r.reward is not None]:
         stats.reward_mean = sum(rewards) / len(rewards)

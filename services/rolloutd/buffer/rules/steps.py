@@ -83,7 +83,7 @@ def _rewind(ledger: Ledger, weights: Weights, now: float) -> None:
 
     for train_step in [step for step in ledger.batches if step > weights.model_step]:
         for group_id in ledger.delete_batch(train_step).group_ids:
-            if (group := ledger.groups[group_id]).origin is Origin.OUTSIDE:
+            if (group := ledger.groups[group_id]).origin is Origin.PUT:
                 ledger.put(replace(group, status=Status.COMPLETED, train_step=None))
             else:
                 lifecycle.requeue(ledger, group)
@@ -91,7 +91,7 @@ def _rewind(ledger: Ledger, weights: Weights, now: float) -> None:
     lost_puts = set()
     for group in [group for group in ledger.groups.values() if group.status in UNDELIVERED]:
         kept = lifecycle.discard(ledger, group, is_lost, Status.ABORTED)
-        if kept != group and group.origin is Origin.OUTSIDE:
+        if kept != group and group.origin is Origin.PUT:
             ledger.delete(group.group_id)
             lost_puts.add(group.group_id)
         elif kept != group:

@@ -1,7 +1,7 @@
 """The run's records in memory, indexed so that no decision scans the buffer.
 
 Redis is the truth. The one process that holds the run's lease keeps this copy, changes it, and
-commits `take_changes()` before acting on them. If a commit fails, the copy is thrown away.
+commits `take_commit()` before acting on them. If a commit fails, the copy is thrown away.
 """
 
 import itertools
@@ -46,7 +46,7 @@ def eval_lane(task_name: str) -> str:
 
 
 @dataclass
-class Changes:
+class Commit:
     """One atomic step. None stands for a record that does not exist."""
 
     groups: dict[int, tuple[GroupRecord | None, GroupRecord | None]] = field(default_factory=dict)
@@ -80,7 +80,7 @@ class Ledger:
         self.redis_full = False
         self._queues: defaultdict[Any, SortedList[_Entry]] = defaultdict(SortedList)
         self._entries: dict[int, list[tuple[SortedList[_Entry], _Entry]]] = {}  # By group id.
-        self._changes = Changes()
+        self._changes = Commit()
         self._writer = secrets.token_hex(3)
         self._writes = itertools.count()
         for group in groups:
@@ -233,8 +233,8 @@ class Ledger:
         del self.receipts[request_id]
         self._changes.entries["receipts", request_id] = None
 
-    def take_changes(self) -> Changes:
-        changes, self._changes = self._changes, Changes()
+    def take_commit(self) -> Commit:
+        changes, self._changes = self._changes, Commit()
         return changes
 
     def _walk(self, entries: Iterable[_Entry]) -> Iterator[GroupRecord]:

@@ -20,7 +20,7 @@ MEMORY_PARTS = ("kv_cache", "weights")
 
 class Origin(StrEnum):
     DATASET = "dataset"
-    OUTSIDE = "outside"  # Put by a producer. It cannot be generated again.
+    PUT = "outside"  # Put by a producer. It cannot be generated again.
     TRAINER = "trainer"  # From the prompts of a call, and only for that call's batch.
     EVAL = "eval"  # Never part of a batch.
 

@@ -10,7 +10,7 @@ import msgspec
 from redis.asyncio import Redis
 from redis.exceptions import OutOfMemoryError, RedisError
 
-from rolloutd.buffer.state.ledger import Changes, Ledger
+from rolloutd.buffer.state.ledger import Commit, Ledger
 from rolloutd.buffer.state.records import (
     FORMAT_VERSION,
     MEMORY_PARTS,
@@ -108,7 +108,7 @@ class Store:
 
         So does the first commit after `load`, since the last holder may have died in such a wait.
         """
-        changes, run = ledger.take_changes(), _encode(ledger.run)
+        changes, run = ledger.take_commit(), _encode(ledger.run)
         if not (changes.groups or changes.entries or run != self._committed_run):
             return
         replicate |= not self._committed_run
@@ -127,9 +127,7 @@ class Store:
         if replicate:
             await self.lease.wait_for_replica()
 
-    async def _write(
-        self, changes: Changes, run: bytes, lists: list[memoryview], keep: bool
-    ) -> Any:
+    async def _write(self, changes: Commit, run: bytes, lists: list[memoryview], keep: bool) -> Any:
         """Payloads go beside the script and not through it, since Lua would copy them.
 
         They share its transaction if they fit. Otherwise they go ahead, where no reader looks.
@@ -165,14 +163,14 @@ class Store:
             log.warning("Redis %s", state)
         self.full = full
 
-    def _entries(self, changes: Changes) -> list[dict[str, str]]:
+    def _entries(self, changes: Commit) -> list[dict[str, str]]:
         return [
             {"key": self._keys.prefix + name, "field": field}
             | ({"record": _encode(record).decode()} if record else {})
             for (name, field), record in changes.entries.items()
         ]
 
-    def _describe(self, changes: Changes, keep: bool) -> list[memoryview]:
+    def _describe(self, changes: Commit, keep: bool) -> list[memoryview]:
         """The groups go in parts, as Redis takes no argument over 512 MB."""
         groups = (self._describe_group(changes, group_id, keep) for group_id in changes.groups)
         lists = []
@@ -180,7 +178,7 @@ class Store:
             lists.append(memoryview(_pack(part)))
         return lists
 
-    def _describe_group(self, changes: Changes, group_id: int, keep: bool) -> dict[str, Any]:
+    def _describe_group(self, changes: Commit, group_id: int, keep: bool) -> dict[str, Any]:
         keys, (old, new) = self._keys, changes.groups[group_id]
         written = list(changes.payloads.get(group_id, ()))
         entry: dict[str, Any] = {"id": str(group_id), "payloads": keys.payload(group_id)}

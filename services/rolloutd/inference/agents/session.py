@@ -27,8 +27,8 @@ from rolloutd.inference.agents.conversation import Conversation
 from rolloutd.inference.agents.isolation import Isolated, Outcome, isolated, leaves, with_place
 from rolloutd.inference.agents.registry import Agent
 from rolloutd.inference.interrupt import Interrupted
-from rolloutd.inference.rollouts.builder import Draft
-from rolloutd.inference.rollouts.generation import Generation, GroupSetting
+from rolloutd.inference.rollouts.builder import RolloutBuilder
+from rolloutd.inference.rollouts.generation import Generation, GroupContext
 from rolloutd.model.files import DECODED_AT_ONCE
 from rolloutd.v1 import rollout_pb2 as pb
 
@@ -48,20 +48,25 @@ class _Ended(BaseException):
 
 class Session(AgentContext):
     def __init__(
-        self, agent: Agent, setting: GroupSetting, prompt: pb.Group, draft: Draft, idle_s: float
+        self,
+        agent: Agent,
+        context: GroupContext,
+        prompt: pb.Group,
+        builder: RolloutBuilder,
+        idle_s: float,
     ) -> None:
         """The agent fails if it takes no step for `idle_s`."""
         self._idle_limit_s = idle_s
-        self.options, self.metadata = setting.task.agent.options, {}
-        self.session_id = draft.rollout.session_id
-        self._agent, self._setting, self._prompt, self._draft = agent, setting, prompt, draft
-        self._generation = Generation(setting, draft)
+        self.options, self.metadata = context.task.agent.options, {}
+        self.session_id = builder.rollout.session_id
+        self._agent, self._context, self._prompt, self._builder = agent, context, prompt, builder
+        self._generation = Generation(context, builder)
         self._conversation = Conversation(
-            agent.chat_format, prompt.messages_json, setting.prompt_ids
+            agent.chat_format, prompt.messages_json, context.prompt_ids
         )
         self._replies: list[Mapping[str, Any]] | None = None  # Rendered when a turn follows them.
         self._generating = False
-        entries = [json.loads(entry) for entry in draft.journal]
+        entries = [json.loads(entry) for entry in builder.journal]
         self._steps = deque(entry for entry in entries if "call" not in entry)
         self._results = {entry["call"]: entry for entry in entries if "call" in entry}
         self._position = self._turns = self._calls = 0
@@ -76,8 +81,8 @@ class Session(AgentContext):
         return read_group(self._prompt)
 
     async def run(self) -> None:
-        """Finishes the draft, or raises."""
-        if self._draft.rollout.finish_reason:
+        """Finishes the rollout, or raises."""
+        if self._builder.rollout.finish_reason:
             await asyncio.to_thread(self._read_stored_response)
             return
         try:
@@ -88,19 +93,19 @@ class Session(AgentContext):
         self._raise_failure(outcome.error)
         if self._replies is not None:
             self._replay_replies()
-        is_cut_short = self._generating or self._steps or self._position < len(self._draft.ids)
+        is_cut_short = self._generating or self._steps or self._position < len(self._builder.ids)
         if is_cut_short or not self._turns:
             raise AgentError("the agent returned before its turns were generated")
         try:
             metadata = to_json(self.metadata or None)
         except (TypeError, ValueError) as error:
             raise AgentError(f"the agent's metadata is not JSON: {error}") from None
-        self._draft.finish(self._finish, metadata, self._conversation.messages)
+        self._builder.finish(self._finish, metadata, self._conversation.messages)
 
     async def generate(self) -> Turn:
         await self._check_it_may_go_on()
-        if obstacle := self._obstacle():
-            self._finish = obstacle
+        if reason := self._end_reason():
+            self._finish = reason
             await self._refuse(_Ended())
         self._generating = True
         try:
@@ -123,7 +128,7 @@ class Session(AgentContext):
         ):
             raise AgentError("a reply must be text, or messages that each have a role and content")
         self._replies = [*(self._replies or ()), *map(dict, listed)]
-        self._finish = self._obstacle() or self._finish
+        self._finish = self._end_reason() or self._finish
 
     async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         number, self._calls = self._calls, self._calls + 1
@@ -135,7 +140,7 @@ class Session(AgentContext):
                 self._broken = self._broken or interruption
                 await self._refuse(interruption)
             if not self._is_over:
-                self._draft.note(entry)
+                self._builder.note(entry)
         if "error" in entry:
             raise ToolError(entry["error"])
         return entry["result"]
@@ -153,7 +158,7 @@ class Session(AgentContext):
                     )
             return outcome
         except asyncio.CancelledError:
-            if self._setting.interrupt.is_set:
+            if self._context.interrupt.is_set:
                 log.warning("an agent did not return after its interruption (%s)", agent.place)
             raise
         finally:
@@ -183,7 +188,7 @@ class Session(AgentContext):
         self, function: Callable[..., Any], args: Any, kwargs: Any
     ) -> dict[str, Any]:
         timeout_s = self._agent.bounds.tool_timeout_s
-        if self._setting.interrupt.is_set or self._is_over:
+        if self._context.interrupt.is_set or self._is_over:
             raise Interrupted
 
         async def result_as_json() -> str:
@@ -191,7 +196,7 @@ class Session(AgentContext):
 
         async with (
             isolated(result_as_json) as call,
-            self._setting.interrupt.cutting_short(_TOOL_GRACE_S),
+            self._context.interrupt.cutting_short(_TOOL_GRACE_S),
         ):
             outcome = await call.wait(timeout_s)
         if outcome is None:
@@ -213,7 +218,7 @@ class Session(AgentContext):
             self._agent.logged_errors.add(kind)
             log.warning(
                 "task %s: a call of %s failed with %s. More of this kind are not logged.",
-                *(self._setting.task.name, name, with_place(error)),
+                *(self._context.task.name, name, with_place(error)),
             )
 
     async def _next_turn(self) -> Turn:
@@ -223,16 +228,16 @@ class Session(AgentContext):
             entry = {"turn": self._position, "finish": "length"}
         start, end = self._position, entry["turn"]
         if end - start <= DECODED_AT_ONCE:
-            message = self._conversation.add_turn(self._draft.ids, start, end)
+            message = self._conversation.add_turn(self._builder.ids, start, end)
         else:
             message = await asyncio.to_thread(
-                self._conversation.add_turn, self._draft.ids, start, end
+                self._conversation.add_turn, self._builder.ids, start, end
             )
         self._position, self._finish, self._turns = end, entry["finish"], self._turns + 1
         return Turn(
-            ids=self._draft.ids[start:end].tolist(),
+            ids=self._builder.ids[start:end].tolist(),
             finish_reason=self._finish,
-            last=bool(self._obstacle()),
+            last=bool(self._end_reason()),
             message=deepcopy(message),
             _decode=self._text,
         )
@@ -246,17 +251,17 @@ class Session(AgentContext):
         if self._replay_replies():
             return True
         self._replayed("reply")  # It raises if a turn was stored in their place.
-        if self._position < len(self._draft.ids):
+        if self._position < len(self._builder.ids):
             raise AgentError("the agent replied inside a turn that had not ended")
         try:
-            ids = await asyncio.to_thread(self._conversation.reply_ids, self._draft.ids[-1])
+            ids = await asyncio.to_thread(self._conversation.reply_ids, self._builder.ids[-1])
         except ValueError as error:
             raise AgentError(f"a reply cannot be added: {error}") from None
-        if self._position + len(ids) >= self._setting.task.sampling.max_tokens:
+        if self._position + len(ids) >= self._context.task.sampling.max_tokens:
             return False
         self._position += len(ids)
-        self._draft.add_unsampled(ids)
-        self._draft.note({"reply": self._position})
+        self._builder.add_unsampled(ids)
+        self._builder.note({"reply": self._position})
         return True
 
     def _replay_replies(self) -> bool:
@@ -274,14 +279,14 @@ class Session(AgentContext):
             )
         return self._steps.popleft() if self._steps else None
 
-    def _obstacle(self) -> str:
+    def _end_reason(self) -> str:
         if self._finish not in ("", "stop"):
             return self._finish
         if self._turns >= self._agent.bounds.max_turns:
             return "max_turns"
         return (
             "length"
-            if self._turns and self._position >= self._setting.task.sampling.max_tokens
+            if self._turns and self._position >= self._context.task.sampling.max_tokens
             else ""
         )
 
@@ -304,12 +309,12 @@ class Session(AgentContext):
 
     def _read_stored_response(self) -> None:
         """rolloutd 0.1.0 stored a finished rollout with neither its messages nor its journal."""
-        reader, prompt_ids = self._agent.chat_format.reader, self._setting.prompt_ids
-        messages = reader.read_response(self._draft.ids, self._draft.mask, prompt_ids)
-        self._draft.set_messages(messages)
+        reader, prompt_ids = self._agent.chat_format.reader, self._context.prompt_ids
+        messages = reader.read_response(self._builder.ids, self._builder.mask, prompt_ids)
+        self._builder.set_messages(messages)
 
     def _text(self, ids: Sequence[int]) -> str:
-        model = self._setting.model
+        model = self._context.model
         return model.decode(
             ids[:-1] if ids and ids[-1] in model.eos_ids else ids, special_tokens=True
         )

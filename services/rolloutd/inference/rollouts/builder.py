@@ -15,7 +15,7 @@ from rolloutd.v1 import rollout_pb2 as pb
 from rolloutd.v1 import worker_pb2
 
 
-class Draft:
+class RolloutBuilder:
     """Keeps the four per-token arrays at one length, and knows how much of them was reported.
 
     The arrays stay outside the message, since protobuf frees no old value of a field that grows.
@@ -61,7 +61,7 @@ class Draft:
         return mask
 
     @property
-    def has_news(self) -> bool:
+    def is_dirty(self) -> bool:
         return self._changed
 
     def add_sampled(self, ids: list[int], logprobs: list[float], model_step: int) -> None:

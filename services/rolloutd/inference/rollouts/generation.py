@@ -24,7 +24,7 @@ from rolloutd.inference.engines.base import (
 )
 from rolloutd.inference.engines.stopping import Stops
 from rolloutd.inference.interrupt import Interrupt, Interrupted
-from rolloutd.inference.rollouts.builder import Draft
+from rolloutd.inference.rollouts.builder import RolloutBuilder
 from rolloutd.inference.rollouts.placement import Placement
 from rolloutd.inference.rollouts.setbacks import Failures, Setbacks
 from rolloutd.inference.workers.worker import Worker
@@ -35,7 +35,7 @@ _PROBATION_GRACE_S = 1.0  # How long a pause waits for a suspect's request to be
 
 
 @dataclass(eq=False)
-class GroupSetting:
+class GroupContext:
     """What the rollouts of one leased group share."""
 
     task: Task
@@ -57,9 +57,9 @@ class GroupSetting:
 
 
 class Generation:
-    def __init__(self, group: GroupSetting, draft: Draft) -> None:
+    def __init__(self, group: GroupContext, builder: RolloutBuilder) -> None:
         self._group = group
-        self._draft = draft
+        self._builder = builder
         self._sampling = group.task.sampling
         self._stops = Stops(self._sampling, group.model)
         self._worker: Worker | None = None
@@ -88,8 +88,8 @@ class Generation:
 
     def _end_turn(self, reason: str) -> None:
         """In the same step as the last token, so that no report can hold one without the other."""
-        self._ending = {"turn": len(self._draft.ids), "finish": reason}
-        self._draft.note(self._ending)
+        self._ending = {"turn": len(self._builder.ids), "finish": reason}
+        self._builder.note(self._ending)
 
     def _choose_worker(self) -> Worker:
         """A session stays on its worker for as long as that one serves it well."""
@@ -101,7 +101,7 @@ class Generation:
         if self._worker is not None and self._worker in best:
             return self._worker
         self._move_to(None)
-        has_tokens = bool(self._draft.ids)
+        has_tokens = bool(self._builder.ids)
         # A prompt that crashes servers must not reach several at once.
         together = bool(group.setbacks.crashes) and not has_tokens
         choice = group.placement.choose(best, has_tokens=has_tokens, together=together)
@@ -126,7 +126,7 @@ class Generation:
                 await worker.health.examine()
                 if not worker.serves(group.version):
                     return
-                instance, length = worker.instance, len(self._draft.ids)
+                instance, length = worker.instance, len(self._builder.ids)
                 await self._request_once(worker, CHUNK_TOKENS)
             if worker.instance != instance:
                 setbacks.is_convicted = True
@@ -134,17 +134,17 @@ class Generation:
                     f"its prompt seems to crash the engine: {crashes + 1} workers died while they "
                     f"held it, the last being {worker.name}"
                 )
-            if len(self._draft.ids) > length:
+            if len(self._builder.ids) > length:
                 setbacks.crashes = 0
 
     async def _request_once(self, worker: Worker, most_tokens: int) -> None:
-        group, sent_at, length = self._group, time.monotonic(), len(self._draft.ids)
+        group, sent_at, length = self._group, time.monotonic(), len(self._builder.ids)
         instance = worker.instance
         try:
             request = self._request(worker, most_tokens)
             await worker.generate(request, group.version, self._take, group.interrupt)
         except ContextFull:
-            if not self._draft.ids:
+            if not self._builder.ids:
                 raise
             self._end_turn("context_limit")
         except QueueFull:
@@ -155,12 +155,12 @@ class Generation:
             await self._count_failure(worker, instance, error)
         else:
             only_queued = worker.health.last_tokens_at >= sent_at
-            if len(self._draft.ids) == length and not only_queued:
+            if len(self._builder.ids) == length and not only_queued:
                 empty = EngineError("the request ended with no tokens")
                 await self._count_failure(worker, instance, empty)
 
     def _request(self, worker: Worker, most_tokens: int) -> Request:
-        group, response = self._group, self._draft.ids
+        group, response = self._group, self._builder.ids
         length = len(group.prompt_ids) + len(response)
         max_length = worker.info.max_length if worker.info else 0
         if length >= max_length:
@@ -177,21 +177,21 @@ class Generation:
             sampling=self._sampling,
             max_new_tokens=budget,
             min_new_tokens=min(max(0, self._sampling.min_tokens - len(response)), budget),
-            seed=self._draft.rollout.session_id if self._sampling.seeded else None,
-            experts_from=self._draft.expert_rows if group.task.return_routed_experts else None,
+            seed=self._builder.rollout.session_id if self._sampling.seeded else None,
+            experts_from=self._builder.expert_rows if group.task.return_routed_experts else None,
         )
 
     def _take(self, chunk: Chunk) -> None:
-        group, draft = self._group, self._draft
+        group, builder = self._group, self._builder
         if self._ending:
             return  # It ended on a stop string that the engine could not see.
         if not chunk.ids:
-            if chunk.finish == "stop" and len(draft.ids) > self._turn_start:
+            if chunk.finish == "stop" and len(builder.ids) > self._turn_start:
                 self._end_turn("stop")
             elif chunk.finish == "length":
                 raise ContextFull("the engine has no room for another token")
             return
-        seen = draft.ids[max(self._turn_start, len(draft.ids) - self._stops.span) :].tolist()
+        seen = builder.ids[max(self._turn_start, len(builder.ids) - self._stops.span) :].tolist()
         end = self._stops.end(seen + chunk.ids, len(seen))
         keep = len(chunk.ids) if end is None else end - len(seen)
         if group.task.return_routed_experts:
@@ -199,23 +199,23 @@ class Generation:
                 return  # Tokens without their experts cannot be trained on.
             self._take_experts(chunk, keep)
         model_step = int(group.version.partition(".")[0])
-        draft.add_sampled(chunk.ids[:keep], chunk.logprobs[:keep], model_step)
+        builder.add_sampled(chunk.ids[:keep], chunk.logprobs[:keep], model_step)
         self._failures.clear()
         if end is not None or chunk.finish == "stop":
             self._end_turn("stop")
-        elif len(draft.ids) >= self._sampling.max_tokens:
+        elif len(builder.ids) >= self._sampling.max_tokens:
             self._end_turn("length")
 
     def _take_experts(self, chunk: Chunk, keep: int) -> None:
-        group, draft = self._group, self._draft
-        rows = len(group.prompt_ids) + len(draft.ids) + len(chunk.ids) - 1 - draft.expert_rows
+        group, builder = self._group, self._builder
+        rows = len(group.prompt_ids) + len(builder.ids) + len(chunk.ids) - 1 - builder.expert_rows
         top_k = group.model.experts_per_token or 1
         if chunk.experts is None or chunk.experts.size % (rows * top_k):
             raise Refused(
                 "the reply lacks its routed experts; start SGLang with "
                 "--enable-return-routed-experts"
             )
-        draft.add_experts(chunk.experts.reshape(rows, -1, top_k)[: rows - len(chunk.ids) + keep])
+        builder.add_experts(chunk.experts.reshape(rows, -1, top_k)[: rows - len(chunk.ids) + keep])
 
     async def _count_failure(self, worker: Worker, instance: str, error: EngineError) -> None:
         group = self._group

@@ -20,8 +20,8 @@ from rolloutd.inference.agents.registry import Agent
 from rolloutd.inference.agents.session import AgentError, Session
 from rolloutd.inference.engines.base import EngineError
 from rolloutd.inference.interrupt import Interrupt, Interrupted
-from rolloutd.inference.rollouts.builder import Draft
-from rolloutd.inference.rollouts.generation import GroupSetting
+from rolloutd.inference.rollouts.builder import RolloutBuilder
+from rolloutd.inference.rollouts.generation import GroupContext
 from rolloutd.inference.rollouts.placement import Placement, ResponseLengths
 from rolloutd.inference.rollouts.setbacks import Setbacks
 from rolloutd.inference.workers.worker import Worker
@@ -62,7 +62,7 @@ class Job:
         self._resources = resources
         self._on_change = on_change
         group = assignment.group
-        self._drafts = [Draft(rollout) for rollout in group.rollouts]
+        self._builders = [RolloutBuilder(rollout) for rollout in group.rollouts]
         group.ClearField("rollouts")
         self._prompt = deepcopy(group)  # A copy frees the message that held its neighbours too.
         self._task = next(
@@ -71,7 +71,7 @@ class Job:
         self._agent = resources.agents[group.task_name]
         self._lengths = resources.lengths[group.task_name]
         prompt_ids = unpack_ids(group.prompt_ids).tolist()
-        self._setting = GroupSetting(
+        self._context = GroupContext(
             task=self._task,
             model=resources.model,
             workers=resources.workers,
@@ -87,22 +87,23 @@ class Job:
 
     @property
     def done(self) -> bool:
-        return self._stopped or all(draft.completed for draft in self._drafts)
+        return self._stopped or all(builder.completed for builder in self._builders)
 
     @property
-    def has_news(self) -> bool:
-        return any(draft.has_news for draft in self._drafts)
+    def is_dirty(self) -> bool:
+        return any(builder.is_dirty for builder in self._builders)
 
     async def run(self) -> None:
-        drafts = [draft for draft in self._drafts if not draft.completed]
+        builders = [builder for builder in self._builders if not builder.completed]
         judged_whole = self._task.name in self._resources.plugins.judged_whole
         steps = (
-            self._guard(draft, self._answer(draft, judge=not judged_whole)) for draft in drafts
+            self._guard(builder, self._answer(builder, judge=not judged_whole))
+            for builder in builders
         )
         try:
             await asyncio.gather(*steps)
-            if judged_whole and all(draft.finished for draft in drafts):
-                await self._guard(drafts[0], self._judge(self._drafts))
+            if judged_whole and all(builder.finished for builder in builders):
+                await self._guard(builders[0], self._judge(self._builders))
         finally:  # However it ends, a final report returns the lease.
             self._stopped = True
             self._on_change(self)
@@ -111,61 +112,63 @@ class Job:
         """Fills in what has changed. Running rollouts are left out unless `progress` is set."""
         report.lease.CopyFrom(self.lease)
         report.final, report.filtered = self.done, self._filtered
-        self._setting.setbacks.write(report)
-        for draft in self._drafts:
-            if draft.finished or draft.rollout.error:
-                draft.report(report)
+        self._context.setbacks.write(report)
+        for builder in self._builders:
+            if builder.finished or builder.rollout.error:
+                builder.report(report)
             elif not self._agent.resumable:
-                report.abandoned_tokens += len(draft.ids) * (report.final and self.recalled)
+                report.abandoned_tokens += len(builder.ids) * (report.final and self.recalled)
             elif progress or report.final:
-                draft.report(report)
+                builder.report(report)
 
     def report_again(self) -> None:
         """Earlier reports may have been lost with their stream."""
-        for draft in self._drafts:
-            if draft.ids or draft.journal or draft.rollout.error:
-                draft.report_in_full()
+        for builder in self._builders:
+            if builder.ids or builder.journal or builder.rollout.error:
+                builder.report_in_full()
         self._on_change(self)
 
-    async def _answer(self, draft: Draft, *, judge: bool) -> None:
-        if not draft.finished:
+    async def _answer(self, builder: RolloutBuilder, *, judge: bool) -> None:
+        if not builder.finished:
             config = self._resources.config
             idle_s = config.task_production.get(self._task.name, config.production).stall_timeout_s
             patience_s = config.inference.abort_timeout_s + limits.CLEAN_UP_S
             async with self.interrupt.cutting_short(patience_s):
-                await Session(self._agent, self._setting, self._prompt, draft, idle_s).run()
-            self._lengths.add(len(draft.ids))
+                await Session(self._agent, self._context, self._prompt, builder, idle_s).run()
+            self._lengths.add(len(builder.ids))
             self._on_change(self)  # Its room on the worker is free, however long its judge takes.
         if judge:
-            await self._judge([draft])
+            await self._judge([builder])
 
-    async def _judge(self, drafts: Sequence[Draft]) -> None:
+    async def _judge(self, builders: Sequence[RolloutBuilder]) -> None:
         """The last rollout counts as completed only once the filter has seen the whole group."""
         plugins, task = self._resources.plugins, self._task
         async with self.interrupt.cutting_short(_JUDGE_GRACE_S):
-            for draft in drafts:
-                draft.rollout.response = await self._decode(draft.ids)
-                _take_back(draft.rollout)
+            for builder in builders:
+                builder.rollout.response = await self._decode(builder.ids)
+                _take_back(builder.rollout)
             if not task.judge.is_none:
-                sampled_texts = await self._sampled_texts(drafts)
+                sampled_texts = await self._sampled_texts(builders)
                 with metrics.JUDGE_SECONDS.labels(task.name).time():
-                    scores = await plugins.judge(task.name, self._with(drafts), sampled_texts)
-                for draft, score in zip(drafts, scores, strict=True):
-                    _give(draft.rollout, score)
-            if self._has_filter and all(d.completed or d in drafts for d in self._drafts):
-                self._filtered = not await plugins.keep(task.name, self._with(self._drafts))
-        for draft in drafts:
-            draft.complete()
+                    scores = await plugins.judge(task.name, self._with(builders), sampled_texts)
+                for builder, score in zip(builders, scores, strict=True):
+                    _give(builder.rollout, score)
+            if self._has_filter and all(d.completed or d in builders for d in self._builders):
+                self._filtered = not await plugins.keep(task.name, self._with(self._builders))
+        for builder in builders:
+            builder.complete()
         self._on_change(self)
 
-    async def _sampled_texts(self, drafts: Sequence[Draft]) -> dict[int, str]:
+    async def _sampled_texts(self, builders: Sequence[RolloutBuilder]) -> dict[int, str]:
         """For each rollout that holds replies, the model's turns, with a line break between two."""
         texts = {}
-        for draft in drafts:
-            if 0 in (mask := draft.mask):
-                runs = groupby(zip(draft.ids, mask, strict=True), key=lambda pair: pair[1])
+        for builder in builders:
+            if 0 in (mask := builder.mask):
+                runs = groupby(zip(builder.ids, mask, strict=True), key=lambda pair: pair[1])
                 turns = [[token for token, _ in run] for sampled, run in runs if sampled]
-                texts[draft.rollout.rollout_id] = "\n".join([await self._decode(t) for t in turns])
+                texts[builder.rollout.rollout_id] = "\n".join(
+                    [await self._decode(t) for t in turns]
+                )
         return texts
 
     async def _decode(self, ids: Sequence[int]) -> str:
@@ -174,14 +177,14 @@ class Job:
             return decode(ids)
         return await asyncio.to_thread(decode, ids)
 
-    def _with(self, drafts: Sequence[Draft]) -> pb.Group:
+    def _with(self, builders: Sequence[RolloutBuilder]) -> pb.Group:
         group = deepcopy(self._prompt)
-        for draft in drafts:
-            draft.write(rollout := group.rollouts.add())
+        for builder in builders:
+            builder.write(rollout := group.rollouts.add())
             rollout.status = pb.STATUS_COMPLETED
         return group
 
-    async def _guard(self, draft: Draft, work: Awaitable[None]) -> None:
+    async def _guard(self, builder: RolloutBuilder, work: Awaitable[None]) -> None:
         try:
             await work
             return
@@ -194,9 +197,9 @@ class Job:
             cause = f"a call that the agent made failed: {error}"
         except Exception as error:  # noqa: BLE001 - the user's agent can raise anything
             cause = f"the agent raised {with_place(error)}"
-        if not any(other.rollout.error for other in self._drafts):
+        if not any(other.rollout.error for other in self._builders):
             log.warning("group %d failed: %s", self.lease.group_id, cause)
-        draft.fail(cause.encode(errors="replace").decode())
+        builder.fail(cause.encode(errors="replace").decode())
         self.interrupt.set()  # The group is lost, so its other rollouts would be wasted.
 
 

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 _FIRST_REPEAT_S, _LONGEST_REPEAT_S = 0.05, 1.0
 
 
-class Traffic:
+class InFlight:
     """Every request ends: by itself, by an abort, or at last by closing its connection."""
 
     def __init__(self, engine: Engine, settings: Inference) -> None:

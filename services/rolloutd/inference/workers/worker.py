@@ -33,7 +33,7 @@ from rolloutd.inference.engines.base import (
 from rolloutd.inference.engines.sglang import reservation
 from rolloutd.inference.interrupt import Interrupt
 from rolloutd.inference.workers.health import Health
-from rolloutd.inference.workers.in_flight import Traffic
+from rolloutd.inference.workers.in_flight import InFlight
 from rolloutd.inference.workers.loader import Loader
 from rolloutd.inference.workers.tensor_names import TensorNames
 from rolloutd.inference.workers.trial import trial_request
@@ -72,7 +72,7 @@ class Worker:
         self._names = names
         self._settings = settings
         self._on_change = on_change
-        self._traffic = Traffic(engine, settings)
+        self._in_flight = InFlight(engine, settings)
         self._loader = Loader(engine, settings, names, on_change)
         self._trial_prompt = trial_prompt
         self._order = worker_pb2.WeightsOrder()
@@ -91,7 +91,7 @@ class Worker:
 
     async def run(self) -> None:
         await run_together(
-            self._engine.run(), self._traffic.run(), self._supervise(), self.health.run()
+            self._engine.run(), self._in_flight.run(), self._supervise(), self.health.run()
         )
 
     def follow(self, order: worker_pb2.WeightsOrder) -> None:
@@ -117,7 +117,7 @@ class Worker:
 
     @property
     def in_flight(self) -> int:
-        return self._traffic.in_flight
+        return self._in_flight.in_flight
 
     @property
     def broadcast_obstacle(self) -> str:
@@ -203,7 +203,7 @@ class Worker:
         sizes = len(request.input_ids), self._engine.chunk_tokens(request)
         try:
             with self.health.speedometer.watching(*sizes) as count:
-                await self._traffic.generate(request, check, interrupt)
+                await self._in_flight.generate(request, check, interrupt)
         except EngineError as error:
             self._errors.inc()
             if isinstance(error, Stuck) and interrupt.is_set:  # The server was meant to be idle.
@@ -247,7 +247,7 @@ class Worker:
                 self._on_change()
                 await self._carry_out(self._order)
             if self._disagreement:  # It may have begun to serve before it was outvoted.
-                await self._traffic.drain()
+                await self._in_flight.drain()
             if time.monotonic() - self.health.failing_since > _RESTART_AFTER_S:
                 self.health.failing_since = math.inf
                 self._engine.restart()
@@ -303,7 +303,7 @@ class Worker:
         self._silent_since = min(self._silent_since, asked_at)
         silent_s = time.monotonic() - self._silent_since
         if silent_s >= self._settings.abort_timeout_s:
-            await self._traffic.drain()  # Its rollouts move to other workers.
+            await self._in_flight.drain()  # Its rollouts move to other workers.
         if silent_s > _RESTART_AFTER_S:
             self._engine.restart()
 
@@ -331,7 +331,7 @@ class Worker:
             self._compare_scores()
 
     async def _follow_order(self, order: worker_pb2.WeightsOrder) -> None:
-        await self._traffic.drain()
+        await self._in_flight.drain()
         await self._engine.clear()
         self._stuck = False
         if self._loader.released != set(order.released):
@@ -381,5 +381,5 @@ class Worker:
 
     def _on_health_change(self) -> None:
         if self.health.fault:
-            self._traffic.stop_all()  # Its rollouts move to other workers, with their tokens.
+            self._in_flight.stop_all()  # Its rollouts move to other workers, with their tokens.
         self._on_change()

@@ -53,7 +53,7 @@ async def _read(term: Term, request: pb.ProduceBatchRequest) -> Request:
     if request.batch_size not in (0, count):
         raise InvalidRequest(f"batch_size is {request.batch_size}, but there are {count} prompts")
     return Request(
-        request.train_step, count, await asyncio.to_thread(term.inputs.prompts_of, request)
+        request.train_step, count, await asyncio.to_thread(term.datasets.prompts_of, request)
     )
 
 

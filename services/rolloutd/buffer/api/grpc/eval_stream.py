@@ -23,25 +23,25 @@ _PROGRESS_S = 0.5
 
 async def eval_stream(term: Term, request: pb.EvaluateRequest) -> AsyncGenerator[bytes]:
     scheduler, ledger = term.scheduler, term.scheduler.ledger
-    errand = await asyncio.to_thread(term.inputs.evaluation_of, request.task_name)
+    asked = await asyncio.to_thread(term.datasets.evaluation_of, request.task_name)
 
     def begin() -> None:
         if ledger.run.paused or ledger.run.released or ledger.changed:
             # The call that would end this could not come while the evaluation holds the weights.
-            raise Conflict(f"the evaluation would wait for {waiting.hindrance(ledger, [])}")
-        call_prompts.begin_evaluation(ledger, errand, scheduler.clock(), scheduler.fleet.void_lease)
+            raise Conflict(f"the evaluation would wait for {waiting.blocked_by(ledger, [])}")
+        call_prompts.begin_evaluation(ledger, asked, scheduler.clock(), scheduler.fleet.void_lease)
         scheduler.note_progress()
 
     def finished() -> bool:
-        return not call_prompts.left_to_evaluate(ledger, errand.task_name)
+        return not call_prompts.left_to_evaluate(ledger, asked.task_name)
 
     async with AsyncExitStack() as sending:
-        async with term.control.turns.held():  # No update can come between.
+        async with term.control.serial.held():  # No update can come between.
             await scheduler.mailbox.apply(begin)
-            scheduler.evaluating = errand.task_name
+            scheduler.evaluating = asked.task_name
             try:
                 while not await scheduler.mailbox.until(finished, _PROGRESS_S):
-                    progress = _progress(scheduler, errand)
+                    progress = _progress(scheduler, asked)
                     yield pb.EvaluateResponse(progress=progress).SerializeToString()
             finally:
                 scheduler.evaluating = ""
@@ -49,10 +49,10 @@ async def eval_stream(term: Term, request: pb.EvaluateRequest) -> AsyncGenerator
             limit_s = ledger.config.production.stall_timeout_s
             await sending.enter_async_context(scheduler.store.payloads.hold(limit_s))
             records, model_step = (
-                ledger.lane(eval_lane(errand.task_name)),
+                ledger.lane(eval_lane(asked.task_name)),
                 ledger.run.weights.model_step,
             )
-        async with aclosing(_results(term, request, errand, records, model_step)) as messages:
+        async with aclosing(_results(term, request, asked, records, model_step)) as messages:
             async for message in messages:
                 yield message
 
@@ -60,7 +60,7 @@ async def eval_stream(term: Term, request: pb.EvaluateRequest) -> AsyncGenerator
 async def _results(
     term: Term,
     request: pb.EvaluateRequest,
-    errand: call_prompts.Errand,
+    asked: call_prompts.CallPrompts,
     records: Sequence[GroupRecord],
     model_step: int,
 ) -> AsyncGenerator[bytes]:
@@ -77,24 +77,24 @@ async def _results(
         async for message in messages:
             yield message
     summary = pb.EvalSummary(
-        task_name=errand.task_name,
+        task_name=asked.task_name,
         model_step=model_step,
-        skipped_prompts=len(term.inputs.sources[errand.task_name].files) - len(records),
+        skipped_prompts=len(term.datasets.sources[asked.task_name].files) - len(records),
         metrics=evaluation.metrics_of([outcome for own in by_source.values() for outcome in own]),
         by_source={source: evaluation.metrics_of(own) for source, own in by_source.items()},
     )
     yield pb.EvaluateResponse(summary=summary).SerializeToString()
 
 
-def _progress(scheduler: Scheduler, errand: call_prompts.Errand) -> pb.Progress:
+def _progress(scheduler: Scheduler, asked: call_prompts.CallPrompts) -> pb.Progress:
     """Raises Stalled if it is time to give up."""
-    ledger, name, needed = scheduler.ledger, errand.task_name, len(errand.prompts)
+    ledger, name, needed = scheduler.ledger, asked.task_name, len(asked.prompts)
     left, running = (
         call_prompts.left_to_evaluate(ledger, name),
         ledger.count(eval_lane(name), Status.RUNNING),
     )
     reason = (
-        waiting.hindrance(ledger, scheduler.fleet.workers)
+        waiting.blocked_by(ledger, scheduler.fleet.workers)
         or f"{left} more groups, with {running} running"
     )
     if scheduler.idle_s > (limit := ledger.config.production.stall_timeout_s):

@@ -14,7 +14,7 @@ _GROUPS_A_MESSAGE = 500
 
 
 async def query_stream(term: Term, request: pb.QueryGroupsRequest) -> AsyncGenerator[bytes]:
-    ids = await term.browser.find(parse_json(request.where_json))
+    ids = await term.group_admin.find(parse_json(request.where_json))
     yield pb.QueryGroupsResponse(total=len(ids)).SerializeToString()
     page = ids[request.offset :][: request.limit if request.HasField("limit") else None]
     for start in range(0, len(page), _GROUPS_A_MESSAGE):
@@ -24,7 +24,7 @@ async def query_stream(term: Term, request: pb.QueryGroupsRequest) -> AsyncGener
                 async for message in messages:
                     yield message
         else:
-            summaries = pb.GroupSummaries(groups=await term.browser.summaries(part))
+            summaries = pb.GroupSummaries(groups=await term.group_admin.summaries(part))
             yield pb.QueryGroupsResponse(summaries=summaries).SerializeToString()
 
 

@@ -100,7 +100,7 @@ class BufferServicer:
     async def PutGroups(self, request: pb.PutGroupsRequest) -> pb.PutGroupsResponse:
         # It gives up a little before the caller would, so that the caller learns why.
         wait_s = max(0.9 * seconds_left.get(), seconds_left.get() - 1)
-        return await self._term.intake.put(request, wait_s)
+        return await self._term.puts.put(request, wait_s)
 
     def QueryGroups(self, request: pb.QueryGroupsRequest) -> AsyncGenerator[bytes]:
         return query_stream(self._term, request)
@@ -151,7 +151,7 @@ class WorkerServicer:
             raise InvalidRequest(
                 f"the buffer serves the run '{ledger.config.run}', not '{hello.run}'"
             )
-        ours = flat(ledger.fingerprints) | self._leadership.term.inputs.node_settings
+        ours = flat(ledger.fingerprints) | self._leadership.term.datasets.node_settings
         theirs = hello.fingerprint
         unlike = [
             f"{key} is {theirs[key]} here and {ours[key]} there"

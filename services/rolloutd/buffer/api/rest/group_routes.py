@@ -68,7 +68,7 @@ async def put_groups(term: CurrentTerm, body: PutBody) -> PutResult:
             request.groups.add().ParseFromString(b"".join(write_group(group.group())))
         except InvalidRequest as error:
             raise InvalidRequest(f"group {place}: {error}") from None
-    result: PutResult = from_wire(await term.intake.put(request, wait_s=0))
+    result: PutResult = from_wire(await term.puts.put(request, wait_s=0))
     return result
 
 
@@ -87,7 +87,7 @@ async def delete_groups(term: CurrentTerm, body: Edit) -> Edited:
 @router.get("/{group_id}")
 async def get_group(term: CurrentTerm, model: Model, group_id: Id) -> GroupView:
     """The prompt, and each rollout's text by the model step that wrote it."""
-    return await asyncio.to_thread(view_group, *await term.browser.read(group_id), model)
+    return await asyncio.to_thread(view_group, *await term.group_admin.read(group_id), model)
 
 
 @router.get("/{group_id}/rollouts/{rollout_id}")
@@ -95,7 +95,7 @@ async def get_rollout(
     term: CurrentTerm, model: Model, group_id: Id, rollout_id: Id
 ) -> RolloutTokens:
     """One rollout, with its four per-token arrays."""
-    _, group = await term.browser.read(group_id)
+    _, group = await term.group_admin.read(group_id)
     for rollout in group.rollouts:
         if rollout.rollout_id == rollout_id:
             return await asyncio.to_thread(view_tokens, read_rollout(rollout), model)
@@ -103,12 +103,12 @@ async def get_rollout(
 
 
 async def _find(term: CurrentTerm, query: syntax.Query, page: Page) -> QueryResult:
-    ids = await term.browser.find(query)
+    ids = await term.group_admin.find(query)
     shown = (ids[::-1] if page.order == "newest" else ids)[page.offset :][: page.limit]
-    return QueryResult(total=len(ids), groups=from_wire(await term.browser.summaries(shown)))
+    return QueryResult(total=len(ids), groups=from_wire(await term.group_admin.summaries(shown)))
 
 
 async def _edit(term: CurrentTerm, body: Edit, action: Action) -> Edited:
     body.check()
-    edited = await term.browser.edit(syntax.parse(body.where), action, dry_run=body.dry_run)
+    edited = await term.group_admin.edit(syntax.parse(body.where), action, dry_run=body.dry_run)
     return Edited(body.dry_run, edited.matched, edited.changed)
