@@ -10,11 +10,20 @@ import yaml
 
 import rolloutd
 from rolloutd.errors import SetupError
-from tests.reader.layouts import ANSWERED, LAYOUTS, NUMBERS, PETS, TOOL_ROWS, called, chat, tool
-from tests.reader.reading import groups_of, open_source, reading_of
+from tests.buffer.datasets.layouts import (
+    ANSWERED,
+    LAYOUTS,
+    NUMBERS,
+    PETS,
+    TOOL_ROWS,
+    called,
+    chat,
+    tool,
+)
+from tests.buffer.datasets.reading import groups_of, open_source, reading_of
+from tests.project.test_docs import blocks
 from tests.support.cluster import questions, task
 from tests.support.models import BOS
-from tests.test_docs import blocks
 
 
 def text_of(group, model):

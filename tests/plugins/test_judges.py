@@ -241,7 +241,7 @@ def test_a_reward_server_gets_many_calls_at_once_and_its_errors_are_no_scores(cl
 
 
 def pool_for(tmp_path, judge, timeout_s):
-    shutil.copy(Path(__file__).parent / "support" / "plugins.py", tmp_path)
+    shutil.copy(Path(__file__).parents[1] / "support" / "plugins.py", tmp_path)
     settings = {
         "model": "m",
         "tasks": [{"judge": judge}],

@@ -18,7 +18,7 @@ from tests.support.web_proxy import WebProxy
 
 pytestmark = pytest.mark.deploy
 
-SCRIPT = Path(__file__).parents[1] / "scripts" / "install-torch.sh"
+SCRIPT = Path(__file__).parents[2] / "scripts" / "install-torch.sh"
 VERSION = re.search(r"^version=(.*)", SCRIPT.read_text(), re.M)[1]
 
 

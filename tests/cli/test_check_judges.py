@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 
 import rolloutd
 from rolloutd.cli.commands import app
+from tests.plugins.test_judges import named
 from tests.support.cluster import free_port, task
-from tests.test_judges import named
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from rolloutd.config import Config
 from tests.support import models
 from tests.support.cluster import ADMIN_KEY, questions, task, write_rows
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from rolloutd.config import load_config
 from tests.support.cluster import rollouts_of
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def start(cluster, name):

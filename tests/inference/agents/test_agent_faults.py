@@ -7,11 +7,11 @@ import pytest
 import rolloutd
 from rolloutd.core import limits
 from rolloutd.inference.rollouts.job import Job
+from tests.inference.agents.test_agents import call, events, one_rollout, with_agent
+from tests.plugins.test_judges import named
 from tests.support.cluster import rows_of, task
 from tests.support.loop import until
 from tests.support.models import EOS
-from tests.test_agents import call, events, one_rollout, with_agent
-from tests.test_judges import named
 
 # It is added to the cluster's plugins.py, and uses what that defines.
 FAULTS = '''

@@ -257,7 +257,7 @@ def test_an_environments_metadata_survives_an_interruption(cluster):
     ids=["out in a turn", "out in a reply", "won"],
 )
 def test_the_documented_way_to_record_a_reward_works(cluster, agent, max_tokens, outcome):
-    page = (Path(__file__).parents[1] / "docs" / "agents.md").read_text()
+    page = (Path(__file__).parents[3] / "docs" / "agents.md").read_text()
     (cluster.folder / "game.py").write_text("\n".join(re.findall(r"(?s)```python\n(.*?)```", page)))
     rows = [{"question": "Guess my number.", "answer": "1"}] * 4
     sampling = {"max_tokens": max_tokens}

@@ -10,10 +10,10 @@ import pytest
 import rolloutd
 from rolloutd.errors import SetupError
 from rolloutd.model.files import load_model_files
+from tests.inference.engines.test_launching import SIMULATE, servers
 from tests.support import models
 from tests.support.cluster import task
 from tests.support.loop import until
-from tests.test_launching import SIMULATE, servers
 
 TOKENIZER = """
 from transformers import PreTrainedTokenizer

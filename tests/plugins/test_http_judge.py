@@ -7,8 +7,8 @@ import pytest
 from aiohttp import test_utils, web
 
 from rolloutd.plugins.judges.base import BadResult
+from tests.plugins.test_judges import named, score
 from tests.support.cluster import rollouts_of, task
-from tests.test_judges import named, score
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import rolloutd
 from rolloutd.cli.commands import app
 from rolloutd.errors import SetupError
-from tests.reader.layouts import LAYOUTS, PETS, SVAMP, WORKED
+from tests.buffer.datasets.layouts import LAYOUTS, PETS, SVAMP, WORKED
 from tests.support.cluster import task
 
 

@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from rolloutd.plugins.pool import PluginError
+from tests.plugins.test_judges import judge_row, named, pool_for
 from tests.support.loop import until
-from tests.test_judges import judge_row, named, pool_for
 
 JUDGES = """
 import asyncio, os, subprocess, sys, time

@@ -12,9 +12,9 @@ from rolloutd.buffer.datasets import maker
 from rolloutd.buffer.datasets.revisions import Revision
 from rolloutd.buffer.state.records import READER_VERSION, Cursor
 from rolloutd.model.files import load_model_files
-from tests.reader.layouts import tool
-from tests.reader.reading import groups_of, open_source, reading_of, save
-from tests.reader.runs import CHOICES, configure
+from tests.buffer.datasets.layouts import tool
+from tests.buffer.datasets.reading import groups_of, open_source, reading_of, save
+from tests.buffer.datasets.runs import CHOICES, configure
 from tests.support.cluster import rows_of, task
 
 HERE = Path(__file__).parent

@@ -9,9 +9,9 @@ import rolloutd
 from rolloutd.config.task import Judge
 from rolloutd.plugins.judges.base import BadResult, read_score
 from rolloutd.plugins.judges.registry import build_judge
+from tests.plugins.test_judges import named
 from tests.support.cluster import rollouts_of, rows_of, task
 from tests.support.loop import until
-from tests.test_judges import named
 
 
 def test_a_group_that_is_partly_generated_again_has_all_its_rewards_from_one_call(cluster):

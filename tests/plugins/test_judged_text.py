@@ -3,9 +3,9 @@
 import pytest
 from aiohttp import test_utils, web
 
+from tests.inference.agents.test_agents import call, one_rollout
+from tests.plugins.test_judges import named
 from tests.support.cluster import task
-from tests.test_agents import call, one_rollout
-from tests.test_judges import named
 
 TOOLS = named("tool", tools=["plugins:echo", "calculator"])
 

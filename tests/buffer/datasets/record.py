@@ -1,4 +1,4 @@
-"""Records what the reader makes, into an empty folder: python -m tests.reader.record FOLDER
+"""Records what the reader makes, in a new folder: python -m tests.buffer.datasets.record FOLDER
 
 Run it for each released `READER_VERSION`, with Redis 7.0 on PATH, as for `tests.formats.record`.
 """
@@ -14,9 +14,9 @@ import redis
 
 from rolloutd.errors import SetupError
 from rolloutd.model.files import load_model_files
-from tests.reader.layouts import LAYOUTS, TOOL_ROWS, called, tool
-from tests.reader.reading import groups_of, open_source, reading_of, save
-from tests.reader.runs import RUNS, configure
+from tests.buffer.datasets.layouts import LAYOUTS, TOOL_ROWS, called, tool
+from tests.buffer.datasets.reading import groups_of, open_source, reading_of, save
+from tests.buffer.datasets.runs import RUNS, configure
 from tests.support.cluster import Cluster, free_port
 from tests.support.loop import Loop
 from tests.support.models import write_model

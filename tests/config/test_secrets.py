@@ -6,10 +6,10 @@ from rolloutd.config import Config, load_config
 from rolloutd.config import fingerprint as fingerprints
 from rolloutd.config.secrets import HIDDEN, without_secrets
 from rolloutd.errors import SetupError
+from tests.buffer.test_config_drift import FREE, refused
+from tests.plugins.test_judges import named
+from tests.project.test_docs import blocks
 from tests.support.cluster import rows_of, task
-from tests.test_changes import FREE, refused
-from tests.test_docs import blocks
-from tests.test_judges import named
 
 
 def digest_of(model, **options):

@@ -10,7 +10,7 @@ TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")
 
 @pytest.fixture
 def read(tmp_path, model):
-    from tests.reader.reading import groups_of, open_source, save
+    from tests.buffer.datasets.reading import groups_of, open_source, save
 
     def read(rows, files=model, suffix=".jsonl", **settings):
         return groups_of(open_source(save(tmp_path / f"data{suffix}", rows), files, **settings))
