@@ -128,20 +128,6 @@ async def changes_its_mind(context):
     await context.generate()
 
 
-class Sandbox:
-    resumable = False
-
-    async def run(self, context):
-        note("open")
-        await context.generate()
-        await context.reply("More")
-        await context.generate()
-
-    async def close(self):
-        await asyncio.sleep(0.01)
-        note("close")
-
-
 def fails_on_odd_rows_while_flagged(context):
     assert not ((HERE / "busy").exists() and context.group.row % 2), "flagged"
     return 1.0

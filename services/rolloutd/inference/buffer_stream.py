@@ -16,6 +16,7 @@ from rolloutd.config import Config
 from rolloutd.config.fingerprint import fingerprint, flat, node_settings
 from rolloutd.errors import SetupError
 from rolloutd.inference.rollouts.job import Job, Resources
+from rolloutd.inference.rollouts.jobs import Jobs
 from rolloutd.inference.workers.offers import reply_to
 from rolloutd.system.aio import keep_cancellation, run_together, wait_for_event
 from rolloutd.system.channels import Target, split_addresses
@@ -28,7 +29,7 @@ Stream = grpc.aio.StreamStreamCall[Any, Any]
 
 _RECONNECT_S = 0.2
 _FAILURES_WORTH_A_WARNING = 5  # Fewer are normal while the buffer starts.
-_REPORT_DELAY_S = 0.1  # A completed rollout of an unfinished group waits this long for company.
+_REPORT_DELAY_S = 0.1  # Rollouts that complete within this time share one message.
 _PROGRESS_EVERY_S = 5.0  # The tokens of running rollouts are stored at least this often.
 _MESSAGE_BYTES = 1 << 20
 _HAND_BACK_S = 5
@@ -48,6 +49,12 @@ def target_of(config: Config, addresses: str) -> Target:
 
 
 class BufferStream:
+    """The service's one connection to the buffer, which it opens again whenever it breaks.
+
+    A job stays until the buffer has settled its lease, and is reported again on each new stream.
+    So a report is never lost, and the buffer ignores one that it has already applied.
+    """
+
     def __init__(self, addresses: str, resources: Resources, dirty: asyncio.Event) -> None:
         """`dirty` is set whenever the buffer should hear from this service."""
         config = resources.config
@@ -57,7 +64,7 @@ class BufferStream:
         self._resources = resources
         self._dirty = dirty
         self._service_id = f"{socket.gethostname()}-{secrets.token_hex(4)}"
-        self._jobs: dict[str, Job] = {}  # By lease token, until the buffer settles the lease.
+        self._jobs = Jobs(resources, self._note)
         self._changed: dict[Job, bool] = {}  # True if its running rollouts are due too.
         self._running: set[asyncio.Task[None]] = set()
         self._offer_replies: list[pb.OfferReply] = []
@@ -89,13 +96,12 @@ class BufferStream:
         """Offers no more room, and returns every lease with its tokens."""
         self._leaving = True
         self._dirty.set()
-        for job in self._jobs.values():
-            job.interrupt.set()
-        if self._jobs and self._greeted.is_set():
+        self._jobs.interrupt_all()
+        if self._jobs.leased and self._greeted.is_set():
             self._all_settled.clear()
             await wait_for_event(self._all_settled, _HAND_BACK_S)
-        if self._jobs:
-            log.warning("leaving %d groups for their leases to run out", len(self._jobs))
+        if self._jobs.leased:
+            log.warning("leaving %d groups for their leases to run out", len(self._jobs.leased))
 
     async def _run_stream(self, stream: Stream, address: str) -> None:
         try:
@@ -129,20 +135,20 @@ class BufferStream:
         if message.HasField("typical_pace"):
             for worker in self._resources.workers:
                 worker.health.typical_pace = deepcopy(message.typical_pace)
-        for lease in (*message.settled, *message.recalled):
-            if job := self._jobs.get(lease.token):
-                job.recalled = True
-                job.interrupt.set()
         for lease in message.settled:
-            self._jobs.pop(lease.token, None)
+            self._jobs.settle(lease)
+        for lease in message.recalled:
+            self._jobs.recall(lease)
+        for lease in message.dropped:
+            self._jobs.drop(lease)
         for assignment in message.assignments:
-            job = self._jobs[assignment.lease.token] = Job(assignment, self._resources, self._note)
-            if self._leaving:
-                job.interrupt.set()
-            self._start(job.run())
+            if job := self._jobs.assign(assignment):
+                self._start(job.run())
+        if self._leaving:
+            self._jobs.interrupt_all()
         for offer in message.offers:
             self._start(self._reply(offer))
-        if not self._jobs:
+        if not self._jobs.leased:
             self._all_settled.set()
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
@@ -159,30 +165,31 @@ class BufferStream:
         if not self._changed:
             asyncio.get_running_loop().call_later(_REPORT_DELAY_S, self._dirty.set)
         self._changed.setdefault(job, False)
-        if job.done:
+        if job.is_final:
             self._dirty.set()
 
     async def _note_progress(self) -> None:
         every_s = min(_PROGRESS_EVERY_S, self._resources.config.shortest_lease_s / 3)
         while True:
             await asyncio.sleep(every_s)
-            self._changed |= {job: True for job in self._jobs.values() if job.is_dirty}
+            self._changed |= {job: True for job in self._jobs.leased.values() if job.is_dirty}
             self._dirty.set()
 
     async def _send_loop(self, stream: Stream) -> None:
         config = self._resources.config
-        leases = [job.lease for job in self._jobs.values()]
+        leases = [job.lease for job in self._jobs.leased.values()]
         hello = pb.Hello(
             run=config.run,
             service_id=self._service_id,
             leases=leases,
             fingerprint=self._fingerprint,
+            parked=self._jobs.parked,
         )
         # A failed write does not say why. The listener gets the stream's status, and ends both.
         with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
             await stream.write(pb.WorkRequest(hello=hello))
             await self._greeted.wait()  # Writing into a refusal would hide its reason.
-            for job in self._jobs.values():
+            for job in self._jobs.leased.values():
                 job.report_again()
             while True:
                 await stream.write(self._next_message())
@@ -200,7 +207,7 @@ class BufferStream:
                 self._dirty.set()
                 break
             progress = self._changed.pop(job)
-            if job.lease.token in self._jobs:
+            if job.lease.token in self._jobs.leased:
                 job.report(report := message.reports.add(), progress=progress)
                 size += report.ByteSize()
         return message

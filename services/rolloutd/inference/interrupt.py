@@ -19,6 +19,10 @@ class Interrupt:
             self.is_set = True
             for watcher in list(self._watchers):
                 watcher()
+            self._watchers.clear()
+
+    def when_set(self, watcher: Callable[[], object]) -> None:
+        self._watchers.add(watcher)
 
     @contextmanager
     def calling(self, watcher: Callable[[], object]) -> Iterator[None]:

@@ -26,7 +26,7 @@ from rolloutd.v1 import buffer_pb2 as rolloutd_dot_v1_dot_buffer__pb2
 from rolloutd.v1 import rollout_pb2 as rolloutd_dot_v1_dot_rollout__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18rolloutd/v1/worker.proto\x12\x0brolloutd.v1\x1a\x18rolloutd/v1/buffer.proto\x1a\x19rolloutd/v1/rollout.proto\"\xb1\x01\n\x0bWorkRequest\x12!\n\x05hello\x18\x01 \x01(\x0b\x32\x12.rolloutd.v1.Hello\x12)\n\x07workers\x18\x02 \x03(\x0b\x32\x18.rolloutd.v1.WorkerClaim\x12$\n\x07reports\x18\x03 \x03(\x0b\x32\x13.rolloutd.v1.Report\x12.\n\roffer_replies\x18\x04 \x03(\x0b\x32\x17.rolloutd.v1.OfferReply\"i\n\x05Offer\x12\x10\n\x08offer_id\x18\x01 \x01(\t\x12(\n\tendpoints\x18\x02 \x03(\x0b\x32\x15.rolloutd.v1.Endpoint\x12$\n\x07\x62uckets\x18\x03 \x03(\x0b\x32\x13.rolloutd.v1.Bucket\"D\n\nOfferReply\x12\x10\n\x08offer_id\x18\x01 \x01(\t\x12\x13\n\x0bunreachable\x18\x02 \x03(\t\x12\x0f\n\x07refusal\x18\x03 \x01(\t\"\xba\x01\n\x05Hello\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x12\n\nservice_id\x18\x02 \x01(\t\x12\"\n\x06leases\x18\x03 \x03(\x0b\x32\x12.rolloutd.v1.Lease\x12\x38\n\x0b\x66ingerprint\x18\x04 \x03(\x0b\x32#.rolloutd.v1.Hello.FingerprintEntry\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"(\n\x05Lease\x12\x10\n\x08group_id\x18\x01 \x01(\x04\x12\r\n\x05token\x18\x02 \x01(\t\"\xff\x01\n\x0bWorkerClaim\x12)\n\x06status\x18\x01 \x01(\x0b\x32\x19.rolloutd.v1.WorkerStatus\x12\x10\n\x08\x63\x61pacity\x18\x02 \x01(\r\x12\x10\n\x08released\x18\x03 \x03(\t\x12\x17\n\x0f\x66\x61iled_order_id\x18\x04 \x01(\t\x12\x14\n\x0cloading_path\x18\x05 \x01(\t\x12\x13\n\x0b\x63\x61n_release\x18\x06 \x01(\x08\x12\x16\n\x0e\x63heck_logprobs\x18\x07 \x03(\x02\x12\x11\n\tdisagrees\x18\x08 \x01(\x08\x12\x11\n\tset_aside\x18\t \x01(\x08\x12\x1f\n\x04pace\x18\n \x01(\x0b\x32\x11.rolloutd.v1.Pace\".\n\x04Pace\x12\x14\n\x0ctokens_per_s\x18\x01 \x01(\x01\x12\x10\n\x08requests\x18\x02 \x01(\x01\"0\n\x08Setbacks\x12\x0f\n\x07\x63rashes\x18\x01 \x01(\r\x12\x13\n\x0bhanded_back\x18\x02 \x01(\x08\"\xdb\x01\n\x06Report\x12!\n\x05lease\x18\x01 \x01(\x0b\x32\x12.rolloutd.v1.Lease\x12&\n\x08rollouts\x18\x02 \x03(\x0b\x32\x14.rolloutd.v1.Rollout\x12\r\n\x05\x66inal\x18\x03 \x01(\x08\x12\x10\n\x08\x66iltered\x18\x04 \x01(\x08\x12\"\n\x06pieces\x18\x05 \x03(\x0b\x32\x12.rolloutd.v1.Piece\x12\x18\n\x10\x61\x62\x61ndoned_tokens\x18\x06 \x01(\x04\x12\'\n\x08setbacks\x18\x07 \x01(\x0b\x32\x15.rolloutd.v1.Setbacks\">\n\x05Piece\x12\x0e\n\x06number\x18\x01 \x01(\r\x12%\n\x07rollout\x18\x02 \x01(\x0b\x32\x14.rolloutd.v1.Rollout\"\x80\x02\n\x0cWorkResponse\x12*\n\x07weights\x18\x01 \x01(\x0b\x32\x19.rolloutd.v1.WeightsOrder\x12#\n\x07settled\x18\x02 \x03(\x0b\x32\x12.rolloutd.v1.Lease\x12$\n\x08recalled\x18\x03 \x03(\x0b\x32\x12.rolloutd.v1.Lease\x12,\n\x0b\x61ssignments\x18\x04 \x03(\x0b\x32\x17.rolloutd.v1.Assignment\x12\"\n\x06offers\x18\x05 \x03(\x0b\x32\x12.rolloutd.v1.Offer\x12\'\n\x0ctypical_pace\x18\x06 \x01(\x0b\x32\x11.rolloutd.v1.Pace\"\xd2\x01\n\x0cWeightsOrder\x12\x10\n\x08order_id\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0c\n\x04path\x18\x03 \x01(\t\x12\x19\n\x11relabel_instances\x18\x04 \x03(\t\x12)\n\tbroadcast\x18\x05 \x01(\x0b\x32\x16.rolloutd.v1.Broadcast\x12\x10\n\x08released\x18\x06 \x03(\t\x12\x0f\n\x07\x61waited\x18\x07 \x01(\x08\x12(\n\x05\x63heck\x18\x08 \x01(\x0b\x32\x19.rolloutd.v1.WeightsCheck\"P\n\x0cWeightsCheck\x12\x0b\n\x03ids\x18\x01 \x03(\r\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x11\n\ttolerance\x18\x04 \x01(\x01\"\xc0\x01\n\nAssignment\x12!\n\x05lease\x18\x01 \x01(\x0b\x32\x12.rolloutd.v1.Lease\x12\x17\n\x0fweights_version\x18\x02 \x01(\t\x12!\n\x05group\x18\x03 \x01(\x0b\x32\x12.rolloutd.v1.Group\x12\x13\n\x0bskip_filter\x18\x04 \x01(\x08\x12\'\n\x08setbacks\x18\x05 \x01(\x0b\x32\x15.rolloutd.v1.Setbacks\x12\x15\n\rmay_hand_back\x18\x06 \x01(\x08\x32P\n\rWorkerService\x12?\n\x04Work\x12\x18.rolloutd.v1.WorkRequest\x1a\x19.rolloutd.v1.WorkResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18rolloutd/v1/worker.proto\x12\x0brolloutd.v1\x1a\x18rolloutd/v1/buffer.proto\x1a\x19rolloutd/v1/rollout.proto\"\xb1\x01\n\x0bWorkRequest\x12!\n\x05hello\x18\x01 \x01(\x0b\x32\x12.rolloutd.v1.Hello\x12)\n\x07workers\x18\x02 \x03(\x0b\x32\x18.rolloutd.v1.WorkerClaim\x12$\n\x07reports\x18\x03 \x03(\x0b\x32\x13.rolloutd.v1.Report\x12.\n\roffer_replies\x18\x04 \x03(\x0b\x32\x17.rolloutd.v1.OfferReply\"i\n\x05Offer\x12\x10\n\x08offer_id\x18\x01 \x01(\t\x12(\n\tendpoints\x18\x02 \x03(\x0b\x32\x15.rolloutd.v1.Endpoint\x12$\n\x07\x62uckets\x18\x03 \x03(\x0b\x32\x13.rolloutd.v1.Bucket\"D\n\nOfferReply\x12\x10\n\x08offer_id\x18\x01 \x01(\t\x12\x13\n\x0bunreachable\x18\x02 \x03(\t\x12\x0f\n\x07refusal\x18\x03 \x01(\t\"\xdf\x01\n\x05Hello\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x12\n\nservice_id\x18\x02 \x01(\t\x12\"\n\x06leases\x18\x03 \x03(\x0b\x32\x12.rolloutd.v1.Lease\x12\x38\n\x0b\x66ingerprint\x18\x04 \x03(\x0b\x32#.rolloutd.v1.Hello.FingerprintEntry\x12#\n\x06parked\x18\x05 \x03(\x0b\x32\x13.rolloutd.v1.Parked\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\";\n\x06Parked\x12!\n\x05lease\x18\x01 \x01(\x0b\x32\x12.rolloutd.v1.Lease\x12\x0e\n\x06pinned\x18\x02 \x01(\x08\"(\n\x05Lease\x12\x10\n\x08group_id\x18\x01 \x01(\x04\x12\r\n\x05token\x18\x02 \x01(\t\"\xff\x01\n\x0bWorkerClaim\x12)\n\x06status\x18\x01 \x01(\x0b\x32\x19.rolloutd.v1.WorkerStatus\x12\x10\n\x08\x63\x61pacity\x18\x02 \x01(\r\x12\x10\n\x08released\x18\x03 \x03(\t\x12\x17\n\x0f\x66\x61iled_order_id\x18\x04 \x01(\t\x12\x14\n\x0cloading_path\x18\x05 \x01(\t\x12\x13\n\x0b\x63\x61n_release\x18\x06 \x01(\x08\x12\x16\n\x0e\x63heck_logprobs\x18\x07 \x03(\x02\x12\x11\n\tdisagrees\x18\x08 \x01(\x08\x12\x11\n\tset_aside\x18\t \x01(\x08\x12\x1f\n\x04pace\x18\n \x01(\x0b\x32\x11.rolloutd.v1.Pace\".\n\x04Pace\x12\x14\n\x0ctokens_per_s\x18\x01 \x01(\x01\x12\x10\n\x08requests\x18\x02 \x01(\x01\"0\n\x08Setbacks\x12\x0f\n\x07\x63rashes\x18\x01 \x01(\r\x12\x13\n\x0bhanded_back\x18\x02 \x01(\x08\"\x80\x02\n\x06Report\x12!\n\x05lease\x18\x01 \x01(\x0b\x32\x12.rolloutd.v1.Lease\x12&\n\x08rollouts\x18\x02 \x03(\x0b\x32\x14.rolloutd.v1.Rollout\x12\r\n\x05\x66inal\x18\x03 \x01(\x08\x12\x10\n\x08\x66iltered\x18\x04 \x01(\x08\x12\"\n\x06pieces\x18\x05 \x03(\x0b\x32\x12.rolloutd.v1.Piece\x12\x18\n\x10\x61\x62\x61ndoned_tokens\x18\x06 \x01(\x04\x12\'\n\x08setbacks\x18\x07 \x01(\x0b\x32\x15.rolloutd.v1.Setbacks\x12#\n\x06parked\x18\x08 \x01(\x0b\x32\x13.rolloutd.v1.Parked\">\n\x05Piece\x12\x0e\n\x06number\x18\x01 \x01(\r\x12%\n\x07rollout\x18\x02 \x01(\x0b\x32\x14.rolloutd.v1.Rollout\"\xa5\x02\n\x0cWorkResponse\x12*\n\x07weights\x18\x01 \x01(\x0b\x32\x19.rolloutd.v1.WeightsOrder\x12#\n\x07settled\x18\x02 \x03(\x0b\x32\x12.rolloutd.v1.Lease\x12$\n\x08recalled\x18\x03 \x03(\x0b\x32\x12.rolloutd.v1.Lease\x12#\n\x07\x64ropped\x18\x07 \x03(\x0b\x32\x12.rolloutd.v1.Lease\x12,\n\x0b\x61ssignments\x18\x04 \x03(\x0b\x32\x17.rolloutd.v1.Assignment\x12\"\n\x06offers\x18\x05 \x03(\x0b\x32\x12.rolloutd.v1.Offer\x12\'\n\x0ctypical_pace\x18\x06 \x01(\x0b\x32\x11.rolloutd.v1.Pace\"\xd2\x01\n\x0cWeightsOrder\x12\x10\n\x08order_id\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0c\n\x04path\x18\x03 \x01(\t\x12\x19\n\x11relabel_instances\x18\x04 \x03(\t\x12)\n\tbroadcast\x18\x05 \x01(\x0b\x32\x16.rolloutd.v1.Broadcast\x12\x10\n\x08released\x18\x06 \x03(\t\x12\x0f\n\x07\x61waited\x18\x07 \x01(\x08\x12(\n\x05\x63heck\x18\x08 \x01(\x0b\x32\x19.rolloutd.v1.WeightsCheck\"P\n\x0cWeightsCheck\x12\x0b\n\x03ids\x18\x01 \x03(\r\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x11\n\ttolerance\x18\x04 \x01(\x01\"\xe4\x01\n\nAssignment\x12!\n\x05lease\x18\x01 \x01(\x0b\x32\x12.rolloutd.v1.Lease\x12\x17\n\x0fweights_version\x18\x02 \x01(\t\x12!\n\x05group\x18\x03 \x01(\x0b\x32\x12.rolloutd.v1.Group\x12\x13\n\x0bskip_filter\x18\x04 \x01(\x08\x12\'\n\x08setbacks\x18\x05 \x01(\x0b\x32\x15.rolloutd.v1.Setbacks\x12\x15\n\rmay_hand_back\x18\x06 \x01(\x08\x12\x12\n\nmodel_step\x18\x07 \x01(\x03\x12\x0e\n\x06pinned\x18\x08 \x01(\x08\x32P\n\rWorkerService\x12?\n\x04Work\x12\x18.rolloutd.v1.WorkRequest\x1a\x19.rolloutd.v1.WorkResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,29 +42,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_OFFERREPLY']._serialized_start=381
   _globals['_OFFERREPLY']._serialized_end=449
   _globals['_HELLO']._serialized_start=452
-  _globals['_HELLO']._serialized_end=638
-  _globals['_HELLO_FINGERPRINTENTRY']._serialized_start=588
-  _globals['_HELLO_FINGERPRINTENTRY']._serialized_end=638
-  _globals['_LEASE']._serialized_start=640
-  _globals['_LEASE']._serialized_end=680
-  _globals['_WORKERCLAIM']._serialized_start=683
-  _globals['_WORKERCLAIM']._serialized_end=938
-  _globals['_PACE']._serialized_start=940
-  _globals['_PACE']._serialized_end=986
-  _globals['_SETBACKS']._serialized_start=988
-  _globals['_SETBACKS']._serialized_end=1036
-  _globals['_REPORT']._serialized_start=1039
-  _globals['_REPORT']._serialized_end=1258
-  _globals['_PIECE']._serialized_start=1260
-  _globals['_PIECE']._serialized_end=1322
-  _globals['_WORKRESPONSE']._serialized_start=1325
-  _globals['_WORKRESPONSE']._serialized_end=1581
-  _globals['_WEIGHTSORDER']._serialized_start=1584
-  _globals['_WEIGHTSORDER']._serialized_end=1794
-  _globals['_WEIGHTSCHECK']._serialized_start=1796
-  _globals['_WEIGHTSCHECK']._serialized_end=1876
-  _globals['_ASSIGNMENT']._serialized_start=1879
-  _globals['_ASSIGNMENT']._serialized_end=2071
-  _globals['_WORKERSERVICE']._serialized_start=2073
-  _globals['_WORKERSERVICE']._serialized_end=2153
+  _globals['_HELLO']._serialized_end=675
+  _globals['_HELLO_FINGERPRINTENTRY']._serialized_start=625
+  _globals['_HELLO_FINGERPRINTENTRY']._serialized_end=675
+  _globals['_PARKED']._serialized_start=677
+  _globals['_PARKED']._serialized_end=736
+  _globals['_LEASE']._serialized_start=738
+  _globals['_LEASE']._serialized_end=778
+  _globals['_WORKERCLAIM']._serialized_start=781
+  _globals['_WORKERCLAIM']._serialized_end=1036
+  _globals['_PACE']._serialized_start=1038
+  _globals['_PACE']._serialized_end=1084
+  _globals['_SETBACKS']._serialized_start=1086
+  _globals['_SETBACKS']._serialized_end=1134
+  _globals['_REPORT']._serialized_start=1137
+  _globals['_REPORT']._serialized_end=1393
+  _globals['_PIECE']._serialized_start=1395
+  _globals['_PIECE']._serialized_end=1457
+  _globals['_WORKRESPONSE']._serialized_start=1460
+  _globals['_WORKRESPONSE']._serialized_end=1753
+  _globals['_WEIGHTSORDER']._serialized_start=1756
+  _globals['_WEIGHTSORDER']._serialized_end=1966
+  _globals['_WEIGHTSCHECK']._serialized_start=1968
+  _globals['_WEIGHTSCHECK']._serialized_end=2048
+  _globals['_ASSIGNMENT']._serialized_start=2051
+  _globals['_ASSIGNMENT']._serialized_end=2279
+  _globals['_WORKERSERVICE']._serialized_start=2281
+  _globals['_WORKERSERVICE']._serialized_end=2361
 # @@protoc_insertion_point(module_scope)

@@ -146,6 +146,7 @@ class Hello(_message.Message):
     SERVICE_ID_FIELD_NUMBER: _builtins.int
     LEASES_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    PARKED_FIELD_NUMBER: _builtins.int
     run: _builtins.str
     service_id: _builtins.str
     """New for each start of the service."""
@@ -157,6 +158,8 @@ class Hello(_message.Message):
     def fingerprint(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Its tokenizer, agents and judges, as `TASK/PART`. The buffer refuses any unlike its own."""
 
+    @_builtins.property
+    def parked(self) -> _containers.RepeatedCompositeFieldContainer[Global___Parked]: ...
     def __init__(
         self,
         *,
@@ -164,14 +167,45 @@ class Hello(_message.Message):
         service_id: _builtins.str = ...,
         leases: _abc.Iterable[Global___Lease] | None = ...,
         fingerprint: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        parked: _abc.Iterable[Global___Parked] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "leases", b"leases", "run", b"run", "service_id", b"service_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "leases", b"leases", "parked", b"parked", "run", b"run", "service_id", b"service_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Hello: _TypeAlias = Hello  # noqa: Y015
+
+@_typing.final
+class Parked(_message.Message):
+    """A group whose lease the service has returned, but whose agents it keeps alive. They go on if the
+    group is leased to it again with its tokens unchanged. The buffer keeps this in memory only.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEASE_FIELD_NUMBER: _builtins.int
+    PINNED_FIELD_NUMBER: _builtins.int
+    pinned: _builtins.bool
+    """Another service would lose work: an agent cannot be resumed, or a tool or a judge is running."""
+    @_builtins.property
+    def lease(self) -> Global___Lease:
+        """The lease that was returned."""
+
+    def __init__(
+        self,
+        *,
+        lease: Global___Lease | None = ...,
+        pinned: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease", "pinned", b"pinned"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Parked: _TypeAlias = Parked  # noqa: Y015
 
 @_typing.final
 class Lease(_message.Message):
@@ -325,6 +359,7 @@ class Report(_message.Message):
     PIECES_FIELD_NUMBER: _builtins.int
     ABANDONED_TOKENS_FIELD_NUMBER: _builtins.int
     SETBACKS_FIELD_NUMBER: _builtins.int
+    PARKED_FIELD_NUMBER: _builtins.int
     final: _builtins.bool
     """The service has stopped working on the group and returns the lease. A report that completes
     the last rollout is always final, so that no group slips past its filter.
@@ -332,7 +367,7 @@ class Report(_message.Message):
     filtered: _builtins.bool
     """The task's filter rejected the group."""
     abandoned_tokens: _builtins.int
-    """Tokens that were never reported, as their agent must start again after this recall."""
+    """Stored tokens that this report empties, as their agent cannot be resumed from them."""
     @_builtins.property
     def lease(self) -> Global___Lease: ...
     @_builtins.property
@@ -347,6 +382,10 @@ class Report(_message.Message):
     def setbacks(self) -> Global___Setbacks:
         """Set in a final report."""
 
+    @_builtins.property
+    def parked(self) -> Global___Parked:
+        """Set in a final report, if the service keeps the group's agents."""
+
     def __init__(
         self,
         *,
@@ -357,10 +396,11 @@ class Report(_message.Message):
         pieces: _abc.Iterable[Global___Piece] | None = ...,
         abandoned_tokens: _builtins.int = ...,
         setbacks: Global___Setbacks | None = ...,
+        parked: Global___Parked | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease", "setbacks", b"setbacks"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease", "parked", b"parked", "setbacks", b"setbacks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned_tokens", b"abandoned_tokens", "filtered", b"filtered", "final", b"final", "lease", b"lease", "pieces", b"pieces", "rollouts", b"rollouts", "setbacks", b"setbacks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned_tokens", b"abandoned_tokens", "filtered", b"filtered", "final", b"final", "lease", b"lease", "parked", b"parked", "pieces", b"pieces", "rollouts", b"rollouts", "setbacks", b"setbacks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -403,6 +443,7 @@ class WorkResponse(_message.Message):
     WEIGHTS_FIELD_NUMBER: _builtins.int
     SETTLED_FIELD_NUMBER: _builtins.int
     RECALLED_FIELD_NUMBER: _builtins.int
+    DROPPED_FIELD_NUMBER: _builtins.int
     ASSIGNMENTS_FIELD_NUMBER: _builtins.int
     OFFERS_FIELD_NUMBER: _builtins.int
     TYPICAL_PACE_FIELD_NUMBER: _builtins.int
@@ -416,7 +457,11 @@ class WorkResponse(_message.Message):
 
     @_builtins.property
     def recalled(self) -> _containers.RepeatedCompositeFieldContainer[Global___Lease]:
-        """Leases to interrupt and return."""
+        """Leases to return. The service stops their requests, and parks their groups."""
+
+    @_builtins.property
+    def dropped(self) -> _containers.RepeatedCompositeFieldContainer[Global___Lease]:
+        """Leases, held or parked, whose groups the service will not get again. It stops their agents."""
 
     @_builtins.property
     def assignments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Assignment]: ...
@@ -432,13 +477,14 @@ class WorkResponse(_message.Message):
         weights: Global___WeightsOrder | None = ...,
         settled: _abc.Iterable[Global___Lease] | None = ...,
         recalled: _abc.Iterable[Global___Lease] | None = ...,
+        dropped: _abc.Iterable[Global___Lease] | None = ...,
         assignments: _abc.Iterable[Global___Assignment] | None = ...,
         offers: _abc.Iterable[Global___Offer] | None = ...,
         typical_pace: Global___Pace | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["typical_pace", b"typical_pace", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignments", b"assignments", "offers", b"offers", "recalled", b"recalled", "settled", b"settled", "typical_pace", b"typical_pace", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignments", b"assignments", "dropped", b"dropped", "offers", b"offers", "recalled", b"recalled", "settled", b"settled", "typical_pace", b"typical_pace", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -550,11 +596,17 @@ class Assignment(_message.Message):
     SKIP_FILTER_FIELD_NUMBER: _builtins.int
     SETBACKS_FIELD_NUMBER: _builtins.int
     MAY_HAND_BACK_FIELD_NUMBER: _builtins.int
+    MODEL_STEP_FIELD_NUMBER: _builtins.int
+    PINNED_FIELD_NUMBER: _builtins.int
     weights_version: _builtins.str
     """Only these weights may sample its tokens."""
     skip_filter: _builtins.bool
     may_hand_back: _builtins.bool
     """Another service could try the group, if this one's workers keep failing on it."""
+    model_step: _builtins.int
+    """Of `weights_version`."""
+    pinned: _builtins.bool
+    """The service gets the group for having pinned it, so it may have to wait for a worker to load."""
     @_builtins.property
     def lease(self) -> Global___Lease: ...
     @_builtins.property
@@ -572,10 +624,12 @@ class Assignment(_message.Message):
         skip_filter: _builtins.bool = ...,
         setbacks: Global___Setbacks | None = ...,
         may_hand_back: _builtins.bool = ...,
+        model_step: _builtins.int = ...,
+        pinned: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "lease", b"lease", "setbacks", b"setbacks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "lease", b"lease", "may_hand_back", b"may_hand_back", "setbacks", b"setbacks", "skip_filter", b"skip_filter", "weights_version", b"weights_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "lease", b"lease", "may_hand_back", b"may_hand_back", "model_step", b"model_step", "pinned", b"pinned", "setbacks", b"setbacks", "skip_filter", b"skip_filter", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

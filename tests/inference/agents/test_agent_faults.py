@@ -7,7 +7,7 @@ import pytest
 import rolloutd
 from rolloutd.core import limits
 from rolloutd.inference.rollouts.job import Job
-from tests.inference.agents.test_agents import call, events, one_rollout, with_agent
+from tests.inference.agents.test_agents import call, events, one_rollout, replace_node, with_agent
 from tests.plugins.test_judges import named
 from tests.support.cluster import rows_of, task
 from tests.support.loop import until
@@ -195,13 +195,12 @@ def test_an_agent_may_run_out_of_turns_inside_a_task_group(cluster):
 
 @pytest.mark.parametrize("agent", ["plugins:talks_in_a_task_group", "plugins:retries"])
 def test_an_interruption_passes_through_task_groups_and_retries(cluster, caplog, agent):
-    buffer = cluster.start(with_agent(agent, max_turns=2))
+    cluster.start(with_agent(agent, max_turns=2))
     cluster.simulator.faults(hold_next_at=[2])
     waiting = cluster.threads.submit(one_rollout, cluster)
     cluster.simulator.until_held(1)
 
-    buffer.pause_produce()
-    buffer.continue_produce()
+    replace_node(cluster)
 
     assert waiting.result().response_ids[-1] == EOS
     assert not (cluster.folder / "events").exists()
@@ -221,7 +220,7 @@ def test_a_tool_that_ignores_its_cancellation_still_times_out(cluster, busy, cap
     [named("plugins:waits_while_busy"), named("tool", tools=["plugins:stubborn"])],
     ids=["agent", "tool"],
 )
-def test_a_pause_does_not_wait_for_code_that_ignores_its_cancellation(cluster, busy, caplog, agent):
+def test_code_that_ignores_its_cancellation_holds_up_nothing(cluster, busy, caplog, agent):
     spec = task(group_size=1, agent=agent, sampling={"max_tokens": 1000})
     buffer = cluster.start(spec, inference={"abort_timeout_s": 3})
     cluster.simulator.script([call("stubborn")], ["Done"])
@@ -229,8 +228,9 @@ def test_a_pause_does_not_wait_for_code_that_ignores_its_cancellation(cluster, b
     until((cluster.folder / "events").exists)
 
     buffer.pause_produce()
+    cluster.api("POST", "groups/delete", {"where": {}, "confirm": True})
 
-    assert f"is left at {cluster.folder / 'plugins.py'}, line" in caplog.text
+    until(lambda: f"is left at {cluster.folder / 'plugins.py'}, line" in caplog.text)
     busy.unlink()
     buffer.continue_produce()
     assert waiting.result().finish_reason == "stop"
@@ -262,8 +262,9 @@ def test_an_error_while_an_interrupted_agent_cleans_up_is_logged(cluster, caplog
     cluster.simulator.until_held(1)
 
     buffer.pause_produce()
+    cluster.api("POST", "groups/delete", {"where": {}, "confirm": True})
 
-    assert "being stopped raised AssertionError: the sandbox is stuck" in caplog.text
+    until(lambda: "being stopped raised AssertionError: the sandbox is stuck" in caplog.text)
     (cluster.folder / "busy").unlink()
     buffer.continue_produce()
     assert waiting.result().finish_reason == "stop"
@@ -277,6 +278,7 @@ def test_the_buffer_takes_back_a_recalled_group_that_is_never_returned(
     buffer = cluster.start(inference={"abort_timeout_s": 0.5})
     with monkeypatch.context() as patch:
         patch.setattr(Job, "run", lambda _: asyncio.Event().wait())
+        patch.setattr(Job, "recall", lambda _: None)
         waiting = cluster.batch_later(1)
         cluster.until_counts(running=2)
 

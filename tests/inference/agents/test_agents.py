@@ -37,6 +37,12 @@ def events(cluster):
     return (cluster.folder / "events").read_text().splitlines()
 
 
+def replace_node(cluster):
+    """Ends the agents that are running. A pause would only hold their requests."""
+    cluster.services.pop().stop()
+    cluster.start_inference(cluster.simulator)
+
+
 def one_rollout(cluster, step=1):
     cluster.check_tokens(batch := cluster.batch(step, size=1))
     return batch.groups[0].rollouts[0]
@@ -234,14 +240,13 @@ def test_replies_in_a_row_have_no_empty_turn_between_them(cluster):
 
 @pytest.mark.usefixtures("own")
 def test_an_environments_metadata_survives_an_interruption(cluster):
-    buffer = cluster.start(with_agent("multi_turn", environment="own:counts"))
+    cluster.start(with_agent("multi_turn", environment="own:counts"))
     cluster.simulator.script(["Hello"])
     cluster.simulator.faults(hold_next_at=[1000, 1000, 2])
     waiting = cluster.threads.submit(one_rollout, cluster)
     cluster.simulator.until_held(1)
 
-    buffer.pause_produce()
-    buffer.continue_produce()
+    replace_node(cluster)
 
     assert waiting.result().metadata == {"seen": [1, 2, 3]}
 
@@ -280,46 +285,26 @@ def test_an_environment_replies_to_each_turn(cluster):
     )
 
 
-def test_an_agent_with_outside_state_starts_again_and_always_cleans_up(cluster):
-    buffer = cluster.start(with_agent("plugins:Sandbox"), lease_s=0.6)
-    cluster.simulator.script(["One"], ["Two"])
-    cluster.simulator.faults(hold_next_at=[1000, 2])
-    waiting = cluster.batch_later(1, size=1)
-    cluster.simulator.until_held(1)
-
-    buffer.pause_produce()
-    assert events(cluster) == ["open", "close"]
-    buffer.continue_produce()
-
-    (group,), stats = waiting.result().groups, waiting.result().stats
-    assert events(cluster) == ["open", "close"] * 2
-    assert cluster.simulator.requests[2]["input_ids"] == group.prompt_ids.tolist()
-    assert (group.attempts, group.rollouts[0].response) == (1, "One\nuser: More\nassistant:Two")
-    assert stats.discarded_tokens == len(group.rollouts[0].response_ids) - 2
-
-
 def test_an_agent_that_swallows_its_interruption_delivers_no_cut_off_answer(cluster):
-    buffer = cluster.start(with_agent("plugins:swallows_everything"))
+    cluster.start(with_agent("plugins:swallows_everything"))
     cluster.simulator.faults(hold_next_at=[2])
     waiting = cluster.threads.submit(one_rollout, cluster)
     cluster.simulator.until_held(1)
 
-    buffer.pause_produce()
-    buffer.continue_produce()
+    replace_node(cluster)
 
     assert (waiting.result().response_ids[-1], waiting.result().metadata) == (EOS, {})
 
 
 def test_an_agent_that_takes_other_steps_after_an_interruption_fails(cluster):
     (cluster.folder / "busy").touch()
-    buffer = cluster.start(with_agent("plugins:changes_its_mind"), max_rejected_streak=1)
+    cluster.start(with_agent("plugins:changes_its_mind"), max_rejected_streak=1)
     cluster.simulator.faults(hold_next_at=[1000, 1])
     waiting = cluster.batch_later(1, size=1)
     cluster.simulator.until_held(1)
-    buffer.pause_produce()
 
     (cluster.folder / "busy").unlink()
-    buffer.continue_produce()
+    replace_node(cluster)
 
     with pytest.raises(rolloutd.Stalled, match="took other steps than before"):
         waiting.result()

@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator
-from copy import deepcopy
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from rolloutd.buffer.loop.affinity import Affinity
 from rolloutd.buffer.rules import lifecycle
 from rolloutd.buffer.state.ledger import Ledger
 from rolloutd.buffer.state.records import GroupRecord, Origin
@@ -68,7 +68,7 @@ class Fleet:
     def __init__(self, ledger: Ledger, now: float) -> None:
         self._ledger = ledger
         self._inbox: list[tuple[str, Outbox, pb.WorkRequest | None]] = []
-        self._setbacks: dict[int, tuple[str, pb.Setbacks]] = {}  # By group, with its last service.
+        self._affinity = Affinity(ledger)
         self._typical_pace, self._paced_at = pb.Pace(), now
         # Services that hold leases from before a restart get the usual time to come back.
         holders = {group.lease.service_id for group in ledger.running() if group.lease}
@@ -103,10 +103,7 @@ class Fleet:
             if message.offer_replies:
                 service.offer_reply = message.offer_replies[-1]
             for report in message.reports:
-                self._note_setbacks(service, report)
-                advanced |= lifecycle.report(self._ledger, report, now)
-                if lifecycle.leased(self._ledger, report.lease) is None:
-                    self._settle(service, report.lease)
+                advanced |= self._take_report(service, report, now)
         for service in list(self.services.values()):
             if self._has_lapsed(service, now - service.last_seen):
                 self._forget(service, now)
@@ -127,19 +124,28 @@ class Fleet:
         return min(usage, key=usage.__getitem__, default=None)
 
     def service_for(self, group: GroupRecord, roomiest: Service) -> Service:
-        """A group that a service has handed back goes to another, even if that one is full."""
-        last, setbacks = self._setbacks.get(group.group_id, ("", None))
-        if setbacks and setbacks.handed_back and last == roomiest.service_id:
-            return next(self._others(roomiest), roomiest)
-        return roomiest
+        """Where a group was handed back or is pinned counts for more than who has room."""
+        if failed_on := self._affinity.handed_back_by(group.group_id):
+            others = (service for service in self._serving() if service.service_id != failed_on)
+            return next(others, roomiest) if roomiest.service_id == failed_on else roomiest
+        return self._home_of(group) or roomiest
 
     def assign(self, service: Service, group: GroupRecord) -> pb.Assignment:
-        _, setbacks = self._setbacks.get(group.group_id, ("", pb.Setbacks()))
+        weights, setbacks = self._ledger.run.weights, self._affinity.setbacks(group.group_id)
+        has_others = any(other is not service for other in self._serving())
         return service.pending.assignments.add(
             lease=lease_of(group),
+            weights_version=weights.version,
+            model_step=weights.model_step,
             setbacks=setbacks,
-            may_hand_back=not setbacks.handed_back and any(self._others(service)),
+            may_hand_back=has_others and not setbacks.handed_back,
+            pinned=self._home_of(group) is service,
         )
+
+    def drop_outlived(self, changed_group_ids: Iterable[int]) -> None:
+        """Tells the services to stop the parked agents whose groups have moved on."""
+        for service_id, parked in self._affinity.review(changed_group_ids):
+            self.services[service_id].pending.dropped.append(parked.lease)
 
     def recall(self, group: GroupRecord) -> None:
         if group.lease is not None:
@@ -147,7 +153,9 @@ class Fleet:
             if group.lease.token not in service.recalled:
                 is_counted = group.origin is not Origin.EVAL
                 service.recalled[group.lease.token] = group.task_name if is_counted else ""
-                service.pending.recalled.append(lease_of(group))
+                # Nobody may ask for an evaluation again, so its agents are not kept.
+                orders = service.pending.recalled if is_counted else service.pending.dropped
+                orders.append(lease_of(group))
 
     def void_leases(self) -> None:
         """Tells every service to forget its leases. Call it just before the ledger drops them."""
@@ -178,19 +186,29 @@ class Fleet:
         for _, outbox, _ in self._inbox:
             outbox.put_nowait(None)
 
-    def _others(self, service: Service) -> Iterator[Service]:
+    def _serving(self) -> Iterator[Service]:
         version = self._ledger.run.weights.version
-        return (s for s in self.services.values() if s is not service and s.capacity(version))
+        return (service for service in self.services.values() if service.capacity(version))
 
-    def _note_setbacks(self, service: Service, report: pb.Report) -> None:
-        if not report.final or lifecycle.leased(self._ledger, report.lease) is None:
-            return
-        self._setbacks.pop(report.lease.group_id, None)
-        has_ended = any(rollout.error for rollout in report.rollouts)
-        if report.HasField("setbacks") and not has_ended:
-            held = self._ledger.groups
-            self._setbacks = {i: entry for i, entry in self._setbacks.items() if i in held}
-            self._setbacks[report.lease.group_id] = service.service_id, deepcopy(report.setbacks)
+    def _home_of(self, group: GroupRecord) -> Service | None:
+        """The service that has pinned the group, if a worker there serves or soon will."""
+        home = self.services.get(self._affinity.pinned_to(group.group_id) or "")
+        states = {worker.status.state for worker in home.workers} if home else set()
+        return home if states & {"ready", "loading"} else None
+
+    def _take_report(self, service: Service, report: pb.Report, now: float) -> bool:
+        if report.final and lifecycle.leased(self._ledger, report.lease):
+            self._affinity.note_setbacks(service.service_id, report)
+        advanced = lifecycle.report(self._ledger, report, now)
+        if lifecycle.leased(self._ledger, report.lease) is None:
+            self._settle(service, report.lease)
+            if report.HasField("parked"):
+                self._park(service, report.parked)
+        return advanced
+
+    def _park(self, service: Service, parked: pb.Parked) -> None:
+        if not self._affinity.park(service.service_id, parked):
+            service.pending.dropped.append(parked.lease)
 
     def _greet(self, hello: pb.Hello, outbox: Outbox, now: float) -> None:
         if earlier := self.services.get(hello.service_id):
@@ -204,6 +222,10 @@ class Fleet:
         for lease in hello.leases:
             if lifecycle.leased(self._ledger, lease) is None:
                 self._settle(service, lease)
+        self._affinity.forget(service.service_id)
+        for parked in hello.parked:
+            if lifecycle.leased(self._ledger, parked.lease) is None:
+                self._park(service, parked)
 
     def _has_lapsed(self, service: Service, silent_s: float) -> bool:
         """A service keeps all its groups for the longest `lease_s` among them."""
@@ -223,6 +245,7 @@ class Fleet:
         for group in groups:
             lifecycle.release(self._ledger, group, now)
         service.hang_up()
+        self._affinity.forget(service.service_id)
         del self.services[service.service_id], self._ledger.load[service.service_id]
 
     def _take_back_overdue(self, service: Service, now: float) -> None:

@@ -122,8 +122,10 @@ class Scheduler:
         self._describe_progress()
 
         replicate = milestones != (ledger.run.train_step, ledger.run.weights)
+        changed_group_ids = ledger.changed_group_ids
         await self.store.commit(ledger, replicate=replicate)
         await self._assign(leased)
+        self.fleet.drop_outlived(changed_group_ids)
         self.fleet.flush(self._weights_order())
         self.mailbox.send_answers()
 
@@ -215,7 +217,6 @@ class Scheduler:
         stored = await self.store.payloads.read([group for _, group in leased])
         for (service, group), payloads in zip(leased, stored, strict=True):
             assignment = self.fleet.assign(service, group)
-            assignment.weights_version = run.weights.version
             assignment.skip_filter = group.origin is not Origin.DATASET
             assignment.group.ParseFromString(b"".join(serialized(group, payloads, run.next_step)))
 

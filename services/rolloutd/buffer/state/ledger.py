@@ -233,6 +233,11 @@ class Ledger:
         del self.receipts[request_id]
         self._changes.entries["receipts", request_id] = None
 
+    @property
+    def changed_group_ids(self) -> list[int]:
+        """Since the last commit."""
+        return list(self._changes.groups)
+
     def take_commit(self) -> Commit:
         changes, self._changes = self._changes, Commit()
         return changes

@@ -34,7 +34,7 @@ from rolloutd.v1 import rollout_pb2 as pb
 
 log = logging.getLogger(__name__)
 
-_TOOL_GRACE_S = 1.0  # How long a pause waits for a call. After that, it is made again later.
+_TOOL_GRACE_S = 1.0  # How long an interrupt waits for a call. The next node makes it again.
 _MAX_RESULT_BYTES = 1 << 20
 
 

@@ -1,5 +1,6 @@
 """A rollout while this service works on it."""
 
+import hashlib
 import json
 from array import array
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,16 @@ from rolloutd.v1 import rollout_pb2 as pb
 from rolloutd.v1 import worker_pb2
 
 
+def digest_of(rollout: pb.Rollout) -> bytes:
+    """Tells whether two copies of a rollout hold the same tokens from the same weights."""
+    steps = packing.unpack_runs(rollout.response_model_steps).tobytes()
+    digest = hashlib.blake2b(f"{rollout.rollout_id} {rollout.session_id}".encode())
+    for part in rollout.response_ids, rollout.logprobs, steps:
+        digest.update(part)
+    digest.update(bytes([rollout.status == pb.STATUS_COMPLETED]))
+    return digest.digest()
+
+
 class RolloutBuilder:
     """Keeps the four per-token arrays at one length, and knows how much of them was reported.
 
@@ -24,9 +35,8 @@ class RolloutBuilder:
     def __init__(self, stored: pb.Rollout) -> None:
         self.rollout = pb.Rollout()  # Everything but the arrays and the messages.
         self.rollout.CopyFrom(stored)
-        self.ids = array(
-            "i", stored.response_ids
-        )  # Every machine that torch runs on is little-endian.
+        # The stored bytes are little-endian, as is every machine that torch runs on.
+        self.ids = array("i", stored.response_ids)
         self._logprobs = array("f", stored.logprobs)
         self._mask = _Runs(stored.response_mask)
         self._steps = _Runs(stored.response_model_steps)
@@ -63,6 +73,13 @@ class RolloutBuilder:
     @property
     def is_dirty(self) -> bool:
         return self._changed
+
+    @property
+    def digest(self) -> bytes:
+        rollout = pb.Rollout()
+        rollout.CopyFrom(self.rollout)
+        self._write_from(rollout, 0, len(self.journal))
+        return digest_of(rollout)
 
     def add_sampled(self, ids: list[int], logprobs: list[float], model_step: int) -> None:
         self.ids.fromlist(ids)

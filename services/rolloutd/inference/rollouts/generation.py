@@ -25,12 +25,14 @@ from rolloutd.inference.engines.base import (
 from rolloutd.inference.engines.stopping import Stops
 from rolloutd.inference.interrupt import Interrupt, Interrupted
 from rolloutd.inference.rollouts.builder import RolloutBuilder
+from rolloutd.inference.rollouts.gate import Gate
 from rolloutd.inference.rollouts.placement import Placement
 from rolloutd.inference.rollouts.setbacks import Failures, Setbacks
 from rolloutd.inference.workers.worker import Worker
 from rolloutd.model.files import ModelFiles
 
 _QUEUE_FULL_BACKOFF_S = 0.5
+_LOAD_POLL_S = 0.1
 _PROBATION_GRACE_S = 1.0  # How long a pause waits for a suspect's request to be aborted.
 
 
@@ -41,11 +43,12 @@ class GroupContext:
     task: Task
     model: ModelFiles
     workers: Sequence[Worker]
-    version: str
     prompt_ids: list[int]
-    interrupt: Interrupt
+    interrupt: Interrupt  # Ends the agents.
+    gate: Gate  # Only holds their requests.
     placement: Placement
     setbacks: Setbacks
+    is_pinned: bool = False  # The group stays on this service even while its workers load.
 
     @cached_property
     def prompt_fault(self) -> str:
@@ -57,29 +60,35 @@ class GroupContext:
 
 
 class Generation:
+    """Samples the turns of one rollout. It has at most one request in flight."""
+
     def __init__(self, group: GroupContext, builder: RolloutBuilder) -> None:
         self._group = group
         self._builder = builder
         self._sampling = group.task.sampling
         self._stops = Stops(self._sampling, group.model)
         self._worker: Worker | None = None
-        self._failures = Failures(group.setbacks, group.version)
+        self._failures = Failures(group.setbacks, group.gate)
         self._turn_start = 0
         self._ending: dict[str, Any] = {}
 
     async def turn(self, start: int) -> dict[str, Any]:
         """Samples until the turn that began at `start` ends, and gives its entry in the journal.
 
-        Raises `Interrupted`, or an `EngineError` for good.
+        It waits through pauses and updates. It raises `Interrupted` if the group has left this
+        service, and an `EngineError` if the rollout has failed.
         """
         if self._group.prompt_fault:
             raise Refused(f"the prompt was not sent: {self._group.prompt_fault}")
-        self._turn_start, self._ending = start, {}
+        self._turn_start, self._ending, gate = start, {}, self._group.gate
         while not self._ending:
-            if self._group.setbacks.is_suspect:
-                await self._request_on_probation()
-            else:
-                await self._request_once(self._choose_worker(), self._sampling.max_tokens)
+            if gate.is_closed:
+                self.leave()  # The workers' loads will be others when the gate opens.
+            async with gate.entry():
+                try:
+                    await self._try_a_request()
+                except Interrupted:
+                    gate.close()  # If one rollout cannot go on here, the whole group is parked.
         return self._ending
 
     def leave(self) -> None:
@@ -91,11 +100,27 @@ class Generation:
         self._ending = {"turn": len(self._builder.ids), "finish": reason}
         self._builder.note(self._ending)
 
+    async def _try_a_request(self) -> None:
+        if self._group.is_pinned and self._awaits_a_load():
+            await self._wait(_LOAD_POLL_S)
+        elif self._group.setbacks.is_suspect:
+            await self._request_on_probation()
+        else:
+            await self._request_once(self._choose_worker(), self._sampling.max_tokens)
+
+    def _awaits_a_load(self) -> bool:
+        """Otherwise all pinned groups would crowd onto the first worker to finish loading."""
+        workers, version = self._group.workers, self._group.gate.version
+        with_room = (w for w in workers if w is self._worker or w.sessions < w.capacity)
+        if any(worker.serves(version) for worker in with_room):
+            return False
+        return any(worker.state == "loading" for worker in workers)
+
     def _choose_worker(self) -> Worker:
         """A session stays on its worker for as long as that one serves it well."""
         group = self._group
-        ready = [worker for worker in group.workers if worker.serves(group.version)]
-        if group.interrupt.is_set or group.setbacks.is_convicted or not ready:
+        ready = [worker for worker in group.workers if worker.serves(group.gate.version)]
+        if group.gate.closing.is_set or group.setbacks.is_convicted or not ready:
             raise Interrupted
         best = self._failures.least_failed(ready)
         if self._worker is not None and self._worker in best:
@@ -118,13 +143,13 @@ class Generation:
     async def _request_on_probation(self) -> None:
         """Sends one short request, as the only suspect on a worker that has just proved sound."""
         group, setbacks = self._group, self._group.setbacks
-        async with group.interrupt.cutting_short(_PROBATION_GRACE_S), setbacks.probation:
+        async with group.gate.closing.cutting_short(_PROBATION_GRACE_S), setbacks.probation:
             worker, crashes = self._choose_worker(), setbacks.crashes
             if not setbacks.is_suspect:
                 return
             async with worker.probation:
                 await worker.health.examine()
-                if not worker.serves(group.version):
+                if not worker.serves(group.gate.version):
                     return
                 instance, length = worker.instance, len(self._builder.ids)
                 await self._request_once(worker, CHUNK_TOKENS)
@@ -142,7 +167,7 @@ class Generation:
         instance = worker.instance
         try:
             request = self._request(worker, most_tokens)
-            await worker.generate(request, group.version, self._take, group.interrupt)
+            await worker.generate(request, group.gate.version, self._take, group.gate.closing)
         except ContextFull:
             if not self._builder.ids:
                 raise
@@ -198,8 +223,7 @@ class Generation:
             if chunk.experts is None and chunk.finish == "abort":
                 return  # Tokens without their experts cannot be trained on.
             self._take_experts(chunk, keep)
-        model_step = int(group.version.partition(".")[0])
-        builder.add_sampled(chunk.ids[:keep], chunk.logprobs[:keep], model_step)
+        builder.add_sampled(chunk.ids[:keep], chunk.logprobs[:keep], group.gate.model_step)
         self._failures.clear()
         if end is not None or chunk.finish == "stop":
             self._end_turn("stop")
@@ -222,10 +246,10 @@ class Generation:
         await self._wait(self._failures.backoff_s)  # The worker is probed meanwhile.
         if worker.instance != instance:
             group.setbacks.note_crash(instance)
-        elif worker.serves(group.version):
-            async with group.interrupt.cutting_short(grace_s=0):
+        elif worker.serves(group.gate.version):
+            async with group.gate.closing.cutting_short(grace_s=0):
                 await self._failures.add(worker, error, group.workers)
 
     async def _wait(self, seconds: float) -> None:
-        async with self._group.interrupt.cutting_short(grace_s=0):
+        async with self._group.gate.closing.cutting_short(grace_s=0):
             await asyncio.sleep(seconds)

@@ -1,40 +1,37 @@
 """One leased group: generate, judge and filter it, or bring back as much as there is."""
 
 import asyncio
-import json
 import logging
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
-from itertools import groupby
+from functools import partial
 
 from rolloutd.config import Config
 from rolloutd.core import limits
-from rolloutd.core.group import to_json
 from rolloutd.core.packing import unpack_ids
 from rolloutd.errors import ToolError
-from rolloutd.inference import metrics
 from rolloutd.inference.agents.isolation import with_place
 from rolloutd.inference.agents.registry import Agent
 from rolloutd.inference.agents.session import AgentError, Session
 from rolloutd.inference.engines.base import EngineError
 from rolloutd.inference.interrupt import Interrupt, Interrupted
-from rolloutd.inference.rollouts.builder import RolloutBuilder
+from rolloutd.inference.rollouts.builder import RolloutBuilder, digest_of
+from rolloutd.inference.rollouts.gate import Gate
 from rolloutd.inference.rollouts.generation import GroupContext
+from rolloutd.inference.rollouts.judging import Judging
 from rolloutd.inference.rollouts.placement import Placement, ResponseLengths
 from rolloutd.inference.rollouts.setbacks import Setbacks
 from rolloutd.inference.workers.worker import Worker
-from rolloutd.model.files import DECODED_AT_ONCE, ModelFiles
-from rolloutd.plugins.judges.base import Score
+from rolloutd.model.files import ModelFiles
 from rolloutd.plugins.pool import PluginError, PluginPool
 from rolloutd.v1 import rollout_pb2 as pb
 from rolloutd.v1 import worker_pb2
 
 log = logging.getLogger(__name__)
 
-# How long a pause waits for a judge. After that, the rollout is stored and judged next time.
-_JUDGE_GRACE_S = 0.25
+_GRACE_S = 0.25  # How long a recall waits for tools and judges, whose results it can then store.
 
 
 @dataclass(frozen=True)
@@ -50,44 +47,60 @@ class Resources:
 
 
 class Job:
+    """Holds a group's agents from its first lease on this service until it ends or goes elsewhere.
+
+    A recall only closes the job's gate. Once its requests have ended, the job is parked: a final
+    report stores all its tokens and returns the lease. If the group comes back with those very
+    tokens, `resume` opens the gate under the new lease and weights. `interrupt` ends the agents.
+    """
+
     def __init__(
         self,
         assignment: worker_pb2.Assignment,
         resources: Resources,
         on_change: Callable[["Job"], None],
     ) -> None:
+        group = assignment.group
         self.lease = deepcopy(assignment.lease)
         self.interrupt = Interrupt()
-        self.recalled = False
+        self.parked: worker_pb2.Parked | None = None  # Set once a report has said so.
         self._resources = resources
         self._on_change = on_change
-        group = assignment.group
-        self._builders = [RolloutBuilder(rollout) for rollout in group.rollouts]
-        group.ClearField("rollouts")
-        self._prompt = deepcopy(group)  # A copy frees the message that held its neighbours too.
-        self._task = next(
-            task for task in resources.config.all_tasks if task.name == group.task_name
-        )
+        self._task = next(t for t in resources.config.all_tasks if t.name == group.task_name)
         self._agent = resources.agents[group.task_name]
+        self._abandoned_tokens = 0  # Not yet reported.
+        self._builders = [self._builder_from(rollout) for rollout in group.rollouts]
+        group.ClearField("rollouts")
+        self._prompt = deepcopy(group)  # The original would keep the whole message in memory.
         self._lengths = resources.lengths[group.task_name]
+        self._judging = Judging(self._task, self._prompt, resources.model, resources.plugins)
+        self._gate = Gate(self.interrupt, self._park_when_quiet)
         prompt_ids = unpack_ids(group.prompt_ids).tolist()
         self._context = GroupContext(
             task=self._task,
             model=resources.model,
             workers=resources.workers,
-            version=assignment.weights_version,
             prompt_ids=prompt_ids,
             interrupt=self.interrupt,
+            gate=self._gate,
             placement=Placement(len(prompt_ids), self._lengths),
-            setbacks=Setbacks(assignment),
+            setbacks=Setbacks(),
         )
         self._has_filter = not (self._task.filter.is_none or assignment.skip_filter)
-        self._filtered = False
-        self._stopped = False
+        self._filtered = self._stopped = self._may_park = False
+        self._judge_calls = 0  # In flight.
+        self._grace: asyncio.TimerHandle | None = None
+        self._parked_with: set[tuple[bytes, ...]] = set()  # Digests of what the buffer may hold.
+        self._begin_lease(assignment)
 
     @property
     def done(self) -> bool:
         return self._stopped or all(builder.completed for builder in self._builders)
+
+    @property
+    def is_final(self) -> bool:
+        """Its next report returns the lease."""
+        return self.done or self._may_park
 
     @property
     def is_dirty(self) -> bool:
@@ -108,18 +121,37 @@ class Job:
             self._stopped = True
             self._on_change(self)
 
+    def recall(self) -> None:
+        self._gate.close()
+
+    def resume(self, assignment: worker_pb2.Assignment) -> bool:
+        """Gives False, and changes nothing, if the group is not as this job parked it."""
+        group = assignment.group
+        stored = tuple(map(digest_of, group.rollouts))
+        if stored not in self._parked_with or not _same_prompt(group, self._prompt):
+            return False
+        self._begin_lease(assignment)
+        for builder, rollout in zip(self._builders, group.rollouts, strict=True):
+            if rollout.status != pb.STATUS_COMPLETED:
+                builder.report_in_full()  # Its agent may have got further meanwhile.
+        self._on_change(self)
+        return True
+
     def report(self, report: worker_pb2.Report, *, progress: bool) -> None:
         """Fills in what has changed. Running rollouts are left out unless `progress` is set."""
         report.lease.CopyFrom(self.lease)
-        report.final, report.filtered = self.done, self._filtered
+        report.final, report.filtered = self.is_final, self._filtered
+        report.abandoned_tokens, self._abandoned_tokens = self._abandoned_tokens, 0
         self._context.setbacks.write(report)
+        all_are_due = progress or report.final or report.abandoned_tokens
         for builder in self._builders:
-            if builder.finished or builder.rollout.error:
+            if all_are_due or builder.finished or builder.rollout.error:
                 builder.report(report)
-            elif not self._agent.resumable:
-                report.abandoned_tokens += len(builder.ids) * (report.final and self.recalled)
-            elif progress or report.final:
-                builder.report(report)
+        if self.parked or (report.final and not (self.done or self.interrupt.is_set)):
+            is_pinned = not (self._agent.resumable and self._is_quiet)
+            self.parked = worker_pb2.Parked(lease=self.lease, pinned=is_pinned)
+            self._parked_with.add(tuple(builder.digest for builder in self._builders))
+            report.parked.CopyFrom(self.parked)
 
     def report_again(self) -> None:
         """Earlier reports may have been lost with their stream."""
@@ -127,6 +159,44 @@ class Job:
             if builder.ids or builder.journal or builder.rollout.error:
                 builder.report_in_full()
         self._on_change(self)
+
+    def _builder_from(self, stored: pb.Rollout) -> RolloutBuilder:
+        """An agent that cannot be resumed starts again, unless it had finished."""
+        builder = RolloutBuilder(stored)
+        if self._agent.resumable or stored.finish_reason or not (builder.ids or builder.journal):
+            return builder
+        self._abandoned_tokens += len(builder.ids)
+        empty = RolloutBuilder(
+            pb.Rollout(rollout_id=stored.rollout_id, session_id=stored.session_id)
+        )
+        empty.report_in_full()
+        return empty
+
+    def _begin_lease(self, assignment: worker_pb2.Assignment) -> None:
+        self.lease = deepcopy(assignment.lease)
+        self.parked, self._may_park, self._grace = None, False, None
+        self._parked_with.clear()
+        self._context.setbacks.read(assignment)
+        self._context.is_pinned = assignment.pinned
+        self._gate.open(assignment.weights_version, assignment.model_step)
+
+    @property
+    def _is_quiet(self) -> bool:
+        """Every agent has finished or waits at the gate, and no judge is running."""
+        unfinished = sum(not builder.finished for builder in self._builders)
+        return self._gate.waiting >= unfinished and not self._judge_calls
+
+    def _park_when_quiet(self, *, or_now: bool = False) -> None:
+        if not self._gate.is_closed or self._gate.inside or self._may_park or self.interrupt.is_set:
+            return
+        if self._is_quiet or or_now:
+            self._may_park = True
+            if self._grace:
+                self._grace.cancel()
+            self._on_change(self)
+        elif self._grace is None:
+            park = partial(self._park_when_quiet, or_now=True)
+            self._grace = asyncio.get_running_loop().call_later(_GRACE_S, park)
 
     async def _answer(self, builder: RolloutBuilder, *, judge: bool) -> None:
         if not builder.finished:
@@ -142,54 +212,24 @@ class Job:
 
     async def _judge(self, builders: Sequence[RolloutBuilder]) -> None:
         """The last rollout counts as completed only once the filter has seen the whole group."""
-        plugins, task = self._resources.plugins, self._task
-        async with self.interrupt.cutting_short(_JUDGE_GRACE_S):
-            for builder in builders:
-                builder.rollout.response = await self._decode(builder.ids)
-                _take_back(builder.rollout)
-            if not task.judge.is_none:
-                sampled_texts = await self._sampled_texts(builders)
-                with metrics.JUDGE_SECONDS.labels(task.name).time():
-                    scores = await plugins.judge(task.name, self._with(builders), sampled_texts)
-                for builder, score in zip(builders, scores, strict=True):
-                    _give(builder.rollout, score)
-            if self._has_filter and all(d.completed or d in builders for d in self._builders):
-                self._filtered = not await plugins.keep(task.name, self._with(self._builders))
+        self._judge_calls += 1
+        try:
+            async with self.interrupt.cutting_short(_GRACE_S):
+                await self._judging.score(builders)
+                if self._has_filter and all(b.completed or b in builders for b in self._builders):
+                    self._filtered = not await self._judging.filter_keeps(self._builders)
+        finally:
+            self._judge_calls -= 1
         for builder in builders:
             builder.complete()
         self._on_change(self)
-
-    async def _sampled_texts(self, builders: Sequence[RolloutBuilder]) -> dict[int, str]:
-        """For each rollout that holds replies, the model's turns, with a line break between two."""
-        texts = {}
-        for builder in builders:
-            if 0 in (mask := builder.mask):
-                runs = groupby(zip(builder.ids, mask, strict=True), key=lambda pair: pair[1])
-                turns = [[token for token, _ in run] for sampled, run in runs if sampled]
-                texts[builder.rollout.rollout_id] = "\n".join(
-                    [await self._decode(t) for t in turns]
-                )
-        return texts
-
-    async def _decode(self, ids: Sequence[int]) -> str:
-        decode = self._resources.model.decode
-        if len(ids) <= DECODED_AT_ONCE:
-            return decode(ids)
-        return await asyncio.to_thread(decode, ids)
-
-    def _with(self, builders: Sequence[RolloutBuilder]) -> pb.Group:
-        group = deepcopy(self._prompt)
-        for builder in builders:
-            builder.write(rollout := group.rollouts.add())
-            rollout.status = pb.STATUS_COMPLETED
-        return group
+        self._park_when_quiet()
 
     async def _guard(self, builder: RolloutBuilder, work: Awaitable[None]) -> None:
         try:
             await work
             return
         except Interrupted:
-            self.interrupt.set()  # If no worker is left for one, the whole group goes back.
             return
         except (EngineError, PluginError, AgentError) as error:
             cause = str(error)
@@ -203,20 +243,6 @@ class Job:
         self.interrupt.set()  # The group is lost, so its other rollouts would be wasted.
 
 
-def _take_back(rollout: pb.Rollout) -> None:
-    """A rollout has a score already if its judge has changed, or judges its whole group again."""
-    if rollout.HasField("reward") and rollout.metadata_json:
-        metadata = json.loads(rollout.metadata_json)
-        metadata.pop("judge", None)
-        rollout.metadata_json = to_json(metadata or None)
-    rollout.ClearField("reward")
-    rollout.ClearField("reward_parts")
-
-
-def _give(rollout: pb.Rollout, score: Score) -> None:
-    if score.reward is not None:
-        rollout.reward = score.reward
-    rollout.reward_parts.update(score.parts)
-    if score.notes:
-        metadata = json.loads(rollout.metadata_json or "{}")
-        rollout.metadata_json = to_json(metadata | {"judge": score.notes})
+def _same_prompt(one: pb.Group, other: pb.Group) -> bool:
+    fields = ("task_name", "prompt_ids", "messages_json", "label_json", "metadata_json")
+    return all(getattr(one, name) == getattr(other, name) for name in fields)

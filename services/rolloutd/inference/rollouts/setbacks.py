@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 from rolloutd.inference.engines.base import EngineError, Refused
 from rolloutd.inference.interrupt import Interrupted
+from rolloutd.inference.rollouts.gate import Gate
 from rolloutd.inference.workers.worker import Worker
 from rolloutd.v1 import worker_pb2
 
@@ -25,10 +26,9 @@ _SUSPECT_AFTER_CRASHES = 2
 class Setbacks:
     """Of one group. They go back to the buffer with it, so that they follow it to any service."""
 
-    def __init__(self, assignment: worker_pb2.Assignment) -> None:
-        self.may_hand_back = assignment.may_hand_back
-        self.handed_back = assignment.setbacks.handed_back
-        self.crashes = assignment.setbacks.crashes
+    def __init__(self) -> None:
+        self.may_hand_back = self.handed_back = False
+        self.crashes = 0
         self.probation = asyncio.Lock()  # A suspect group sends one request at a time.
         self.is_convicted = False
         self._crashed: set[str] = set()
@@ -36,6 +36,11 @@ class Setbacks:
     @property
     def is_suspect(self) -> bool:
         return self.crashes >= _SUSPECT_AFTER_CRASHES
+
+    def read(self, assignment: worker_pb2.Assignment) -> None:
+        self.may_hand_back = assignment.may_hand_back
+        self.handed_back = assignment.setbacks.handed_back
+        self.crashes = assignment.setbacks.crashes
 
     def note_crash(self, instance: str) -> None:
         self.crashes += instance not in self._crashed
@@ -49,9 +54,9 @@ class Setbacks:
 class Failures:
     """Of one rollout, since its last token."""
 
-    def __init__(self, setbacks: Setbacks, version: str) -> None:
+    def __init__(self, setbacks: Setbacks, gate: Gate) -> None:
         self._setbacks = setbacks
-        self._version = version
+        self._gate = gate
         self._by_worker = Counter[Worker]()
 
     def clear(self) -> None:
@@ -74,7 +79,7 @@ class Failures:
             await worker.health.examine()
         else:
             worker.health.note_failure()
-        if not worker.serves(self._version):
+        if not worker.serves(self._gate.version):
             return
         if not self._are_too_many(workers):
             log.warning("worker %s: %s; trying again", worker.name, error)
@@ -90,7 +95,7 @@ class Failures:
 
     def _are_too_many(self, workers: Sequence[Worker]) -> bool:
         """Failures on a worker that has stopped serving since were not the prompt's fault."""
-        serving = [worker for worker in workers if worker.serves(self._version)]
+        serving = [worker for worker in workers if worker.serves(self._gate.version)]
         self._by_worker = Counter({w: n for w in serving if (n := self._by_worker[w])})
         tried_enough = len(self._by_worker) >= min(2, len(serving))
         return tried_enough and self._by_worker.total() >= _MAX_FAILURES
