@@ -36,7 +36,7 @@ elif [ -n "${TORCH_INDEX:-}" ]; then
 else
   cat >&2 <<END
 == pip's sources have no CPU build of torch $version, and $index gives none.
-   Installing PyPI's build, which brings CUDA: about 2.7 GB to download and 4.6 GB on disk.
+   Installing PyPI's build, which brings CUDA: about 2.7 GB to download and 4.8 GB on disk.
    The CPU build is a download of 0.2 GB. To take it instead, stop with Ctrl-C, and set
    TORCH_INDEX to a mirror of that index, or PIP_FIND_LINKS to a folder with the wheel.
 END

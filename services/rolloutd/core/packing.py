@@ -35,7 +35,8 @@ def pack_runs(values: ArrayLike) -> pb.Runs:
     array = np.asarray(values, dtype=np.int32)
     if not array.size:
         return pb.Runs()
-    if (data := array.tobytes()).endswith(data[:-ID_BYTES]):  # One run, as nearly always.
+    # Nearly always, all values are equal. Then the array ends with itself shifted by one value.
+    if (data := array.tobytes()).endswith(data[:-ID_BYTES]):
         return pb.Runs(values=[array.item(0)], lengths=[array.size])
     edges = [0, *(np.flatnonzero(array[1:] != array[:-1]) + 1).tolist(), array.size]
     return pb.Runs(values=array[edges[:-1]].tolist(), lengths=np.diff(edges).tolist())

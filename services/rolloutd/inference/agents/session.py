@@ -47,6 +47,12 @@ class _Ended(BaseException):
 
 
 class Session(AgentContext):
+    """The context that an agent gets, for one run of it on this service.
+
+    The agent's steps are first answered from the journal, and only then made. Once the session is
+    broken or over, nothing that the agent does can change the rollout.
+    """
+
     def __init__(
         self,
         agent: Agent,

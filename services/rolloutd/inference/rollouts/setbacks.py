@@ -43,8 +43,9 @@ class Setbacks:
         self.crashes = assignment.setbacks.crashes
 
     def note_crash(self, instance: str) -> None:
-        self.crashes += instance not in self._crashed
-        self._crashed.add(instance)
+        if instance not in self._crashed:
+            self._crashed.add(instance)
+            self.crashes += 1
 
     def write(self, report: worker_pb2.Report) -> None:
         if self.crashes or self.handed_back:

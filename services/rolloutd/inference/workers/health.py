@@ -29,6 +29,8 @@ Trial = Callable[[], Awaitable[bool]]
 
 
 class Health:
+    """One worker's verdict. Only a failed trial or a lasting lag sets `fault`."""
+
     def __init__(
         self, name: str, slow_factor: float | None, trial: Trial, on_change: Callable[[], None]
     ) -> None:
@@ -133,8 +135,8 @@ class Health:
     def _set_aside(self, reason: str) -> None:
         """Each relapse doubles its rest, until it has served for as long as the longest rest."""
         now = time.monotonic()
-        relapsed = self.fault or now - self._retry_at < _LONGEST_REST_S
-        self._rest_s = min(max(2 * self._rest_s * bool(relapsed), _FIRST_REST_S), _LONGEST_REST_S)
+        relapsed = self._rest_s and (self.fault or now - self._retry_at < _LONGEST_REST_S)
+        self._rest_s = min(2 * self._rest_s, _LONGEST_REST_S) if relapsed else _FIRST_REST_S
         was_serving = not self.fault
         self.fault, self._retry_at = f"set aside, as {reason}", now + self._rest_s
         if was_serving:

@@ -12,6 +12,8 @@ from rolloutd.v1.worker_pb2 import WeightsOrder
 
 
 class Loader:
+    """Knows what the server cannot say: which memory it has released, and if a load broke off."""
+
     def __init__(
         self, engine: Engine, settings: Inference, names: TensorNames, on_change: Callable[[], None]
     ) -> None:

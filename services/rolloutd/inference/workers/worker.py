@@ -49,6 +49,12 @@ _DEFAULT_MAX_CONCURRENCY = 512
 
 
 class Worker:
+    """Supervises one engine.
+
+    It serves only a version that the server itself reports and whose logprobs have passed the
+    check, and it passes on no token of another version. Nothing is in flight while it loads.
+    """
+
     def __init__(
         self,
         engine: Engine,

@@ -256,7 +256,8 @@ class SGLang(Engine):
 
 
 def _tags(parts: Collection[str]) -> dict[str, list[str]]:
-    return {"tags": [*sorted(parts), *["cuda_graph"] * ("kv_cache" in parts)]}
+    graphs = ["cuda_graph"] if "kv_cache" in parts else []
+    return {"tags": [*sorted(parts), *graphs]}
 
 
 def _headers(key: str | None) -> dict[str, str]:
