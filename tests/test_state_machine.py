@@ -22,7 +22,7 @@ from hypothesis.stateful import (
 import rolloutd
 from rolloutd.buffer.api.eval_stream import eval_stream
 from rolloutd.buffer.query import syntax
-from rolloutd.buffer.rules.status import Status
+from rolloutd.buffer.rules.status import UNDELIVERED, Status
 from rolloutd.client import streams
 from rolloutd.config import Config
 from rolloutd.config.steering import ConfigPatch
@@ -72,10 +72,12 @@ class Run(CheckedRun):
     @initialize(
         production=PRODUCTION | PRODUCTION.map(lambda own: own | CARRYING_OVER),
         size=st.integers(1, 4),
-        epochs=st.sampled_from([(None, None), (1, None), (1, 1)]),
+        epochs=st.sampled_from([(None, None), (1, 1), (1, None), (1, 1)]),
         steps_behind=st.sampled_from([3, 0, 1]),
+        services=st.sampled_from([2, 1]),
+        first=OUTCOMES,
     )
-    def begin(self, production, size, epochs, steps_behind):
+    def begin(self, production, size, epochs, steps_behind, services, first):
         path = self.folder / "rows.jsonl"
         tasks = [
             {"name": name, "dataset": {"path": path, "epochs": own}, "group_size": group_size}
@@ -92,8 +94,10 @@ class Run(CheckedRun):
         )
         self.size, self.view = size, TrainerView(production)
         self.buffer = Buffer(self.runner, self.redis_url, self.config, self.model, self.seen)
+        if services == 2:
+            self.buffer.services.append(Service("second", self.buffer))
         self.buffer.lead(self.buffer.load())
-        self.train(steps_behind)
+        self.train(steps_behind, first)
         self.ask()
 
     # The services
@@ -180,12 +184,12 @@ class Run(CheckedRun):
         self.buffer.call(self.term.control.continue_(None))
         self.settle()
 
-    @rule(steps=st.integers(1, 3))
-    def train(self, steps):
+    @rule(steps=st.integers(1, 3), first=OUTCOMES)
+    def train(self, steps, first):
         for _ in range(steps):
-            self.train_a_step()
+            self.train_a_step(itertools.chain([first], itertools.repeat("complete")))
 
-    def train_a_step(self):
+    def train_a_step(self, outcomes):
         """Whatever has happened so far, a healthy fleet fills the next batch."""
         if self.view.model_step < self.view.train_step:
             self.update_weights()
@@ -194,10 +198,15 @@ class Run(CheckedRun):
         while self.call:
             assert self.buffer.jobs, self.buffer.scheduler.progress.waiting_for
             service, token = self.buffer.jobs[-1]
-            service.work(token, "complete")
+            service.work(token, next(outcomes))
             self.settle()
 
-    @rule(index=PICK, way=st.sampled_from(["back", "back", "other weights", "ahead", "fresh"]))
+    @precondition(lambda self: len(self.view.paths) > 1)
+    @rule(index=PICK)
+    def go_back(self, index):
+        self.start(index % (len(self.view.paths) - 1), "back")
+
+    @rule(index=PICK, way=st.sampled_from(["other weights", "back", "ahead", "fresh"]))
     def start(self, index, way):
         view = self.view
         step, path = pick(index, view.paths.items())
@@ -205,8 +214,12 @@ class Run(CheckedRun):
             step = view.model_step if way == "other weights" else view.train_step + 1 + index % 2
             path = self.new_path()
 
-        started = self.buffer.call(self.term.control.start(step, path, way == "fresh"))
+        with self.buffer.one_service_away():
+            started = self.buffer.call(self.term.control.start(step, path, way == "fresh"))
 
+        first_lost = step if way == "other weights" else step + 1
+        held = [r for g in self.trained() if g.status in UNDELIVERED for r in g.rollouts]
+        assert all(r.newest_step is None or r.newest_step < first_lost for r in held)
         if way == "fresh":
             self.view = TrainerView(view.in_file, paths={step: path}, train_step=step)
         elif lost := view.start(step, path):
@@ -229,7 +242,10 @@ class Run(CheckedRun):
     @rule()
     def resume(self):
         checkpoints, (view, tokens) = self.term.checkpoints, self.saved
-        self.buffer.call(checkpoints.resume("saved", replace=True, weights_path="", request_id=""))
+        with self.buffer.one_service_away():
+            self.buffer.call(
+                checkpoints.resume("saved", replace=True, weights_path="", request_id="")
+            )
         self.view = copy.deepcopy(view)
         assert self.held_tokens() <= tokens
         self.seen["resumes"] += 1
@@ -336,6 +352,11 @@ def test_random_histories_keep_every_promise(start_redis, tmp_path, model, monke
     reached = {
         *("recalls", "voided leases", "two busy services", "mixed steps", "masked tokens"),
         *("delivered after expiry or restart", "delivered from outside", "evaluations", "resumes"),
-        *("prompts lost to start", "exhausted with prompts undelivered", *Status),
+        *(
+            "leases held through a rewind",
+            "prompts lost to start",
+            "exhausted with prompts undelivered",
+            *Status,
+        ),
     }
     assert reached <= set(+seen), "the search must reach every corner that it is meant to check"

@@ -69,6 +69,9 @@ class Service:
         leases = [job.lease for job in self.jobs.values()]
         self.send(hello=worker_pb2.Hello(service_id=self.name, leases=leases))
 
+    def disconnect(self):
+        self._buffer.scheduler.fleet.receive(self.name, self._outbox, None)
+
     def send(self, **message):
         status = buffer_pb2.WorkerStatus(
             name=self.name, instance=self.name, state="ready", weights_version=self._weights.version
@@ -166,6 +169,19 @@ class Buffer:
         keeper, browser = Keeper(scheduler, control), Browser(scheduler)
         self.term = Term(scheduler, control, keeper, browser, intake, inputs)
         for service in self.services:
+            service.connect()
+        self.settle()
+
+    @contextlib.contextmanager
+    def one_service_away(self):
+        """A second service, if there is one, hears nothing in the block, and keeps its jobs."""
+        away = self.services[1:]
+        for service in away:
+            service.disconnect()
+        self.settle()
+        yield
+        for service in away:
+            self.seen["leases held through a rewind"] += len(service.jobs)
             service.connect()
         self.settle()
 
