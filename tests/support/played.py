@@ -16,7 +16,7 @@ from rolloutd.buffer.loop.fleet import Outbox
 from rolloutd.buffer.loop.mailbox import Mailbox
 from rolloutd.buffer.loop.scheduler import Scheduler
 from rolloutd.buffer.operations.control import Control
-from rolloutd.buffer.operations.group_admin import Browser
+from rolloutd.buffer.operations.group_admin import GroupAdmin
 from rolloutd.buffer.puts.receiver import PutReceiver
 from rolloutd.buffer.store.store import Store
 from rolloutd.core import packing
@@ -68,6 +68,9 @@ class Service:
         self._outbox = Outbox()
         leases = [job.lease for job in self.jobs.values()]
         self.send(hello=worker_pb2.Hello(service_id=self.name, leases=leases))
+
+    def disconnect(self):
+        self._buffer.scheduler.fleet.receive(self.name, self._outbox, None)
 
     def send(self, **message):
         status = buffer_pb2.WorkerStatus(
@@ -163,9 +166,22 @@ class Buffer:
         )
         scheduler.mailbox = WatchedMailbox()
         control, intake = Control(scheduler), PutReceiver(scheduler, inputs.model, filters=None)
-        keeper, browser = Checkpointer(scheduler, control), Browser(scheduler)
+        keeper, browser = Checkpointer(scheduler, control), GroupAdmin(scheduler)
         self.term = Term(scheduler, control, keeper, browser, intake, inputs)
         for service in self.services:
+            service.connect()
+        self.settle()
+
+    @contextlib.contextmanager
+    def one_service_away(self):
+        """A second service, if there is one, hears nothing in the block, and keeps its jobs."""
+        away = self.services[1:]
+        for service in away:
+            service.disconnect()
+        self.settle()
+        yield
+        for service in away:
+            self.seen["leases held through a rewind"] += len(service.jobs)
             service.connect()
         self.settle()
 
