@@ -172,16 +172,16 @@ class Run(CheckedRun):
     @rule()
     def update_weights(self):
         step, path = self.view.train_step, self.new_path()
-        self.buffer.call(self.term.control.update_weights(step, path))
+        self.buffer.call(self.run.control.update_weights(step, path))
         self.view.paths[step] = path
         self.settle()
 
     @rule()
     def pause_and_continue(self):
-        self.buffer.call(self.term.control.pause())
+        self.buffer.call(self.run.control.pause())
         assert not self.buffer.jobs, "a pause recalls everything"
         self.settle()
-        self.buffer.call(self.term.control.continue_(None))
+        self.buffer.call(self.run.control.continue_(None))
         self.settle()
 
     @rule(steps=st.integers(1, 3), first=OUTCOMES)
@@ -215,7 +215,7 @@ class Run(CheckedRun):
             path = self.new_path()
 
         with self.buffer.one_service_away():
-            started = self.buffer.call(self.term.control.start(step, path, way == "fresh"))
+            started = self.buffer.call(self.run.control.start(step, path, way == "fresh"))
 
         first_lost = step if way == "other weights" else step + 1
         held = [r for g in self.trained() if g.status in UNDELIVERED for r in g.rollouts]
@@ -233,7 +233,7 @@ class Run(CheckedRun):
     def save(self, behind):
         view = self.view
         step = view.train_step - (behind and view.model_step < view.train_step in view.kept)
-        self.buffer.call(self.term.checkpoints.save("saved", step))
+        self.buffer.call(self.run.checkpoints.save("saved", step))
         saved = copy.deepcopy(view)
         saved.kept = {later: own for later, own in saved.kept.items() if later > step}
         self.saved = saved, self.held_tokens()
@@ -241,7 +241,7 @@ class Run(CheckedRun):
     @precondition(lambda self: self.saved)
     @rule()
     def resume(self):
-        checkpoints, (view, tokens) = self.term.checkpoints, self.saved
+        checkpoints, (view, tokens) = self.run.checkpoints, self.saved
         with self.buffer.one_service_away():
             self.buffer.call(
                 checkpoints.resume("saved", replace=True, weights_path="", request_id="")
@@ -263,7 +263,7 @@ class Run(CheckedRun):
                 service.work(token, outcome if own else "complete")
             return outcome
 
-        messages = eval_stream(self.term, pb.EvaluateRequest(task_name=name))
+        messages = eval_stream(self.run, pb.EvaluateRequest(task_name=name))
         try:
             result = streams.as_evaluation(
                 self.buffer.call(read(messages, pb.EvaluateResponse), work)
@@ -298,7 +298,7 @@ class Run(CheckedRun):
         if repeat := bool(repeat and view.puts):
             request = pick(index, view.puts)
         try:
-            response = self.buffer.call(self.term.puts.put(copy.deepcopy(request), wait_s=0))
+            response = self.buffer.call(self.run.puts.put(copy.deepcopy(request), wait_s=0))
         except rolloutd.BufferFull:
             assert not repeat
             return
@@ -316,7 +316,7 @@ class Run(CheckedRun):
     def steer(self, name, change, weight):
         own = {"production": change}
         patch = ConfigPatch(**{"tasks": [own | {"name": name, "weight": weight}]} if name else own)
-        self.buffer.call(self.term.control.steer(patch))
+        self.buffer.call(self.run.control.steer(patch))
         self.view.steered[name] = self.view.steered.get(name, {}) | change
         self.settle()
 
@@ -326,7 +326,7 @@ class Run(CheckedRun):
     )
     def edit(self, action, statuses):
         query = syntax.parse({"status": {"$in": [status.value for status in statuses]}})
-        self.buffer.call(self.term.group_admin.edit(query, action, dry_run=False))
+        self.buffer.call(self.run.groups.edit(query, action, dry_run=False))
         self.settle()
 
 

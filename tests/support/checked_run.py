@@ -8,7 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant
 import rolloutd
 from rolloutd.buffer.api.grpc.batch_stream import delivery_messages
 from rolloutd.buffer.rules import undelivered
-from rolloutd.buffer.rules.delivery import Request
+from rolloutd.buffer.rules.delivery import BatchRequest
 from rolloutd.buffer.state.records import Origin
 from rolloutd.buffer.state.status import UNDELIVERED
 from rolloutd.client import streams
@@ -44,15 +44,15 @@ class CheckedRun(RuleBasedStateMachine):
         return self.buffer.ledger
 
     @property
-    def term(self):
-        return self.buffer.term
+    def run(self):
+        return self.buffer.run
 
     def new_path(self):
         return f"weights-{next(self.numbers)}"
 
     def request(self, step):
         async def ask():
-            return self.buffer.scheduler.ask(Request(step, self.size))
+            return self.run.ask(BatchRequest(step, self.size))
 
         call = self.buffer.wait(ask())
         self.buffer.settle()
@@ -63,7 +63,7 @@ class CheckedRun(RuleBasedStateMachine):
         self.settle()
 
     def receive(self, delivery):
-        messages = delivery_messages(self.buffer.scheduler.store, delivery)
+        messages = delivery_messages(self.run, delivery)
         return streams.as_batch(self.buffer.wait(read(messages, pb.ProduceBatchResponse)))
 
     def settle(self):

@@ -9,15 +9,11 @@ from collections import Counter
 
 from redis.asyncio import Redis
 
-from rolloutd.buffer.checkpoints.checkpointer import Checkpointer
 from rolloutd.buffer.datasets.catalog import Datasets
-from rolloutd.buffer.leadership import Term
 from rolloutd.buffer.loop.fleet import Outbox
 from rolloutd.buffer.loop.mailbox import Mailbox
 from rolloutd.buffer.loop.scheduler import Scheduler
-from rolloutd.buffer.operations.control import Control
-from rolloutd.buffer.operations.group_admin import GroupAdmin
-from rolloutd.buffer.puts.receiver import PutReceiver
+from rolloutd.buffer.run import Run
 from rolloutd.buffer.store.store import Store
 from rolloutd.core import packing
 from rolloutd.v1 import buffer_pb2, rollout_pb2, worker_pb2
@@ -165,9 +161,7 @@ class Buffer:
             self._store, ledger, inputs.sources, lambda: self.now
         )
         scheduler.mailbox = WatchedMailbox()
-        control, intake = Control(scheduler), PutReceiver(scheduler, inputs.model, filters=None)
-        keeper, browser = Checkpointer(scheduler, control), GroupAdmin(scheduler)
-        self.term = Term(scheduler, control, keeper, browser, intake, inputs)
+        self.run = Run(scheduler, inputs, filters=None)
         for service in self.services:
             service.connect()
         self.settle()

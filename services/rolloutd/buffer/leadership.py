@@ -2,17 +2,13 @@
 
 import asyncio
 import logging
-from dataclasses import dataclass
 
-from rolloutd.buffer.checkpoints.checkpointer import Checkpointer
 from rolloutd.buffer.datasets.catalog import Datasets
 from rolloutd.buffer.loop.agreement import fixed_check
 from rolloutd.buffer.loop.scheduler import Scheduler
-from rolloutd.buffer.operations.control import Control
 from rolloutd.buffer.operations.exporter import export_batches
-from rolloutd.buffer.operations.group_admin import GroupAdmin
-from rolloutd.buffer.puts.receiver import PutReceiver
 from rolloutd.buffer.rules import config_drift
+from rolloutd.buffer.run import Run
 from rolloutd.buffer.store.connection import StoreError
 from rolloutd.buffer.store.store import Store
 from rolloutd.config import Config
@@ -25,18 +21,6 @@ log = logging.getLogger(__name__)
 _RELEASE_TIMEOUT_S = 2
 
 
-@dataclass(frozen=True)
-class Term:
-    """One unbroken stretch of holding the lease."""
-
-    scheduler: Scheduler
-    control: Control
-    checkpoints: Checkpointer
-    group_admin: GroupAdmin
-    puts: PutReceiver
-    datasets: Datasets
-
-
 class Leadership:
     def __init__(
         self, config: Config, store: Store, datasets: Datasets, filters: PluginPool
@@ -46,18 +30,18 @@ class Leadership:
         self._store = store
         self._datasets = datasets
         self._filters = filters
-        self._term: Term | None = None
+        self._current: Run | None = None
         self._why_not = "the buffer is starting"
 
     @property
     def leading(self) -> bool:
-        return self._term is not None
+        return self._current is not None
 
     @property
-    def term(self) -> Term:
-        if self._term is None:
+    def current_run(self) -> Run:
+        if self._current is None:
             raise Unavailable(self._why_not)
-        return self._term
+        return self._current
 
     async def run(self) -> None:
         try:
@@ -93,22 +77,14 @@ class Leadership:
             *(self._config.run, run.next_step, run.weights.model_step),
             run.weights.path or "the trainer",
         )
-        control = Control(scheduler)
-        self._term = Term(
-            scheduler,
-            control,
-            Checkpointer(scheduler, control),
-            GroupAdmin(scheduler),
-            PutReceiver(scheduler, datasets.model, self._filters),
-            datasets,
-        )
+        self._current = Run(scheduler, datasets, self._filters)
         self._why_not = "the buffer has stopped scheduling this run"
         self.changed.set()
         try:
             exporting = [export_batches(scheduler, config.export)] if config.export else []
             await run_together(scheduler.run(), *exporting)
         finally:
-            self._term = None
+            self._current = None
             self.changed.set()
 
     async def _keep_lease(self) -> None:

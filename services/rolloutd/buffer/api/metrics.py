@@ -7,9 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from rolloutd.buffer.leadership import Leadership
-from rolloutd.buffer.operations.describe import describe_run
-from rolloutd.buffer.rules import undelivered
-from rolloutd.buffer.state.ledger import Ledger
+from rolloutd.buffer.run import Run
 from rolloutd.core.results import from_wire
 from rolloutd.v1.buffer_pb2 import BatchStats, GetStatusResponse
 
@@ -38,9 +36,9 @@ class BufferMetrics(Collector):
         leading = self._leadership.leading
         yield GaugeMetricFamily("rolloutd_leader", "1 if this process schedules the run.", leading)
         if leading:
-            scheduler = self._leadership.term.scheduler
-            yield from _of_status(describe_run(scheduler))
-            yield from _of_ledger(scheduler.ledger)
+            run = self._leadership.current_run
+            yield from _of_status(run.status())
+            yield from _of_counters(run)
 
 
 def _of_status(status: GetStatusResponse) -> Iterator[Metric]:
@@ -65,23 +63,23 @@ def _of_status(status: GetStatusResponse) -> Iterator[Metric]:
     yield from (groups, suspended, workers)
 
 
-def _of_ledger(ledger: Ledger) -> Iterator[Metric]:
-    yield GaugeMetricFamily("rolloutd_redis_full", "1 if Redis has no room.", ledger.redis_full)
+def _of_counters(run: Run) -> Iterator[Metric]:
+    yield GaugeMetricFamily("rolloutd_redis_full", "1 if Redis has no room.", run.redis_full)
     for field, meaning in _TALLIES.items():
         counter = CounterMetricFamily(f"rolloutd_{field}", meaning, labels=["task"])
-        for name in ledger.config.task_by_name:
-            counter.add_metric([name], ledger.lifetime_tally(name, field))
+        for name in run.config.task_by_name:
+            counter.add_metric([name], run.lifetime_tally(name, field))
         yield counter
     prompts = GaugeMetricFamily(
         "rolloutd_undelivered_prompts",
         "Prompts that no batch will deliver in their epoch.",
         labels=["task", "cause"],
     )
-    for name in ledger.config.task_by_name:
-        for cause, count in undelivered.by_cause(ledger, name).items():
+    for name in run.config.task_by_name:
+        for cause, count in run.undelivered_prompts(name).items():
             prompts.add_metric([name, cause], count)
     yield prompts
-    last = ledger.batches.get(ledger.run.train_step)
+    last = run.last_batch
     stats = from_wire(BatchStats.FromString(last.stats if last else b""))
     for metric, (field, meaning) in _OF_LAST_BATCH.items():
         gauge = GaugeMetricFamily(

@@ -16,7 +16,7 @@ from rolloutd.buffer.checkpoints import tables
 from rolloutd.buffer.checkpoints.folder import CheckpointFolder, check_name
 from rolloutd.buffer.checkpoints.manifest import Manifest
 from rolloutd.buffer.loop.scheduler import Scheduler
-from rolloutd.buffer.operations.control import Control
+from rolloutd.buffer.operations.weight_sync import WeightSync
 from rolloutd.buffer.rules import config_drift, snapshots
 from rolloutd.buffer.state.records import GroupRecord, Origin, Weights
 from rolloutd.buffer.store import codec
@@ -35,9 +35,9 @@ Payloads = Mapping[str, bytes]
 
 
 class Checkpointer:
-    def __init__(self, scheduler: Scheduler, control: Control) -> None:
+    def __init__(self, scheduler: Scheduler, weight_sync: WeightSync) -> None:
         self._scheduler = scheduler
-        self._control = control
+        self._weight_sync = weight_sync
         self._ledger = scheduler.ledger
         self._payloads = scheduler.store.payloads
         config = scheduler.ledger.config
@@ -142,7 +142,7 @@ class Checkpointer:
 
         def commit() -> Iterator[None]:
             check_empty()
-            self._control.abort_all(f"the run was rewound to the checkpoint '{name}'")
+            self._scheduler.abort_all(f"the run was rewound to the checkpoint '{name}'")
             return snapshots.restore(ledger, snapshot, weights, request_id)
 
         folder, manifest = await self._open(name)
@@ -160,8 +160,8 @@ class Checkpointer:
                     manifest.receipts,
                     manifest.history,
                 )
-                await self._control.serial.run(
-                    lambda: self._control.weight_sync.rewind(weights, commit)
+                await self._weight_sync.serial.run(
+                    lambda: self._weight_sync.rewind(weights, commit)
                 )
             log.info("resumed from %s: train_step %d", folder, manifest.train_step)
         return manifest.describe(folder)

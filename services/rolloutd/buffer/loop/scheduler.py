@@ -11,8 +11,6 @@ import logging
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 
-from msgspec.structs import replace
-
 from rolloutd.buffer.datasets.source import PromptSource
 from rolloutd.buffer.loop import dispatch, waiting
 from rolloutd.buffer.loop.agreement import Agreement
@@ -20,15 +18,16 @@ from rolloutd.buffer.loop.clock import follow_wall_clock, run_clock
 from rolloutd.buffer.loop.fleet import Fleet, holds
 from rolloutd.buffer.loop.mailbox import LATER, Mailbox
 from rolloutd.buffer.rules import admission, config_drift, delivery, lifecycle, undelivered
+from rolloutd.buffer.rules.delivery import BatchRequest, Delivery
 from rolloutd.buffer.rules.plan import plan_batch
 from rolloutd.buffer.rules.stats import Stopwatch, log_line
 from rolloutd.buffer.state.ledger import TRAINER_LANE, Ledger
-from rolloutd.buffer.state.records import BatchRecord, GroupRecord, Origin, Weights
+from rolloutd.buffer.state.records import Origin, Weights
 from rolloutd.buffer.state.status import Status
 from rolloutd.buffer.store.codec import serialized
 from rolloutd.buffer.store.store import Store
 from rolloutd.core.results import from_wire
-from rolloutd.errors import DatasetExhausted, Error, Unavailable
+from rolloutd.errors import Conflict, DatasetExhausted, Error, Unavailable
 from rolloutd.v1 import buffer_pb2, worker_pb2
 
 log = logging.getLogger(__name__)
@@ -36,16 +35,9 @@ log = logging.getLogger(__name__)
 _TIMEOUT_CHECK_S = 0.25  # Events wake the loop at once. This is only for leases and stalls.
 
 
-@dataclass(frozen=True)
-class Delivery:
-    batch: BatchRecord
-    groups: list[GroupRecord]
-    replayed: bool
-
-
 @dataclass(eq=False)
 class BatchCall:
-    request: delivery.Request
+    request: BatchRequest
     outcome: asyncio.Future[Delivery] = field(default_factory=asyncio.Future)
 
 
@@ -80,20 +72,19 @@ class Scheduler:
                 await self.mailbox.wait(_TIMEOUT_CHECK_S)
         finally:
             self.fleet.close()
-            self.end_calls(Unavailable())
+            self._end_calls(Unavailable())
             self.mailbox.close()
 
-    def ask(self, request: delivery.Request) -> asyncio.Future[Delivery]:
+    def ask(self, request: BatchRequest) -> asyncio.Future[Delivery]:
         """Asks for a batch. Cancel the future to leave."""
         call = BatchCall(request)
         self.mailbox.post(lambda: self._join(call), call.outcome)
         return call.outcome
 
-    def end_calls(self, outcome: Delivery | Error) -> None:
-        """Answers every call that waits for the next batch. Use it inside a tick."""
-        for call in self._calls:
-            self.mailbox.answer(call.outcome, outcome)
-        self._calls.clear()
+    def abort_all(self, reason: str) -> None:
+        """Voids all leases and ends all waiting calls. Use it inside a tick, before a rewind."""
+        self.fleet.void_leases()
+        self._end_calls(Conflict(reason))
 
     @property
     def idle_s(self) -> float:
@@ -142,12 +133,18 @@ class Scheduler:
         joins = bool(self._calls)
         now, void = self.clock(), self.fleet.void_lease
         if batch := delivery.request(self.ledger, call.request, now, void, joins=joins):
-            return self.delivery_of(batch, replayed=True)
+            return delivery.delivery_of(self.ledger, batch, replayed=True)
         if not joins:
             self._last_progress = self.clock()
         if not call.outcome.done():
             self._calls.append(call)
         return LATER
+
+    def _end_calls(self, outcome: Delivery | Error) -> None:
+        """Answers every call that waits for the next batch."""
+        for call in self._calls:
+            self.mailbox.answer(call.outcome, outcome)
+        self._calls.clear()
 
     def _deliver(self, now: float) -> None:
         ledger, plan = self.ledger, plan_batch(self.ledger)
@@ -162,7 +159,7 @@ class Scheduler:
                 log.info(
                     "batch %d: %s", batch.train_step, log_line(stats), extra={"fields": fields}
                 )
-                self.end_calls(self.delivery_of(batch, replayed=False))
+                self._end_calls(delivery.delivery_of(self.ledger, batch, replayed=False))
                 admission.update_modes(ledger, plan)
         elif ledger.run.requested:
             reason = self.progress.waiting_for
@@ -173,11 +170,7 @@ class Scheduler:
                     level = level if error.undelivered_prompts else logging.INFO
                 log.log(level, "%s", error)
                 ledger.run.requested = False
-                self.end_calls(error)
-
-    def delivery_of(self, batch: BatchRecord, *, replayed: bool) -> Delivery:
-        groups = [replace(self.ledger.groups[i], status=Status.COMPLETED) for i in batch.group_ids]
-        return Delivery(batch, groups, replayed)
+                self._end_calls(error)
 
     async def _produce(self, now: float) -> dispatch.Leased:
         ledger, fleet, plan = self.ledger, self.fleet, plan_batch(self.ledger)

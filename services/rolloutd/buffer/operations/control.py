@@ -14,21 +14,20 @@ from rolloutd.buffer.state.records import MEMORY_PARTS, BatchRecord, Weights
 from rolloutd.config.steering import ConfigPatch, steered
 from rolloutd.core import limits
 from rolloutd.errors import Conflict, InvalidRequest, LimitExceeded, Stalled
-from rolloutd.system.aio import SerialExecutor
 from rolloutd.v1.buffer_pb2 import BroadcastWeightsRequest, Endpoint, StartResponse, WeightsResult
 
 log = logging.getLogger(__name__)
 
 
 class Control:
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, weight_sync: WeightSync) -> None:
         self._scheduler = scheduler
         self._mailbox = scheduler.mailbox
         self._ledger = scheduler.ledger
         self._fleet = scheduler.fleet
         self._timeout_s = scheduler.ledger.config.production.stall_timeout_s
-        self.serial = SerialExecutor()
-        self.weight_sync = WeightSync(scheduler)
+        self._serial = weight_sync.serial
+        self._weight_sync = weight_sync
 
     async def start(
         self, model_step: int, path: str, fresh: bool, *, needs_worker: bool = True
@@ -42,7 +41,7 @@ class Control:
         response = StartResponse()
 
         def commit(history: Sequence[BatchRecord]) -> None:
-            self.abort_all("the run was restarted by a call to start")
+            self._scheduler.abort_all("the run was restarted by a call to start")
             if not fresh:
                 response.warning = undelivered.count_rewound(self._ledger, model_step, history)
             steps.start(self._ledger, weights, self._scheduler.clock(), fresh=fresh)
@@ -50,7 +49,7 @@ class Control:
 
         # A run that only outside producers feed may never have a worker.
         needs_worker &= bool(path) or any(task.has_dataset for task in self._ledger.config.tasks)
-        move = self.weight_sync.load if needs_worker else self.weight_sync.rewind
+        move = self._weight_sync.load if needs_worker else self._weight_sync.rewind
 
         async def start() -> StartResponse:
             next_step = self._ledger.run.next_step
@@ -61,7 +60,7 @@ class Control:
                 log.warning("%s", response.warning)
             return response
 
-        return await self.serial.run(start)
+        return await self._serial.run(start)
 
     async def update_weights(
         self, model_step: int, path: str, logprobs: Sequence[float] = ()
@@ -72,9 +71,9 @@ class Control:
 
         async def update() -> WeightsResult:
             weights, commit = await self._next_weights(model_step, path)
-            return await self.weight_sync.load(weights, commit, logprobs=logprobs)
+            return await self._weight_sync.load(weights, commit, logprobs=logprobs)
 
-        return await self.serial.run(update)
+        return await self._serial.run(update)
 
     async def broadcast_weights(
         self, request: BroadcastWeightsRequest, on_ordered: Callable[[Endpoint], None]
@@ -91,20 +90,20 @@ class Control:
             weights, commit = await self._next_weights(request.model_step, "")
             endpoint = await agree_on_endpoint(self._scheduler, broadcast, endpoints)
             broadcast.host, broadcast.port = endpoint.host, endpoint.port
-            return await self.weight_sync.load(
+            return await self._weight_sync.load(
                 *(weights, commit, broadcast, lambda: on_ordered(endpoint), request.check_logprobs),
                 is_abandoned=lambda: time.monotonic() > give_up_at,
             )
 
         give_up_at = math.inf
         try:
-            return await self.serial.run(update)
+            return await self._serial.run(update)
         finally:  # If the trainer has left, only what it has already sent can still arrive.
             give_up_at = time.monotonic() + self._ledger.config.inference.broadcast_grace_s
 
     async def release_memory(self) -> list[str]:
         """Gives the workers that freed nothing."""
-        await self.serial.run(lambda: self.weight_sync.release(MEMORY_PARTS))
+        await self._serial.run(lambda: self._weight_sync.release(MEMORY_PARTS))
         return [w.status.name for w in self._fleet.workers if w.released and not w.can_release]
 
     async def restore_memory(self, parts: Collection[str]) -> None:
@@ -113,8 +112,8 @@ class Control:
                 f"no part {unknown.pop()!r:.60}; there are {' and '.join(MEMORY_PARTS)}"
             )
         restored = set(parts or MEMORY_PARTS)
-        await self.serial.run(
-            lambda: self.weight_sync.release(set(self._ledger.run.released) - restored)
+        await self._serial.run(
+            lambda: self._weight_sync.release(set(self._ledger.run.released) - restored)
         )
 
     async def _next_weights(self, model_step: int, path: str) -> tuple[Weights, Callable[[], None]]:
@@ -145,7 +144,7 @@ class Control:
             if not idle:
                 raise Stalled(f"groups were still running {self._timeout_s:g} s into the pause")
 
-        await self.serial.run(pause)
+        await self._serial.run(pause)
 
     async def continue_(self, model_step: int | None) -> None:
         def end() -> None:
@@ -162,7 +161,7 @@ class Control:
                 run.weights = Weights.new(name, model_step, "", run.paused_instances)
             run.paused, run.paused_instances = False, ()
 
-        await self.serial.run(lambda: self._mailbox.apply(end))
+        await self._serial.run(lambda: self._mailbox.apply(end))
 
     async def accept_changes(self) -> None:
         ledger = self._ledger
@@ -176,12 +175,7 @@ class Control:
                     lifecycle.release(ledger, group, self._scheduler.clock())
                 config_drift.accept(ledger)
 
-        await self.serial.run(lambda: self._mailbox.apply(accept))
-
-    def abort_all(self, reason: str) -> None:
-        """Voids all leases and ends all waiting calls. Use it inside a tick, before a rewind."""
-        self._fleet.void_leases()
-        self._scheduler.end_calls(Conflict(reason))
+        await self._serial.run(lambda: self._mailbox.apply(accept))
 
     async def steer(self, patch: ConfigPatch) -> None:
         ledger = self._ledger

@@ -9,6 +9,7 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from rolloutd.buffer.loop.scheduler import Scheduler
+from rolloutd.buffer.rules import delivery
 from rolloutd.buffer.state.records import BatchRecord
 from rolloutd.buffer.store import codec
 from rolloutd.buffer.store.connection import StoreError
@@ -50,7 +51,7 @@ async def export_batches(scheduler: Scheduler, settings: Export) -> None:
 async def _write(scheduler: Scheduler, batch: BatchRecord, settings: Export) -> None:
     if scheduler.ledger.batches.get(batch.train_step) is not batch:
         return
-    records = scheduler.delivery_of(batch, replayed=False).groups
+    records = delivery.delivery_of(scheduler.ledger, batch, replayed=False).groups
     path = (
         settings.dir / scheduler.ledger.config.run / f"step-{batch.train_step:06}.{settings.format}"
     )

@@ -1,11 +1,13 @@
 """Finds groups in the live run, reads them, and requeues or deletes them for an operator."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Literal
 
 from rolloutd.buffer.loop.scheduler import Scheduler
 from rolloutd.buffer.operations.describe import describe_group
+from rolloutd.buffer.operations.reading import SerializedGroups, read_groups
 from rolloutd.buffer.query.in_redis import Search, find_ids, plan_search
 from rolloutd.buffer.query.syntax import Query
 from rolloutd.buffer.rules import lifecycle, undelivered
@@ -22,7 +24,7 @@ _READ_TRIES = 5
 
 
 @dataclass
-class Edited:
+class EditCounts:
     matched: int
     changed: int = 0
 
@@ -52,10 +54,26 @@ class GroupAdmin:
                 return describe_group(record, step), group
         raise StoreError(f"the tokens of group {group_id} are not in Redis")
 
-    async def edit(self, query: Query, action: Action, *, dry_run: bool) -> Edited:
+    async def read_whole(self, group_ids: Sequence[int]) -> AsyncGenerator[SerializedGroups]:
+        """A group that has moved on since its record was read is given as it is now."""
+        ledger = self._ledger
+
+        def serialize(record: GroupRecord, payloads: Mapping[str, bytes]) -> list[bytes]:
+            for candidate in record, ledger.groups.get(record.group_id):
+                if candidate and candidate.payloads <= payloads.keys():
+                    step, trainable_from = ledger.run.next_step, ledger.trainable_from(candidate)
+                    return codec.serialized(candidate, payloads, step, trainable_from)
+            return []
+
+        records = await self._store.reader.groups(group_ids)
+        async with aclosing(read_groups(self._store.payloads, records, serialize)) as parts:
+            async for part in parts:
+                yield part
+
+    async def edit(self, query: Query, action: Action, *, dry_run: bool) -> EditCounts:
         """Groups in a batch are a stored fact, so they are left alone."""
         ledger, group_ids = self._ledger, await self.find(query)
-        edited = Edited(matched=len(group_ids))
+        edited = EditCounts(matched=len(group_ids))
 
         def change() -> Iterator[None]:
             search = self._search(query)  # The run has moved on since the ids were found.

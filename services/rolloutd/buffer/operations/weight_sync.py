@@ -11,6 +11,7 @@ from rolloutd.buffer.loop.scheduler import Scheduler
 from rolloutd.buffer.state.records import Weights
 from rolloutd.core.weights_check import gap
 from rolloutd.errors import Stalled, WeightsRejected
+from rolloutd.system.aio import SerialExecutor
 from rolloutd.v1.buffer_pb2 import Broadcast, WeightsResult
 from rolloutd.v1.worker_pb2 import WeightsOrder, WorkerClaim
 
@@ -24,6 +25,7 @@ class WeightSync:
         self._ledger = scheduler.ledger
         self._fleet = scheduler.fleet
         self._timeout_s = scheduler.ledger.config.production.stall_timeout_s
+        self.serial = SerialExecutor()
 
     async def rewind(self, weights: Weights, commit: Callable[[], object]) -> WeightsResult:
         """Like `load`, but it waits for no worker to come up. Each loads before it gets work."""

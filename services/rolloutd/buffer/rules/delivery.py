@@ -25,14 +25,26 @@ _WAYS_OUT = (
 
 
 @dataclass(frozen=True)
-class Request:
+class BatchRequest:
     train_step: int
     batch_size: int
     prompts: CallPrompts | None = None
 
 
+@dataclass(frozen=True)
+class Delivery:
+    batch: BatchRecord
+    groups: list[GroupRecord]
+    replayed: bool
+
+
+def delivery_of(ledger: Ledger, batch: BatchRecord, *, replayed: bool) -> Delivery:
+    groups = [replace(ledger.groups[i], status=Status.COMPLETED) for i in batch.group_ids]
+    return Delivery(batch, groups, replayed)
+
+
 def request(
-    ledger: Ledger, asked: Request, now: float, void: call_prompts.VoidLease, *, joins: bool
+    ledger: Ledger, asked: BatchRequest, now: float, void: call_prompts.VoidLease, *, joins: bool
 ) -> BatchRecord | None:
     """Returns the step's batch if it was taken before. Otherwise asks for it to be produced.
 
@@ -64,7 +76,7 @@ def request(
     return batch
 
 
-def _check_is_repeat(asked: Request, earlier: BatchRecord | RunRecord) -> None:
+def _check_is_repeat(asked: BatchRequest, earlier: BatchRecord | RunRecord) -> None:
     if (asked.prompts.digest if asked.prompts else "") != earlier.prompts_digest:
         difference = "other prompts" if earlier.prompts_digest else "no prompts"
     elif asked.batch_size != earlier.batch_size:

@@ -4,16 +4,12 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
-from functools import partial
 
 from rolloutd.buffer.api.grpc.group_stream import group_messages
-from rolloutd.buffer.leadership import Term
-from rolloutd.buffer.loop.scheduler import Delivery
 from rolloutd.buffer.rules import shards
-from rolloutd.buffer.rules.delivery import Request
+from rolloutd.buffer.rules.delivery import BatchRequest, Delivery
+from rolloutd.buffer.run import Run
 from rolloutd.buffer.state.records import GroupRecord
-from rolloutd.buffer.store import codec
-from rolloutd.buffer.store.store import Store
 from rolloutd.core.packing import pack_ids
 from rolloutd.errors import InvalidRequest
 from rolloutd.v1 import buffer_pb2 as pb
@@ -23,42 +19,40 @@ _PROGRESS_CHECK_S = 0.2
 _PROGRESS_REPEAT_S = 5.0
 
 
-async def batch_stream(term: Term, request: pb.ProduceBatchRequest) -> AsyncGenerator[bytes]:
-    scheduler, shard = term.scheduler, request.shard if request.HasField("shard") else None
+async def batch_stream(run: Run, request: pb.ProduceBatchRequest) -> AsyncGenerator[bytes]:
+    shard = request.shard if request.HasField("shard") else None
     if shard is not None:
         shards.check_shard(shard.rank, shard.world)
-    outcome = scheduler.ask(await _read(term, request))
+    outcome = run.ask(await _read(run, request))
     try:
         shown, shown_at = None, 0.0
         while (await asyncio.wait([outcome], timeout=_PROGRESS_CHECK_S))[1]:
-            if scheduler.progress != shown or time.monotonic() - shown_at > _PROGRESS_REPEAT_S:
-                shown, shown_at = scheduler.progress, time.monotonic()
+            if run.progress != shown or time.monotonic() - shown_at > _PROGRESS_REPEAT_S:
+                shown, shown_at = run.progress, time.monotonic()
                 yield pb.ProduceBatchResponse(progress=shown).SerializeToString()
     finally:
         outcome.cancel()
 
-    async with aclosing(delivery_messages(scheduler.store, outcome.result(), shard)) as messages:
+    async with aclosing(delivery_messages(run, outcome.result(), shard)) as messages:
         async for message in messages:
             yield message
 
 
-async def _read(term: Term, request: pb.ProduceBatchRequest) -> Request:
+async def _read(run: Run, request: pb.ProduceBatchRequest) -> BatchRequest:
     count = len(request.prompts_json)
     if not count:
         if request.task_name or request.group_size or request.chat_template_kwargs_json:
             raise InvalidRequest(
                 "chat_template_kwargs, task_name and group_size go only with prompts"
             )
-        return Request(request.train_step, request.batch_size)
+        return BatchRequest(request.train_step, request.batch_size)
     if request.batch_size not in (0, count):
         raise InvalidRequest(f"batch_size is {request.batch_size}, but there are {count} prompts")
-    return Request(
-        request.train_step, count, await asyncio.to_thread(term.datasets.prompts_of, request)
-    )
+    return BatchRequest(request.train_step, count, await run.prompts_of(request))
 
 
 async def delivery_messages(
-    store: Store, delivery: Delivery, shard: pb.Shard | None = None
+    run: Run, delivery: Delivery, shard: pb.Shard | None = None
 ) -> AsyncGenerator[bytes]:
     batch, own = delivery.batch, delivery.groups
     if shard is not None:
@@ -66,10 +60,10 @@ async def delivery_messages(
         own = parts[shard.rank]
         for message in _length_messages(parts):
             yield message
-    serialize = partial(codec.as_delivered, batch)
-    async with aclosing(group_messages(store.payloads, own, serialize)) as messages:
-        async for message in messages:
-            yield message
+    async with aclosing(run.read_batch(batch, own)) as reads:
+        async for groups in reads:
+            for message in group_messages(groups):
+                yield message
     summary = pb.BatchSummary(
         train_step=batch.train_step,
         model_step=batch.model_step,

@@ -8,11 +8,8 @@ from rolloutd.buffer.api.grpc.batch_stream import batch_stream
 from rolloutd.buffer.api.grpc.eval_stream import eval_stream
 from rolloutd.buffer.api.grpc.handlers import seconds_left
 from rolloutd.buffer.api.grpc.query_stream import query_stream
-from rolloutd.buffer.leadership import Leadership, Term
-from rolloutd.buffer.loop.fleet import Outbox
-from rolloutd.buffer.operations.describe import describe_run
-from rolloutd.config.fingerprint import flat
-from rolloutd.errors import InvalidRequest, Unavailable
+from rolloutd.buffer.leadership import Leadership
+from rolloutd.buffer.run import Run
 from rolloutd.system.aio import run_together
 from rolloutd.v1 import buffer_pb2 as pb
 from rolloutd.v1 import worker_pb2
@@ -23,27 +20,27 @@ class BufferServicer:
         self._leadership = leadership
 
     @property
-    def _term(self) -> Term:
-        return self._leadership.term
+    def _run(self) -> Run:
+        return self._leadership.current_run
 
     def ProduceBatch(self, request: pb.ProduceBatchRequest) -> AsyncGenerator[bytes]:
-        return batch_stream(self._term, request)
+        return batch_stream(self._run, request)
 
     def Evaluate(self, request: pb.EvaluateRequest) -> AsyncGenerator[bytes]:
-        return eval_stream(self._term, request)
+        return eval_stream(self._run, request)
 
     async def Start(self, request: pb.StartRequest) -> pb.StartResponse:
-        return await self._term.control.start(request.model_step, request.path, request.fresh)
+        return await self._run.control.start(request.model_step, request.path, request.fresh)
 
     async def UpdateWeights(self, request: pb.UpdateWeightsRequest) -> pb.UpdateWeightsResponse:
-        result = await self._term.control.update_weights(
+        result = await self._run.control.update_weights(
             request.model_step, request.path, request.check_logprobs
         )
         return pb.UpdateWeightsResponse(weights=result)
 
     async def BroadcastWeights(self, request: pb.BroadcastWeightsRequest) -> AsyncGenerator[bytes]:
         ordered: asyncio.Future[pb.Endpoint] = asyncio.Future()
-        control = self._term.control
+        control = self._run.control
         update = asyncio.create_task(control.broadcast_weights(request, ordered.set_result))
         try:
             either: list[asyncio.Future[Any]] = [ordered, update]
@@ -55,41 +52,41 @@ class BufferServicer:
             update.cancel()
 
     async def GetWeightsCheck(self, _: pb.GetWeightsCheckRequest) -> pb.GetWeightsCheckResponse:
-        return pb.GetWeightsCheckResponse(ids=self._term.scheduler.agreement.ids)
+        return pb.GetWeightsCheckResponse(ids=self._run.weights_check_ids)
 
     async def ReleaseMemory(self, _: pb.ReleaseMemoryRequest) -> pb.ReleaseMemoryResponse:
         return pb.ReleaseMemoryResponse(
-            ineffective_workers=await self._term.control.release_memory()
+            ineffective_workers=await self._run.control.release_memory()
         )
 
     async def RestoreMemory(self, request: pb.RestoreMemoryRequest) -> pb.RestoreMemoryResponse:
-        await self._term.control.restore_memory(list(request.parts))
+        await self._run.control.restore_memory(list(request.parts))
         return pb.RestoreMemoryResponse()
 
     async def PauseProduce(self, _: pb.PauseProduceRequest) -> pb.PauseProduceResponse:
-        await self._term.control.pause()
+        await self._run.control.pause()
         return pb.PauseProduceResponse()
 
     async def ContinueProduce(
         self, request: pb.ContinueProduceRequest
     ) -> pb.ContinueProduceResponse:
         model_step = request.model_step if request.HasField("model_step") else None
-        await self._term.control.continue_(model_step)
+        await self._run.control.continue_(model_step)
         return pb.ContinueProduceResponse()
 
     async def AcceptChanges(self, _: pb.AcceptChangesRequest) -> pb.AcceptChangesResponse:
-        await self._term.control.accept_changes()
+        await self._run.control.accept_changes()
         return pb.AcceptChangesResponse()
 
     async def SaveCheckpoint(self, request: pb.SaveCheckpointRequest) -> pb.SaveCheckpointResponse:
         train_step = request.train_step if request.HasField("train_step") else None
-        saved = await self._term.checkpoints.save(request.name, train_step)
+        saved = await self._run.checkpoints.save(request.name, train_step)
         return pb.SaveCheckpointResponse(checkpoint=saved)
 
     async def ResumeCheckpoint(
         self, request: pb.ResumeCheckpointRequest
     ) -> pb.ResumeCheckpointResponse:
-        resumed = await self._term.checkpoints.resume(
+        resumed = await self._run.checkpoints.resume(
             request.name,
             replace=request.replace,
             weights_path=request.weights_path,
@@ -100,13 +97,13 @@ class BufferServicer:
     async def PutGroups(self, request: pb.PutGroupsRequest) -> pb.PutGroupsResponse:
         # It gives up a little before the caller would, so that the caller learns why.
         wait_s = max(0.9 * seconds_left.get(), seconds_left.get() - 1)
-        return await self._term.puts.put(request, wait_s)
+        return await self._run.puts.put(request, wait_s)
 
     def QueryGroups(self, request: pb.QueryGroupsRequest) -> AsyncGenerator[bytes]:
-        return query_stream(self._term, request)
+        return query_stream(self._run, request)
 
     async def GetStatus(self, _: pb.GetStatusRequest) -> pb.GetStatusResponse:
-        return describe_run(self._term.scheduler)
+        return self._run.status()
 
 
 class WorkerServicer:
@@ -120,51 +117,19 @@ class WorkerServicer:
         peer_host: str,
     ) -> None:
         first = await anext(requests, worker_pb2.WorkRequest())
-        scheduler, service_id = self._leadership.term.scheduler, first.hello.service_id
-        self._check(first.hello)
-        outbox = Outbox()
-
-        def hand_over(message: worker_pb2.WorkRequest | None) -> None:
-            scheduler.mailbox.wake()
-            scheduler.fleet.receive(service_id, outbox, message)
+        stream = self._leadership.current_run.connect(first)
 
         async def read() -> None:
             async for message in requests:
                 for worker in message.workers:
                     worker.status.host = worker.status.host or peer_host
-                hand_over(message)
+                stream.receive(message)
 
         async def write() -> None:
-            while message := await outbox.get():
-                await send(message)
-            raise Unavailable("the buffer ended this stream")
+            while True:
+                await send(await stream.next_response())
 
-        hand_over(first)
         try:
             await run_together(read(), write())
         finally:
-            scheduler.fleet.receive(service_id, outbox, None)
-
-    def _check(self, hello: worker_pb2.Hello) -> None:
-        ledger = self._leadership.term.scheduler.ledger
-        if hello.run != ledger.config.run:
-            raise InvalidRequest(
-                f"the buffer serves the run '{ledger.config.run}', not '{hello.run}'"
-            )
-        ours = flat(ledger.fingerprints) | self._leadership.term.datasets.node_settings
-        theirs = hello.fingerprint
-        unlike = [
-            f"{key} is {theirs[key]} here and {ours[key]} there"
-            for key in ours
-            if key in theirs and theirs[key] != ours[key]
-        ]
-        unlike += [
-            f"it lacks the task {name}"
-            for name in ledger.fingerprints
-            if f"{name}/agent" not in theirs
-        ]
-        if unlike:
-            raise InvalidRequest(
-                f"its config differs from the buffer's: {'; '.join(unlike)}. Start both from the "
-                "same files."
-            )
+            stream.close()

@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 
 from rolloutd.buffer.api.metrics import BufferMetrics
 from rolloutd.buffer.api.rest import checkpoint_routes, group_routes, run_routes
-from rolloutd.buffer.api.rest.common import ERROR_RESPONSES, CurrentTerm, error_response
+from rolloutd.buffer.api.rest.common import ERROR_RESPONSES, CurrentRun, error_response
 from rolloutd.buffer.api.rest.guard import Guard
 from rolloutd.buffer.leadership import Leadership
 from rolloutd.config import Config
@@ -52,7 +52,7 @@ def make_app(config: Config, leadership: Leadership, model: ModelFiles) -> FastA
         return {"status": "alive"}
 
     @app.get("/readyz")
-    async def readyz(_: CurrentTerm) -> dict[str, str]:
+    async def readyz(_: CurrentRun) -> dict[str, str]:
         """This process schedules the run. Otherwise 503, with the reason."""
         return {"status": "ready"}
 

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from fastapi import APIRouter
 
-from rolloutd.buffer.api.rest.common import Body, CurrentTerm, Destructive, Step
-from rolloutd.buffer.api.rest.run_routes import held
+from rolloutd.buffer.api.rest.common import Body, CurrentRun, Destructive, Step
 from rolloutd.core.results import Checkpoint, from_wire
 
 router = APIRouter(prefix="/checkpoints", tags=["checkpoints"])
@@ -34,27 +33,27 @@ class Resumed:
 
 
 @router.get("")
-async def list_checkpoints(term: CurrentTerm) -> Checkpoints:
+async def list_checkpoints(run: CurrentRun) -> Checkpoints:
     """Oldest first."""
-    return Checkpoints(from_wire(await term.checkpoints.listing()))
+    return Checkpoints(from_wire(await run.checkpoints.listing()))
 
 
 @router.post("")
-async def save(term: CurrentTerm, body: Save) -> Checkpoint:
+async def save(run: CurrentRun, body: Save) -> Checkpoint:
     """Writes a checkpoint while production goes on."""
-    saved: Checkpoint = from_wire(await term.checkpoints.save(body.name, body.train_step))
+    saved: Checkpoint = from_wire(await run.checkpoints.save(body.name, body.train_step))
     return saved
 
 
 @router.post("/{name}/resume")
-async def resume(term: CurrentTerm, name: str, body: Resume) -> Resumed:
+async def resume(run: CurrentRun, name: str, body: Resume) -> Resumed:
     """Replaces what the run holds. Give `weights_path` if the weights have moved."""
     body.check()
-    discarded = held(term.scheduler.ledger)
+    discarded = run.held_groups()
     if body.dry_run:
-        checkpoint = await term.checkpoints.preview(name)
+        checkpoint = await run.checkpoints.preview(name)
     else:
-        checkpoint = await term.checkpoints.resume(
+        checkpoint = await run.checkpoints.resume(
             name, replace=body.replace, weights_path=body.weights_path, request_id=""
         )
     return Resumed(body.dry_run, discarded, from_wire(checkpoint))

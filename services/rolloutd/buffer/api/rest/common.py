@@ -1,4 +1,4 @@
-"""What the routes share: the current term, and the shapes of requests and errors."""
+"""What the routes share: the current run, and the shapes of requests and errors."""
 
 from typing import Annotated, Any
 
@@ -7,7 +7,7 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict, Field, StrictBool
 
 from rolloutd import errors
-from rolloutd.buffer.leadership import Term
+from rolloutd.buffer.run import Run
 from rolloutd.model.files import ModelFiles
 
 Step = Annotated[int, Field(ge=0, lt=2**31)]
@@ -64,9 +64,9 @@ class Destructive(Body):
             )
 
 
-async def _term(request: Request) -> Term:
-    term: Term = request.app.state.leadership.term
-    return term
+async def _run(request: Request) -> Run:
+    run: Run = request.app.state.leadership.current_run
+    return run
 
 
 async def _model(request: Request) -> ModelFiles:
@@ -74,5 +74,5 @@ async def _model(request: Request) -> ModelFiles:
     return model
 
 
-CurrentTerm = Annotated[Term, Depends(_term)]
+CurrentRun = Annotated[Run, Depends(_run)]
 Model = Annotated[ModelFiles, Depends(_model)]

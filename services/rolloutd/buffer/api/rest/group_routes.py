@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Path, Query
 from pydantic import Field
 
-from rolloutd.buffer.api.rest.common import Body, CurrentTerm, Destructive, Model
+from rolloutd.buffer.api.rest.common import Body, CurrentRun, Destructive, Model
 from rolloutd.buffer.api.rest.group_views import GroupView, RolloutTokens, view_group, view_tokens
 from rolloutd.buffer.api.rest.put_bodies import PutBody
 from rolloutd.buffer.operations.group_admin import Action
@@ -48,19 +48,19 @@ class Edited:
 
 
 @router.get("")
-async def list_groups(term: CurrentTerm, page: Annotated[QueryParameters, Query()]) -> QueryResult:
+async def list_groups(run: CurrentRun, page: Annotated[QueryParameters, Query()]) -> QueryResult:
     """Summaries of the groups that match."""
-    return await _find(term, syntax.parse_json(page.where), page)
+    return await _find(run, syntax.parse_json(page.where), page)
 
 
 @router.post("/query")
-async def query_groups(term: CurrentTerm, body: QueryBody) -> QueryResult:
+async def query_groups(run: CurrentRun, body: QueryBody) -> QueryResult:
     """The same, with the query in the body. It changes nothing."""
-    return await _find(term, syntax.parse(body.where), body)
+    return await _find(run, syntax.parse(body.where), body)
 
 
 @router.post("")
-async def put_groups(term: CurrentTerm, body: PutBody) -> PutResult:
+async def put_groups(run: CurrentRun, body: PutBody) -> PutResult:
     """Adds groups that were made elsewhere: all, or none. Gives 429 while a task is at its cap."""
     request = buffer_pb2.PutGroupsRequest(request_id=body.request_id)
     for place, group in enumerate(body.groups):
@@ -68,47 +68,45 @@ async def put_groups(term: CurrentTerm, body: PutBody) -> PutResult:
             request.groups.add().ParseFromString(b"".join(write_group(group.group())))
         except InvalidRequest as error:
             raise InvalidRequest(f"group {place}: {error}") from None
-    result: PutResult = from_wire(await term.puts.put(request, wait_s=0))
+    result: PutResult = from_wire(await run.puts.put(request, wait_s=0))
     return result
 
 
 @router.post("/requeue")
-async def requeue_groups(term: CurrentTerm, body: Edit) -> Edited:
+async def requeue_groups(run: CurrentRun, body: Edit) -> Edited:
     """Generates the matching groups again from their prompts, unless they were delivered or put."""
-    return await _edit(term, body, "requeue")
+    return await _edit(run, body, "requeue")
 
 
 @router.post("/delete")
-async def delete_groups(term: CurrentTerm, body: Edit) -> Edited:
+async def delete_groups(run: CurrentRun, body: Edit) -> Edited:
     """Deletes the matching groups, unless they were delivered. Their prompts skip this epoch."""
-    return await _edit(term, body, "delete")
+    return await _edit(run, body, "delete")
 
 
 @router.get("/{group_id}")
-async def get_group(term: CurrentTerm, model: Model, group_id: Id) -> GroupView:
+async def get_group(run: CurrentRun, model: Model, group_id: Id) -> GroupView:
     """The prompt, and each rollout's text by the model step that wrote it."""
-    return await asyncio.to_thread(view_group, *await term.group_admin.read(group_id), model)
+    return await asyncio.to_thread(view_group, *await run.groups.read(group_id), model)
 
 
 @router.get("/{group_id}/rollouts/{rollout_id}")
-async def get_rollout(
-    term: CurrentTerm, model: Model, group_id: Id, rollout_id: Id
-) -> RolloutTokens:
+async def get_rollout(run: CurrentRun, model: Model, group_id: Id, rollout_id: Id) -> RolloutTokens:
     """One rollout, with its four per-token arrays."""
-    _, group = await term.group_admin.read(group_id)
+    _, group = await run.groups.read(group_id)
     for rollout in group.rollouts:
         if rollout.rollout_id == rollout_id:
             return await asyncio.to_thread(view_tokens, read_rollout(rollout), model)
     raise NotFound(f"group {group_id} has no rollout {rollout_id}")
 
 
-async def _find(term: CurrentTerm, query: syntax.Query, page: Page) -> QueryResult:
-    ids = await term.group_admin.find(query)
+async def _find(run: CurrentRun, query: syntax.Query, page: Page) -> QueryResult:
+    ids = await run.groups.find(query)
     shown = (ids[::-1] if page.order == "newest" else ids)[page.offset :][: page.limit]
-    return QueryResult(total=len(ids), groups=from_wire(await term.group_admin.summaries(shown)))
+    return QueryResult(total=len(ids), groups=from_wire(await run.groups.summaries(shown)))
 
 
-async def _edit(term: CurrentTerm, body: Edit, action: Action) -> Edited:
+async def _edit(run: CurrentRun, body: Edit, action: Action) -> Edited:
     body.check()
-    edited = await term.group_admin.edit(syntax.parse(body.where), action, dry_run=body.dry_run)
+    edited = await run.groups.edit(syntax.parse(body.where), action, dry_run=body.dry_run)
     return Edited(body.dry_run, edited.matched, edited.changed)

@@ -1,14 +1,11 @@
 """Routes that show and steer the run as a whole."""
 
-from collections import Counter
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query
 
-from rolloutd.buffer.api.rest.common import Body, CurrentTerm, Destructive, Step
-from rolloutd.buffer.operations.describe import describe_run
-from rolloutd.buffer.state.ledger import Ledger
+from rolloutd.buffer.api.rest.common import Body, CurrentRun, Destructive, Step
 from rolloutd.config.secrets import without_secrets
 from rolloutd.config.steering import ConfigPatch
 from rolloutd.core.results import BatchStats, RunStatus, WeightsResult, WorkerStatus, from_wire
@@ -52,64 +49,62 @@ class Reset:
 
 
 @router.get("/status")
-async def get_status(term: CurrentTerm) -> RunStatus:
+async def get_status(run: CurrentRun) -> RunStatus:
     """The run as it is now. `waiting_for` says in words what the next batch waits for."""
-    status: RunStatus = from_wire(describe_run(term.scheduler))
+    status: RunStatus = from_wire(run.status())
     return status
 
 
 @router.get("/batches")
 async def get_batches(
-    term: CurrentTerm, limit: Annotated[int, Query(ge=1, le=10_000)] = 100
+    run: CurrentRun, limit: Annotated[int, Query(ge=1, le=10_000)] = 100
 ) -> Batches:
     """The statistics of the newest batches, oldest first. A `kept` batch can be asked for again."""
-    ledger = term.scheduler.ledger
-    steps = range(max(1, ledger.run.next_step - limit), ledger.run.next_step)
     return Batches(
         [
             PastBatch(
                 train_step=batch.train_step,
                 model_step=batch.model_step,
                 taken_at=batch.taken_at,
-                kept=batch.train_step in ledger.batches,
+                kept=run.keeps_batch(batch.train_step),
                 stats=from_wire(buffer_pb2.BatchStats.FromString(batch.stats)),
             )
-            for batch in await term.scheduler.store.reader.history(steps)
+            for batch in await run.history(limit)
         ]
     )
 
 
 @router.get("/workers")
-async def get_workers(term: CurrentTerm) -> Workers:
+async def get_workers(run: CurrentRun) -> Workers:
     """The workers of the inference services that are connected."""
-    return Workers((await get_status(term)).workers)
+    return Workers((await get_status(run)).workers)
 
 
 @router.post("/pause")
-async def pause(term: CurrentTerm) -> RunStatus:
+async def pause(run: CurrentRun) -> RunStatus:
     """Interrupts generation and stores it. Answers once the engines are idle."""
-    await term.control.pause()
-    return await get_status(term)
+    await run.control.pause()
+    return await get_status(run)
 
 
 @router.post("/continue")
-async def continue_(term: CurrentTerm, body: Continue) -> RunStatus:
+async def continue_(run: CurrentRun, body: Continue) -> RunStatus:
     """Ends a pause. Give `model_step` if you loaded the engines yourself meanwhile."""
-    await term.control.continue_(body.model_step)
-    return await get_status(term)
+    await run.control.continue_(body.model_step)
+    return await get_status(run)
 
 
 @router.post("/weights")
-async def update_weights(term: CurrentTerm, body: NewWeights) -> WeightsResult:
+async def update_weights(run: CurrentRun, body: NewWeights) -> WeightsResult:
     """Loads a Hugging Face folder on every worker."""
-    result: WeightsResult = from_wire(await term.control.update_weights(body.model_step, body.path))
+    result: WeightsResult = from_wire(await run.control.update_weights(body.model_step, body.path))
     return result
 
 
 @router.get("/config")
-async def get_config(term: CurrentTerm) -> dict[str, Any]:
+async def get_config(run: CurrentRun) -> dict[str, Any]:
     """The config in force, with each task's production settings spelled out, and no secrets."""
-    config = term.scheduler.ledger.config
+    config = run.config
     shown = config.model_dump(mode="json")
     for task in shown["tasks"]:
         in_force = config.task_production[task["name"]]
@@ -119,28 +114,24 @@ async def get_config(term: CurrentTerm) -> dict[str, Any]:
 
 
 @router.patch("/config")
-async def patch_config(term: CurrentTerm, patch: ConfigPatch) -> dict[str, Any]:
+async def patch_config(run: CurrentRun, patch: ConfigPatch) -> dict[str, Any]:
     """Changes the live run. A change holds until a reset, or until the file's value is edited."""
-    await term.control.steer(patch)
-    return await get_config(term)
+    await run.control.steer(patch)
+    return await get_config(run)
 
 
 @router.post("/config/accept")
-async def accept_changes(term: CurrentTerm) -> RunStatus:
+async def accept_changes(run: CurrentRun) -> RunStatus:
     """Keeps what the run holds, after a restart with a changed dataset, agent or judge."""
-    await term.control.accept_changes()
-    return await get_status(term)
+    await run.control.accept_changes()
+    return await get_status(run)
 
 
 @router.post("/reset")
-async def reset(term: CurrentTerm, body: Destructive) -> Reset:
+async def reset(run: CurrentRun, body: Destructive) -> Reset:
     """Empties the run, rewinds its datasets and goes back to the config's model."""
     body.check()
-    discarded = held(term.scheduler.ledger)
+    discarded = run.held_groups()
     if not body.dry_run:
-        await term.control.start(0, "", fresh=True, needs_worker=False)
+        await run.control.start(0, "", fresh=True, needs_worker=False)
     return Reset(body.dry_run, discarded)
-
-
-def held(ledger: Ledger) -> dict[str, int]:
-    return dict(Counter(group.status.value for group in ledger.groups.values()))

@@ -1,0 +1,30 @@
+"""Reads stored groups without parsing them, one part ahead of whoever sends them."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+
+from rolloutd.buffer.state.records import GroupRecord
+from rolloutd.buffer.store import codec
+from rolloutd.buffer.store.payloads import Payloads
+
+_PART_BYTES, _PART_GROUPS = 1 << 20, 256
+
+SerializedGroups = list[list[bytes]]
+"""For each group, pieces that join into a rolloutd.v1.Group. A group that is gone has none."""
+
+Serialize = Callable[[GroupRecord, Mapping[str, bytes]], list[bytes]]
+
+
+async def read_groups(
+    payloads: Payloads, records: Sequence[GroupRecord], serialize: Serialize
+) -> AsyncGenerator[SerializedGroups]:
+    parts = list(codec.in_parts(records, _PART_BYTES, _PART_GROUPS))
+    reading = asyncio.ensure_future(payloads.read(parts[0] if parts else []))
+    try:
+        for part, following in zip(parts, [*parts[1:], []], strict=False):
+            stored = await reading
+            reading = asyncio.ensure_future(payloads.read(following))  # While this part is sent.
+            yield [serialize(record, own) for record, own in zip(part, stored, strict=True)]
+    finally:
+        reading.cancel()
+        await asyncio.gather(reading, return_exceptions=True)

@@ -1,0 +1,51 @@
+"""An inference service's stream, between the transport and the fleet."""
+
+from collections.abc import Mapping
+
+from rolloutd.buffer.loop.fleet import Outbox
+from rolloutd.buffer.loop.scheduler import Scheduler
+from rolloutd.buffer.state.ledger import Ledger
+from rolloutd.config.fingerprint import flat
+from rolloutd.errors import InvalidRequest, Unavailable
+from rolloutd.v1 import worker_pb2 as pb
+
+
+class ServiceStream:
+    def __init__(self, scheduler: Scheduler, service_id: str) -> None:
+        self._scheduler = scheduler
+        self._service_id = service_id
+        self._outbox = Outbox()
+
+    def receive(self, message: pb.WorkRequest) -> None:
+        """Hands a message from the service to the next tick."""
+        self._scheduler.mailbox.wake()
+        self._scheduler.fleet.receive(self._service_id, self._outbox, message)
+
+    async def next_response(self) -> pb.WorkResponse:
+        """Waits for the next message to the service, or raises once the buffer has hung up."""
+        if message := await self._outbox.get():
+            return message
+        raise Unavailable("the buffer ended this stream")
+
+    def close(self) -> None:
+        self._scheduler.fleet.receive(self._service_id, self._outbox, None)
+
+
+def check_hello(hello: pb.Hello, ledger: Ledger, node_settings: Mapping[str, str]) -> None:
+    """Refuses a service of another run, or one whose config would give other tokens."""
+    if hello.run != ledger.config.run:
+        raise InvalidRequest(f"the buffer serves the run '{ledger.config.run}', not '{hello.run}'")
+    ours, theirs = {**flat(ledger.fingerprints), **node_settings}, hello.fingerprint
+    unlike = [
+        f"{key} is {theirs[key]} here and {ours[key]} there"
+        for key in ours
+        if key in theirs and theirs[key] != ours[key]
+    ]
+    unlike += [
+        f"it lacks the task {name}" for name in ledger.fingerprints if f"{name}/agent" not in theirs
+    ]
+    if unlike:
+        raise InvalidRequest(
+            f"its config differs from the buffer's: {'; '.join(unlike)}. Start both from the "
+            "same files."
+        )

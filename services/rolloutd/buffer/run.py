@@ -1,0 +1,124 @@
+"""The facade that gRPC, REST and the metrics call."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncGenerator, Sequence
+from functools import partial
+
+from rolloutd.buffer.checkpoints.checkpointer import Checkpointer
+from rolloutd.buffer.datasets.catalog import Datasets
+from rolloutd.buffer.loop.scheduler import Scheduler
+from rolloutd.buffer.operations.control import Control
+from rolloutd.buffer.operations.describe import describe_run
+from rolloutd.buffer.operations.evaluate import EvalEvent, Evaluator
+from rolloutd.buffer.operations.group_admin import GroupAdmin
+from rolloutd.buffer.operations.reading import SerializedGroups, read_groups
+from rolloutd.buffer.operations.service_stream import ServiceStream, check_hello
+from rolloutd.buffer.operations.weight_sync import WeightSync
+from rolloutd.buffer.puts.receiver import PutReceiver
+from rolloutd.buffer.rules import undelivered
+from rolloutd.buffer.rules.call_prompts import CallPrompts
+from rolloutd.buffer.rules.delivery import BatchRequest, Delivery
+from rolloutd.buffer.state.records import BatchRecord, GroupRecord
+from rolloutd.buffer.store import codec
+from rolloutd.config import Config
+from rolloutd.plugins.pool import PluginPool
+from rolloutd.v1 import buffer_pb2 as pb
+from rolloutd.v1 import worker_pb2
+
+
+class Run:
+    """One run, for one unbroken stretch of holding its lease in Redis.
+
+    - A transport knows only this class and its four parts: `control`, `checkpoints`, `groups` and
+      `puts`. None of them hands out the ledger, the loop or the store.
+    - A command goes through the scheduler's mailbox, and returns once its change is committed.
+      When the lease is lost, commands raise `Unavailable`, and the next lease gets a new `Run`.
+    - A query changes nothing. Those that do not await read the ledger as it is, so they may show a
+      change whose commit is still on its way.
+    """
+
+    def __init__(self, scheduler: Scheduler, datasets: Datasets, filters: PluginPool) -> None:
+        self._scheduler = scheduler
+        self._ledger = scheduler.ledger
+        self._datasets = datasets
+        weight_sync = WeightSync(scheduler)
+        self._evaluator = Evaluator(scheduler, weight_sync, datasets)
+        self.control = Control(scheduler, weight_sync)
+        self.checkpoints = Checkpointer(scheduler, weight_sync)
+        self.groups = GroupAdmin(scheduler)
+        self.puts = PutReceiver(scheduler, datasets.model, filters)
+
+    # Commands
+
+    def ask(self, request: BatchRequest) -> asyncio.Future[Delivery]:
+        """Asks for a batch. Cancel the future to leave."""
+        return self._scheduler.ask(request)
+
+    def evaluate(self, task_name: str, pass_reward: float) -> AsyncGenerator[EvalEvent]:
+        return self._evaluator.evaluate(task_name, pass_reward)
+
+    def connect(self, first: worker_pb2.WorkRequest) -> ServiceStream:
+        """Takes the first message of an inference service, unless its config differs."""
+        check_hello(first.hello, self._ledger, self._datasets.node_settings)
+        stream = ServiceStream(self._scheduler, first.hello.service_id)
+        stream.receive(first)
+        return stream
+
+    # Queries
+
+    @property
+    def config(self) -> Config:
+        """The config in force, which includes what was changed on the live run."""
+        return self._ledger.config
+
+    @property
+    def progress(self) -> pb.Progress:
+        """How far the next batch has come."""
+        return self._scheduler.progress
+
+    @property
+    def redis_full(self) -> bool:
+        return self._ledger.redis_full
+
+    @property
+    def weights_check_ids(self) -> list[int]:
+        return self._scheduler.agreement.ids
+
+    @property
+    def last_batch(self) -> BatchRecord | None:
+        return self._ledger.batches.get(self._ledger.run.train_step)
+
+    def status(self) -> pb.GetStatusResponse:
+        return describe_run(self._scheduler)
+
+    def held_groups(self) -> dict[str, int]:
+        """Counts by status, with the groups of evaluations."""
+        return dict(Counter(group.status.value for group in self._ledger.groups.values()))
+
+    def lifetime_tally(self, task_name: str, field: str) -> int:
+        return self._ledger.lifetime_tally(task_name, field)
+
+    def undelivered_prompts(self, task_name: str) -> dict[str, int]:
+        """Counts by cause."""
+        return undelivered.by_cause(self._ledger, task_name)
+
+    def keeps_batch(self, train_step: int) -> bool:
+        return train_step in self._ledger.batches
+
+    async def history(self, limit: int) -> list[BatchRecord]:
+        """The newest batches, oldest first, without their groups."""
+        next_step = self._ledger.run.next_step
+        steps = range(max(1, next_step - limit), next_step)
+        return await self._scheduler.store.reader.history(steps)
+
+    async def prompts_of(self, request: pb.ProduceBatchRequest) -> CallPrompts:
+        """Checks and tokenizes the prompts that a call has brought."""
+        return await asyncio.to_thread(self._datasets.prompts_of, request)
+
+    def read_batch(
+        self, batch: BatchRecord, groups: Sequence[GroupRecord]
+    ) -> AsyncGenerator[SerializedGroups]:
+        """Reads some or all of a batch's groups, masked as that batch delivers them."""
+        payloads = self._scheduler.store.payloads
+        return read_groups(payloads, groups, partial(codec.as_delivered, batch))
