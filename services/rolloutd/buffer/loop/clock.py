@@ -9,6 +9,8 @@ import logging
 import time
 from collections.abc import Callable
 
+from rolloutd.buffer.rules import controls
+from rolloutd.buffer.state.ledger import Ledger
 from rolloutd.buffer.state.records import RunRecord
 
 log = logging.getLogger(__name__)
@@ -21,8 +23,8 @@ def run_clock(run: RunRecord) -> Callable[[], float]:
     return lambda: origin + time.monotonic()
 
 
-def follow_wall_clock(run: RunRecord, now: float) -> None:
+def follow_wall_clock(ledger: Ledger, now: float) -> None:
     """Keeps the times that users see in step with the wall clock. `now` must be fresh."""
-    if abs(step_s := time.time() - run.unix_time(now)) > _STEP_S:
+    if abs(step_s := time.time() - ledger.run.unix_time(now)) > _STEP_S:
         log.info("the wall clock has stepped by %+.0f s", step_s)
-        run.wall_offset_s += step_s
+        controls.follow_clock_step(ledger, step_s)

@@ -8,7 +8,7 @@ from itertools import chain, islice
 
 from rolloutd.buffer.datasets.source import PromptSource
 from rolloutd.buffer.loop.fleet import Fleet, Service
-from rolloutd.buffer.rules import admission, lifecycle
+from rolloutd.buffer.rules import admission, draws, lifecycle
 from rolloutd.buffer.rules.plan import Plan
 from rolloutd.buffer.state.ledger import EVAL_LANE, TRAINER_LANE, Ledger, eval_lane
 from rolloutd.buffer.state.records import GroupRecord
@@ -42,18 +42,17 @@ async def draw_prompts(
     moved = False
     for task in plan.tasks:
         if count := admission.admit(ledger, plan, task, _GROUPS_A_ROUND).new_prompts:
-            record, moved = ledger.task(task.name), True
+            cursor, moved = ledger.task(task.name).cursor, True
             draw = sources[task.name].draw
             try:
-                prompts, record.cursor = await asyncio.to_thread(draw, record.cursor, count)
+                prompts, cursor = await asyncio.to_thread(draw, cursor, count)
             except Exception as error:
                 is_known = isinstance(error, Error)
                 cause = (str(error) if is_known else brief(error)).encode(errors="replace").decode()
                 log.warning("task %s is suspended: %s", task.name, cause, exc_info=not is_known)
-                record.suspended, record.draw_error, record.last_error = True, cause, cause
-                continue
-            for prompt in prompts:
-                lifecycle.add(ledger, task.name, prompt, now)
+                draws.suspend(ledger, task.name, cause)
+            else:
+                draws.add_drawn(ledger, task.name, prompts, cursor, now)
     return moved
 
 

@@ -96,7 +96,7 @@ class Scheduler:
 
     async def tick(self) -> None:
         now, ledger = self.clock(), self.ledger
-        follow_wall_clock(ledger.run, now)
+        follow_wall_clock(ledger, now)
         milestones = (ledger.run.train_step, ledger.run.weights)
         self._stopwatch.advance(now)
         if self.fleet.absorb(now) or self.loading or self._awaits_first_worker(now):
@@ -169,7 +169,7 @@ class Scheduler:
                     error = undelivered.explain(ledger, error)
                     level = level if error.undelivered_prompts else logging.INFO
                 log.log(level, "%s", error)
-                ledger.run.requested = False
+                delivery.give_up(ledger)
                 self._end_calls(error)
 
     async def _produce(self, now: float) -> dispatch.Leased:

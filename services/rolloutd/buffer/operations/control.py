@@ -8,12 +8,11 @@ from collections.abc import Callable, Collection, Sequence
 from rolloutd.buffer.loop.scheduler import Scheduler
 from rolloutd.buffer.operations.offers import agree_on_endpoint
 from rolloutd.buffer.operations.weight_sync import WeightSync
-from rolloutd.buffer.rules import config_drift, delivery, lifecycle, steps, undelivered
-from rolloutd.buffer.state import overrides
+from rolloutd.buffer.rules import config_drift, controls, steps, undelivered
 from rolloutd.buffer.state.records import MEMORY_PARTS, BatchRecord, Weights
-from rolloutd.config.steering import ConfigPatch, steered
+from rolloutd.config.steering import ConfigPatch
 from rolloutd.core import limits
-from rolloutd.errors import Conflict, InvalidRequest, LimitExceeded, Stalled
+from rolloutd.errors import InvalidRequest, LimitExceeded, Stalled
 from rolloutd.v1.buffer_pb2 import BroadcastWeightsRequest, Endpoint, StartResponse, WeightsResult
 
 log = logging.getLogger(__name__)
@@ -121,22 +120,13 @@ class Control:
         weights = await self._mailbox.apply(
             lambda: steps.weights_for_update(self._ledger, model_step, path)
         )
-
-        def commit() -> None:
-            self._ledger.run.weights = weights
-
-        return weights, commit
+        return weights, lambda: steps.commit_weights(self._ledger, weights)
 
     async def pause(self) -> None:
         def begin() -> None:
-            run = self._ledger.run
-            if not run.paused:
-                up = [
-                    w
-                    for w in self._fleet.workers
-                    if w.status.instance and w.status.state != "loading"
-                ]
-                run.paused, run.paused_instances = True, tuple(w.status.instance for w in up)
+            statuses = [worker.status for worker in self._fleet.workers]
+            up = [s.instance for s in statuses if s.instance and s.state != "loading"]
+            controls.pause(self._ledger, up)
 
         async def pause() -> None:
             await self._mailbox.apply(begin)
@@ -148,43 +138,16 @@ class Control:
 
     async def continue_(self, model_step: int | None) -> None:
         def end() -> None:
-            run = self._ledger.run
-            is_repeat = not run.paused and model_step == run.weights.model_step
-            if model_step is not None and not is_repeat:
-                steps.check_model_step(run, model_step)
-                if not run.paused and self._fleet.workers:
-                    raise Conflict(
-                        "call pause_produce before loading the engines: without it, nobody knows "
-                        "which weights made a token"
-                    )
-                name = self._ledger.config.run
-                run.weights = Weights.new(name, model_step, "", run.paused_instances)
-            run.paused, run.paused_instances = False, ()
+            controls.continue_(self._ledger, model_step, has_workers=bool(self._fleet.workers))
 
         await self._serial.run(lambda: self._mailbox.apply(end))
 
     async def accept_changes(self) -> None:
-        ledger = self._ledger
-
         def accept() -> None:
-            stored = {name: task.fingerprint for name, task in ledger.run.tasks.items()}
-            config_drift.check_tokenizer(ledger, stored, "the run's")
-            if ledger.changed:
-                self._fleet.void_leases()
-                for group in ledger.running():
-                    lifecycle.release(ledger, group, self._scheduler.clock())
-                config_drift.accept(ledger)
+            config_drift.accept(self._ledger, self._scheduler.clock(), self._fleet.void_lease)
 
         await self._serial.run(lambda: self._mailbox.apply(accept))
 
     async def steer(self, patch: ConfigPatch) -> None:
-        ledger = self._ledger
-
-        def change() -> None:
-            settings = patch.settings(ledger.config)
-            delivery.check_steering(ledger, steered(ledger.config, settings))
-            overrides.add(ledger.file_config, ledger.run, settings)
-            ledger.reconfigure()
-
-        await self._mailbox.apply(change)
+        await self._mailbox.apply(lambda: controls.steer(self._ledger, patch))
         log.info("the config was changed: %s", patch.model_dump_json(exclude_unset=True))

@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from functools import partial
 
 import pyarrow as pa
-from msgspec.structs import replace
 
 from rolloutd.buffer.loop.scheduler import Scheduler
 from rolloutd.buffer.rules import delivery
@@ -32,10 +31,6 @@ async def export_batches(scheduler: Scheduler, settings: Export) -> None:
         waiting = [batch for batch in ledger.batches.values() if not batch.exported]
         return min(waiting, key=lambda batch: batch.train_step, default=None)
 
-    def mark(batch: BatchRecord) -> None:
-        if ledger.batches.get(batch.train_step) is batch:  # Otherwise the run was rewound.
-            ledger.put_batch(replace(batch, exported=True))
-
     while True:
         if batch := await scheduler.mailbox.until(oldest, timeout=60):
             try:
@@ -45,7 +40,7 @@ async def export_batches(scheduler: Scheduler, settings: Export) -> None:
                     log.error("cannot export batch %d: %s", batch.train_step, brief(error))
                     await asyncio.sleep(_RETRY_S)
             else:
-                await scheduler.mailbox.apply(partial(mark, batch))
+                await scheduler.mailbox.apply(partial(delivery.mark_exported, ledger, batch))
 
 
 async def _write(scheduler: Scheduler, batch: BatchRecord, settings: Export) -> None:

@@ -3,22 +3,18 @@
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Literal
 
 from rolloutd.buffer.loop.scheduler import Scheduler
 from rolloutd.buffer.operations.describe import describe_group
 from rolloutd.buffer.operations.reading import SerializedGroups, read_groups
 from rolloutd.buffer.query.in_redis import Search, find_ids, plan_search
 from rolloutd.buffer.query.syntax import Query
-from rolloutd.buffer.rules import lifecycle, undelivered
-from rolloutd.buffer.state.records import GroupRecord, Origin
-from rolloutd.buffer.state.status import UNDELIVERED, Status
+from rolloutd.buffer.rules import edits
+from rolloutd.buffer.state.records import GroupRecord
 from rolloutd.buffer.store import codec
 from rolloutd.buffer.store.connection import StoreError
 from rolloutd.errors import NotFound
 from rolloutd.v1 import buffer_pb2, rollout_pb2
-
-Action = Literal["requeue", "delete"]
 
 _READ_TRIES = 5
 
@@ -70,43 +66,23 @@ class GroupAdmin:
             async for part in parts:
                 yield part
 
-    async def edit(self, query: Query, action: Action, *, dry_run: bool) -> EditCounts:
-        """Groups in a batch are a stored fact, so they are left alone."""
+    async def edit(self, query: Query, action: edits.Action, *, dry_run: bool) -> EditCounts:
         ledger, group_ids = self._ledger, await self.find(query)
+        clock, void = self._scheduler.clock, self._scheduler.fleet.void_lease
         edited = EditCounts(matched=len(group_ids))
 
         def change() -> Iterator[None]:
             search = self._search(query)  # The run has moved on since the ids were found.
             for group_id in group_ids:
                 group = ledger.groups.get(group_id)
-                if group and search.matches(group) and _allows(group, action):
+                if group and search.matches(group) and edits.allows(group, action):
                     edited.changed += 1
                     if not dry_run:
-                        self._edit(group, action)
+                        edits.edit(ledger, group, action, clock(), void)
                 yield
 
         await self._scheduler.mailbox.apply(change)
         return edited
 
-    def _edit(self, group: GroupRecord, action: Action) -> None:
-        ledger = self._ledger
-        if group.status in UNDELIVERED:
-            ledger.task(group.task_name).tally.discarded_tokens += group.tokens
-        if group.lease:
-            self._scheduler.fleet.void_lease(group)
-            group = ledger.put(lifecycle.at_rest(group, self._scheduler.clock()))
-        if action == "requeue":
-            lifecycle.requeue(ledger, group)
-        else:
-            undelivered.forget(ledger, group)
-
     def _search(self, query: Query) -> Search:
         return plan_search(query, self._ledger.task_names, self._ledger.run.next_step)
-
-
-def _allows(group: GroupRecord, action: Action) -> bool:
-    if group.status is Status.ARCHIVED:
-        return False
-    if action == "requeue":  # A row that could not be read has no prompt.
-        return group.origin is Origin.DATASET and group.prompt_tokens > 0
-    return group.origin in (Origin.DATASET, Origin.PUT)

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from rolloutd.buffer.loop import waiting
 from rolloutd.buffer.loop.fleet import holds
 from rolloutd.buffer.loop.scheduler import Scheduler
+from rolloutd.buffer.rules import controls
 from rolloutd.buffer.state.records import Weights
 from rolloutd.core.weights_check import gap
 from rolloutd.errors import Stalled, WeightsRejected
@@ -108,7 +109,7 @@ class WeightSync:
         order, fleet = WeightsOrder(order_id=secrets.token_hex(4)), self._fleet
 
         def change() -> None:
-            self._ledger.run.released = tuple(sorted(parts))
+            controls.set_released(self._ledger, parts)
             self._scheduler.order = order
 
         def complies(worker: WorkerClaim) -> bool:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from itertools import chain, islice
 
+from rolloutd.buffer.rules import draws
 from rolloutd.buffer.rules.plan import Plan, TaskPlan
 from rolloutd.buffer.state.ledger import Ledger
 from rolloutd.buffer.state.records import GroupRecord
@@ -36,7 +37,7 @@ def update_modes(ledger: Ledger, plan: Plan) -> None:
         if 0 < settings.tail_batch_trigger_size <= ledger.count(task.name, Status.EXPIRED):
             record.tail_batch = True
         if record.rejected_streak >= (settings.max_rejected_streak or max(100, 4 * task.share)):
-            record.suspended = True
+            draws.suspend(ledger, task.name)
 
 
 def admit(ledger: Ledger, plan: Plan, task: TaskPlan, limit: int) -> Admission:

@@ -1,14 +1,13 @@
 """Groups that are made for one call: a trainer's own prompts, or an evaluation."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from rolloutd.buffer.rules import lifecycle
+from rolloutd.buffer.rules.lifecycle import VoidLease
 from rolloutd.buffer.state.ledger import EVAL_LANE, TRAINER_LANE, Ledger, eval_lane
 from rolloutd.buffer.state.records import GroupRecord, Origin, Prompt
 from rolloutd.buffer.state.status import UNDELIVERED, Status
-
-VoidLease = Callable[[GroupRecord], None]
 
 
 @dataclass(frozen=True)

@@ -73,8 +73,15 @@ def check_tokenizer(ledger: Ledger, stored: Mapping[str, Mapping[str, str]], who
             )
 
 
-def accept(ledger: Ledger) -> None:
-    """Brings the held groups in line with the config. No group may be running."""
+def accept(ledger: Ledger, now: float, void: lifecycle.VoidLease) -> None:
+    """Ends every lease, and brings the held groups in line with a config that has changed."""
+    stored = {name: task.fingerprint for name, task in ledger.run.tasks.items()}
+    check_tokenizer(ledger, stored, "the run's")
+    if not ledger.changed:
+        return
+    for group in ledger.running():
+        void(group)
+        lifecycle.release(ledger, group, now)
     for group in ledger.lane(TRAINER_LANE):
         lifecycle.restart(ledger, group, len(group.rollouts))
     for name, current in _of_tasks(ledger):

@@ -6,7 +6,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from rolloutd.buffer.rules import call_prompts, lifecycle
+from rolloutd.buffer.rules import call_prompts, draws, lifecycle
 from rolloutd.buffer.rules.call_prompts import CallPrompts
 from rolloutd.buffer.rules.plan import Plan, TaskPlan
 from rolloutd.buffer.rules.stats import Stopwatch, batch_stats
@@ -44,7 +44,7 @@ def delivery_of(ledger: Ledger, batch: BatchRecord, *, replayed: bool) -> Delive
 
 
 def request(
-    ledger: Ledger, asked: BatchRequest, now: float, void: call_prompts.VoidLease, *, joins: bool
+    ledger: Ledger, asked: BatchRequest, now: float, void: lifecycle.VoidLease, *, joins: bool
 ) -> BatchRecord | None:
     """Returns the step's batch if it was taken before. Otherwise asks for it to be produced.
 
@@ -70,10 +70,13 @@ def request(
         call_prompts.choose_prompts(ledger, asked.prompts, now, void)
         run.requested_at = run.requested_at if run.requested else now
         run.batch_size, run.requested = batch_size, True
-        for task in run.tasks.values():
-            if task.suspended:
-                task.suspended, task.rejected_streak, task.draw_error = False, 0, ""
+        draws.lift_suspensions(ledger)
     return batch
+
+
+def give_up(ledger: Ledger) -> None:
+    """Withdraws the request for the next batch, when its calls have been told that it fails."""
+    ledger.run.requested = False
 
 
 def _check_is_repeat(asked: BatchRequest, earlier: BatchRecord | RunRecord) -> None:
@@ -120,6 +123,11 @@ def unexported(ledger: Ledger) -> int | None:
         return None
     leaving = sorted(ledger.batches, reverse=True)[ledger.config.production.retain_batches - 1 :]
     return next((step for step in leaving if not ledger.batches[step].exported), None)
+
+
+def mark_exported(ledger: Ledger, batch: BatchRecord) -> None:
+    if ledger.batches.get(batch.train_step) is batch:  # Otherwise the run was rewound.
+        ledger.put_batch(replace(batch, exported=True))
 
 
 def take(ledger: Ledger, plan: Plan, stopwatch: Stopwatch, now: float) -> BatchRecord:

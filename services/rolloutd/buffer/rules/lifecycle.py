@@ -17,6 +17,9 @@ from rolloutd.v1 import rollout_pb2, worker_pb2
 REJECTED_GROUPS_KEPT = 100  # Whole: for each task, of each of failed, filtered and dropped.
 _FILTER_MEMORY = 0.99  # The keep rate follows about the last 100 groups.
 
+VoidLease = Callable[[GroupRecord], None]
+"""Tells the service that holds a group's lease, if any does, to forget the lease."""
+
 _REPORTED = {
     rollout_pb2.STATUS_COMPLETED: Status.COMPLETED,
     rollout_pb2.STATUS_FAILED: Status.FAILED,

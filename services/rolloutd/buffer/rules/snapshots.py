@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from rolloutd.buffer.rules import lifecycle
+from rolloutd.buffer.rules import lifecycle, steps
 from rolloutd.buffer.state.ledger import Ledger
 from rolloutd.buffer.state.records import (
     BatchRecord,
@@ -71,18 +71,13 @@ def restore(
     ledger.run = replace(
         snapshot.run,
         weights=weights,
-        requested=False,
-        taken_at=None,
-        evaluated="",
-        evaluated_before={},
-        paused=False,
         released=ledger.run.released,  # That is a fact about the workers, not about the past.
         wall_offset_s=ledger.run.wall_offset_s,
-        paused_instances=(),
         resumed_by=request_id,
         last_group_id=max(snapshot.run.last_group_id, ledger.run.last_group_id),
         last_rollout_id=max(snapshot.run.last_rollout_id, ledger.run.last_rollout_id),
     )
+    steps.forget_calls(ledger.run)
     ledger.inherit_tallies()
     ledger.reconfigure()
     for batch in snapshot.history or ():

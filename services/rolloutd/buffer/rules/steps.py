@@ -39,6 +39,11 @@ def weights_for_update(ledger: Ledger, model_step: int, path: str) -> Weights:
     return run.weights
 
 
+def commit_weights(ledger: Ledger, weights: Weights) -> None:
+    """From here on, new leases name these weights."""
+    ledger.run.weights = weights
+
+
 def start(ledger: Ledger, weights: Weights, now: float, *, fresh: bool) -> None:
     """Makes `weights.model_step + 1` the next batch. The id counters never go back."""
     run = ledger.run
@@ -49,8 +54,15 @@ def start(ledger: Ledger, weights: Weights, now: float, *, fresh: bool) -> None:
     else:
         _rewind(ledger, weights, now)
     run.weights, run.train_step = weights, weights.model_step
-    run.batch_size, run.requested, run.paused, run.paused_instances = None, False, False, ()
-    run.taken_at, run.prompts_digest, run.evaluated, run.evaluated_before = None, "", "", {}
+    run.batch_size, run.prompts_digest = None, ""
+    forget_calls(run)
+
+
+def forget_calls(run: RunRecord) -> None:
+    """Clears what earlier calls left in the run, which no start or resume carries over."""
+    run.requested, run.taken_at = False, None
+    run.paused, run.paused_instances = False, ()
+    run.evaluated, run.evaluated_before = "", {}
 
 
 def _empty(ledger: Ledger) -> None:

@@ -10,8 +10,8 @@ from pydantic import Field
 from rolloutd.buffer.api.rest.common import Body, CurrentRun, Destructive, Model
 from rolloutd.buffer.api.rest.group_views import GroupView, RolloutTokens, view_group, view_tokens
 from rolloutd.buffer.api.rest.put_bodies import PutBody
-from rolloutd.buffer.operations.group_admin import Action
 from rolloutd.buffer.query import syntax
+from rolloutd.buffer.rules.edits import Action
 from rolloutd.core.group import read_rollout, write_group
 from rolloutd.core.results import PutResult, QueryResult, from_wire
 from rolloutd.errors import InvalidRequest, NotFound
