@@ -9,7 +9,7 @@ import rolloutd
 from rolloutd.buffer.api.grpc.batch_stream import delivery_messages
 from rolloutd.buffer.rules import undelivered
 from rolloutd.buffer.rules.delivery import BatchRequest
-from rolloutd.buffer.state.records import Origin
+from rolloutd.buffer.state.lanes import Origin
 from rolloutd.buffer.state.status import UNDELIVERED
 from rolloutd.client import streams
 from rolloutd.v1 import buffer_pb2 as pb

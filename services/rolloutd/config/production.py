@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from rolloutd.config.section import Seconds, Section
+from rolloutd.config.strategy import STRATEGIES
 
 _SYNC_DEFAULTS = {
     "over_sample_threshold": 0.0,
@@ -50,27 +51,26 @@ class Production(TaskProduction):
         """The ways in which these settings work, but throw tokens away or do nothing."""
         bounds = [b for b in (self.max_staleness, self.max_token_staleness) if b is not None]
         nothing_carries_over = 0 in bounds and self.sync_weights_interval == 1
-        over_samples = self.over_sample_threshold > 0
+        strategy, has_threshold = STRATEGIES[self.strategy], self.over_sample_threshold > 0
+        over_samples = strategy.over_samples and has_threshold
         checks = {
             "over_sample_threshold has no effect under sync; use async": (
-                self.strategy == "sync" and over_samples
+                has_threshold and not strategy.over_samples
             ),
             "with a staleness bound of 0, over-sampled tokens are never trained on": (
-                self.strategy != "sync" and over_samples and nothing_carries_over
+                over_samples and nothing_carries_over
             ),
             "with a staleness bound of 0, continuous cannot generate while the trainer trains": (
-                self.strategy == "continuous" and nothing_carries_over
+                strategy.runs_ahead and nothing_carries_over
             ),
             "without enable_partial_rollout, each weight update discards the unfinished rollouts": (
-                not self.enable_partial_rollout
-                and (self.strategy == "continuous" or (self.strategy == "async" and over_samples))
+                not self.enable_partial_rollout and (strategy.runs_ahead or over_samples)
             ),
             "max_token_staleness has no effect unless it is below max_staleness": (
                 len(bounds) == 2 and bounds[1] >= bounds[0]
             ),
             "max_buffered_batches leaves no room for all of over_sample_threshold": (
-                self.strategy != "sync"
-                and 1 + self.over_sample_threshold > self.max_buffered_batches
+                strategy.over_samples and 1 + self.over_sample_threshold > self.max_buffered_batches
             ),
         }
         return [message for message, applies in checks.items() if applies]

@@ -18,7 +18,8 @@ from rolloutd.buffer.checkpoints.manifest import Manifest
 from rolloutd.buffer.loop.scheduler import Scheduler
 from rolloutd.buffer.operations.weight_sync import WeightSync
 from rolloutd.buffer.rules import config_drift, snapshots
-from rolloutd.buffer.state.records import GroupRecord, Origin, Weights
+from rolloutd.buffer.state.lanes import Origin
+from rolloutd.buffer.state.records import GroupRecord, Weights
 from rolloutd.buffer.store import codec
 from rolloutd.core import limits
 from rolloutd.errors import CheckpointError, Conflict, LimitExceeded, Unavailable, brief

@@ -10,7 +10,8 @@ from rolloutd.buffer.datasets.source import PromptSource
 from rolloutd.buffer.loop.fleet import Fleet, Service
 from rolloutd.buffer.rules import admission, draws, lifecycle
 from rolloutd.buffer.rules.plan import Plan
-from rolloutd.buffer.state.ledger import EVAL_LANE, TRAINER_LANE, Ledger, eval_lane
+from rolloutd.buffer.state.lanes import EVAL_LANE, TRAINER_LANE, eval_lane
+from rolloutd.buffer.state.ledger import Ledger
 from rolloutd.buffer.state.records import GroupRecord
 from rolloutd.buffer.state.status import Status
 from rolloutd.errors import Error, brief
@@ -26,7 +27,7 @@ Leased = list[tuple[Service, GroupRecord]]
 def recall_unwanted(ledger: Ledger, fleet: Fleet, plan: Plan | None, *, evaluating: bool) -> None:
     """`plan` is None if nothing should be generated for a batch."""
     wanted = {EVAL_LANE: evaluating, TRAINER_LANE: bool(plan and plan.of_prompts)}
-    wanted |= dict.fromkeys(ledger.task_names, bool(plan and not plan.of_prompts))
+    wanted |= dict.fromkeys(ledger.task_lanes, bool(plan and not plan.of_prompts))
     unwanted = (ledger.queue(lane, Status.RUNNING) for lane in wanted if not wanted[lane])
     for group in chain(ledger.too_stale(), *unwanted):
         fleet.recall(group)

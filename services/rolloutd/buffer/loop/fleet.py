@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from rolloutd.buffer.loop.affinity import Affinity
 from rolloutd.buffer.rules import lifecycle
 from rolloutd.buffer.state.ledger import Ledger
-from rolloutd.buffer.state.records import GroupRecord, Origin
+from rolloutd.buffer.state.records import GroupRecord
 from rolloutd.core import limits, pace
 from rolloutd.v1 import worker_pb2 as pb
 
@@ -28,7 +28,8 @@ class Service:
     workers: list[pb.WorkerClaim] = field(default_factory=list)
     order: pb.WeightsOrder | None = None  # The last one sent on this stream.
     typical_pace: pb.Pace | None = None  # The last one sent on this stream.
-    recalled: dict[str, str] = field(default_factory=dict)  # Lease token -> task name.
+    # By lease token: the task whose statistics count the recall, or None for an evaluation.
+    recalled: dict[str, str | None] = field(default_factory=dict)
     due: dict[str, float] = field(default_factory=dict)  # When each recalled lease must be back.
     pending: pb.WorkResponse = field(default_factory=pb.WorkResponse)  # Sent after the commit.
     offer_reply: pb.OfferReply = field(default_factory=pb.OfferReply)  # The latest.
@@ -80,7 +81,7 @@ class Fleet:
 
     @property
     def recalled_tasks(self) -> set[str]:
-        return {name for s in self.services.values() for name in s.recalled.values()} - {""}
+        return {name for s in self.services.values() for name in s.recalled.values() if name}
 
     def receive(self, service_id: str, outbox: Outbox, message: pb.WorkRequest | None) -> None:
         """Takes a stream's next message, or None when the stream has ended."""
@@ -151,10 +152,10 @@ class Fleet:
         if group.lease is not None:
             service = self.services[group.lease.service_id]
             if group.lease.token not in service.recalled:
-                is_counted = group.origin is not Origin.EVAL
-                service.recalled[group.lease.token] = group.task_name if is_counted else ""
+                is_trained = group.policy.trained
+                service.recalled[group.lease.token] = group.task_name if is_trained else None
                 # Nobody may ask for an evaluation again, so its agents are not kept.
-                orders = service.pending.recalled if is_counted else service.pending.dropped
+                orders = service.pending.recalled if is_trained else service.pending.dropped
                 orders.append(lease_of(group))
 
     def void_leases(self) -> None:

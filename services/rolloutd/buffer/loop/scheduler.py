@@ -21,8 +21,9 @@ from rolloutd.buffer.rules import admission, config_drift, delivery, lifecycle, 
 from rolloutd.buffer.rules.delivery import BatchRequest, Delivery
 from rolloutd.buffer.rules.plan import plan_batch
 from rolloutd.buffer.rules.stats import Stopwatch, log_line
-from rolloutd.buffer.state.ledger import TRAINER_LANE, Ledger
-from rolloutd.buffer.state.records import Origin, Weights
+from rolloutd.buffer.state.lanes import TRAINER_LANE, task_lane
+from rolloutd.buffer.state.ledger import Ledger
+from rolloutd.buffer.state.records import Weights
 from rolloutd.buffer.state.status import Status
 from rolloutd.buffer.store.codec import serialized
 from rolloutd.buffer.store.store import Store
@@ -192,7 +193,9 @@ class Scheduler:
 
     def _describe_progress(self) -> None:
         ledger, plan = self.ledger, plan_batch(self.ledger)
-        running = [name for name in ledger.run.tasks if ledger.count(name, Status.RUNNING)]
+        running = [
+            name for name in ledger.run.tasks if ledger.count(task_lane(name), Status.RUNNING)
+        ]
         if plan and ledger.count(TRAINER_LANE, Status.RUNNING):
             running = [plan.tasks[0].name]
         self._stopwatch.watch(running, self.fleet.recalled_tasks)
@@ -210,7 +213,7 @@ class Scheduler:
         stored = await self.store.payloads.read([group for _, group in leased])
         for (service, group), payloads in zip(leased, stored, strict=True):
             assignment = self.fleet.assign(service, group)
-            assignment.skip_filter = group.origin is not Origin.DATASET
+            assignment.skip_filter = not group.policy.filtered
             assignment.group.ParseFromString(b"".join(serialized(group, payloads, run.next_step)))
 
     def _weights_order(self) -> worker_pb2.WeightsOrder:

@@ -6,7 +6,8 @@ from rolloutd.buffer.loop.fleet import serves
 from rolloutd.buffer.rules.admission import may_generate
 from rolloutd.buffer.rules.delivery import unexported
 from rolloutd.buffer.rules.plan import Plan
-from rolloutd.buffer.state.ledger import TRAINER_LANE, Ledger
+from rolloutd.buffer.state.lanes import TRAINER_LANE
+from rolloutd.buffer.state.ledger import Ledger
 from rolloutd.buffer.state.records import Weights
 from rolloutd.buffer.state.status import Status
 from rolloutd.config import Config
@@ -32,7 +33,7 @@ def waiting_for(
         return blocked_by(ledger, workers)
     if plan and (suspended := _suspension(ledger, plan)):
         return f"a new call: {suspended}"
-    if plan and not plan.lacking and running and ledger.config.production.strategy != "continuous":
+    if plan and not plan.lacking and running and ledger.strategy.shares_gpus:
         return f"{running} interrupted groups to be stored"
     if plan and not plan.lacking and (step := unexported(ledger)):
         return f"batch {step} to be written to export.dir; the log says if that is failing"

@@ -3,6 +3,7 @@
 from rolloutd.buffer.loop.scheduler import Scheduler
 from rolloutd.buffer.rules import undelivered
 from rolloutd.buffer.rules.plan import dataset_ended
+from rolloutd.buffer.state.lanes import task_lane
 from rolloutd.buffer.state.records import GroupRecord
 from rolloutd.buffer.state.staleness import staleness
 from rolloutd.buffer.state.status import Status
@@ -17,7 +18,7 @@ def describe_run(scheduler: Scheduler) -> pb.GetStatusResponse:
     for name in ledger.config.task_by_name:
         task = ledger.task(name)
         tasks[name] = pb.TaskStatus(
-            counts={status.value: ledger.count(name, status) for status in Status},
+            counts={status.value: ledger.count(task_lane(name), status) for status in Status},
             epoch=task.cursor.epoch,
             position=task.cursor.position,
             dataset_ended=dataset_ended(ledger, name),

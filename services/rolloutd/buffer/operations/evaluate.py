@@ -12,7 +12,7 @@ from rolloutd.buffer.operations.reading import SerializedGroups, read_groups
 from rolloutd.buffer.operations.weight_sync import WeightSync
 from rolloutd.buffer.rules import call_prompts, evaluation
 from rolloutd.buffer.rules.call_prompts import CallPrompts
-from rolloutd.buffer.state.ledger import eval_lane
+from rolloutd.buffer.state.lanes import eval_lane
 from rolloutd.buffer.state.records import GroupRecord
 from rolloutd.buffer.state.status import Status
 from rolloutd.buffer.store import codec

@@ -1,4 +1,4 @@
-"""Which groups may start. The three strategies differ only in `is_producing` and `_target`."""
+"""Which groups may start, and how many. `config/strategy.py` says how the strategies differ."""
 
 import math
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from itertools import chain, islice
 
 from rolloutd.buffer.rules import draws
 from rolloutd.buffer.rules.plan import Plan, TaskPlan
+from rolloutd.buffer.state.lanes import task_lane
 from rolloutd.buffer.state.ledger import Ledger
 from rolloutd.buffer.state.records import GroupRecord
 from rolloutd.buffer.state.staleness import last_step_of_weights
@@ -25,7 +26,7 @@ def may_generate(ledger: Ledger) -> bool:
 
 def is_producing(ledger: Ledger, plan: Plan) -> bool:
     """Whether the engines should work on this plan. If not, whatever runs for it is recalled."""
-    if ledger.config.production.strategy == "continuous" and not plan.of_prompts:
+    if ledger.strategy.runs_ahead and not plan.of_prompts:
         return True
     return ledger.run.requested and bool(plan.lacking)
 
@@ -34,7 +35,11 @@ def update_modes(ledger: Ledger, plan: Plan) -> None:
     """Starts tail batches and suspensions. A batch ends the first, and a new call the second."""
     for task in [] if plan.of_prompts else plan.tasks:
         record, settings = ledger.task(task.name), ledger.settings(task.name)
-        if 0 < settings.tail_batch_trigger_size <= ledger.count(task.name, Status.EXPIRED):
+        if (
+            0
+            < settings.tail_batch_trigger_size
+            <= ledger.count(task_lane(task.name), Status.EXPIRED)
+        ):
             record.tail_batch = True
         if record.rejected_streak >= (settings.max_rejected_streak or max(100, 4 * task.share)):
             draws.suspend(ledger, task.name)
@@ -54,7 +59,7 @@ def admit(ledger: Ledger, plan: Plan, task: TaskPlan, limit: int) -> Admission:
         order = [Status.ABORTED, Status.EXPIRED, Status.INIT]
     else:
         order = [Status.ABORTED, Status.INIT]
-    held = chain.from_iterable(ledger.queue(task.name, status) for status in order)
+    held = chain.from_iterable(ledger.queue(task_lane(task.name), status) for status in order)
     groups = list(islice((group for group in held if group.group_id not in awaited), room))
     return Admission([*awaited.values(), *groups], room - len(groups) if task.draws else 0)
 
@@ -69,40 +74,40 @@ def has_room_for_puts(ledger: Ledger, plan: Plan | None, task_name: str) -> bool
     batches = ledger.settings(task_name).max_buffered_batches
     cap = max(1, _groups_in(task, batches)) if task else limits.BATCH_SIZE
     is_full = ledger.redis_full or len(ledger.groups) >= limits.HELD_GROUPS
-    return ledger.count(task_name, Status.COMPLETED) < cap and not is_full
+    return ledger.count(task_lane(task_name), Status.COMPLETED) < cap and not is_full
 
 
 def need(ledger: Ledger, task: TaskPlan) -> float:
     """The fraction of its share that a task has in hand. The lowest gets the next free room."""
-    in_hand = ledger.count(task.name, Status.COMPLETED)
-    running = ledger.count(task.name, Status.RUNNING) * _keep_rate(ledger, task)
+    in_hand = ledger.count(task_lane(task.name), Status.COMPLETED)
+    running = ledger.count(task_lane(task.name), Status.RUNNING) * _keep_rate(ledger, task)
     return (in_hand + running) / (task.share or task.usual_share or 1) + (not task.share)
 
 
 def _room(ledger: Ledger, task: TaskPlan) -> int:
-    completed = ledger.count(task.name, Status.COMPLETED)
+    completed = ledger.count(task_lane(task.name), Status.COMPLETED)
     # Start as many as it takes for the filter to leave the target, instead of refilling one by one.
     wanted = _ceil((_target(ledger, task) - completed) / _keep_rate(ledger, task))
     cap = _groups_in(task, ledger.settings(task.name).max_buffered_batches)
-    return min(wanted, cap - completed) - ledger.count(task.name, Status.RUNNING)
+    return min(wanted, cap - completed) - ledger.count(task_lane(task.name), Status.RUNNING)
 
 
 def _target(ledger: Ledger, task: TaskPlan) -> int:
     """How many groups the task should have completed or on their way."""
     settings = ledger.settings(task.name)
-    if settings.strategy == "sync":
+    if not ledger.strategy.over_samples:
         return task.share
     over_sample = 0 if ledger.task(task.name).tail_batch else settings.over_sample_threshold
     batches = 1.0
-    if settings.strategy == "continuous":
+    if ledger.strategy.runs_ahead:
         last_step = last_step_of_weights(ledger.run.weights.model_step, settings)
         batches = min(last_step - ledger.run.train_step, settings.max_buffered_batches)
     return _groups_in(task, batches) + _ceil(over_sample * task.share)
 
 
 def _keep_rate(ledger: Ledger, task: TaskPlan) -> float:
-    if ledger.config.production.strategy == "sync":
-        return 1.0  # It never interrupts, so it may start only what is missing.
+    if not ledger.strategy.over_samples:
+        return 1.0  # Nothing will be interrupted, so only the missing groups may start.
     record = ledger.task(task.name)
     return max(record.filter_kept / record.filter_seen, 0.01)
 

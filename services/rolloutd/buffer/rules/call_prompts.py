@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from rolloutd.buffer.rules import lifecycle
 from rolloutd.buffer.rules.lifecycle import VoidLease
-from rolloutd.buffer.state.ledger import EVAL_LANE, TRAINER_LANE, Ledger, eval_lane
-from rolloutd.buffer.state.records import GroupRecord, Origin, Prompt
+from rolloutd.buffer.state.lanes import EVAL_LANE, TRAINER_LANE, Lane, Origin, eval_lane
+from rolloutd.buffer.state.ledger import Ledger
+from rolloutd.buffer.state.records import GroupRecord, Prompt
 from rolloutd.buffer.state.status import UNDELIVERED, Status
 
 
@@ -61,7 +62,7 @@ def _add(ledger: Ledger, asked: CallPrompts, origin: Origin, now: float) -> None
         lifecycle.add(ledger, asked.task_name, prompt, now, origin)
 
 
-def _retry_failed(ledger: Ledger, lane: str) -> None:
+def _retry_failed(ledger: Ledger, lane: Lane) -> None:
     for group in list(ledger.queue(lane, Status.FAILED)):
         if group.prompt_tokens:  # A row that could not be read has no prompt.
             lifecycle.restart(ledger, group, len(group.rollouts))

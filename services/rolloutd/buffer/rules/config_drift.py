@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from rolloutd.buffer.rules import lifecycle
-from rolloutd.buffer.state.ledger import TRAINER_LANE, Ledger
-from rolloutd.buffer.state.records import READER_VERSION, Cursor, GroupRecord, Origin, Weights
+from rolloutd.buffer.state.lanes import TRAINER_LANE, task_lane
+from rolloutd.buffer.state.ledger import Ledger
+from rolloutd.buffer.state.records import READER_VERSION, Cursor, GroupRecord, Weights
 from rolloutd.buffer.state.status import UNDELIVERED, Status, status_at_rest
 from rolloutd.errors import Conflict
 
@@ -48,9 +49,9 @@ def review(ledger: Ledger) -> None:
             for part, was in task.fingerprint.items()
         }
         parts = differences(task.fingerprint, current)
-        if not (ledger.count(name, *UNDELIVERED) or ledger.run.prompts_digest):
+        if not (ledger.count(task_lane(name), *UNDELIVERED) or ledger.run.prompts_digest):
             parts -= _JUDGE_AGAIN | _GENERATE_AGAIN
-            if task.cursor == Cursor() and not ledger.count(name, Status.ARCHIVED):
+            if task.cursor == Cursor() and not ledger.count(task_lane(name), Status.ARCHIVED):
                 parts.clear()
         if not parts:
             task.fingerprint = dict(current)
@@ -87,8 +88,8 @@ def accept(ledger: Ledger, now: float, void: lifecycle.VoidLease) -> None:
     for name, current in _of_tasks(ledger):
         task = ledger.task(name)
         parts = differences(task.fingerprint, current)
-        held = [group for status in UNDELIVERED for group in ledger.queue(name, status)]
-        for group in [group for group in held if group.origin is not Origin.PUT]:
+        held = [group for status in UNDELIVERED for group in ledger.queue(task_lane(name), status)]
+        for group in [group for group in held if group.policy.regenerable]:
             if parts & _GENERATE_AGAIN:
                 task.tally.discarded_tokens += group.tokens
                 lifecycle.requeue(ledger, group)

@@ -10,8 +10,9 @@ from rolloutd.buffer.rules import call_prompts, draws, lifecycle
 from rolloutd.buffer.rules.call_prompts import CallPrompts
 from rolloutd.buffer.rules.plan import Plan, TaskPlan
 from rolloutd.buffer.rules.stats import Stopwatch, batch_stats
+from rolloutd.buffer.state.lanes import task_lane
 from rolloutd.buffer.state.ledger import Ledger
-from rolloutd.buffer.state.records import BatchRecord, GroupRecord, Origin, RunRecord
+from rolloutd.buffer.state.records import BatchRecord, GroupRecord, RunRecord
 from rolloutd.buffer.state.staleness import first_trainable_step
 from rolloutd.buffer.state.status import Status
 from rolloutd.config import Config
@@ -112,7 +113,7 @@ def _batches_held(config: Config) -> int:
 
 
 def can_take(ledger: Ledger, plan: Plan) -> bool:
-    must_be_idle = ledger.config.production.strategy != "continuous" or plan.of_prompts
+    must_be_idle = ledger.strategy.shares_gpus or plan.of_prompts
     busy = must_be_idle and ledger.total(Status.RUNNING) > 0
     return plan.needed > 0 and not (plan.lacking or busy or ledger.changed or unexported(ledger))
 
@@ -151,7 +152,7 @@ def take(ledger: Ledger, plan: Plan, stopwatch: Stopwatch, now: float) -> BatchR
         stats=batch_stats(ledger, delivered, stopwatch, now).SerializeToString(),
         taken_at=run.unix_time(now),
         prompts_digest=run.prompts_digest,
-        drawn=dict(Counter(g.task_name for g in groups if g.origin is Origin.DATASET)),
+        drawn=dict(Counter(g.task_name for g in groups if g.policy.drawn)),
     )
     ledger.put_batch(batch)
     run.taken_at = now
@@ -170,5 +171,9 @@ def take(ledger: Ledger, plan: Plan, stopwatch: Stopwatch, now: float) -> BatchR
 
 def _choose(ledger: Ledger, task: TaskPlan) -> list[GroupRecord]:
     reserved = {group.group_id for group in task.reserved}
-    others = (g for g in ledger.queue(task.name, Status.COMPLETED) if g.group_id not in reserved)
+    others = (
+        g
+        for g in ledger.queue(task_lane(task.name), Status.COMPLETED)
+        if g.group_id not in reserved
+    )
     return [*task.reserved, *islice(others, task.share - len(reserved))]

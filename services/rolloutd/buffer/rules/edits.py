@@ -5,7 +5,7 @@ from typing import Literal
 from rolloutd.buffer.rules import lifecycle, undelivered
 from rolloutd.buffer.rules.lifecycle import VoidLease
 from rolloutd.buffer.state.ledger import Ledger
-from rolloutd.buffer.state.records import GroupRecord, Origin
+from rolloutd.buffer.state.records import GroupRecord
 from rolloutd.buffer.state.status import UNDELIVERED, Status
 
 Action = Literal["requeue", "delete"]
@@ -16,8 +16,8 @@ def allows(group: GroupRecord, action: Action) -> bool:
     if group.status is Status.ARCHIVED:
         return False
     if action == "requeue":  # A row that could not be read has no prompt.
-        return group.origin is Origin.DATASET and group.prompt_tokens > 0
-    return group.origin in (Origin.DATASET, Origin.PUT)
+        return group.policy.drawn and group.prompt_tokens > 0
+    return not group.policy.of_call
 
 
 def edit(ledger: Ledger, group: GroupRecord, action: Action, now: float, void: VoidLease) -> None:

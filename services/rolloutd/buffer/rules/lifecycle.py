@@ -7,8 +7,9 @@ from msgspec.structs import replace
 
 from rolloutd.buffer.rules import summary, undelivered
 from rolloutd.buffer.rules.sessions import session_ids
+from rolloutd.buffer.state.lanes import Origin, task_lane
 from rolloutd.buffer.state.ledger import Ledger
-from rolloutd.buffer.state.records import GroupRecord, Lease, Origin, Prompt, RolloutRecord
+from rolloutd.buffer.state.records import GroupRecord, Lease, Prompt, RolloutRecord
 from rolloutd.buffer.state.staleness import last_step_of_rollout
 from rolloutd.buffer.state.status import Status, status_at_rest
 from rolloutd.core import limits
@@ -53,7 +54,7 @@ def requeue(ledger: Ledger, group: GroupRecord) -> None:
 
     A group that no dataset gave is deleted, as nobody would ask for it again.
     """
-    if group.origin is Origin.DATASET:
+    if group.policy.drawn:
         task = ledger.config.task_by_name.get(group.task_name)
         restart(ledger, group, task.group_size if task else len(group.rollouts))
     else:
@@ -204,8 +205,8 @@ def expire(ledger: Ledger) -> None:
 
 def _expire_group(ledger: Ledger, group: GroupRecord) -> None:
     settings = ledger.settings(group.task_name)
-    drops = settings.tail_batch_trigger_size < 0 and group.origin is Origin.DATASET
-    if drops or group.origin is Origin.PUT:
+    drops = settings.tail_batch_trigger_size < 0 and group.policy.drawn
+    if drops or not group.policy.regenerable:
         _reject(ledger, replace(group, status=Status.DROPPED))
         return
     step = ledger.run.next_step
@@ -234,18 +235,18 @@ def _reject(ledger: Ledger, group: GroupRecord) -> None:
     task = ledger.config.task_by_name.get(name)
     if status is Status.FAILED and task and task.has_dataset and task.dataset.epochs:
         _keep_failed_prompts(ledger, name)
-    elif ledger.count(name, status) > REJECTED_GROUPS_KEPT:
-        undelivered.forget(ledger, next(ledger.queue(name, status)))
+    elif ledger.count(task_lane(name), status) > REJECTED_GROUPS_KEPT:
+        undelivered.forget(ledger, next(ledger.queue(task_lane(name), status)))
 
 
 def _keep_failed_prompts(ledger: Ledger, task_name: str) -> None:
     """A dataset that ends may not give a row again. So older failures lose only their tokens."""
     for group in ledger.rejected_with_tokens(task_name, Status.FAILED)[:-REJECTED_GROUPS_KEPT]:
-        if group.origin is Origin.DATASET:
+        if group.policy.drawn:
             rollouts = tuple(rollout.emptied(Status.FAILED) for rollout in group.rollouts)
             ledger.put(replace(group, rollouts=rollouts))
         else:
             ledger.delete(group.group_id)
     is_over = ledger.total(Status.FAILED) > limits.FAILED_GROUPS
-    if is_over and ledger.count(task_name, Status.FAILED) > REJECTED_GROUPS_KEPT:
-        undelivered.forget(ledger, next(ledger.queue(task_name, Status.FAILED)))
+    if is_over and ledger.count(task_lane(task_name), Status.FAILED) > REJECTED_GROUPS_KEPT:
+        undelivered.forget(ledger, next(ledger.queue(task_lane(task_name), Status.FAILED)))

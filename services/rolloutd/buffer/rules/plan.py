@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from itertools import islice
 
 from rolloutd.buffer.rules.shares import apportion, limit_to_supply
-from rolloutd.buffer.state.ledger import TRAINER_LANE, Ledger
+from rolloutd.buffer.state.lanes import TRAINER_LANE, task_lane
+from rolloutd.buffer.state.ledger import Ledger
 from rolloutd.buffer.state.records import GroupRecord
 from rolloutd.buffer.state.staleness import model_step_needed
 from rolloutd.buffer.state.status import UNDELIVERED, Status
@@ -78,7 +79,9 @@ def _plan_prompts(ledger: Ledger) -> Plan:
 
 def _plan_tasks(ledger: Ledger, batch_size: int) -> Plan:
     weights = {task.name: task.weight for task in ledger.config.tasks}
-    supply = {n: ledger.count(n, *UNDELIVERED) for n in weights if dataset_ended(ledger, n)}
+    supply = {
+        n: ledger.count(task_lane(n), *UNDELIVERED) for n in weights if dataset_ended(ledger, n)
+    }
     shares, carry = apportion(batch_size, weights, {n: ledger.task(n).carry for n in weights})
     shares = limit_to_supply(shares, weights, supply)
     live_weight = sum(weight for name, weight in weights.items() if supply.get(name) != 0)
@@ -96,7 +99,7 @@ def _plan_tasks(ledger: Ledger, batch_size: int) -> Plan:
                 name=name,
                 share=share,
                 usual_share=batch_size * weights[name] / live_weight if live_weight else 0,
-                ready=min(share - awaited, ledger.count(name, Status.COMPLETED)),
+                ready=min(share - awaited, ledger.count(task_lane(name), Status.COMPLETED)),
                 reserved=reserved,
                 carry=carry[name],
                 draws=has_dataset and name not in supply,

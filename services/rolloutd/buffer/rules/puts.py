@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from rolloutd.buffer.rules import lifecycle
 from rolloutd.buffer.rules.sessions import session_ids
 from rolloutd.buffer.rules.summary import prompt_of, summarize
+from rolloutd.buffer.state.lanes import Origin
 from rolloutd.buffer.state.ledger import Ledger
-from rolloutd.buffer.state.records import GroupRecord, Origin, Receipt
+from rolloutd.buffer.state.records import GroupRecord, Receipt
 from rolloutd.buffer.state.staleness import last_step_of_group
 from rolloutd.buffer.state.status import Status
 from rolloutd.core.packing import ID_BYTES

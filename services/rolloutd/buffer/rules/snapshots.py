@@ -8,14 +8,7 @@ from msgspec.structs import replace
 
 from rolloutd.buffer.rules import lifecycle, steps
 from rolloutd.buffer.state.ledger import Ledger
-from rolloutd.buffer.state.records import (
-    BatchRecord,
-    GroupRecord,
-    Origin,
-    Receipt,
-    RunRecord,
-    Weights,
-)
+from rolloutd.buffer.state.records import BatchRecord, GroupRecord, Receipt, RunRecord, Weights
 from rolloutd.buffer.state.status import Status
 from rolloutd.errors import Conflict
 
@@ -50,7 +43,7 @@ def take(ledger: Ledger, train_step: int | None, now: float) -> Snapshot:
         lifecycle.at_rest(group, now) if group.lease else group
         for group in ledger.groups.values()
         if (group.status is not Status.ARCHIVED or group.group_id in replayed)
-        and group.origin is not Origin.EVAL
+        and group.policy.trained
     ]
     return Snapshot(train_step, copy.deepcopy(run), batches, groups, dict(ledger.receipts))
 

@@ -4,21 +4,22 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean
 
+from rolloutd.buffer.state.lanes import task_lane
 from rolloutd.buffer.state.ledger import Ledger
-from rolloutd.buffer.state.records import GroupRecord, Origin
+from rolloutd.buffer.state.records import GroupRecord
 from rolloutd.buffer.state.staleness import staleness
 from rolloutd.buffer.state.status import Status
 from rolloutd.v1.buffer_pb2 import BatchStats
 
-_WHOLE_RUN = ""  # No task has this name.
+_WHOLE_RUN = None  # In place of a task's name.
 
 
 class Stopwatch:
     """Time spent producing and pausing since the last batch, for each task and for the run."""
 
     def __init__(self) -> None:
-        self.producing_s: Counter[str] = Counter()
-        self.pausing_s: Counter[str] = Counter()
+        self.producing_s: Counter[str | None] = Counter()
+        self.pausing_s: Counter[str | None] = Counter()
         self._producing: Collection[str] = ()
         self._pausing: Collection[str] = ()
         self._since = 0.0
@@ -57,12 +58,12 @@ def _stats(
     ledger: Ledger,
     delivered: Mapping[str, Sequence[GroupRecord]],
     stopwatch: Stopwatch,
-    timer: str,
+    task_name: str | None,
 ) -> BatchStats:
-    names = ledger.config.task_by_name if timer == _WHOLE_RUN else delivered
+    names = ledger.config.task_by_name if task_name is _WHOLE_RUN else delivered
 
     def left(status: Status) -> int:
-        return sum(ledger.count(name, status) for name in names)
+        return sum(ledger.count(task_lane(name), status) for name in names)
 
     tallies = [ledger.task(name).tally for name in names]
     stats = BatchStats(
@@ -78,15 +79,15 @@ def _stats(
         raw_rewards_sum=sum(tally.raw_rewards_sum for tally in tallies),
         raw_rewards_count=sum(tally.raw_rewards_count for tally in tallies),
         discarded_tokens=sum(tally.discarded_tokens for tally in tallies),
-        produce_time_s=stopwatch.producing_s[timer],
+        produce_time_s=stopwatch.producing_s[task_name],
         task_batch_sizes={name: len(groups) for name, groups in delivered.items()},
     )
-    if ledger.config.production.strategy != "sync":
-        stats.group_gen_pause_time_s = stopwatch.pausing_s[timer]
+    if ledger.strategy.over_samples:
+        stats.group_gen_pause_time_s = stopwatch.pausing_s[task_name]
     if groups := [group for of_task in delivered.values() for group in of_task]:
         ages = [staleness(group, ledger.run.train_step) for group in groups]
         stats.staleness_mean, stats.staleness_max = fmean(ages), max(ages)
-    if times := [group.generation_s for group in groups if group.origin is not Origin.PUT]:
+    if times := [group.generation_s for group in groups if group.policy.regenerable]:
         stats.MergeFrom(generation_times(times))
     if rewards := [r.reward for group in groups for r in group.rollouts if r.reward is not None]:
         stats.reward_mean = sum(rewards) / len(rewards)

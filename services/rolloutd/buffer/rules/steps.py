@@ -3,8 +3,9 @@
 from msgspec.structs import replace
 
 from rolloutd.buffer.rules import lifecycle
-from rolloutd.buffer.state.ledger import EVAL_LANE, TRAINER_LANE, Ledger
-from rolloutd.buffer.state.records import Origin, RolloutRecord, RunRecord, TaskRecord, Weights
+from rolloutd.buffer.state.lanes import EVAL_LANE, TRAINER_LANE
+from rolloutd.buffer.state.ledger import Ledger
+from rolloutd.buffer.state.records import RolloutRecord, RunRecord, TaskRecord, Weights
 from rolloutd.buffer.state.status import UNDELIVERED, Status, status_at_rest
 from rolloutd.errors import Conflict
 
@@ -95,7 +96,7 @@ def _rewind(ledger: Ledger, weights: Weights, now: float) -> None:
 
     for train_step in [step for step in ledger.batches if step > weights.model_step]:
         for group_id in ledger.delete_batch(train_step).group_ids:
-            if (group := ledger.groups[group_id]).origin is Origin.PUT:
+            if not (group := ledger.groups[group_id]).policy.regenerable:
                 ledger.put(replace(group, status=Status.COMPLETED, train_step=None))
             else:
                 lifecycle.requeue(ledger, group)
@@ -103,7 +104,7 @@ def _rewind(ledger: Ledger, weights: Weights, now: float) -> None:
     lost_puts = set()
     for group in [group for group in ledger.groups.values() if group.status in UNDELIVERED]:
         kept = lifecycle.discard(ledger, group, is_lost, Status.ABORTED)
-        if kept != group and group.origin is Origin.PUT:
+        if kept != group and not group.policy.regenerable:
             ledger.delete(group.group_id)
             lost_puts.add(group.group_id)
         elif kept != group:

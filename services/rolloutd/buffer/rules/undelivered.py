@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from rolloutd.buffer.state.ledger import Ledger
-from rolloutd.buffer.state.records import BatchRecord, GroupRecord, Origin
+from rolloutd.buffer.state.records import BatchRecord, GroupRecord
 from rolloutd.errors import DatasetExhausted
 
 CAUSES = {
@@ -32,7 +32,7 @@ def by_cause(ledger: Ledger, task_name: str) -> dict[str, int]:
 
 def forget(ledger: Ledger, group: GroupRecord) -> None:
     """Deletes a group that was never delivered, and keeps the count of its prompt."""
-    if group.origin is Origin.DATASET:
+    if group.policy.drawn:
         _count(ledger, group.task_name, group.given_up_as or "deleted", 1)
     ledger.delete(group.group_id)
 

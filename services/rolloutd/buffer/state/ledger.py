@@ -5,44 +5,31 @@ commits `take_commit()` before acting on them. If a commit fails, the copy is th
 """
 
 import itertools
-import math
 import secrets
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from msgspec.structs import asdict, replace
-from sortedcontainers import SortedList
 
 from rolloutd.buffer.state import overrides
+from rolloutd.buffer.state.indexes import Entry, Index, Indexes
+from rolloutd.buffer.state.lanes import EVAL_LANE, TRAINER_LANE, Lane, task_lane
 from rolloutd.buffer.state.records import (
     BatchRecord,
     GroupRecord,
-    Origin,
     Receipt,
     RolloutRecord,
     RunRecord,
     Tally,
     TaskRecord,
 )
-from rolloutd.buffer.state.staleness import last_step_of_group
-from rolloutd.buffer.state.status import REJECTED, TRANSITIONS, UNDELIVERED, Status
+from rolloutd.buffer.state.status import TRANSITIONS, Status
 from rolloutd.config import Config
 from rolloutd.config.production import Production
-
-# Groups queue by task, except for these two kinds. No task's name has an @.
-TRAINER_LANE, EVAL_LANE = "@trainer", "@eval"
-_LANES = {Origin.TRAINER: TRAINER_LANE, Origin.EVAL: EVAL_LANE}
+from rolloutd.config.strategy import STRATEGIES, Strategy
 
 _RECEIPTS_KEPT = 10_000
-
-_Entry = tuple[float, int]  # A sort key, then the group id.
-
-
-def eval_lane(task_name: str) -> str:
-    """One eval task's part of `EVAL_LANE`."""
-    return f"{EVAL_LANE}:{task_name}"
 
 
 @dataclass
@@ -78,8 +65,8 @@ class Ledger:
         self.renamed_digests: Mapping[str, str] = {}  # From how an older release wrote those.
         self.changed = ""  # How they differ from the tasks' own, if the user must decide.
         self.redis_full = False
-        self._queues: defaultdict[Any, SortedList[_Entry]] = defaultdict(SortedList)
-        self._entries: dict[int, list[tuple[SortedList[_Entry], _Entry]]] = {}  # By group id.
+        self._indexes = Indexes()
+        self._entries: dict[int, list[tuple[Index, Entry]]] = {}  # By group id.
         self._changes = Commit()
         self._writer = secrets.token_hex(3)
         self._writes = itertools.count()
@@ -95,13 +82,21 @@ class Ledger:
         return self.run.tasks[name]
 
     def task_of(self, group: GroupRecord) -> TaskRecord:
-        """Where a group is counted. An evaluation counts nowhere."""
-        return TaskRecord() if group.origin is Origin.EVAL else self.task(group.task_name)
+        """Where a group is counted. For an evaluation's group, that is a record nobody keeps."""
+        return self.task(group.task_name) if group.policy.trained else TaskRecord()
 
     @property
     def task_names(self) -> list[str]:
         """With the tasks that have left the config."""
         return list(self.run.tasks)
+
+    @property
+    def task_lanes(self) -> list[Lane]:
+        return [task_lane(name) for name in self.run.tasks]
+
+    @property
+    def strategy(self) -> Strategy:
+        return STRATEGIES[self.config.production.strategy]
 
     def settings(self, task_name: str) -> Production:
         """A task that has left the config keeps its groups, under the run's settings."""
@@ -117,7 +112,7 @@ class Ledger:
         groups, before = list(self.groups.values()), self.config
         self.config = overrides.applied(self.file_config, self.run)
         if self.config.task_production != before.task_production:
-            self._queues.clear()
+            self._indexes = Indexes()
             self.load.clear()
             for group in groups:
                 self._index(group)
@@ -139,41 +134,41 @@ class Ledger:
 
     def given_up(self, task_name: str, cause: str) -> int:
         """How many held groups have this `given_up_as`."""
-        return len(self._queues[task_name, "given up", cause])
+        return len(self._indexes.given_up[task_name, cause])
 
     def rejected_with_tokens(self, task_name: str, status: Status) -> list[GroupRecord]:
         """Oldest first."""
-        return list(self._walk(self._queues[task_name, "with tokens", status]))
+        return list(self._walk(self._indexes.with_tokens[task_lane(task_name), status]))
 
-    def count(self, task_name: str, *statuses: Status) -> int:
-        return sum(len(self._queues[task_name, status]) for status in statuses)
+    def count(self, lane: Lane, *statuses: Status) -> int:
+        return sum(len(self._indexes.queues[lane, status]) for status in statuses)
 
     def total(self, *statuses: Status) -> int:
         """Without the groups of an evaluation."""
-        return sum(self.count(lane, *statuses) for lane in (*self.run.tasks, TRAINER_LANE))
+        return sum(self.count(lane, *statuses) for lane in (*self.task_lanes, TRAINER_LANE))
 
-    def lane(self, lane: str) -> list[GroupRecord]:
+    def lane(self, lane: Lane) -> list[GroupRecord]:
         """A lane's groups that no batch holds, in the order of their ids."""
         return sorted(
             (g for s in Status if s is not Status.ARCHIVED for g in self.queue(lane, s)),
             key=lambda g: g.group_id,
         )
 
-    def queue(self, task_name: str, status: Status) -> Iterator[GroupRecord]:
-        """A task's groups of one status, in the order in which they should move on."""
-        return self._walk(self._queues[task_name, status])
+    def queue(self, lane: Lane, status: Status) -> Iterator[GroupRecord]:
+        """A lane's groups of one status, in the order in which they should move on."""
+        return self._walk(self._indexes.queues[lane, status])
 
     def running(self) -> list[GroupRecord]:
-        lanes = (*self.run.tasks, TRAINER_LANE, EVAL_LANE)
+        lanes = (*self.task_lanes, TRAINER_LANE, EVAL_LANE)
         return [group for lane in lanes for group in self.queue(lane, Status.RUNNING)]
 
     def reserved(self, task_name: str) -> Iterator[GroupRecord]:
         """The undelivered groups that have reached `max_attempts`, oldest first."""
-        return self._walk(self._queues[task_name, "reserved"])
+        return self._walk(self._indexes.reserved[task_name])
 
     def too_stale(self) -> list[GroupRecord]:
         """The undelivered groups that cannot serve the next batch as they are."""
-        due = self._queues["last step"].irange(maximum=(self.run.next_step, -1))
+        due = self._indexes.by_last_step.irange(maximum=(self.run.next_step, -1))
         return list(self._walk(due))
 
     def put(self, group: GroupRecord) -> GroupRecord:
@@ -242,7 +237,7 @@ class Ledger:
         changes, self._changes = self._changes, Commit()
         return changes
 
-    def _walk(self, entries: Iterable[_Entry]) -> Iterator[GroupRecord]:
+    def _walk(self, entries: Iterable[Entry]) -> Iterator[GroupRecord]:
         return (self.groups[group_id] for _, group_id in entries)
 
     def _replace(self, group_id: int, new: GroupRecord | None) -> None:
@@ -256,7 +251,8 @@ class Ledger:
 
     def _index(self, group: GroupRecord) -> None:
         self.groups[group.group_id] = group
-        entries = [(self._queues[name], (key, group.group_id)) for name, key in self._places(group)]
+        places = self._indexes.places(group, self.settings(group.task_name))
+        entries = [(queue, (key, group.group_id)) for queue, key in places]
         self._entries[group.group_id] = entries
         for queue, entry in entries:
             queue.add(entry)
@@ -269,22 +265,3 @@ class Ledger:
             queue.remove(entry)
         if group.lease:
             self.load[group.lease.service_id] -= group.open_rollouts
-
-    def _places(self, group: GroupRecord) -> Iterator[tuple[Any, float]]:
-        settings = self.settings(group.task_name)
-        stalest_first = group.status is Status.ABORTED or (
-            group.status is Status.COMPLETED and settings.replay_policy == "staleness"
-        )
-        oldest = group.oldest_step if stalest_first else None
-        lane = _LANES.get(group.origin, group.task_name)
-        yield (lane, group.status), math.inf if oldest is None else oldest
-        if lane == EVAL_LANE:
-            yield (eval_lane(group.task_name), group.status), 0
-        if cause := group.given_up_as:
-            yield (lane, "given up", cause), 0
-        if group.status in REJECTED and group.tokens:
-            yield (lane, "with tokens", group.status), 0
-        if group.status in UNDELIVERED and lane != EVAL_LANE:
-            yield "last step", last_step_of_group(group, settings)
-            if group.attempts >= settings.max_attempts and lane == group.task_name:
-                yield (group.task_name, "reserved"), 0

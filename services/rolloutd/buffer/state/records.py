@@ -4,11 +4,11 @@ They are a stored format: a new field needs a default, and any other change need
 """
 
 import secrets
-from enum import StrEnum
 from typing import Self
 
 from msgspec import Struct, field
 
+from rolloutd.buffer.state.lanes import POLICIES, Origin, Policy
 from rolloutd.buffer.state.status import REJECTED, Status
 from rolloutd.v1.buffer_pb2 import BatchStats
 
@@ -16,13 +16,6 @@ FORMAT_VERSION = 1
 READER_VERSION = 2  # Of how rows are read. See `prompts/revisions.py`.
 
 MEMORY_PARTS = ("kv_cache", "weights")
-
-
-class Origin(StrEnum):
-    DATASET = "dataset"
-    PUT = "outside"  # Put by a producer. It cannot be generated again.
-    TRAINER = "trainer"  # From the prompts of a call, and only for that call's batch.
-    EVAL = "eval"  # Never part of a batch.
 
 
 class Prompt(Struct, frozen=True):
@@ -81,6 +74,10 @@ class GroupRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     train_step: int | None = None  # The batch that delivered it.
 
     @property
+    def policy(self) -> Policy:
+        return POLICIES[self.origin]
+
+    @property
     def tokens(self) -> int:
         return sum([rollout.tokens for rollout in self.rollouts])
 
@@ -98,7 +95,7 @@ class GroupRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     @property
     def given_up_as(self) -> str:
         """Why no batch will deliver this prompt of a dataset, or nothing if one may."""
-        if self.origin is not Origin.DATASET or self.status not in REJECTED:
+        if self.status not in REJECTED or not self.policy.drawn:
             return ""
         return self.status.value if self.prompt_tokens else "unreadable"
 

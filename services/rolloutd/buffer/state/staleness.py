@@ -10,6 +10,7 @@ import math
 
 from rolloutd.buffer.state.records import GroupRecord, RolloutRecord
 from rolloutd.config.production import Production
+from rolloutd.config.strategy import STRATEGIES
 
 
 def staleness(group: GroupRecord, train_step: int) -> int:
@@ -59,7 +60,7 @@ def model_step_needed(train_step: int, settings: Production) -> int:
     oldest_useful = train_step - last_step_of_weights(0, settings)
     if math.isinf(oldest_useful):
         return 0
-    if settings.strategy == "continuous":
+    if not STRATEGIES[settings.strategy].shares_gpus:
         return max(0, int(oldest_useful))
     # The trainer shares the GPUs, and its weight update is the sign that every rank is done.
     interval = settings.sync_weights_interval

@@ -1,0 +1,48 @@
+"""The ledger's indexes, which spare the rules from scanning the buffer."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import TypeAlias
+
+from sortedcontainers import SortedList
+
+from rolloutd.buffer.state.lanes import Lane, lanes_of
+from rolloutd.buffer.state.records import GroupRecord
+from rolloutd.buffer.state.staleness import last_step_of_group
+from rolloutd.buffer.state.status import REJECTED, UNDELIVERED, Status
+from rolloutd.config.production import Production
+
+Entry = tuple[float, int]  # A sort key, then the group id.
+Index: TypeAlias = "SortedList[Entry]"
+
+
+class Indexes:
+    """Sorted lists of the groups, each for one question that the rules ask."""
+
+    def __init__(self) -> None:
+        self.queues: defaultdict[tuple[Lane, Status], Index] = defaultdict(SortedList)
+        self.with_tokens: defaultdict[tuple[Lane, Status], Index] = defaultdict(SortedList)
+        self.given_up: defaultdict[tuple[str, str], Index] = defaultdict(SortedList)
+        self.reserved: defaultdict[str, Index] = defaultdict(SortedList)
+        self.by_last_step: Index = SortedList()
+
+    def places(self, group: GroupRecord, settings: Production) -> Iterator[tuple[Index, float]]:
+        """Each list that the group belongs in, with its sort key there."""
+        status, policy = group.status, group.policy
+        stalest_first = status is Status.ABORTED or (
+            status is Status.COMPLETED and settings.replay_policy == "staleness"
+        )
+        oldest = group.oldest_step if stalest_first else None
+        lane, *parts = lanes_of(group.origin, group.task_name)
+        yield self.queues[lane, status], math.inf if oldest is None else oldest
+        for part in parts:
+            yield self.queues[part, status], 0
+        if cause := group.given_up_as:
+            yield self.given_up[group.task_name, cause], 0
+        if status in REJECTED and group.tokens:
+            yield self.with_tokens[lane, status], 0
+        if status in UNDELIVERED and policy.trained:
+            yield self.by_last_step, last_step_of_group(group, settings)
+            if group.attempts >= settings.max_attempts and not policy.of_call:
+                yield self.reserved[group.task_name], 0
