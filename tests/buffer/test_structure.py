@@ -2,9 +2,13 @@
 
 import ast
 from pathlib import Path
+from typing import get_args
 
 from rolloutd import buffer
+from rolloutd.buffer.state.lanes import POLICIES, Origin
 from rolloutd.buffer.state.records import RunRecord, Tally, TaskRecord
+from rolloutd.config.production import Production
+from rolloutd.config.strategy import STRATEGIES
 
 FIELDS = {name for record in (RunRecord, TaskRecord, Tally) for name in record.__struct_fields__}
 
@@ -25,3 +29,8 @@ def test_only_the_rules_and_the_state_assign_the_fields_of_a_run():
     assert found[Path("rules/controls.py")], "the search must see an assignment"
     outside = [own for path, own in found.items() if path.parts[0] not in ("rules", "state")]
     assert [line for own in outside for line in own] == []
+
+
+def test_every_origin_and_every_strategy_has_a_row_in_its_table():
+    assert set(POLICIES) == set(Origin)
+    assert set(STRATEGIES) == set(get_args(Production.model_fields["strategy"].annotation))

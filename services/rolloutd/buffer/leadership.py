@@ -22,6 +22,8 @@ _RELEASE_TIMEOUT_S = 2
 
 
 class Leadership:
+    """Competes for the run's lease, and offers a `Run` for as long as this process holds it."""
+
     def __init__(
         self, config: Config, store: Store, datasets: Datasets, filters: PluginPool
     ) -> None:
@@ -68,8 +70,8 @@ class Leadership:
         ledger.renamed_digests = datasets.renamed_digests
         config_drift.follow_model(ledger)
         config_drift.review(ledger)
-        if ledger.changed:
-            log.warning("%s", ledger.changed)
+        if ledger.drift:
+            log.warning("%s", ledger.drift)
         check = fixed_check(config, datasets.model)
         scheduler = Scheduler(self._store, ledger, datasets.sources, check=check)
         log.info(

@@ -108,7 +108,9 @@ async def test_20000_groups_expire_are_requeued_and_are_restored(redis, redis_ur
             response_model_steps={"values": [0], "lengths": [1]},
         )
         lease = worker_pb2.Lease(group_id=group.group_id, token=group.lease.token)
-        lifecycle.report(ledger, worker_pb2.Report(lease=lease, rollouts=[rollout], final=True), 0)
+        lifecycle.apply_report(
+            ledger, worker_pb2.Report(lease=lease, rollouts=[rollout], final=True), 0
+        )
 
     async def stored_as(status):
         await store.commit(ledger)
@@ -118,7 +120,7 @@ async def test_20000_groups_expire_are_requeued_and_are_restored(redis, redis_ur
     ledger.run.train_step = 1
     lifecycle.expire(ledger)
     assert await stored_as(Status.EXPIRED) == 20_000
-    cut = snapshots.take(ledger, None, now=0)
+    cut = snapshots.take_snapshot(ledger, None, now=0)
     for group in cut.groups:
         lifecycle.requeue(ledger, group)
     assert await stored_as(Status.INIT) == 20_000
@@ -143,7 +145,7 @@ def add_large(ledger):
     for rollout in rollouts:
         rollout.response = "x" * MIB
     lease = worker_pb2.Lease(group_id=group.group_id, token=group.lease.token)
-    lifecycle.report(ledger, worker_pb2.Report(lease=lease, rollouts=rollouts), 0)
+    lifecycle.apply_report(ledger, worker_pb2.Report(lease=lease, rollouts=rollouts), 0)
     return [*small, ledger.groups[group.group_id]]
 
 

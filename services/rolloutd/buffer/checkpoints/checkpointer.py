@@ -29,13 +29,22 @@ from rolloutd.v1.rollout_pb2 import Group
 
 log = logging.getLogger(__name__)
 
-_PART_BYTES, _PART_GROUPS = 4 << 20, 500  # What is in memory at a time.
+_PART_BYTES, _PART_GROUPS = 4 << 20, 500  # About what a save reads from Redis at a time.
 _SNAPSHOT_TIMEOUT_S = 120
 
 Payloads = Mapping[str, bytes]
 
 
 class Checkpointer:
+    """Saves a run to a folder, and rewinds it to one.
+
+    - One save or resume runs at a time, and each to its end even if its caller leaves.
+    - A save copies the records of one committed state, and pins their tokens in Redis until they
+      are written. Production goes on meanwhile. The folder appears whole or not at all.
+    - A resume verifies the files and stages their tokens beside the run's own, and then replaces
+      the records in one commit. If it fails before that commit, the run is as it was.
+    """
+
     def __init__(self, scheduler: Scheduler, weight_sync: WeightSync) -> None:
         self._scheduler = scheduler
         self._weight_sync = weight_sync
@@ -69,7 +78,7 @@ class Checkpointer:
         async with self._payloads.pin():
             now = self._scheduler.clock()
             snapshot = await self._scheduler.mailbox.until(
-                lambda: snapshots.take(self._ledger, train_step, now), _SNAPSHOT_TIMEOUT_S
+                lambda: snapshots.take_snapshot(self._ledger, train_step, now), _SNAPSHOT_TIMEOUT_S
             )
             if snapshot is None:
                 raise Unavailable(f"the run did not come to rest within {_SNAPSHOT_TIMEOUT_S} s")

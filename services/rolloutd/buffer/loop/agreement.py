@@ -25,7 +25,7 @@ _TOKENS = 64
 
 
 def fixed_check(config: Config, model: ModelFiles) -> WeightsCheck:
-    """It has no ids if the config turns the check off."""
+    """The check has no ids if the config turns the check off."""
     if (tolerance := config.inference.weights_check.tolerance) is None:
         return WeightsCheck()
     return WeightsCheck(ids=fixed_sequence(model), tolerance=tolerance)
@@ -89,7 +89,7 @@ class Agreement:
                 if error := known.faults[worker.status.name]:
                     worker.status.state, worker.status.error = "failed", error
                     worker.disagrees = True
-                elif worker.disagrees:  # With a worker that has been outvoted since.
+                elif worker.disagrees:  # It disagreed with a worker that is now outvoted.
                     worker.status.state, worker.status.error = "loading", ""
                     worker.disagrees = False
 

@@ -36,7 +36,7 @@ def recall_unwanted(ledger: Ledger, fleet: Fleet, plan: Plan | None, *, evaluati
 async def draw_prompts(
     ledger: Ledger, plan: Plan, sources: Mapping[str, PromptSource], now: float
 ) -> bool:
-    """Draws what the tasks may start but do not hold. Returns whether any tried.
+    """Draws what the tasks may start but do not hold. Returns whether any task tried to.
 
     A task that cannot draw is suspended, so the next call tries again.
     """
@@ -58,7 +58,7 @@ async def draw_prompts(
 
 
 def lease_evaluation(ledger: Ledger, task_name: str, fleet: Fleet, now: float) -> Leased:
-    """One round."""
+    """Leases one round of an eval task's groups, the interrupted ones first."""
     lane = eval_lane(task_name)
     waiting = chain(ledger.queue(lane, Status.ABORTED), ledger.queue(lane, Status.INIT))
     leased: Leased = []

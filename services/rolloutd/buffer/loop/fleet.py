@@ -32,7 +32,7 @@ class Service:
     recalled: dict[str, str | None] = field(default_factory=dict)
     due: dict[str, float] = field(default_factory=dict)  # When each recalled lease must be back.
     pending: pb.WorkResponse = field(default_factory=pb.WorkResponse)  # Sent after the commit.
-    offer_reply: pb.OfferReply = field(default_factory=pb.OfferReply)  # The latest.
+    offer_reply: pb.OfferReply = field(default_factory=pb.OfferReply)  # To the latest offer.
 
     def capacity(self, version: str) -> int:
         return sum(worker.capacity for worker in self.workers if serves(worker, version))
@@ -48,7 +48,7 @@ def serves(worker: pb.WorkerClaim, version: str) -> bool:
 
 
 def holds(worker: pb.WorkerClaim, version: str) -> bool:
-    """It has these weights, though it may be set aside or have released its KV cache."""
+    """The worker has these weights, though it may be set aside or have released its KV cache."""
     is_settled = worker.set_aside or worker.status.state in ("ready", "released")
     return is_settled and worker.status.weights_version == version
 
@@ -64,7 +64,14 @@ def lease_of(group: GroupRecord) -> pb.Lease:
 
 
 class Fleet:
-    """Streams only add to the inbox. Everything else happens inside the scheduler's tick."""
+    """The connected services, their workers, and the messages that wait to be sent to them.
+
+    - A stream only adds to the inbox, through `receive`. Everything else happens inside a tick.
+    - Every service that holds a lease in the ledger is in `services`, connected or not, until its
+      silence has lasted `lease_s` and its groups are taken back.
+    - Only a service's newest stream counts, and a report under a void lease changes no record.
+    - Messages collect in `Service.pending`, and `flush` sends them after the tick's commit.
+    """
 
     def __init__(self, ledger: Ledger, now: float) -> None:
         self._ledger = ledger
@@ -96,7 +103,7 @@ class Fleet:
                 self._greet(message.hello, outbox, now)
             service = self.services.get(service_id)
             if service is None or service.outbox is not outbox:
-                continue  # An older stream. The service repeats what matters on its new one.
+                continue  # The stream was replaced. The service repeats its reports on the new one.
             if message is None:
                 service.hang_up()
                 continue
@@ -104,7 +111,7 @@ class Fleet:
             if message.offer_replies:
                 service.offer_reply = message.offer_replies[-1]
             for report in message.reports:
-                advanced |= self._take_report(service, report, now)
+                advanced |= self._apply_report(service, report, now)
         for service in list(self.services.values()):
             if self._has_lapsed(service, now - service.last_seen):
                 self._forget(service, now)
@@ -125,7 +132,7 @@ class Fleet:
         return min(usage, key=usage.__getitem__, default=None)
 
     def service_for(self, group: GroupRecord, roomiest: Service) -> Service:
-        """Where a group was handed back or is pinned counts for more than who has room."""
+        """Avoids a service that handed the group back, and prefers one that has pinned it."""
         if failed_on := self._affinity.handed_back_by(group.group_id):
             others = (service for service in self._serving() if service.service_id != failed_on)
             return next(others, roomiest) if roomiest.service_id == failed_on else roomiest
@@ -165,7 +172,7 @@ class Fleet:
 
     def void_lease(self, group: GroupRecord) -> None:
         if group.lease is not None:
-            self._settle(self.services[group.lease.service_id], lease_of(group))
+            self._tell_lease_ended(self.services[group.lease.service_id], lease_of(group))
 
     def flush(self, order: pb.WeightsOrder) -> None:
         for service in self.services.values():
@@ -197,12 +204,12 @@ class Fleet:
         states = {worker.status.state for worker in home.workers} if home else set()
         return home if states & {"ready", "loading"} else None
 
-    def _take_report(self, service: Service, report: pb.Report, now: float) -> bool:
+    def _apply_report(self, service: Service, report: pb.Report, now: float) -> bool:
         if report.final and lifecycle.leased(self._ledger, report.lease):
             self._affinity.note_setbacks(service.service_id, report)
-        advanced = lifecycle.report(self._ledger, report, now)
+        advanced = lifecycle.apply_report(self._ledger, report, now)
         if lifecycle.leased(self._ledger, report.lease) is None:
-            self._settle(service, report.lease)
+            self._tell_lease_ended(service, report.lease)
             if report.HasField("parked"):
                 self._park(service, report.parked)
         return advanced
@@ -222,7 +229,7 @@ class Fleet:
                 lifecycle.release(self._ledger, group, now)
         for lease in hello.leases:
             if lifecycle.leased(self._ledger, lease) is None:
-                self._settle(service, lease)
+                self._tell_lease_ended(service, lease)
         self._affinity.forget(service.service_id)
         for parked in hello.parked:
             if lifecycle.leased(self._ledger, parked.lease) is None:
@@ -260,10 +267,10 @@ class Fleet:
                     "inference service %s did not return group %d within %g s; taking it back",
                     *(service.service_id, group.group_id, allowed_s),
                 )
-                self._settle(service, lease_of(group))
+                self._tell_lease_ended(service, lease_of(group))
                 lifecycle.release(self._ledger, group, now)
 
-    def _settle(self, service: Service, lease: pb.Lease) -> None:
+    def _tell_lease_ended(self, service: Service, lease: pb.Lease) -> None:
         service.recalled.pop(lease.token, None)
         service.pending.settled.append(lease)
 

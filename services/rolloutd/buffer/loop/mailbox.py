@@ -12,14 +12,23 @@ from rolloutd.system.aio import wait_for_event
 T = TypeVar("T")
 
 LATER = object()
-"""A change returns this to be answered through `answer` in a later tick."""
+"""A command returns this to be answered through `answer` in a later tick."""
 
 _STOPPED = "the buffer has stopped scheduling this run"
 
 
 class Mailbox:
+    """The queue of commands and conditions between the calls and the scheduler.
+
+    - Commands run inside a tick, in the order in which they came, even if their caller has left.
+    - A command refuses by raising a `rolloutd.Error`, and must do so before it changes anything:
+      nothing is rolled back. Any other exception ends the scheduler.
+    - Answers are sent, and conditions are tested, only after the tick's commit.
+    - After `close`, every call that waits or comes gets `Unavailable`.
+    """
+
     def __init__(self) -> None:
-        self._changes: deque[tuple[Callable[[], Any], asyncio.Future[Any]]] = deque()
+        self._commands: deque[tuple[Callable[[], Any], asyncio.Future[Any]]] = deque()
         self._conditions: list[tuple[Callable[[], Any], asyncio.Future[Any]]] = []
         self._answers: list[tuple[asyncio.Future[Any], Any]] = []
         self._woken = asyncio.Event()
@@ -30,18 +39,17 @@ class Mailbox:
             raise Unavailable(_STOPPED)
         self._woken.set()
 
-    def post(self, change: Callable[[], Any], outcome: asyncio.Future[Any]) -> None:
+    def post(self, command: Callable[[], Any], outcome: asyncio.Future[Any]) -> None:
         self.wake()
-        self._changes.append((change, outcome))
+        self._commands.append((command, outcome))
 
-    async def apply(self, change: Callable[[], T]) -> T:
-        """Runs `change` in the next tick, and returns once that is committed.
+    async def apply(self, command: Callable[[], T]) -> T:
+        """Runs `command` in the next tick, and returns once that is committed.
 
-        It may raise a `rolloutd.Error`, but only before it has changed anything. A long change is
-        a generator, and the event loop gets a turn between some of its steps.
+        A long command is a generator, and the event loop gets a turn between some of its steps.
         """
         outcome: asyncio.Future[T] = asyncio.Future()
-        self.post(change, outcome)
+        self.post(command, outcome)
         return await outcome
 
     async def until(self, condition: Callable[[], T | None], timeout: float) -> T | None:
@@ -61,16 +69,17 @@ class Mailbox:
     async def wait(self, timeout: float) -> None:
         await wait_for_event(self._woken, timeout)
 
-    async def run_changes(self) -> None:
-        for _ in range(len(self._changes)):
-            change, outcome = self._changes[0]
-            result = _result_or_error(change)
+    async def run_commands(self) -> None:
+        for _ in range(len(self._commands)):
+            command, outcome = self._commands[0]
+            result = _result_or_error(command)
             if inspect.isgenerator(result):
                 for step, _ in enumerate(result):
                     if step % 200 == 0:
                         await asyncio.sleep(0)
                 result = None
-            self._changes.popleft()  # Only now, so that `close` finds it if the tick is cancelled.
+            # The command is queued until here, so that `close` fails it if the tick is cancelled.
+            self._commands.popleft()
             if result is not LATER:
                 self.answer(outcome, result)
 
@@ -89,10 +98,10 @@ class Mailbox:
         self._conditions = [entry for entry in self._conditions if not entry[1].done()]
 
     def close(self) -> None:
-        """Fails every call. What they were to be told may never have been committed."""
+        """Fails every waiting call, since the answers that are ready may not be committed."""
         self._closed = True
         waiting = [outcome for outcome, _ in self._answers]
-        waiting += [outcome for _, outcome in (*self._changes, *self._conditions)]
+        waiting += [outcome for _, outcome in (*self._commands, *self._conditions)]
         self._answers = [(outcome, Unavailable(_STOPPED)) for outcome in waiting]
         self._conditions = []
         self.send_answers()

@@ -1,10 +1,4 @@
-"""The one loop that changes a run.
-
-Each tick takes in what happened, decides, commits to Redis, and only then lets anyone know. Calls
-never touch the ledger themselves: they hand a function to the mailbox. So there are no locks, and a
-cancelled call cannot leave a change half made. An error in a tick ends the scheduler, and the next
-one starts from Redis.
-"""
+"""The one loop that changes a run."""
 
 import asyncio
 import logging
@@ -33,7 +27,7 @@ from rolloutd.v1 import buffer_pb2, worker_pb2
 
 log = logging.getLogger(__name__)
 
-_TIMEOUT_CHECK_S = 0.25  # Events wake the loop at once. This is only for leases and stalls.
+_TIMEOUT_CHECK_S = 0.25  # Events wake the loop at once. The timer finds lost leases and stalls.
 
 
 @dataclass(eq=False)
@@ -43,6 +37,18 @@ class BatchCall:
 
 
 class Scheduler:
+    """Runs ticks. Each applies reports and commands, decides, commits to Redis, and then answers.
+
+    - The run's records change only inside a tick, and ticks never overlap. A call hands its command
+      to the mailbox, so a call that is cancelled cannot leave a change half made.
+    - Answers, leases and orders go out only after the tick's commit. A status is no answer: it
+      reads the ledger directly, and may be one commit ahead of Redis.
+    - `loading`, `order` and `evaluating` are not stored. Only the operation that holds
+      `WeightSync.serial` sets them.
+    - An error in a tick ends the scheduler, and fails every waiting call. After a `StoreError` the
+      process tries to lead again, with a ledger read from Redis. Any other error ends the service.
+    """
+
     def __init__(
         self,
         store: Store,
@@ -58,7 +64,8 @@ class Scheduler:
         self.fleet = Fleet(ledger, self.clock())
         self.agreement = Agreement(check or worker_pb2.WeightsCheck())
         self.loading: Weights | None = None  # Ordered from the workers, and not yet committed.
-        self.order = worker_pb2.WeightsOrder()  # What a call that waits for the workers adds.
+        # The fields that a weight update or a memory call adds to the workers' standing order.
+        self.order = worker_pb2.WeightsOrder()
         self.evaluating = ""  # The eval task that a call waits for.
         self.progress = buffer_pb2.Progress()
         self._sources = sources
@@ -107,7 +114,7 @@ class Scheduler:
         self._calls = [call for call in self._calls if not call.outcome.done()]
         ledger.redis_full = self.store.full
         config_drift.review(ledger)
-        await self.mailbox.run_changes()
+        await self.mailbox.run_commands()
         lifecycle.expire(ledger)
         self._deliver(now)
         leased = await self._produce(now)
@@ -122,7 +129,7 @@ class Scheduler:
         self.mailbox.send_answers()
 
     def _awaits_first_worker(self, now: float) -> bool:
-        """No worker serves, but one is starting or loading, and still within its time for that."""
+        """No worker serves, but one is starting or loading and has not run out of time."""
         workers, ledger = self.fleet.workers, self.ledger
         if not workers or any(holds(worker, ledger.run.weights.version) for worker in workers):
             self._unserved_since = now
@@ -133,7 +140,7 @@ class Scheduler:
         """Gives the batch if it exists. Otherwise the call stays, to be answered later."""
         joins = bool(self._calls)
         now, void = self.clock(), self.fleet.void_lease
-        if batch := delivery.request(self.ledger, call.request, now, void, joins=joins):
+        if batch := delivery.request_batch(self.ledger, call.request, now, void, joins=joins):
             return delivery.delivery_of(self.ledger, batch, replayed=True)
         if not joins:
             self._last_progress = self.clock()
@@ -154,7 +161,7 @@ class Scheduler:
         admission.update_modes(ledger, plan)
         if delivery.can_take(ledger, plan):
             if self._calls:
-                batch = delivery.take(ledger, plan, self._stopwatch, now)
+                batch = delivery.take_batch(ledger, plan, self._stopwatch, now)
                 stats = buffer_pb2.BatchStats.FromString(batch.stats)
                 fields = {"train_step": batch.train_step, "stats": asdict(from_wire(stats))}
                 log.info(
@@ -188,7 +195,7 @@ class Scheduler:
             drew = await dispatch.draw_prompts(ledger, plan, self._sources, now)
             leased = dispatch.lease_groups(ledger, plan, fleet, now)
         if drew or leased:
-            self.mailbox.wake()  # There may be more than one round.
+            self.mailbox.wake()  # The next tick draws and leases the next round.
         return leased
 
     def _describe_progress(self) -> None:

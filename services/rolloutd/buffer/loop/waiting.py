@@ -27,9 +27,9 @@ def waiting_for(
     run, running = ledger.run, ledger.total(Status.RUNNING)
     if loading:
         return f"the weights of model step {loading.model_step} to load ({describe(workers)})"
-    if plan and not plan.needed and not ledger.changed:
+    if plan and not plan.needed and not ledger.drift:
         return "nothing: every dataset has ended"
-    if ledger.changed or run.paused:
+    if ledger.drift or run.paused:
         return blocked_by(ledger, workers)
     if plan and (suspended := _suspension(ledger, plan)):
         return f"a new call: {suspended}"
@@ -60,8 +60,8 @@ def waiting_for(
 
 def blocked_by(ledger: Ledger, workers: Sequence[WorkerClaim]) -> str:
     """What keeps anything at all from being generated, or nothing."""
-    if ledger.changed:
-        return f"a decision: {ledger.changed}"
+    if ledger.drift:
+        return f"a decision: {ledger.drift}"
     if ledger.run.paused:
         return "continue_produce: production is paused"
     if ledger.run.released:
@@ -89,21 +89,22 @@ def any_getting_ready(workers: Sequence[WorkerClaim]) -> bool:
 
 
 def readying_limit_s(config: Config) -> float:
-    """A large model takes longer than a stall to start or load. Its worker bounds both."""
+    """How long a worker may take to start and load, which can exceed `stall_timeout_s`."""
     return config.inference.launch_timeout_s + config.inference.load_timeout_s
 
 
 def _names(workers: Sequence[WorkerClaim], state: str) -> str:
     names = [worker.status.name for worker in workers if worker.status.state == state]
     more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return f"worker{'s' * (len(names) > 1)} {', '.join(names[:3])}{more}" if names else ""
+    noun = "workers" if len(names) > 1 else "worker"
+    return f"{noun} {', '.join(names[:3])}{more}" if names else ""
 
 
 def reason_to_give_up(ledger: Ledger, plan: Plan, idle_s: float, reason: str) -> Error | None:
     """The error that ends the request for the next batch, if it is time for one."""
     settings, step = ledger.config.production, ledger.run.next_step
-    if ledger.changed:
-        return Conflict(ledger.changed)
+    if ledger.drift:
+        return Conflict(ledger.drift)
     if not plan.needed:
         return DatasetExhausted(f"there is no batch {step}: every dataset has ended")
     if failed := next(ledger.queue(TRAINER_LANE, Status.FAILED), None):

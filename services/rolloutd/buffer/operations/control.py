@@ -19,6 +19,14 @@ log = logging.getLogger(__name__)
 
 
 class Control:
+    """The commands that move a run's step, weights, pause, memory and settings.
+
+    - All but `steer` run one at a time, under `WeightSync.serial`. One that has begun runs to its
+      end even if its caller leaves.
+    - Each checks its arguments and waits here, and leaves the change itself to a rule, which the
+      mailbox runs inside a tick.
+    """
+
     def __init__(self, scheduler: Scheduler, weight_sync: WeightSync) -> None:
         self._scheduler = scheduler
         self._mailbox = scheduler.mailbox
@@ -97,7 +105,7 @@ class Control:
         give_up_at = math.inf
         try:
             return await self._serial.run(update)
-        finally:  # If the trainer has left, only what it has already sent can still arrive.
+        finally:  # If the trainer has left, only the tensors that it has sent can still arrive.
             give_up_at = time.monotonic() + self._ledger.config.inference.broadcast_grace_s
 
     async def release_memory(self) -> list[str]:

@@ -26,6 +26,8 @@ EvalEvent = pb.Progress | SerializedGroups | pb.EvalSummary
 
 
 class Evaluator:
+    """Holds `WeightSync.serial` while it generates, so all of its tokens have one version."""
+
     def __init__(self, scheduler: Scheduler, weight_sync: WeightSync, datasets: Datasets) -> None:
         self._scheduler = scheduler
         self._ledger = scheduler.ledger
@@ -61,7 +63,7 @@ class Evaluator:
 
     def _begin(self, asked: CallPrompts) -> None:
         scheduler, ledger = self._scheduler, self._ledger
-        if ledger.run.paused or ledger.run.released or ledger.changed:
+        if ledger.run.paused or ledger.run.released or ledger.drift:
             # The calls that end these states queue behind an evaluation, so it would wait in vain.
             raise Conflict(f"the evaluation would wait for {waiting.blocked_by(ledger, [])}")
         call_prompts.begin_evaluation(ledger, asked, scheduler.clock(), scheduler.fleet.void_lease)
@@ -87,7 +89,7 @@ class Evaluator:
 
         def serialize(record: GroupRecord, stored: Mapping[str, bytes]) -> list[bytes]:
             data = b"".join(codec.serialized(record, stored, model_step + 1))
-            outcome = evaluation.outcome_of(rollout_pb2.Group.FromString(data), pass_reward)
+            outcome = evaluation.scores_of(rollout_pb2.Group.FromString(data), pass_reward)
             by_source[outcome.data_source].append(outcome)
             return [data]
 

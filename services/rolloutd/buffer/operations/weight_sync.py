@@ -1,4 +1,4 @@
-"""Gives every worker an order, and waits for their answers. Run one at a time."""
+"""Orders the workers to load weights or to move memory, and waits for their answers."""
 
 import logging
 import secrets
@@ -20,6 +20,17 @@ log = logging.getLogger(__name__)
 
 
 class WeightSync:
+    """The buffer's side of a weight update.
+
+    - Callers hold `serial`, which also keeps pauses, resumes and evaluations apart from updates. So
+      at most one order is out at a time.
+    - While new weights are on order, every running group is recalled and none is leased.
+    - `load` commits once one worker has confirmed the weights, and otherwise leaves the run as it
+      was. Only when the workers have released their weights does it commit without asking them.
+    - A worker gets groups only under the committed version, so one that is late or has failed
+      makes no token with other weights.
+    """
+
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._mailbox = scheduler.mailbox
@@ -29,7 +40,7 @@ class WeightSync:
         self.serial = SerialExecutor()
 
     async def rewind(self, weights: Weights, commit: Callable[[], object]) -> WeightsResult:
-        """Like `load`, but it waits for no worker to come up. Each loads before it gets work."""
+        """Like `load`, but commits at once if no worker is up or the weights have no folder."""
         if weights.path and any(worker.status.instance for worker in self._fleet.workers):
             return await self.load(weights, commit)
         await self._mailbox.apply(commit)
@@ -48,7 +59,7 @@ class WeightSync:
 
         `logprobs` are the trainer's for the fixed sequence, if it gave any.
         """
-        if "weights" in self._ledger.run.released:  # They load when they have room again.
+        if "weights" in self._ledger.run.released:  # The workers load when memory is restored.
             await self._mailbox.apply(commit)
             return WeightsResult(weights_version=weights.version)
         scheduler, fleet = self._scheduler, self._fleet
@@ -145,7 +156,7 @@ class WeightSync:
         return await self._mailbox.apply(condition)
 
     def _what_serves(self) -> str:
-        """After an update that no worker confirmed."""
+        """Tells the user what the workers serve after an update that none of them confirmed."""
         old = self._ledger.run.weights
         intact = [w.status.weights_version == old.version for w in self._fleet.workers]
         if all(intact):

@@ -9,6 +9,7 @@ from rolloutd.buffer.puts.turns import add_messages, lacks_messages
 from rolloutd.buffer.rules import admission, puts
 from rolloutd.buffer.rules.plan import plan_batch
 from rolloutd.buffer.state.records import Receipt
+from rolloutd.buffer.state.status import Status
 from rolloutd.chat import TurnReader
 from rolloutd.core import limits
 from rolloutd.core.group import wire_status
@@ -99,17 +100,18 @@ class PutReceiver:
                 await asyncio.to_thread(add_messages, group, reader)
 
     async def _filter(self, groups: Sequence[Group]) -> list[puts.Verdict]:
-        tasks = self._ledger.config.task_by_name
+        tasks, kept = self._ledger.config.task_by_name, puts.Verdict(Status.COMPLETED)
 
         async def verdict(group: Group) -> puts.Verdict:
+            name = group.task_name
             try:
-                unfiltered = tasks[group.task_name].filter.is_none
-                return unfiltered or await self._filters.keep(group.task_name, group)
+                keeps = tasks[name].filter.is_none or await self._filters.keep(name, group)
             except PluginError as error:
-                return str(error)
+                return puts.Verdict(Status.FAILED, str(error))
+            return kept if keeps else puts.Verdict(Status.FILTERED)
 
         if all(tasks[group.task_name].filter.is_none for group in groups):
-            return [True] * len(groups)
+            return [kept] * len(groups)
         return await asyncio.gather(*map(verdict, groups))
 
 

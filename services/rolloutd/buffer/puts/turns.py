@@ -8,7 +8,7 @@ from rolloutd.v1 import rollout_pb2 as pb
 
 
 def lacks_messages(rollout: pb.Rollout, reader: TurnReader) -> bool:
-    """Its text may hold words that are not the model's, or reasoning that no `<think>` marks."""
+    """Whether the text alone may hide words that are not the model's, or unmarked reasoning."""
     if rollout.messages_json or not rollout.response:
         return False
     is_cut_off = rollout.finish_reason != pb.FINISH_REASON_STOP

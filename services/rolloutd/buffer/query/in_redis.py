@@ -23,7 +23,7 @@ class Search:
 
     places: frozenset[Place]
     test: Callable[[GroupRecord], bool] | None = None
-    low: float = -math.inf  # Bounds on the id. They only narrow: the test covers them too.
+    low: float = -math.inf  # Bounds on the id, which narrow the read. `test` checks them too.
     high: float = math.inf
 
     def matches(self, group: GroupRecord) -> bool:

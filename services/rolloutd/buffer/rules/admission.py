@@ -21,7 +21,7 @@ class Admission:
 
 
 def may_generate(ledger: Ledger) -> bool:
-    return not (ledger.run.paused or ledger.run.released or ledger.changed or ledger.redis_full)
+    return not (ledger.run.paused or ledger.run.released or ledger.drift or ledger.redis_full)
 
 
 def is_producing(ledger: Ledger, plan: Plan) -> bool:
@@ -32,7 +32,7 @@ def is_producing(ledger: Ledger, plan: Plan) -> bool:
 
 
 def update_modes(ledger: Ledger, plan: Plan) -> None:
-    """Starts tail batches and suspensions. A batch ends the first, and a new call the second."""
+    """Starts tail batches, which the next batch ends, and suspensions, which a new call ends."""
     for task in [] if plan.of_prompts else plan.tasks:
         record, settings = ledger.task(task.name), ledger.settings(task.name)
         if (
@@ -65,7 +65,7 @@ def admit(ledger: Ledger, plan: Plan, task: TaskPlan, limit: int) -> Admission:
 
 
 def has_room_for_puts(ledger: Ledger, plan: Plan | None, task_name: str) -> bool:
-    """The cap is in batches, so until the first call there is only the limit on a batch."""
+    """The cap counts batches. Until a call has given their size, it is the largest batch."""
     task = (
         next((task for task in plan.tasks if task.name == task_name), None)
         if plan and not plan.of_prompts
@@ -81,7 +81,10 @@ def need(ledger: Ledger, task: TaskPlan) -> float:
     """The fraction of its share that a task has in hand. The lowest gets the next free room."""
     in_hand = ledger.count(task_lane(task.name), Status.COMPLETED)
     running = ledger.count(task_lane(task.name), Status.RUNNING) * _keep_rate(ledger, task)
-    return (in_hand + running) / (task.share or task.usual_share or 1) + (not task.share)
+    if task.share:
+        return (in_hand + running) / task.share
+    # A task with no share in the next batch comes after every task that still lacks its own.
+    return 1 + (in_hand + running) / (task.usual_share or 1)
 
 
 def _room(ledger: Ledger, task: TaskPlan) -> int:

@@ -15,9 +15,8 @@ from rolloutd.buffer.state.status import UNDELIVERED, Status
 class CallPrompts:
     task_name: str
     prompts: Sequence[Prompt]
-    digest: (
-        str  # The same for a repeat of the call, which then finds its groups where it left them.
-    )
+    # A repeat of the call has the same digest, and so finds its groups where it left them.
+    digest: str
 
 
 def choose_prompts(ledger: Ledger, asked: CallPrompts | None, now: float, void: VoidLease) -> None:
@@ -53,7 +52,8 @@ def left_to_evaluate(ledger: Ledger, task_name: str) -> int:
 def _discard(ledger: Ledger, groups: Iterable[GroupRecord], void: VoidLease) -> None:
     for group in groups:
         void(group)
-        ledger.task_of(group).tally.discarded_tokens += group.tokens * (group.status in UNDELIVERED)
+        if group.status in UNDELIVERED:
+            ledger.task_of(group).tally.discarded_tokens += group.tokens
         ledger.delete(group.group_id)
 
 

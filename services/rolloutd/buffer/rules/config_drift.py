@@ -14,7 +14,8 @@ from rolloutd.buffer.state.records import READER_VERSION, Cursor, GroupRecord, W
 from rolloutd.buffer.state.status import UNDELIVERED, Status, status_at_rest
 from rolloutd.errors import Conflict
 
-# What keeping the held groups takes, for each part that may change. Others take nothing.
+# What must be done to the held groups when a part of the fingerprint changes. Other parts need
+# nothing, except the tokenizer: no group can be kept across a change of that.
 _JUDGE_AGAIN = {"judge", "filter"}
 _GENERATE_AGAIN = {"agent", "group_size", "temperature", "return_routed_experts"}
 _UNSOUND = "tokenizer"
@@ -36,7 +37,7 @@ def follow_model(ledger: Ledger) -> None:
 
 
 def review(ledger: Ledger) -> None:
-    """Adopts the changes that can mix nothing, and describes the rest in `ledger.changed`."""
+    """Adopts the changes that can mix nothing, and describes the rest in `ledger.drift`."""
     found, reread, unsound = [], [], False
     for name, current in _of_tasks(ledger):
         task = ledger.task(name)
@@ -62,7 +63,7 @@ def review(ledger: Ledger) -> None:
             f"the {part} of task {name} ({task.fingerprint[part]}, now {current[part]})"
             for part in sorted(parts - {READING})
         ]
-    ledger.changed = _describe(found, reread, unsound=unsound)
+    ledger.drift = _describe(found, reread, unsound=unsound)
 
 
 def check_tokenizer(ledger: Ledger, stored: Mapping[str, Mapping[str, str]], whose: str) -> None:
@@ -78,7 +79,7 @@ def accept(ledger: Ledger, now: float, void: lifecycle.VoidLease) -> None:
     """Ends every lease, and brings the held groups in line with a config that has changed."""
     stored = {name: task.fingerprint for name, task in ledger.run.tasks.items()}
     check_tokenizer(ledger, stored, "the run's")
-    if not ledger.changed:
+    if not ledger.drift:
         return
     for group in ledger.running():
         void(group)

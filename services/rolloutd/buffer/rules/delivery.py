@@ -44,7 +44,7 @@ def delivery_of(ledger: Ledger, batch: BatchRecord, *, replayed: bool) -> Delive
     return Delivery(batch, groups, replayed)
 
 
-def request(
+def request_batch(
     ledger: Ledger, asked: BatchRequest, now: float, void: lifecycle.VoidLease, *, joins: bool
 ) -> BatchRecord | None:
     """Returns the step's batch if it was taken before. Otherwise asks for it to be produced.
@@ -66,8 +66,8 @@ def request(
         _check_is_repeat(asked, batch or run)
     if batch is None and not joins:
         _check_size(ledger.config, batch_size)
-        if ledger.changed:
-            raise Conflict(ledger.changed)
+        if ledger.drift:
+            raise Conflict(ledger.drift)
         call_prompts.choose_prompts(ledger, asked.prompts, now, void)
         run.requested_at = run.requested_at if run.requested else now
         run.batch_size, run.requested = batch_size, True
@@ -115,7 +115,7 @@ def _batches_held(config: Config) -> int:
 def can_take(ledger: Ledger, plan: Plan) -> bool:
     must_be_idle = ledger.strategy.shares_gpus or plan.of_prompts
     busy = must_be_idle and ledger.total(Status.RUNNING) > 0
-    return plan.needed > 0 and not (plan.lacking or busy or ledger.changed or unexported(ledger))
+    return plan.needed > 0 and not (plan.lacking or busy or ledger.drift or unexported(ledger))
 
 
 def unexported(ledger: Ledger) -> int | None:
@@ -131,7 +131,7 @@ def mark_exported(ledger: Ledger, batch: BatchRecord) -> None:
         ledger.put_batch(replace(batch, exported=True))
 
 
-def take(ledger: Ledger, plan: Plan, stopwatch: Stopwatch, now: float) -> BatchRecord:
+def take_batch(ledger: Ledger, plan: Plan, stopwatch: Stopwatch, now: float) -> BatchRecord:
     """Takes the next batch. Expiry must have run since the last change to the ledger."""
     run = ledger.run
     delivered = {task.name: _choose(ledger, task) for task in plan.tasks}
@@ -156,7 +156,7 @@ def take(ledger: Ledger, plan: Plan, stopwatch: Stopwatch, now: float) -> BatchR
     )
     ledger.put_batch(batch)
     run.taken_at = now
-    if plan.of_prompts:  # It says nothing about the size of the tasks' own batches.
+    if plan.of_prompts:  # The number of a call's prompts is not the size of the tasks' batches.
         run.prompts_digest, run.batch_size = "", None
     stopwatch.reset()
     ledger.reset_tallies()

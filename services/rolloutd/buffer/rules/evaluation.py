@@ -12,7 +12,7 @@ from rolloutd.v1.buffer_pb2 import EvalMetrics
 
 
 @dataclass(frozen=True)
-class Outcome:
+class GroupScores:
     """One group, without its tokens."""
 
     data_source: str
@@ -23,11 +23,11 @@ class Outcome:
     truncated: int
 
 
-def outcome_of(group: rollout_pb2.Group, pass_reward: float) -> Outcome:
+def scores_of(group: rollout_pb2.Group, pass_reward: float) -> GroupScores:
     failed = group.status != rollout_pb2.STATUS_COMPLETED
     rollouts = [] if failed else list(group.rollouts)
     judged = [rollout for rollout in rollouts if rollout.HasField("reward")]
-    return Outcome(
+    return GroupScores(
         data_source=group.data_source,
         failed=failed,
         rewards=[rollout.reward for rollout in judged],
@@ -42,19 +42,21 @@ def pass_at_k(samples: int, passed: int, k: int) -> float:
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
-def metrics_of(outcomes: Sequence[Outcome]) -> EvalMetrics:
-    lengths = [length for outcome in outcomes for length in outcome.lengths]
+def metrics_of(groups: Sequence[GroupScores]) -> EvalMetrics:
+    lengths = [length for group in groups for length in group.lengths]
     metrics = EvalMetrics(
-        groups=len(outcomes), failed_groups=sum(o.failed for o in outcomes), rollouts=len(lengths)
+        groups=len(groups),
+        failed_groups=sum(group.failed for group in groups),
+        rollouts=len(lengths),
     )
     if lengths:
         metrics.response_tokens_mean = fmean(lengths)
-        metrics.truncated_fraction = sum(outcome.truncated for outcome in outcomes) / len(lengths)
-    if judged := [outcome for outcome in outcomes if outcome.rewards]:
-        rewards = [reward for outcome in judged for reward in outcome.rewards]
+        metrics.truncated_fraction = sum(group.truncated for group in groups) / len(lengths)
+    if judged := [group for group in groups if group.rewards]:
+        rewards = [reward for group in judged for reward in group.rewards]
         metrics.reward_mean = fmean(rewards)
-        metrics.accuracy = sum(outcome.passed for outcome in judged) / len(rewards)
-        size = min(len(outcome.rewards) for outcome in judged)
+        metrics.accuracy = sum(group.passed for group in judged) / len(rewards)
+        size = min(len(group.rewards) for group in judged)
         for k in {size, *(2**power for power in range(size.bit_length()))}:
-            metrics.pass_at_k[k] = fmean(pass_at_k(len(o.rewards), o.passed, k) for o in judged)
+            metrics.pass_at_k[k] = fmean(pass_at_k(len(g.rewards), g.passed, k) for g in judged)
     return metrics

@@ -15,7 +15,7 @@ from rolloutd.buffer.state.status import Status, status_at_rest
 from rolloutd.core import limits
 from rolloutd.v1 import rollout_pb2, worker_pb2
 
-REJECTED_GROUPS_KEPT = 100  # Whole: for each task, of each of failed, filtered and dropped.
+REJECTED_GROUPS_KEPT = 100  # Groups kept with their tokens, for each task and rejected status.
 _FILTER_MEMORY = 0.99  # The keep rate follows about the last 100 groups.
 
 VoidLease = Callable[[GroupRecord], None]
@@ -96,36 +96,36 @@ def leased(ledger: Ledger, claim: worker_pb2.Lease) -> GroupRecord | None:
     return group if group and group.lease and group.lease.token == claim.token else None
 
 
-def report(ledger: Ledger, news: worker_pb2.Report, now: float) -> bool:
+def apply_report(ledger: Ledger, report: worker_pb2.Report, now: float) -> bool:
     """Applies a report, if its lease holds. Returns whether it brought anything new."""
-    before = leased(ledger, news.lease)
+    before = leased(ledger, report.lease)
     if before is None:
         return False
     records = {record.rollout_id: record for record in before.rollouts}
     running = {i for i, record in records.items() if record.status is Status.RUNNING}
-    completed = {r.rollout_id for r in news.rollouts if r.status == rollout_pb2.STATUS_COMPLETED}
+    completed = {r.rollout_id for r in report.rollouts if r.status == rollout_pb2.STATUS_COMPLETED}
     # A judge of whole groups scores the earlier rollouts again, in the call that scores the last.
     judged_again = completed & records.keys() if completed & running else set()
-    for rollout in news.rollouts:
+    for rollout in report.rollouts:
         if (i := rollout.rollout_id) in running or i in judged_again:
             records[i] = _replace_rollout(ledger, before, records[i], rollout)
-    for piece in news.pieces:
+    for piece in report.pieces:
         i = piece.rollout.rollout_id
         if i in running and records[i].payload and records[i].pieces == piece.number:
             stored = ledger.stage_piece(
                 before.group_id, records[i], piece.rollout.SerializeToString()
             )
             records[i] = summary.extended(stored, piece.rollout)
-    error = before.error or next((r.error for r in news.rollouts if r.error), "")
+    error = before.error or next((r.error for r in report.rollouts if r.error), "")
     group = replace(before, rollouts=tuple(records.values()), error=error)
     gained = group.tokens - before.tokens
     tally = ledger.task_of(group).tally
-    tally.produced_tokens += gained + news.abandoned_tokens
-    if news.abandoned_tokens:
-        tally.discarded_tokens += news.abandoned_tokens
+    tally.produced_tokens += gained + report.abandoned_tokens
+    if report.abandoned_tokens:
+        tally.discarded_tokens += report.abandoned_tokens
         group = replace(group, attempts=group.attempts + 1)
-    if news.final:
-        release(ledger, group, now, filtered=news.filtered)
+    if report.final:
+        release(ledger, group, now, filtered=report.filtered)
     else:
         ledger.put(group)
     return gained > 0 or any(
@@ -185,14 +185,16 @@ def _count_outcome(ledger: Ledger, group: GroupRecord) -> None:
         case Status.FILTERED:
             task.tally.filtered_groups += 1
             task.tally.filtered_samples += len(group.rollouts)
-            task.rejected_streak += not ledger.config.delivers_rejected
+            if not ledger.config.delivers_rejected:
+                task.rejected_streak += 1
         case Status.FAILED:
             task.tally.failed_groups += 1
             task.tally.failed_samples += len(group.rollouts)
             task.rejected_streak += 1
             task.last_error = group.error
     if group.status in (Status.COMPLETED, Status.FILTERED):
-        task.filter_kept = task.filter_kept * _FILTER_MEMORY + (group.status is Status.COMPLETED)
+        kept = 1 if group.status is Status.COMPLETED else 0
+        task.filter_kept = task.filter_kept * _FILTER_MEMORY + kept
         task.filter_seen = task.filter_seen * _FILTER_MEMORY + 1
 
 
@@ -214,7 +216,7 @@ def _expire_group(ledger: Ledger, group: GroupRecord) -> None:
         ledger, group, lambda r: last_step_of_rollout(r, settings) < step, Status.EXPIRED
     )
     # More of a group can go stale while it waits for a tail batch. That is not another attempt.
-    attempts = group.attempts + (group.status is not Status.EXPIRED)
+    attempts = group.attempts if group.status is Status.EXPIRED else group.attempts + 1
     ledger.put(replace(reset, status=Status.EXPIRED, attempts=attempts))
 
 

@@ -1,6 +1,7 @@
 """Adds groups that were made elsewhere, and have passed their checks."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from rolloutd.buffer.rules import lifecycle
 from rolloutd.buffer.rules.sessions import session_ids
@@ -14,17 +15,19 @@ from rolloutd.core.packing import ID_BYTES
 from rolloutd.errors import Conflict
 from rolloutd.v1 import rollout_pb2 as pb
 
-Verdict = bool | str
-"""Whether the filter keeps a group, or the error that it gave instead."""
 
-_STATUSES: dict[Verdict, Status] = {True: Status.COMPLETED, False: Status.FILTERED}
+class Verdict(NamedTuple):
+    """What the task's filter made of a group."""
+
+    status: Status  # Completed, filtered, or failed if the filter itself failed.
+    error: str = ""
 
 
 def add(
     ledger: Ledger, groups: Sequence[pb.Group], verdicts: Sequence[Verdict], now: float
 ) -> Receipt:
-    if ledger.changed:
-        raise Conflict(ledger.changed)
+    if ledger.drift:
+        raise Conflict(ledger.drift)
     for place, group in enumerate(groups):
         newest = max([max(r.response_model_steps.values[:]) for r in group.rollouts])
         if newest > ledger.run.train_step:
@@ -39,7 +42,7 @@ def add(
 
 def _add_one(ledger: Ledger, group: pb.Group, verdict: Verdict, now: float) -> Status:
     run, tally = ledger.run, ledger.task(group.task_name).tally
-    status = _STATUSES.get(verdict, Status.FAILED)
+    status = verdict.status
     group_id = run.last_group_id = run.last_group_id + 1
     rollouts = []
     for rollout, session_id in zip(
@@ -59,10 +62,11 @@ def _add_one(ledger: Ledger, group: pb.Group, verdict: Verdict, now: float) -> S
         created_at=run.unix_time(now),
         rollouts=tuple(rollouts),
         prompt_tokens=len(group.prompt_ids) // ID_BYTES,
-        error=verdict if isinstance(verdict, str) else "",
+        error=verdict.error,
         origin=Origin.PUT,
     )
     tally.produced_tokens += record.tokens
     lifecycle.settle(ledger, record)
     too_stale = last_step_of_group(record, ledger.settings(task_name)) < run.next_step
-    return Status.DROPPED if too_stale and verdict is True else status  # As expiry will have it.
+    # Expiry drops such a group later in this tick, so the receipt says so already.
+    return Status.DROPPED if too_stale and status is Status.COMPLETED else status

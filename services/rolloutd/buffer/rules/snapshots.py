@@ -17,13 +17,13 @@ from rolloutd.errors import Conflict
 class Snapshot:
     train_step: int  # The last batch trained on.
     run: RunRecord
-    batches: list[BatchRecord]  # Those taken after `train_step`.
+    batches: list[BatchRecord]  # The batches taken after `train_step`.
     groups: list[GroupRecord]  # All at rest.
     receipts: dict[str, Receipt]
     history: list[BatchRecord] | None = None  # With None, a restore leaves the run's own.
 
 
-def take(ledger: Ledger, train_step: int | None, now: float) -> Snapshot:
+def take_snapshot(ledger: Ledger, train_step: int | None, now: float) -> Snapshot:
     """Changes nothing. A running group is copied as if it had been interrupted."""
     run = ledger.run
     train_step = run.train_step if train_step is None else train_step
@@ -64,7 +64,7 @@ def restore(
     ledger.run = replace(
         snapshot.run,
         weights=weights,
-        released=ledger.run.released,  # That is a fact about the workers, not about the past.
+        released=ledger.run.released,  # The workers' memory stays as it is now.
         wall_offset_s=ledger.run.wall_offset_s,
         resumed_by=request_id,
         last_group_id=max(snapshot.run.last_group_id, ledger.run.last_group_id),

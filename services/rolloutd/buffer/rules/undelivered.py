@@ -24,7 +24,7 @@ _REQUEUED = ("failed", "filtered", "dropped")  # Each is also the status of such
 
 
 def by_cause(ledger: Ledger, task_name: str) -> dict[str, int]:
-    """With every cause, even those that no prompt has."""
+    """Counts the task's undelivered prompts. Every cause is a key, even with a count of 0."""
     task = ledger.task(task_name)
     gone = task.forgotten | {"too_long": task.cursor.skipped}
     return {cause: gone.get(cause, 0) + ledger.given_up(task_name, cause) for cause in CAUSES}

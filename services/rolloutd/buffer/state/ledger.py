@@ -1,8 +1,4 @@
-"""The run's records in memory, indexed so that no decision scans the buffer.
-
-Redis is the truth. The one process that holds the run's lease keeps this copy, changes it, and
-commits `take_commit()` before acting on them. If a commit fails, the copy is thrown away.
-"""
+"""The run's records in memory, without their tokens."""
 
 import itertools
 import secrets
@@ -44,6 +40,18 @@ class Commit:
 
 
 class Ledger:
+    """The leading process's copy of the run. Redis is the truth.
+
+    - Records of groups, batches and receipts are frozen. They change only through the methods here,
+      which keep the indexes in step and collect the next `Commit`.
+    - `run` is changed in place, only in `rules` and `state`, and is committed whole. A resume
+      replaces it, so nothing keeps a reference to it from one tick to the next.
+    - `put` allows only the moves in `status.TRANSITIONS`.
+    - An ordinary tick reads only indexes. Steering, rewinds and checkpoints walk all groups, and
+      planning a batch of a call's own prompts sorts those prompts.
+    - If a commit fails, the ledger is thrown away.
+    """
+
     def __init__(
         self,
         config: Config,
@@ -59,11 +67,13 @@ class Ledger:
         self.batches = {batch.train_step: batch for batch in batches}
         self.receipts = dict(sorted((receipts or {}).items(), key=lambda r: r[1].first_group_id))
         self.load: Counter[str] = Counter()  # Open rollouts by inference service.
-        # None of these is stored.
+        # The attributes below are not stored.
         self._retired: Counter[tuple[str, str]] = Counter()  # Past tallies, by task and field.
         self.fingerprints: Mapping[str, Mapping[str, str]] = {}  # Of the config, by task.
-        self.renamed_digests: Mapping[str, str] = {}  # From how an older release wrote those.
-        self.changed = ""  # How they differ from the tasks' own, if the user must decide.
+        self.renamed_digests: Mapping[str, str] = {}  # An older release's digest -> today's.
+        # Empty, or how the config differs from what the held groups were made with. While it is
+        # set, nothing is generated. See `rules/config_drift.py`.
+        self.drift = ""
         self.redis_full = False
         self._indexes = Indexes()
         self._entries: dict[int, list[tuple[Index, Entry]]] = {}  # By group id.
@@ -87,7 +97,7 @@ class Ledger:
 
     @property
     def task_names(self) -> list[str]:
-        """With the tasks that have left the config."""
+        """Includes the tasks that have left the config."""
         return list(self.run.tasks)
 
     @property
@@ -137,14 +147,14 @@ class Ledger:
         return len(self._indexes.given_up[task_name, cause])
 
     def rejected_with_tokens(self, task_name: str, status: Status) -> list[GroupRecord]:
-        """Oldest first."""
+        """The task's groups of this status that still have tokens, oldest first."""
         return list(self._walk(self._indexes.with_tokens[task_lane(task_name), status]))
 
     def count(self, lane: Lane, *statuses: Status) -> int:
         return sum(len(self._indexes.queues[lane, status]) for status in statuses)
 
     def total(self, *statuses: Status) -> int:
-        """Without the groups of an evaluation."""
+        """Counts over all lanes but that of evaluations."""
         return sum(self.count(lane, *statuses) for lane in (*self.task_lanes, TRAINER_LANE))
 
     def lane(self, lane: Lane) -> list[GroupRecord]:
@@ -213,7 +223,10 @@ class Ledger:
         return self.batches.pop(train_step)
 
     def keep_history(self, through_step: int) -> None:
-        """Call this before the run moves to another step than its next."""
+        """Deletes the history after `through_step`, and what is too old from there.
+
+        Call it before a start or a resume changes `run.train_step`.
+        """
         last, kept = self.run.train_step, self.config.production.history_steps
         for step in range(max(1, last - kept + 1), last + 1):
             if not through_step - kept < step <= through_step:
@@ -230,7 +243,7 @@ class Ledger:
 
     @property
     def changed_group_ids(self) -> list[int]:
-        """Since the last commit."""
+        """The groups that have changed since the last commit."""
         return list(self._changes.groups)
 
     def take_commit(self) -> Commit:

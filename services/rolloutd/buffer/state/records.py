@@ -13,7 +13,7 @@ from rolloutd.buffer.state.status import REJECTED, Status
 from rolloutd.v1.buffer_pb2 import BatchStats
 
 FORMAT_VERSION = 1
-READER_VERSION = 2  # Of how rows are read. See `prompts/revisions.py`.
+READER_VERSION = 2  # The version of how rows are read. See `datasets/revisions.py`.
 
 MEMORY_PARTS = ("kv_cache", "weights")
 
@@ -32,7 +32,7 @@ class RolloutRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     session_id: int
     status: Status = Status.INIT
     payload: str | None = None  # The name of its stored tokens.
-    pieces: int = 0  # Stored after those, while it ran.
+    pieces: int = 0  # How many pieces were stored after `payload`, while the rollout ran.
     tokens: int = 0
     oldest_step: int | None = None  # The model steps of its sampled tokens.
     newest_step: int | None = None
@@ -83,7 +83,7 @@ class GroupRecord(Struct, frozen=True, omit_defaults=True, gc=False):
 
     @property
     def reward_mean(self) -> float | None:
-        """Over the rollouts that have a reward."""
+        """The mean over the rollouts that have a reward."""
         rewards = [rollout.reward for rollout in self.rollouts if rollout.reward is not None]
         return sum(rewards) / len(rewards) if rewards else None
 
@@ -101,7 +101,7 @@ class GroupRecord(Struct, frozen=True, omit_defaults=True, gc=False):
 
     @property
     def open_rollouts(self) -> int:
-        """Those that still need room on a worker."""
+        """How many rollouts still need room on a worker."""
         return sum(not rollout.finished for rollout in self.rollouts)
 
     @property
@@ -160,7 +160,7 @@ class Cursor(Struct, frozen=True):
     epoch: int = 0
     position: int = 0  # In this epoch's order of rows.
     skipped: int = 0
-    reader_version: int = 1  # That of the first draw, or the last that the user accepted.
+    reader_version: int = 1  # The version at the first draw, or the last that the user accepted.
     stopped_by: str = ""  # If set, a row that a newer reader reads differently, and how.
 
 
@@ -220,15 +220,15 @@ class Weights(Struct, frozen=True):
 class RunRecord(Struct):
     weights: Weights
     format_version: int = FORMAT_VERSION
-    model: str = ""  # The config's, when a buffer last took the run.
+    model: str = ""  # The config's model when a buffer last took the run.
     train_step: int = 0  # The last batch taken.
     batch_size: int | None = None  # As last asked for.
     requested: bool = False  # A call has asked for the next batch.
     requested_at: float | None = None  # On the run's clock, as is `taken_at`.
-    taken_at: float | None = None  # Of the last batch since a start or resume.
+    taken_at: float | None = None  # When the last batch since a start or resume was taken.
     prompts_digest: str = ""  # Set if the next batch is of a call's own prompts.
     evaluated: str = ""  # The task, settings and weights of the last evaluation.
-    evaluated_before: dict[str, str] = field(default_factory=dict)  # The same, by eval task.
+    evaluated_before: dict[str, str] = field(default_factory=dict)  # `evaluated`, by eval task.
     overrides: tuple[Override, ...] = ()
     paused: bool = False
     released: tuple[str, ...] = ()  # The parts of the workers' memory that the trainer has.

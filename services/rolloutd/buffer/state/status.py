@@ -23,7 +23,8 @@ REJECTED = (Status.FAILED, Status.FILTERED, Status.DROPPED)
 # None is a group that does not exist yet. A group may stay in its status, or be deleted from any.
 # Any group at rest may be requeued, which makes it `init`.
 TRANSITIONS: dict[Status | None, set[Status]] = {
-    None: {Status.INIT, Status.COMPLETED, Status.FILTERED, Status.FAILED},  # The last three if put.
+    # A group that is put arrives judged, and one whose row cannot be used has failed at once.
+    None: {Status.INIT, Status.COMPLETED, Status.FILTERED, Status.FAILED},
     Status.INIT: {Status.RUNNING},
     Status.RUNNING: {Status.COMPLETED, Status.ABORTED, Status.FAILED, Status.FILTERED},
     # A completed group becomes aborted when part of it must be generated or judged again.
@@ -36,7 +37,7 @@ TRANSITIONS: dict[Status | None, set[Status]] = {
     },
     Status.ABORTED: {Status.RUNNING, Status.EXPIRED, Status.DROPPED, Status.INIT},
     Status.EXPIRED: {Status.RUNNING, Status.DROPPED, Status.INIT},
-    Status.ARCHIVED: {Status.INIT, Status.COMPLETED},  # When `start` goes back.
+    Status.ARCHIVED: {Status.INIT, Status.COMPLETED},  # When `start` goes back past its batch.
     Status.FAILED: {Status.INIT},
     Status.FILTERED: {Status.INIT},
     Status.DROPPED: {Status.INIT},

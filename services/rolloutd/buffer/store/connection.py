@@ -24,7 +24,7 @@ _POOL: dict[str, Any] = {"max_connections": 32, "timeout": 30}
 
 
 class StoreError(Unavailable):
-    """Redis failed, or refused this process. Whatever it holds in memory may be wrong."""
+    """Redis failed, or refused this process. The ledger in memory may now be wrong."""
 
 
 class _BlockingSentinelPool(SentinelConnectionPool, BlockingConnectionPool):  # type: ignore[misc]
@@ -48,7 +48,7 @@ async def connect(url: str) -> AsyncIterator[Redis]:
         try:
             place = _place(url)
             client = _through_sentinels(url, stack) if "+sentinel://" in url else _direct(url)
-        except ValueError:  # Its text may quote part of the password.
+        except ValueError:  # The error's text may quote part of the password.
             raise SetupError(
                 "redis_url is not valid. It must look like redis://:PASSWORD@HOST:PORT/DB, with "
                 "special characters in the password percent-encoded."
@@ -63,7 +63,7 @@ async def connect(url: str) -> AsyncIterator[Redis]:
 
 
 def _describe(error: Exception) -> str:
-    if isinstance(error, MasterNotFoundError):  # Its text lists the connections' settings.
+    if isinstance(error, MasterNotFoundError):  # The error's text lists the connections' settings.
         return "no sentinel names a primary, or none accepts sentinel_password"
     return brief(error)
 

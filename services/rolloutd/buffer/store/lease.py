@@ -28,7 +28,7 @@ class RunLease:
         self._process = secrets.token_hex(8)
 
     async def acquire(self, *, alone: bool = False) -> bool:
-        """Tries for the lease, under a new token. `alone` does not wait for a dead holder's."""
+        """Tries for the lease, under a new token. With `alone`, a dead holder's is taken."""
         self.token = f"{self._process}:{secrets.token_hex(8)}:{self._lease_ms}"
         return await self._run("seize" if alone else "acquire")
 

@@ -31,8 +31,8 @@ from rolloutd.errors import SetupError, brief
 
 log = logging.getLogger(__name__)
 
-_FULL_AT = 0.9  # Of maxmemory. The rest is for the tokens that are on their way.
-_LARGE_COMMIT = 2_000  # Groups. Describing more would hold up the event loop.
+_FULL_AT = 0.9  # A share of maxmemory. The rest is left for the groups that are still running.
+_LARGE_COMMIT = 2_000  # A commit of more groups is encoded in a thread, off the event loop.
 _GROUPS_AN_ARGUMENT = 200
 
 _encode, _pack = msgspec.json.encode, msgspec.msgpack.encode
@@ -40,6 +40,15 @@ _decode_group = msgspec.json.Decoder(GroupRecord).decode
 
 
 class Store:
+    """The only writer of a run's records in Redis.
+
+    - A commit is one script, which checks the lease's token and the commit's number. So it is
+      atomic, safe to repeat, and refused for a process that has lost the lease.
+    - A payload's name is never used twice, and the payload counts only once a record names it.
+    - After a `StoreError` nobody knows whether the last commit holds. The caller throws its ledger
+      away, and calls `load` under a new lease.
+    """
+
     def __init__(self, redis: Redis, config: Config) -> None:
         self._redis = redis
         self._config = config
@@ -106,7 +115,7 @@ class Store:
     async def commit(self, ledger: Ledger, *, replicate: bool = False) -> None:
         """Writes the ledger's changes atomically. `replicate` waits for a replica, if any.
 
-        So does the first commit after `load`, since the last holder may have died in such a wait.
+        The first commit after `load` always waits, as the last leader may have died in its wait.
         """
         changes, run = ledger.take_commit(), _encode(ledger.run)
         if not (changes.groups or changes.entries or run != self._committed_run):
@@ -130,7 +139,8 @@ class Store:
     async def _write(self, changes: Commit, run: bytes, lists: list[memoryview], keep: bool) -> Any:
         """Payloads go beside the script and not through it, since Lua would copy them.
 
-        They share its transaction if they fit. Otherwise they go ahead, where no reader looks.
+        Payloads that fit share the script's transaction. Larger ones are written before it, under
+        names that no record has yet.
         """
         keys, head = self._keys, {"entries": self._entries(changes), "keep": keep}
 

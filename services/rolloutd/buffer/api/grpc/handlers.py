@@ -29,7 +29,7 @@ from rolloutd.system.addresses import host_of
 Context = grpc.aio.ServicerContext[Any, Any]
 
 seconds_left: ContextVar[float] = ContextVar("seconds_left")
-"""Until the deadline of the unary call that is being served."""
+"""The time until the deadline of the unary call that is being served."""
 
 _READS = {"GetStatus", "QueryGroups"}
 _MAX_DETAILS = 2_000  # Details travel escaped in a header, and clients limit headers to 8 KiB.
@@ -76,7 +76,8 @@ def _handler(
         except DecodeError:
             raise InvalidRequest(f"the request is no {method.input_type.name}") from None
 
-    # The request is read only after the token is checked. On the wire, that looks the same.
+    # Every method is registered as taking a stream, so that its request is read only after the
+    # token is checked. A client sends one request in the same way as a stream of one.
     async def unary(_: object, context: Context) -> bytes:
         async with guarded(context):
             seconds_left.set(context.time_remaining() or math.inf)

@@ -95,7 +95,7 @@ class BufferServicer:
         return pb.ResumeCheckpointResponse(checkpoint=resumed)
 
     async def PutGroups(self, request: pb.PutGroupsRequest) -> pb.PutGroupsResponse:
-        # It gives up a little before the caller would, so that the caller learns why.
+        # The wait for room ends a little before the call's deadline, so the caller learns why.
         wait_s = max(0.9 * seconds_left.get(), seconds_left.get() - 1)
         return await self._run.puts.put(request, wait_s)
 

@@ -17,7 +17,7 @@ class Save(Body):
 
 class Resume(Destructive):
     weights_path: str = ""
-    replace: bool = True  # `confirm` has said as much.
+    replace: bool = True  # The required `confirm` already allows discarding what the run holds.
 
 
 @dataclass

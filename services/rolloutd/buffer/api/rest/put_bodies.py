@@ -83,7 +83,7 @@ class PutBody(Body):
 
 
 def _with_foreign_ids(fields: dict[str, Any], *names: str) -> dict[str, Any]:
-    """They become text, since they may have 128 bits."""
+    """Foreign ids become text, since they may have 128 bits."""
     if foreign := {name: str(fields.pop(name)) for name in names if name in fields}:
         fields["metadata"] |= {"foreign_ids": foreign}
     return fields
