@@ -83,7 +83,8 @@ class Service:
                 if lease.token in self.jobs:
                     self._buffer.seen["voided leases"] += 1
                     self._report(lease.token, "complete", final=True)
-            if recalled := [lease.token for lease in message.recalled if lease.token in self.jobs]:
+            returned = (*message.recalled, *message.dropped)  # A held lease goes back either way.
+            if recalled := [lease.token for lease in returned if lease.token in self.jobs]:
                 self._buffer.seen["recalls"] += 1
                 for token in recalled:
                     self.work(token, "partly", final=True)
