@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rolloutd.buffer.datasets import source as sources
+from rolloutd.buffer.datasets.files import DatasetFiles
 from rolloutd.buffer.state.records import Cursor
 from rolloutd.config import Config
 from rolloutd.core.group import read_group
@@ -48,7 +49,20 @@ SAVED = {
     "utf16be.jsonl": JSONL.encode("utf-16-be"),
     "old-mac.jsonl": JSONL.replace("\n", "\r").encode(),
     "upper.jsonl": JSONL.replace("question", "Question").encode(),
+    "bom.json": json.dumps(ROWS).encode("utf-8-sig"),
+    "utf32.jsonl": JSONL.encode("utf-32"),
+    "utf32le.jsonl": JSONL.encode("utf-32-le"),
+    "two-boms.jsonl": f"\ufeff{JSONL}".encode("utf-8-sig"),
+    "joined.jsonl": b"".join(line.encode("utf-8-sig") for line in JSONL.splitlines(True)),
+    "blank-lines.jsonl": f"\n \n{JSONL}\r\n\x1a".encode("utf-8-sig"),
+    "long-line.jsonl": JSONL.replace("{", "{" + " " * 70_000).replace("\n", "\r").encode(),
+    "gzipped.jsonl": gzip.compress(JSONL.encode()),
+    "unpacked.jsonl.gz": JSONL.encode(),
     "a.csv": CSV.encode(),
+    "old-mac.csv": CSV.replace("\n", "\r").encode(),
+    "mac-excel.csv": CSV.replace("answer\n", "answer\r").replace("1\n", "1\r").encode(),
+    "comma-in-header.csv": SEMICOLONS.replace("ANSWER;", "ANSWER;time (min, s)").encode(),
+    "quoted-header.csv": CSV.replace("question", '"question"').encode("utf-8-sig"),
     "excel.csv": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
     "semicolons.CSV": f"sep=;\n{SEMICOLONS}".encode(),
     "a.tsv.gz": gzip.compress(
@@ -65,7 +79,17 @@ def test_every_way_to_save_gives_the_same_prompts(draw, tmp_path, name):
     assert [row[:4] for row in described(draw(name))] == [row[:4] for row in described(draw(clean))]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_single_column_is_read_and_a_lone_return_stays_in_its_cell(tmp_path, encoding):
+    (tmp_path / "a.csv").write_bytes('question\n"A\rB"\nC; or D\n'.encode(encoding))
+
+    files = DatasetFiles([tmp_path / "a.csv"])
+
+    assert [files.read(row)["question"] for row in range(len(files))] == ["A\rB", "C; or D"]
+
+
 BROKEN = {
+    "latin.jsonl.gz": (gzip.compress(JSONL.encode("latin-1")), "line 1: not UTF-8"),
     "latin.csv": (CSV.encode("latin-1"), "latin.csv, line 2: not UTF-8"),
     "quotes.csv": (b'question,answer\nA,1\n"B,2\nC,3\n', "line 3: not valid CSV"),
     "commas.csv": (b"question,answer\n\nA, or B,1\n", "line 3: it has 3 cells"),

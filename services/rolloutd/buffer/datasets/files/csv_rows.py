@@ -5,10 +5,11 @@ import io
 import re
 from array import array
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 from rolloutd.buffer.datasets.files.base import Columns, from_cell
-from rolloutd.buffer.datasets.files.text import Lines, decode
+from rolloutd.buffer.datasets.files.text import Lines
 
 # A table has no nested values, so tools write these columns as JSON, or as Python prints them.
 _NESTED_COLUMNS = ("prompt", "messages", "reward_model", "extra_info", "tools")
@@ -22,7 +23,7 @@ class CsvRows:
         self._lines = lines
         self._starts, self._ends = array("q"), array("q")
         first, self._delimiter = _delimiter(lines)
-        reader = self._reader(line.decode(errors="replace") for line in lines.rewind(first))
+        reader = self._reader(islice(lines, first, None))
         start = first
         try:
             for cells in reader:
@@ -57,7 +58,7 @@ class CsvRows:
         return {name: _value(name, cell) for name, cell in zip(header, cells, strict=False) if name}
 
     def _cells(self, record: int) -> list[str]:
-        text = decode(self._lines.read(self._starts[record], self._ends[record]))
+        text = self._lines.read(self._starts[record], self._ends[record])
         cells: list[str] = next(self._reader(io.StringIO(text.replace("\r\n", "\n"))))
         return cells
 
@@ -66,10 +67,12 @@ class CsvRows:
 
 
 def _delimiter(lines: Lines) -> tuple[int, str]:
-    """Gives the first line of the table too, since Excel may put `sep=;` before it."""
-    for number in range(len(lines)):
-        line = lines.read(number, number + 1).decode(errors="replace").strip("\r\n")
-        if named := re.fullmatch(r"sep=(.)", line):
+    """Gives the number of the table's first line too, since Excel may put `sep=;` before it.
+
+    `csv.Sniffer` would refuse a single column, and split `question;time (min, s)` at its comma.
+    """
+    for number, line in enumerate(lines):
+        if named := re.fullmatch(r"sep=(.)", line.strip("\r\n")):
             return number + 1, named[1]
         if line.strip():
             return number, max(",;\t|", key=re.sub(r'"[^"]*"', "", line).count)

@@ -18,16 +18,18 @@ from rolloutd.buffer.datasets.files import arrow_rows
 from rolloutd.buffer.datasets.files.base import Columns, Rows
 from rolloutd.buffer.datasets.files.csv_rows import CsvRows
 from rolloutd.buffer.datasets.files.json_rows import JsonArray, JsonLines
-from rolloutd.buffer.datasets.files.text import Lines, open_as_utf8
+from rolloutd.buffer.datasets.files.text import Lines, unpack
 from rolloutd.buffer.datasets.files.watched import WatchedFile
 from rolloutd.errors import SetupError, brief
 
+# A file's first bytes tell its kind. Its name may not: a download can be unpacked and still be .gz.
 _TABLES = {
     b"PAR1": arrow_rows.read_parquet,
     b"\xff\xff\xff\xff": arrow_rows.read_arrow_stream,
     b"ARRO": arrow_rows.read_arrow_file,
 }
 _TABLE_SUFFIXES = {".parquet": arrow_rows.read_parquet, ".arrow": arrow_rows.read_arrow_stream}
+_GZIP = b"\x1f\x8b"
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or a spreadsheet",
     b"\xd0\xcf\x11\xe0": "a spreadsheet",
@@ -65,7 +67,7 @@ class DatasetFiles:
             raise SetupError(f"cannot read {self.paths[index]}: {error.strerror}") from None
 
     def check_unchanged(self) -> None:
-        """A file that was written to would be misread. One that was replaced is still open."""
+        """Raises SetupError if a file was written to. Renaming another over it does no harm."""
         for file in self._watched:
             file.check_unchanged()
 
@@ -81,22 +83,24 @@ class DatasetFiles:
                 )
             if read_table := _TABLES.get(magic) or _TABLE_SUFFIXES.get(path.suffix.lower()):
                 return read_table(path, self._spool())
-            return self._read_text(path, checksum)
+            return self._read_text(path, checksum, gzipped=magic.startswith(_GZIP))
         except (OSError, EOFError, zlib.error, UnicodeError, pa.ArrowException) as error:
             cause = getattr(error, "strerror", None) or brief(error)
             raise SetupError(f"cannot read the dataset {path}: {cause}") from None
         except ValueError as error:
             raise SetupError(f"{path}, {error}") from None
 
-    def _read_text(self, path: Path, checksum: bytes) -> Rows:
-        file = self._open.enter_context(open_as_utf8(path))
-        self._watched.append(WatchedFile(path, file, checksum))
-        lines = Lines(file)
+    def _read_text(self, path: Path, checksum: bytes, *, gzipped: bool) -> Rows:
+        if (file := unpack(path, gzipped, self._spool)) is None:
+            file = self._open.enter_context(path.open("rb"))
+            self._watched.append(WatchedFile(path, file, checksum))
         if {".csv", ".tsv"} & set(map(str.lower, path.suffixes)):
-            return CsvRows(lines)
-        if lines.rewind().read(4096).lstrip().startswith(b"["):
-            return JsonArray(lines, self._spool())
-        return JsonLines(lines)
+            return CsvRows(Lines(file, newline=""))
+        file.seek(0)
+        if file.read(4096).decode("utf-8-sig", "replace").lstrip().startswith("["):
+            file.seek(0)
+            return JsonArray(file.read(), self._spool())
+        return JsonLines(Lines(file))
 
     def _spool(self) -> IO[bytes]:
         return self._open.enter_context(tempfile.TemporaryFile())
@@ -110,6 +114,6 @@ def _matches(pattern: Path) -> list[Path]:
         )
     if pattern.exists() or not glob.has_magic(str(pattern)):
         return [pattern]
-    if found := sorted(glob.glob(str(pattern), recursive=True)):  # noqa: PTH207 - it is absolute
+    if found := sorted(glob.glob(str(pattern), recursive=True)):  # noqa: PTH207 - an absolute path
         return list(map(Path, found))
     raise SetupError(f"no file matches the dataset {pattern}")

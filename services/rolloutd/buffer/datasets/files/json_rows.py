@@ -1,9 +1,11 @@
 """JSON Lines, and a JSON array of objects."""
 
+import codecs
 import json
 from typing import IO, Any
 
 import msgspec
+import numpy as np
 
 from rolloutd.buffer.datasets.files.base import Columns
 from rolloutd.buffer.datasets.files.text import Lines, decode
@@ -14,7 +16,7 @@ _ONE_OBJECT = "each line must hold one JSON object, unless the whole file is one
 class JsonLines:
     def __init__(self, lines: Lines) -> None:
         self._lines = lines
-        self._rows = lines.not_blank()
+        self._rows = np.flatnonzero([bool(line.strip(" \t\r\n\x1a")) for line in lines])
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -25,7 +27,7 @@ class JsonLines:
     def read(self, row: int) -> Columns:
         line = self._rows[row]
         try:
-            value = json.loads(decode(self._lines.read(line, line + 1)))
+            value = json.loads(self._lines.read(line, line + 1))
         except json.JSONDecodeError as error:
             raise ValueError(
                 f"not JSON ({error.msg}, column {error.colno}); {_ONE_OBJECT}"
@@ -38,10 +40,10 @@ class JsonLines:
 
 
 class JsonArray(JsonLines):
-    """Its items are copied to `spool`, one on each line."""
+    """The array's items are copied to `spool`, one on each line."""
 
-    def __init__(self, lines: Lines, spool: IO[bytes]) -> None:
-        for item in _items(lines.rewind().read()):
+    def __init__(self, data: bytes, spool: IO[bytes]) -> None:
+        for item in _items(data.removeprefix(codecs.BOM_UTF8)):
             spool.write(bytes(item).replace(b"\n", b" ") + b"\n")
         spool.flush()
         super().__init__(Lines(spool))
@@ -51,6 +53,7 @@ class JsonArray(JsonLines):
 
 
 def _items(data: bytes) -> list[Any]:
+    """msgspec finds the items without building them, which takes far less time and memory."""
     try:
         return msgspec.json.decode(data, type=list[msgspec.Raw])
     except msgspec.DecodeError:  # Python's own parser takes NaN, and names the line of an error.
