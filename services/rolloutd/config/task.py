@@ -92,6 +92,15 @@ class Plugin(Section):
 class Judge(Plugin):
     scope: Literal["rollout", "group"] = "rollout"  # What the user's function scores in one call.
 
+    @property
+    def needs_label(self) -> bool:
+        return self.name in ("math", "exact", "choice")
+
+    @property
+    def misses_letters(self) -> bool:
+        """Whether this judge overlooks the letter of a choice inside a sentence."""
+        return self.name in ("math", "exact")
+
 
 class Task(Section):
     name: Name = "default"

@@ -18,7 +18,7 @@ from rolloutd.core.contexts import FilterContext
 from rolloutd.core.group import Group, read_group
 from rolloutd.errors import brief
 from rolloutd.plugins import lookup, mixed_rewards
-from rolloutd.plugins.judges.base import BadResult, resolved
+from rolloutd.plugins.judges.base import BadResult, Scorer, resolved
 from rolloutd.plugins.judges.labels import BadLabel
 from rolloutd.plugins.judges.registry import build_judge
 from rolloutd.plugins.judges.sampled import GroupWithTurns
@@ -46,10 +46,13 @@ def main() -> None:
     setup, plugins, ready = _receive(calls, Setup), {}, Outcome()
     for spec in setup.specs:
         try:
-            plugins[spec.kind, spec.task_name], needs_whole = load(spec, Path(setup.folder))
+            plugins[spec.kind, spec.task_name], scorer = load(spec, Path(setup.folder))
         except ValueError as error:
             return answer(Outcome(f"the {spec.kind} of task {spec.task_name}: {error}"))
-        ready.judged_whole += [spec.task_name] * needs_whole
+        if scorer and scorer.needs_whole_group:
+            ready.judged_whole.append(spec.task_name)
+        if scorer and scorer.only_waits:
+            ready.judged_remotely.append(spec.task_name)
     answer(ready)
 
     with asyncio.Runner() as runner:
@@ -69,8 +72,8 @@ def main() -> None:
             answer(outcome)
 
 
-def load(spec: Spec, folder: Path) -> tuple[Serve, bool]:
-    """Also says whether it is a judge that needs whole groups."""
+def load(spec: Spec, folder: Path) -> tuple[Serve, Scorer | None]:
+    """Gives the function that answers a plugin's calls and, for a judge, the judge itself."""
 
     async def judge(group: Group) -> Outcome:
         return Outcome(scores=await scorer.score(group))
@@ -83,10 +86,10 @@ def load(spec: Spec, folder: Path) -> tuple[Serve, bool]:
 
     if spec.kind == "judge":
         scorer = build_judge(Judge.model_validate(spec.plugin), folder, spec.columns)
-        return judge, scorer.needs_whole_group
+        return judge, scorer
     plugin, built_in = Plugin.model_validate(spec.plugin), {"mixed_rewards": mixed_rewards.keep}
     function = built_in.get(plugin.name) or lookup.find(plugin.name, folder, [*built_in, "none"])
-    return keep, False
+    return keep, None
 
 
 async def run(serve: Serve, call: Call) -> Outcome:

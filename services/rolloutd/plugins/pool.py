@@ -36,7 +36,7 @@ class PluginError(Exception):
 class _Process:
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         self._process = process
-        self.judged_whole: list[str] = []
+        self.ready = Outcome()  # The process's answer to its Setup.
 
     @classmethod
     async def start(cls, setup: Setup) -> Self:
@@ -53,7 +53,7 @@ class _Process:
         if ready.error:
             await started.kill()
             raise PluginError(ready.error)
-        started.judged_whole = ready.judged_whole
+        started.ready = ready
         return started
 
     @property
@@ -113,9 +113,10 @@ class PluginPool:
 
     async def start_one(self) -> None:
         self._idle.append(await _Process.start(self._setup))
-        self.judged_whole = self._idle[-1].judged_whole
+        ready = self._idle[-1].ready
+        self.judged_whole = ready.judged_whole
         for spec in self._setup.specs:
-            if (spec.kind, spec.plugin["name"]) == ("judge", "http"):
+            if spec.kind == "judge" and spec.task_name in ready.judged_remotely:
                 self._remote["judge", spec.task_name] = host.load(spec, Path(self._setup.folder))[0]
 
     async def close(self) -> None:

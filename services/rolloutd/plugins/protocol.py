@@ -38,7 +38,9 @@ class Outcome(msgspec.Struct):
     error: str = ""
     scores: list[Score] = []
     keep: bool = False
-    judged_whole: list[str] = []  # In answer to a Setup: the tasks whose judge needs whole groups.
+    # The answer to a Setup names tasks by what their judges are like.
+    judged_whole: list[str] = []  # The judge needs whole groups.
+    judged_remotely: list[str] = []  # The judge only waits for a server.
 
 
 def frame(message: Setup | Call | Outcome) -> bytes:

@@ -87,10 +87,10 @@ class PromptMaker:
         self.renderer.refuse_rendered(row.messages)
         rendered = self.renderer.revisions(row.messages, row.tools or self.tools)
         row = replace(row, revisions=row.revisions | rendered)
-        judge = self.task.judge.name
-        if row.label in (None, "") and judge in ("math", "exact", "choice"):
+        judge = self.task.judge
+        if row.label in (None, "") and judge.needs_label:
             raise ValueError(
-                f"the {judge} judge needs a label; the row has values for "
+                f"the {judge.name} judge needs a label; the row has values for "
                 f"{', '.join(k for k, v in columns.items() if v not in (None, ''))}. "
                 "Fill it in, or set dataset.label_key."
             )

@@ -69,7 +69,7 @@ def _in_label(row: Row, task: Task) -> Iterator[str]:
     if row.choices and row.label is not None:
         if not row.choices.has_letter(row.label):
             yield "the label names none of the choices. Mend it, or set dataset.label_key."
-        elif task.judge.name in ("math", "exact"):
+        elif task.judge.misses_letters:
             yield (
                 f"the label is a choice's letter, which the {task.judge.name} judge misses in most "
                 "sentences. Set judge to choice."

@@ -35,6 +35,7 @@ class Columns(msgspec.Struct, frozen=True):
 class Scorer:
     score: Callable[[Group], Awaitable[list[Score]]]  # One for each rollout that the group holds.
     needs_whole_group: bool = False
+    only_waits: bool = False  # The judge never blocks, so it can run in the service's own loop.
 
 
 def each_rollout(judge: Callable[[Rollout, Group], Awaitable[Score]]) -> Scorer:

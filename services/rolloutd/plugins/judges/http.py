@@ -4,6 +4,7 @@ import ipaddress
 import json
 import urllib.request
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import aiohttp
@@ -53,7 +54,7 @@ def build(options: Mapping[str, Any]) -> Scorer:
         except json.JSONDecodeError:
             raise BadResult(f"got no JSON from {shown}: {text:.200}") from None
 
-    return each_rollout(judge)
+    return replace(each_rollout(judge), only_waits=True)
 
 
 def _proxy_for(url: HttpUrl) -> str | None:
