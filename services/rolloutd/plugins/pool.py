@@ -24,7 +24,7 @@ from rolloutd.plugins.protocol import HEADER, Call, Kind, Outcome, Setup, Spec, 
 from rolloutd.system.child import tethered
 from rolloutd.v1 import rollout_pb2
 
-_PAUSES_S = (0, 0.05, 0.25)  # Before each try.
+_PAUSES_S = (0, 0.05, 0.25)  # The pause before each try of a call.
 _REMOTE_CALLS = 256
 _START_TIMEOUT_S = 300  # A judge's module may load a model.
 
@@ -82,7 +82,7 @@ class _Process:
 
     async def kill(self) -> None:
         if self.alive:
-            with contextlib.suppress(ProcessLookupError):  # It has just exited.
+            with contextlib.suppress(ProcessLookupError):  # The process has just exited.
                 os.kill(self._process.pid, signal.SIGTERM)  # The tether kills all beneath it.
         if self._process.stdin is not None:
             self._process.stdin.close()
@@ -90,6 +90,11 @@ class _Process:
 
 
 class PluginPool:
+    """Runs judges and filters in up to `size` processes, each with one call at a time.
+
+    A call that fails or overruns is tried again, and raises PluginError after its last try.
+    """
+
     def __init__(self, setup: Setup, size: int) -> None:
         self._setup = setup
         self._names = {(spec.kind, spec.task_name): spec.plugin["name"] for spec in setup.specs}
@@ -104,7 +109,10 @@ class PluginPool:
     async def judge(
         self, task_name: str, group: rollout_pb2.Group, sampled_texts: dict[int, str] | None = None
     ) -> list[Score]:
-        """Scores each rollout in `group`. One that holds replies needs an entry in the texts."""
+        """Scores each rollout in `group`.
+
+        A rollout that holds replies to the model needs its own turns in `sampled_texts`, by id.
+        """
         call = Call("judge", task_name, group.SerializeToString(), sampled_texts or {})
         return (await self._call(call)).scores
 

@@ -11,7 +11,7 @@ from rolloutd.plugins.calculator import calculator
 
 
 def load_tools(names: Sequence[str], folder: Path) -> dict[str, Callable[..., Any]]:
-    """By the name that the model calls each. Raises ValueError with the cause."""
+    """The tools, by the names that the model calls. Raises ValueError with the cause."""
     if isinstance(names, str) or not names:
         raise ValueError("options.tools must list at least one tool")
     tools = {}
@@ -30,7 +30,7 @@ def schema_of(name: str, function: Callable[..., Any]) -> dict[str, Any]:
 
     try:
         schema: dict[str, Any] = get_json_schema(function)
-    except Exception as error:  # It has exceptions of its own, with no common base.
+    except Exception as error:  # transformers' exceptions have no common base.
         raise ValueError(
             f"the tool {name} needs type hints and a docstring with Args: {brief(error)}"
         ) from error

@@ -75,7 +75,7 @@ class Datasets:
             raise InvalidRequest("chat_template_kwargs must be a JSON object") from None
         if arguments == own:
             return self._makers[task.name]
-        if task.agent.name != "single_turn":  # Its node renders the later turns, by the config.
+        if task.agent.name != "single_turn":  # An agent's later turns follow the config.
             raise InvalidRequest(
                 f"task {task.name} has an agent, so a call cannot change its chat_template_kwargs. "
                 f"Set dataset.chat_template_kwargs to {json.dumps(arguments, default=str):.200}."

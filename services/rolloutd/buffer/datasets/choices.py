@@ -18,9 +18,9 @@ _WHOLE_NUMBER = re.compile(r"-?\d{1,9}(\.0)?")
 
 @dataclass(frozen=True)
 class Choices:
-    key: str  # The column that holds them. Empty if each has its own.
+    key: str  # The column that holds the options. Empty if each option has its own column.
     texts: list[str]
-    names: list[str]  # What the row itself calls each, as in ARC. Empty for a plain list.
+    names: list[str]  # The row's own names for the options, as in ARC. Empty for a plain list.
 
     def lettered(self) -> str:
         pairs = list(zip(LETTERS, self.texts, strict=False))
@@ -29,7 +29,7 @@ class Choices:
         return "\n".join(f"{letter}. {text}" for letter, text in pairs)
 
     def are_in(self, question: str) -> bool:
-        """With their letters: "Is 5 or 7 larger?" holds its options, but not what to call them."""
+        """Whether the question lists the options with letters. "Is 5 or 7 larger?" does not."""
         return self.lettered() in question or all(
             text in question and re.search(rf"\b{letter}[.):]\s*{re.escape(text)}", question)
             for letter, text in zip(LETTERS, self.texts, strict=False)
@@ -101,7 +101,7 @@ def find_choices(columns: Columns, dataset: Dataset, label: Any) -> Choices | No
 
 
 def _options(value: Any) -> tuple[list[Any], list[Any]]:
-    """Their own names, if they have any, and their texts."""
+    """The options' own names, if they have any, and their texts."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         value = from_cell(value)
     if isinstance(value, list):

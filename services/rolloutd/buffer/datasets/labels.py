@@ -49,7 +49,7 @@ def _marked_answer(key: str, label: Any) -> Any:
 
 
 def _last_boxed(text: str) -> str:
-    """The reader has its own, so that a better judge does not change the labels of a run."""
+    """Apart from the judges' search for a box, so that a better judge changes no run's labels."""
     _, found, rest = text.rpartition("\\boxed{")
     depth = 1
     for index, character in enumerate(rest if found else ""):

@@ -48,7 +48,7 @@ class Row:
     metadata: dict[str, Any]
     revisions: frozenset[Revision]
     is_text: bool  # Whether the row gave its prompt as one text, which a template could add to.
-    choices: Choices | None  # Those that the prompt shows.
+    choices: Choices | None  # The options that the prompt shows.
 
 
 def read_row(columns: Columns, dataset: Dataset) -> Row:
@@ -98,7 +98,7 @@ def _prompt(
     label_key: str | None,
     revisions: set[Revision],
 ) -> tuple[str, Any, Choices | None]:
-    """Its column (empty under a template), its value, and the choices that it shows."""
+    """The prompt's column (empty under a template), its value, and the choices that it shows."""
     if dataset.prompt_template:
         text = template.fill(dataset.prompt_template, columns, choices, label_key)
         if choices and dataset.choices_key:
@@ -147,7 +147,7 @@ def _system_message(
     columns: Columns, dataset: Dataset, messages: list[Message], revisions: set[Revision]
 ) -> list[Message]:
     own = "" if dataset.prompt_key else find_text(columns, _SYSTEM_KEYS)
-    # A prompt that was rendered before, or made by `prompt_template`, may hold it already.
+    # A prompt that was rendered before, or made by `prompt_template`, may hold the system text.
     if own and own != dataset.system_prompt and own.strip() not in messages[0]["content"]:
         revisions.add(Revision.SYSTEM_COLUMN)
         return [{"role": "system", "content": own}]

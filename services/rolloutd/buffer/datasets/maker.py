@@ -28,7 +28,7 @@ class TooLong(ValueError):
 
 
 class PromptMaker:
-    """Its methods block, and raise ValueError with the cause for a row that cannot be used."""
+    """Makes one task's prompts. The methods block, and raise ValueError for an unusable row."""
 
     def __init__(self, task: Task, model: ModelFiles, folder: Path) -> None:
         self.task = task
@@ -74,7 +74,7 @@ class PromptMaker:
         return Prompt(group.SerializeToString(), sessions, len(ids))
 
     def _log_once(self, row: Row, number: int) -> None:
-        """What `rolloutd check` says, for those who did not run it."""
+        """Logs each of the notes and warnings that `rolloutd check` would give, the first time."""
         remarks = [(logging.INFO, revision.effect) for revision in row.revisions]
         remarks += [(logging.WARNING, text) for text in omissions(row, self.task, self.renderer)]
         for level, text in remarks:

@@ -18,7 +18,7 @@ _TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]|\[gMASK\]")
 
 
 class Renderer:
-    """Its methods raise ValueError for messages that cannot be rendered."""
+    """Turns messages into token ids. Raises ValueError for messages that cannot be rendered."""
 
     def __init__(self, model: ModelFiles, dataset: Dataset) -> None:
         self._tokenizer: Any = model.tokenizer
@@ -31,7 +31,7 @@ class Renderer:
         )
 
     def refuse_rendered(self, messages: list[Message]) -> None:
-        """A prompt may mention one of the template's tags. It may not open or end as it does."""
+        """Refuses a prompt that opens or ends as the template does. Mentioning a tag is fine."""
         openings, ending = self._frame
         for message in messages:
             text = message["content"].strip()
@@ -50,7 +50,7 @@ class Renderer:
         if self._has_own_bos(messages, tools):
             return {Revision.ONE_BOS}
         if messages and tools and self._templated:
-            # The first reader left the tools to any template whose source had the word.
+            # Version 1 of the reader took any template with the word "tools" to show them.
             was_left = "tools" in str(self._tokenizer.chat_template)
             return {Revision.TOOLS_SHOWN} if was_left != self._template.shows_tools else set()
         return set()
@@ -78,7 +78,7 @@ class Renderer:
             return [], ""
         try:
             text = self._template.render([{"role": "user", "content": _QUESTION}])
-        except ValueError:  # It needs more, such as a system message. Real rows will tell.
+        except ValueError:  # The template needs more than one message, such as a system one.
             return [], ""
         before, _, after = text.partition(_QUESTION)
         openings = [tag for tag in _TAG.findall(before) if not _is_prose(tag, before)]

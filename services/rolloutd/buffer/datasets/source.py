@@ -25,14 +25,17 @@ from rolloutd.v1 import rollout_pb2
 log = logging.getLogger(__name__)
 
 CHECKED_AT_START = 20_000
-"""Rows. A bad row after these fails its group when it is drawn. Runs store a digest of these."""
+"""How many rows are checked at start-up. A run stores a digest of how they were read.
 
-# They count in the fingerprint only where they are set, since stored ones were made without them.
+A bad row after them fails its group when it is drawn.
+"""
+
+# These settings enter the fingerprint only when set, since stored fingerprints may predate them.
 _LATER_SETTINGS = {"prompt_template", "choices_key", "choice_label", "continue_final_message"}
 
 
 class PromptSource:
-    """Its methods block, so call them in a thread."""
+    """Draws one task's prompts from its files. The methods block, so call them in a thread."""
 
     def __init__(self, task: Task, model: ModelFiles, config: Config) -> None:
         self.maker = PromptMaker(task, model, config.folder)
@@ -41,7 +44,7 @@ class PromptSource:
         self._template = model.tokenizer.chat_template
         self._skips = task.dataset.overlong == "skip" and not config.delivers_rejected
         self._order: tuple[int, NDArray[np.int64]] | None = None
-        self._first_revised: dict[Revision, int] = {}  # The first row that each was seen in.
+        self._first_revised: dict[Revision, int] = {}  # The first row seen with each revision.
         self.reading = self._check_first_rows()
 
     def fingerprint(self) -> dict[str, str]:
@@ -59,7 +62,7 @@ class PromptSource:
     def draw(self, cursor: Cursor, count: int) -> tuple[list[Prompt], Cursor]:
         """Reads up to `count` rows of the cursor's epoch. Skips and counts over-long prompts.
 
-        It draws nothing once it knows of a row that the cursor's reader would have read otherwise.
+        Draws nothing once a row is known that the run's version of the reader read differently.
         """
         if cursor == Cursor():
             cursor = Cursor(reader_version=READER_VERSION)
@@ -117,7 +120,7 @@ class PromptSource:
         )
 
     def _check_first_rows(self) -> str:
-        """Gives a digest of what they were read as, which shows any change of the reader."""
+        """Gives a digest of the first rows as they were read, to show any change of the reader."""
         count, usable = min(len(self.files), CHECKED_AT_START), False
         refuses = self._dataset.overlong == "refuse"
         reading = hashlib.sha256()

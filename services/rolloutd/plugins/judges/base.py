@@ -21,7 +21,7 @@ class BadResult(Exception):
 class Score(msgspec.Struct):
     reward: float | None  # None if the rollout is not judged.
     parts: dict[str, float] = {}
-    notes: dict[str, Any] = {}  # Whatever else the judge gave. It goes into the metadata.
+    notes: dict[str, Any] = {}  # Results that are no numbers, for the rollout's metadata.
 
 
 class Columns(msgspec.Struct, frozen=True):
@@ -48,7 +48,7 @@ def each_rollout(judge: Callable[[Rollout, Group], Awaitable[Score]]) -> Scorer:
 
 
 def right_or_wrong(is_right: Callable[[str, Any], bool]) -> Scorer:
-    """From a test of an answer against its label."""
+    """Makes a judge that gives 1 or 0 from a test of an answer against its label."""
 
     async def judge(rollout: Rollout, group: Group) -> Score:
         return Score(float(is_right(rollout.answer, group.label)))
@@ -61,7 +61,7 @@ async def resolved(result: Any) -> Any:
 
 
 def listed(results: Any, count: int) -> list[Any]:
-    """What a function of `count` rollouts returned for each."""
+    """A function's results as a list. Raises BadResult unless there are `count` of them."""
     is_list = isinstance(results, Iterable) and not isinstance(results, Mapping | str)
     items = list(results) if is_list else []
     if len(items) != count:
@@ -86,7 +86,7 @@ def as_notes(named: dict[str, Any]) -> dict[str, Any]:
     try:
         stored = msgspec.json.encode(named, enc_hook=_plain)
         notes: dict[str, Any] = msgspec.json.decode(stored)
-        msgspec.msgpack.encode(notes)  # They leave the process in this form.
+        msgspec.msgpack.encode(notes)  # Notes leave the plugin process as msgpack.
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise BadResult(f"returned notes that are not JSON: {error}") from None
     if len(stored) > _MAX_NOTE_BYTES:
@@ -101,7 +101,7 @@ def _plain(value: Any) -> Any:
         return dict(value)
     if isinstance(value, Sequence):
         return str(value) if isinstance(value, str) else list(value)
-    if isinstance(value, Iterable):  # Its text could leave out its middle.
+    if isinstance(value, Iterable):  # str() may shorten a long collection.
         raise TypeError(f"convert the {type(value).__name__} to a list or a dict")
     return str(value)
 

@@ -59,7 +59,7 @@ def build(
             for result, named in zip(map(_plain, listed(results, count)), logged, strict=True)
         ]
 
-    return Scorer(score, needs_whole_group=True)  # It may compare the completions, as in TRL.
+    return Scorer(score, needs_whole_group=True)  # A TRL function may compare completions.
 
 
 def _lists(group: Group, columns: Columns) -> dict[str, Any]:

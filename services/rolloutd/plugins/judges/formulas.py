@@ -12,7 +12,7 @@ import sympy  # type: ignore[import-untyped]
 
 from rolloutd.plugins.judges.notation import FUNCTIONS, undelimited
 
-# It warns that its own timeouts are off. They need signals; the plugin pool's timeout does not.
+# math-verify warns that its timeouts, which need signals, are off. The pool bounds each call.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
 
 _DIGITS = r"[-+]?(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)"

@@ -45,7 +45,7 @@ def build(options: Mapping[str, Any]) -> Scorer:
                 "POST", url, json=body, headers=settings.headers, proxy=proxy, timeout=unbounded
             ) as reply:
                 text = await reply.text(errors="replace")
-        except aiohttp.ClientError as error:  # Its text may hold the URL's secrets.
+        except aiohttp.ClientError as error:  # The error's text may hold the URL's secrets.
             raise BadResult(f"cannot reach {shown}: {type(error).__name__}") from None
         if reply.status != 200:
             raise BadResult(f"got {reply.status} from {shown}: {text:.200}")

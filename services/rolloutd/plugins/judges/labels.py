@@ -34,12 +34,12 @@ def texts(label: Any) -> list[str]:
 
 
 def formulas(label: Any) -> list[str]:
-    """The same, in LaTeX. Of a worked solution, only the answer that it marks is taken."""
+    """The answers that a label accepts, in LaTeX. A worked solution gives its marked answer."""
     return [_formula(text) for text in texts(label)]
 
 
 def letters(label: Any) -> list[str]:
-    """The same, as capital letters."""
+    """The answers that a label accepts, as capital letters."""
     found = [re.fullmatch(r"\(?([A-Za-z])[).]?", text) for text in texts(label)]
     if not all(found):
         raise BadLabel(label, "is not the letter of a choice, such as B")

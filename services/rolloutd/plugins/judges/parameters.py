@@ -13,7 +13,7 @@ class Parameters:
         self.names = list(signature.parameters)
         every = signature.parameters.values()
         self.takes_any = any(one.kind is one.VAR_KEYWORD for one in every)
-        self.required = [  # Those that the judge's options do not give.
+        self.required = [  # The parameters with no default and no value in the judge's options.
             one.name
             for one in every
             if one.default is one.empty

@@ -17,7 +17,7 @@ BUILT_IN = (*_SIMPLE, *_COMPOSITE, "none")
 def build_judge(
     judge: Judge, folder: Path, columns: Columns | None = None, *, in_a_sum: bool = False
 ) -> Scorer:
-    """Raises ValueError with the cause. It imports only what it needs: `math` takes a second."""
+    """Raises ValueError with the cause. Judges are imported on demand: `math` takes a second."""
 
     def build_part(part: Judge) -> Scorer:
         return build_judge(part, folder, columns, in_a_sum=in_a_sum or judge.name == "weighted")

@@ -9,7 +9,10 @@ from rolloutd.plugins.judges.base import BadResult
 
 @dataclass(kw_only=True, eq=False)
 class GroupWithTurns(Group):
-    """Only a tokenizer can cut the replies out of a response, so the caller of a judge does it."""
+    """A group with the model's own turns as text.
+
+    Cutting the replies out of a response takes a tokenizer, so the judge's caller does it.
+    """
 
     sampled_texts: dict[int, str] = field(repr=False)  # By rollout id, for those with a reply.
 

@@ -20,7 +20,7 @@ class Part(Section):
 
 
 class LengthPenalty(Section):
-    """It grows evenly from 0 at `from_tokens` to `weight` at `to_tokens`, and then stays."""
+    """The penalty grows evenly from 0 at `from_tokens` to at most `weight` at `to_tokens`."""
 
     weight: float = Field(1.0, gt=0)
     from_tokens: NonNegativeInt = 0
@@ -33,7 +33,7 @@ class LengthPenalty(Section):
         return self
 
     def of(self, rollout: Rollout) -> float:
-        over = int(rollout.response_mask.sum()) - self.from_tokens  # Tool output is not its fault.
+        over = int(rollout.response_mask.sum()) - self.from_tokens  # Tool output does not count.
         return self.weight * min(1, max(0, over / (self.to_tokens - self.from_tokens)))
 
 

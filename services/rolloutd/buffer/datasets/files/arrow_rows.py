@@ -60,13 +60,13 @@ def read_parquet(path: Path, spool: IO[bytes]) -> ArrowRows:
 
 
 def read_arrow_stream(path: Path, spool: IO[bytes]) -> ArrowRows:
-    """As Hugging Face's `datasets` saves it."""
+    """Reads Arrow's stream format, which Hugging Face's `datasets` saves."""
     with path.open("rb") as file, pa.ipc.open_stream(file) as stream:
         return ArrowRows(stream.schema, stream, spool)
 
 
 def read_arrow_file(path: Path, spool: IO[bytes]) -> ArrowRows:
-    """Also known as Feather."""
+    """Reads Arrow's file format, also known as Feather."""
     with path.open("rb") as file, pa.ipc.open_file(file) as table:
         return ArrowRows(table.schema, map(table.get_batch, range(table.num_record_batches)), spool)
 

@@ -27,7 +27,7 @@ def from_cell(cell: str) -> Any:
         return json.loads(cell)
     except (ValueError, RecursionError):
         try:
-            if _NUMPY_TEXTS.fullmatch(cell):  # It has no commas, so Python would join the texts.
+            if _NUMPY_TEXTS.fullmatch(cell):  # numpy prints no commas; Python would join the texts.
                 return list(map(ast.literal_eval, _QUOTED.findall(cell)))
             return ast.literal_eval(cell.strip())
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

@@ -11,7 +11,7 @@ _CHUNK_BYTES = 1 << 20
 
 
 class WatchedFile:
-    """It reads the file again only when its times have moved, so a `touch` costs one pass."""
+    """The file is read again only when its size or times change, so a `touch` costs one pass."""
 
     def __init__(self, path: Path, file: IO[bytes], checksum: bytes) -> None:
         self._path, self._file, self._checksum = path, file, checksum
@@ -37,8 +37,7 @@ class WatchedFile:
 
     def _read_checksum(self) -> bytes:
         checksum = hashlib.sha256()
-        for offset in range(
-            0, self._size, _CHUNK_BYTES
-        ):  # Other threads share the file's position.
+        # pread, because other threads share the file's position.
+        for offset in range(0, self._size, _CHUNK_BYTES):
             checksum.update(os.pread(self._file.fileno(), _CHUNK_BYTES, offset))
         return checksum.digest()
