@@ -195,6 +195,7 @@ def test_production_stops_at_the_cap_when_the_trainer_stops_asking(cluster):
     assert len(cluster.simulator.requests) == 20
 
 
+@pytest.mark.timeout(300)
 def test_keys_and_memory_level_off_over_500_steps(cluster, start_redis, monkeypatch):
     monkeypatch.setattr("rolloutd.buffer.rules.lifecycle.REJECTED_GROUPS_KEPT", 10)
     cluster.redis_url = start_redis()

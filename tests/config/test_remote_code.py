@@ -118,7 +118,7 @@ def test_the_transformers_engine_runs_only_the_trusted_models_code(
     cluster.start_inference(engine="transformers")
 
     if not trusted:
-        until(lambda: any("set trust_remote_code" in w.error for w in buffer.status().workers))
+        until(lambda: any("set trust_remote_code" in str(w.error) for w in buffer.status().workers))
         assert not has_run(tmp_path)
         return
     cluster.batch(1, size=1)
