@@ -52,9 +52,8 @@ class _Trial:
 @dataclass
 class _Findings:
     faults: list[tuple[int, str]] = field(default_factory=list)  # Rows, with the cause.
-    formulas: dict[str, int] = field(
-        default_factory=dict
-    )  # Labels of `math`, with their first row.
+    # The labels of `math`, each with its first row.
+    formulas: dict[str, int] = field(default_factory=dict)
     trials: list[_Trial] = field(default_factory=list)
 
 
@@ -70,9 +69,8 @@ def check_judges(
         if found.faults:
             (number, cause), *others = found.faults
             where = [source.files.where(other) for other, _ in others[:3]]
-            more = f". It cannot score {len(others)} more, such as {'; '.join(where)}" * bool(
-                others
-            )
+            more = f". It cannot score {len(others)} more, such as {'; '.join(where)}"
+            more = more if others else ""
             raise SetupError(
                 f"{source.files.where(number)}: the judge of task {task.name} {cause}{more}"
             )

@@ -90,8 +90,7 @@ def inference(path: ConfigFile) -> None:
     async def serve(config: Config) -> None:
         from rolloutd.inference.service import run_inference
 
-        own = config.buffer.local_address(config.buffer.grpc_port)
-        await run_inference(config, await _prepare(config), config.inference.buffer_address or own)
+        await run_inference(config, await _prepare(config), config.inference_target)
 
     _run(serve, path)
 

@@ -62,6 +62,15 @@ class Config(Section):
     def task_by_name(self) -> Mapping[str, Task]:
         return {task.name: task for task in self.tasks}
 
+    @property
+    def inference_target(self) -> str:
+        """Where an inference service finds the buffer."""
+        return self.inference.buffer_address or self.buffer.local_address(self.buffer.grpc_port)
+
+    def production_of(self, task_name: str) -> Production:
+        """An eval task, and a task that has left the config, have the run's settings."""
+        return self.task_production.get(task_name, self.production)
+
     @cached_property
     def task_production(self) -> Mapping[str, Production]:
         """Each task's production settings: the run's, with the task's own on top."""

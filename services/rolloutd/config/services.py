@@ -8,6 +8,8 @@ from rolloutd.config.section import ConfigPath, Seconds, Section
 
 Port = Annotated[int, Field(ge=0, le=65535)]
 
+DEFAULT_TOLERANCE = 0.5
+
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
@@ -41,7 +43,7 @@ class WeightsCheck(Section):
     """How a worker makes sure that new weights are really in force."""
 
     names: bool = True
-    tolerance: PositiveFloat | None = 0.5
+    tolerance: PositiveFloat | None = DEFAULT_TOLERANCE
 
 
 class Inference(Section):
@@ -71,6 +73,14 @@ class Inference(Section):
     def launch_timeout_s(self) -> float:
         """A server may have to download a model and capture CUDA graphs."""
         return self.startup_timeout_s or 1_800
+
+    @property
+    def attach_timeout_s(self) -> float:
+        return self.startup_timeout_s or 10
+
+    @property
+    def saves_memory(self) -> bool:
+        return self.memory_saver or self.start_released
 
     @property
     def broadcast_grace_s(self) -> float:

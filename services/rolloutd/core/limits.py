@@ -11,8 +11,8 @@ QUERY_DEPTH = 16
 QUERY_TERMS = 10_000  # Comparisons and listed values together.
 BROADCAST_ENDPOINTS = 16
 
-# After a recall, and once `abort_timeout_s` has passed, an agent has `CLEAN_UP_S` to return. It is
-# then cancelled, and has `UNWIND_S` to end. The buffer waits `REPORT_S` more for the lease.
+# An agent whose group leaves its node has `abort_timeout_s` and `CLEAN_UP_S` to return. It is then
+# cancelled, and has `UNWIND_S` to end. The buffer waits `REPORT_S` more for a recalled lease.
 CLEAN_UP_S = 30.0
 UNWIND_S = 10.0
 REPORT_S = 30.0

@@ -13,6 +13,7 @@ import numpy as np
 from rolloutd.buffer.loop.agreement import fixed_sequence
 from rolloutd.buffer.state.records import MEMORY_PARTS
 from rolloutd.config import Config
+from rolloutd.config.services import DEFAULT_TOLERANCE
 from rolloutd.core.weights_check import are_numbers, gap
 from rolloutd.doctor.findings import Failed, Skipped
 from rolloutd.inference.engines.base import (
@@ -34,9 +35,7 @@ from rolloutd.system.aio import run_together
 LABEL = "doctor"
 STOP_THE_RUN = "Stop that run, or try other engines."
 
-_ATTACH_TIMEOUT_S = 10
 _LONG_TOKENS = 4_096
-_DEFAULT_TOLERANCE = 0.5
 _GARBAGE_NATS = 2.0  # Sound weights of one model never differ by this much on plain text.
 
 
@@ -49,7 +48,7 @@ class Examination:
         self._in_flight = InFlight(engine, config.inference)
         self._prompt = trial_prompt(model)
         self._fixed = fixed_sequence(model)
-        self._tolerance = config.inference.weights_check.tolerance or _DEFAULT_TOLERANCE
+        self._tolerance = config.inference.weights_check.tolerance or DEFAULT_TOLERANCE
 
     async def run(self) -> None:
         await run_together(self.engine.run(), self._in_flight.run())
@@ -57,8 +56,8 @@ class Examination:
     async def reach(self) -> str:
         """Changes nothing on the server."""
         settings = self._config.inference
-        limit_s = settings.startup_timeout_s or _ATTACH_TIMEOUT_S
-        deadline = time.monotonic() + (limit_s if settings.urls else settings.launch_timeout_s)
+        limit_s = settings.attach_timeout_s if settings.urls else settings.launch_timeout_s
+        deadline = time.monotonic() + limit_s
         while True:
             try:
                 self.info = await self.engine.probe()
@@ -109,8 +108,7 @@ class Examination:
         return "loaded the config's model again"
 
     async def check_release(self) -> str:
-        settings = self._config.inference
-        if (settings.memory_saver or settings.start_released) and not self.info.can_release:
+        if self._config.inference.saves_memory and not self.info.can_release:
             raise Failed("it frees nothing", "Start it with --enable-memory-saver.")
         await self.engine.release(MEMORY_PARTS)
         await self.engine.restore(MEMORY_PARTS)

@@ -6,7 +6,7 @@ import socket
 
 import grpc
 
-from rolloutd.buffer.store.connection import connect, store_errors
+from rolloutd.buffer.store.connection import connect, store_errors, survives_restart
 from rolloutd.buffer.store.embedded import server_program
 from rolloutd.config import Config
 from rolloutd.doctor.findings import Failed
@@ -26,7 +26,7 @@ async def check_redis(config: Config) -> str:
             info = await redis.info()
     if info.get("role") != "master":
         raise Failed("it is a replica, which takes no writes", "Point redis_url at the primary.")
-    if not (info.get("aof_enabled") or info.get("connected_slaves")):
+    if not survives_restart(info):
         raise Failed(
             "it has appendonly off and no replica, so its restart would lose the run",
             "Start it with --appendonly yes.",
@@ -54,8 +54,7 @@ async def check_ports(config: Config) -> str:
 
 async def run_using_engines(config: Config) -> str:
     """The name of a run whose buffer says that it uses this machine's engines, or nothing."""
-    own = config.buffer.local_address(config.buffer.grpc_port)
-    target = target_of(config, config.inference.buffer_address or own)
+    target = target_of(config, config.inference_target)
     attached = tuple(f"/{url.partition('://')[2]}" for url in config.inference.urls)
     here = (f"{socket.gethostname()}:", f"{socket.gethostname()}/transformers")
     for address in target.addresses:

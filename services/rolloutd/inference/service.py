@@ -19,7 +19,6 @@ from rolloutd.model.files import ModelFiles
 from rolloutd.plugins.pool import open_plugins
 from rolloutd.system.aio import run_side_by_side, run_together
 
-_ATTACH_TIMEOUT_S = 10
 _OPEN_FILES = 65_536  # Each request in flight holds a socket.
 
 
@@ -40,9 +39,7 @@ async def run_inference(config: Config, model: ModelFiles, buffer_address: str) 
         async def serve() -> None:
             try:
                 if config.inference.urls:
-                    await _reach_one(
-                        workers, config.inference.startup_timeout_s or _ATTACH_TIMEOUT_S
-                    )
+                    await _reach_one(workers, config.inference.attach_timeout_s)
                 await asyncio.Future()
             finally:
                 await stream.hand_back()

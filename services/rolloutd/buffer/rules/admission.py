@@ -35,11 +35,8 @@ def update_modes(ledger: Ledger, plan: Plan) -> None:
     """Starts tail batches, which the next batch ends, and suspensions, which a new call ends."""
     for task in [] if plan.of_prompts else plan.tasks:
         record, settings = ledger.task(task.name), ledger.settings(task.name)
-        if (
-            0
-            < settings.tail_batch_trigger_size
-            <= ledger.count(task_lane(task.name), Status.EXPIRED)
-        ):
+        expired = ledger.count(task_lane(task.name), Status.EXPIRED)
+        if 0 < settings.tail_batch_trigger_size <= expired:
             record.tail_batch = True
         if record.rejected_streak >= (settings.max_rejected_streak or max(100, 4 * task.share)):
             draws.suspend(ledger, task.name)

@@ -110,7 +110,7 @@ class Ledger:
 
     def settings(self, task_name: str) -> Production:
         """A task that has left the config keeps its groups, under the run's settings."""
-        return self.config.task_production.get(task_name, self.config.production)
+        return self.config.production_of(task_name)
 
     def trainable_from(self, group: GroupRecord) -> int:
         """The batch that delivered `group`, if any, masked the tokens of earlier model steps."""

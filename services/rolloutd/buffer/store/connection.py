@@ -1,7 +1,7 @@
 """Connecting to Redis, with a bound on every wait."""
 
 import logging
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from typing import Any
 from urllib.parse import urlsplit
@@ -108,6 +108,10 @@ def _through_sentinels(url: str, stack: AsyncExitStack) -> Redis:
     return redis
 
 
+def survives_restart(info: Mapping[str, Any]) -> bool:
+    return bool(info.get("aof_enabled") or info.get("connected_slaves"))
+
+
 def _check(info: dict[str, Any], place: str) -> None:
     version, policy = str(info["redis_version"]), info.get("maxmemory_policy", "noeviction")
     if int(version.partition(".")[0]) < OLDEST_MAJOR_VERSION:
@@ -119,5 +123,5 @@ def _check(info: dict[str, Any], place: str) -> None:
             f"Redis at {place} has maxmemory-policy {policy}, so it would delete groups in "
             "silence when it is full. Set it to noeviction."
         )
-    if not info.get("aof_enabled") and not info.get("connected_slaves"):
+    if not survives_restart(info):
         log.warning("Redis at %s has appendonly off, so its restart would lose the run", place)

@@ -120,7 +120,7 @@ class Generation:
         """A session stays on its worker for as long as that one serves it well."""
         group = self._group
         ready = [worker for worker in group.workers if worker.serves(group.gate.version)]
-        if group.gate.closing.is_set or group.setbacks.is_convicted or not ready:
+        if group.gate.is_closed or group.setbacks.is_convicted or not ready:
             raise Interrupted
         best = self._failures.least_failed(ready)
         if self._worker is not None and self._worker in best:

@@ -201,7 +201,7 @@ class Job:
     async def _answer(self, builder: RolloutBuilder, *, judge: bool) -> None:
         if not builder.finished:
             config = self._resources.config
-            idle_s = config.task_production.get(self._task.name, config.production).stall_timeout_s
+            idle_s = config.production_of(self._task.name).stall_timeout_s
             patience_s = config.inference.abort_timeout_s + limits.CLEAN_UP_S
             async with self.interrupt.cutting_short(patience_s):
                 await Session(self._agent, self._context, self._prompt, builder, idle_s).run()

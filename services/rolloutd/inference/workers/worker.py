@@ -159,6 +159,12 @@ class Worker:
         return self.version == version and self.state == "ready"
 
     def claim(self) -> worker_pb2.WorkerClaim:
+        claim = self._claim_without_pace()
+        claim.pace.CopyFrom(self.health.speedometer.current)
+        return claim
+
+    def _claim_without_pace(self) -> worker_pb2.WorkerClaim:
+        """The pace changes all the time, and measuring it visits every request in flight."""
         state = self.state
         is_set_aside = state != self._stage
         error = self.health.fault if is_set_aside else self._disagreement or self.error
@@ -185,7 +191,6 @@ class Worker:
             check_logprobs=self._scores if self._scored_version == self.version else (),
             disagrees=bool(self._disagreement),
             set_aside=is_set_aside,
-            pace=self.health.speedometer.current,
         )
 
     async def check_buckets(self, buckets: Sequence[buffer_pb2.Bucket]) -> None:
@@ -260,11 +265,6 @@ class Worker:
             if self._claim_without_pace() != before:
                 self._on_change()
             await wait_for_event(self._wake, _PROBE_INTERVAL_S if self.instance else 0.2)
-
-    def _claim_without_pace(self) -> worker_pb2.WorkerClaim:
-        claim = self.claim()
-        claim.ClearField("pace")
-        return claim
 
     async def _probe(self) -> None:
         asked_at = time.monotonic()

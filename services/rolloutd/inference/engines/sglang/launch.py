@@ -41,7 +41,7 @@ class LaunchedSGLang(SGLang):
         )
         self.initial_weights = config.model
         wants_experts = any(task.return_routed_experts for task in config.all_tasks)
-        saves_memory = settings.memory_saver or settings.start_released
+        saves_memory = settings.saves_memory
         self._sets_nccl_port = layout.replicas == 1 and not layout.names_nccl_port
         self._command = [
             *(settings.sglang_command or (sys.executable, "-m", "sglang.launch_server")),
