@@ -98,3 +98,20 @@ def test_an_address_that_the_workers_cannot_reach_is_refused_before_they_are_dis
 
     assert (worker.host, cluster.client.status().workers) == ("127.0.0.1", [worker])
     assert "/init_weights_update_group" not in cluster.simulator.paths
+
+
+def test_a_broadcast_that_breaks_over_broadcast_weights_says_that_nothing_serves(cluster):
+    buffer = cluster.start()
+    tensors = {"model.norm.weight": torch.ones(64)}
+    cluster.batch(1)
+    buffer.update_weights(model_step=1, tensors=tensors)
+    cluster.batch(2)
+    cluster.simulator.faults(fail_updates=1)
+
+    with pytest.raises(
+        rolloutd.WeightsRejected, match="no folder, so 1 of 1 workers serve nothing"
+    ):
+        buffer.update_weights(model_step=2, tensors=tensors)
+
+    until(lambda: "waits for the next update" in str(buffer.status().workers[0].error))
+    assert [worker.state for worker in buffer.status().workers] == ["failed"]

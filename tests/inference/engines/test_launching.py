@@ -212,3 +212,13 @@ def test_a_first_start_on_a_taken_port_is_tried_again_on_another(cluster, monkey
 
     cluster.until_ready(1, timeout=90)
     taken[0].close()
+
+
+def test_a_launched_server_serves_the_model_it_started_with_and_does_not_load_it_again(cluster):
+    cluster.start(workers=0)
+    never_ends_a_load = ["--load-s", 100_000, "--median-tokens", 10, "--speedup", 30]
+
+    cluster.start_inference(engine="sglang", sglang_command=SIMULATE, sglang_args=never_ends_a_load)
+
+    cluster.until_ready(1, timeout=90)
+    cluster.check_tokens(cluster.batch(1))
