@@ -69,8 +69,9 @@ def test_weights_loaded_without_a_kv_cache_are_scored_once_it_is_back(cluster):
     assert cluster.update(1).check_logprobs == []
     buffer.restore_memory()
 
-    assert sorted(worker.state for worker in buffer.status().workers) == ["failed", "ready"]
     cluster.check_tokens(cluster.batch(2, size=16))
+    # Earlier, the sound worker may still be checking itself against the spoiled one.
+    assert sorted(worker.state for worker in buffer.status().workers) == ["failed", "ready"]
 
 
 def test_both_checks_can_be_turned_off(cluster):
