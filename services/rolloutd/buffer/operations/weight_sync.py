@@ -138,12 +138,13 @@ class WeightSync:
         try:
             await self._mailbox.apply(change)
             in_time = await self._until(answered)
+            # Judge the answers now. Ending the order takes a tick, which may bring other claims.
+            if not in_time or not all(complies(w) for w in fleet.workers if w.status.instance):
+                raise Stalled(
+                    f"not every worker has moved its memory ({waiting.describe(fleet.workers)})"
+                )
         finally:
             await self._mailbox.apply(self._end)
-        if not in_time or not all(complies(w) for w in fleet.workers if w.status.instance):
-            raise Stalled(
-                f"not every worker has moved its memory ({waiting.describe(fleet.workers)})"
-            )
 
     async def _until(self, condition: Callable[[], bool]) -> bool:
         """Waits for `stall_timeout_s`, and past that while a worker is starting or loading."""
