@@ -161,6 +161,43 @@ def test_a_server_gets_the_gpus_that_its_flags_need_and_ports_of_its_own(
     assert len(given) == ports
 
 
+def test_servers_that_cannot_share_the_nccl_port_of_their_flags_get_their_own(cluster, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+
+    found = launches(cluster, 2, sglang_args=["--nccl-port", 25000])
+
+    assert [words[-2] for words, _ in found] == ["--nccl-port"] * 2
+    assert len({"25000", *(words[-1] for words, _ in found)}) == 3
+
+
+HEAD_NODE = ["--nnodes", "2", "--node-rank", "0", "--dist-init-addr", "127.0.0.1:25000"]
+
+
+@pytest.mark.parametrize(
+    ("variable", "size", "flags", "gpus"),
+    [
+        ("CUDA", 4, ["--tp-size", "8", *HEAD_NODE], ["0,1,2,3"]),
+        ("CUDA", 4, ["--pp-size", "2", *HEAD_NODE], ["0,1,2,3"]),
+        ("CUDA", 8, HEAD_NODE, ["0,1,2,3"]),
+        ("CUDA", 4, ["--tp-size", "8", "--config", "nodes.yaml"], ["0,1,2,3"]),
+        ("CUDA", 4, ["--tp-size", "1", "--pp-size", "3"], ["0,1,2,3"]),
+        ("CUDA", 2, ["--tp-size", "1", "--base-gpu-id", "1"], ["0,1", "2,3"]),
+        ("HIP", 1, ["--dp-size", "3"], ["0,1,2,3"]),
+    ],
+)
+def test_flags_are_passed_on_to_a_server_that_spans_nodes_or_leaves_gpus_unused(
+    cluster, monkeypatch, variable, size, flags, gpus
+):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setenv(f"{variable}_VISIBLE_DEVICES", "0,1,2,3")
+    monkeypatch.setenv("PATH", str(cluster.folder))  # It has no nvidia-smi.
+
+    found = launches(cluster, len(gpus), tensor_parallel_size=size, sglang_args=flags)
+
+    assert sorted(env["CUDA_VISIBLE_DEVICES"] for _, env in found) == gpus
+    assert all(" ".join(flags) in " ".join(words) for words, _ in found)
+
+
 def test_the_memory_saver_also_frees_cuda_graphs_and_keeps_a_draft_model(cluster):
     flags = ["--speculative-algorithm", "EAGLE"]
 
@@ -173,10 +210,9 @@ def test_the_memory_saver_also_frees_cuda_graphs_and_keeps_a_draft_model(cluster
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["--nnodes", 2], "name it in inference.urls"),
+        (["--port", 30000], "name it in inference.urls"),
         (["--pp-size", "two"], "invalid int value"),
         (["--pp-size", 3], "3 GPUs with the stages and replicas"),
-        (["--nccl-port", 25000], "cannot share one --nccl-port"),
     ],
 )
 def test_flags_that_cannot_work_are_refused(cluster, monkeypatch, flags, words):

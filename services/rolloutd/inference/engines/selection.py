@@ -1,17 +1,21 @@
 """Chooses the engines for this machine."""
 
+import logging
 import os
 import socket
+from dataclasses import replace
 from importlib.util import find_spec
 
 from rolloutd.config import Config
 from rolloutd.errors import SetupError, missing_extra
 from rolloutd.inference.engines.base import Engine
-from rolloutd.inference.engines.gpus import visible_gpus
+from rolloutd.inference.engines.gpus import are_nvidias, visible_gpus
 from rolloutd.inference.engines.sglang.attach import AttachedSGLang
 from rolloutd.inference.engines.sglang.flags import Layout, read_layout
 from rolloutd.inference.engines.sglang.launch import LaunchedSGLang
 from rolloutd.model.files import ModelFiles
+
+log = logging.getLogger(__name__)
 
 
 def select_engines(config: Config, model: ModelFiles) -> list[Engine]:
@@ -25,24 +29,38 @@ def select_engines(config: Config, model: ModelFiles) -> list[Engine]:
     if has_sglang and settings.engine != "transformers":
         gpus = visible_gpus()
         if gpus or settings.engine == "sglang":
-            layout = read_layout(settings)
-            return [LaunchedSGLang(config, layout, own) for own in _split(gpus, layout)]
+            return _launched_engines(config, gpus)
     return [_transformers_engine(config, model)]
 
 
-def _split(gpus: list[str], layout: Layout) -> list[list[str]]:
-    size = layout.gpus
-    if len(gpus) % size:
-        need = f"inference.tensor_parallel_size {size}"
-        if size != layout.tp_size:
-            need = f"a server's size, {size} GPUs with the stages and replicas of sglang_args,"
-        raise SetupError(
-            f"{need} does not divide the {len(gpus)} visible GPUs. Set CUDA_VISIBLE_DEVICES to "
-            "choose some."
+def _launched_engines(config: Config, gpus: list[str]) -> list[Engine]:
+    layout = read_layout(config.inference)
+    shares = _split(gpus, layout, config.inference.tensor_parallel_size)
+    if layout.names_nccl_port and len(shares) > 1:
+        log.warning(
+            "several servers cannot share the --nccl-port of sglang_args; each gets its own"
         )
-    if layout.names_nccl_port and len(gpus) > size:
-        raise SetupError("several servers cannot share one --nccl-port; take it out of sglang_args")
-    return [gpus[start : start + size] for start in range(0, len(gpus), size)] or [[]]
+        layout = replace(layout, names_nccl_port=False)
+    return [LaunchedSGLang(config, layout, share) for share in shares]
+
+
+def _split(gpus: list[str], layout: Layout, least: int) -> list[list[str]]:
+    """Each server's GPUs: `least` of them, or more if its flags need more."""
+    if layout.spans_nodes or len(gpus) in (0, least):
+        return [gpus]
+    size = max(least, layout.gpus)
+    if len(gpus) % size == 0:
+        return [gpus[start : start + size] for start in range(0, len(gpus), size)]
+    if not are_nvidias():  # rolloutd 0.1.0 gave all of AMD's to one server, so such configs exist.
+        log.warning("%d GPUs do not divide into servers of %d, so one is started", len(gpus), size)
+        return [gpus]
+    need = f"inference.tensor_parallel_size {size}"
+    if size != least:
+        need = f"a server's size, {size} GPUs with the stages and replicas of sglang_args,"
+    raise SetupError(
+        f"{need} does not divide the {len(gpus)} visible GPUs. Set CUDA_VISIBLE_DEVICES to "
+        "choose some."
+    )
 
 
 def _transformers_engine(config: Config, model: ModelFiles) -> Engine:

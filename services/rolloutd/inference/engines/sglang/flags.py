@@ -12,6 +12,7 @@ class Layout:
     tp_size: int
     pp_size: int
     replicas: int  # Each has its own GPUs, and its own NCCL port.
+    spans_nodes: bool
     is_speculative: bool
     names_nccl_port: bool
 
@@ -21,6 +22,7 @@ class Layout:
 
 
 def read_layout(settings: Inference) -> Layout:
+    """Refuses only what SGLang would refuse too, or what hides a server from its service."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for short, kind in ("tp", "tensor"), ("pp", "pipeline"), ("dp", "data"):
         names = f"--{short}-size", f"--{short}", f"--{kind}-parallel-size"
@@ -36,15 +38,16 @@ def read_layout(settings: Inference) -> Layout:
         raise SetupError(f"inference.sglang_args: {error}") from None
     if min(flags.tp_size, flags.pp_size, flags.dp_size) < 1:
         raise SetupError("inference.sglang_args: a parallel size must be at least 1")
-    if flags.nnodes > 1 or flags.port:
+    if flags.port:
         raise SetupError(
-            f"inference.sglang_args cannot hold {'--port' if flags.port else '--nnodes'}. Start "
-            "such a server yourself, and name it in inference.urls."
+            "inference.sglang_args cannot hold --port. Start such a server yourself, and name it "
+            "in inference.urls."
         )
     return Layout(
         flags.tp_size,
         flags.pp_size,
         1 if flags.enable_dp_attention else flags.dp_size,
+        spans_nodes=flags.nnodes > 1,
         is_speculative=bool(flags.speculative_algorithm),
         names_nccl_port=bool(flags.nccl_port),
     )
