@@ -18,11 +18,12 @@ from rolloutd.core.contexts import FilterContext
 from rolloutd.core.group import Group, read_group
 from rolloutd.errors import brief
 from rolloutd.plugins import lookup, mixed_rewards
-from rolloutd.plugins.judges.base import BadResult, Scorer, resolved
+from rolloutd.plugins.judges.base import BadResult, Scorer
 from rolloutd.plugins.judges.labels import BadLabel
 from rolloutd.plugins.judges.registry import build_judge
 from rolloutd.plugins.judges.sampled import GroupWithTurns
 from rolloutd.plugins.protocol import HEADER, Call, Outcome, Setup, Spec, frame
+from rolloutd.system.aio import resolved
 from rolloutd.v1 import rollout_pb2
 
 T = TypeVar("T")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import inspect
 import logging
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from typing import Any, TypeVar
@@ -11,6 +12,11 @@ from rolloutd.errors import brief
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+
+async def resolved(result: Any) -> Any:
+    """What a user's function gave, whether that function is sync or async."""
+    return await result if inspect.isawaitable(result) else result
 
 
 async def run_together(*coroutines: Coroutine[Any, Any, object]) -> None:
@@ -30,14 +36,14 @@ async def run_together(*coroutines: Coroutine[Any, Any, object]) -> None:
         await _stop(tasks[::-1], ended)
 
 
-async def run_side_by_side(coroutines: Iterable[Coroutine[Any, Any, object]]) -> None:
-    """Runs until one fails. They are all cancelled at once, for when each takes seconds to stop."""
+async def run_side_by_side(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Gives their results, in order. If one fails, the others are all cancelled at once."""
     try:
         async with asyncio.TaskGroup() as group:
-            for coroutine in coroutines:
-                group.create_task(coroutine)
+            tasks = [group.create_task(coroutine) for coroutine in coroutines]
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
+    return [task.result() for task in tasks]
 
 
 async def _stop(tasks: list[asyncio.Task[object]], ended: list[asyncio.Task[object]]) -> None:

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from rolloutd.inference.agents.isolation import Outcome
-from rolloutd.plugins.judges.own import resolved
+from rolloutd.system.aio import resolved
 
 
 async def call_off_loop(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

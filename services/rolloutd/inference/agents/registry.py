@@ -17,8 +17,8 @@ from rolloutd.inference.agents import multi_turn, tool
 from rolloutd.inference.agents.conversation import ChatFormat
 from rolloutd.model.files import ModelFiles
 from rolloutd.plugins import lookup
-from rolloutd.plugins.judges.own import resolved
 from rolloutd.plugins.tools import known_schemas
+from rolloutd.system.aio import resolved
 
 Run = Callable[[AgentContext], Awaitable[object]]
 

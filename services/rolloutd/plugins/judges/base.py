@@ -1,6 +1,5 @@
 """What every judge is once it is built, and what a result may look like."""
 
-import inspect
 import math
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -54,10 +53,6 @@ def right_or_wrong(is_right: Callable[[str, Any], bool]) -> Scorer:
         return Score(float(is_right(rollout.answer, group.label)))
 
     return each_rollout(judge)
-
-
-async def resolved(result: Any) -> Any:
-    return await result if inspect.isawaitable(result) else result
 
 
 def listed(results: Any, count: int) -> list[Any]:

@@ -5,16 +5,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from rolloutd.core.group import Group, Rollout
-from rolloutd.plugins.judges.base import (
-    BadResult,
-    Score,
-    Scorer,
-    each_rollout,
-    listed,
-    read_score,
-    resolved,
-)
+from rolloutd.plugins.judges.base import BadResult, Score, Scorer, each_rollout, listed, read_score
 from rolloutd.plugins.judges.parameters import Parameters
+from rolloutd.system.aio import resolved
 
 
 class _Sample(SimpleNamespace):

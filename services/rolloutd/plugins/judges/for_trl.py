@@ -5,16 +5,9 @@ from typing import Any
 
 from rolloutd.core.group import Group, Rollout
 from rolloutd.core.packing import NOT_SAMPLED
-from rolloutd.plugins.judges.base import (
-    BadResult,
-    Columns,
-    Score,
-    Scorer,
-    listed,
-    read_score,
-    resolved,
-)
+from rolloutd.plugins.judges.base import BadResult, Columns, Score, Scorer, listed, read_score
 from rolloutd.plugins.judges.parameters import Parameters
+from rolloutd.system.aio import resolved
 
 _LISTS = {"prompts", "completions", "completion_ids"}
 _ONLY_IN_TRL = {"trainer_state", "environments"}

@@ -6,8 +6,9 @@ from typing import Any
 
 from rolloutd.core.group import Group, Rollout
 from rolloutd.core.packing import NOT_SAMPLED
-from rolloutd.plugins.judges.base import Score, Scorer, each_rollout, read_score, resolved
+from rolloutd.plugins.judges.base import Score, Scorer, each_rollout, read_score
 from rolloutd.plugins.judges.parameters import Parameters
+from rolloutd.system.aio import resolved
 
 _NAMES = ("data_source", "solution_str", "ground_truth", "extra_info")
 

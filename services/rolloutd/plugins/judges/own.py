@@ -10,18 +10,9 @@ from rolloutd.config.task import Judge
 from rolloutd.core.contexts import GroupJudgeContext, JudgeContext
 from rolloutd.core.group import Group, Rollout
 from rolloutd.plugins.judges import for_slime, for_trl, for_verl
-from rolloutd.plugins.judges.base import (
-    Columns,
-    Score,
-    Scorer,
-    each_rollout,
-    listed,
-    read_score,
-    resolved,
-)
+from rolloutd.plugins.judges.base import Columns, Score, Scorer, each_rollout, listed, read_score
 from rolloutd.plugins.judges.parameters import Parameters
-
-__all__ = ["build", "resolved"]
+from rolloutd.system.aio import resolved
 
 
 def build(
