@@ -118,6 +118,8 @@ def _label_users(judge: Judge, data_source: str) -> Iterator[str]:
             yield from _label_users(by_source.choose(judges, data_source), data_source)
         case "regex" if not read_options(regex.Options, judge.options).pattern.groups:
             pass
+        case "agent":  # A made-up answer has no reward to read.
+            pass
         case name if not judge.is_none:
             yield name
 

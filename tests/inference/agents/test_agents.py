@@ -266,7 +266,7 @@ def test_the_documented_way_to_record_a_reward_works(cluster, agent, max_tokens,
     (cluster.folder / "game.py").write_text("\n".join(re.findall(r"(?s)```python\n(.*?)```", page)))
     rows = [{"question": "Guess my number.", "answer": "1"}] * 4
     sampling = {"max_tokens": max_tokens}
-    cluster.start(task(rows=rows, agent=agent, judge="game:recorded", sampling=sampling))
+    cluster.start(task(rows=rows, agent=agent, judge="agent", sampling=sampling))
     cluster.simulator.script(["Nine"], ["1"])
 
     rollout = one_rollout(cluster)

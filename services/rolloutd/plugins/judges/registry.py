@@ -9,7 +9,7 @@ from rolloutd.plugins import lookup
 from rolloutd.plugins.judges import own
 from rolloutd.plugins.judges.base import Columns, Score, Scorer
 
-_SIMPLE = ("math", "choice", "exact", "regex", "http")
+_SIMPLE = ("math", "choice", "exact", "regex", "http", "agent")
 _COMPOSITE = ("weighted", "by_source")
 BUILT_IN = (*_SIMPLE, *_COMPOSITE, "none")
 
