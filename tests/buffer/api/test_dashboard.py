@@ -1,5 +1,6 @@
 """The dashboard, in headless Chromium."""
 
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -29,7 +30,7 @@ def in_browser(visit):
             page, troubles, fetched = browser.new_page(), [], []
             page.on("pageerror", lambda error: troubles.append(error))
             page.on("request", lambda request: fetched.append(request.url))
-            expect.set_options(timeout=20_000)
+            expect.set_options(timeout=15_000)
             visit(page)
         assert troubles == []
         return fetched
@@ -51,7 +52,7 @@ def test_it_follows_a_live_run_and_shows_model_output_as_text(cluster):
     def visit(page):
         page.goto(cluster.url)
         expect(page.locator("#workers")).to_contain_text("No inference service is connected")
-        expect(page.locator("#no-batches")).to_be_visible()
+        expect(page.locator("#first-call")).to_contain_text(f'Client("{cluster.address}")')
         call = cluster.batch_later(1)
         expect(page.locator("#waiting")).to_contain_text("Batch 1 waits for a worker")
 
@@ -59,39 +60,134 @@ def test_it_follows_a_live_run_and_shows_model_output_as_text(cluster):
         call.result()
         cluster.update(1)
         reward = cluster.step(2).stats.reward_mean
-        expect(page.locator("#workers .ready")).to_be_visible()
-        expect(page.locator("#charts canvas")).to_have_count(6)
+        expect(page.locator("#workers .state-ready")).to_be_visible()
+        expect(page.locator("#charts canvas")).to_have_count(8)
         expect(page.locator(".u-legend").first).to_contain_text(str(int(reward)))
 
         group = outside_group(rollouts=[attack] * 2, label=ATTACK)
         (group_id,) = buffer.put_groups([group]).group_ids
-        page.fill("#where", f'{{"{ATTACK[:8]}": 1}}')
-        page.press("#where", "Enter")
+        page.click("#tab-groups")
+        page.fill("[name=where]", f'{{"{ATTACK[:8]}": 1}}')
+        page.press("[name=where]", "Enter")
         expect(page.locator("#search-problem")).to_contain_text("unknown field '<script>'")
-        page.fill("#where", f'{{"group_id": {group_id}}}')
-        page.press("#where", "Enter")
-        expect(page.locator("#found")).to_have_text("1 to 1 of 1")
-        page.click("#groups button")
+        page.fill("[name=where]", f'{{"group_id": {group_id}}}')
+        page.press("[name=where]", "Enter")
+        expect(page.locator(".found")).to_have_text("1 to 1 of 1")
+        page.click("#groups td a")
+        page.get_by_role("link", name="Tokens", exact=True).click()
 
-        expect(page.locator("#group pre").last).to_have_text(ATTACK)
+        expect(page.locator("#group .tokens").last).to_have_text(ATTACK)
         expect(page.locator("#group pre .shade-0").last).to_have_text(ATTACK[:10])
         expect(page.locator("#group pre .shade-1").last).to_have_attribute("title", "model step 1")
         assert page.locator("main script, main img").count() == 0
         assert page.evaluate("window.pwned") is None
 
-    assert all(url.startswith(cluster.url) for url in in_browser(visit))
+        page.get_by_role("link", name="API").click()
+        expect(page.get_by_text("/v1/status", exact=True)).to_be_visible()
+
+    assert all(url.startswith((cluster.url, "data:")) for url in in_browser(visit))
 
 
-def test_it_asks_for_a_token_and_says_when_the_buffer_is_gone(cluster):
-    cluster.configure()
-    cluster.start_buffer(token="writer", read_token="reader")
+def test_each_task_has_its_lines_and_a_steps_worst_group_has_an_address(cluster):
+    low = {"name": "plugins:constant", "options": {"value": 0.09}}
+    cluster.start(task("long", judge="plugins:length"), task("low", judge=low), retain_batches=1)
+    groups = cluster.step(1, size=6).groups
+    worst = [str(group.group_id) for group in groups if group.task_name == "low"]
+    rows, pane = "#groups tbody tr", "#group"
 
     def visit(page):
         page.goto(cluster.url)
-        page.fill("#token", "reader")
+        chart = page.get_by_label("Reward", exact=True)
+        expect(chart).to_contain_text(re.compile(r"long[\d.]+low0.09"))
+        chart.locator(".u-over").click()
+        expect(page.locator(rows)).to_have_count(6)
+        expect(page.locator(rows).first).to_contain_text("0.09")
+        page.get_by_role("link", name="reward_mean").click()
+        expect(page.locator(rows).last).to_contain_text("0.09")
+
+        link = page.locator(f"{rows} a").last
+        assert link.inner_text() in worst
+        link.focus()
+        page.keyboard.press("Enter")
+        expect(page.locator(pane)).to_be_focused()
+        page.reload()
+        expect(page.locator(f"{pane} [data-role=assistant]")).to_have_count(2)
+        page.get_by_role("link", name="Fill the page").click()
+        expect(page.locator("#groups")).to_be_hidden()
+        page.go_back()
+
+        page.set_viewport_size({"width": 390, "height": 500})
+        page.locator(f"{rows} a").first.click()
+        expect(page.locator(f"{pane} .facts")).to_contain_text("long")
+        expect(page.locator(f"{pane} h2")).to_be_in_viewport()
+        assert page.evaluate("document.documentElement.scrollWidth") <= 390
+        page.locator(rows).first.hover()
+        expect(page.locator("#following")).to_contain_text("has stopped")
+        page.mouse.move(0, 0)
+        cluster.step(2, size=6)
+        expect(page.locator("#groups")).to_contain_text("batch 1 may have gone")
+        page.reload()
+        expect(page.locator(pane)).to_contain_text("retain_batches")
+
+    in_browser(visit)
+
+
+def test_trouble_is_readable_and_says_what_to_do(cluster):
+    buffer = cluster.start(task(judge="plugins:raises"), max_rejected_streak=2)
+    with pytest.raises(rolloutd.Stalled):
+        cluster.batch(1)
+
+    def visit(page):
+        page.goto(cluster.url)
+        troubles, error = page.locator("#banner.trouble #troubles"), page.locator("#tasks .problem")
+        expect(troubles).to_contain_text("Task sums is suspended")
+        assert error.bounding_box()["width"] > 1000
+        error.select_text()
+        buffer.pause_produce()
+        expect(troubles).to_contain_text("continue_produce()")
+        assert "the reward server is on fire" in page.evaluate("String(getSelection())")
+        buffer.continue_produce()
+
+        page.click("#tasks a[href*='status=failed']")
+        expect(page.locator("[name=status]")).to_have_value("failed")
+        page.locator("#groups td a").first.click()
+        expect(page.locator("#group .head + .group-error")).to_contain_text("on fire")
+        cluster.services.pop().stop()
+        expect(troubles).to_contain_text("1 worker left the run")
+
+    in_browser(visit)
+
+
+def test_it_asks_for_a_token_and_says_when_the_buffer_is_frozen_or_gone(cluster):
+    cluster.configure()
+    cluster.start_buffer(token="writer", read_token="reader")
+
+    def sign_in(page, token):
+        page.fill("#token", token)
         page.press("#token", "Enter")
+
+    def visit(page):
+        page.set_viewport_size({"width": 390, "height": 300})
+        page.goto(cluster.url)
+        problem = page.locator("#problem")
+        sign_in(page, "\u201creader\u201d")
+        expect(problem).to_have_text("The token is wrong.")
+        page.reload()
+        sign_in(page, "reader")
         expect(page.locator("#run")).to_have_text(cluster.run)
+        page.click("#sign-out")
+        sign_in(page, "reader")
+        expect(page.locator("#first-call")).to_be_visible()
+
+        page.locator("#workers").scroll_into_view_if_needed()
+        unanswered = []
+        page.route("**/v1/status*", lambda route: unanswered.append(route))
+        expect(problem).to_contain_text("does not answer")
+        expect(problem).to_be_in_viewport()
+        expect(page.locator("main")).to_have_css("filter", "grayscale(1)")
+        page.unroute_all()
+        expect(problem).to_be_hidden()
         cluster.buffers.pop().stop()
-        expect(page.locator("#problem")).to_contain_text("does not answer")
+        expect(problem).to_contain_text("The figures are from")
 
     in_browser(visit)

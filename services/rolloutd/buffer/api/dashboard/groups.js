@@ -1,85 +1,116 @@
-// The browser for groups: a query, a page of matches, and one group's rollouts.
+// The list of groups: filters, a page of matches, and whether it follows the run.
 
-import { byId, element, fillTable, format, get, showProblem } from "./page.js";
+import { bindForm, current, goTo, linkWith, pager, sortHeading } from "./address.js";
+import { get, loader } from "./api.js";
+import * as pane from "./group.js";
+import { byId, element, fillTable, row, showProblem, update } from "./page.js";
 
-const PAGE = 12;
-const SHADES = 6; // style.css has this many.
+const PAGE = 20;
+const MOST_SORTED = 1000; // The page sorts, and this is the most that one query gives.
+// A column has the name of its field in queries.
+const COLUMNS = ["group_id", "task_name", "status", "train_step", "reward_mean", "response_tokens", "staleness", "attempts"];
 
-let where = "";
-let offset = 0;
-let chosen = null;
+const table = byId("groups");
+const fillForm = bindForm(byId("group-filters"));
+let [isPointedAt, page, asked] = [false, null, null];
 
-export async function listGroups() {
-  try {
-    const { total, groups } = await get("groups", { where, offset, limit: PAGE, order: "newest" });
-    const rows = groups.map((group) => [
-      element("button", "link", String(group.group_id)),
-      ...[group.task_name, group.status, group.reward_mean, group.response_tokens],
-      ...[group.staleness, group.attempts],
-    ]);
-    const headings = ["id", "task", "status", "reward", "tokens", "staleness", "attempts"];
-    fillTable(byId("groups"), headings, rows, "No group matches.").forEach((row, index) => {
-      row.classList.toggle("chosen", groups[index].group_id === chosen);
-      row.addEventListener("click", () => showGroup(groups[index].group_id, row));
-    });
-    byId("found").textContent = groups.length ? `${offset + 1} to ${offset + groups.length} of ${total}` : "";
-    byId("newer").disabled = offset === 0;
-    byId("older").disabled = offset + PAGE >= total;
+function queryOf(view) {
+  const number = (name) => (view[name] ? Number(view[name]) : undefined);
+  const { task_name, status } = view;
+  const controls = { task_name, status, train_step: number("train_step") };
+  // The user's own query stays text, so that the buffer says what is wrong with it.
+  const where = `{"$and": [${JSON.stringify(controls)}, ${view.where ?? "{}"}]}`;
+  return { where, order: view.order ?? "-group_id", offset: number("offset") ?? 0 };
+}
+
+// Groups that lack the field come last, in either direction.
+async function findPage({ where, order, offset }) {
+  const [field, sign] = order.startsWith("-") ? [order.slice(1), -1] : [order, 1];
+  if (field === "group_id") return get("groups", { where, offset, limit: PAGE, order: sign < 0 ? "newest" : "oldest" });
+  const { total, groups } = await get("groups", { where, limit: MOST_SORTED, order: "newest" });
+  groups.sort(({ [field]: a }, { [field]: b }) => (a === null) - (b === null) || sign * ((a > b) - (a < b)));
+  return { total: groups.length, groups: groups.slice(offset, offset + PAGE), unsorted: total - groups.length };
+}
+
+function showPage() {
+  const [view, { total, groups, unsorted }] = [current(), page];
+  const { order, offset } = queryOf(view);
+  const rows = groups.map((group) => {
+    const isChosen = String(group.group_id) === view.group;
+    const cells = {
+      ...group,
+      group_id: linkWith({ group: group.group_id }, String(group.group_id), { "aria-current": isChosen && "true" }),
+      status: element("span", { class: `state-${group.status}`, title: group.error }, group.status),
+    };
+    return row(COLUMNS.map((name) => cells[name]), { class: isChosen && "chosen", "data-group": group.group_id });
+  });
+  const ifEmpty = view.train_step
+    ? `No group matches. The buffer holds only its newest batches (retain_batches), so batch ${view.train_step} may have gone.`
+    : "No group matches.";
+  fillTable(table, COLUMNS.map((name) => sortHeading(name, order)), rows, ifEmpty);
+  const leftOut = unsorted > 0 && element("span", "held", `This order leaves out the ${unsorted} oldest matches.`);
+  update(byId("group-pages"), pager(offset, groups.length, total, PAGE), leftOut);
+}
+
+const list = loader(
+  () => findPage(queryOf(current())),
+  (found) => {
+    page = found;
     showProblem(byId("search-problem"), null);
-  } catch (error) {
+    showPage();
+  },
+  (error) => {
     showProblem(byId("search-problem"), error);
-  }
+    if (error.status !== 400) return;
+    page = null;
+    [table, byId("group-pages")].forEach((part) => update(part));
+  },
+);
+
+// Rows must not move under someone who is about to choose one.
+function whyHeld() {
+  if (isPointedAt) return "while you point at it";
+  if (table.tBodies[0]?.matches(":has(:focus-visible)")) return "while the keyboard is in it";
+  return current().offset ? "past its first page" : "";
 }
 
-// A query may have to read every record, so only the plain first page follows the run by itself.
-export const followsRun = () => !where && !offset && !byId("groups").matches(":hover, :focus-within");
-
-function shaded(modelStep, text) {
-  const span = element("span", modelStep < 0 ? "unsampled" : `shade-${modelStep % SHADES}`, text);
-  span.title = stepName(modelStep);
-  return span;
+function showFollowing() {
+  const why = whyHeld();
+  byId("following").className = why ? "held" : "quiet";
+  update(byId("following"), why ? `The list has stopped following ${why}.` : "The list follows the run.");
 }
 
-const stepName = (modelStep) => (modelStep < 0 ? "not sampled" : `model step ${modelStep}`);
-
-function describeRollout(rollout) {
-  const tokens = rollout.segments.reduce((sum, segment) => sum + segment.tokens, 0);
-  const parts = Object.entries(rollout.reward_parts).map(([name, value]) => `${name} ${format(value)}`);
-  const facts = [`reward ${format(rollout.reward)}`, ...parts, `${format(tokens)} tokens`];
-  return [
-    element("h3", "", [...facts, rollout.finish_reason ?? rollout.status].join(" · ")),
-    ...(rollout.error ? [element("p", "problem", rollout.error)] : []),
-    element("pre", "", ...rollout.segments.map((segment) => shaded(segment.model_step, segment.text))),
-  ];
+export function refresh() {
+  showFollowing();
+  if (!whyHeld()) list.soon();
+  pane.refresh();
 }
 
-async function showGroup(id, row) {
-  chosen = id;
-  for (const other of byId("groups").rows) other.classList.toggle("chosen", other === row);
-  try {
-    const group = await get(`groups/${id}`);
-    const steps = new Set(group.rollouts.flatMap((r) => r.segments.map((segment) => segment.model_step)));
-    const label = group.label === null ? "" : ` · label ${JSON.stringify(group.label)}`;
-    byId("group").replaceChildren(
-      element("h2", "", `Group ${id} · row ${group.row}${label}`),
-      element("p", "key", ...[...steps].sort((a, b) => a - b).map((step) => shaded(step, stepName(step)))),
-      element("pre", "quiet", group.prompt),
-      ...group.rollouts.flatMap(describeRollout),
-    );
-  } catch (error) {
-    byId("group").replaceChildren(element("p", "problem", error.message));
-  }
+export function enter(status) {
+  const view = current();
+  const names = new Set([...Object.keys(status.tasks), view.task_name ?? ""]).difference(new Set([""]));
+  const options = [...names].map((name) => element("option", { value: name }, name));
+  update(byId("group-filters").elements.task_name, element("option", { value: "" }, "any"), options);
+  fillForm(view);
+  byId("view-groups").classList.toggle("filled", Boolean(view.group && view.full));
+  showFollowing();
+  const query = JSON.stringify(queryOf(view));
+  if (query === asked && page) showPage();
+  else list.now();
+  asked = query;
+  pane.enter();
 }
 
-function turnTo(newOffset) {
-  offset = Math.max(0, newOffset);
-  listGroups();
+for (const name of ["pointerenter", "pointerleave"]) {
+  table.addEventListener(name, (event) => {
+    isPointedAt = name === "pointerenter" && event.pointerType === "mouse";
+    showFollowing();
+  });
 }
 
-byId("search").addEventListener("submit", (event) => {
-  event.preventDefault();
-  where = byId("where").value.trim();
-  turnTo(0);
+table.addEventListener("click", (event) => {
+  const group = event.target.closest("tr")?.dataset.group;
+  if (!group || event.ctrlKey || event.metaKey || !getSelection().isCollapsed) return;
+  if (group === current().group) pane.reveal();
+  else goTo({ ...current(), group });
 });
-byId("newer").addEventListener("click", () => turnTo(offset - PAGE));
-byId("older").addEventListener("click", () => turnTo(offset + PAGE));

@@ -1,58 +1,92 @@
-// Keeps the page in step with the run.
+// Keeps the page in step with the run and with the address.
 
-import { drawCharts } from "./charts.js";
-import { followsRun, listGroups } from "./groups.js";
-import { byId, element, fillTable, get, showProblem } from "./page.js";
+import { current } from "./address.js";
+import { get, token } from "./api.js";
+import { showBanner } from "./banner.js";
+import * as groups from "./groups.js";
+import * as overview from "./overview.js";
+import { byId, element, showProblem, update } from "./page.js";
 
 const REFRESH_MS = 1000;
-const CHARTED_STEPS = 500;
-const STATUSES = ["running", "completed", "aborted", "expired", "failed", "filtered"];
+const STATUS_TIMEOUT_MS = 3000;
+// A view has `enter`, for a new address, and `refresh`, for a new status.
+const VIEWS = { overview, groups };
 
-let charted = null;
+let [status, statusAt, entered] = [null, null, null];
 
-function showStatus(status) {
+// The status lists only connected workers. One that this page has seen is lost until another takes its place.
+function withLostWorkers(newest) {
+  const names = newest.workers.map((worker) => worker.name);
+  const known = status ? [...status.lost, ...status.workers.map((worker) => worker.name)] : [];
+  const lost = known.filter((name) => !names.includes(name));
+  return { ...newest, lost: lost.slice(names.filter((name) => !known.includes(name)).length) };
+}
+
+function showView() {
+  const name = Object.hasOwn(VIEWS, current().view) ? current().view : "overview";
+  for (const other of Object.keys(VIEWS)) {
+    byId(`view-${other}`).hidden = other !== name;
+    byId(`tab-${other}`).ariaCurrent = other === name ? "page" : null;
+  }
+  if (entered === location.hash) VIEWS[name].refresh(status);
+  else VIEWS[name].enter(status);
+  entered = location.hash;
+}
+
+function showStatus() {
   document.title = `${status.run} · rolloutd`;
-  byId("run").textContent = status.run;
+  update(byId("run"), status.run);
   const facts = { strategy: status.strategy, "train step": status.train_step, "model step": status.model_step };
-  byId("facts").replaceChildren(
-    ...Object.entries(facts).flatMap(([name, value]) => [element("dt", "", name), element("dd", "", value)]),
-  );
-  const waited = status.waiting_s === null ? "" : ` (${status.waiting_s.toFixed(0)} s so far)`;
-  byId("waiting").textContent = `Batch ${status.train_step + 1} waits for ${status.waiting_for}${waited}.`;
+  update(byId("facts"), Object.entries(facts).map(([name, value]) => [element("dt", "", name), element("dd", "", value)]));
+  showBanner(status);
+  showView();
+}
 
-  const tasks = Object.entries(status.tasks).map(([name, task]) => [
-    ...[name, task.epoch, task.position],
-    ...STATUSES.map((key) => task.counts[key]),
-    Object.values(task.undelivered_prompts).reduce((sum, count) => sum + count, 0),
-    task.last_error ?? "",
-  ]);
-  fillTable(byId("tasks"), ["task", "epoch", "rows drawn", ...STATUSES, "undelivered", "last error"], tasks, "");
-  const workers = status.workers.map((w) => [w.name, element("span", w.state, w.state), w.weights_version, w.error ?? ""]);
-  fillTable(byId("workers"), ["worker", "state", "weights", "error"], workers, "No inference service is connected.");
+function showFailure(error) {
+  if (error.status === 401) {
+    return showProblem(byId("problem"), token.get() === null ? null : new Error("The token is wrong."));
+  }
+  const since = statusAt ? ` The figures are from ${statusAt.toLocaleTimeString()}.` : "";
+  showProblem(byId("problem"), new Error(`${error.message.replace(/\.?$/, ".")}${since}`));
+  if (status) overview.showWorkers(status, true);
 }
 
 async function refresh() {
-  const status = await get("status");
-  document.querySelector("main").hidden = false;
-  showStatus(status);
-  const moment = `${status.train_step} ${status.weights_version}`; // A rewind changes the version.
-  if (moment !== charted) {
-    drawCharts((await get("batches", { limit: CHARTED_STEPS })).batches);
-    charted = moment;
+  let error = null;
+  try {
+    [status, statusAt] = [withLostWorkers(await get("status", {}, STATUS_TIMEOUT_MS)), new Date()];
+  } catch (failure) {
+    error = failure;
   }
-  if (followsRun()) await listGroups();
+  const isLockedOut = error?.status === 401;
+  byId("login").hidden = !isLockedOut;
+  byId("sign-out").hidden = token.get() === null;
+  byId("tabs").hidden = document.querySelector("main").hidden = isLockedOut || !status;
+  document.body.classList.toggle("old", Boolean(error));
+  if (error) return showFailure(error);
+  showProblem(byId("problem"), null);
+  showStatus();
 }
 
 async function follow() {
-  const error = document.hidden ? null : await refresh().catch((failure) => failure);
-  showProblem(byId("problem"), error);
-  byId("login").hidden = error?.status !== 401;
-  setTimeout(follow, REFRESH_MS);
+  try {
+    if (!document.hidden) await refresh();
+  } finally {
+    setTimeout(follow, REFRESH_MS);
+  }
 }
+
+addEventListener("hashchange", () => status && showView());
 
 byId("login").addEventListener("submit", (event) => {
   event.preventDefault();
-  sessionStorage.setItem("token", byId("token").value.trim());
+  token.set(byId("token").value.trim());
+  byId("token").value = "";
+});
+
+byId("sign-out").addEventListener("click", () => {
+  token.forget();
+  location.reload();
 });
 
 follow();

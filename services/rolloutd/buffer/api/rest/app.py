@@ -8,6 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse
 from fastapi.security import HTTPBearer
 from fastapi.staticfiles import StaticFiles
+from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST, REGISTRY, generate_latest
 from starlette.exceptions import HTTPException
 
@@ -27,8 +28,12 @@ _PAGE_POLICY = "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame
 
 
 def make_app(config: Config, leadership: Leadership, model: ModelFiles) -> FastAPI:
-    app = FastAPI(
-        title="rolloutd", version=version("rolloutd"), redoc_url=None, responses=ERROR_RESPONSES
+    app = FastAPIOffline(
+        title="rolloutd",
+        version=version("rolloutd"),
+        redoc_url=None,
+        static_url="/dashboard/swagger",
+        responses=ERROR_RESPONSES,
     )
     app.state.leadership, app.state.model = leadership, model
     app.add_middleware(Guard, config=config)
