@@ -13,6 +13,7 @@ from rolloutd.model.files import load_model_files
 from tests.support.loop import Loop, Proxy, until
 
 pytest.register_assert_rewrite(
+    "tests.support.adapters",
     "tests.support.audit",
     "tests.support.checked_run",
     "tests.support.played",

@@ -36,10 +36,11 @@ def read_arguments() -> argparse.Namespace:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the run's")
     parser.add_argument("--temperature", type=float, default=1.0, help="the tasks'")
     parser.add_argument("--broadcast", action="store_true", help="send weights with no folder")
+    parser.add_argument("--lora", action="store_true", help="the run needs inference.lora")
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--batch-size", type=int, default=6, help="in groups, over all ranks")
     parser.add_argument("--micro-batch-tokens", type=int, default=2048)
-    parser.add_argument("--learning-rate", type=float, default=1e-5)
+    parser.add_argument("--learning-rate", type=float, help="1e-5, or 3e-4 with --lora")
     parser.add_argument("--clip", type=float, default=0.2)
     parser.add_argument("--save-every", type=int, default=4)
     parser.add_argument("--eval-every", type=int, default=2, help="0 for never")
@@ -120,8 +121,15 @@ def main() -> None:
     out.mkdir(parents=True, exist_ok=True)
     disable_progress_bar()
     policy: Any = AutoModelForCausalLM.from_pretrained(settings.model, dtype=torch.float32)
+    if settings.lora:
+        from peft import LoraConfig, get_peft_model
+
+        policy = get_peft_model(
+            policy, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+        )
     model = DistributedDataParallel(policy.to(device))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=settings.learning_rate)
+    learning_rate = settings.learning_rate or (3e-4 if settings.lora else 1e-5)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=learning_rate)
 
     with (
         rolloutd.Client(settings.address, progress=rank == 0) as buffer,

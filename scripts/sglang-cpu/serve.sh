@@ -20,5 +20,5 @@ export GLOO_SOCKET_IFNAME=${GLOO_SOCKET_IFNAME:-lo}
 exec "$venv/bin/python" -m sglang.launch_server \
   --device cpu --dtype float32 \
   --attention-backend torch_native --sampling-backend pytorch --grammar-backend none \
-  --disable-overlap-schedule --sleep-on-idle \
+  --lora-backend torch_native --disable-overlap-schedule --sleep-on-idle \
   --context-length 1024 --max-total-tokens 16384 --max-running-requests 64 "$@"

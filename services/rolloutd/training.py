@@ -17,6 +17,8 @@ import torch
 import torch.distributed as dist
 
 from rolloutd.client import Client
+from rolloutd.client.weights.folders import write_folder
+from rolloutd.client.weights.models import ModelWeights
 from rolloutd.errors import CheckpointError, Error, NotFound
 from rolloutd.system.disk import sync
 
@@ -24,8 +26,9 @@ __all__ = ["resume_checkpoint", "save_checkpoint"]
 
 log = logging.getLogger(__name__)
 
-# In a folder of its own, as engines load every .safetensors file that lies beside the weights.
+# In folders of their own, as engines load every .safetensors file that lies beside the weights.
 _TENSORS, _VALUES = "optimizer/tensors.safetensors", "optimizer/values.json"
+_TRAINED = "peft/trained.safetensors"
 _COMPLETE = "complete"
 
 
@@ -47,7 +50,8 @@ def save_checkpoint(
         folder: The workers must be able to read it.
         step: The last batch trained on.
         buffer: It keeps its own part, in `checkpoints.dir`.
-        model: It needs `save_pretrained`. A DDP wrapper is looked through.
+        model: It needs `save_pretrained`. A DDP wrapper is looked through. Of a peft model, the
+            folder holds the adapter under `inference.lora`, and otherwise the merged model.
         optimizer: A torch optimizer.
         keep: How many of the newest sets stay. Keep it within the config's `checkpoints.keep`.
     """
@@ -57,7 +61,7 @@ def save_checkpoint(
     def save() -> int:
         (path / _COMPLETE).unlink(missing_ok=True)
         (path / _TENSORS).parent.mkdir(parents=True, exist_ok=True)
-        getattr(model, "module", model).save_pretrained(path)
+        _save_model(getattr(model, "module", model), path, buffer)
         _save_optimizer(optimizer, path)
         for file in path.rglob("*"):
             sync(file)
@@ -104,8 +108,8 @@ def resume_checkpoint(
         return 0
 
     if step := _on_first_rank(rewind_buffer, model):
-        own, path = getattr(model, "module", model), root / f"step-{step}"
-        own.load_state_dict(type(own).from_pretrained(path, dtype=own.dtype).state_dict())
+        path = root / f"step-{step}"
+        _load_model(getattr(model, "module", model), path)
         _load_optimizer(optimizer, path)
     return step
 
@@ -131,6 +135,35 @@ def _on_first_rank(work: Callable[[], int], model: Any) -> int:
     if result < 0:
         raise Error("rank 0 failed to save or resume; see its error")
     return int(result)
+
+
+def _save_model(model: Any, path: Path, buffer: Client) -> None:
+    """What the workers get of a peft model is no base for more training, so that is kept apart."""
+    if not hasattr(model, "peft_config"):
+        model.save_pretrained(path)
+        return
+    write_folder(ModelWeights(model), path, lora=buffer.status().lora)
+    (path / _TRAINED).parent.mkdir(exist_ok=True)
+    safetensors.torch.save_file(_trained(model), path / _TRAINED)
+
+
+def _load_model(model: Any, path: Path) -> None:
+    if not hasattr(model, "peft_config"):
+        model.load_state_dict(type(model).from_pretrained(path, dtype=model.dtype).state_dict())
+        return
+    saved = safetensors.torch.load_file(path / _TRAINED) if (path / _TRAINED).exists() else {}
+    shapes = [
+        {name: t.shape for name, t in tensors.items()} for tensors in (saved, _trained(model))
+    ]
+    if shapes[0] != shapes[1]:
+        raise CheckpointError(f"{path} was not saved from a model with this adapter's settings")
+    model.load_state_dict(saved, strict=False)
+
+
+def _trained(model: Any) -> dict[str, torch.Tensor]:
+    return {
+        name: p.detach().contiguous() for name, p in model.named_parameters() if p.requires_grad
+    }
 
 
 def _save_optimizer(optimizer: Any, path: Path) -> None:

@@ -78,7 +78,7 @@ class RolloutFunc:
         is_main, is_new = trainer.accelerator.is_main_process, path not in self._written
         self._written.add(path)
         if not self._batches:
-            _save(trainer, path)
+            self._save(trainer, path)
             if is_main:
                 self._buffer.start(path=path, fresh=True)
         elif is_new and can_gather(trainer.model):
@@ -88,7 +88,7 @@ class RolloutFunc:
                 )
         else:
             if is_new:
-                _save(trainer, path)
+                self._save(trainer, path)
             if is_main:
                 self._buffer.update_weights(model_step=self._batches, path=path)
         if is_main:
@@ -97,6 +97,25 @@ class RolloutFunc:
                 shutil.rmtree(old)
                 self._written.remove(old)
         trainer.accelerator.wait_for_everyone()
+
+    def _save(self, trainer: Any, path: Path) -> None:
+        """Every process calls this."""
+        from rolloutd.client.weights.folders import write_folder
+        from rolloutd.client.weights.models import ModelWeights
+        from rolloutd.client.weights.unwrapping import can_gather
+
+        is_peft = hasattr(trainer.accelerator.unwrap_model(trainer.model), "peft_config")
+        lora = self._buffer.status().lora
+        if can_gather(trainer.model):
+            weights = ModelWeights(trainer.model)
+            if weights.is_sharded or trainer.accelerator.is_main_process:
+                weights.on_first_rank(lambda: write_folder(weights, path, lora=lora))
+        elif is_peft and not lora:
+            raise InvalidRequest(
+                "a peft model cannot be merged under FSDP1 or ZeRO-3; use FSDP2, or inference.lora"
+            )
+        else:
+            trainer.save_model(str(path), _internal_call=True)  # That flag keeps it from uploading.
 
 
 def _length_limit(args: Any, rollouts: list[Rollout]) -> int | None:
@@ -123,19 +142,3 @@ def _length_limit(args: Any, rollouts: list[Rollout]) -> int | None:
             stacklevel=3,
         )
     return None if is_default else limit
-
-
-def _save(trainer: Any, path: Path) -> None:
-    """Every process calls this."""
-    from rolloutd.client.weights.folders import write_folder
-    from rolloutd.client.weights.models import ModelWeights
-    from rolloutd.client.weights.unwrapping import can_gather
-
-    if can_gather(trainer.model):
-        weights = ModelWeights(trainer.model)
-        if weights.is_sharded or trainer.accelerator.is_main_process:
-            weights.on_first_rank(lambda: write_folder(weights, path))
-    elif hasattr(trainer.accelerator.unwrap_model(trainer.model), "peft_config"):
-        raise InvalidRequest("a peft model cannot be merged under FSDP1 or ZeRO-3; use FSDP2")
-    else:
-        trainer.save_model(str(path), _internal_call=True)  # That flag keeps it from uploading.

@@ -27,7 +27,8 @@ def simulator(cluster):
 def examine(cluster, **changes):
     doctor = Doctor(cluster.config(**changes), cluster.model, lambda _: None)
     cluster.loop.run(doctor.run())
-    assert [finding.check for finding in doctor.findings] == CHECKS
+    last = "adapter" if cluster.config(**changes).inference.lora else "broadcast"
+    assert [finding.check for finding in doctor.findings] == [*CHECKS[:-1], last]
     return {finding.check: finding for finding in doctor.findings}
 
 
@@ -57,8 +58,22 @@ def test_sound_engines_pass_and_serve_a_run_afterwards(cluster, simulator):
     cluster.step(1)
 
 
-def test_the_transformers_engine_passes(cluster):
-    cluster.configure(inference={"engine": "transformers"})
+@pytest.mark.parametrize(
+    ("enabled", "words"), [(False, "not started with --enable-lora"), (True, "did not change")]
+)
+def test_a_server_that_takes_no_adapter_or_ignores_it_fails(cluster, enabled, words):
+    simulator = cluster.add_simulator(speedup=5, enable_lora=enabled)
+    simulator.faults(skip_tensors=True)
+    cluster.configure(inference={"urls": [simulator.url], "lora": True})
+
+    failure = the_failure(examine(cluster))
+
+    assert (failure.check, words in failure.detail) == ("adapter", True)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_transformers_engine_passes(cluster, lora):
+    cluster.configure(inference={"engine": "transformers", "lora": lora})
 
     findings = examine(cluster)
 

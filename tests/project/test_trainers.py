@@ -2,6 +2,7 @@
 
 import shutil
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import rolloutd
 from rolloutd.model.files import load_model_files
 from rolloutd.training import resume_checkpoint, save_checkpoint
 from rolloutd.trl import RolloutFunc
-from tests.support import models
+from tests.support import adapters, models, updates
 from tests.support.cluster import rows_of, task
 from tests.support.loop import until
 from tests.support.torchrun import read_log, torchrun
@@ -53,6 +54,33 @@ def test_all_three_resume_from_the_newest_complete_set(cluster, model_dir, tmp_p
         resume_checkpoint(folder, buffer=buffer, **second)
 
 
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_peft_model_resumes_with_its_adapter_served_apart_or_merged(cluster, model_dir, lora):
+    buffer = cluster.start(task(sampling={"max_tokens": 5}), workers=0, inference={"lora": lora})
+    cluster.start_inference(engine="transformers")
+
+    def peft_learner(seed, **options):
+        model = adapters.adapted(model_dir, seed, **options)
+        return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), lr=1e-2)}
+
+    first, second, folder = peft_learner(1), peft_learner(2), cluster.folder / "sets"
+    cluster.batch(1)
+    learn(**first)
+    path = save_checkpoint(folder, 1, buffer=buffer, **first)
+    cluster.batch(2)
+    learn(**first)
+    buffer.update_weights(model_step=2, model=first["model"])
+
+    assert resume_checkpoint(folder, buffer=buffer, **second) == 1
+
+    assert (path / "model.safetensors").exists() != lora
+    updates.assert_serves(cluster, 1, second["model"])
+    learn(**second)
+    assert all(map(torch.equal, first["model"].parameters(), second["model"].parameters()))
+    with pytest.raises(rolloutd.CheckpointError, match="this adapter's settings"):
+        resume_checkpoint(folder, buffer=buffer, **peft_learner(3, r=8))
+
+
 @pytest.mark.timeout(240)
 def test_the_example_is_killed_half_way_and_skips_and_repeats_no_prompt(
     cluster, model_dir, tmp_path
@@ -89,13 +117,14 @@ def test_the_example_is_killed_half_way_and_skips_and_repeats_no_prompt(
 
 
 @pytest.mark.filterwarnings("ignore")  # TRL's own.
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("lora", [None, "merged", "apart"])
 def test_trls_trainer_takes_two_steps_on_the_workers_tokens(cluster, model_dir, tmp_path, lora):
     from datasets import Dataset
     from peft import LoraConfig
     from trl import GRPOConfig, GRPOTrainer
 
-    buffer = cluster.start({"judge": "none", "sampling": {"max_tokens": 6}}, workers=0)
+    spec = {"judge": "none", "sampling": {"max_tokens": 6}}
+    buffer = cluster.start(spec, workers=0, inference={"lora": lora == "apart"})
     cluster.start_inference(engine="transformers")
     adapter, errors = RolloutFunc(buffer), []
 
@@ -135,9 +164,10 @@ def test_trls_trainer_takes_two_steps_on_the_workers_tokens(cluster, model_dir, 
         "each batch came from the current weights"
     )
     assert buffer.status().weights_paths == [str(tmp_path / "trl" / "rolloutd" / "step-1")]
+    [folder] = map(Path, buffer.status().weights_paths)
+    assert (folder / "model.safetensors").exists() == (lora != "apart")
     served, first = (
-        models.load(path).model.layers[0].self_attn.v_proj.weight
-        for path in (*buffer.status().weights_paths, model_dir)
+        models.load(path)(torch.tensor([[1, 5]])).logits for path in (folder, model_dir)
     )
     assert not torch.equal(served, first)
 

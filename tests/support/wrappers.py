@@ -78,6 +78,8 @@ def sharded_rank(address, model_dir, folder, rank, step, *forms):
     with process_group(folder, rank, 2), rolloutd.Client(address) as buffer:
         for number, form in enumerate(forms, int(step)):
             model, twin = (lora if "lora" in form else plain)(changed(model_dir, number))
+            if "alone" in form:  # The run serves the adapter over its own model.
+                model, twin = lora(models.load(model_dir), target_modules="all-linear")
             for layer in [m for m in model.modules() if type(m).__name__.endswith("DecoderLayer")]:
                 fully_shard(layer)
             fully_shard(model)

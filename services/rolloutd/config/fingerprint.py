@@ -45,7 +45,7 @@ def renamed_digests(config: Config) -> dict[str, str]:
 
 def node_settings(config: Config, model: ModelFiles) -> dict[str, str]:
     """What must be alike on all nodes at any one time, as `TASK/PART`. It is not stored."""
-    settings: dict[str, str] = {}
+    settings = {"inference/lora": json.dumps(config.inference.lora)}
     for task in config.all_tasks:
         sampling = task.sampling.model_dump(exclude={"temperature"})  # The fingerprint has it.
         settings |= {f"{task.name}/{key}": json.dumps(value) for key, value in sampling.items()}

@@ -57,6 +57,7 @@ class Inference(Section):
     tensor_parallel_size: PositiveInt = 1
     sglang_command: tuple[str, ...] = ()
     sglang_args: tuple[str, ...] = ()
+    lora: bool = False
     memory_saver: bool = False
     start_released: bool = False
     weights_check: WeightsCheck = WeightsCheck()

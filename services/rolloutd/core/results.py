@@ -232,6 +232,7 @@ class RunStatus:
         released: The parts of the workers' memory that are released.
         counts: Groups by status, over all tasks.
         weights_paths: The checkpoints that a worker may still read. Others can be deleted.
+        lora: The config sets `inference.lora`, so an update is an adapter.
     """
 
     run: str
@@ -247,6 +248,7 @@ class RunStatus:
     weights_version: str
     weights_paths: list[str]
     waiting_s: float | None
+    lora: bool = False
 
 
 _CLASSES: dict[type[Message], type[Any]] = {

@@ -9,7 +9,7 @@ import torch
 from rolloutd.client.weights.broadcast import open_store
 from rolloutd.config import Config
 from rolloutd.core.weights_check import gap
-from rolloutd.doctor.examination import LABEL, Examination
+from rolloutd.doctor.examination import LABEL, NO_CHANGE, Examination
 from rolloutd.doctor.findings import Failed, Skipped
 from rolloutd.inference.workers.tensor_names import TensorNames
 from rolloutd.system.addresses import own_address
@@ -17,7 +17,6 @@ from rolloutd.system.process_group import ProcessGroup
 from rolloutd.v1.buffer_pb2 import Broadcast
 
 _TIMEOUT_S = 60
-_NO_CHANGE = 1e-3  # In nats a token.
 
 
 async def check_broadcast(examinations: Sequence[Examination], config: Config) -> str:
@@ -90,7 +89,7 @@ async def _check_effects(receiver: Examination, changed: Sequence[float]) -> Non
     name, sound = receiver.engine.name, receiver.scores
     if not sound:
         return
-    if (change := gap(changed, sound)) < _NO_CHANGE:
+    if (change := gap(changed, sound)) < NO_CHANGE:
         raise Failed(f"{name} reported success, and its logprobs did not change")
     if gap(await receiver.score(), sound) > change / 2:
         raise Failed(

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 
 from rolloutd.config import Config
 from rolloutd.doctor import machine
+from rolloutd.doctor.adapter import check_adapter
 from rolloutd.doctor.examination import STOP_THE_RUN, Examination
 from rolloutd.doctor.findings import Failed, Finding, Result, Skipped
 from rolloutd.errors import Error, SetupError
@@ -33,6 +34,7 @@ _REMEDIES = {
         "Open the way from the servers to this machine, set NCCL_SOCKET_IFNAME or "
         "GLOO_SOCKET_IFNAME, or update from a folder."
     ),
+    "adapter": "Check the server's LoRA flags, and that it can read state_dir.",
 }
 
 
@@ -41,6 +43,8 @@ class Doctor:
         self, config: Config, model: ModelFiles, on_finding: Callable[[Finding], None]
     ) -> None:
         self.findings: list[Finding] = []
+        unused = "broadcast" if config.inference.lora else "adapter"
+        self._checks = [name for name in _REMEDIES if name != unused]
         self._config = config
         self._model = model
         self._on_finding = on_finding
@@ -49,7 +53,7 @@ class Doctor:
     @property
     def passed(self) -> bool:
         results = [finding.result for finding in self.findings]
-        return len(results) == len(_REMEDIES) and "failed" not in results
+        return len(results) == len(self._checks) and "failed" not in results
 
     async def run(self) -> None:
         """Every check gets a finding."""
@@ -61,7 +65,7 @@ class Doctor:
                 await run_together(servers, self._check_engines())
             except SetupError as error:  # A launched server did not start.
                 self._note(Finding("start", "failed", str(error), _REMEDIES["start"]))
-        for name in list(_REMEDIES)[len(self.findings) :]:
+        for name in self._checks[len(self.findings) :]:
             cause = [finding.check for finding in self.findings if finding.result == "failed"][-1]
             self._note(Finding(name, "skipped", f"{cause} failed"))
 
@@ -89,7 +93,11 @@ class Doctor:
         # The last two spoil the weights, so they run only where a reload can mend them.
         if not await self._check("reload", on_each(Examination.check_reload)):
             return
-        if await self._check("release", on_each(Examination.check_release)):
+        if not await self._check("release", on_each(Examination.check_release)):
+            return
+        if self._config.inference.lora:
+            await self._check("adapter", on_each(lambda one: check_adapter(one, self._config)))
+        else:
             await self._check("broadcast", self._check_broadcast)
 
     async def _check_broadcast(self) -> str:

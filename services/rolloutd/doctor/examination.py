@@ -34,6 +34,7 @@ from rolloutd.system.aio import run_together
 
 LABEL = "doctor"
 STOP_THE_RUN = "Stop that run, or try other engines."
+NO_CHANGE = 1e-3  # In nats a token.
 
 _LONG_TOKENS = 4_096
 _GARBAGE_NATS = 2.0  # Sound weights of one model never differ by this much on plain text.

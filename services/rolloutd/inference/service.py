@@ -30,7 +30,7 @@ async def run_inference(config: Config, model: ModelFiles, buffer_address: str) 
     engines = await asyncio.to_thread(select_engines, config, model)
     names = TensorNames(config.model, enabled=config.inference.weights_check.names)
     trial = trial_prompt(model)
-    workers = [Worker(engine, config.inference, names, trial, dirty.set) for engine in engines]
+    workers = [Worker(engine, config, names, trial, dirty.set) for engine in engines]
     async with open_plugins(config) as plugins:
         stream = BufferStream(
             buffer_address, Resources(config, model, workers, plugins, agents), dirty
@@ -54,7 +54,7 @@ async def run_inference(config: Config, model: ModelFiles, buffer_address: str) 
 
 async def _reach_one(workers: Sequence[Worker], timeout_s: float) -> None:
     deadline = time.monotonic() + timeout_s
-    while not any(worker.info or worker.in_use_since for worker in workers):
+    while not any(worker.info or worker.tenancy.in_use_since for worker in workers):
         if time.monotonic() > deadline:
             cause = workers[0].error or "no answer"
             raise SetupError(f"none of inference.urls answered within {timeout_s:g} s: {cause}")

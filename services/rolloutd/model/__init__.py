@@ -1,1 +1,1 @@
-"""A Hugging Face model: its tokenizer and config in `files`, and its logprobs in `scores`."""
+"""A Hugging Face model: its tokenizer and config, its logprobs, and the form of its adapters."""

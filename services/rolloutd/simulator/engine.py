@@ -34,6 +34,7 @@ class Sequence:
     input_ids: Ids
     params: SamplingParams
     seed: int
+    adapter: str | None = None
     hold_at: int | None = None
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -62,6 +63,7 @@ class _Run:
 class Engine:
     def __init__(self, settings: Settings, model: Model) -> None:
         self.weights = settings.model_path
+        self.adapters: dict[str, str] = {}  # Each one's path, by its name.
         self.version = "default"
         self.frozen = False  # Paused, or loading weights.
         self.slowdown = 1.0
@@ -88,6 +90,11 @@ class Engine:
     @property
     def busy(self) -> bool:
         return bool(self._running or self.held or self.waiting)
+
+    def weights_with(self, adapter: str | None) -> str:
+        """What decides the tokens of a request that names this adapter."""
+        path = self.adapters.get(adapter or "")
+        return f"{self.weights} + {path}" if path and self.weights != "garbage" else self.weights
 
     async def run(self) -> None:
         await run_together(self._keep_time(), self._wake_streams())
@@ -203,8 +210,8 @@ class Engine:
             sequence.cached_tokens = cached
         self._spend((len(context) - cached) * self._settings.prefill_s_per_token)
 
-        written = len(sequence.ids)
-        plan = self._model.write(context, written, sequence.params, sequence.seed, self.weights)
+        written, weights = len(sequence.ids), self.weights_with(sequence.adapter)
+        plan = self._model.write(context, written, sequence.params, sequence.seed, weights)
         steps = len(plan.ids)
         if sequence.hold_at is not None:
             steps = min(steps, sequence.hold_at - written)

@@ -26,6 +26,7 @@ class _Body(msgspec.Struct):
     stream: bool = False
     return_logprob: bool = False
     logprob_start_len: int = -1
+    lora_path: str | None = None
     return_routed_experts: bool = False
     routed_experts_start_len: int = 0
 
@@ -48,7 +49,7 @@ async def generate(state: State, request: web.Request) -> web.StreamResponse:
         state.crashed.set()  # As SGLang does.
         await asyncio.Future()
     if body.logprob_start_len == 0 == body.sampling_params.max_new_tokens:
-        return json_response({"output_ids": [], "meta_info": _scores(state, body.input_ids)})
+        return json_response({"output_ids": [], "meta_info": _scores(state, body)})
     if faults.fires("hang_requests"):
         await asyncio.Future()
     if faults.fires("drop_requests") and request.transport:
@@ -109,6 +110,9 @@ def _refusal(state: State, body: _Body) -> tuple[int, str] | None:
             length + params.max_new_tokens > settings.context_length
         ),
         f"Duplicate request ID detected: {body.rid}": body.rid in state.open,
+        f"Got LoRA adapter that has never been loaded: {body.lora_path}": (
+            body.lora_path not in (None, *state.engine.adapters)
+        ),
     }
     if message := next((message for message, applies in problems.items() if applies), None):
         return 400, message
@@ -118,8 +122,8 @@ def _refusal(state: State, body: _Body) -> tuple[int, str] | None:
     return None
 
 
-def _scores(state: State, ids: list[int]) -> dict[str, Any]:
-    weights = state.engine.weights
+def _scores(state: State, body: _Body) -> dict[str, Any]:
+    ids, weights = body.input_ids, state.engine.weights_with(body.lora_path)
     spoiled_by = _GARBAGE_NATS if weights == "garbage" else 0
     logprobs = [None, *(logprobs_of(ids[1:], 1, weights) - spoiled_by).tolist()]
     scored = [(logprob, token, None) for logprob, token in zip(logprobs, ids, strict=True)]
@@ -138,6 +142,7 @@ def _sequence(state: State, body: _Body) -> Sequence:
         input_ids=np.array(body.input_ids, dtype=np.int64),
         params=params,
         seed=0 if params.temperature == 0 or params.top_k == 1 else seed,
+        adapter=body.lora_path,
         hold_at=faults.hold_next_at.pop(0) if faults.hold_next_at else faults.hold_all_at,
     )
 
@@ -169,7 +174,8 @@ def _reply(state: State, body: _Body, sequence: Sequence, sent: int) -> dict[str
         meta["weight_versions"] = sequence.spans
     if finish and sequence.ids and body.return_routed_experts and state.settings.expert_layers:
         whole = np.array(body.input_ids + sequence.ids)
-        rows = state.model.experts(whole, body.routed_experts_start_len, state.engine.weights)
+        weights = state.engine.weights_with(body.lora_path)
+        rows = state.model.experts(whole, body.routed_experts_start_len, weights)
         meta["routed_experts"] = base64.b64encode(rows.tobytes()).decode()
     return reply
 

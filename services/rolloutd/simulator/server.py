@@ -11,7 +11,7 @@ from aiohttp import web
 
 from rolloutd.config.services import join_address
 from rolloutd.errors import SetupError
-from rolloutd.simulator import admin, distributed, generate
+from rolloutd.simulator import admin, distributed, generate, lora
 from rolloutd.simulator.state import State, json_response
 
 Route = Callable[[State, web.Request], Awaitable[web.StreamResponse]]
@@ -34,6 +34,9 @@ _ROUTES: list[tuple[str, str, Access, Route]] = [
     ("POST", "/begin_weight_update", "admin key", distributed.begin_update),
     ("POST", "/update_weights_from_distributed", "admin key", distributed.receive),
     ("POST", "/end_weight_update", "admin key", distributed.end_update),
+    ("POST", "/load_lora_adapter", "admin key", lora.load_adapter),
+    ("POST", "/unload_lora_adapter", "admin key", lora.unload_adapter),
+    ("GET", "/v1/models", "api key", lora.models),
     ("GET", "/health", "anyone", admin.health),
     ("GET", "/health_generate", "anyone", admin.health),
     ("GET", "/ready", "anyone", admin.ready),

@@ -15,6 +15,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_total_tokens: int = 950_000
     incremental_streaming_output: bool = False
     enable_memory_saver: bool = False
+    enable_lora: bool = False
+    max_lora_rank: int = 64
     scores_prompts: bool = False  # Its logprobs are made up, so no trainer's model would agree.
     pp_size: int = 1
     dp_size: int = 1
@@ -60,7 +62,9 @@ class Faults(Struct, kw_only=True, forbid_unknown_fields=True):
     hang_updates: bool = (
         False  # A weight update, from disk or a broadcast, waits while this is set.
     )
-    skip_tensors: bool = False  # A broadcast reports success, and changes nothing.
+    skip_tensors: bool = (
+        False  # A broadcast or an adapter's load reports success, and changes nothing.
+    )
     fail_restores: int = 0  # Released memory cannot be taken back.
 
     def fires(self, name: str) -> bool:

@@ -18,6 +18,7 @@ from torch._C._distributed_c10d import PrefixStore, TCPStore
 from torch.distributed import distributed_c10d as c10d
 
 from rolloutd.system.addresses import own_address
+from rolloutd.v1.buffer_pb2 import Broadcast
 
 _JOIN_TIMEOUT_S = 600
 _BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT"
@@ -42,6 +43,18 @@ class ProcessGroup:
     ) -> "ProcessGroup":
         store = TCPStore(host, port, world_size, timeout=timedelta(seconds=_JOIN_TIMEOUT_S))
         return cls(store, name, backend, rank, world_size, _JOIN_TIMEOUT_S)
+
+    @classmethod
+    def stay_or_join(
+        cls, current: "ProcessGroup | None", broadcast: Broadcast, rank: int
+    ) -> "ProcessGroup":
+        """Gives the broadcast's group, and leaves the current one if that is another."""
+        if current and current.name == broadcast.group_name:
+            return current
+        if current:
+            current.close()
+        place = (broadcast.host, broadcast.port, broadcast.group_name, broadcast.backend)
+        return cls.join(*place, rank, broadcast.world_size)
 
     def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
         """From rank 0 into the other ranks' tensors. Returns once that is done."""

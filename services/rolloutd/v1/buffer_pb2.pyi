@@ -1785,6 +1785,7 @@ class GetStatusResponse(_message.Message):
     WEIGHTS_PATHS_FIELD_NUMBER: _builtins.int
     WAITING_S_FIELD_NUMBER: _builtins.int
     RELEASED_FIELD_NUMBER: _builtins.int
+    LORA_FIELD_NUMBER: _builtins.int
     run: _builtins.str
     strategy: _builtins.str
     model_step: _builtins.int
@@ -1796,6 +1797,8 @@ class GetStatusResponse(_message.Message):
     weights_version: _builtins.str
     waiting_s: _builtins.float
     """How long the trainer has waited for the next batch. Unset if it has not asked."""
+    lora: _builtins.bool
+    """The config sets `inference.lora`, so an update is an adapter."""
     @_builtins.property
     def counts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Groups by status, such as "completed", over all tasks."""
@@ -1828,10 +1831,11 @@ class GetStatusResponse(_message.Message):
         weights_paths: _abc.Iterable[_builtins.str] | None = ...,
         waiting_s: _builtins.float | None = ...,
         released: _abc.Iterable[_builtins.str] | None = ...,
+        lora: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_waiting_s", b"_waiting_s", "waiting_s", b"waiting_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_waiting_s", b"_waiting_s", "counts", b"counts", "model_step", b"model_step", "paused", b"paused", "released", b"released", "run", b"run", "strategy", b"strategy", "tasks", b"tasks", "train_step", b"train_step", "waiting_for", b"waiting_for", "waiting_s", b"waiting_s", "weights_paths", b"weights_paths", "weights_version", b"weights_version", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_waiting_s", b"_waiting_s", "counts", b"counts", "lora", b"lora", "model_step", b"model_step", "paused", b"paused", "released", b"released", "run", b"run", "strategy", b"strategy", "tasks", b"tasks", "train_step", b"train_step", "waiting_for", b"waiting_for", "waiting_s", b"waiting_s", "weights_paths", b"weights_paths", "weights_version", b"weights_version", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__waiting_s: _TypeAlias = _typing.Literal["waiting_s"]  # noqa: Y015
     _WhichOneofArgType__waiting_s: _TypeAlias = _typing.Literal["_waiting_s", b"_waiting_s"]  # noqa: Y015

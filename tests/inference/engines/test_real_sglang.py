@@ -1,16 +1,20 @@
 """The whole path, with the real SGLang launched by the inference service."""
 
+import contextlib
 import json
 import subprocess
 import sys
+import urllib.request
 from importlib.resources import files
 
 import pytest
 
 import rolloutd
+from rolloutd.inference.engines.sglang.wire import LORA_FLAGS
 from rolloutd.model.files import load_model_files
-from tests.support import models, real_sglang, updates, wrappers
-from tests.support.cluster import Cluster, rollouts_of, task
+from rolloutd.system.child import tethered
+from tests.support import adapters, models, real_sglang, updates, wrappers
+from tests.support.cluster import ADMIN_KEY, Cluster, free_port, rollouts_of, task
 from tests.support.loop import until
 
 pytestmark = pytest.mark.sglang
@@ -114,8 +118,37 @@ def test_every_form_of_model_arrives_whole_or_is_refused(loop, tmp_path, redis_u
         cluster.close()
 
 
-def test_the_doctor_finds_nothing_wrong(cluster):
-    cluster.configure(inference={"engine": "sglang", "sglang_command": [real_sglang.SERVE]})
+def test_each_way_of_sending_an_adapter_gives_pefts_logprobs(cluster):
+    spec = task(rows=SUMS, sampling={"max_tokens": 8})
+    start(cluster, spec, inference={"lora": True}, max_staleness=None)
+
+    adapters.send_adapters(cluster, spread=0.01)
+
+
+def test_a_server_with_other_weights_gets_the_base_back_beneath_its_adapters(
+    loop, tmp_path, redis_url, model_dir, model
+):
+    other = models.write_model(tmp_path / "other", seed=1)
+    flags = ["--model-path", other, "--port", port := free_port(), "--admin-api-key", ADMIN_KEY]
+    command = tethered([real_sglang.SERVE, *LORA_FLAGS, *map(str, flags)], grace_s=2)
+    cluster = Cluster(loop, tmp_path, redis_url, model_dir, model)
+    with subprocess.Popen(command, stdin=subprocess.PIPE), contextlib.closing(cluster):
+        inference = {"lora": True, "startup_timeout_s": real_sglang.START_TIMEOUT_S}
+        spec = task(sampling={"max_tokens": 5})
+        cluster.start(spec, workers=0, inference=inference, max_staleness=None)
+        cluster.start_inference(urls=[f"http://127.0.0.1:{port}"])
+        cluster.until_ready(1, timeout=real_sglang.START_TIMEOUT_S)
+
+        adapters.send_adapters(cluster)
+
+        with urllib.request.urlopen(f"http://127.0.0.1:{port}/v1/models", timeout=20) as reply:
+            assert len(json.load(reply)["data"]) == 1, "every adapter is unloaded"
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_doctor_finds_nothing_wrong(cluster, lora):
+    launch = {"engine": "sglang", "sglang_command": [real_sglang.SERVE], "lora": lora}
+    cluster.configure(inference=launch)
     command = [sys.executable, "-m", "rolloutd", "doctor", cluster.write_config()]
 
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=800)

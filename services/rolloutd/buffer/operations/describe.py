@@ -40,6 +40,7 @@ def describe_run(scheduler: Scheduler) -> pb.GetStatusResponse:
         counts={status.value: ledger.total(status) for status in Status},
         tasks=tasks,
         workers=[worker.status for worker in scheduler.fleet.workers],
+        lora=ledger.config.inference.lora,
         weights_version=run.weights.version,
         weights_paths=sorted(paths - {""}),
         waiting_s=scheduler.clock() - run.requested_at

@@ -164,6 +164,8 @@ class WeightSync:
             return "The old weights keep serving."
         if old.path:
             return f"Workers that lack the old weights will load them from {old.path}."
+        if self._ledger.config.inference.lora:
+            return "Workers that had received the old adapter will load it again."
         return (
             f"The old weights have no folder, so {intact.count(False)} of {len(intact)} workers "
             "serve nothing until an update succeeds."

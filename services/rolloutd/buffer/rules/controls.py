@@ -23,6 +23,8 @@ def continue_(ledger: Ledger, model_step: int | None, *, has_workers: bool) -> N
     is_repeat = not run.paused and model_step == run.weights.model_step
     if model_step is not None and not is_repeat:
         steps.check_model_step(run, model_step)
+        if ledger.config.inference.lora:
+            raise Conflict("requests must name their adapter, so give it to update_weights")
         if not run.paused and has_workers:
             raise Conflict(
                 "call pause_produce before loading the engines: without it, nobody knows "

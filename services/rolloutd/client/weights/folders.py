@@ -1,4 +1,4 @@
-"""Writes the trainer's model as a Hugging Face checkpoint, one shard in memory at a time."""
+"""Writes the trainer's model as a checkpoint, one shard in memory at a time, or its adapter."""
 
 import json
 import shutil
@@ -14,14 +14,23 @@ from rolloutd.errors import InvalidRequest
 SHARD_BYTES = 2 << 30
 
 
-def write_folder(weights: ModelWeights, folder: Path) -> None:
+def write_folder(weights: ModelWeights, folder: Path, *, lora: bool = False) -> None:
+    """With `lora` it writes only the model's adapter, which is otherwise merged."""
     try:
-        _write(weights, folder)
+        (_write_adapter if lora else _write_model)(weights, folder)
     except (OSError, SafetensorError) as error:
         raise InvalidRequest(f"cannot write the weights to {folder}: {error}") from None
 
 
-def _write(weights: ModelWeights, folder: Path) -> None:
+def _write_adapter(weights: ModelWeights, folder: Path) -> None:
+    files = weights.adapter()
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        (folder / name).unlink(missing_ok=True)  # A server may still map the earlier file.
+        (folder / name).write_bytes(content)
+
+
+def _write_model(weights: ModelWeights, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for pattern in "model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors":
         for earlier in folder.glob(pattern):  # An engine could take them for the new ones.

@@ -8,6 +8,7 @@ import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +17,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from rolloutd.client.weights.adapters import Adapter
 from rolloutd.client.weights.unwrapping import plain_model, runnable, weights_of
 from rolloutd.errors import Error, InvalidRequest, brief
 from rolloutd.model.scores import score
@@ -38,15 +40,21 @@ class ModelWeights:
         if sharded and sharded[0].device_mesh.device_type != self.device.type:  # It is offloaded.
             kind = sharded[0].device_mesh.device_type
             self.device = torch.device(kind, torch.accelerator.current_device_index())
-        self._parts = self._plan()
-        self.outline: Mapping[str, torch.Tensor] = {
-            name: tensor for _, outline in self._parts for name, tensor in outline.items()
-        }
+
+    @cached_property
+    def outline(self) -> Mapping[str, torch.Tensor]:
+        return {name: tensor for _, outline in self._parts for name, tensor in outline.items()}
 
     def tensors(self) -> Iterator[torch.Tensor]:
         for index, (_, outline) in enumerate(self._parts):
             converted = revert_weight_conversion(self.plain, self._together("_gather", index))
             yield from (converted[name] for name in outline)
+
+    def adapter(self) -> dict[str, bytes]:
+        """The files of the model's LoRA adapter, by name."""
+        Adapter(self.plain)  # A refusal must come before the other ranks begin to gather.
+        files: dict[str, bytes] = self._together("_gather_adapter", None)
+        return files
 
     def score(self, ids: Sequence[int]) -> list[float]:
         try:
@@ -95,6 +103,9 @@ class ModelWeights:
     def _gather(self, index: int) -> dict[str, torch.Tensor]:
         return {name: self._weights[name].whole() for name in self._parts[index][0]}
 
+    def _gather_adapter(self, _: None) -> dict[str, bytes]:
+        return Adapter(self.plain).files()
+
     def _score(self, ids: list[int]) -> list[float]:
         try:
             return score(self._model, ids, self.device)
@@ -107,8 +118,9 @@ class ModelWeights:
             if isinstance(module, FSDPModule):
                 module.reshard()
 
-    def _plan(self) -> list[tuple[list[str], dict[str, torch.Tensor]]]:
-        """Gives parts that convert alone: the model's names, and an outline of what they become.
+    @cached_property
+    def _parts(self) -> list[tuple[list[str], dict[str, torch.Tensor]]]:
+        """Parts that convert alone: the model's names, and an outline of what they become.
 
         Most tensors are a part each. Those that the checkpoint joins go by layers.
         """

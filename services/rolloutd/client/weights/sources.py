@@ -9,14 +9,11 @@ from rolloutd.errors import InvalidRequest
 
 
 class Source(Protocol):
-    """
-    Attributes:
-        outline: The tensors in the order of `tensors()`. Only their shapes and dtypes count.
-        device: Where they are sent from.
-    """
+    device: torch.device  # Where the tensors are sent from.
 
-    outline: Mapping[str, torch.Tensor]
-    device: torch.device
+    @property
+    def outline(self) -> Mapping[str, torch.Tensor]:
+        """The tensors in the order of `tensors()`. Only their shapes and dtypes count."""
 
     def tensors(self) -> Iterator[torch.Tensor]:
         """May make each tensor only when it is asked for."""

@@ -81,7 +81,7 @@ def _walk(module: Any, prefix: str) -> Iterator[tuple[str, Weight]]:
     else:
         for name, tensor in (module._parameters | module._buffers).items():
             if tensor is not None and name not in module._non_persistent_buffers_set:
-                yield prefix + name, Weight(tensor, partial(_whole, tensor))
+                yield prefix + name, Weight(tensor, partial(whole, tensor))
         for name, child in module._modules.items():
             if child is not None:
                 yield from _walk(child, f"{prefix}{name}.")
@@ -91,18 +91,19 @@ def _is_adapter(module: Module) -> bool:
     return "base_layer" in module._modules and hasattr(module, "merge")
 
 
-def _whole(tensor: torch.Tensor) -> torch.Tensor:
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    """Under FSDP2, every rank must call this together."""
     tensor = tensor.detach()
     if isinstance(tensor, DTensor):  # Its shard may be offloaded to the CPU.
-        whole: torch.Tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
-        return whole
+        full: torch.Tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
+        return full
     return tensor
 
 
 def _merged(adapter: Module, name: str) -> torch.Tensor:
     """Lets peft merge, but into copies: merging and unmerging would round the trainer's weights."""
     merging = _Merging(adapter, name)
-    copies = {key: _whole(own).clone() for key, own in merging.named_parameters()}
+    copies = {key: whole(own).clone() for key, own in merging.named_parameters()}
     merged: torch.Tensor = torch.func.functional_call(merging, copies)
     return merged
 

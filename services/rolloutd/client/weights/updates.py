@@ -71,17 +71,21 @@ class Updates:
         host: str | None,
         timeout: float | None,
     ) -> WeightsResult:
+        from rolloutd.client.weights.adapters import as_tensors
         from rolloutd.client.weights.folders import write_folder
         from rolloutd.client.weights.models import ModelWeights
+        from rolloutd.client.weights.sources import GivenTensors
 
         weights = ModelWeights(model)
 
         def update() -> WeightsResult:
             ids = self._connection.call("GetWeightsCheck", pb.GetWeightsCheckRequest(), timeout).ids
             logprobs = weights.score(ids) if ids else []
+            lora = self._connection.call("GetStatus", pb.GetStatusRequest(), timeout).lora
             if path is None:
-                return self._broadcast(model_step, weights, logprobs, host, timeout)
-            write_folder(weights, Path(path))
+                source = GivenTensors(as_tensors(weights.adapter())) if lora else weights
+                return self._broadcast(model_step, source, logprobs, host, timeout)
+            write_folder(weights, Path(path), lora=lora)
             return self._from_folder(model_step, path, logprobs, timeout)
 
         return weights.on_first_rank(update)

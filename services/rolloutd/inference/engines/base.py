@@ -20,6 +20,9 @@ RELEASED = "released"
 MIXED = "mixed"
 """The weight version while a broadcast replaces the weights bit by bit."""
 
+BASE = "base"
+"""The weight version of a base model that waits for its adapter."""
+
 
 class EngineError(Exception):
     """A call failed, and may work if repeated."""
@@ -127,7 +130,17 @@ class Engine(ABC):
 
     @abstractmethod
     async def load(self, path: str, version: str) -> None:
-        """Loads weights into an idle server. Only `Refused` leaves the old ones intact."""
+        """Loads weights into an idle server. Only `Refused` leaves the old ones intact.
+
+        They serve without an adapter.
+        """
+
+    @abstractmethod
+    async def load_adapter(self, path: str, version: str) -> None:
+        """Replaces an idle server's LoRA adapter with this one, or with none if `path` is empty.
+
+        After an error, the version that the server reports is still true.
+        """
 
     @abstractmethod
     async def relabel(self, version: str) -> None:

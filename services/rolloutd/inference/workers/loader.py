@@ -1,32 +1,54 @@
 """Brings one server's memory and weights to what an order asks, and gives up on one that hangs."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 
-from rolloutd.config.services import Inference
+from rolloutd.config import Config
 from rolloutd.inference import metrics
-from rolloutd.inference.engines.base import Engine, EngineError, Refused, Stuck
-from rolloutd.inference.workers.tensor_names import NOT_SHARED, TensorNames
+from rolloutd.inference.engines.base import Engine, EngineError, Refused, ServerInfo, Stuck
+from rolloutd.inference.workers.folders import hinting_at_sharing
+from rolloutd.inference.workers.tensor_names import TensorNames
+from rolloutd.v1.buffer_pb2 import Bucket
 from rolloutd.v1.worker_pb2 import WeightsOrder
+
+
+def missed(order: WeightsOrder) -> Refused:
+    return Refused(
+        f"it missed weights {order.version}, which have no path, so it waits for the next update"
+    )
 
 
 class Loader:
     """Knows what the server cannot say: which memory it has released, and if a load broke off."""
 
     def __init__(
-        self, engine: Engine, settings: Inference, names: TensorNames, on_change: Callable[[], None]
+        self, engine: Engine, config: Config, names: TensorNames, on_change: Callable[[], None]
     ) -> None:
         self.path = ""  # The checkpoint that the server is reading now.
         self.released: set[str] = set()
         self.tainted = False  # A load failed half-way, so the server's label means nothing.
         self._engine = engine
-        self._settings = settings
+        self._settings = config.inference
         self._names = names
         self._on_change = on_change
         self._broadcast_tried = ""  # The id of its order.
         self._deadline: asyncio.Timeout | None = None
         self._is_receiving = self._is_withdrawn = False
+
+    def ranks(self, info: ServerInfo) -> int:
+        """The worker's size in a broadcast."""
+        return info.ranks
+
+    def broadcast_obstacle(self, info: ServerInfo) -> str:
+        return info.broadcast_obstacle
+
+    def check_buckets(self, buckets: Sequence[Bucket], *, whole: bool) -> None:
+        """Raises `Refused` if a broadcast of these would not fit. This may block."""
+        self._names.check_buckets(buckets, whole=whole)
+
+    def close(self) -> None:
+        """Deletes any files of its own."""
 
     @asynccontextmanager
     async def time_limit(self) -> AsyncIterator[None]:
@@ -67,43 +89,52 @@ class Loader:
     ) -> None:
         """`is_fresh` if the server holds what it started with. `whole` if a part will not do."""
         with metrics.LOAD_SECONDS.labels(self._engine.name).time():
-            if is_fresh and order.path == self._engine.initial_weights != "":
-                # Loading again would double the start-up, and quantized models cannot load twice.
-                await self._engine.relabel(order.version)
-            elif order.path:
-                await self._load(order.path, order.version, whole=whole)
-            elif (
-                instance in order.broadcast.first_ranks and self._broadcast_tried != order.order_id
-            ):
-                await self._receive(order, order.broadcast.first_ranks[instance])
-            elif instance in order.relabel_instances:
-                await self._engine.relabel(order.version)
-            else:
-                raise Refused(
-                    f"it missed weights {order.version}, which have no path, so it waits for the "
-                    "next update"
-                )
+            await self._take(order, instance, is_fresh=is_fresh, whole=whole)
 
-    async def _load(self, path: str, version: str, *, whole: bool) -> None:
+    async def _take(
+        self, order: WeightsOrder, instance: str, *, is_fresh: bool, whole: bool
+    ) -> None:
+        if is_fresh and order.path == self._engine.initial_weights != "":
+            # Loading again would double the start-up, and quantized models cannot load twice.
+            await self._engine.relabel(order.version)
+        elif order.path:
+            self._show_path(order.path)
+            must_see = self._engine.sees_our_files
+            seen = await asyncio.to_thread(
+                self._names.check_folder, order.path, whole=whole, must_see=must_see
+            )
+            with hinting_at_sharing(not seen):
+                await self._load(order.path, order.version)
+        elif self._is_sent_to(order, instance):
+            self.tainted, rank = True, order.broadcast.first_ranks[instance]
+            with self._receiving(order):
+                await self._engine.receive(
+                    order.broadcast, rank, order.version, self._note_progress
+                )
+        elif instance in order.relabel_instances:
+            await self._engine.relabel(order.version)
+        else:
+            raise missed(order)
+
+    def _show_path(self, path: str) -> None:
         self.path = path
         self._on_change()
-        seen = await asyncio.to_thread(
-            self._names.check_folder, path, whole=whole, must_see=self._engine.sees_our_files
-        )
+
+    async def _load(self, path: str, version: str) -> None:
         try:
             await self._engine.load(path, version)
-        except Refused as refusal:
-            raise Refused(f"{refusal}{'' if seen else f' {NOT_SHARED}'}") from None
-        except (EngineError, asyncio.CancelledError):
-            self.tainted = True
+        except (EngineError, asyncio.CancelledError) as error:
+            self.tainted |= not isinstance(error, Refused)
             raise
 
-    async def _receive(self, order: WeightsOrder, first_rank: int) -> None:
-        self._broadcast_tried, self.tainted, self._is_receiving = order.order_id, True, True
+    def _is_sent_to(self, order: WeightsOrder, instance: str) -> bool:
+        return instance in order.broadcast.first_ranks and self._broadcast_tried != order.order_id
+
+    @contextmanager
+    def _receiving(self, order: WeightsOrder) -> Iterator[None]:
+        self._broadcast_tried, self._is_receiving = order.order_id, True
         try:
-            await self._engine.receive(
-                order.broadcast, first_rank, order.version, self._note_progress
-            )
+            yield
         finally:
             self._is_receiving = False
 

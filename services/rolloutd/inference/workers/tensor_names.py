@@ -6,27 +6,21 @@ files are read, and every call here may block.
 
 import json
 import logging
-import os
 import re
-import socket
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import huggingface_hub
-from safetensors import SafetensorError, safe_open
 
 from rolloutd.errors import brief
 from rolloutd.inference.engines.base import Refused
+from rolloutd.inference.workers.folders import Tensor, Tensors, read_folder, read_headers, some
+from rolloutd.model import adapters
 from rolloutd.v1.buffer_pb2 import Bucket
 
 log = logging.getLogger(__name__)
-
-NOT_SHARED = (
-    "A folder of weights must be shared with each worker's host, or mounted there, at the same "
-    "path. Under Compose, put it in WEIGHTS_DIR."
-)
 
 _INDEX = "model.safetensors.index.json"
 _SHARD = re.compile(r"-\d+-of-(\d+)\.safetensors$")
@@ -36,7 +30,7 @@ _LAYER = re.compile(r"^model\.layers\.(\d+)\.")
 # Older checkpoints hold rotary tables and attention masks, which engines compute themselves.
 _COMPUTED = re.compile(r"(inv_freq|_cached|\.(attn|attention)\.(masked_)?bias)$")
 # A trainer's text model has no draft head, and no encoder for other media.
-_NOT_FOR_TEXT = re.compile(r"mtp|nextn|visual|vision|audio|multi_modal|mm_projector")
+NOT_FOR_TEXT = re.compile(r"mtp|nextn|visual|vision|audio|multi_modal|mm_projector")
 _FINAL_NORM = re.compile(r"^[a-z_.]*\b(norm|ln_f|norm_f|final_layer_?norm)\.weight$")
 _HINTS = {
     "module.": "a DDP wrapper",
@@ -47,20 +41,12 @@ _HINTS = {
 }
 
 
-class Tensor(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: str
-
-
-Tensors = Mapping[str, Tensor]
-
-
 class TensorNames:
     """Each check raises `Refused`. With `whole`, a worker has no weights to fill the gaps with."""
 
     def __init__(self, model: str, *, enabled: bool) -> None:
         self._model = model
-        self._enabled = enabled
+        self.enabled = enabled
 
     def check_buckets(self, buckets: Iterable[Bucket], *, whole: bool) -> None:
         specs = (spec for bucket in buckets for spec in bucket.tensors)
@@ -71,48 +57,30 @@ class TensorNames:
 
         `must_see` says that the engine could not read it either.
         """
-        folder = Path(path)
         if path == self._model:
             return True
-        try:
-            files = _weight_files(folder)
-            tensors = _read_headers(files)
-        except PermissionError as error:
-            trouble = _unreadable(Path(error.filename))
-        except (OSError, SafetensorError, ValueError, KeyError) as error:
-            if folder.exists():
-                raise Refused(f"{path} is damaged or still being written: {brief(error)}") from None
-            trouble = f"{socket.gethostname()} has no such folder. {NOT_SHARED}"
-        else:
-            if (folder / "adapter_config.json").exists() and not files:
-                raise Refused(
-                    f"{path} holds only a peft adapter. Give update_weights the peft model as "
-                    "model=, which merges it."
-                )
-            if tensors:
-                self._check(tensors, whole)
-            return True
-        if must_see and folder.is_absolute():  # Any other path may be a model on the hub.
-            raise Refused(trouble)
-        log.warning("the names of the new weights are not checked: %s", trouble)
-        return False
+        if (tensors := read_folder(path, _read_weights, must_see=must_see)) is None:
+            return False
+        if tensors:
+            self._check(tensors, whole)
+        return True
 
     def final_norm(self) -> tuple[str, tuple[int, ...]] | None:
         """The name and shape of a small tensor that every logprob depends on."""
-        found = [name for name in self._reference if _FINAL_NORM.search(name)]
-        name = next((name for name in found if not _NOT_FOR_TEXT.search(name)), None)
-        return (name, self._reference[name].shape) if name else None
+        found = [name for name in self.reference if _FINAL_NORM.search(name)]
+        name = next((name for name in found if not NOT_FOR_TEXT.search(name)), None)
+        return (name, self.reference[name].shape) if name else None
 
     def _check(self, given: Tensors, whole: bool) -> None:
-        if not self._enabled or not self._reference:
+        if not self.enabled or not self.reference:
             return
-        known = self._reference
+        known = self.reference
         if not any(map(_BODY.match, known)):  # GPT-2's checkpoint, for one, has no such prefix.
             given = {_BODY.sub("", name): tensor for name, tensor in given.items()}
         if unknown := [name for name in given if name not in known and not self._is_spare(name)]:
             cause = next((c for mark, c in _HINTS.items() if mark in " ".join(unknown)), None)
             hint = f" Such names come from {cause}; update_weights(model=) undoes that."
-            raise Refused(f"{self._model} has no {_some(unknown)}.{hint if cause else ''}")
+            raise Refused(f"{self._model} has no {some(unknown)}.{hint if cause else ''}")
         for name, tensor in given.items():
             own = known.get(name, tensor)
             if tensor.shape != own.shape:
@@ -125,7 +93,7 @@ class TensorNames:
         if whole and (lacking := [n for n in known if n not in given and self._is_needed(n)]):
             raise Refused(
                 "a worker's weights were released or spoiled, so it needs them all, and these "
-                f"lack {_some(lacking)}"
+                f"lack {some(lacking)}"
             )
 
     def _is_spare(self, name: str) -> bool:
@@ -137,7 +105,7 @@ class TensorNames:
     def _is_needed(self, name: str) -> bool:
         layer, layers = _LAYER.match(name), self._config.get("num_hidden_layers")
         is_draft_layer = layer and layers and int(layer[1]) >= layers
-        return not (is_draft_layer or self._is_spare(name) or _NOT_FOR_TEXT.search(name))
+        return not (is_draft_layer or self._is_spare(name) or NOT_FOR_TEXT.search(name))
 
     @cached_property
     def _config(self) -> dict[str, Any]:
@@ -148,7 +116,8 @@ class TensorNames:
         return {**config.get("text_config", {}), **config}
 
     @cached_property
-    def _reference(self) -> Tensors:
+    def reference(self) -> Tensors:
+        """The tensors of the config's model. Empty if they cannot be read."""
         try:
             found, cause = _checkpoint_tensors(self._model), "it has no safetensors here"
             self._config  # noqa: B018 - an error in reading it belongs here too
@@ -161,15 +130,25 @@ class TensorNames:
 
 def _checkpoint_tensors(model: str) -> Tensors:
     if Path(model).is_dir():
-        return _read_headers(_weight_files(Path(model)))
+        return read_headers(_weight_files(Path(model)))
     cached = huggingface_hub.try_to_load_from_cache(model, "config.json")
     if isinstance(cached, str) and (files := _weight_files(Path(cached).parent)):
-        return _read_headers(files)
+        return read_headers(files)
     return {
         name: Tensor(tuple(info.shape), info.dtype)
         for file in huggingface_hub.get_safetensors_metadata(model).files_metadata.values()
         for name, info in file.tensors.items()
     }
+
+
+def _read_weights(folder: Path) -> Tensors:
+    files = _weight_files(folder)
+    if (folder / adapters.CONFIG_FILE).exists() and not files:
+        raise Refused(
+            f"{folder} holds only a peft adapter. Set inference.lora, or give update_weights the "
+            "peft model as model=, which merges it."
+        )
+    return read_headers(files)
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -184,30 +163,3 @@ def _weight_files(folder: Path) -> list[Path]:
     if totals and len(totals) < totals[0]:
         raise ValueError(f"it has {len(totals)} of {totals[0]} shards")
     return [folder / name for name in names]
-
-
-def _read_headers(files: Iterable[Path]) -> Tensors:
-    tensors = {}
-    for path in files:
-        with path.open("rb") as plain:  # safetensors would call an unreadable file missing.
-            if not plain.read(1):  # The simulator's folders hold an empty file.
-                continue
-        with safe_open(path, framework="numpy") as file:
-            for name in file.keys():  # noqa: SIM118 - it is no mapping
-                part = file.get_slice(name)
-                tensors[name] = Tensor(tuple(part.get_shape()), part.get_dtype())
-    return tensors
-
-
-def _unreadable(path: Path) -> str:
-    owner = next(place.stat() for place in (path, *path.parents) if os.access(place, os.F_OK))
-    return (
-        f"this worker runs as user {os.getuid()}, who may not read {path}, of user {owner.st_uid}. "
-        "Run both as one user, under Compose with "
-        f"RUN_AS={owner.st_uid}:{owner.st_gid}, or make the files readable."
-    )
-
-
-def _some(names: Collection[str]) -> str:
-    shown = ", ".join(sorted(names)[:3])
-    return shown if len(names) <= 3 else f"{shown} and {len(names) - 3} more tensors"

@@ -10,10 +10,10 @@ import math
 import secrets
 import time
 from collections.abc import Callable, Sequence
+from contextlib import closing
 
-from rolloutd.config.services import Inference
+from rolloutd.config import Config
 from rolloutd.core.weights_check import fault
-from rolloutd.errors import SetupError
 from rolloutd.inference import metrics
 from rolloutd.inference.engines.base import (
     MIXED,
@@ -23,18 +23,18 @@ from rolloutd.inference.engines.base import (
     Engine,
     EngineError,
     QueueFull,
-    Refused,
     Request,
     ServerInfo,
     Stuck,
     Take,
     Unreachable,
 )
-from rolloutd.inference.engines.sglang import reservation
 from rolloutd.inference.interrupt import Interrupt
+from rolloutd.inference.workers.adapter_loader import AdapterLoader
 from rolloutd.inference.workers.health import Health
 from rolloutd.inference.workers.in_flight import InFlight
 from rolloutd.inference.workers.loader import Loader
+from rolloutd.inference.workers.tenancy import Tenancy
 from rolloutd.inference.workers.tensor_names import TensorNames
 from rolloutd.inference.workers.trial import trial_request
 from rolloutd.system.aio import run_together, wait_for_event
@@ -58,11 +58,12 @@ class Worker:
     def __init__(
         self,
         engine: Engine,
-        settings: Inference,
+        config: Config,
         names: TensorNames,
         trial_prompt: list[int],
         on_change: Callable[[], None],
     ) -> None:
+        settings = config.inference
         self.name = engine.name
         self.host = engine.host
         self.info: ServerInfo | None = None  # From the last probe that was answered.
@@ -73,13 +74,14 @@ class Worker:
             self.name, settings.slow_worker_factor, self._try_out, self._on_health_change
         )
         self.error = ""
-        self.in_use_since: float | None = None  # When another service was first found holding it.
+        self.tenancy = Tenancy(engine)
         self._engine = engine
-        self._names = names
         self._settings = settings
         self._on_change = on_change
         self._in_flight = InFlight(engine, settings)
-        self._loader = Loader(engine, settings, names, on_change)
+        self._loader = (AdapterLoader if settings.lora else Loader)(
+            engine, config, names, on_change
+        )
         self._trial_prompt = trial_prompt
         self._order = worker_pb2.WeightsOrder()
         self._silent_since = math.inf
@@ -96,9 +98,10 @@ class Worker:
         metrics.REQUESTS.labels(self.name).set_function(lambda: self.in_flight)
 
     async def run(self) -> None:
-        await run_together(
-            self._engine.run(), self._in_flight.run(), self._supervise(), self.health.run()
-        )
+        with closing(self._loader):
+            await run_together(
+                self._engine.run(), self._in_flight.run(), self._supervise(), self.health.run()
+            )
 
     def follow(self, order: worker_pb2.WeightsOrder) -> None:
         if order != self._order:
@@ -127,7 +130,7 @@ class Worker:
 
     @property
     def broadcast_obstacle(self) -> str:
-        return self.info.broadcast_obstacle if self.info else ""
+        return self._loader.broadcast_obstacle(self.info) if self.info else ""
 
     @property
     def state(self) -> str:
@@ -179,7 +182,7 @@ class Worker:
             error=error if state in ("starting", "failed") else "",
             host=self.host,
             instance="" if self._is_overdue else self.instance,  # So nobody counts on it.
-            ranks=self.info.ranks if self.info else 0,
+            ranks=self._loader.ranks(self.info) if self.info else 0,
         )
         return worker_pb2.WorkerClaim(
             status=status,
@@ -194,7 +197,7 @@ class Worker:
         )
 
     async def check_buckets(self, buckets: Sequence[buffer_pb2.Bucket]) -> None:
-        await asyncio.to_thread(self._names.check_buckets, buckets, whole=self.needs_all_weights)
+        await asyncio.to_thread(self._loader.check_buckets, buckets, whole=self.needs_all_weights)
 
     async def generate(
         self, request: Request, version: str, take: Take, interrupt: Interrupt
@@ -270,7 +273,7 @@ class Worker:
         asked_at = time.monotonic()
         try:
             info = await self._engine.probe()
-            await self._reserve(info)
+            await self.tenancy.secure(info.version, self._order.version)
         except EngineError as error:
             await self._lose(error, asked_at)
             return
@@ -284,20 +287,6 @@ class Worker:
             self._loader.released.update(("weights", "kv_cache"))  # By an earlier service.
         self.info, self._silent_since = info, math.inf
         self._compare_scores()
-
-    async def _reserve(self, info: ServerInfo) -> None:
-        """A server with this run's weights is the run's, whoever reserved it before a crash."""
-        if await self._engine.reserve(by_force=info.version == self._order.version):
-            return
-        self.in_use_since = self.in_use_since or time.monotonic()
-        run = info.version.partition(".")[2].rpartition("-")[0]
-        trouble = f"the run '{run}' is using it" if run else "another run is using it"
-        if time.monotonic() - self.in_use_since > 1.5 * reservation.LAPSE_S:
-            raise SetupError(
-                f"cannot attach to {self.name}: {trouble}. Stop that run's inference service, or "
-                "take the server out of inference.urls."
-            )
-        raise Refused(trouble)
 
     async def _lose(self, error: EngineError, asked_at: float) -> None:
         if self.instance or not self.error:

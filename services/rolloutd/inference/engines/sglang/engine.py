@@ -28,7 +28,7 @@ from rolloutd.inference.engines.base import (
     Take,
     Unreachable,
 )
-from rolloutd.inference.engines.sglang import wire
+from rolloutd.inference.engines.sglang import labels, wire
 from rolloutd.v1.buffer_pb2 import Broadcast
 
 log = logging.getLogger(__name__)
@@ -63,6 +63,7 @@ class SGLang(Engine):
         self._abort_timeout_s = abort_timeout_s
         self._settings: wire.ServerSettings | None = None
         self._incremental = False
+        self._adapter: str | None = None  # The name that every request must give.
         self._group_name = ""
         self._decoding = asyncio.Lock()
 
@@ -83,14 +84,15 @@ class SGLang(Engine):
     async def probe(self) -> ServerInfo:
         # /health would generate a token, and hangs while the server is paused. This always answers.
         known, self._settings = self._settings, None
-        version = (await self._get("/model_info", wire.ModelInfo)).weight_version
-        if known is None or version == UNLABELLED:  # It may have restarted with other flags.
+        label = (await self._get("/model_info", wire.ModelInfo)).weight_version
+        self._note_label(label)
+        if known is None or label == UNLABELLED:  # It may have restarted with other flags.
             known = await self._get("/server_info", wire.ServerSettings)
         self._settings, self._incremental = known, known.incremental_streaming_output
         # One more than the longest input, so that a response can be continued at any length.
         max_length = known.max_req_input_len + 1
         return ServerInfo(
-            version,
+            labels.version_of(label),
             max_length,
             known.max_running or _DEFAULT_MAX_RUNNING,
             known.tp_size,
@@ -99,7 +101,7 @@ class SGLang(Engine):
         )
 
     async def generate(self, request: Request, take: Take) -> None:
-        body = wire.encode_request(request, incremental=self._incremental)
+        body = wire.encode_request(request, incremental=self._incremental, adapter=self._adapter)
         async with self._open(self._requests, "/generate", self._user, body, None) as response:
             if not wire.streams(request):
                 return take(await self._decode(await response.read()))
@@ -124,8 +126,9 @@ class SGLang(Engine):
         return wire.chunk_tokens(request, incremental=self._incremental)
 
     async def score(self, ids: Sequence[int]) -> list[float]:
+        body = wire.encode_scoring(ids, self._adapter)
         try:
-            reply = await self._send("/generate", self._user, wire.encode_scoring(ids), _SCORE_S)
+            reply = await self._send("/generate", self._user, body, _SCORE_S)
         except ContextFull:
             return []
         return wire.decode_scores(reply, ids)
@@ -155,10 +158,27 @@ class SGLang(Engine):
             if any(sign in str(refusal) for sign in _NOTHING_LOADED):
                 raise
             raise EngineError(str(refusal)) from None
+        self._note_label(version)
         await self._post("/continue_generation", {})  # Requests to a paused server would hang.
+
+    async def load_adapter(self, path: str, version: str) -> None:
+        settings = self._settings or await self._get("/server_info", wire.ServerSettings)
+        if settings.adapter_obstacle:
+            raise Refused(f"inference.lora is set, but SGLang {settings.adapter_obstacle}")
+        label = labels.new_adapter_name(version) if path else version
+        if path:
+            # With data-parallel attention, SGLang takes only pinned adapters.
+            body = {"lora_name": label, "lora_path": path, "pinned": settings.enable_dp_attention}
+            await self._post("/load_lora_adapter", body, None)
+        await self.relabel(label)
+        # This also finds those that an earlier service or a failed call has left behind.
+        for model in (await self._get("/v1/models", wire.Models)).data:
+            if labels.names_adapter(model.id) and model.id != label:
+                await self._unload_adapter(model.id)
 
     async def relabel(self, version: str) -> None:
         await self._post("/update_weight_version", {"new_version": version})
+        self._note_label(version)
         await self._post("/continue_generation", {})
 
     async def receive(
@@ -198,6 +218,15 @@ class SGLang(Engine):
 
     async def restore(self, parts: Collection[str]) -> None:
         await self._post("/resume_memory_occupation", _tags(parts), None)
+
+    def _note_label(self, label: str) -> None:
+        self._adapter = label if labels.names_adapter(label) else None
+
+    async def _unload_adapter(self, name: str) -> None:
+        try:
+            await self._post("/unload_lora_adapter", {"lora_name": name})
+        except Refused as refusal:  # The new adapter serves all the same.
+            log.warning("worker %s keeps its old adapter %s: %s", self.name, name, refusal)
 
     async def _begin_update(self) -> None:
         try:

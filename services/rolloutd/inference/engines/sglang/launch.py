@@ -16,6 +16,7 @@ from rolloutd.inference.engines.gpus import showing_only
 from rolloutd.inference.engines.sglang.engine import SGLang
 from rolloutd.inference.engines.sglang.flags import Layout
 from rolloutd.inference.engines.sglang.ports import hold_port
+from rolloutd.inference.engines.sglang.wire import LORA_FLAGS
 from rolloutd.system.aio import keep_cancellation, run_together
 from rolloutd.system.child import Child
 
@@ -23,6 +24,8 @@ log = logging.getLogger(__name__)
 
 _FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 1.0, 60.0
 _STOP_GRACE_S = 5
+# For the base model, the old adapter and the new one. Each of SGLang's eight takes GPU memory.
+_ADAPTER_SLOTS = ("--max-loras-per-batch", "3")
 _SAVE_GRAPHS = "SGLANG_MEMORY_SAVER_CUDA_GRAPH"
 
 
@@ -52,6 +55,7 @@ class LaunchedSGLang(SGLang):
             *["--enable-memory-saver"] * saves_memory,
             # Updates bring no weights for a draft model, so its own must survive a release.
             *["--enable-draft-weights-cpu-backup"] * (saves_memory and layout.is_speculative),
+            *(*LORA_FLAGS, *_ADAPTER_SLOTS) * settings.lora,
             *settings.sglang_args,
         ]
         # The key goes in the environment, as every user of the machine can read a command line.

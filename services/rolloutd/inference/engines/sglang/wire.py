@@ -16,6 +16,9 @@ from rolloutd.inference.engines.base import (
     Refused,
     Request,
 )
+from rolloutd.inference.engines.sglang.labels import version_of
+
+LORA_FLAGS = ("--enable-lora", "--max-lora-rank", "64", "--lora-target-modules", "all")
 
 _CUMULATIVE_EVENTS = 16
 
@@ -68,6 +71,16 @@ class ModelInfo(msgspec.Struct):
     weight_version: str
 
 
+class _Model(msgspec.Struct):
+    id: str
+
+
+class Models(msgspec.Struct):
+    """The base model, and each adapter."""
+
+    data: list[_Model]
+
+
 class _SchedulerState(msgspec.Struct):
     effective_max_running_requests_per_dp: int = 0
 
@@ -77,6 +90,7 @@ class ServerSettings(msgspec.Struct):
     max_running_requests: int | None = None
     incremental_streaming_output: bool = False
     enable_memory_saver: bool = False
+    enable_lora: bool | None = None
     tp_size: int = 1
     pp_size: int = 1
     dp_size: int = 1
@@ -96,6 +110,14 @@ class ServerSettings(msgspec.Struct):
             return "has replicas (--dp-size), which SGLang cannot broadcast to"
         return ""
 
+    @property
+    def adapter_obstacle(self) -> str:
+        if not self.enable_lora:
+            return f"was not started with {' '.join(LORA_FLAGS)}"
+        if self.dp_size > 1 and not self.enable_dp_attention:
+            return "cannot load an adapter into replicas (--dp-size)"
+        return ""
+
 
 _decode_reply = msgspec.json.Decoder(_Reply).decode
 
@@ -112,7 +134,7 @@ def chunk_tokens(request: Request, *, incremental: bool) -> int:
     return max(CHUNK_TOKENS, 0 if incremental else request.max_new_tokens // _CUMULATIVE_EVENTS)
 
 
-def encode_request(request: Request, *, incremental: bool) -> bytes:
+def encode_request(request: Request, *, incremental: bool, adapter: str | None = None) -> bytes:
     sampling = request.sampling
     body: dict[str, Any] = {
         "rid": request.request_id,
@@ -131,6 +153,8 @@ def encode_request(request: Request, *, incremental: bool) -> bytes:
             "sampling_seed": request.seed,
         },
     }
+    if adapter:
+        body["lora_path"] = adapter
     if streams(request):
         body["stream"] = True
         body["sampling_params"]["stream_interval"] = chunk_tokens(request, incremental=incremental)
@@ -175,14 +199,15 @@ def decode_reply(body: bytes | bytearray, taken: int) -> Chunk:
         if finish == "abort":
             return Chunk("abort")  # Tokens without their logprobs cannot be trained on.
         raise EngineError("SGLang's logprobs do not match its tokens")
-    versions = [meta.weight_version, *(span.version for span in meta.weight_versions or ())]
-    return Chunk(finish, ids, [entry.logprob for entry in scored], frozenset(versions), experts)
+    labels = [meta.weight_version, *(span.version for span in meta.weight_versions or ())]
+    versions = frozenset(map(version_of, labels))
+    return Chunk(finish, ids, [entry.logprob for entry in scored], versions, experts)
 
 
-def encode_scoring(ids: Sequence[int]) -> bytes:
+def encode_scoring(ids: Sequence[int], adapter: str | None) -> bytes:
     params = {"max_new_tokens": 0, "temperature": 0}
     body = {"input_ids": list(ids), "return_logprob": True, "logprob_start_len": 0}
-    return msgspec.json.encode(body | {"sampling_params": params})
+    return msgspec.json.encode(body | {"sampling_params": params, "lora_path": adapter})
 
 
 def decode_scores(body: bytes, ids: Sequence[int]) -> list[float]:
@@ -209,12 +234,12 @@ def error_for(status: int, message: str) -> EngineError:
 
 
 def error_message(body: bytes) -> str:
-    """SGLang has five shapes of error body, and plain text."""
+    """SGLang has six shapes of error body, and plain text."""
     try:
         found = msgspec.json.decode(body)
     except msgspec.DecodeError:
         found = body.decode(errors="replace")
-    for key in ("error", "message", "detail"):
+    for key in ("error", "message", "error_message", "detail"):
         if isinstance(found, dict):
             found = found.get(key, found)
     return " ".join(str(found).split())[:500]

@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
+from torch.utils.hooks import RemovableHandle
+
 from rolloutd.errors import brief
 from rolloutd.inference.engines.base import (
     CHUNK_TOKENS,
@@ -21,6 +23,7 @@ from rolloutd.inference.engines.base import (
     Take,
 )
 from rolloutd.inference.engines.stopping import Stops
+from rolloutd.inference.engines.transformers.adapter import attach_adapter
 from rolloutd.inference.engines.transformers.batch import Batch
 from rolloutd.inference.engines.transformers.loading import free_memory, load_model, with_tensors
 from rolloutd.inference.engines.transformers.sampling import sample
@@ -56,6 +59,7 @@ class Transformers(Engine):
         self._first_weights = first_weights
         self._group: ProcessGroup | None = None
         self._model: Any = None  # Loaded when the buffer names the run's weights.
+        self._adapter: list[RemovableHandle] = []
         self._version = UNLABELLED
         self._open: dict[str, _Sequence] = {}
         self._arrived = asyncio.Event()
@@ -115,6 +119,13 @@ class Transformers(Engine):
             raise Refused(f"cannot load {path}: {brief(error)}") from error
         self._version = version
 
+    async def load_adapter(self, path: str, version: str) -> None:
+        try:
+            await self._in_thread(self._change_adapter, path)
+        except Exception as error:  # torch and safetensors raise many unrelated types.
+            raise Refused(f"cannot load the adapter {path}: {brief(error)}") from error
+        self._version = version
+
     async def relabel(self, version: str) -> None:
         raise Refused("nobody else can load weights into the transformers engine")
 
@@ -141,12 +152,13 @@ class Transformers(Engine):
     async def restore(self, parts: Collection[str]) -> None:
         """Loading takes the memory back."""
 
+    def _change_adapter(self, path: str) -> None:
+        old, self._adapter = self._adapter, attach_adapter(self._model, path) if path else []
+        for hook in old:
+            hook.remove()
+
     def _join(self, broadcast: Broadcast, rank: int) -> ProcessGroup:
-        if self._group is None or self._group.name != broadcast.group_name:
-            if self._group:
-                self._group.close()
-            place = (broadcast.host, broadcast.port, broadcast.group_name, broadcast.backend)
-            self._group = ProcessGroup.join(*place, rank, broadcast.world_size)
+        self._group = ProcessGroup.stay_or_join(self._group, broadcast, rank)
         if self._model is None:
             self._model = load_model(self._first_weights, self._files, self._first_weights)
         return self._group

@@ -1,0 +1,64 @@
+"""Takes a broadcast of an adapter in a server's place, as SGLang loads adapters only from files."""
+
+import asyncio
+import shutil
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rolloutd.errors import brief
+from rolloutd.inference.engines.base import EngineError, Refused
+from rolloutd.model import adapters
+from rolloutd.v1.buffer_pb2 import Broadcast, Bucket
+
+if TYPE_CHECKING:
+    from rolloutd.system.process_group import ProcessGroup
+
+
+def check_buckets(buckets: Sequence[Bucket]) -> None:
+    """The broadcast's tensors must be the bytes of an adapter's two files."""
+    sent = sorted((spec.name, spec.dtype) for bucket in buckets for spec in bucket.tensors)
+    if sent != [(adapters.CONFIG_FILE, "uint8"), (adapters.WEIGHTS_FILE, "uint8")]:
+        raise Refused("inference.lora is set, so an update is a peft model or an adapter's folder")
+
+
+class AdapterInbox:
+    """One worker's received adapters. Its server can load them again after a restart."""
+
+    def __init__(self, root: Path) -> None:
+        self.folders: dict[str, Path] = {}  # By version.
+        self._root = root
+        self._group: ProcessGroup | None = None
+
+    async def receive(self, broadcast: Broadcast, rank: int, version: str) -> None:
+        # A thread of its own, as all of this service's workers must be in the broadcast at once.
+        thread = ThreadPoolExecutor(1, "adapter")
+        try:
+            files = await asyncio.wrap_future(thread.submit(self._receive, broadcast, rank))
+            self.folders[version] = await asyncio.to_thread(self._write, files)
+        except Exception as error:  # torch raises many unrelated types.
+            raise EngineError(f"cannot receive the adapter: {brief(error)}") from error
+        finally:
+            thread.shutdown(wait=False)
+
+    def keep_only(self, *versions: str) -> None:
+        for version in self.folders.keys() - versions:
+            shutil.rmtree(self.folders.pop(version), ignore_errors=True)
+
+    def _receive(self, broadcast: Broadcast, rank: int) -> dict[str, memoryview]:
+        from rolloutd.system.process_group import ProcessGroup
+
+        check_buckets(broadcast.buckets)
+        group = self._group = ProcessGroup.stay_or_join(self._group, broadcast, rank)
+        specs = [(s.name, s.dtype, s.shape) for bucket in broadcast.buckets for s in bucket.tensors]
+        return {name: data.numpy().data for name, data in group.receive(specs, "cpu").items()}
+
+    def _write(self, files: dict[str, memoryview]) -> Path:
+        self._root.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(dir=self._root)).absolute()
+        shutil.copymode(self._root, folder)  # An attached server may run as another user.
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
+        return folder

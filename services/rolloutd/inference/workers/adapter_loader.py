@@ -1,0 +1,77 @@
+"""The loader under `inference.lora`: a version is an adapter over the config's model, or none."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+
+from rolloutd.config import Config
+from rolloutd.inference.engines.base import BASE, Engine, ServerInfo
+from rolloutd.inference.workers import adapter_inbox
+from rolloutd.inference.workers.adapter_names import check_adapter
+from rolloutd.inference.workers.folders import hinting_at_sharing
+from rolloutd.inference.workers.loader import Loader, missed
+from rolloutd.inference.workers.tensor_names import TensorNames
+from rolloutd.v1.buffer_pb2 import Bucket
+from rolloutd.v1.worker_pb2 import WeightsOrder
+
+
+class AdapterLoader(Loader):
+    """Loads the base model too, but only where it may be missing or spoiled."""
+
+    def __init__(
+        self, engine: Engine, config: Config, names: TensorNames, on_change: Callable[[], None]
+    ) -> None:
+        super().__init__(engine, config, names, on_change)
+        self._model = config.model
+        self._inbox = adapter_inbox.AdapterInbox(config.state_dir / "adapters")
+        self._has_base = False
+        self._is_as_launched = False  # Nothing has touched the base since the server started.
+        self._version = ""  # The last that was loaded.
+
+    def ranks(self, info: ServerInfo) -> int:
+        return 1
+
+    def broadcast_obstacle(self, info: ServerInfo) -> str:
+        if self._engine.host:
+            return "is on another machine than its service, which would receive the adapter"
+        return "" if find_spec("torch") else "has a service without torch, which a broadcast needs"
+
+    def check_buckets(self, buckets: Sequence[Bucket], *, whole: bool) -> None:
+        adapter_inbox.check_buckets(buckets)
+
+    def close(self) -> None:
+        self._inbox.keep_only()
+
+    async def move_memory(self, released: set[str]) -> None:
+        if "weights" in released:
+            self._has_base = self._is_as_launched = False
+        await super().move_memory(released)
+
+    async def _take(
+        self, order: WeightsOrder, instance: str, *, is_fresh: bool, whole: bool
+    ) -> None:
+        if is_fresh:
+            self._has_base = self._is_as_launched = self._engine.initial_weights == self._model
+        elif whole and not self._is_as_launched:  # A quantized model cannot load twice.
+            self._has_base = False
+        if self._is_sent_to(order, instance):
+            self._inbox.keep_only(self._version)
+            with self._receiving(order):
+                rank = order.broadcast.first_ranks[instance]
+                await self._inbox.receive(order.broadcast, rank, order.version)
+        if not (path := order.path or str(self._inbox.folders.get(order.version, ""))):
+            raise missed(order)
+        await self._load_adapter("" if path == self._model else path, order.version)
+        self._version = order.version
+
+    async def _load_adapter(self, path: str, version: str) -> None:
+        self._show_path(path)
+        must_see = self._engine.sees_our_files
+        seen = not path or await asyncio.to_thread(
+            check_adapter, path, self._names, must_see=must_see
+        )
+        if not self._has_base:
+            await self._load(self._model, BASE)
+            self._has_base = True
+        with hinting_at_sharing(not seen):
+            await self._engine.load_adapter(path, version)
