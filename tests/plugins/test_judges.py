@@ -269,7 +269,7 @@ async def test_three_calls_that_never_return_are_killed_and_twenty_others_are_ri
 
 async def test_time_in_the_queue_does_not_count_against_a_call(tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "rolloutd.plugins.pool._PAUSES_S", (0,)
+        "rolloutd.plugins.caller._PAUSES_S", (0,)
     )  # No second try may hide a timeout.
 
     async with pool_for(tmp_path, "plugins:slow", timeout_s=1) as pool:

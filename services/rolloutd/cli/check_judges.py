@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import json
 from collections.abc import Callable, Iterator, Mapping
-from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -28,7 +27,7 @@ from rolloutd.errors import SetupError
 from rolloutd.model.files import ModelFiles
 from rolloutd.plugins.judges import by_source, labels, regex, weighted
 from rolloutd.plugins.judges.base import BadResult
-from rolloutd.plugins.pool import PluginError, PluginPool, open_plugins
+from rolloutd.plugins.pool import PluginError, ServerError, open_plugins
 from rolloutd.v1 import rollout_pb2 as pb
 
 _FIRST_TRIALS = 3  # Rows. After these, only the first row of each data source is tried.
@@ -46,7 +45,6 @@ _LABEL_READERS: dict[str, Callable[[Any], list[str]]] = {
 class _Trial:
     number: int
     row: Row
-    is_remote: bool  # A reward server scores it.
 
 
 @dataclass
@@ -103,7 +101,7 @@ def _read_labels(task: Task, source: PromptSource, count: int) -> _Findings:
                 if len(found.formulas) < _MOST_FORMULAS:
                     found.formulas.setdefault(formula, number)
             if names - read.keys() and _is_worth_a_trial(row, found.trials) and _fits(source, row):
-                found.trials.append(_Trial(number, row, is_remote="http" in names))
+                found.trials.append(_Trial(number, row))
     return found
 
 
@@ -173,32 +171,24 @@ async def _run_trials(
             if task.name in failed:
                 continue
             source = sources[task.name]
+            size = task.group_size if task.name in pool.judged_whole else min(2, task.group_size)
             try:
-                await _try(pool, task, _made_up_group(task, source, model, trial))
+                await pool.judge(task.name, _made_up_group(task, source, model, trial, size))
             except PluginError as error:
                 failed.add(task.name)
-                _report(task, source.files.where(trial.number), trial, error)
+                _report(task, source.files.where(trial.number), error)
 
 
-async def _try(pool: PluginPool, task: Task, group: pb.Group) -> None:
-    if task.name in pool.judged_whole:
-        await pool.judge(task.name, group)
-        return
-    for rollout in group.rollouts[:2]:
-        alone = deepcopy(group)
-        alone.ClearField("rollouts")
-        alone.rollouts.append(rollout)
-        await pool.judge(task.name, alone)
-
-
-def _made_up_group(task: Task, source: PromptSource, model: ModelFiles, trial: _Trial) -> pb.Group:
+def _made_up_group(
+    task: Task, source: PromptSource, model: ModelFiles, trial: _Trial, size: int
+) -> pb.Group:
     """Its rollouts give the label and no answer, in turn."""
     group = pb.Group.FromString(source.prompts([trial.number], epoch=0)[0].payload)
     no_answer = "I cannot tell."
     label = "" if trial.row.label is None else str(trial.row.label)
     texts = [label.encode(errors="replace").decode() or no_answer, no_answer]
     rollouts = []
-    for place in range(task.group_size):
+    for place in range(size):
         ids = model.tokenizer.encode(text := texts[place % 2], add_special_tokens=False)
         rollouts.append(
             Rollout(
@@ -215,10 +205,10 @@ def _made_up_group(task: Task, source: PromptSource, model: ModelFiles, trial: _
     return group
 
 
-def _report(task: Task, where: str, trial: _Trial, error: PluginError) -> None:
+def _report(task: Task, where: str, error: PluginError) -> None:
     """It is a fault only if a real rollout could fail in the same way."""
     cause = f"on a made-up answer, {error}"
-    if trial.is_remote:
+    if isinstance(error, ServerError):
         _warn(
             task, where, f"{cause}. The inference nodes may reach a server that this host cannot."
         )

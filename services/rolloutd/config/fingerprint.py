@@ -9,12 +9,13 @@ import ast
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 from rolloutd.config import Config
 from rolloutd.config.secrets import apart_from_secrets
-from rolloutd.config.task import Plugin, Task
+from rolloutd.config.task import Judge, Plugin, Task
 from rolloutd.model.files import ModelFiles
 
 _FIRST_SECRETS = {"api_key", "authorization", "headers", "password", "secret", "token"}
@@ -80,9 +81,30 @@ def _of_plugin(
     plugin: Plugin, folder: Path, plain: Callable[[Any], Any] = apart_from_secrets
 ) -> str:
     """A new key for a reward server changes no reward."""
-    settings = plain(plugin.model_dump(exclude={"name"}, exclude_defaults=True))
+    given = plugin.model_dump(exclude_defaults=True)
+    settings = plain(_without_limits(given) if isinstance(plugin, Judge) else given)
+    del settings["name"]
     code = [source for name in _texts(plugin.model_dump()) if (source := _code(name, folder))]
     return f"{plugin.name}#{digest(settings, sorted(code))}" if settings or code else plugin.name
+
+
+def _without_limits(judge: Any) -> Any:
+    """A judge as it is written, less its own and its parts' `Judge.LIMITS`."""
+    if not isinstance(judge, dict):
+        return judge
+    judge = {key: deepcopy(value) for key, value in judge.items() if key not in Judge.LIMITS}
+    places: list[tuple[Any, str]] = []  # Each part is a mapping's value.
+    match judge:
+        case {"name": "weighted", "options": {"parts": dict(parts)}}:
+            places = [(part, "judge") for part in parts.values() if isinstance(part, dict)]
+        case {"name": "by_source", "options": {"sources": dict(sources)} as options}:
+            places = [*((sources, source) for source in sources), (options, "default")]
+    for holder, key in places:
+        if isinstance(written := holder.get(key), dict):
+            part = _without_limits(written)
+            # To get its limits, a part that was a bare name had to become a mapping.
+            holder[key] = part["name"] if part != written and part.keys() == {"name"} else part
+    return judge
 
 
 def _without_first_secrets(value: Any) -> Any:

@@ -2,12 +2,12 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from rolloutd.config.production import TaskProduction
-from rolloutd.config.section import ConfigPath, Name, Section
+from rolloutd.config.section import ConfigPath, Name, Seconds, Section
 from rolloutd.core import limits
 
 TEMPLATE_FIELD = re.compile(r"\{(?P<literal>\{[^{}]*\})\}|\{(?P<column>[^\W\d][\w .-]*)\}")
@@ -91,6 +91,12 @@ class Plugin(Section):
 
 class Judge(Plugin):
     scope: Literal["rollout", "group"] = "rollout"  # What the user's function scores in one call.
+    timeout_s: Seconds | None = None
+    concurrency: PositiveInt | None = None
+    on_timeout: float | None = None
+
+    LIMITS: ClassVar = ("timeout_s", "concurrency")
+    """A judge's parts inherit these. They may change under a run, and differ between nodes."""
 
     @property
     def needs_label(self) -> bool:

@@ -1,16 +1,15 @@
-"""The main loop of a plugin process. It answers one call at a time, on its standard streams."""
+"""The main loop of a plugin process. It answers the calls that come on its standard input."""
 
 import asyncio
+import contextlib
 import math
 import os
 import signal
-import sys
 import traceback
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO, NoReturn
 
-import msgspec
 import numpy as np
 
 from rolloutd.config.task import Judge, Plugin
@@ -18,63 +17,31 @@ from rolloutd.core.contexts import FilterContext
 from rolloutd.core.group import Group, read_group
 from rolloutd.errors import brief
 from rolloutd.plugins import lookup, mixed_rewards
-from rolloutd.plugins.judges.base import BadResult, Scorer
+from rolloutd.plugins.judges.base import BadResult, ServerBusy, Traits
 from rolloutd.plugins.judges.labels import BadLabel
 from rolloutd.plugins.judges.registry import build_judge
 from rolloutd.plugins.judges.sampled import GroupWithTurns
-from rolloutd.plugins.protocol import HEADER, Call, Outcome, Setup, Spec, frame
+from rolloutd.plugins.protocol import (
+    Answer,
+    Call,
+    Outcome,
+    Ready,
+    Setup,
+    Spec,
+    frame,
+    overran,
+    receive,
+)
 from rolloutd.system.aio import resolved
 from rolloutd.v1 import rollout_pb2
 
-T = TypeVar("T")
-
 Serve = Callable[[Group], Awaitable[Outcome]]
 
-
-def main() -> None:
-    # Keep the pipes to ourselves, so that a plugin's print() or input() cannot corrupt them.
-    calls, outcomes = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
-
-    def answer(outcome: Outcome) -> None:
-        if os.getpid() != own_pid:  # A second answer from a fork would pass for the next call's.
-            os._exit(0)
-        outcomes.write(frame(outcome))
-        outcomes.flush()
-
-    own_pid = os.getpid()
-    setup, plugins, ready = _receive(calls, Setup), {}, Outcome()
-    for spec in setup.specs:
-        try:
-            plugins[spec.kind, spec.task_name], scorer = load(spec, Path(setup.folder))
-        except ValueError as error:
-            return answer(Outcome(f"the {spec.kind} of task {spec.task_name}: {error}"))
-        if scorer and scorer.needs_whole_group:
-            ready.judged_whole.append(spec.task_name)
-        if scorer and scorer.only_waits:
-            ready.judged_remotely.append(spec.task_name)
-    answer(ready)
-
-    with asyncio.Runner() as runner:
-        while True:
-            call = _receive(calls, Call)
-            # The service kills a call that overruns. If the service is frozen, this does.
-            signal.alarm(math.ceil(setup.timeout_s) + 5)
-            try:
-                outcome = runner.get_loop().run_until_complete(
-                    run(plugins[call.kind, call.task_name], call)
-                )
-            except BaseException as error:
-                if os.getpid() != own_pid:
-                    raise
-                outcome = Outcome(f"raised {brief(error)}".encode(errors="replace").decode())
-            signal.alarm(0)
-            answer(outcome)
+_TICK_S = 0.25
 
 
-def load(spec: Spec, folder: Path) -> tuple[Serve, Scorer | None]:
-    """Gives the function that answers a plugin's calls and, for a judge, the judge itself."""
+def load(spec: Spec, folder: Path) -> tuple[Serve, Traits]:
+    """Gives the function that answers a plugin's calls. Raises ValueError with the cause."""
 
     async def judge(group: Group) -> Outcome:
         return Outcome(scores=await scorer.score(group))
@@ -86,11 +53,12 @@ def load(spec: Spec, folder: Path) -> tuple[Serve, Scorer | None]:
         return Outcome(keep=bool(result))
 
     if spec.kind == "judge":
-        scorer = build_judge(Judge.model_validate(spec.plugin), folder, spec.columns)
-        return judge, scorer
+        settings = Judge.model_validate(spec.plugin)
+        scorer = build_judge(settings, folder, spec.columns, in_a_sum=spec.in_a_sum)
+        return judge, scorer.traits
     plugin, built_in = Plugin.model_validate(spec.plugin), {"mixed_rewards": mixed_rewards.keep}
     function = built_in.get(plugin.name) or lookup.find(plugin.name, folder, [*built_in, "none"])
-    return keep, None
+    return keep, Traits()
 
 
 async def run(serve: Serve, call: Call) -> Outcome:
@@ -99,6 +67,8 @@ async def run(serve: Serve, call: Call) -> Outcome:
         if call.sampled_texts:
             group = GroupWithTurns(**vars(group), sampled_texts=call.sampled_texts)
         return await serve(group)
+    except ServerBusy as error:
+        return Outcome(_encodable(str(error)), retry_after_s=error.retry_after_s)
     except BadResult as error:
         text = str(error)
     except BadLabel as error:
@@ -106,14 +76,100 @@ async def run(serve: Serve, call: Call) -> Outcome:
     except Exception as error:  # noqa: BLE001 - the error becomes the rollout's
         place = traceback.extract_tb(error.__traceback__)[-1]
         text = f"raised {brief(error)} ({place.filename}, line {place.lineno})"
-    return Outcome(text.encode(errors="replace").decode())
+    return Outcome(_encodable(text))
 
 
-def _receive(calls: IO[bytes], shape: type[T]) -> T:
-    header = calls.read(HEADER.size)
-    if not header:
-        sys.exit()
-    return msgspec.msgpack.decode(calls.read(*HEADER.unpack(header)), type=shape)
+def _encodable(text: str) -> str:
+    return text.encode(errors="replace").decode()
+
+
+class _Host:
+    def __init__(self, answers: IO[bytes]) -> None:
+        self._answers = answers
+        self._pid = os.getpid()
+        self._plugins: dict[int, Serve] = {}
+        self._unanswered: dict[int, Call] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def set_up(self, setup: Setup) -> None:
+        ready = Ready()
+        for number, spec in setup.specs.items():
+            try:
+                self._plugins[number], ready.traits[number] = load(spec, Path(setup.folder))
+            except ValueError as error:
+                ready = Ready(_encodable(f"the {spec.kind} of task {spec.task_name}: {error}"))
+                break
+        self._send(ready)
+
+    async def serve(self, calls: asyncio.StreamReader) -> NoReturn:
+        while True:
+            call = await receive(calls, Call)
+            self._unanswered[call.id] = call
+            self._set_alarm()
+            running = self._keep(asyncio.create_task(self._run(call)))
+            if call.is_async:
+                self._keep(asyncio.create_task(self._watch(call, running)))
+
+    def _keep(self, task: asyncio.Task[None]) -> asyncio.Task[None]:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _run(self, call: Call) -> None:
+        try:
+            outcome = await run(self._plugins[call.plugin], call)
+        except BaseException as error:  # noqa: BLE001 - the error becomes the rollout's
+            if os.getpid() != self._pid:  # A fork of the judge's has called sys.exit().
+                os._exit(0 if isinstance(error, SystemExit) and not error.code else 1)
+            outcome = Outcome(_encodable(f"raised {brief(error)}"))
+        self._answer(call, outcome)
+
+    async def _watch(self, call: Call, running: asyncio.Task[None]) -> None:
+        """Begins once the call first waits, and ends a call that overruns.
+
+        Time is counted in ticks, so a call is not charged for others that hold up the loop.
+        """
+        if not running.done():
+            self._send(Answer(call.id, None))
+        ticks = math.ceil(call.timeout_s / _TICK_S)
+        for _ in range(ticks):
+            await asyncio.wait([running], timeout=call.timeout_s / ticks)
+            if running.done():
+                return
+        self._answer(call, overran(call.timeout_s))
+        running.cancel()
+
+    def _answer(self, call: Call, outcome: Outcome) -> None:
+        if self._unanswered.pop(call.id, None):
+            self._send(Answer(call.id, outcome))
+
+    def _send(self, message: Ready | Answer) -> None:
+        if os.getpid() != self._pid:  # A fork of the judge's must not answer too.
+            os._exit(0)
+        self._set_alarm()
+        self._answers.write(frame(message))
+        self._answers.flush()
+
+    def _set_alarm(self) -> None:
+        """The service kills a process that is stuck. If the service is frozen, the alarm does."""
+        call = next(iter(self._unanswered.values()), None)
+        signal.alarm(math.ceil(call.silence_s) + 5 if call else 0)
+
+
+def main() -> None:
+    # Keep the pipes to ourselves, so that a plugin's print() or input() cannot corrupt them.
+    pipe, host = os.fdopen(os.dup(0), "rb"), _Host(os.fdopen(os.dup(1), "wb"))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    loop = asyncio.new_event_loop()
+    calls = asyncio.StreamReader(loop=loop)
+    protocol = asyncio.StreamReaderProtocol(calls, loop=loop)
+    loop.run_until_complete(loop.connect_read_pipe(lambda: protocol, pipe))
+    with contextlib.suppress(asyncio.IncompleteReadError):  # The service has closed the pipe.
+        # Modules load outside the loop, since one may call asyncio.run() as it is imported.
+        host.set_up(loop.run_until_complete(receive(calls, Setup)))
+        asyncio.set_event_loop(loop)
+        loop.run_until_complete(host.serve(calls))
 
 
 if __name__ == "__main__":

@@ -1,181 +1,195 @@
-"""The plugin processes of a service.
+"""The judges and filters of a service.
 
-They are started with exec and never forked, since a fork would inherit gRPC's threads and locks.
-Each runs under a tether, so whatever a judge started ends with its process.
+`weighted` and `by_source` run here, and call each of their parts wherever that part runs:
+
+| The plugin                         | Runs in                    | Calls at once       |
+| blocks                             | its task's processes       | one for each        |
+| blocks, and has a `concurrency`    | so many of its own         | one for each        |
+| is an async function               | processes of its own       | its `concurrency`   |
+| only waits for a server            | the service's loop         | its `concurrency`   |
 """
 
 import asyncio
 import contextlib
-import os
-import signal
-import sys
 from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Self
-
-import msgspec
 
 from rolloutd.config import Config
-from rolloutd.config.task import Task
+from rolloutd.config.task import Judge, Task
+from rolloutd.core.group import Group, read_group
 from rolloutd.errors import SetupError
 from rolloutd.plugins import host
-from rolloutd.plugins.judges.base import Columns, Score
-from rolloutd.plugins.protocol import HEADER, Call, Kind, Outcome, Setup, Spec, frame
-from rolloutd.system.child import tethered
-from rolloutd.v1 import rollout_pb2
+from rolloutd.plugins.caller import Ask, Remote, ServerError, with_retries
+from rolloutd.plugins.judges.base import BadResult, Columns, Score, Scorer, Traits
+from rolloutd.plugins.judges.registry import Place, assemble
+from rolloutd.plugins.judges.sampled import GroupWithTurns
+from rolloutd.plugins.process import PluginError, Process
+from rolloutd.plugins.protocol import Call, Outcome, Setup, Spec
+from rolloutd.plugins.share import Share
+from rolloutd.system.aio import run_side_by_side
+from rolloutd.v1 import rollout_pb2 as pb
 
-_PAUSES_S = (0, 0.05, 0.25)  # The pause before each try of a call.
-_REMOTE_CALLS = 256
-_START_TIMEOUT_S = 300  # A judge's module may load a model.
+__all__ = ["PluginError", "PluginPool", "ServerError", "open_plugins"]
+
+_WAITING_CALLS = 256  # The `concurrency` of a judge that does not block.
+_GRACE_S = 30  # For a judge that ends its own work at `timeout_s`.
 
 
-class PluginError(Exception):
-    """A judge or filter gave no result."""
+@dataclass
+class _Plugin:
+    """A filter, or a judge that has no parts."""
+
+    number: int
+    spec: Spec
+    timeout_s: float
+    concurrency: int | None
+    traits: Traits = field(default_factory=Traits)
+    ask: Ask = field(init=False)
+
+    async def call(
+        self, group: pb.Group, sampled_texts: dict[int, str], *, accepts_timeout: bool = False
+    ) -> Outcome:
+        timeout_s = self.timeout_s + (_GRACE_S if self.traits.keeps_time else 0)
+        wire = group.SerializeToString()
+        call = Call(self.number, wire, sampled_texts, timeout_s, self.traits.is_async)
+        outcome = await with_retries(self.ask, call, accepts_timeout=accepts_timeout)
+        if outcome.error and not (outcome.timed_out and accepts_timeout):
+            failure = ServerError if self.traits.only_waits else PluginError
+            raise failure(f"the {self.spec.kind} '{self.spec.plugin['name']}' {outcome.error}")
+        return outcome
 
 
-class _Process:
-    def __init__(self, process: asyncio.subprocess.Process) -> None:
-        self._process = process
-        self.ready = Outcome()  # The process's answer to its Setup.
+@dataclass(kw_only=True, eq=False)
+class _Submitted(GroupWithTurns):
+    """A group on its way through `weighted` and `by_source`, with the message that it came in."""
 
-    @classmethod
-    async def start(cls, setup: Setup) -> Self:
-        command = (sys.executable, "-P", "-m", f"{__package__}.host")
-        started = cls(
-            await asyncio.create_subprocess_exec(
-                *tethered(command, grace_s=0, share_input=True),
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
-                start_new_session=True,
-            )
-        )
-        ready = await started.exchange(setup, _START_TIMEOUT_S)
-        if ready.error:
-            await started.kill()
-            raise PluginError(ready.error)
-        started.ready = ready
-        return started
-
-    @property
-    def alive(self) -> bool:
-        return self._process.returncode is None
-
-    async def exchange(self, message: Setup | Call, timeout_s: float) -> Outcome:
-        """Kills the process unless it answers in time."""
-        writer, reader = self._process.stdin, self._process.stdout
-        assert writer is not None
-        assert reader is not None
-        try:
-            async with asyncio.timeout(timeout_s):
-                writer.write(frame(message))
-                (length,) = HEADER.unpack(await reader.readexactly(HEADER.size))
-                return msgspec.msgpack.decode(await reader.readexactly(length), type=Outcome)
-        except TimeoutError:
-            await self.kill()
-            return Outcome(f"did not finish within {timeout_s:g} s")
-        except (asyncio.IncompleteReadError, ConnectionError, RuntimeError):  # The pipes closed.
-            await self.kill()
-            return Outcome(f"ended its process with status {self._process.returncode}")
-        except asyncio.CancelledError:
-            await self.kill()
-            raise
-
-    async def kill(self) -> None:
-        if self.alive:
-            with contextlib.suppress(ProcessLookupError):  # The process has just exited.
-                os.kill(self._process.pid, signal.SIGTERM)  # The tether kills all beneath it.
-        if self._process.stdin is not None:
-            self._process.stdin.close()
-        await self._process.wait()
+    message: pb.Group = field(repr=False)
 
 
 class PluginPool:
-    """Runs judges and filters in up to `size` processes, each with one call at a time.
+    """A call that fails or overruns is tried again, and raises PluginError after its last try."""
 
-    A call that fails or overruns is tried again, and raises PluginError after its last try.
-    """
-
-    def __init__(self, setup: Setup, size: int) -> None:
-        self._setup = setup
-        self._names = {(spec.kind, spec.task_name): spec.plugin["name"] for spec in setup.specs}
+    def __init__(self, config: Config) -> None:
+        self._config = config
         self.judged_whole: list[str] = []  # The tasks whose judge needs whole groups.
-        # A reward server's judge only waits, so it needs no process and many calls can overlap.
-        self._remote: dict[tuple[Kind, str], host.Serve] = {}
-        self._remote_free = asyncio.Semaphore(_REMOTE_CALLS)
-        self._free = asyncio.Semaphore(size)
-        self._idle: list[_Process] = []
-        self._calls: set[asyncio.Task[Outcome]] = set()
+        self._plugins: list[_Plugin] = []
+        self._judges: dict[str, tuple[Judge, Scorer]] = {}  # By task.
+        self._filters: dict[str, _Plugin] = {}  # By task.
+        self._shares: list[Share] = []
+        self._spare: Process | None = None  # It has loaded every plugin, so any share can take it.
 
     async def judge(
-        self, task_name: str, group: rollout_pb2.Group, sampled_texts: dict[int, str] | None = None
+        self, task_name: str, group: pb.Group, sampled_texts: dict[int, str] | None = None
     ) -> list[Score]:
         """Scores each rollout in `group`.
 
         A rollout that holds replies to the model needs its own turns in `sampled_texts`, by id.
         """
-        call = Call("judge", task_name, group.SerializeToString(), sampled_texts or {})
-        return (await self._call(call)).scores
+        judge, scorer = self._judges[task_name]
+        fields = vars(read_group(group))
+        submitted = _Submitted(**fields, sampled_texts=sampled_texts or {}, message=group)
+        try:
+            return await scorer.score(submitted)
+        except BadResult as error:
+            raise PluginError(f"the judge '{judge.name}' {error}") from None
 
-    async def keep(self, task_name: str, group: rollout_pb2.Group) -> bool:
-        return (await self._call(Call("filter", task_name, group.SerializeToString()))).keep
+    async def keep(self, task_name: str, group: pb.Group) -> bool:
+        return (await self._filters[task_name].call(group, {})).keep
 
-    async def start_one(self) -> None:
-        self._idle.append(await _Process.start(self._setup))
-        ready = self._idle[-1].ready
-        self.judged_whole = ready.judged_whole
-        for spec in self._setup.specs:
-            if spec.kind == "judge" and spec.task_name in ready.judged_remotely:
-                self._remote["judge", spec.task_name] = host.load(spec, Path(self._setup.folder))[0]
+    async def open(self, *, only_filters: bool) -> None:
+        for task in self._config.all_tasks:
+            if not (task.judge.is_none or only_filters):
+                self._add_judge(task)
+            if not task.filter.is_none:
+                spec = Spec("filter", task.name, task.filter.model_dump())
+                self._filters[task.name] = self._add(spec, self._config.inference.judge_timeout_s)
+        if self._plugins and not only_filters:
+            self._spare = await Process.start(self._setup_of(self._plugins))
+            for plugin in self._plugins:
+                plugin.traits = self._spare.ready.traits[plugin.number]
+        for task in self._config.all_tasks:
+            plugins = [plugin for plugin in self._plugins if plugin.spec.task_name == task.name]
+            self._place(plugins)
+            if any(plugin.traits.needs_whole_group for plugin in plugins):
+                self.judged_whole.append(task.name)
 
     async def close(self) -> None:
-        for call in self._calls:
-            call.cancel()
-        await asyncio.gather(*self._calls, return_exceptions=True)
-        await asyncio.gather(*(process.kill() for process in self._idle))
+        closing = [self._spare.close()] if self._spare else []
+        self._spare = None
+        await asyncio.gather(*closing, *(share.close() for share in self._shares))
 
-    async def _call(self, call: Call) -> Outcome:
-        kind, task_name = call.kind, call.task_name
-        for pause_s in _PAUSES_S:
-            if pause_s:
-                await asyncio.sleep(pause_s)
-            remote = self._remote.get((kind, task_name))
-            outcome = await (
-                self._call_remote(remote, call) if remote else self._call_process(call)
-            )
-            if not outcome.error:
-                return outcome
-        raise PluginError(f"the {kind} '{self._names[kind, task_name]}' {outcome.error}")
+    def _add_judge(self, task: Task) -> None:
+        columns = Columns(task.dataset.label_key, task.dataset.apply_chat_template)
 
-    async def _call_remote(self, serve: host.Serve, call: Call) -> Outcome:
+        def build_leaf(judge: Judge, place: Place) -> Scorer:
+            timeout_s = judge.timeout_s or self._config.inference.judge_timeout_s
+            # The limit goes along, for a judge that keeps to it by itself.
+            settings = judge.model_dump() | {"timeout_s": timeout_s, "on_timeout": None}
+            spec = Spec("judge", task.name, settings, columns, place.in_a_sum)
+            plugin = self._add(spec, timeout_s, judge.concurrency)
+            return Scorer(partial(_score, plugin, accepts_timeout=place.accepts_timeout))
+
         try:
-            async with self._remote_free, asyncio.timeout(self._setup.timeout_s):
-                return await host.run(serve, call)
-        except TimeoutError:
-            return Outcome(f"did not finish within {self._setup.timeout_s:g} s")
+            self._judges[task.name] = task.judge, assemble(task.judge, build_leaf)
+        except ValueError as error:
+            raise PluginError(f"the judge of task {task.name}: {error}") from None
 
-    async def _call_process(self, call: Call) -> Outcome:
-        await self._free.acquire()  # Time in this queue does not count against the call.
-        task = asyncio.create_task(self._exchange(call))
-        self._calls.add(task)
-        task.add_done_callback(self._calls.discard)
-        # If the caller leaves, the call runs to its end, so that its process stays usable.
-        return await asyncio.shield(task)
+    def _add(self, spec: Spec, timeout_s: float, concurrency: int | None = None) -> _Plugin:
+        """A judge that a task names twice, as for two data sources, is one judge."""
+        if same := [plugin for plugin in self._plugins if plugin.spec == spec]:
+            return same[0]
+        self._plugins.append(_Plugin(len(self._plugins), spec, timeout_s, concurrency))
+        return self._plugins[-1]
 
-    async def _exchange(self, call: Call) -> Outcome:
-        try:
-            self._idle = [process for process in self._idle if process.alive]
-            process = self._idle.pop() if self._idle else await _Process.start(self._setup)
-            outcome = await process.exchange(call, self._setup.timeout_s)
-            self._idle.append(process)
-            return outcome
-        except (PluginError, OSError) as error:
-            return Outcome(f"could not be started again: {error}")
-        finally:
-            self._free.release()
+    def _place(self, plugins: list[_Plugin]) -> None:
+        """Decides where each of one task's plugins runs."""
+        size, others = self._config.inference.judge_processes, []
+        for plugin in plugins:
+            most_calls = plugin.concurrency or _WAITING_CALLS
+            if plugin.traits.only_waits:
+                serve, _ = host.load(plugin.spec, Path(self._config.folder))
+                plugin.ask = Remote(serve, most_calls).ask
+            elif plugin.traits.is_async:
+                self._share_among([plugin], size, most_calls)
+            elif plugin.concurrency:
+                self._share_among([plugin], most_calls, most_calls)
+            else:
+                others.append(plugin)
+        self._share_among(others, size, size)
+
+    def _share_among(self, plugins: list[_Plugin], size: int, most_calls: int) -> None:
+        async def start() -> Process:
+            spare, self._spare = self._spare, None
+            return spare or await Process.start(self._setup_of(plugins))
+
+        self._shares.append(share := Share(start, size, most_calls))
+        for plugin in plugins:
+            plugin.ask = share.ask
+
+    def _setup_of(self, plugins: list[_Plugin]) -> Setup:
+        return Setup(str(self._config.folder), {plugin.number: plugin.spec for plugin in plugins})
 
 
-def _columns_of(task: Task) -> Columns:
-    return Columns(task.dataset.label_key, task.dataset.apply_chat_template)
+async def _score(plugin: _Plugin, group: Group, *, accepts_timeout: bool) -> list[Score]:
+    """Each rollout is a call of its own, unless the judge needs the whole group."""
+    assert isinstance(group, _Submitted)
+
+    async def call(part: pb.Group) -> list[Score]:
+        ids = [rollout.rollout_id for rollout in part.rollouts]
+        texts = {one: text for one, text in group.sampled_texts.items() if one in ids}
+        outcome = await plugin.call(part, texts, accepts_timeout=accepts_timeout)
+        return [Score(None, timed_out=True) for _ in ids] if outcome.timed_out else outcome.scores
+
+    if plugin.traits.needs_whole_group or len(group.rollouts) == 1:
+        return await call(group.message)
+    return [score for (score,) in await run_side_by_side(map(call, _one_by_one(group.message)))]
+
+
+def _one_by_one(group: pb.Group) -> list[pb.Group]:
+    prompt = {field.name: value for field, value in group.ListFields() if field.name != "rollouts"}
+    return [pb.Group(**prompt, rollouts=[rollout]) for rollout in group.rollouts]
 
 
 @contextlib.asynccontextmanager
@@ -184,21 +198,12 @@ async def open_plugins(config: Config, *, only_filters: bool = False) -> AsyncIt
 
     `only_filters` is for the buffer, which starts none until an outside producer needs a filter.
     """
-    kinds: tuple[Kind, ...] = ("judge", "filter")
-    specs = [
-        Spec(kind, task.name, plugin.model_dump(), _columns_of(task))
-        for task in config.all_tasks
-        for kind, plugin in zip(kinds, (task.judge, task.filter), strict=True)
-        if not plugin.is_none and (kind == "filter" or not only_filters)
-    ]
-    setup = Setup(str(config.folder), specs, config.inference.judge_timeout_s)
-    pool = PluginPool(setup, config.inference.judge_processes)
+    pool = PluginPool(config)
     try:
-        if specs and not only_filters:
-            try:
-                await pool.start_one()
-            except PluginError as error:
-                raise SetupError(str(error)) from None
+        try:
+            await pool.open(only_filters=only_filters)
+        except PluginError as error:
+            raise SetupError(str(error)) from None
         yield pool
     finally:
         await pool.close()

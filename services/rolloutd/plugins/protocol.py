@@ -1,48 +1,81 @@
 """The messages between the service and a plugin process: msgpack, each after its length."""
 
+import asyncio
 import struct
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from rolloutd.plugins.judges.base import Columns, Score
+from rolloutd.plugins.judges.base import Columns, Score, Traits
+
+T = TypeVar("T")
 
 Kind = Literal["judge", "filter"]
 
-HEADER = struct.Struct("<Q")
+_HEADER = struct.Struct("<Q")
 
 
 class Spec(msgspec.Struct):
+    """A filter, or a judge that has no parts."""
+
     kind: Kind
     task_name: str
     plugin: dict[str, Any]  # As in the config.
     columns: Columns = Columns()
+    in_a_sum: bool = False
 
 
 class Setup(msgspec.Struct):
     """The first message."""
 
     folder: str
-    specs: list[Spec]
-    timeout_s: float
+    specs: dict[int, Spec]  # By the number that calls give.
+
+
+class Ready(msgspec.Struct):
+    """The answer to a Setup."""
+
+    error: str = ""
+    traits: dict[int, Traits] = {}
 
 
 class Call(msgspec.Struct):
-    kind: Kind
-    task_name: str
+    plugin: int
     group: bytes  # A rolloutd.v1.Group.
-    sampled_texts: dict[int, str] = {}  # The model's own turns, by id of a rollout with replies.
+    sampled_texts: dict[int, str]  # The model's own turns, by id of a rollout with replies.
+    timeout_s: float
+    is_async: bool = False  # The process times the call itself, and may take others meanwhile.
+    id: int = 0
+
+    @property
+    def silence_s(self) -> float:
+        """A process that has this call and sends nothing for so long is stuck."""
+        return 1.1 * self.timeout_s + 1 if self.is_async else self.timeout_s
 
 
 class Outcome(msgspec.Struct):
     error: str = ""
+    timed_out: bool = False
+    retry_after_s: float | None = None  # A server is busy, and asks for this pause.
     scores: list[Score] = []
     keep: bool = False
-    # The answer to a Setup names tasks by what their judges are like.
-    judged_whole: list[str] = []  # The judge needs whole groups.
-    judged_remotely: list[str] = []  # The judge only waits for a server.
 
 
-def frame(message: Setup | Call | Outcome) -> bytes:
+class Answer(msgspec.Struct):
+    call_id: int
+    outcome: Outcome | None  # None says that the call is waiting, so the process is free for more.
+
+
+def overran(timeout_s: float) -> Outcome:
+    return Outcome(f"did not finish within {timeout_s:g} s", timed_out=True)
+
+
+def frame(message: Setup | Ready | Call | Answer) -> bytes:
     body = msgspec.msgpack.encode(message)
-    return HEADER.pack(len(body)) + body
+    return _HEADER.pack(len(body)) + body
+
+
+async def receive(reader: asyncio.StreamReader, shape: type[T]) -> T:
+    """Raises asyncio.IncompleteReadError once the other side has gone."""
+    (length,) = _HEADER.unpack(await reader.readexactly(_HEADER.size))
+    return msgspec.msgpack.decode(await reader.readexactly(length), type=shape)

@@ -1,12 +1,11 @@
 """The `agent` judge: the reward is what the agent put under `reward` in the rollout's metadata."""
 
-from collections.abc import Mapping
-from typing import Any
 
 from pydantic import FiniteFloat
 
 from rolloutd.config.loading import read_options
 from rolloutd.config.section import Section
+from rolloutd.config.task import Judge
 from rolloutd.core.group import Group, Rollout
 from rolloutd.plugins.judges.base import BadResult, Score, Scorer, each_rollout, read_score
 
@@ -15,14 +14,14 @@ class Options(Section):
     unfinished: FiniteFloat = 0.0  # For a rollout that a limit ended before it had a reward.
 
 
-def build(options: Mapping[str, Any]) -> Scorer:
-    settings = read_options(Options, options)
+def build(judge: Judge) -> Scorer:
+    settings = read_options(Options, judge.options)
 
-    async def judge(rollout: Rollout, _: Group) -> Score:
+    async def score(rollout: Rollout, _: Group) -> Score:
         if "reward" in rollout.metadata:
             return read_score(rollout.metadata["reward"])
         if rollout.finish_reason != "stop":
             return Score(settings.unfinished)
         raise BadResult("found no reward; the agent must set context.metadata['reward']")
 
-    return each_rollout(judge)
+    return each_rollout(score)

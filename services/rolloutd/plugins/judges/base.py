@@ -1,9 +1,9 @@
 """What every judge is once it is built, and what a result may look like."""
 
 import math
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import msgspec
 import numpy as np
@@ -17,10 +17,19 @@ class BadResult(Exception):
     """A judge or filter answered with something that is no result."""
 
 
+class ServerBusy(BadResult):
+    """A judge's server wants to be asked later. `retry_after_s` is 0 if it did not say when."""
+
+    def __init__(self, cause: str, retry_after_s: float) -> None:
+        super().__init__(cause)
+        self.retry_after_s = retry_after_s
+
+
 class Score(msgspec.Struct):
     reward: float | None  # None if the rollout is not judged.
     parts: dict[str, float] = {}
     notes: dict[str, Any] = {}  # Results that are no numbers, for the rollout's metadata.
+    timed_out: bool = False  # The nearest judge with `on_timeout` gives the reward.
 
 
 class Columns(msgspec.Struct, frozen=True):
@@ -30,11 +39,23 @@ class Columns(msgspec.Struct, frozen=True):
     is_chat: bool = True
 
 
+class Traits(msgspec.Struct, frozen=True):
+    """What a judge says of itself. The pool runs it accordingly."""
+
+    needs_whole_group: bool = False
+    is_async: bool = False  # One process can run many of its calls at once.
+    only_waits: bool = False  # It only asks a server, so it can run in the service's own loop.
+    keeps_time: bool = False  # It ends its own work at `timeout_s`, and gives that a score.
+
+
 @dataclass(frozen=True)
 class Scorer:
-    score: Callable[[Group], Awaitable[list[Score]]]  # One for each rollout that the group holds.
-    needs_whole_group: bool = False
-    only_waits: bool = False  # The judge never blocks, so it can run in the service's own loop.
+    # Gives a score for each rollout that the group holds.
+    score: Callable[[Group], Coroutine[Any, Any, list[Score]]]
+    traits: Traits = field(default_factory=Traits)
+
+    def having(self, **traits: bool) -> Self:
+        return replace(self, traits=msgspec.structs.replace(self.traits, **traits))
 
 
 def each_rollout(judge: Callable[[Rollout, Group], Awaitable[Score]]) -> Scorer:

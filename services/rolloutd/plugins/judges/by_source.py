@@ -17,13 +17,13 @@ class Options(Section):
     default: Judge | None = None
 
 
-def build(options: Mapping[str, Any], build_part: Callable[[Judge], Scorer]) -> Scorer:
-    scorers = {source: build_part(judge) for source, judge in judges(options).items()}
+def build(judge: Judge, build_part: Callable[[Judge], Scorer]) -> Scorer:
+    scorers = {source: build_part(part) for source, part in judges(judge.options).items()}
 
     async def score(group: Group) -> list[Score]:
         return await choose(scorers, group.data_source).score(group)
 
-    return Scorer(score, any(scorer.needs_whole_group for scorer in scorers.values()))
+    return Scorer(score)
 
 
 def judges(options: Mapping[str, Any]) -> dict[str | None, Judge]:

@@ -1,11 +1,11 @@
 """The `choice` judge: 1 if the one letter that the answer chooses is the label."""
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from rolloutd.config.loading import read_options
 from rolloutd.config.section import Section
+from rolloutd.config.task import Judge
 from rolloutd.plugins.judges import labels
 from rolloutd.plugins.judges.base import Scorer, right_or_wrong
 from rolloutd.plugins.judges.marks import last_boxed, last_tagged, markers
@@ -32,8 +32,8 @@ class Options(Section):
     pass
 
 
-def build(options: Mapping[str, Any]) -> Scorer:
-    read_options(Options, options)
+def build(judge: Judge) -> Scorer:
+    read_options(Options, judge.options)
     return right_or_wrong(is_correct)
 
 

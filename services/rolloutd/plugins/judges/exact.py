@@ -1,10 +1,10 @@
 """The `exact` judge: 1 if the whole answer is the label, apart from white space around it."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from rolloutd.config.loading import read_options
 from rolloutd.config.section import Section
+from rolloutd.config.task import Judge
 from rolloutd.plugins.judges import labels
 from rolloutd.plugins.judges.base import Scorer, right_or_wrong
 
@@ -13,8 +13,8 @@ class Options(Section):
     ignore_case: bool = False
 
 
-def build(options: Mapping[str, Any]) -> Scorer:
-    settings = read_options(Options, options)
+def build(judge: Judge) -> Scorer:
+    settings = read_options(Options, judge.options)
     return right_or_wrong(lambda text, label: equals(text, label, ignore_case=settings.ignore_case))
 
 

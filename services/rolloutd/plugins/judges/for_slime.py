@@ -56,7 +56,7 @@ def build(function: Callable[..., Any], parameters: Parameters) -> Scorer:
         return read_score(await call(_sample(rollout, group)))
 
     if parameters.judge.scope == "group" or parameters.names[1] == "samples":
-        return Scorer(of_group, needs_whole_group=True)
+        return Scorer(of_group).having(needs_whole_group=True)
     return each_rollout(of_rollout)
 
 

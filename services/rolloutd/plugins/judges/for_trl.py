@@ -52,7 +52,8 @@ def build(
             for result, named in zip(map(_plain, listed(results, count)), logged, strict=True)
         ]
 
-    return Scorer(score, needs_whole_group=True)  # A TRL function may compare completions.
+    # A TRL function may compare completions.
+    return Scorer(score).having(needs_whole_group=True)
 
 
 def _lists(group: Group, columns: Columns) -> dict[str, Any]:

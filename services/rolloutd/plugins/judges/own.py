@@ -18,6 +18,14 @@ from rolloutd.system.aio import resolved
 def build(
     function: Callable[..., Any], judge: Judge, columns: Columns, *, in_a_sum: bool
 ) -> Scorer:
+    scorer = _by_parameters(function, judge, columns, in_a_sum=in_a_sum)
+    callees = function, inspect.unwrap(function), type(function).__call__
+    return scorer.having(is_async=any(map(inspect.iscoroutinefunction, callees)))
+
+
+def _by_parameters(
+    function: Callable[..., Any], judge: Judge, columns: Columns, *, in_a_sum: bool
+) -> Scorer:
     parameters = Parameters(inspect.signature(function), judge)
     if for_trl.fits(parameters):
         return for_trl.build(function, parameters, columns, in_a_sum=in_a_sum)
@@ -36,5 +44,5 @@ def build(
         return read_score(await resolved(function(context)))
 
     if judge.scope == "group":
-        return Scorer(of_group, needs_whole_group=True)
+        return Scorer(of_group).having(needs_whole_group=True)
     return each_rollout(of_rollout)

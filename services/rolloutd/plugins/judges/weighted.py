@@ -1,7 +1,7 @@
 """The `weighted` judge: a sum of other judges, less a penalty for length."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
@@ -10,6 +10,7 @@ from rolloutd.config.section import Section
 from rolloutd.config.task import Judge
 from rolloutd.core.group import UNPENALIZED, Group, Rollout
 from rolloutd.plugins.judges.base import BadResult, Score, Scorer
+from rolloutd.system.aio import run_side_by_side
 
 _PENALTY = "length_penalty"
 
@@ -42,13 +43,15 @@ class Options(Section):
     length_penalty: LengthPenalty | None = None
 
 
-def build(options: Mapping[str, Any], build_part: Callable[[Judge], Scorer]) -> Scorer:
-    settings = read_options(Options, options)
+def build(judge: Judge, build_part: Callable[[Judge], Scorer]) -> Scorer:
+    settings = read_options(Options, judge.options)
     if taken := settings.parts.keys() & {UNPENALIZED, _PENALTY}:
         raise ValueError(f"a part may not be named {taken.pop()}")
     scorers = {name: build_part(part.judge) for name, part in settings.parts.items()}
 
     def combine(rollout: Rollout, scores: Mapping[str, Score]) -> Score:
+        if any(own.timed_out for own in scores.values()):
+            return Score(None, timed_out=True)
         parts = {name: own.reward for name, own in scores.items() if own.reward is not None}
         if not parts and not all(part.judge.is_none for part in settings.parts.values()):
             raise BadResult("has no score: none of its parts gave a reward")
@@ -63,10 +66,11 @@ def build(options: Mapping[str, Any], build_part: Callable[[Judge], Scorer]) -> 
         return Score(reward, parts, notes)
 
     async def score(group: Group) -> list[Score]:
-        by_part = {name: await scorer.score(group) for name, scorer in scorers.items()}
+        results = await run_side_by_side(scorer.score(group) for scorer in scorers.values())
+        by_part = dict(zip(scorers, results, strict=True))
         return [
             combine(rollout, {name: scores[place] for name, scores in by_part.items()})
             for place, rollout in enumerate(group.rollouts)
         ]
 
-    return Scorer(score, any(scorer.needs_whole_group for scorer in scorers.values()))
+    return Scorer(score)

@@ -1,0 +1,158 @@
+"""The service's end of one plugin process.
+
+A process is started with exec and never forked, since a fork would inherit gRPC's threads and
+locks. It runs under a tether, so whatever a judge started ends with it.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import Self
+
+import msgspec
+
+from rolloutd.plugins.protocol import Answer, Call, Outcome, Ready, Setup, frame, overran, receive
+from rolloutd.system.child import tethered
+
+_START_TIMEOUT_S = 300  # A judge's module may load a model.
+_PIPES_CLOSED = (asyncio.IncompleteReadError, ConnectionError, RuntimeError)
+
+
+class PluginError(Exception):
+    """A judge or filter gave no result."""
+
+
+class Process:
+    """Takes a call whenever none of its calls is computing, and is killed if it falls silent."""
+
+    def __init__(self, child: asyncio.subprocess.Process) -> None:
+        assert child.stdin is not None
+        assert child.stdout is not None
+        self._child, self._writer, self._reader = child, child.stdin, child.stdout
+        self.ready = Ready()
+        self.on_change: Callable[[], None] = lambda: None
+        self._is_usable = True
+        self._ids = itertools.count(1)
+        self._calls: dict[int, tuple[Call, asyncio.Future[Outcome | None]]] = {}
+        self._held_by: int | None = None  # The call that keeps others out.
+        self._is_alone = False  # That call keeps them out even while it waits.
+        self._has_leftovers = False  # A cancelled call may have left threads or children behind.
+        self._is_stuck = False
+        self._watchdog: asyncio.TimerHandle | None = None
+        self._listening: asyncio.Task[None]
+
+    @classmethod
+    async def start(cls, setup: Setup) -> Self:
+        """Raises PluginError with the cause."""
+        command = (sys.executable, "-P", "-m", f"{__package__}.host")
+        try:
+            child = await asyncio.create_subprocess_exec(
+                *tethered(command, grace_s=0, share_input=True),
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise PluginError(f"cannot start a judge process: {error}") from None
+        process = cls(child)
+        try:
+            await process._set_up(setup)
+        except BaseException:
+            await process._kill()
+            raise
+        return process
+
+    @property
+    def load(self) -> int:
+        """The calls in flight."""
+        return len(self._calls)
+
+    @property
+    def has_ended(self) -> bool:
+        return self._listening.done()
+
+    def has_room(self, *, alone: bool) -> bool:
+        return self._is_usable and self._held_by is None and not (alone and self._calls)
+
+    def send(self, call: Call, *, alone: bool) -> asyncio.Future[Outcome | None]:
+        """The future gives None if the process ended while other calls shared it.
+
+        If the caller leaves, the call runs to its end, so that the process stays usable.
+        """
+        call = msgspec.structs.replace(call, id=next(self._ids))
+        outcome = asyncio.get_running_loop().create_future()
+        self._calls[call.id] = call, outcome
+        self._held_by, self._is_alone = call.id, alone
+        with contextlib.suppress(*_PIPES_CLOSED):  # The listener is about to find that out.
+            self._writer.write(frame(call))
+        if self.load == 1:
+            self._reset_watchdog()
+        return outcome
+
+    async def close(self) -> None:
+        self._terminate()
+        await self._listening
+
+    async def _set_up(self, setup: Setup) -> None:
+        try:
+            async with asyncio.timeout(_START_TIMEOUT_S):
+                self._writer.write(frame(setup))
+                self.ready = await receive(self._reader, Ready)
+        except TimeoutError:
+            raise PluginError(f"a judge process did not start in {_START_TIMEOUT_S} s") from None
+        except _PIPES_CLOSED:
+            raise PluginError(f"a judge, as it loaded, {await self._kill()}") from None
+        if self.ready.error:
+            raise PluginError(self.ready.error)
+        self._listening = asyncio.create_task(self._listen())
+
+    async def _listen(self) -> None:
+        with contextlib.suppress(*_PIPES_CLOSED, msgspec.DecodeError):
+            while self._calls or not self._has_leftovers:
+                self._take(await receive(self._reader, Answer))
+        ending = await self._kill()
+        for call, future in self._calls.values():
+            outcome = overran(call.timeout_s) if self._is_stuck else Outcome(ending)
+            if not future.done():
+                future.set_result(outcome if self.load == 1 else None)
+        self._calls.clear()
+        self._reset_watchdog()
+        self.on_change()
+
+    def _take(self, answer: Answer) -> None:
+        if answer.call_id == self._held_by and (answer.outcome or not self._is_alone):
+            self._held_by = None
+        if answer.outcome:
+            _, future = self._calls.pop(answer.call_id)
+            self._has_leftovers |= answer.outcome.timed_out
+            if not future.done():
+                future.set_result(answer.outcome)
+        self._reset_watchdog()
+        self.on_change()
+
+    def _reset_watchdog(self) -> None:
+        if self._watchdog:
+            self._watchdog.cancel()
+        if self._calls:
+            call, _ = next(iter(self._calls.values()))
+            self._watchdog = asyncio.get_running_loop().call_later(call.silence_s, self._give_up)
+
+    def _give_up(self) -> None:
+        self._is_stuck = True
+        self._terminate()
+
+    def _terminate(self) -> None:
+        self._is_usable = False
+        if self._child.returncode is None:
+            with contextlib.suppress(ProcessLookupError):  # The process has just exited.
+                os.kill(self._child.pid, signal.SIGTERM)  # The tether kills all beneath it.
+        self._writer.close()
+
+    async def _kill(self) -> str:
+        """Gives the words for how the process ended."""
+        self._terminate()
+        return f"ended its process with status {await self._child.wait()}"
