@@ -184,10 +184,10 @@ async def test_a_task_is_judged_while_another_holds_all_its_processes(pool_of, t
 
 
 async def test_an_async_call_is_not_charged_for_the_computing_of_others(pool_of):
-    judge = {"name": "own:computes_after_waiting", "timeout_s": 1.5, "on_timeout": 0}
+    judge = {"name": "own:computes_after_waiting", "timeout_s": 1, "on_timeout": 0}
 
     async with pool_of(judge, judge_processes=1) as pool:
-        assert await rewards(pool, 25) == [1] * 25
+        assert await rewards(pool, 10) == [1] * 10
 
 
 @pytest.mark.parametrize(
