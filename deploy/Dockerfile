@@ -4,6 +4,7 @@
 #   cpu      an inference service with the transformers engine
 #   sglang   an inference service that launches the SGLang of an official image
 #
+# APT_PACKAGES adds to the last two, as `bubblewrap` does for the code judge.
 # The classic builder builds every stage above its target, so the stages go from light to heavy.
 # An index's URL may hold a password, so only stages that are thrown away are told of one.
 
@@ -44,6 +45,9 @@ COPY requirements/dev.txt scripts/install-torch.sh /requirements/
 RUN TORCH_CPU=1 /requirements/install-torch.sh /opt/rolloutd/bin/python -c /requirements/dev.txt
 
 FROM runtime AS cpu
+ARG APT_PACKAGES
+RUN [ -z "$APT_PACKAGES" ] || (apt-get update -q \
+    && apt-get install -y -q --no-install-recommends $APT_PACKAGES && rm -r /var/lib/apt/lists/*)
 COPY --from=cpu-packages /opt/rolloutd /opt/rolloutd
 COPY --from=wheel /wheel /wheel
 RUN pip install --no-cache-dir --no-deps /wheel/*.whl
@@ -59,6 +63,9 @@ RUN python3 -m venv --without-pip /opt/rolloutd \
         -r /requirements/server.txt /wheel/*.whl
 
 FROM ${SGLANG_IMAGE} AS sglang
+ARG APT_PACKAGES
+RUN [ -z "$APT_PACKAGES" ] || (apt-get update -q \
+    && apt-get install -y -q --no-install-recommends $APT_PACKAGES && rm -r /var/lib/apt/lists/*)
 COPY --from=sglang-packages /opt/rolloutd /opt/rolloutd
 # flashinfer writes into its package of kernels on some paths, whichever user runs it.
 RUN install -d -m 1777 /models /state /cache \

@@ -33,6 +33,7 @@ def check(cluster):
         ("math", "1", "7-", "ends in an operator"),
         ("choice", "B", "Paris", "is not the letter of a choice"),
         ("exact", "7-", {"value": 1}, "is not text"),
+        (named("code", sandbox=False), ["assert f(1)"], ["f(1) == 2"], "its tests assert nothing"),
         (named("regex", pattern="(.)"), "1", None, "is not text"),
         (named("weighted", parts={"a": {"judge": "math"}}), "1", "7-", "ends in an operator"),
         (named("by_source", sources={}, default="math"), "1", "7-", "ends in an operator"),

@@ -61,6 +61,17 @@ def test_every_compose_combination_resolves(gpu, monitoring, own):
     assert own or all(Path(source).exists() for source in bound)
 
 
+@pytest.mark.parametrize("gpu", [False, True])
+def test_the_sandbox_file_changes_only_the_inference_service(gpu):
+    files = GPU if gpu else ("-f", "docker-compose.yml")
+
+    before, after = resolve(*files), resolve(*files, "-f", "deploy/compose.sandbox.yml")
+
+    assert after["inference"]["build"]["args"].pop("APT_PACKAGES") == "bubblewrap"
+    assert "seccomp=unconfined" in after["inference"].pop("security_opt")
+    assert after == before
+
+
 def test_every_image_and_package_index_can_be_a_private_one():
     images = {f"{name}_IMAGE": f"mirror/{name.lower()}" for name in IMAGES}
     indexes = {"PIP_INDEX_URL": "https://mirror/pypi", "TORCH_INDEX": "https://mirror/torch"}

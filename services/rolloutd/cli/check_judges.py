@@ -27,6 +27,7 @@ from rolloutd.errors import SetupError
 from rolloutd.model.files import ModelFiles
 from rolloutd.plugins.judges import by_source, labels, regex, weighted
 from rolloutd.plugins.judges.base import BadResult
+from rolloutd.plugins.judges.code.suite import read_suite
 from rolloutd.plugins.pool import PluginError, ServerError, open_plugins
 from rolloutd.v1 import rollout_pb2 as pb
 
@@ -93,6 +94,8 @@ def _read_labels(task: Task, source: PromptSource, count: int) -> _Findings:
             try:
                 names = judges_of(row.data_source)
                 read = {n: _LABEL_READERS[n](label) for n in names & _LABEL_READERS.keys()}
+                if "code" in names:
+                    read_suite(label, row.metadata, row.messages)
             except (labels.BadLabel, BadResult) as error:
                 cause = f"cannot read it: {error}" if isinstance(error, ValueError) else str(error)
                 found.faults += [(number, cause)] * _fits(source, row)

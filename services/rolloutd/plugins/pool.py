@@ -180,6 +180,8 @@ async def _score(plugin: _Plugin, group: Group, *, accepts_timeout: bool) -> lis
         ids = [rollout.rollout_id for rollout in part.rollouts]
         texts = {one: text for one, text in group.sampled_texts.items() if one in ids}
         outcome = await plugin.call(part, texts, accepts_timeout=accepts_timeout)
+        for score in outcome.scores:  # A judge that keeps its own time has scored its overruns.
+            score.timed_out &= accepts_timeout
         return [Score(None, timed_out=True) for _ in ids] if outcome.timed_out else outcome.scores
 
     if plugin.traits.needs_whole_group or len(group.rollouts) == 1:

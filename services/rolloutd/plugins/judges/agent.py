@@ -1,6 +1,5 @@
 """The `agent` judge: the reward is what the agent put under `reward` in the rollout's metadata."""
 
-
 from pydantic import FiniteFloat
 
 from rolloutd.config.loading import read_options

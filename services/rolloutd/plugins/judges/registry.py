@@ -11,7 +11,7 @@ from rolloutd.plugins import lookup
 from rolloutd.plugins.judges import by_source, own, weighted
 from rolloutd.plugins.judges.base import Columns, Score, Scorer
 
-_SIMPLE = ("math", "choice", "exact", "regex", "http", "agent")
+_SIMPLE = ("math", "choice", "exact", "regex", "code", "http", "llm", "agent")
 _COMPOSITE = {"weighted": weighted.build, "by_source": by_source.build}
 BUILT_IN = (*_SIMPLE, *_COMPOSITE, "none")
 
