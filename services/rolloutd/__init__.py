@@ -35,6 +35,7 @@ from rolloutd.core.results import (
     WeightsResult,
     WorkerStatus,
 )
+from rolloutd.core.sequence import Sequence
 from rolloutd.errors import (
     BufferFull,
     CheckpointError,
@@ -86,6 +87,7 @@ __all__ = [
     "QueryResult",
     "Rollout",
     "RunStatus",
+    "Sequence",
     "SetupError",
     "Stalled",
     "TaskStatus",

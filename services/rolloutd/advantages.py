@@ -37,7 +37,8 @@ def rloo(group: Group) -> Floats:
 
 def opo(group: Group) -> Floats:
     """r - the mean weighted by trainable tokens. Hao et al. 2025, "Optimal Reward Baseline"."""
-    return _less_baseline(group, np.array([r.response_mask.sum() for r in group.rollouts], float))
+    tokens = [sum(one.response_mask.sum() for one in r.sequences) for r in group.rollouts]
+    return _less_baseline(group, np.array(tokens, float))
 
 
 def pass_at_k(group: Group, k: int, pass_reward: float = 1.0) -> Floats:

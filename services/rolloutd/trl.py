@@ -58,14 +58,17 @@ class RolloutFunc:
         )
         first = sum(map(len, by_process[: trainer.accelerator.process_index]))
         groups = batch.groups[first : first + len(prompts)]
+        if any(len(group.rollouts[0].sequences) > 1 for group in groups):
+            raise InvalidRequest("TRL takes one sequence for each prompt, but the agent made more")
+        sequences = [group.rollouts[0].sequences[0] for group in groups]
         limit = _length_limit(trainer.args, [group.rollouts[0] for group in groups])
         arrays = {
             "completion_ids": "response_ids",
             "logprobs": "logprobs",
             "env_mask": "response_mask",
         }
-        return {"prompt_ids": [group.prompt_ids.tolist() for group in groups]} | {
-            key: [getattr(group.rollouts[0], name)[:limit].tolist() for group in groups]
+        return {"prompt_ids": [sequence.prompt_ids.tolist() for sequence in sequences]} | {
+            key: [getattr(sequence, name)[:limit].tolist() for sequence in sequences]
             for key, name in arrays.items()
         }
 
@@ -124,7 +127,7 @@ def _length_limit(args: Any, rollouts: list[Rollout]) -> int | None:
     if limit is None:
         return None
     is_default = limit == type(args).max_completion_length
-    if any(len(rollout.response_ids) > limit for rollout in rollouts):
+    if any(len(rollout.sequences[0].response_ids) > limit for rollout in rollouts):
         fate = (
             "They are kept whole, as that is TRL's default" if is_default else "The rest is wasted"
         )
@@ -134,7 +137,7 @@ def _length_limit(args: Any, rollouts: list[Rollout]) -> int | None:
             stacklevel=3,
         )
     elif not is_default and any(
-        rollout.finish_reason == "length" and len(rollout.response_ids) < limit
+        rollout.finish_reason == "length" and len(rollout.sequences[0].response_ids) < limit
         for rollout in rollouts
     ):
         warnings.warn(

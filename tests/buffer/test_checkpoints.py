@@ -169,7 +169,7 @@ def test_the_files_are_plain_parquet_and_json(cluster, folder):
     ]
     partial = next(rollout for rollout in rollouts if rollout["status"] == "aborted")
     assert (len(partial["response_ids"]), partial["response_mask"]) == (5, [1] * 5)
-    assert json.loads((folder / "mid" / "manifest.json").read_text())["format_version"] == 1
+    assert json.loads((folder / "mid" / "manifest.json").read_text())["format_version"] == 2
 
 
 def test_only_the_newest_are_kept_and_a_name_can_be_saved_again(cluster, folder):
@@ -218,7 +218,7 @@ def flip_a_bit(data):
         ("groups.parquet", None, "cannot read groups.parquet"),
         ("manifest.json", lambda data: data[:200], "manifest.json: .*truncated"),
         ("manifest.json", lambda d: d.replace(b'"position": 2', b'"position": 3'), "checksum"),
-        ("manifest.json", lambda d: d.replace(b'version": 1', b'version": 2'), "in format 2"),
+        ("manifest.json", lambda d: d.replace(b'version": 2', b'version": 3'), "in format 3"),
     ],
 )
 def test_a_damaged_checkpoint_changes_nothing(cluster, folder, file, damage, words):
@@ -294,6 +294,8 @@ def test_a_crash_in_the_middle_of_a_resume_leaves_the_old_state(cluster, monkeyp
 
     async def stage_and_lose_the_run(self, payloads):
         await stage(self, payloads)
+        if await self._redis.scard(self._keys.staged) == 2:  # Only the prompts so far.
+            return
         await self._redis.delete(self._keys.owner)  # From here on, it is as good as dead.
         raise rolloutd.Error("crashed")
 

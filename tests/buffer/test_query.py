@@ -110,7 +110,9 @@ def record_of(row):
 def test_both_backends_agree_with_a_plain_evaluator(redis_url, tmp_path):
     records, sizes = [record_of(row) for row in ROWS], set()
     writer = TableWriter(tmp_path)
-    writer.write([(record, assemble(record, {"p": b""}, NEXT_STEP)) for record in records[::-1]])
+    writer.write_groups(
+        [(record, assemble(record, {"p": b""}, NEXT_STEP)) for record in records[::-1]]
+    )
     writer.close()
 
     @settings(

@@ -121,7 +121,7 @@ class Run(CheckedRun):
         if event == "restarts":
             service.jobs.clear()
         if event == "repeats":
-            service.send(reports=[report for other in services for report in other.void[-5:]])
+            service.send_reports([report for other in services for report in other.void[-5:]])
         else:
             service.connect()
         self.settle()
@@ -138,7 +138,7 @@ class Run(CheckedRun):
         services.append(silent)
         silent.connect()
         self.buffer.settle()
-        silent.send(reports=silent.void[-6:])
+        silent.send_reports(silent.void[-6:])
         self.settle()
 
     @rule()

@@ -10,13 +10,14 @@ from collections import Counter
 from redis.asyncio import Redis
 
 from rolloutd.buffer.datasets.catalog import Datasets
-from rolloutd.buffer.loop.fleet import Outbox
 from rolloutd.buffer.loop.mailbox import Mailbox
 from rolloutd.buffer.loop.scheduler import Scheduler
+from rolloutd.buffer.operations.service_stream import ServiceStream
 from rolloutd.buffer.run import Run
 from rolloutd.buffer.store.store import Store
-from rolloutd.core import packing
+from rolloutd.core import packing, payloads
 from rolloutd.v1 import buffer_pb2, rollout_pb2, worker_pb2
+from tests.support.reports import report_of
 
 MOST_TICKS = 500  # Far more than any one event leads to.
 
@@ -61,7 +62,8 @@ class Service:
         self._weights = worker_pb2.WeightsOrder()
 
     def connect(self):
-        self._outbox = Outbox()
+        self._stream = ServiceStream(self._buffer.scheduler, self.name)
+        self._outbox = self._stream._outbox
         leases = [job.lease for job in self.jobs.values()]
         self.send(hello=worker_pb2.Hello(service_id=self.name, leases=leases))
 
@@ -77,8 +79,17 @@ class Service:
         self._buffer.scheduler.fleet.receive(self.name, self._outbox, request)
         self._buffer.scheduler.mailbox.wake()
 
-    def obey(self):
-        while not self._outbox.empty() and (message := self._outbox.get_nowait()):
+    async def _responses(self):
+        queue = payloads.PieceQueue()
+        while not self._outbox.empty() and (whole := self._outbox.get_nowait()):
+            async for message in self._stream.with_groups(whole):
+                queue.extend(message.pieces)
+                for assignment in message.assignments:
+                    payloads.fill_in(assignment, queue)
+                yield message
+
+    async def obey(self):
+        async for message in self._responses():
             for lease in message.settled:
                 if lease.token in self.jobs:
                     self._buffer.seen["voided leases"] += 1
@@ -92,7 +103,7 @@ class Service:
                 assert not self.jobs, "an update recalls everything"
                 self._weights = message.weights
                 self.send()
-            for job in message.assignments:
+            for job in (job for job in message.assignments if not job.void):
                 assert job.weights_version == self._weights.version
                 self.jobs[job.lease.token] = job
 
@@ -100,13 +111,18 @@ class Service:
         """`outcome` is "partly", "complete", "filter" or "fail"."""
         group = self.jobs[token].group
         outcome = "complete" if outcome == "filter" and self.jobs[token].skip_filter else outcome
-        report = self._report(token, outcome, final=final or outcome != "partly")
+        report, pieces = self._report(token, outcome, final=final or outcome != "partly")
         made = self._buffer.made[group.task_name]
         made["produced_tokens"] += len(report.rollouts)
-        made["produced_samples"] += sum(r.HasField("reward") for r in report.rollouts)
+        made["produced_samples"] += sum(r.summary.HasField("reward") for r in report.rollouts)
         made["failed_samples"] += len(group.rollouts) * (outcome == "fail")
         made["filtered_samples"] += len(group.rollouts) * (outcome == "filter")
-        self.send(reports=[report])
+        self.send_reports([(report, pieces)])
+
+    def send_reports(self, pairs):
+        """Takes reports, each with the pieces of its rollouts."""
+        pieces = [piece for _, rollouts in pairs for own in rollouts for piece in own]
+        self.send(reports=[report for report, _ in pairs], pieces=pieces)
 
     def _report(self, token, outcome, *, final):
         job = self.jobs[token]
@@ -123,9 +139,7 @@ class Service:
             elif outcome != "partly" or rollout is not rollouts[-1]:
                 rollout.status = rollout_pb2.STATUS_COMPLETED
                 rollout.finish_reason, rollout.reward = rollout_pb2.FINISH_REASON_STOP, 1
-        report = worker_pb2.Report(
-            lease=job.lease, rollouts=rollouts, final=final, filtered=outcome == "filter"
-        )
+        report = report_of(job.lease, rollouts, final=final, filtered=outcome == "filter")
         if final:
             del self.jobs[token]
             self.void.append(report)
@@ -216,5 +230,5 @@ class Buffer:
             mailbox.woken = False
             await self.scheduler.tick()
             for service in self.services:
-                service.obey()
+                await service.obey()
         raise AssertionError("the scheduler never comes to rest")

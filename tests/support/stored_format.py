@@ -1,6 +1,5 @@
 """The number of the format that today's code stores."""
 
-from rolloutd.buffer.checkpoints import manifest
-from rolloutd.buffer.state import records
+from rolloutd.buffer.state.records import FORMAT_VERSION
 
-CURRENT_FORMAT = max(records.FORMAT_VERSION, manifest.FORMAT_VERSION)
+CURRENT_FORMAT = FORMAT_VERSION

@@ -10,6 +10,7 @@ from rolloutd.buffer.operations.exporter import export_batches
 from rolloutd.buffer.rules import config_drift
 from rolloutd.buffer.run import Run
 from rolloutd.buffer.store.connection import StoreError
+from rolloutd.buffer.store.migration import migrate
 from rolloutd.buffer.store.store import Store
 from rolloutd.config import Config
 from rolloutd.errors import Unavailable
@@ -66,6 +67,7 @@ class Leadership:
 
     async def _lead(self) -> None:
         config, datasets, ledger = self._config, self._datasets, await self._store.load()
+        await migrate(self._store, ledger)
         ledger.fingerprints, run = datasets.fingerprints, ledger.run
         ledger.renamed_digests = datasets.renamed_digests
         config_drift.follow_model(ledger)

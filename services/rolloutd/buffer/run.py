@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Container, Sequence
 from functools import partial
 
 from rolloutd.buffer.checkpoints.checkpointer import Checkpointer
@@ -55,8 +55,10 @@ class Run:
         """Asks for a batch. Cancel the future to leave."""
         return self._scheduler.ask(request)
 
-    def evaluate(self, task_name: str, pass_reward: float) -> AsyncGenerator[EvalEvent]:
-        return self._evaluator.evaluate(task_name, pass_reward)
+    def evaluate(
+        self, task_name: str, pass_reward: float, features: Container[int] = ()
+    ) -> AsyncGenerator[EvalEvent]:
+        return self._evaluator.evaluate(task_name, pass_reward, features)
 
     def connect(self, first: worker_pb2.WorkRequest) -> ServiceStream:
         """Takes the first message of an inference service, unless its config differs."""

@@ -78,10 +78,10 @@ def _find_saved(folder: Path, where: str) -> list[GroupSummary]:
 
 
 def _read_saved(folder: Path, ids: set[int]) -> Iterator[list[Group]]:
-    from rolloutd.buffer.checkpoints.tables import read_tables
+    from rolloutd.buffer.checkpoints.tables import read_whole_groups
 
-    for part in read_tables(folder):
-        yield [read_group(group) for _, group in part if group.group_id in ids]
+    for part in read_whole_groups(folder):
+        yield [read_group(group) for group in part if group.group_id in ids]
 
 
 def _read_live(buffer: Client, ids: list[int]) -> Iterator[list[Group]]:

@@ -8,7 +8,7 @@ import numpy as np
 from rolloutd import advantages as estimators
 from rolloutd.advantages import Estimator
 from rolloutd.client.splitting import split
-from rolloutd.client.tensors import Sample, Tensors, to_tensors
+from rolloutd.client.tensors import Layout, Sample, Tensors, layout_of, samples_of, to_tensors
 from rolloutd.core.group import Group
 from rolloutd.core.results import BatchStats
 from rolloutd.errors import InvalidRequest
@@ -42,17 +42,17 @@ class Batch:
     _shard_lengths: Sequence[Sequence[int]] = field(default=(), repr=False)
 
     def padded(self, *, advantages: str | Estimator | None = "grpo", pad_id: int = 0) -> Tensors:
-        """All rollouts in order, one in each row.
+        """All rollouts in order, with a row for each of their sequences.
 
         Args:
             advantages: "grpo", "dr_grpo", "rloo", "opo", a function of a group, or None.
             pad_id: Any id that the model has. No loss falls on it.
         """
-        return self._tensors(self._samples(advantages), False, pad_id, advantages)
+        return to_tensors(*self._samples(advantages, pad_id, packed=False))
 
     def packed(self, *, advantages: str | Estimator | None = "grpo", pad_id: int = 0) -> Tensors:
         """All rollouts in order, end to end in one row. The arguments are those of `padded`."""
-        return self._tensors(self._samples(advantages), True, pad_id, advantages)
+        return to_tensors(*self._samples(advantages, pad_id, packed=True))
 
     def micro_batches(
         self,
@@ -62,43 +62,34 @@ class Batch:
         advantages: str | Estimator | None = "grpo",
         pad_id: int = 0,
     ) -> list[Tensors]:
-        """Splits the rollouts into parts of at most `max_tokens`, padding included.
+        """Splits the sequences into parts of at most `max_tokens`, padding included.
 
         Advantages are those of the whole groups. All shards of a batch give the same number of
-        parts, so ranks stay in step: one with too few rollouts gets parts that are only padding.
+        parts, so ranks stay in step: one with too few sequences gets parts that are only padding.
 
         Raises:
-            InvalidRequest: A rollout, in any shard, is longer than `max_tokens`.
+            InvalidRequest: A sequence, in any shard, is longer than `max_tokens`.
         """
-        samples = self._samples(advantages)
+        samples, layout = self._samples(advantages, pad_id, packed=packed)
         count = max(
             (len(split(own, max_tokens, packed=packed)) for own in self._shard_lengths), default=0
         )
         parts = split(
             [sample.length for sample in samples], max_tokens, packed=packed, at_least=count
         )
-        return [
-            self._tensors([samples[i] for i in part], packed, pad_id, advantages) for part in parts
-        ]
+        return [to_tensors([samples[i] for i in part], layout) for part in parts]
 
-    def _samples(self, advantages: str | Estimator | None) -> list[Sample]:
+    def _samples(
+        self, advantages: str | Estimator | None, pad_id: int, *, packed: bool
+    ) -> tuple[list[Sample], Layout]:
         if isinstance(advantages, str) and advantages not in _BY_NAME:
             raise InvalidRequest(f"no advantages {advantages!r}; there are {', '.join(_BY_NAME)}")
         estimate = _BY_NAME[advantages] if isinstance(advantages, str) else advantages
-        return [
-            Sample(group, rollout, float(advantage))
-            for group in self.groups
-            for rollout, advantage in zip(
-                group.rollouts,
-                estimate(group) if estimate else np.zeros(len(group.rollouts)),
-                strict=True,
-            )
-        ]
-
-    def _tensors(
-        self, samples: list[Sample], packed: bool, pad_id: int, advantages: object
-    ) -> Tensors:
-        like = self.groups[0].rollouts[0] if self.groups else None
-        return to_tensors(
-            samples, packed=packed, pad_id=pad_id, with_advantages=bool(advantages), like=like
-        )
+        samples = []
+        for group in self.groups:
+            group._share_prompt()  # A trainer may have changed the prompt, or added a rollout.
+            own = estimate(group) if estimate else np.zeros(len(group.rollouts))
+            for rollout, advantage in zip(group.rollouts, own, strict=True):
+                samples += samples_of(rollout, float(advantage))
+        layout = layout_of(samples, packed=packed, pad_id=pad_id, with_advantages=bool(advantages))
+        return samples, layout

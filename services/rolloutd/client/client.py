@@ -116,6 +116,7 @@ class Client:
         if shard is not None and not 0 <= shard[0] < shard[1]:
             raise InvalidRequest(f"a shard is (rank, world), with 0 <= rank < world, not {shard}")
         request = pb.ProduceBatchRequest(
+            features=streams.FEATURES,
             train_step=train_step,
             batch_size=batch_size or 0,
             prompts_json=[] if prompts is None else [_json(p, "a prompt") for p in prompts],
@@ -180,7 +181,9 @@ class Client:
             pass_reward: A rollout passes if its reward, before any length penalty, is this or more.
             timeout: Seconds. A repeat under the same weights goes on from where this call stopped.
         """
-        request = pb.EvaluateRequest(task_name=task_name or "", pass_reward=pass_reward)
+        request = pb.EvaluateRequest(
+            task_name=task_name or "", pass_reward=pass_reward, features=streams.FEATURES
+        )
         return streams.as_evaluation(self._wait_for("Evaluate", request, "evaluation", timeout))
 
     def start(
@@ -412,7 +415,7 @@ class Client:
     def get_groups(self, group_ids: Iterable[int], *, timeout: float | None = None) -> list[Group]:
         """Reads whole groups, in the order of their ids. Those no longer held are left out."""
         where = _json({"group_id": {"$in": [int(group_id) for group_id in group_ids]}})
-        request = pb.QueryGroupsRequest(where_json=where, whole=True)
+        request = pb.QueryGroupsRequest(where_json=where, whole=True, features=streams.FEATURES)
         return self._connection.stream("QueryGroups", request, streams.receive, timeout).groups
 
     def status(self, *, timeout: float | None = None) -> RunStatus:

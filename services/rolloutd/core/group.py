@@ -7,10 +7,23 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from rolloutd.core import packing
+from rolloutd.core.columns import Columns
 from rolloutd.core.messages import MessagesField, WithMessages, pack_messages
+from rolloutd.core.sequence import (
+    ARRAYS,
+    UNSET,
+    Sequence,
+    TurnSpan,
+    integers,
+    only_step,
+    read_arrays,
+    read_sequence,
+    write_arrays,
+)
+from rolloutd.core.with_sequences import OfTheOnlySequence, WithSequences
 from rolloutd.errors import InvalidRequest
 from rolloutd.v1 import rollout_pb2 as pb
 
@@ -23,24 +36,25 @@ FINISH_REASONS = {
 UNPENALIZED = "unpenalized"
 """The part of a reward that holds it before its length penalty."""
 
-_UNSET: Any = None
-
 
 @dataclass(kw_only=True, eq=False)
-class Rollout(WithMessages):
+class Rollout(WithMessages, WithSequences):
     """One answer to a prompt.
 
-    The four per-token arrays have one length. In a batch they are read-only; copy one to change it.
+    The per-token arrays have one length. In a batch they are read-only; copy one to change it. They
+    are those of the rollout's one sequence, which follows the group's prompt. If an agent has made
+    other sequences, reading them raises `InvalidRequest`: use `sequences`, which always works.
 
     To make one for `put_groups`, give `response_ids`, `logprobs`, `reward`, and `model_step` if one
-    set of weights sampled all its tokens. Lists do for arrays. To give it text, add `response`,
-    and `messages` if you have them.
+    set of weights sampled all its tokens. Or give `sequences` and `reward`. Lists do for arrays.
+    To give it text, add `response`, and `messages` if you have them.
 
     Attributes:
         rollout_id: Unique within the run.
         session_id: Keeps the rollout on one worker, and seeds its sampling.
         status: "completed" in a batch.
-        response: `response_ids` as text, without special tokens.
+        response: `response_ids` as text, without special tokens. A line break goes between two
+            sequences.
         answer: The model's last turn as text, without its reasoning and tool calls. It is "" if the
             turn ended inside its reasoning. It never holds a tool's or an environment's words.
         messages: The whole conversation, the prompt's messages included. Each of the model's turns
@@ -58,6 +72,11 @@ class Rollout(WithMessages):
         model_step: The same, if one set of weights sampled them all. Otherwise None.
         routed_experts: Shaped [rows, layers, top_k], with a row for each token of prompt and
             response but the last. None unless the task has `return_routed_experts`.
+        columns: Further arrays by name, each with an entry for every token of the response.
+        sequences: All that the model saw and wrote, context by context.
+        turns: Each of the model's turns, as its `sequence`, and its `start` and `end` in that
+            sequence's response.
+        tool_seconds: The time that the agent spent between the model's turns.
     """
 
     rollout_id: int = 0
@@ -70,35 +89,31 @@ class Rollout(WithMessages):
     metadata: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
     messages: MessagesField = field(default=MessagesField(), repr=False)
-    response_ids: NDArray[np.int32] = field(repr=False)
-    logprobs: NDArray[np.float32] = field(repr=False)
-    response_mask: NDArray[np.int32] = field(default=_UNSET, repr=False)
-    response_model_steps: NDArray[np.int32] = field(default=_UNSET, repr=False)
-    routed_experts: NDArray[np.integer[Any]] | None = field(default=None, repr=False)
+    response_ids: NDArray[np.int32] = field(default=UNSET, repr=False)
+    logprobs: NDArray[np.float32] = field(default=UNSET, repr=False)
+    response_mask: NDArray[np.int32] = field(default=UNSET, repr=False)
+    response_model_steps: NDArray[np.int32] = field(default=UNSET, repr=False)
+    routed_experts: NDArray[np.integer[Any]] | None = field(default=UNSET, repr=False)
+    columns: Columns = field(default=UNSET, repr=False)
+    tool_seconds: float = field(default=0.0, repr=False)
     model_step: InitVar[int | None] = None
+    sequences: InitVar[list[Sequence]] = UNSET
+    turns: InitVar[list[TurnSpan]] = UNSET
 
-    def __post_init__(self, model_step: int | None) -> None:
-        self.response_ids = _integers(self.response_ids, "response_ids")
-        self.logprobs = np.asarray(self.logprobs, dtype=np.float32)
-        if self.response_model_steps is _UNSET:
-            if model_step is None:
-                raise InvalidRequest("a rollout needs one of model_step and response_model_steps")
-            self.response_model_steps = np.full(len(self.response_ids), model_step)
-        elif model_step not in (None, _only_step(self)):
-            raise InvalidRequest("model_step and response_model_steps disagree; give one of them")
-        self.response_model_steps = _integers(self.response_model_steps, "response_model_steps")
-        if self.response_mask is _UNSET:
-            self.response_mask = (self.response_model_steps != packing.NOT_SAMPLED).astype(np.int32)
-        self.response_mask = _integers(self.response_mask, "response_mask")
+    def __post_init__(
+        self, model_step: int | None, sequences: list[Sequence], turns: list[TurnSpan]
+    ) -> None:
+        self._take(model_step, sequences, turns)
 
 
-def _only_step(rollout: Rollout) -> int | None:
-    steps = set(np.unique(rollout.response_model_steps).tolist()) - {packing.NOT_SAMPLED}
-    return steps.pop() if len(steps) == 1 else None
-
-
-# In the class's body, the property would become the argument's default.
-Rollout.model_step = property(_only_step)  # type: ignore[attr-defined]
+# In the class's body, each of these would become its argument's default.
+for _name, _property in {
+    "model_step": property(lambda rollout: only_step(rollout.sequences)),
+    "sequences": property(Rollout._all_sequences),
+    "turns": property(Rollout._all_turns),
+    **{name: OfTheOnlySequence(name) for name in ARRAYS},
+}.items():
+    setattr(Rollout, _name, _property)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -140,28 +155,20 @@ class Group:
     rollouts: list[Rollout] = field(repr=False)
 
     def __post_init__(self) -> None:
-        self.prompt_ids = _integers(self.prompt_ids, "prompt_ids")
+        self.prompt_ids = integers(self.prompt_ids, "prompt_ids")
+        self._share_prompt()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._share_prompt()  # The rollouts in a pickle of rolloutd 0.1.0 do not know it.
+
+    def _share_prompt(self) -> None:
         for rollout in self.rollouts:
             rollout._prompt = self.messages
-
-
-def _integers(values: ArrayLike, name: str) -> NDArray[np.int32]:
-    """Refuses what a cast would change in silence."""
-    array = np.asarray(values)
-    if array.ndim == 1 and array.dtype == np.int32:
-        return array
-    if (
-        array.ndim != 1
-        or array.dtype.kind not in "biuf"
-        or (np.abs(array) >= 2**31).any()
-        or (array % 1).any()
-    ):
-        raise InvalidRequest(f"{name} must be a flat list of 32-bit integers")
-    return array.astype(np.int32)
+            rollout._follow(self.prompt_ids)
 
 
 def read_rollout(rollout: pb.Rollout) -> Rollout:
-    has_experts, parts = rollout.HasField("routed_experts"), rollout.reward_parts
     read = object.__new__(Rollout)  # It needs none of the checks, and a batch has thousands.
     read.rollout_id = rollout.rollout_id
     read.session_id = rollout.session_id
@@ -170,14 +177,16 @@ def read_rollout(rollout: pb.Rollout) -> Rollout:
     read._stored = (text, read.response) if (text := rollout.messages_json) else None
     read.finish_reason = FINISH_REASONS.get(rollout.finish_reason)
     read.reward = rollout.reward if rollout.HasField("reward") else None
-    read.reward_parts = dict(parts) if parts else {}
+    read.reward_parts = dict(parts) if (parts := rollout.reward_parts) else {}
     read.metadata = json.loads(text) if (text := rollout.metadata_json) else {}
     read.error = rollout.error or None
-    read.response_ids = packing.unpack_ids(rollout.response_ids)
-    read.logprobs = packing.unpack_logprobs(rollout.logprobs)
-    read.response_mask = packing.unpack_runs(rollout.response_mask)
-    read.response_model_steps = packing.unpack_runs(rollout.response_model_steps)
-    read.routed_experts = packing.unpack_experts(rollout.routed_experts) if has_experts else None
+    read.tool_seconds = rollout.tool_seconds
+    if sequences := rollout.sequences:
+        read._sequences = [read_sequence(sequence) for sequence in sequences]
+    else:
+        read_arrays(rollout, read)
+    if turns := rollout.turns:
+        read._turns = [TurnSpan(turn.sequence, turn.start, turn.end) for turn in turns]
     return read
 
 
@@ -225,7 +234,7 @@ def write_group(group: Group) -> list[bytes]:
 
 
 def _write_rollout(rollout: Rollout, group: Group) -> list[bytes]:
-    experts, messages = rollout.routed_experts, rollout._known_messages(group.messages)
+    messages = rollout._known_messages(group.messages)
     head = pb.Rollout(
         rollout_id=rollout.rollout_id,
         session_id=rollout.session_id,
@@ -235,18 +244,22 @@ def _write_rollout(rollout: Rollout, group: Group) -> list[bytes]:
         reward=None if rollout.reward is None else float(rollout.reward),
         reward_parts=rollout.reward_parts or None,
         metadata_json=to_json(rollout.metadata or None),
-        response_mask=packing.pack_runs(rollout.response_mask),
-        response_model_steps=packing.pack_runs(rollout.response_model_steps),
-        routed_experts=None if experts is None else packing.pack_experts(np.asarray(experts)),
+        tool_seconds=rollout.tool_seconds,
     )
-    ids, logprobs = packing.pack_ids(rollout.response_ids), packing.pack_logprobs(rollout.logprobs)
-    return [
-        head.SerializeToString(),
-        packing.field_head(pb.Rollout.RESPONSE_IDS_FIELD_NUMBER, len(ids)),
-        ids,
-        packing.field_head(pb.Rollout.LOGPROBS_FIELD_NUMBER, len(logprobs)),
-        logprobs,
-    ]
+    for turn in rollout._turns or ():
+        head.turns.add(**turn._asdict())
+    if rollout._sequences is None:
+        return write_arrays(rollout, head)
+    rollout._follow(group.prompt_ids)
+    pieces = [head.SerializeToString()]
+    for sequence in rollout._sequences:
+        own = pb.Sequence(cause=sequence.cause)
+        if not np.array_equal(sequence.prompt_ids, group.prompt_ids):
+            if not len(sequence.prompt_ids):
+                raise ValueError("a sequence's prompt_ids are empty")
+            own.prompt_ids = packing.pack_ids(sequence.prompt_ids)
+        pieces += packing.as_field(pb.Rollout.SEQUENCES_FIELD_NUMBER, write_arrays(sequence, own))
+    return pieces
 
 
 @cache

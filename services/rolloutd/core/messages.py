@@ -40,6 +40,7 @@ class WithMessages:
             return known
         if (
             not self.response
+            or "response_mask" not in vars(self)  # It has sequences.
             or not by_the_model(self.response_mask, self.response_model_steps).all()
         ):
             return []  # Only a tokenizer could tell the model's words from the others.

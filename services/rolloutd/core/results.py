@@ -43,6 +43,7 @@ class BatchStats:
     reward_mean: float | None
     step_time_s: float | None
     wait_time_s: float
+    sequences_mean: float | None = None
     task_batch_sizes: dict[str, int]
     task_results: dict[str, "BatchStats"] = field(repr=False)
 

@@ -11,7 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rolloutd.core.group import Group
+from rolloutd.core.columns import FIELDS, as_lists
+from rolloutd.core.group import Group, Rollout
+from rolloutd.core.sequence import Sequence, TurnSpan
 from rolloutd.errors import InvalidRequest
 
 _INTEGERS = pa.list_(pa.int32())
@@ -40,12 +42,14 @@ _OF_ROLLOUT: dict[str, pa.DataType | None] = {
     "reward_parts": pa.map_(pa.string(), pa.float64()),
     "metadata": _JSON,
     "error": pa.string(),
-    "response_ids": _INTEGERS,
-    "logprobs": pa.list_(pa.float32()),
-    "response_mask": _INTEGERS,
-    "response_model_steps": _INTEGERS,
+    "tool_seconds": pa.float64(),
 }
+_ARRAYS = {name: pa.list_(pa.from_numpy_dtype(field.dtype)) for name, field in FIELDS.items()}
+_SEQUENCE = {"prompt_ids": _INTEGERS, "cause": pa.string(), **_ARRAYS, "columns_json": pa.string()}
 _TYPES = _OF_GROUP | {"group_status": pa.string(), "group_metadata": _JSON} | _OF_ROLLOUT
+_TYPES |= _ARRAYS | {"columns": _JSON}  # Either these are null, or `sequences` is.
+_TYPES["sequences"] = pa.list_(pa.struct(_SEQUENCE.items()))
+_TYPES["turns"] = pa.list_(pa.struct([(name, pa.int32()) for name in TurnSpan._fields]))
 _TYPES["conversation_json"] = pa.string()  # The rollout's `messages`. That name is the group's.
 
 Write = Callable[[Iterable[Group]], None]
@@ -83,11 +87,31 @@ def _rows(groups: Iterable[Group]) -> Iterator[dict[str, Any]]:
         shared |= {"group_status": group.status, "group_metadata": group.metadata}
         for rollout in group.rollouts:
             own = {name: getattr(rollout, name) for name in _OF_ROLLOUT}
-            yield shared | own | {"conversation_json": json.dumps(rollout.messages)}
+            own["conversation_json"] = json.dumps(rollout.messages)
+            yield shared | own | _tokens(rollout)
+
+
+def _tokens(rollout: Rollout) -> dict[str, Any]:
+    turns = {"turns": [turn._asdict() for turn in rollout.turns]}
+    if rollout._sequences is None:
+        return _arrays(rollout.sequences[0]) | {"sequences": None} | turns
+    sequences = [
+        {"prompt_ids": one.prompt_ids, "cause": one.cause} | _arrays(one)
+        for one in rollout.sequences
+    ]
+    return dict.fromkeys([*FIELDS, "columns"]) | {"sequences": sequences} | turns
+
+
+def _arrays(sequence: Sequence) -> dict[str, Any]:
+    arrays = {name: getattr(sequence, name) for name in FIELDS}
+    return arrays | {"columns": as_lists(sequence.columns)}
 
 
 def _table(groups: Iterable[Group]) -> pa.Table:
     rows = list(_rows(groups))
+    for row in rows:
+        for sequence in row["sequences"] or ():
+            sequence["columns_json"] = json.dumps(sequence.pop("columns"))
     columns: dict[str, Any] = {}
     for name, kind in _TYPES.items():
         if kind is _JSON:

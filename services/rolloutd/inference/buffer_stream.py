@@ -14,6 +14,7 @@ import grpc
 
 from rolloutd.config import Config
 from rolloutd.config.fingerprint import fingerprint, flat, node_settings
+from rolloutd.core import payloads
 from rolloutd.errors import SetupError
 from rolloutd.inference.rollouts.job import Job, Resources
 from rolloutd.inference.rollouts.jobs import Jobs
@@ -31,7 +32,6 @@ _RECONNECT_S = 0.2
 _FAILURES_WORTH_A_WARNING = 5  # Fewer are normal while the buffer starts.
 _REPORT_DELAY_S = 0.1  # Rollouts that complete within this time share one message.
 _PROGRESS_EVERY_S = 5.0  # The tokens of running rollouts are stored at least this often.
-_MESSAGE_BYTES = 1 << 20
 _HAND_BACK_S = 5
 _REFUSALS = ("INVALID_ARGUMENT", "UNIMPLEMENTED", "UNAUTHENTICATED", "PERMISSION_DENIED")
 
@@ -120,11 +120,15 @@ class BufferStream:
             stream.cancel()
 
     async def _receive_loop(self, stream: Stream, address: str) -> None:
+        queue = payloads.PieceQueue()
         async for message in stream:
             if not self._greeted.is_set():
                 log.info("working for the buffer at %s", address)
                 self._greeted.set()
                 self._failures = 0
+            queue.extend(message.pieces)
+            for assignment in message.assignments:
+                payloads.fill_in(assignment, queue)
             self._handle(message)
 
     def _handle(self, message: pb.WorkResponse) -> None:
@@ -184,6 +188,7 @@ class BufferStream:
             leases=leases,
             fingerprint=self._fingerprint,
             parked=self._jobs.parked,
+            protocol=payloads.PROTOCOL,
         )
         # A failed write does not say why. The listener gets the stream's status, and ends both.
         with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
@@ -192,22 +197,29 @@ class BufferStream:
             for job in self._jobs.leased.values():
                 job.report_again()
             while True:
-                await stream.write(self._next_message())
+                message, pieces = self._next_message()
+                *ahead, last = payloads.in_messages(pieces)
+                for some in ahead:
+                    await stream.write(pb.WorkRequest(workers=message.workers, pieces=some))
+                message.pieces.extend(last)
+                await stream.write(message)
+                del pieces, ahead
                 await wait_for_event(self._dirty, min(1, config.shortest_lease_s / 5))
         await asyncio.Future()
 
-    def _next_message(self) -> pb.WorkRequest:
+    def _next_message(self) -> tuple[pb.WorkRequest, list[bytes]]:
         workers = () if self._leaving else self._resources.workers
         message = pb.WorkRequest(workers=[worker.claim() for worker in workers])
         message.offer_replies.extend(self._offer_replies)
         self._offer_replies.clear()
+        pieces: list[bytes] = []
         size = 0
         for job in list(self._changed):
-            if size > _MESSAGE_BYTES:
+            if size > payloads.PIECE_BYTES:
                 self._dirty.set()
                 break
             progress = self._changed.pop(job)
             if job.lease.token in self._jobs.leased:
-                job.report(report := message.reports.add(), progress=progress)
-                size += report.ByteSize()
-        return message
+                pieces += job.report(report := message.reports.add(), progress=progress)
+                size += report.ByteSize() + sum(rollout.size for rollout in report.rollouts)
+        return message, pieces

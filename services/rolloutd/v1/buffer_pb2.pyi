@@ -11,6 +11,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from rolloutd.v1 import rollout_pb2 as _rollout_pb2
 import builtins as _builtins
 import sys
@@ -22,6 +23,24 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _Feature:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _FeatureEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Feature.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    FEATURE_UNSPECIFIED: _Feature.ValueType  # 0
+    FEATURE_SEQUENCES: _Feature.ValueType  # 1
+    """Rollouts that have `sequences`."""
+
+class Feature(_Feature, metaclass=_FeatureEnumTypeWrapper):
+    """A form of group that a client would misread if it did not know it."""
+
+FEATURE_UNSPECIFIED: Feature.ValueType  # 0
+FEATURE_SEQUENCES: Feature.ValueType  # 1
+"""Rollouts that have `sequences`."""
+Global___Feature: _TypeAlias = Feature  # noqa: Y015
 
 @_typing.final
 class ProduceBatchRequest(_message.Message):
@@ -36,6 +55,7 @@ class ProduceBatchRequest(_message.Message):
     GROUP_SIZE_FIELD_NUMBER: _builtins.int
     SHARD_FIELD_NUMBER: _builtins.int
     CHAT_TEMPLATE_KWARGS_JSON_FIELD_NUMBER: _builtins.int
+    FEATURES_FIELD_NUMBER: _builtins.int
     batch_size: _builtins.int
     """In groups."""
     train_step: _builtins.int
@@ -59,6 +79,10 @@ class ProduceBatchRequest(_message.Message):
     def shard(self) -> Global___Shard:
         """Send only this part of the batch. Unset means all of it."""
 
+    @_builtins.property
+    def features(self) -> _containers.RepeatedScalarFieldContainer[Global___Feature.ValueType]:
+        """What the client can read. The call is refused (ABORTED) if its groups need more."""
+
     def __init__(
         self,
         *,
@@ -69,10 +93,11 @@ class ProduceBatchRequest(_message.Message):
         group_size: _builtins.int = ...,
         shard: Global___Shard | None = ...,
         chat_template_kwargs_json: _builtins.str = ...,
+        features: _abc.Iterable[Global___Feature.ValueType] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["shard", b"shard"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "chat_template_kwargs_json", b"chat_template_kwargs_json", "group_size", b"group_size", "prompts_json", b"prompts_json", "shard", b"shard", "task_name", b"task_name", "train_step", b"train_step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "chat_template_kwargs_json", b"chat_template_kwargs_json", "features", b"features", "group_size", b"group_size", "prompts_json", b"prompts_json", "shard", b"shard", "task_name", b"task_name", "train_step", b"train_step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -368,6 +393,7 @@ class BatchStats(_message.Message):
     REWARD_MEAN_FIELD_NUMBER: _builtins.int
     STEP_TIME_S_FIELD_NUMBER: _builtins.int
     WAIT_TIME_S_FIELD_NUMBER: _builtins.int
+    SEQUENCES_MEAN_FIELD_NUMBER: _builtins.int
     group_gen_count: _builtins.int
     """The group_gen_* figures describe the wall time to generate and judge each delivered group,
     summed over its attempts. They are unset when the service generated none of the groups.
@@ -415,6 +441,8 @@ class BatchStats(_message.Message):
     """From when the last batch was taken to when this one was. Unset for the first after a start."""
     wait_time_s: _builtins.float
     """From the first call for this batch to when it was taken."""
+    sequences_mean: _builtins.float
+    """For each delivered rollout. Unset when there are none."""
     @_builtins.property
     def task_batch_sizes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Delivered groups by task name."""
@@ -452,10 +480,11 @@ class BatchStats(_message.Message):
         reward_mean: _builtins.float | None = ...,
         step_time_s: _builtins.float | None = ...,
         wait_time_s: _builtins.float = ...,
+        sequences_mean: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_group_gen_count", b"_group_gen_count", "_group_gen_mean_s", b"_group_gen_mean_s", "_group_gen_p50_s", b"_group_gen_p50_s", "_group_gen_p99_p50_ratio", b"_group_gen_p99_p50_ratio", "_group_gen_p99_s", b"_group_gen_p99_s", "_group_gen_pause_time_s", b"_group_gen_pause_time_s", "_reward_mean", b"_reward_mean", "_staleness_max", b"_staleness_max", "_staleness_mean", b"_staleness_mean", "_step_time_s", b"_step_time_s", "group_gen_count", b"group_gen_count", "group_gen_mean_s", b"group_gen_mean_s", "group_gen_p50_s", b"group_gen_p50_s", "group_gen_p99_p50_ratio", b"group_gen_p99_p50_ratio", "group_gen_p99_s", b"group_gen_p99_s", "group_gen_pause_time_s", b"group_gen_pause_time_s", "reward_mean", b"reward_mean", "staleness_max", b"staleness_max", "staleness_mean", b"staleness_mean", "step_time_s", b"step_time_s"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_group_gen_count", b"_group_gen_count", "_group_gen_mean_s", b"_group_gen_mean_s", "_group_gen_p50_s", b"_group_gen_p50_s", "_group_gen_p99_p50_ratio", b"_group_gen_p99_p50_ratio", "_group_gen_p99_s", b"_group_gen_p99_s", "_group_gen_pause_time_s", b"_group_gen_pause_time_s", "_reward_mean", b"_reward_mean", "_sequences_mean", b"_sequences_mean", "_staleness_max", b"_staleness_max", "_staleness_mean", b"_staleness_mean", "_step_time_s", b"_step_time_s", "group_gen_count", b"group_gen_count", "group_gen_mean_s", b"group_gen_mean_s", "group_gen_p50_s", b"group_gen_p50_s", "group_gen_p99_p50_ratio", b"group_gen_p99_p50_ratio", "group_gen_p99_s", b"group_gen_p99_s", "group_gen_pause_time_s", b"group_gen_pause_time_s", "reward_mean", b"reward_mean", "sequences_mean", b"sequences_mean", "staleness_max", b"staleness_max", "staleness_mean", b"staleness_mean", "step_time_s", b"step_time_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_group_gen_count", b"_group_gen_count", "_group_gen_mean_s", b"_group_gen_mean_s", "_group_gen_p50_s", b"_group_gen_p50_s", "_group_gen_p99_p50_ratio", b"_group_gen_p99_p50_ratio", "_group_gen_p99_s", b"_group_gen_p99_s", "_group_gen_pause_time_s", b"_group_gen_pause_time_s", "_reward_mean", b"_reward_mean", "_staleness_max", b"_staleness_max", "_staleness_mean", b"_staleness_mean", "_step_time_s", b"_step_time_s", "discarded_tokens", b"discarded_tokens", "failed_samples", b"failed_samples", "filtered_samples", b"filtered_samples", "group_gen_count", b"group_gen_count", "group_gen_mean_s", b"group_gen_mean_s", "group_gen_p50_s", b"group_gen_p50_s", "group_gen_p99_p50_ratio", b"group_gen_p99_p50_ratio", "group_gen_p99_s", b"group_gen_p99_s", "group_gen_pause_time_s", b"group_gen_pause_time_s", "leftover_aborted", b"leftover_aborted", "leftover_completed", b"leftover_completed", "leftover_expired", b"leftover_expired", "leftover_init", b"leftover_init", "leftover_running", b"leftover_running", "produce_time_s", b"produce_time_s", "produced_samples", b"produced_samples", "produced_tokens", b"produced_tokens", "raw_rewards_count", b"raw_rewards_count", "raw_rewards_sum", b"raw_rewards_sum", "reward_mean", b"reward_mean", "staleness_max", b"staleness_max", "staleness_mean", b"staleness_mean", "step_time_s", b"step_time_s", "task_batch_sizes", b"task_batch_sizes", "task_results", b"task_results", "wait_time_s", b"wait_time_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_group_gen_count", b"_group_gen_count", "_group_gen_mean_s", b"_group_gen_mean_s", "_group_gen_p50_s", b"_group_gen_p50_s", "_group_gen_p99_p50_ratio", b"_group_gen_p99_p50_ratio", "_group_gen_p99_s", b"_group_gen_p99_s", "_group_gen_pause_time_s", b"_group_gen_pause_time_s", "_reward_mean", b"_reward_mean", "_sequences_mean", b"_sequences_mean", "_staleness_max", b"_staleness_max", "_staleness_mean", b"_staleness_mean", "_step_time_s", b"_step_time_s", "discarded_tokens", b"discarded_tokens", "failed_samples", b"failed_samples", "filtered_samples", b"filtered_samples", "group_gen_count", b"group_gen_count", "group_gen_mean_s", b"group_gen_mean_s", "group_gen_p50_s", b"group_gen_p50_s", "group_gen_p99_p50_ratio", b"group_gen_p99_p50_ratio", "group_gen_p99_s", b"group_gen_p99_s", "group_gen_pause_time_s", b"group_gen_pause_time_s", "leftover_aborted", b"leftover_aborted", "leftover_completed", b"leftover_completed", "leftover_expired", b"leftover_expired", "leftover_init", b"leftover_init", "leftover_running", b"leftover_running", "produce_time_s", b"produce_time_s", "produced_samples", b"produced_samples", "produced_tokens", b"produced_tokens", "raw_rewards_count", b"raw_rewards_count", "raw_rewards_sum", b"raw_rewards_sum", "reward_mean", b"reward_mean", "sequences_mean", b"sequences_mean", "staleness_max", b"staleness_max", "staleness_mean", b"staleness_mean", "step_time_s", b"step_time_s", "task_batch_sizes", b"task_batch_sizes", "task_results", b"task_results", "wait_time_s", b"wait_time_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__group_gen_count: _TypeAlias = _typing.Literal["group_gen_count"]  # noqa: Y015
     _WhichOneofArgType__group_gen_count: _TypeAlias = _typing.Literal["_group_gen_count", b"_group_gen_count"]  # noqa: Y015
@@ -471,6 +500,8 @@ class BatchStats(_message.Message):
     _WhichOneofArgType__group_gen_pause_time_s: _TypeAlias = _typing.Literal["_group_gen_pause_time_s", b"_group_gen_pause_time_s"]  # noqa: Y015
     _WhichOneofReturnType__reward_mean: _TypeAlias = _typing.Literal["reward_mean"]  # noqa: Y015
     _WhichOneofArgType__reward_mean: _TypeAlias = _typing.Literal["_reward_mean", b"_reward_mean"]  # noqa: Y015
+    _WhichOneofReturnType__sequences_mean: _TypeAlias = _typing.Literal["sequences_mean"]  # noqa: Y015
+    _WhichOneofArgType__sequences_mean: _TypeAlias = _typing.Literal["_sequences_mean", b"_sequences_mean"]  # noqa: Y015
     _WhichOneofReturnType__staleness_max: _TypeAlias = _typing.Literal["staleness_max"]  # noqa: Y015
     _WhichOneofArgType__staleness_max: _TypeAlias = _typing.Literal["_staleness_max", b"_staleness_max"]  # noqa: Y015
     _WhichOneofReturnType__staleness_mean: _TypeAlias = _typing.Literal["staleness_mean"]  # noqa: Y015
@@ -492,6 +523,8 @@ class BatchStats(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__reward_mean) -> _WhichOneofReturnType__reward_mean | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__sequences_mean) -> _WhichOneofReturnType__sequences_mean | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__staleness_max) -> _WhichOneofReturnType__staleness_max | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__staleness_mean) -> _WhichOneofReturnType__staleness_mean | None: ...
@@ -508,19 +541,25 @@ class EvaluateRequest(_message.Message):
 
     TASK_NAME_FIELD_NUMBER: _builtins.int
     PASS_REWARD_FIELD_NUMBER: _builtins.int
+    FEATURES_FIELD_NUMBER: _builtins.int
     task_name: _builtins.str
     """May be empty if the run has only one eval task."""
     pass_reward: _builtins.float
     """A rollout passes if its reward, before any length penalty, is at least this. Unset means 1."""
+    @_builtins.property
+    def features(self) -> _containers.RepeatedScalarFieldContainer[Global___Feature.ValueType]:
+        """What the client can read. The call is refused (ABORTED) if its groups need more."""
+
     def __init__(
         self,
         *,
         task_name: _builtins.str = ...,
         pass_reward: _builtins.float | None = ...,
+        features: _abc.Iterable[Global___Feature.ValueType] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_pass_reward", b"_pass_reward", "pass_reward", b"pass_reward"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pass_reward", b"_pass_reward", "pass_reward", b"pass_reward", "task_name", b"task_name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pass_reward", b"_pass_reward", "features", b"features", "pass_reward", b"pass_reward", "task_name", b"task_name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__pass_reward: _TypeAlias = _typing.Literal["pass_reward"]  # noqa: Y015
     _WhichOneofArgType__pass_reward: _TypeAlias = _typing.Literal["_pass_reward", b"_pass_reward"]  # noqa: Y015
@@ -1564,6 +1603,7 @@ class QueryGroupsRequest(_message.Message):
     LIMIT_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
     WHOLE_FIELD_NUMBER: _builtins.int
+    FEATURES_FIELD_NUMBER: _builtins.int
     where_json: _builtins.str
     """A JSON object such as {"status": "failed", "attempts": {"$gte": 2}}. Empty matches all."""
     limit: _builtins.int
@@ -1571,6 +1611,10 @@ class QueryGroupsRequest(_message.Message):
     offset: _builtins.int
     whole: _builtins.bool
     """Send whole groups, not summaries. One that is deleted meanwhile is left out."""
+    @_builtins.property
+    def features(self) -> _containers.RepeatedScalarFieldContainer[Global___Feature.ValueType]:
+        """What the client can read. The call is refused (ABORTED) if its groups need more."""
+
     def __init__(
         self,
         *,
@@ -1578,10 +1622,11 @@ class QueryGroupsRequest(_message.Message):
         limit: _builtins.int | None = ...,
         offset: _builtins.int = ...,
         whole: _builtins.bool = ...,
+        features: _abc.Iterable[Global___Feature.ValueType] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_limit", b"_limit", "limit", b"limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_limit", b"_limit", "limit", b"limit", "offset", b"offset", "where_json", b"where_json", "whole", b"whole"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_limit", b"_limit", "features", b"features", "limit", b"limit", "offset", b"offset", "where_json", b"where_json", "whole", b"whole"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__limit: _TypeAlias = _typing.Literal["limit"]  # noqa: Y015
     _WhichOneofArgType__limit: _TypeAlias = _typing.Literal["_limit", b"_limit"]  # noqa: Y015

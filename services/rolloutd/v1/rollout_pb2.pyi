@@ -166,8 +166,125 @@ class RoutedExperts(_message.Message):
 Global___RoutedExperts: _TypeAlias = RoutedExperts  # noqa: Y015
 
 @_typing.final
+class Column(_message.Message):
+    """A named array with one entry for each token of a response."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
+    SHAPE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    data: _builtins.bytes
+    """The array in C order, little-endian."""
+    dtype: _builtins.str
+    """"bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32" or "float64"."""
+    @_builtins.property
+    def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The shape of one token's entry. Empty for a single number."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        data: _builtins.bytes = ...,
+        dtype: _builtins.str = ...,
+        shape: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "dtype", b"dtype", "name", b"name", "shape", b"shape"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Column: _TypeAlias = Column  # noqa: Y015
+
+@_typing.final
+class Sequence(_message.Message):
+    """Exactly what the model saw and wrote in one context. The fields that a Rollout has too mean the
+    same here, and have the same numbers.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROMPT_IDS_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
+    RESPONSE_IDS_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    RESPONSE_MASK_FIELD_NUMBER: _builtins.int
+    RESPONSE_MODEL_STEPS_FIELD_NUMBER: _builtins.int
+    ROUTED_EXPERTS_FIELD_NUMBER: _builtins.int
+    COLUMNS_FIELD_NUMBER: _builtins.int
+    prompt_ids: _builtins.bytes
+    """Little-endian int32. Empty if the prompt is the group's."""
+    cause: _builtins.str
+    """Why this sequence began, if it could not continue an earlier one."""
+    response_ids: _builtins.bytes
+    logprobs: _builtins.bytes
+    @_builtins.property
+    def response_mask(self) -> Global___Runs: ...
+    @_builtins.property
+    def response_model_steps(self) -> Global___Runs: ...
+    @_builtins.property
+    def routed_experts(self) -> Global___RoutedExperts: ...
+    @_builtins.property
+    def columns(self) -> _containers.RepeatedCompositeFieldContainer[Global___Column]: ...
+    def __init__(
+        self,
+        *,
+        prompt_ids: _builtins.bytes = ...,
+        cause: _builtins.str = ...,
+        response_ids: _builtins.bytes = ...,
+        logprobs: _builtins.bytes = ...,
+        response_mask: Global___Runs | None = ...,
+        response_model_steps: Global___Runs | None = ...,
+        routed_experts: Global___RoutedExperts | None = ...,
+        columns: _abc.Iterable[Global___Column] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["response_mask", b"response_mask", "response_model_steps", b"response_model_steps", "routed_experts", b"routed_experts"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "columns", b"columns", "logprobs", b"logprobs", "prompt_ids", b"prompt_ids", "response_ids", b"response_ids", "response_mask", b"response_mask", "response_model_steps", b"response_model_steps", "routed_experts", b"routed_experts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Sequence: _TypeAlias = Sequence  # noqa: Y015
+
+@_typing.final
+class TurnSpan(_message.Message):
+    """One of the model's turns: tokens `start` to `end` of a sequence's response, `end` excluded."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEQUENCE_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    sequence: _builtins.int
+    """The place of the sequence in its rollout, from 0."""
+    start: _builtins.int
+    end: _builtins.int
+    def __init__(
+        self,
+        *,
+        sequence: _builtins.int = ...,
+        start: _builtins.int = ...,
+        end: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "sequence", b"sequence", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TurnSpan: _TypeAlias = TurnSpan  # noqa: Y015
+
+@_typing.final
 class Rollout(_message.Message):
-    """One answer to a prompt. Its four per-token arrays have one length."""
+    """One answer to a prompt. Its per-token arrays have one length.
+
+    Most rollouts are one sequence that follows the group's prompt, and hold its arrays themselves.
+    Any other has `sequences` in their place, and goes only to a client with FEATURE_SEQUENCES.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -207,6 +324,10 @@ class Rollout(_message.Message):
     ROUTED_EXPERTS_FIELD_NUMBER: _builtins.int
     JOURNAL_FIELD_NUMBER: _builtins.int
     MESSAGES_JSON_FIELD_NUMBER: _builtins.int
+    COLUMNS_FIELD_NUMBER: _builtins.int
+    SEQUENCES_FIELD_NUMBER: _builtins.int
+    TURNS_FIELD_NUMBER: _builtins.int
+    TOOL_SECONDS_FIELD_NUMBER: _builtins.int
     rollout_id: _builtins.int
     """Unique within the run, across tasks and restarts, and below 2^53."""
     session_id: _builtins.int
@@ -215,7 +336,7 @@ class Rollout(_message.Message):
     """
     status: Global___Status.ValueType
     response: _builtins.str
-    """`response_ids` as text, without special tokens."""
+    """`response_ids` as text, without special tokens. A line break goes between two sequences."""
     finish_reason: Global___FinishReason.ValueType
     reward: _builtins.float
     """Unset when the rollout was not judged."""
@@ -234,6 +355,8 @@ class Rollout(_message.Message):
     Empty until generation ends. It may also be empty for a rollout that was put, or that
     rolloutd 0.1.0 stored.
     """
+    tool_seconds: _builtins.float
+    """The time that the agent spent between the model's turns."""
     @_builtins.property
     def reward_parts(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """Named parts of the reward, as the judge gave them."""
@@ -254,6 +377,16 @@ class Rollout(_message.Message):
     def journal(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What the agent has done so far. It is opaque to clients, and empty once it has finished."""
 
+    @_builtins.property
+    def columns(self) -> _containers.RepeatedCompositeFieldContainer[Global___Column]: ...
+    @_builtins.property
+    def sequences(self) -> _containers.RepeatedCompositeFieldContainer[Global___Sequence]:
+        """A sampled token has mask 1 in at most one of them."""
+
+    @_builtins.property
+    def turns(self) -> _containers.RepeatedCompositeFieldContainer[Global___TurnSpan]:
+        """In the order in which they were sampled. If empty, each run of the model's tokens is a turn."""
+
     def __init__(
         self,
         *,
@@ -273,10 +406,14 @@ class Rollout(_message.Message):
         routed_experts: Global___RoutedExperts | None = ...,
         journal: _abc.Iterable[_builtins.str] | None = ...,
         messages_json: _builtins.str = ...,
+        columns: _abc.Iterable[Global___Column] | None = ...,
+        sequences: _abc.Iterable[Global___Sequence] | None = ...,
+        turns: _abc.Iterable[Global___TurnSpan] | None = ...,
+        tool_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "response_mask", b"response_mask", "response_model_steps", b"response_model_steps", "reward", b"reward", "routed_experts", b"routed_experts"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "error", b"error", "finish_reason", b"finish_reason", "journal", b"journal", "logprobs", b"logprobs", "messages_json", b"messages_json", "metadata_json", b"metadata_json", "response", b"response", "response_ids", b"response_ids", "response_mask", b"response_mask", "response_model_steps", b"response_model_steps", "reward", b"reward", "reward_parts", b"reward_parts", "rollout_id", b"rollout_id", "routed_experts", b"routed_experts", "session_id", b"session_id", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "columns", b"columns", "error", b"error", "finish_reason", b"finish_reason", "journal", b"journal", "logprobs", b"logprobs", "messages_json", b"messages_json", "metadata_json", b"metadata_json", "response", b"response", "response_ids", b"response_ids", "response_mask", b"response_mask", "response_model_steps", b"response_model_steps", "reward", b"reward", "reward_parts", b"reward_parts", "rollout_id", b"rollout_id", "routed_experts", b"routed_experts", "sequences", b"sequences", "session_id", b"session_id", "status", b"status", "tool_seconds", b"tool_seconds", "turns", b"turns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__reward: _TypeAlias = _typing.Literal["reward"]  # noqa: Y015
     _WhichOneofArgType__reward: _TypeAlias = _typing.Literal["_reward", b"_reward"]  # noqa: Y015

@@ -30,6 +30,7 @@ class WorkRequest(_message.Message):
     WORKERS_FIELD_NUMBER: _builtins.int
     REPORTS_FIELD_NUMBER: _builtins.int
     OFFER_REPLIES_FIELD_NUMBER: _builtins.int
+    PIECES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def hello(self) -> Global___Hello:
         """Set in the first message of a stream only."""
@@ -40,6 +41,8 @@ class WorkRequest(_message.Message):
     def reports(self) -> _containers.RepeatedCompositeFieldContainer[Global___Report]: ...
     @_builtins.property
     def offer_replies(self) -> _containers.RepeatedCompositeFieldContainer[Global___OfferReply]: ...
+    @_builtins.property
+    def pieces(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     def __init__(
         self,
         *,
@@ -47,10 +50,11 @@ class WorkRequest(_message.Message):
         workers: _abc.Iterable[Global___WorkerClaim] | None = ...,
         reports: _abc.Iterable[Global___Report] | None = ...,
         offer_replies: _abc.Iterable[Global___OfferReply] | None = ...,
+        pieces: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "offer_replies", b"offer_replies", "reports", b"reports", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "offer_replies", b"offer_replies", "pieces", b"pieces", "reports", b"reports", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -147,9 +151,12 @@ class Hello(_message.Message):
     LEASES_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     PARKED_FIELD_NUMBER: _builtins.int
+    PROTOCOL_FIELD_NUMBER: _builtins.int
     run: _builtins.str
     service_id: _builtins.str
     """New for each start of the service."""
+    protocol: _builtins.int
+    """The version of this protocol. The buffer refuses any but its own."""
     @_builtins.property
     def leases(self) -> _containers.RepeatedCompositeFieldContainer[Global___Lease]:
         """The leases that the service holds. The buffer takes back any others in its name."""
@@ -168,10 +175,11 @@ class Hello(_message.Message):
         leases: _abc.Iterable[Global___Lease] | None = ...,
         fingerprint: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         parked: _abc.Iterable[Global___Parked] | None = ...,
+        protocol: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "leases", b"leases", "parked", b"parked", "run", b"run", "service_id", b"service_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "leases", b"leases", "parked", b"parked", "protocol", b"protocol", "run", b"run", "service_id", b"service_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -354,12 +362,14 @@ class Report(_message.Message):
 
     LEASE_FIELD_NUMBER: _builtins.int
     ROLLOUTS_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
     FINAL_FIELD_NUMBER: _builtins.int
     FILTERED_FIELD_NUMBER: _builtins.int
-    PIECES_FIELD_NUMBER: _builtins.int
     ABANDONED_TOKENS_FIELD_NUMBER: _builtins.int
     SETBACKS_FIELD_NUMBER: _builtins.int
     PARKED_FIELD_NUMBER: _builtins.int
+    error: _builtins.str
+    """Why the first of them to have failed did so, or empty."""
     final: _builtins.bool
     """The service has stopped working on the group and returns the lease. A report that completes
     the last rollout is always final, so that no group slips past its filter.
@@ -371,13 +381,7 @@ class Report(_message.Message):
     @_builtins.property
     def lease(self) -> Global___Lease: ...
     @_builtins.property
-    def rollouts(self) -> _containers.RepeatedCompositeFieldContainer[_rollout_pb2.Rollout]:
-        """Rollouts in full. Each replaces what is stored of it."""
-
-    @_builtins.property
-    def pieces(self) -> _containers.RepeatedCompositeFieldContainer[Global___Piece]:
-        """What running rollouts have gained. A rollout's first report on a stream is always in full."""
-
+    def rollouts(self) -> _containers.RepeatedCompositeFieldContainer[Global___RolloutReport]: ...
     @_builtins.property
     def setbacks(self) -> Global___Setbacks:
         """Set in a final report."""
@@ -390,49 +394,191 @@ class Report(_message.Message):
         self,
         *,
         lease: Global___Lease | None = ...,
-        rollouts: _abc.Iterable[_rollout_pb2.Rollout] | None = ...,
+        rollouts: _abc.Iterable[Global___RolloutReport] | None = ...,
+        error: _builtins.str = ...,
         final: _builtins.bool = ...,
         filtered: _builtins.bool = ...,
-        pieces: _abc.Iterable[Global___Piece] | None = ...,
         abandoned_tokens: _builtins.int = ...,
         setbacks: Global___Setbacks | None = ...,
         parked: Global___Parked | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease", "parked", b"parked", "setbacks", b"setbacks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned_tokens", b"abandoned_tokens", "filtered", b"filtered", "final", b"final", "lease", b"lease", "parked", b"parked", "pieces", b"pieces", "rollouts", b"rollouts", "setbacks", b"setbacks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned_tokens", b"abandoned_tokens", "error", b"error", "filtered", b"filtered", "final", b"final", "lease", b"lease", "parked", b"parked", "rollouts", b"rollouts", "setbacks", b"setbacks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Report: _TypeAlias = Report  # noqa: Y015
 
 @_typing.final
-class Piece(_message.Message):
-    """What a rollout has gained since it was last reported, so that reports grow only with its length."""
+class RolloutReport(_message.Message):
+    """A rollout that has changed. The buffer stores its bytes without reading them."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    NUMBER_FIELD_NUMBER: _builtins.int
-    ROLLOUT_FIELD_NUMBER: _builtins.int
-    number: _builtins.int
-    """From 0, since the rollout was last reported in full."""
+    ROLLOUT_ID_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
+    SUMMARY_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    AFTER_BYTES_FIELD_NUMBER: _builtins.int
+    rollout_id: _builtins.int
+    status: _rollout_pb2.Status.ValueType
+    size: _builtins.int
+    """How many bytes to take from the queue."""
+    after_bytes: _builtins.int
+    """If 0, the bytes are a Rollout that replaces what is stored. Otherwise they are Deltas, which
+    count only if exactly this many bytes are stored.
+    """
     @_builtins.property
-    def rollout(self) -> _rollout_pb2.Rollout:
-        """Its id, and only the new part of each array."""
+    def summary(self) -> Global___Summary:
+        """Of the whole rollout, even if the bytes are a delta."""
 
     def __init__(
         self,
         *,
-        number: _builtins.int = ...,
-        rollout: _rollout_pb2.Rollout | None = ...,
+        rollout_id: _builtins.int = ...,
+        status: _rollout_pb2.Status.ValueType = ...,
+        summary: Global___Summary | None = ...,
+        size: _builtins.int = ...,
+        after_bytes: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["rollout", b"rollout"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["summary", b"summary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["number", b"number", "rollout", b"rollout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_bytes", b"after_bytes", "rollout_id", b"rollout_id", "size", b"size", "status", b"status", "summary", b"summary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Piece: _TypeAlias = Piece  # noqa: Y015
+Global___RolloutReport: _TypeAlias = RolloutReport  # noqa: Y015
+
+@_typing.final
+class Summary(_message.Message):
+    """All that the buffer's decisions need to know of a rollout."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class TrainableEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    OLDEST_STEP_FIELD_NUMBER: _builtins.int
+    NEWEST_STEP_FIELD_NUMBER: _builtins.int
+    TRAINABLE_FIELD_NUMBER: _builtins.int
+    LENGTHS_FIELD_NUMBER: _builtins.int
+    FINISHED_FIELD_NUMBER: _builtins.int
+    REWARD_FIELD_NUMBER: _builtins.int
+    tokens: _builtins.int
+    """In the responses of all its sequences."""
+    oldest_step: _builtins.int
+    """The model steps of its sampled tokens."""
+    newest_step: _builtins.int
+    finished: _builtins.bool
+    """Generation has ended, though it may still lack a reward."""
+    reward: _builtins.float
+    @_builtins.property
+    def trainable(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
+        """By model step: its tokens with mask 1."""
+
+    @_builtins.property
+    def lengths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """If it has `sequences`: each one's prompt and response together."""
+
+    def __init__(
+        self,
+        *,
+        tokens: _builtins.int = ...,
+        oldest_step: _builtins.int | None = ...,
+        newest_step: _builtins.int | None = ...,
+        trainable: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+        lengths: _abc.Iterable[_builtins.int] | None = ...,
+        finished: _builtins.bool = ...,
+        reward: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_newest_step", b"_newest_step", "_oldest_step", b"_oldest_step", "_reward", b"_reward", "newest_step", b"newest_step", "oldest_step", b"oldest_step", "reward", b"reward"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_newest_step", b"_newest_step", "_oldest_step", b"_oldest_step", "_reward", b"_reward", "finished", b"finished", "lengths", b"lengths", "newest_step", b"newest_step", "oldest_step", b"oldest_step", "reward", b"reward", "tokens", b"tokens", "trainable", b"trainable"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__newest_step: _TypeAlias = _typing.Literal["newest_step"]  # noqa: Y015
+    _WhichOneofArgType__newest_step: _TypeAlias = _typing.Literal["_newest_step", b"_newest_step"]  # noqa: Y015
+    _WhichOneofReturnType__oldest_step: _TypeAlias = _typing.Literal["oldest_step"]  # noqa: Y015
+    _WhichOneofArgType__oldest_step: _TypeAlias = _typing.Literal["_oldest_step", b"_oldest_step"]  # noqa: Y015
+    _WhichOneofReturnType__reward: _TypeAlias = _typing.Literal["reward"]  # noqa: Y015
+    _WhichOneofArgType__reward: _TypeAlias = _typing.Literal["_reward", b"_reward"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__newest_step) -> _WhichOneofReturnType__newest_step | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__oldest_step) -> _WhichOneofReturnType__oldest_step | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__reward) -> _WhichOneofReturnType__reward | None: ...
+
+Global___Summary: _TypeAlias = Summary  # noqa: Y015
+
+@_typing.final
+class Deltas(_message.Message):
+    """What a rollout has gained since it was reported whole, so that reports grow only with its length.
+    Serialized Deltas that are joined end to end are Deltas again.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DELTAS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def deltas(self) -> _containers.RepeatedCompositeFieldContainer[_rollout_pb2.Rollout]:
+        """Each has only the new part of the journal and of each array, sequence by sequence."""
+
+    def __init__(
+        self,
+        *,
+        deltas: _abc.Iterable[_rollout_pb2.Rollout] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deltas", b"deltas"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Deltas: _TypeAlias = Deltas  # noqa: Y015
+
+@_typing.final
+class StoredSize(_message.Message):
+    """The size of a stored rollout: a serialized Rollout, and then serialized Deltas."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SIZE_FIELD_NUMBER: _builtins.int
+    DELTA_SIZE_FIELD_NUMBER: _builtins.int
+    size: _builtins.int
+    delta_size: _builtins.int
+    """How much of `size` the Deltas take."""
+    def __init__(
+        self,
+        *,
+        size: _builtins.int = ...,
+        delta_size: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["delta_size", b"delta_size", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StoredSize: _TypeAlias = StoredSize  # noqa: Y015
 
 @_typing.final
 class WorkResponse(_message.Message):
@@ -447,6 +593,7 @@ class WorkResponse(_message.Message):
     ASSIGNMENTS_FIELD_NUMBER: _builtins.int
     OFFERS_FIELD_NUMBER: _builtins.int
     TYPICAL_PACE_FIELD_NUMBER: _builtins.int
+    PIECES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def weights(self) -> Global___WeightsOrder:
         """Set in the first message of a stream, and whenever it changes."""
@@ -471,6 +618,8 @@ class WorkResponse(_message.Message):
     def typical_pace(self) -> Global___Pace:
         """The pace of the run's median worker. Set when it has changed, at most twice a second."""
 
+    @_builtins.property
+    def pieces(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     def __init__(
         self,
         *,
@@ -481,10 +630,11 @@ class WorkResponse(_message.Message):
         assignments: _abc.Iterable[Global___Assignment] | None = ...,
         offers: _abc.Iterable[Global___Offer] | None = ...,
         typical_pace: Global___Pace | None = ...,
+        pieces: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["typical_pace", b"typical_pace", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignments", b"assignments", "dropped", b"dropped", "offers", b"offers", "recalled", b"recalled", "settled", b"settled", "typical_pace", b"typical_pace", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignments", b"assignments", "dropped", b"dropped", "offers", b"offers", "pieces", b"pieces", "recalled", b"recalled", "settled", b"settled", "typical_pace", b"typical_pace", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -593,6 +743,9 @@ class Assignment(_message.Message):
     LEASE_FIELD_NUMBER: _builtins.int
     WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
     GROUP_FIELD_NUMBER: _builtins.int
+    PROMPT_SIZE_FIELD_NUMBER: _builtins.int
+    ROLLOUT_SIZES_FIELD_NUMBER: _builtins.int
+    VOID_FIELD_NUMBER: _builtins.int
     SKIP_FILTER_FIELD_NUMBER: _builtins.int
     SETBACKS_FIELD_NUMBER: _builtins.int
     MAY_HAND_BACK_FIELD_NUMBER: _builtins.int
@@ -600,6 +753,9 @@ class Assignment(_message.Message):
     PINNED_FIELD_NUMBER: _builtins.int
     weights_version: _builtins.str
     """Only these weights may sample its tokens."""
+    prompt_size: _builtins.int
+    void: _builtins.bool
+    """The lease ended before the group could be sent. The service only forgets any parked agents."""
     skip_filter: _builtins.bool
     may_hand_back: _builtins.bool
     """Another service could try the group, if this one's workers keep failing on it."""
@@ -611,8 +767,10 @@ class Assignment(_message.Message):
     def lease(self) -> Global___Lease: ...
     @_builtins.property
     def group(self) -> _rollout_pb2.Group:
-        """With everything that its rollouts hold so far."""
+        """Only ids and statuses. The rest is in the queue: the prompt, and then each rollout."""
 
+    @_builtins.property
+    def rollout_sizes(self) -> _containers.RepeatedCompositeFieldContainer[Global___StoredSize]: ...
     @_builtins.property
     def setbacks(self) -> Global___Setbacks: ...
     def __init__(
@@ -621,6 +779,9 @@ class Assignment(_message.Message):
         lease: Global___Lease | None = ...,
         weights_version: _builtins.str = ...,
         group: _rollout_pb2.Group | None = ...,
+        prompt_size: _builtins.int = ...,
+        rollout_sizes: _abc.Iterable[Global___StoredSize] | None = ...,
+        void: _builtins.bool = ...,
         skip_filter: _builtins.bool = ...,
         setbacks: Global___Setbacks | None = ...,
         may_hand_back: _builtins.bool = ...,
@@ -629,7 +790,7 @@ class Assignment(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "lease", b"lease", "setbacks", b"setbacks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "lease", b"lease", "may_hand_back", b"may_hand_back", "model_step", b"model_step", "pinned", b"pinned", "setbacks", b"setbacks", "skip_filter", b"skip_filter", "weights_version", b"weights_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "lease", b"lease", "may_hand_back", b"may_hand_back", "model_step", b"model_step", "pinned", b"pinned", "prompt_size", b"prompt_size", "rollout_sizes", b"rollout_sizes", "setbacks", b"setbacks", "skip_filter", b"skip_filter", "void", b"void", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

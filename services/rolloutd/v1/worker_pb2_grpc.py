@@ -53,6 +53,10 @@ class WorkerServiceServicer:
         up to that room. A service keeps its leases across a broken stream for `lease_s`. After
         reconnecting it sends again whatever was not settled; a repeated report changes nothing, and
         neither does a report under a void lease.
+
+        Prompts and rollouts travel as their stored bytes, in pieces of at most 1 MiB, so that no
+        message grows with a group. Each side queues the pieces that it gets. A report or an assignment
+        comes with or after its last piece, and takes its bytes from the front of that queue.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

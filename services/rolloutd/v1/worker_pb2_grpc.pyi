@@ -40,6 +40,10 @@ class WorkerServiceStub:
     up to that room. A service keeps its leases across a broken stream for `lease_s`. After
     reconnecting it sends again whatever was not settled; a repeated report changes nothing, and
     neither does a report under a void lease.
+
+    Prompts and rollouts travel as their stored bytes, in pieces of at most 1 MiB, so that no
+    message grows with a group. Each side queues the pieces that it gets. A report or an assignment
+    comes with or after its last piece, and takes its bytes from the front of that queue.
     """
 
 @_typing.type_check_only
@@ -54,6 +58,10 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     up to that room. A service keeps its leases across a broken stream for `lease_s`. After
     reconnecting it sends again whatever was not settled; a repeated report changes nothing, and
     neither does a report under a void lease.
+
+    Prompts and rollouts travel as their stored bytes, in pieces of at most 1 MiB, so that no
+    message grows with a group. Each side queues the pieces that it gets. A report or an assignment
+    comes with or after its last piece, and takes its bytes from the front of that queue.
     """
 
 class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -71,6 +79,10 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         up to that room. A service keeps its leases across a broken stream for `lease_s`. After
         reconnecting it sends again whatever was not settled; a repeated report changes nothing, and
         neither does a report under a void lease.
+
+        Prompts and rollouts travel as their stored bytes, in pieces of at most 1 MiB, so that no
+        message grows with a group. Each side queues the pieces that it gets. A report or an assignment
+        comes with or after its last piece, and takes its bytes from the front of that queue.
         """
 
 def add_WorkerServiceServicer_to_server(servicer: WorkerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -9,7 +9,7 @@ import grpc
 import pytest
 from redis import Redis as SyncRedis
 
-from rolloutd.buffer.rules import lifecycle, snapshots
+from rolloutd.buffer.rules import lifecycle, reports, snapshots
 from rolloutd.buffer.state.records import Prompt
 from rolloutd.buffer.state.status import Status
 from rolloutd.buffer.store.connection import StoreError, connect
@@ -22,6 +22,7 @@ from rolloutd.v1.buffer_pb2_grpc import BufferServiceStub
 from tests.support.audit import audit
 from tests.support.cluster import rows_of, task
 from tests.support.loop import Proxy, until
+from tests.support.reports import report_of
 
 
 @pytest.fixture
@@ -108,9 +109,7 @@ async def test_20000_groups_expire_are_requeued_and_are_restored(redis, redis_ur
             response_model_steps={"values": [0], "lengths": [1]},
         )
         lease = worker_pb2.Lease(group_id=group.group_id, token=group.lease.token)
-        lifecycle.apply_report(
-            ledger, worker_pb2.Report(lease=lease, rollouts=[rollout], final=True), 0
-        )
+        reports.apply_report(ledger, *report_of(lease, [rollout], final=True), 0)
 
     async def stored_as(status):
         await store.commit(ledger)
@@ -145,7 +144,7 @@ def add_large(ledger):
     for rollout in rollouts:
         rollout.response = "x" * MIB
     lease = worker_pb2.Lease(group_id=group.group_id, token=group.lease.token)
-    lifecycle.apply_report(ledger, worker_pb2.Report(lease=lease, rollouts=rollouts), 0)
+    reports.apply_report(ledger, *report_of(lease, rollouts), 0)
     return [*small, ledger.groups[group.group_id]]
 
 
@@ -248,9 +247,9 @@ async def test_the_lease_in_an_embedded_redis_depends_on_no_clock(redis, config)
 
 
 async def test_a_newer_format_is_refused(redis, config):
-    await redis.set(f"rolloutd:{{{config.run}}}:run", json.dumps({"format_version": 2}))
+    await redis.set(f"rolloutd:{{{config.run}}}:run", json.dumps({"format_version": 3}))
 
-    with pytest.raises(SetupError, match="in format 2"):
+    with pytest.raises(SetupError, match="in format 3"):
         await lead(redis, config)
 
 

@@ -3,36 +3,28 @@
 import asyncio
 import contextlib
 import logging
-import secrets
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
-import msgspec
 import pyarrow as pa
 
+from rolloutd.buffer.checkpoints import copying, tables
 from rolloutd.buffer.checkpoints import manifest as manifests
-from rolloutd.buffer.checkpoints import tables
 from rolloutd.buffer.checkpoints.folder import CheckpointFolder, check_name
 from rolloutd.buffer.checkpoints.manifest import Manifest
 from rolloutd.buffer.loop.scheduler import Scheduler
 from rolloutd.buffer.operations.weight_sync import WeightSync
 from rolloutd.buffer.rules import config_drift, snapshots
-from rolloutd.buffer.state.lanes import Origin
-from rolloutd.buffer.state.records import GroupRecord, Weights
-from rolloutd.buffer.store import codec
+from rolloutd.buffer.state.records import Weights
 from rolloutd.core import limits
 from rolloutd.errors import CheckpointError, Conflict, LimitExceeded, Unavailable, brief
 from rolloutd.system.aio import SerialExecutor
 from rolloutd.v1.buffer_pb2 import Checkpoint
-from rolloutd.v1.rollout_pb2 import Group
 
 log = logging.getLogger(__name__)
 
-_PART_BYTES, _PART_GROUPS = 4 << 20, 500  # About what a save reads from Redis at a time.
 _SNAPSHOT_TIMEOUT_S = 120
-
-Payloads = Mapping[str, bytes]
 
 
 class Checkpointer:
@@ -92,10 +84,6 @@ class Checkpointer:
         return saved
 
     async def _write(self, snapshot: snapshots.Snapshot, name: str, now: float) -> Checkpoint:
-        def write(records: Sequence[GroupRecord], stored: Sequence[Payloads]) -> None:
-            pairs = zip(records, stored, strict=True)
-            writer.write([(r, codec.assemble(r, own, snapshot.run.next_step)) for r, own in pairs])
-
         def publish() -> Checkpoint:
             writer.close()
             manifest = Manifest(
@@ -119,8 +107,9 @@ class Checkpointer:
             try:
                 writer = await asyncio.to_thread(tables.TableWriter, folder)
                 undo.callback(writer.close)
-                for records in codec.in_parts(snapshot.groups, _PART_BYTES, _PART_GROUPS):
-                    await asyncio.to_thread(write, records, await self._payloads.read(records))
+                await copying.write_groups(
+                    self._payloads, snapshot.groups, snapshot.run.next_step, writer
+                )
                 return await asyncio.to_thread(publish)
             finally:
                 await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
@@ -161,7 +150,7 @@ class Checkpointer:
             saved = manifest.run.weights
             weights = Weights.new(ledger.config.run, saved.model_step, weights_path or saved.path)
             async with self._payloads.pin():
-                records = await self._stage(folder)
+                records = await copying.stage_groups(self._payloads, folder)
                 snapshot = snapshots.Snapshot(
                     manifest.train_step,
                     manifest.run,
@@ -175,25 +164,3 @@ class Checkpointer:
                 )
             log.info("resumed from %s: train_step %d", folder, manifest.train_step)
         return manifest.describe(folder)
-
-    async def _stage(self, folder: Path) -> list[GroupRecord]:
-        """Writes the checkpoint's tokens to Redis beside the run's own, and gives its records."""
-        parts, write = tables.read_tables(folder), secrets.token_hex(4)
-
-        def read() -> list[tuple[GroupRecord, Payloads]]:
-            try:
-                return [_restored(row, group, write) for row, group in next(parts, [])]
-            except (OSError, pa.ArrowException, KeyError, ValueError) as error:
-                raise manifests.damaged(folder, brief(error)) from error
-
-        records = []
-        while part := await asyncio.to_thread(read):
-            await self._payloads.stage({record.group_id: own for record, own in part})
-            records += [record for record, _ in part]
-        return records
-
-
-def _restored(row: tables.Row, group: Group, write: str) -> tuple[GroupRecord, Payloads]:
-    record, payloads = codec.take_apart(group, write, row["created_at"])
-    rest = {name: row[name] for name in ("generation_s", "train_step", "error")}
-    return msgspec.structs.replace(record, origin=Origin(row["origin"]), **rest), payloads

@@ -7,11 +7,10 @@ from typing import Any
 
 import msgspec
 
-from rolloutd.buffer.state.records import BatchRecord, Receipt, RunRecord
+from rolloutd.buffer.state.records import FORMAT_VERSION, BatchRecord, Receipt, RunRecord
 from rolloutd.errors import CheckpointError
 from rolloutd.v1 import buffer_pb2
 
-FORMAT_VERSION = 1
 FILE_NAME = "manifest.json"
 
 
@@ -59,7 +58,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 def read_manifest(folder: Path) -> Manifest:
     try:
         content = msgspec.json.decode((folder / FILE_NAME).read_bytes(), type=dict[str, Any])
-        if (version := content.get("format_version")) != FORMAT_VERSION:
+        if (version := content.get("format_version")) not in range(1, FORMAT_VERSION + 1):
             raise CheckpointError(
                 f"the checkpoint {folder} is in format {version}, but this release of rolloutd "
                 f"reads up to format {FORMAT_VERSION}"

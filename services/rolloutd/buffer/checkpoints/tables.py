@@ -1,33 +1,43 @@
 """A checkpoint's groups as two Parquet files. This blocks.
 
-Row group N of `rollouts.parquet` holds the rollouts of row group N of `groups.parquet`, so both are
-written and read a part at a time. The columns are a stored format: they may only be added to.
+Each is written and read a row group at a time. A group's rollouts may lie in several row groups.
+The columns are a stored format: they may only be added to.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from numpy.typing import NDArray
+from google.protobuf.message import Message
 
+from rolloutd.buffer.checkpoints.arrow import Row, struct, to_rows, to_table
 from rolloutd.buffer.state.records import GroupRecord
 from rolloutd.core import packing
+from rolloutd.core.columns import FIELDS
 from rolloutd.core.group import FINISH_REASONS, STATUSES, wire_finish_reason, wire_status
+from rolloutd.core.sequence import WireSequence
 from rolloutd.v1 import rollout_pb2 as pb
 
 GROUPS_FILE, ROLLOUTS_FILE = "groups.parquet", "rollouts.parquet"
 
-_EXPERTS: Any = [
-    ("data", pa.binary()),
-    ("dtype", pa.string()),
-    ("layers", pa.int32()),
-    ("top_k", pa.int32()),
-]
+_EXPERTS = struct(
+    {"data": pa.binary(), "dtype": pa.string(), "layers": pa.int32(), "top_k": pa.int32()}
+)
+_COLUMN = struct(
+    {"name": pa.string(), "data": pa.binary(), "dtype": pa.string(), "shape": pa.list_(pa.int32())}
+)
+_TURN = struct({"sequence": pa.int32(), "start": pa.int32(), "end": pa.int32()})
+_ARRAYS: dict[str, pa.DataType] = {
+    "routed_experts": _EXPERTS,
+    **{name: pa.list_(pa.from_numpy_dtype(field.dtype)) for name, field in FIELDS.items()},
+    "columns": pa.list_(_COLUMN),
+}
+# An empty `prompt_ids` stands for the group's.
+_SEQUENCE = struct({"prompt_ids": pa.list_(pa.int32()), "cause": pa.string(), **_ARRAYS})
 _GROUPS: dict[str, pa.DataType] = {
     "group_id": pa.int64(),
     "task_name": pa.string(),
@@ -62,11 +72,10 @@ _ROLLOUTS: dict[str, pa.DataType] = {
     "metadata_json": pa.string(),
     "error": pa.string(),
     "journal": pa.list_(pa.string()),
-    "routed_experts": pa.struct(_EXPERTS),
-    "response_ids": pa.list_(pa.int32()),
-    "logprobs": pa.list_(pa.float32()),
-    "response_mask": pa.list_(pa.int32()),
-    "response_model_steps": pa.list_(pa.int32()),
+    **_ARRAYS,  # They are empty for a rollout that has `sequences`.
+    "sequences": pa.list_(_SEQUENCE),
+    "turns": pa.list_(_TURN),
+    "tool_seconds": pa.float64(),
 }
 _FROM_RECORD = ("reward_mean", "created_at", "generation_s", "train_step", "origin", "error")
 _OF_GROUP = (
@@ -74,8 +83,7 @@ _OF_GROUP = (
     *("messages_json", "label_json", "metadata_json"),
 )
 _OF_ROLLOUT = ("rollout_id", "session_id", "response", "metadata_json", "error")
-
-Row = dict[str, Any]
+_ADDED_SINCE_0_1_0 = ("messages_json", "tool_seconds")
 
 
 class TableWriter:
@@ -89,25 +97,41 @@ class TableWriter:
             )
             self.close = stack.pop_all().close
 
-    def write(self, groups: Sequence[tuple[GroupRecord, pb.Group]]) -> None:
-        group_rows = [_group_row(record, group) for record, group in groups]
-        rollout_rows = [_rollout_row(group, r) for _, group in groups for r in group.rollouts]
-        self._groups.write_table(_table(group_rows, _GROUPS), len(group_rows))
-        self._rollouts.write_table(_table(rollout_rows, _ROLLOUTS), len(rollout_rows))
+    def write_groups(self, groups: Sequence[tuple[GroupRecord, pb.Group]]) -> None:
+        """Leaves out their rollouts."""
+        if rows := [_group_row(record, group) for record, group in groups]:
+            self._groups.write_table(to_table(rows, _GROUPS), len(rows))
+
+    def write_rollouts(self, groups: Sequence[pb.Group]) -> None:
+        rows = [_rollout_row(group, rollout) for group in groups for rollout in group.rollouts]
+        self._rollouts.write_table(to_table(rows, _ROLLOUTS), len(rows))
 
 
-def read_tables(folder: Path) -> Iterator[list[tuple[Row, pb.Group]]]:
-    """Gives the groups a part at a time, each with its row of `groups.parquet`."""
-    with (
-        pq.ParquetFile(folder / GROUPS_FILE) as groups,
-        pq.ParquetFile(folder / ROLLOUTS_FILE) as rollouts,
-    ):
-        for part in range(groups.num_row_groups):
-            by_group = defaultdict(list)
-            for row in _rows(rollouts.read_row_group(part, use_threads=False)):
-                by_group[row["group_id"]].append(row)
-            rows = _rows(groups.read_row_group(part, use_threads=False))
-            yield [(row, _group(row, by_group[row["group_id"]])) for row in rows]
+def read_groups(folder: Path) -> Iterator[list[tuple[Row, pb.Group]]]:
+    """Gives the groups a part at a time, each with its row and without its rollouts."""
+    for rows in _parts(folder / GROUPS_FILE):
+        yield [(row, _group(row)) for row in rows]
+
+
+def read_rollouts(folder: Path) -> Iterator[list[tuple[int, pb.Rollout]]]:
+    """Gives the rollouts a part at a time, in order, each with its group's id."""
+    for rows in _parts(folder / ROLLOUTS_FILE):
+        yield [(row["group_id"], _rollout(row)) for row in rows]
+
+
+def read_whole_groups(folder: Path) -> Iterator[list[pb.Group]]:
+    """Both files have the groups in one order."""
+    runs = groupby(chain.from_iterable(read_rollouts(folder)), key=lambda pair: pair[0])
+    for part in read_groups(folder):
+        for (_, group), (_, own) in zip(part, runs, strict=False):
+            group.rollouts.extend(rollout for _, rollout in own)
+        yield [group for _, group in part]
+
+
+def _parts(path: Path) -> Iterator[list[Row]]:
+    with pq.ParquetFile(path) as file:
+        for part in range(file.num_row_groups):
+            yield to_rows(file.read_row_group(part, use_threads=False))
 
 
 def _group_row(record: GroupRecord, group: pb.Group) -> Row:
@@ -120,74 +144,65 @@ def _group_row(record: GroupRecord, group: pb.Group) -> Row:
     }
 
 
-def _rollout_row(group: pb.Group, rollout: pb.Rollout) -> Row:
-    experts = {name: getattr(rollout.routed_experts, name) for name, _ in _EXPERTS}
-    return {
-        **{name: getattr(rollout, name) for name in _OF_ROLLOUT},
-        "group_id": group.group_id,
-        "messages_json": rollout.messages_json,
-        "status": STATUSES[rollout.status],
-        "finish_reason": FINISH_REASONS.get(rollout.finish_reason),
-        "reward": rollout.reward if rollout.HasField("reward") else None,
-        "reward_parts": sorted(rollout.reward_parts.items()),
-        "journal": list(rollout.journal),
-        "routed_experts": experts if rollout.HasField("routed_experts") else None,
-        "response_ids": packing.unpack_ids(rollout.response_ids),
-        "logprobs": packing.unpack_logprobs(rollout.logprobs),
-        "response_mask": packing.unpack_runs(rollout.response_mask),
-        "response_model_steps": packing.unpack_runs(rollout.response_model_steps),
-    }
-
-
-def _group(row: Row, rollouts: Sequence[Row]) -> pb.Group:
-    group = pb.Group(
+def _group(row: Row) -> pb.Group:
+    return pb.Group(
         **{name: row[name] for name in _OF_GROUP},
         status=wire_status(row["status"]),
         train_step=row["train_step"],
         prompt_ids=packing.pack_ids(row["prompt_ids"]),
     )
-    for rollout in rollouts:
-        group.rollouts.add(
-            **{
-                name: rollout[name]
-                for name in (*_OF_ROLLOUT, "reward", "journal", "routed_experts")
-            },
-            messages_json=rollout.get("messages_json"),  # Older checkpoints lack the column.
-            status=wire_status(rollout["status"]),
-            finish_reason=wire_finish_reason(rollout["finish_reason"]),
-            reward_parts=dict(rollout["reward_parts"]),
-            response_ids=packing.pack_ids(rollout["response_ids"]),
-            logprobs=packing.pack_logprobs(rollout["logprobs"]),
-            response_mask=packing.pack_runs(rollout["response_mask"]),
-            response_model_steps=packing.pack_runs(rollout["response_model_steps"]),
-        )
-    return group
 
 
-def _is_per_token(kind: pa.DataType) -> bool:
-    return kind in (pa.list_(pa.int32()), pa.list_(pa.float32()))
+def _rollout_row(group: pb.Group, rollout: pb.Rollout) -> Row:
+    return {
+        **{name: getattr(rollout, name) for name in (*_OF_ROLLOUT, *_ADDED_SINCE_0_1_0)},
+        **_arrays_row(rollout),
+        "group_id": group.group_id,
+        "status": STATUSES[rollout.status],
+        "finish_reason": FINISH_REASONS.get(rollout.finish_reason),
+        "reward": rollout.reward if rollout.HasField("reward") else None,
+        "reward_parts": sorted(rollout.reward_parts.items()),
+        "journal": list(rollout.journal),
+        "sequences": [
+            {"prompt_ids": packing.unpack_ids(one.prompt_ids), "cause": one.cause}
+            | _arrays_row(one)
+            for one in rollout.sequences
+        ],
+        "turns": [_plain_row(turn, _TURN) for turn in rollout.turns],
+    }
 
 
-def _table(rows: Sequence[Row], types: dict[str, pa.DataType]) -> pa.Table:
-    columns: dict[str, Any] = {}
-    for name, kind in types.items():
-        values = [row[name] for row in rows]
-        if _is_per_token(kind):
-            ends = pa.array(np.cumsum([0, *map(len, values)]), pa.int32())
-            columns[name] = pa.ListArray.from_arrays(ends, pa.array(np.concatenate(values)))
-        else:
-            columns[name] = pa.array(values, kind)
-    return pa.table(columns)
+def _rollout(row: Row) -> pb.Rollout:
+    plain = (*_OF_ROLLOUT, *_ADDED_SINCE_0_1_0, "reward", "journal", "turns")
+    rollout = pb.Rollout(
+        **{name: row[name] for name in plain if name in row},
+        **({} if row.get("sequences") else _arrays(row)),
+        status=wire_status(row["status"]),
+        finish_reason=wire_finish_reason(row["finish_reason"]),
+        reward_parts=dict(row["reward_parts"]),
+    )
+    for one in row.get("sequences", ()):
+        prompt_ids = packing.pack_ids(one["prompt_ids"])
+        rollout.sequences.add(prompt_ids=prompt_ids, cause=one["cause"], **_arrays(one))
+    return rollout
 
 
-def _rows(table: pa.Table) -> list[Row]:
-    """Like `to_pylist`, but with per-token columns as numpy arrays."""
-    columns: dict[str, Sequence[Any]] = {}
-    for name in table.column_names:
-        column: Any = table[name].combine_chunks()
-        if _is_per_token(column.type):
-            flat: NDArray[Any] = column.values.to_numpy()
-            columns[name] = np.split(flat, column.offsets.to_numpy()[1:-1])
-        else:
-            columns[name] = column.to_pylist()
-    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+def _arrays_row(sequence: WireSequence) -> Row:
+    has_experts = sequence.HasField("routed_experts")
+    return {
+        **{name: field.unpack(getattr(sequence, name)) for name, field in FIELDS.items()},
+        "routed_experts": _plain_row(sequence.routed_experts, _EXPERTS) if has_experts else None,
+        "columns": [_plain_row(column, _COLUMN) for column in sequence.columns],
+    }
+
+
+def _arrays(row: Row) -> Row:
+    return {
+        **{name: field.pack(row[name]) for name, field in FIELDS.items()},
+        "routed_experts": row["routed_experts"],
+        "columns": [own | {"shape": own["shape"].tolist()} for own in row.get("columns", ())],
+    }
+
+
+def _plain_row(message: Message, kind: pa.StructType) -> Row:
+    return {name: getattr(message, name) for name in kind.names}

@@ -29,8 +29,7 @@ class Affinity:
     def note_setbacks(self, service_id: str, report: pb.Report) -> None:
         """Takes the final report of a lease that still holds."""
         self._setbacks.pop(report.lease.group_id, None)
-        has_failed = any(rollout.error for rollout in report.rollouts)
-        if report.HasField("setbacks") and not has_failed:
+        if report.HasField("setbacks") and not report.error:
             self._setbacks[report.lease.group_id] = service_id, deepcopy(report.setbacks)
 
     def setbacks(self, group_id: int) -> pb.Setbacks:

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from rolloutd.buffer.loop.affinity import Affinity
-from rolloutd.buffer.rules import lifecycle
+from rolloutd.buffer.rules import lifecycle, reports
 from rolloutd.buffer.state.ledger import Ledger
 from rolloutd.buffer.state.records import GroupRecord
 from rolloutd.core import limits, pace
+from rolloutd.core.payloads import PieceQueue
 from rolloutd.v1 import worker_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ class Service:
     due: dict[str, float] = field(default_factory=dict)  # When each recalled lease must be back.
     pending: pb.WorkResponse = field(default_factory=pb.WorkResponse)  # Sent after the commit.
     offer_reply: pb.OfferReply = field(default_factory=pb.OfferReply)  # To the latest offer.
+    pieces: PieceQueue = field(default_factory=PieceQueue)  # From this stream.
 
     def capacity(self, version: str) -> int:
         return sum(worker.capacity for worker in self.workers if serves(worker, version))
@@ -41,6 +43,7 @@ class Service:
         if self.outbox:
             self.outbox.put_nowait(None)
         self.outbox, self.workers, self.order = None, [], None
+        self.pieces.clear()
 
 
 def serves(worker: pb.WorkerClaim, version: str) -> bool:
@@ -110,6 +113,7 @@ class Fleet:
             service.last_seen, service.workers = now, list(message.workers)
             if message.offer_replies:
                 service.offer_reply = message.offer_replies[-1]
+            service.pieces.extend(message.pieces)
             for report in message.reports:
                 advanced |= self._apply_report(service, report, now)
         for service in list(self.services.values()):
@@ -138,13 +142,15 @@ class Fleet:
             return next(others, roomiest) if roomiest.service_id == failed_on else roomiest
         return self._home_of(group) or roomiest
 
-    def assign(self, service: Service, group: GroupRecord) -> pb.Assignment:
+    def assign(self, service: Service, group: GroupRecord) -> None:
+        """The service's stream adds the group itself, when it is ready to send it."""
         weights, setbacks = self._ledger.run.weights, self._affinity.setbacks(group.group_id)
         has_others = any(other is not service for other in self._serving())
-        return service.pending.assignments.add(
+        service.pending.assignments.add(
             lease=lease_of(group),
             weights_version=weights.version,
             model_step=weights.model_step,
+            skip_filter=not group.policy.filtered,
             setbacks=setbacks,
             may_hand_back=has_others and not setbacks.handed_back,
             pinned=self._home_of(group) is service,
@@ -207,7 +213,8 @@ class Fleet:
     def _apply_report(self, service: Service, report: pb.Report, now: float) -> bool:
         if report.final and lifecycle.leased(self._ledger, report.lease):
             self._affinity.note_setbacks(service.service_id, report)
-        advanced = lifecycle.apply_report(self._ledger, report, now)
+        pieces = [service.pieces.take(rollout.size) for rollout in report.rollouts]
+        advanced = reports.apply_report(self._ledger, report, pieces, now)
         if lifecycle.leased(self._ledger, report.lease) is None:
             self._tell_lease_ended(service, report.lease)
             if report.HasField("parked"):

@@ -19,7 +19,6 @@ from rolloutd.buffer.state.lanes import TRAINER_LANE, task_lane
 from rolloutd.buffer.state.ledger import Ledger
 from rolloutd.buffer.state.records import Weights
 from rolloutd.buffer.state.status import Status
-from rolloutd.buffer.store.codec import serialized
 from rolloutd.buffer.store.store import Store
 from rolloutd.core.results import from_wire
 from rolloutd.errors import Conflict, DatasetExhausted, Error, Unavailable
@@ -123,7 +122,8 @@ class Scheduler:
         replicate = milestones != (ledger.run.train_step, ledger.run.weights)
         changed_group_ids = ledger.changed_group_ids
         await self.store.commit(ledger, replicate=replicate)
-        await self._assign(leased)
+        for service, group in leased:
+            self.fleet.assign(service, group)
         self.fleet.drop_outlived(changed_group_ids)
         self.fleet.flush(self._weights_order())
         self.mailbox.send_answers()
@@ -214,14 +214,6 @@ class Scheduler:
                 ledger, plan, self.fleet.workers, self.loading, updating=self.order.awaited
             ),
         )
-
-    async def _assign(self, leased: dispatch.Leased) -> None:
-        run = self.ledger.run
-        stored = await self.store.payloads.read([group for _, group in leased])
-        for (service, group), payloads in zip(leased, stored, strict=True):
-            assignment = self.fleet.assign(service, group)
-            assignment.skip_filter = not group.policy.filtered
-            assignment.group.ParseFromString(b"".join(serialized(group, payloads, run.next_step)))
 
     def _weights_order(self) -> worker_pb2.WeightsOrder:
         run = self.ledger.run

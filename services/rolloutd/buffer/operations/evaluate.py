@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Container, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing
 
 from rolloutd.buffer.datasets.catalog import Datasets
@@ -12,6 +12,7 @@ from rolloutd.buffer.operations.reading import SerializedGroups, read_groups
 from rolloutd.buffer.operations.weight_sync import WeightSync
 from rolloutd.buffer.rules import call_prompts, evaluation
 from rolloutd.buffer.rules.call_prompts import CallPrompts
+from rolloutd.buffer.rules.features import check_readable
 from rolloutd.buffer.state.lanes import eval_lane
 from rolloutd.buffer.state.records import GroupRecord
 from rolloutd.buffer.state.status import Status
@@ -35,7 +36,9 @@ class Evaluator:
         self._serial = weight_sync.serial
         self._datasets = datasets
 
-    async def evaluate(self, task_name: str, pass_reward: float) -> AsyncGenerator[EvalEvent]:
+    async def evaluate(
+        self, task_name: str, pass_reward: float, features: Container[int]
+    ) -> AsyncGenerator[EvalEvent]:
         """Gives progress, then the groups, then the summary. Close the generator to leave."""
         scheduler, ledger = self._scheduler, self._ledger
         asked = await asyncio.to_thread(self._datasets.evaluation_of, task_name)
@@ -57,6 +60,7 @@ class Evaluator:
                 limit_s = ledger.config.production.stall_timeout_s
                 await sending.enter_async_context(self._payloads.hold(limit_s))
                 records, model_step = ledger.lane(eval_lane(name)), ledger.run.weights.model_step
+            check_readable(records, features)
             async with aclosing(self._results(name, records, model_step, pass_reward)) as events:
                 async for event in events:
                     yield event

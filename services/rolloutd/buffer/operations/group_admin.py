@@ -1,6 +1,6 @@
 """Finds groups in the live run, reads them, and requeues or deletes them for an operator."""
 
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Container, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 
@@ -10,6 +10,7 @@ from rolloutd.buffer.operations.reading import SerializedGroups, read_groups
 from rolloutd.buffer.query.in_redis import Search, find_ids, plan_search
 from rolloutd.buffer.query.syntax import Query
 from rolloutd.buffer.rules import edits
+from rolloutd.buffer.rules.features import check_readable
 from rolloutd.buffer.state.records import GroupRecord
 from rolloutd.buffer.store import codec
 from rolloutd.buffer.store.connection import StoreError
@@ -50,13 +51,16 @@ class GroupAdmin:
                 return describe_group(record, step), group
         raise StoreError(f"the tokens of group {group_id} are not in Redis")
 
-    async def read_whole(self, group_ids: Sequence[int]) -> AsyncGenerator[SerializedGroups]:
+    async def read_whole(
+        self, group_ids: Sequence[int], features: Container[int]
+    ) -> AsyncGenerator[SerializedGroups]:
         """A group that has moved on since its record was read is given as it is now."""
         ledger = self._ledger
 
         def serialize(record: GroupRecord, payloads: Mapping[str, bytes]) -> list[bytes]:
             for candidate in record, ledger.groups.get(record.group_id):
                 if candidate and candidate.payloads <= payloads.keys():
+                    check_readable([candidate], features)
                     step, trainable_from = ledger.run.next_step, ledger.trainable_from(candidate)
                     return codec.serialized(candidate, payloads, step, trainable_from)
             return []

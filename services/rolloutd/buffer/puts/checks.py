@@ -4,19 +4,17 @@ import json
 import math
 from typing import NoReturn
 
-import numpy as np
-
+from rolloutd.buffer.puts.token_checks import check_ids, check_tokens
 from rolloutd.config import Config
 from rolloutd.config.section import suggest
 from rolloutd.config.task import Task
-from rolloutd.core import limits, packing
+from rolloutd.core import limits
 from rolloutd.core.group import FINISH_REASONS
+from rolloutd.core.sequence import wire_sequences
 from rolloutd.model.files import ModelFiles
 from rolloutd.v1 import rollout_pb2 as pb
 
 _JSON_KINDS = {list: "array", dict: "object", object: "value"}
-_UNSIGNED = np.dtype("<u4")
-_EXPERT_TYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32")
 
 
 def find_task(config: Config, name: str) -> Task:
@@ -37,7 +35,7 @@ def check_group(group: pb.Group, config: Config, model: ModelFiles) -> None:
         raise ValueError(f"it has {count} rollouts, and must have 1 to {limits.GROUP_SIZE}")
     if max(group.row, group.epoch) >= 2**53:
         raise ValueError("row and epoch must be below 2^53")
-    prompt_length = _check_ids(group.prompt_ids, "prompt_ids", model)
+    check_ids(group.prompt_ids, "prompt_ids", model)
     _check_json(group.messages_json, "messages", list)
     _check_json(group.label_json, "label", object)
     _check_json(group.metadata_json, "metadata", dict)
@@ -45,26 +43,26 @@ def check_group(group: pb.Group, config: Config, model: ModelFiles) -> None:
     needs_rewards, needs_experts = task.filter.name == "mixed_rewards", task.return_routed_experts
     for place, rollout in enumerate(group.rollouts):
         try:
-            _check_rollout(rollout, prompt_length, model)
+            _check_rollout(rollout, group.prompt_ids, model)
             if needs_rewards and not rollout.HasField("reward"):
                 raise ValueError("it has no reward, which the task's filter needs")
-            if needs_experts and not rollout.HasField("routed_experts"):
+            if needs_experts and not all(
+                one.HasField("routed_experts") for one in wire_sequences(rollout)
+            ):
                 raise ValueError("it has no routed_experts, which the task returns")
         except ValueError as error:
             raise ValueError(f"rollout {place}: {error}") from None
 
 
-def _check_rollout(rollout: pb.Rollout, prompt_length: int, model: ModelFiles) -> None:
-    length = _check_ids(rollout.response_ids, "response_ids", model)
-    _check_logprobs(rollout.logprobs, length)
-    _check_runs(rollout, length)
+def _check_rollout(rollout: pb.Rollout, prompt_ids: bytes, model: ModelFiles) -> None:
+    check_tokens(rollout, prompt_ids, model)
+    if not 0 <= rollout.tool_seconds < math.inf:
+        raise ValueError("tool_seconds must be finite, and not below 0")
     if rollout.error or rollout.journal:
         raise ValueError("a finished rollout has no error and no journal")
     parts = rollout.reward_parts
     if not math.isfinite(rollout.reward) or (parts and not all(map(math.isfinite, parts.values()))):
         raise ValueError("a reward must be a finite number")
-    if rollout.HasField("routed_experts"):
-        _check_experts(rollout.routed_experts, rows=prompt_length + length - 1)
     rollout.finish_reason = rollout.finish_reason or pb.FINISH_REASON_STOP
     if rollout.finish_reason not in FINISH_REASONS:
         raise ValueError(f"there is no finish_reason {rollout.finish_reason}")
@@ -76,61 +74,6 @@ def _check_rollout(rollout: pb.Rollout, prompt_length: int, model: ModelFiles) -
     if rollout.rollout_id or rollout.session_id:
         _keep_foreign_ids(rollout, "rollout_id", "session_id")
     rollout.status = pb.STATUS_COMPLETED
-
-
-def _check_ids(data: bytes, name: str, model: ModelFiles) -> int:
-    length, extra_bytes = divmod(len(data), packing.ID_BYTES)
-    if extra_bytes or not 0 < length <= limits.ROLLOUT_TOKENS:
-        raise ValueError(f"{name} must hold 1 to {limits.ROLLOUT_TOKENS} ids of 4 bytes each")
-    ids = np.frombuffer(data, _UNSIGNED)  # A negative id reads as a large one.
-    if ids.item(ids.argmax()) >= model.vocab_size:  # `max` takes longer to call than to compute.
-        model.check_ids(packing.unpack_ids(data).tolist())
-    return length
-
-
-def _check_logprobs(data: bytes, length: int) -> None:
-    _check_length("logprobs", len(data) / 4, length)
-    logprobs = packing.unpack_logprobs(data)
-    lowest, highest = logprobs.item(logprobs.argmin()), logprobs.item(logprobs.argmax())
-    if not -math.inf < lowest <= highest <= 1e-3:  # Rounding can give a little over 0.
-        raise ValueError("logprobs must be finite, and not above 0")
-
-
-def _check_runs(rollout: pb.Rollout, length: int) -> None:
-    steps, mask = rollout.response_model_steps, rollout.response_mask
-    step_values = _values(steps, "response_model_steps", length)
-    if not packing.NOT_SAMPLED <= min(step_values) <= max(step_values) < 2**31:
-        raise ValueError("a model step must be at least 0, or -1 for a token that was not sampled")
-    if not mask.lengths:
-        mask.lengths.extend(steps.lengths)
-        mask.values.extend(int(step != packing.NOT_SAMPLED) for step in step_values)
-    if set(_values(mask, "response_mask", length)) - {0} != {1}:
-        raise ValueError("response_mask must hold only 0 and 1, and at least one 1")
-    if packing.NOT_SAMPLED in step_values:
-        unsampled = packing.unpack_runs(steps) == packing.NOT_SAMPLED
-        if packing.unpack_runs(mask)[unsampled].any():
-            raise ValueError("a token with model step -1 must have mask 0")
-        if packing.unpack_logprobs(rollout.logprobs)[unsampled].any():
-            raise ValueError("a token with model step -1 must have logprob 0")
-
-
-def _values(runs: pb.Runs, name: str, length: int) -> list[int]:
-    values, lengths = runs.values[:], runs.lengths[:]
-    if len(values) != len(lengths) or 0 in lengths:
-        raise ValueError("runs need as many values as lengths, and no length of 0")
-    _check_length(name, sum(lengths), length)
-    return values
-
-
-def _check_length(name: str, own: float, length: int) -> None:
-    if own != length:
-        raise ValueError(f"{name} has {own:g} entries, but response_ids has {length}")
-
-
-def _check_experts(experts: pb.RoutedExperts, rows: int) -> None:
-    size = np.dtype(experts.dtype).itemsize if experts.dtype in _EXPERT_TYPES else 0
-    if not 0 < len(experts.data) == rows * experts.layers * experts.top_k * size:
-        raise ValueError(f"routed_experts must be integers shaped [{rows}, layers, top_k]")
 
 
 def _refuse(constant: str) -> NoReturn:

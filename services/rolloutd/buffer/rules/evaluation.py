@@ -7,6 +7,7 @@ from statistics import fmean
 
 from rolloutd.core.group import UNPENALIZED
 from rolloutd.core.packing import ID_BYTES
+from rolloutd.core.sequence import wire_sequences
 from rolloutd.v1 import rollout_pb2
 from rolloutd.v1.buffer_pb2 import EvalMetrics
 
@@ -32,7 +33,10 @@ def scores_of(group: rollout_pb2.Group, pass_reward: float) -> GroupScores:
         failed=failed,
         rewards=[rollout.reward for rollout in judged],
         passed=sum(r.reward_parts.get(UNPENALIZED, r.reward) >= pass_reward for r in judged),
-        lengths=[len(rollout.response_ids) // ID_BYTES for rollout in rollouts],
+        lengths=[
+            sum(len(one.response_ids) for one in wire_sequences(rollout)) // ID_BYTES
+            for rollout in rollouts
+        ],
         truncated=sum(r.finish_reason != rollout_pb2.FINISH_REASON_STOP for r in rollouts),
     )
 

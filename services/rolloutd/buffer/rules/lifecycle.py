@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from rolloutd.buffer.rules import summary, undelivered
+from rolloutd.buffer.rules import undelivered
 from rolloutd.buffer.rules.sessions import session_ids
 from rolloutd.buffer.state.lanes import Origin, task_lane
 from rolloutd.buffer.state.ledger import Ledger
@@ -21,11 +21,6 @@ _FILTER_MEMORY = 0.99  # The keep rate follows about the last 100 groups.
 VoidLease = Callable[[GroupRecord], None]
 """Tells the service that holds a group's lease, if any does, to forget the lease."""
 
-_REPORTED = {
-    rollout_pb2.STATUS_COMPLETED: Status.COMPLETED,
-    rollout_pb2.STATUS_FAILED: Status.FAILED,
-}
-
 
 def add(
     ledger: Ledger, task_name: str, prompt: Prompt, now: float, origin: Origin = Origin.DATASET
@@ -34,15 +29,18 @@ def add(
     name = ledger.stage(group_id, "prompt", prompt.payload)
     rollouts, created_at = _new_rollouts(ledger, prompt.session_ids), ledger.run.unix_time(now)
     group = GroupRecord(
-        group_id, task_name, Status.INIT, name, created_at, rollouts, prompt.tokens, origin=origin
+        *(group_id, task_name, Status.INIT, name, created_at, rollouts),
+        prompt_tokens=prompt.tokens,
+        prompt_size=len(prompt.payload),
+        origin=origin,
     )
     if not prompt.error:
         return ledger.put(group)
     failed = rollout_pb2.Rollout(
         rollout_id=rollouts[0].rollout_id, session_id=rollouts[0].session_id, error=prompt.error
     )
-    payload = ledger.stage(group_id, str(failed.rollout_id), failed.SerializeToString())
-    rollouts = (summary.summarize(failed, Status.FAILED, payload), *rollouts[1:])
+    record = rollouts[0].emptied(Status.FAILED)
+    rollouts = (ledger.stage_rollout(group_id, record, [failed.SerializeToString()]), *rollouts[1:])
     settle(
         ledger, group := replace(group, status=Status.FAILED, rollouts=rollouts, error=prompt.error)
     )
@@ -94,54 +92,6 @@ def leased(ledger: Ledger, claim: worker_pb2.Lease) -> GroupRecord | None:
     """The group that this lease is for, unless the lease is void."""
     group = ledger.groups.get(claim.group_id)
     return group if group and group.lease and group.lease.token == claim.token else None
-
-
-def apply_report(ledger: Ledger, report: worker_pb2.Report, now: float) -> bool:
-    """Applies a report, if its lease holds. Returns whether it brought anything new."""
-    before = leased(ledger, report.lease)
-    if before is None:
-        return False
-    records = {record.rollout_id: record for record in before.rollouts}
-    running = {i for i, record in records.items() if record.status is Status.RUNNING}
-    completed = {r.rollout_id for r in report.rollouts if r.status == rollout_pb2.STATUS_COMPLETED}
-    # A judge of whole groups scores the earlier rollouts again, in the call that scores the last.
-    judged_again = completed & records.keys() if completed & running else set()
-    for rollout in report.rollouts:
-        if (i := rollout.rollout_id) in running or i in judged_again:
-            records[i] = _replace_rollout(ledger, before, records[i], rollout)
-    for piece in report.pieces:
-        i = piece.rollout.rollout_id
-        if i in running and records[i].payload and records[i].pieces == piece.number:
-            stored = ledger.stage_piece(
-                before.group_id, records[i], piece.rollout.SerializeToString()
-            )
-            records[i] = summary.extended(stored, piece.rollout)
-    error = before.error or next((r.error for r in report.rollouts if r.error), "")
-    group = replace(before, rollouts=tuple(records.values()), error=error)
-    gained = group.tokens - before.tokens
-    tally = ledger.task_of(group).tally
-    tally.produced_tokens += gained + report.abandoned_tokens
-    if report.abandoned_tokens:
-        tally.discarded_tokens += report.abandoned_tokens
-        group = replace(group, attempts=group.attempts + 1)
-    if report.final:
-        release(ledger, group, now, filtered=report.filtered)
-    else:
-        ledger.put(group)
-    return gained > 0 or any(
-        r.status is Status.COMPLETED for i, r in records.items() if i in running
-    )
-
-
-def _replace_rollout(
-    ledger: Ledger, group: GroupRecord, record: RolloutRecord, rollout: rollout_pb2.Rollout
-) -> RolloutRecord:
-    status = _REPORTED.get(rollout.status, Status.RUNNING)
-    payload = ledger.stage(group.group_id, str(record.rollout_id), rollout.SerializeToString())
-    replaced = summary.summarize(rollout, status, payload)
-    if status is Status.COMPLETED and record.status is Status.RUNNING:
-        ledger.task_of(group).tally.add_sample(replaced.reward)
-    return replaced
 
 
 def release(ledger: Ledger, group: GroupRecord, now: float, *, filtered: bool = False) -> None:

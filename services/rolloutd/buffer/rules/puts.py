@@ -5,13 +5,15 @@ from typing import NamedTuple
 
 from rolloutd.buffer.rules import lifecycle
 from rolloutd.buffer.rules.sessions import session_ids
-from rolloutd.buffer.rules.summary import prompt_of, summarize
+from rolloutd.buffer.rules.summary import strip_to_prompt, summarize
 from rolloutd.buffer.state.lanes import Origin
 from rolloutd.buffer.state.ledger import Ledger
 from rolloutd.buffer.state.records import GroupRecord, Receipt
 from rolloutd.buffer.state.staleness import last_step_of_group
 from rolloutd.buffer.state.status import Status
 from rolloutd.core.packing import ID_BYTES
+from rolloutd.core.payloads import split
+from rolloutd.core.sequence import wire_sequences
 from rolloutd.errors import Conflict
 from rolloutd.v1 import rollout_pb2 as pb
 
@@ -29,7 +31,8 @@ def add(
     if ledger.drift:
         raise Conflict(ledger.drift)
     for place, group in enumerate(groups):
-        newest = max([max(r.response_model_steps.values[:]) for r in group.rollouts])
+        sequences = [one for rollout in group.rollouts for one in wire_sequences(rollout)]
+        newest = max([max(one.response_model_steps.values[:]) for one in sequences])
         if newest > ledger.run.train_step:
             raise Conflict(
                 f"group {place} has tokens of model step {newest}, but the last batch taken is "
@@ -44,24 +47,25 @@ def _add_one(ledger: Ledger, group: pb.Group, verdict: Verdict, now: float) -> S
     run, tally = ledger.run, ledger.task(group.task_name).tally
     status = verdict.status
     group_id = run.last_group_id = run.last_group_id + 1
-    rollouts = []
+    rollouts, prompt_tokens = [], len(group.prompt_ids) // ID_BYTES
     for rollout, session_id in zip(
         group.rollouts, session_ids(f"put:{group_id}", len(group.rollouts)), strict=True
     ):
         rollout.rollout_id = run.last_rollout_id = run.last_rollout_id + 1
         rollout.session_id = session_id
-        payload = ledger.stage(group_id, str(run.last_rollout_id), rollout.SerializeToString())
-        rollouts.append(summarize(rollout, status, payload))
+        summary = summarize(rollout, status, prompt_tokens)
+        rollouts.append(ledger.stage_rollout(group_id, summary, split(rollout.SerializeToString())))
         tally.add_sample(rollouts[-1].reward)
-    task_name = group.task_name
+    task_name, prompt = group.task_name, strip_to_prompt(group)
     record = GroupRecord(
         group_id=group_id,
         task_name=task_name,
         status=status,
-        prompt=ledger.stage(group_id, "prompt", prompt_of(group)),
+        prompt=ledger.stage(group_id, "prompt", prompt),
         created_at=run.unix_time(now),
         rollouts=tuple(rollouts),
-        prompt_tokens=len(group.prompt_ids) // ID_BYTES,
+        prompt_tokens=prompt_tokens,
+        prompt_size=len(prompt),
         error=verdict.error,
         origin=Origin.PUT,
     )

@@ -16,7 +16,12 @@ def check_shard(rank: int, world: int) -> None:
 
 
 def lengths(group: GroupRecord) -> list[int]:
-    return [group.prompt_tokens + rollout.tokens for rollout in group.rollouts]
+    """Of each of its sequences, with the prompt."""
+    return [
+        length
+        for rollout in group.rollouts
+        for length in rollout.lengths or [group.prompt_tokens + rollout.tokens]
+    ]
 
 
 def split(groups: Sequence[GroupRecord], world: int) -> list[list[GroupRecord]]:

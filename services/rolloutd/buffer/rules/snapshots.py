@@ -64,6 +64,7 @@ def restore(
     ledger.run = replace(
         snapshot.run,
         weights=weights,
+        format_version=ledger.run.format_version,
         released=ledger.run.released,  # The workers' memory stays as it is now.
         wall_offset_s=ledger.run.wall_offset_s,
         resumed_by=request_id,

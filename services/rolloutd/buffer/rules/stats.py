@@ -87,6 +87,7 @@ def _stats(
     if groups := [group for of_task in delivered.values() for group in of_task]:
         ages = [staleness(group, ledger.run.train_step) for group in groups]
         stats.staleness_mean, stats.staleness_max = fmean(ages), max(ages)
+        stats.sequences_mean = fmean([len(r.lengths) or 1 for g in groups for r in g.rollouts])
     if times := [group.generation_s for group in groups if group.policy.regenerable]:
         stats.MergeFrom(generation_times(times))
     if rewards := [r.reward for group in groups for r in group.rollouts if r.reward is not None]:

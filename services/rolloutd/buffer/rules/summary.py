@@ -1,55 +1,61 @@
 """What a rollout's record says about its tokens, so that no decision has to read them."""
 
-from collections import Counter
-from collections.abc import Iterable
 from typing import Any
 
 from msgspec.structs import replace
 
 from rolloutd.buffer.state.records import RolloutRecord
 from rolloutd.buffer.state.status import Status
-from rolloutd.core.packing import NOT_SAMPLED, unpack_runs
+from rolloutd.core.packing import ID_BYTES
+from rolloutd.core.payloads import count_tokens
 from rolloutd.v1 import rollout_pb2 as pb
+from rolloutd.v1 import worker_pb2
 
-_NO_STEP = {None, NOT_SAMPLED}
+_IN_THE_RECORD: tuple[Any, ...] = (
+    *("group_id", "task_name", "status", "staleness", "attempts", "train_step"),
+    "rollouts",
+)
 
 
-def summarize(rollout: pb.Rollout, status: Status, payload: str) -> RolloutRecord:
-    record = RolloutRecord(
+def summarize(rollout: pb.Rollout, status: Status, prompt_tokens: int) -> RolloutRecord:
+    """For a rollout that did not come from an inference service. The record names no bytes yet."""
+    counts = count_tokens(rollout.sequences or [rollout])
+    return RolloutRecord(
         rollout_id=rollout.rollout_id,
         session_id=rollout.session_id,
         status=status,
-        payload=payload,
+        tokens=counts.tokens,
+        lengths=tuple(
+            (len(one.prompt_ids) // ID_BYTES or prompt_tokens) + len(one.response_ids) // ID_BYTES
+            for one in rollout.sequences
+        ),
+        oldest_step=counts.oldest_step,
+        newest_step=counts.newest_step,
+        trainable=tuple(counts.trainable.items()),
         finished=bool(rollout.finish_reason),
         reward=rollout.reward if rollout.HasField("reward") else None,
     )
-    return extended(record, rollout)
 
 
-def extended(record: RolloutRecord, piece: pb.Rollout) -> RolloutRecord:
-    """The record, with the tokens of `piece` after its own."""
-    runs, mask = piece.response_model_steps, piece.response_mask
-    steps, lengths = runs.values[:], runs.lengths[:]
-    counts: Iterable[tuple[int, int]] = zip(steps, lengths, strict=True)
-    if 0 in mask.values[:]:
-        counts = Counter(unpack_runs(runs)[unpack_runs(mask) == 1].tolist()).items()
-    trainable = dict(record.trainable)
-    for step, count in counts:
-        trainable[step] = trainable.get(step, 0) + count
-    known: set[Any] = {*steps, record.oldest_step, record.newest_step}
-    sampled = sorted(known - _NO_STEP) or [None]
+def as_reported(
+    record: RolloutRecord, status: Status, summary: worker_pb2.Summary
+) -> RolloutRecord:
+    is_sampled = summary.HasField("oldest_step")
     return replace(
         record,
-        tokens=record.tokens + sum(lengths),
-        oldest_step=sampled[0],
-        newest_step=sampled[-1],
-        trainable=tuple(trainable.items()),
+        status=status,
+        tokens=summary.tokens,
+        lengths=tuple(summary.lengths),
+        oldest_step=summary.oldest_step if is_sampled else None,
+        newest_step=summary.newest_step if is_sampled else None,
+        trainable=tuple(sorted(summary.trainable.items())),
+        finished=summary.finished,
+        reward=summary.reward if summary.HasField("reward") else None,
     )
 
 
-def prompt_of(group: pb.Group) -> bytes:
-    """Strips `group` of its rollouts and of what a record holds, and gives the rest."""
-    group.ClearField("rollouts")
-    for field in "group_id", "task_name", "status", "staleness", "attempts", "train_step":
+def strip_to_prompt(group: pb.Group) -> bytes:
+    """Empties `group` of its rollouts and of what a record holds, and gives the rest."""
+    for field in _IN_THE_RECORD:
         group.ClearField(field)
     return group.SerializeToString()

@@ -12,6 +12,7 @@ from rolloutd.buffer.state import overrides
 from rolloutd.buffer.state.indexes import Entry, Index, Indexes
 from rolloutd.buffer.state.lanes import EVAL_LANE, TRAINER_LANE, Lane, task_lane
 from rolloutd.buffer.state.records import (
+    FORMAT_VERSION,
     BatchRecord,
     GroupRecord,
     Receipt,
@@ -189,6 +190,9 @@ class Ledger:
         self._replace(group.group_id, group)
         return group
 
+    def adopt_format(self) -> None:
+        self.run.format_version = FORMAT_VERSION
+
     def restore(self, group: GroupRecord) -> None:
         """Puts a group from a checkpoint, whose payloads the store has staged."""
         self._replace(group.group_id, group)
@@ -203,9 +207,28 @@ class Ledger:
         self._changes.payloads.setdefault(group_id, {})[name] = payload
         return name
 
-    def stage_piece(self, group_id: int, rollout: RolloutRecord, payload: bytes) -> RolloutRecord:
-        extended = replace(rollout, pieces=rollout.pieces + 1)
-        self._changes.payloads.setdefault(group_id, {})[extended.payloads[-1]] = payload
+    def stage_rollout(
+        self, group_id: int, rollout: RolloutRecord, pieces: list[bytes]
+    ) -> RolloutRecord:
+        """Replaces the rollout's bytes."""
+        stored = rollout.stored_as(self.stage(group_id, str(rollout.rollout_id), pieces[0]), pieces)
+        if stored.pieces:
+            self._changes.payloads[group_id].update(zip(stored.payloads, pieces, strict=True))
+        return stored
+
+    def stage_deltas(
+        self, group_id: int, rollout: RolloutRecord, pieces: list[bytes]
+    ) -> RolloutRecord:
+        """Appends to the rollout's bytes."""
+        size = sum(map(len, pieces))
+        extended = replace(
+            rollout,
+            pieces=rollout.pieces + len(pieces),
+            size=rollout.size + size,
+            delta_size=rollout.delta_size + size,
+        )
+        named = zip(extended.payloads[-len(pieces) :], pieces, strict=True)
+        self._changes.payloads.setdefault(group_id, {}).update(named)
         return extended
 
     def put_batch(self, batch: BatchRecord) -> None:

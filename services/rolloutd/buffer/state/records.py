@@ -7,12 +7,13 @@ import secrets
 from typing import Self
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from rolloutd.buffer.state.lanes import POLICIES, Origin, Policy
 from rolloutd.buffer.state.status import REJECTED, Status
 from rolloutd.v1.buffer_pb2 import BatchStats
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 READER_VERSION = 2  # The version of how rows are read. See `datasets/revisions.py`.
 
 MEMORY_PARTS = ("kv_cache", "weights")
@@ -31,9 +32,12 @@ class RolloutRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     rollout_id: int
     session_id: int
     status: Status = Status.INIT
-    payload: str | None = None  # The name of its stored tokens.
-    pieces: int = 0  # How many pieces were stored after `payload`, while the rollout ran.
-    tokens: int = 0
+    payload: str | None = None  # The name of the first piece of its bytes. See `core/payloads.py`.
+    pieces: int = 0  # How many pieces follow that one.
+    size: int = 0  # The bytes in all its pieces.
+    delta_size: int = 0  # How many of those, at the end, are deltas.
+    tokens: int = 0  # In the responses of all its sequences.
+    lengths: tuple[int, ...] = ()  # If it has `sequences`: each one's prompt and response together.
     oldest_step: int | None = None  # The model steps of its sampled tokens.
     newest_step: int | None = None
     trainable: tuple[tuple[int, int], ...] = ()  # Model steps, each with its tokens of mask 1.
@@ -42,10 +46,15 @@ class RolloutRecord(Struct, frozen=True, omit_defaults=True, gc=False):
 
     @property
     def payloads(self) -> list[str]:
-        """The names of its stored parts, in order."""
+        """The names of its pieces, in order."""
         if not self.pieces:
             return [self.payload] if self.payload else []
         return [f"{self.payload}", *(f"{self.payload}+{number}" for number in range(self.pieces))]
+
+    def stored_as(self, name: str, pieces: list[bytes]) -> "RolloutRecord":
+        """The record of a whole rollout in these pieces."""
+        size = sum(map(len, pieces))
+        return replace(self, payload=name, pieces=len(pieces) - 1, size=size, delta_size=0)
 
     def emptied(self, status: Status) -> "RolloutRecord":
         return RolloutRecord(self.rollout_id, self.session_id, status)
@@ -66,6 +75,7 @@ class GroupRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     created_at: float  # Unix time.
     rollouts: tuple[RolloutRecord, ...]
     prompt_tokens: int = 0
+    prompt_size: int = 0  # In bytes.
     attempts: int = 0
     generation_s: float = 0.0  # Summed over its finished leases.
     lease: Lease | None = None
@@ -80,6 +90,15 @@ class GroupRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     @property
     def tokens(self) -> int:
         return sum([rollout.tokens for rollout in self.rollouts])
+
+    @property
+    def size(self) -> int:
+        """Its bytes in Redis, without this record."""
+        return self.prompt_size + sum([rollout.size for rollout in self.rollouts])
+
+    @property
+    def has_sequences(self) -> bool:
+        return any(rollout.lengths for rollout in self.rollouts)
 
     @property
     def reward_mean(self) -> float | None:

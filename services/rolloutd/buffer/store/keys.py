@@ -9,12 +9,13 @@
     receipts              hash        request id of a put -> Receipt
     status:TASK:STATUS    sorted set  group ids, scored by themselves
     payload:GROUP_ID      hash        "prompt:WRITE" -> rolloutd.v1.Group, without its rollouts
-                                      "ROLLOUT_ID:WRITE" -> rolloutd.v1.Rollout
-                                      "ROLLOUT_ID:WRITE+N" -> what that rollout gained afterwards
+                                      "ROLLOUT_ID:WRITE" -> the first piece of a rollout's bytes
+                                      "ROLLOUT_ID:WRITE+N" -> its next pieces, from N = 0
     trash                 set         "GROUP_ID NAME": payloads to delete once nobody reads them
     staged                set         the same, for the payloads of a resume that is not committed
     pending               set         the same, for the payloads that went ahead of a large commit
 
+A rollout's pieces join into a rolloutd.v1.Rollout, and then `delta_size` bytes of Deltas.
 WRITE is unique to each write, and a payload counts only once a GroupRecord names it. So a process
 that has lost the run cannot overwrite tokens.
 """

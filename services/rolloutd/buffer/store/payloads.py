@@ -62,6 +62,30 @@ class Payloads:
                 stored = await pipe.execute()
         return [{name.decode(): data for name, data in payloads.items()} for payloads in stored]
 
+    async def read_named(self, groups: Sequence[GroupRecord]) -> list[dict[str, bytes]]:
+        """Like `read`, but only what these records name. They may lack some of their rollouts."""
+        names = [list(group.payloads) for group in groups]
+        with store_errors():
+            async with self._redis.pipeline(transaction=False) as pipe:
+                for group, own in zip(groups, names, strict=True):
+                    pipe.hmget(self._keys.payload(group.group_id), own)
+                stored = await pipe.execute()
+        return [
+            {name: data for name, data in zip(own, found, strict=True) if data is not None}
+            for own, found in zip(names, stored, strict=True)
+        ]
+
+    async def sizes(self, groups: Sequence[GroupRecord]) -> list[dict[str, int]]:
+        """The bytes in each payload that these records name."""
+        names = [list(group.payloads) for group in groups]
+        with store_errors():
+            async with self._redis.pipeline(transaction=False) as pipe:
+                for group, own in zip(groups, names, strict=True):
+                    for name in own:
+                        pipe.hstrlen(self._keys.payload(group.group_id), name)
+                sizes = iter(await pipe.execute())
+        return [{name: next(sizes) for name in own} for own in names]
+
     @asynccontextmanager
     async def hold(self, limit_s: float = math.inf) -> AsyncIterator[None]:
         """No payload is deleted during the block, or its first `limit_s`. Blocks may overlap."""

@@ -21,6 +21,7 @@ from typing import Any, NoReturn
 
 from rolloutd.core.contexts import AgentContext, Turn
 from rolloutd.core.group import Group, read_group, to_json
+from rolloutd.core.sequence import TurnSpan
 from rolloutd.errors import ToolError, brief
 from rolloutd.inference.agents.calling import call_off_loop
 from rolloutd.inference.agents.conversation import Conversation
@@ -66,7 +67,9 @@ class Session(AgentContext):
         self.options, self.metadata = context.task.agent.options, {}
         self.session_id = builder.rollout.session_id
         self._agent, self._context, self._prompt, self._builder = agent, context, prompt, builder
-        self._generation = Generation(context, builder)
+        self._sequence = builder.sequences[0]
+        self._generation = Generation(context, builder, self._sequence)
+        self._spans: list[TurnSpan] = []
         self._conversation = Conversation(
             agent.chat_format, prompt.messages_json, context.prompt_ids
         )
@@ -99,14 +102,14 @@ class Session(AgentContext):
         self._raise_failure(outcome.error)
         if self._replies is not None:
             self._replay_replies()
-        is_cut_short = self._generating or self._steps or self._position < len(self._builder.ids)
+        is_cut_short = self._generating or self._steps or self._position < len(self._sequence.ids)
         if is_cut_short or not self._turns:
             raise AgentError("the agent returned before its turns were generated")
         try:
             metadata = to_json(self.metadata or None)
         except (TypeError, ValueError) as error:
             raise AgentError(f"the agent's metadata is not JSON: {error}") from None
-        self._builder.finish(self._finish, metadata, self._conversation.messages)
+        self._builder.finish(self._finish, metadata, self._conversation.messages, self._spans)
 
     async def generate(self) -> Turn:
         await self._check_it_may_go_on()
@@ -234,14 +237,16 @@ class Session(AgentContext):
             entry = {"turn": self._position, "finish": "length"}
         start, end = self._position, entry["turn"]
         if end - start <= DECODED_AT_ONCE:
-            message = self._conversation.add_turn(self._builder.ids, start, end)
+            message = self._conversation.add_turn(self._sequence.ids, start, end)
         else:
             message = await asyncio.to_thread(
-                self._conversation.add_turn, self._builder.ids, start, end
+                self._conversation.add_turn, self._sequence.ids, start, end
             )
+        if end > start:
+            self._spans.append(TurnSpan(0, start, end))
         self._position, self._finish, self._turns = end, entry["finish"], self._turns + 1
         return Turn(
-            ids=self._builder.ids[start:end].tolist(),
+            ids=self._sequence.ids[start:end].tolist(),
             finish_reason=self._finish,
             last=bool(self._end_reason()),
             message=deepcopy(message),
@@ -257,16 +262,16 @@ class Session(AgentContext):
         if self._replay_replies():
             return True
         self._replayed("reply")  # It raises if a turn was stored in their place.
-        if self._position < len(self._builder.ids):
+        if self._position < len(self._sequence.ids):
             raise AgentError("the agent replied inside a turn that had not ended")
         try:
-            ids = await asyncio.to_thread(self._conversation.reply_ids, self._builder.ids[-1])
+            ids = await asyncio.to_thread(self._conversation.reply_ids, self._sequence.ids[-1])
         except ValueError as error:
             raise AgentError(f"a reply cannot be added: {error}") from None
         if self._position + len(ids) >= self._context.task.sampling.max_tokens:
             return False
         self._position += len(ids)
-        self._builder.add_unsampled(ids)
+        self._sequence.add_unsampled(ids)
         self._builder.note({"reply": self._position})
         return True
 
@@ -316,7 +321,7 @@ class Session(AgentContext):
     def _read_stored_response(self) -> None:
         """rolloutd 0.1.0 stored a finished rollout with neither its messages nor its journal."""
         reader, prompt_ids = self._agent.chat_format.reader, self._context.prompt_ids
-        messages = reader.read_response(self._builder.ids, self._builder.mask, prompt_ids)
+        messages = reader.read_response(self._sequence.ids, self._sequence.mask, prompt_ids)
         self._builder.set_messages(messages)
 
     def _text(self, ids: Sequence[int]) -> str:

@@ -2,54 +2,61 @@
 
 import hashlib
 import json
-from array import array
 from collections.abc import Mapping, Sequence
-from typing import Any
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from rolloutd.core import packing
+from rolloutd.core import packing, payloads
 from rolloutd.core.group import to_json, wire_finish_reason
 from rolloutd.core.messages import pack_messages, unpack_messages
+from rolloutd.core.sequence import ARRAYS, TurnSpan, own_prompt, runs_as_turns, wire_sequences
+from rolloutd.inference.rollouts.sequence_builder import Mark, SequenceBuilder
 from rolloutd.v1 import rollout_pb2 as pb
 from rolloutd.v1 import worker_pb2
+
+_HELD_APART: tuple[Any, ...] = (*ARRAYS, "sequences", "journal", "messages_json")
 
 
 def digest_of(rollout: pb.Rollout) -> bytes:
     """Tells whether two copies of a rollout hold the same tokens from the same weights."""
-    steps = packing.unpack_runs(rollout.response_model_steps).tobytes()
     digest = hashlib.blake2b(f"{rollout.rollout_id} {rollout.session_id}".encode())
-    for part in rollout.response_ids, rollout.logprobs, steps:
-        digest.update(part)
+    for one in wire_sequences(rollout):
+        steps = packing.unpack_runs(one.response_model_steps).tobytes()
+        for part in own_prompt(one), one.response_ids, one.logprobs, steps:
+            digest.update(len(part).to_bytes(8))
+            digest.update(part)
     digest.update(bytes([rollout.status == pb.STATUS_COMPLETED]))
     return digest.digest()
 
 
-class RolloutBuilder:
-    """Keeps the four per-token arrays at one length, and knows how much of them was reported.
+class _Extent(NamedTuple):
+    """How far a rollout had got."""
 
-    The arrays stay outside the message, since protobuf frees no old value of a field that grows.
+    marks: tuple[Mark, ...]  # One for each sequence.
+    journal: int
+    is_plain: bool
+
+
+class RolloutBuilder:
+    """Holds a rollout's sequences and journal, and knows how much of them the buffer has stored.
+
+    - A report is a delta if the rollout has only grown since the last one. Otherwise it is whole.
+    - `sequences` is never empty. Several may grow at once, and an agent may replace the list.
     """
 
-    def __init__(self, stored: pb.Rollout) -> None:
-        self.rollout = pb.Rollout()  # Everything but the arrays and the messages.
-        self.rollout.CopyFrom(stored)
-        # The stored bytes are little-endian, as is every machine that torch runs on.
-        self.ids = array("i", stored.response_ids)
-        self._logprobs = array("f", stored.logprobs)
-        self._mask = _Runs(stored.response_mask)
-        self._steps = _Runs(stored.response_model_steps)
-        self._experts: list[NDArray[np.integer[Any]]] = []
-        if stored.HasField("routed_experts"):
-            self._experts.append(packing.unpack_experts(stored.routed_experts))
+    def __init__(self, stored: pb.Rollout, prompt_ids: list[int], stored_size: int = 0) -> None:
+        self._prompt_ids = prompt_ids
+        self.sequences = [SequenceBuilder(one, prompt_ids) for one in wire_sequences(stored)]
         self.journal = list(stored.journal)
         self._messages = unpack_messages(stored.messages_json or "[]", stored.response)
-        for name in _ARRAYS:
-            self.rollout.ClearField(name)
-        self._reported = len(self.ids), len(self.journal)
-        self._pieces: int | None = None  # None when the next report must be in full.
-        self._changed = False
+        for name in _HELD_APART:
+            stored.ClearField(name)
+        self.rollout = pb.Rollout()  # Everything but the arrays and the messages.
+        self.rollout.CopyFrom(stored)
+        self._reported, self.stored_size = self._extent, stored_size
+        self._whole_is_due = False
 
     @property
     def finished(self) -> bool:
@@ -61,54 +68,46 @@ class RolloutBuilder:
         return self.rollout.status == pb.STATUS_COMPLETED
 
     @property
-    def expert_rows(self) -> int:
-        return sum(map(len, self._experts))
+    def tokens(self) -> int:
+        return sum(len(sequence.ids) for sequence in self.sequences)
 
     @property
-    def mask(self) -> list[int]:
-        self._mask.write(runs := pb.Runs(), 0)
-        mask: list[int] = packing.unpack_runs(runs).tolist()
-        return mask
+    def turns(self) -> list[TurnSpan]:
+        stored = [TurnSpan(turn.sequence, turn.start, turn.end) for turn in self.rollout.turns]
+        return stored or self._runs_as_turns()
 
     @property
     def is_dirty(self) -> bool:
-        return self._changed
+        return self._whole_is_due or self._extent != self._reported
 
     @property
     def digest(self) -> bytes:
         rollout = pb.Rollout()
         rollout.CopyFrom(self.rollout)
-        self._write_from(rollout, 0, len(self.journal))
+        for sequence in self.sequences:  # From the last row of experts, as they do not count.
+            mark = sequence.mark._replace(tokens=0)
+            sequence.write(rollout.sequences.add(prompt_ids=sequence.own_prompt), mark)
         return digest_of(rollout)
 
-    def add_sampled(self, ids: list[int], logprobs: list[float], model_step: int) -> None:
-        self.ids.fromlist(ids)
-        self._logprobs.fromlist(logprobs)
-        self._mask.extend(1, len(ids))
-        self._steps.extend(model_step, len(ids))
-        self._changed = True
-
-    def add_unsampled(self, ids: Sequence[int]) -> None:
-        self.ids.extend(ids)
-        self._logprobs.extend([0.0] * len(ids))
-        self._mask.extend(0, len(ids))
-        self._steps.extend(packing.NOT_SAMPLED, len(ids))
-        self._changed = True
+    def new_sequence(self, prompt_ids: Sequence[int], cause: str = "") -> SequenceBuilder:
+        """Gives an empty sequence, which counts once it is in `sequences`."""
+        own = b"" if list(prompt_ids) == self._prompt_ids else packing.pack_ids(prompt_ids)
+        return SequenceBuilder(pb.Sequence(prompt_ids=own, cause=cause), self._prompt_ids)
 
     def note(self, entry: Mapping[str, Any]) -> None:
         self.journal.append(json.dumps(entry))
-        self._changed = True
 
-    def add_experts(self, rows: NDArray[np.int32]) -> None:
-        """Earlier rows stay as they are: they belong to the weights that sampled those tokens."""
-        self._experts.append(packing.unpack_experts(packing.pack_experts(rows)))
-        self.report_in_full()
-
-    def finish(self, reason: str, metadata_json: str, messages: list[dict[str, Any]]) -> None:
-        """A reply that no turn followed is cut off, as there is nothing to learn from it."""
-        if unanswered := self._mask.drop_last(0):
-            self._steps.drop_last(packing.NOT_SAMPLED)
-            del self.ids[-unanswered:], self._logprobs[-unanswered:]
+    def finish(
+        self,
+        reason: str,
+        metadata_json: str,
+        messages: list[dict[str, Any]],
+        turns: Sequence[TurnSpan] = (),
+    ) -> None:
+        for sequence in self.sequences:
+            sequence.drop_unanswered()
+        if len(turns) > 1 and list(turns) != self._runs_as_turns():
+            self.rollout.turns.extend(pb.TurnSpan(**turn._asdict()) for turn in turns)
         self.rollout.finish_reason = wire_finish_reason(reason)
         self.rollout.metadata_json = metadata_json
         self.journal.clear()
@@ -127,69 +126,72 @@ class RolloutBuilder:
         self.report_in_full()
 
     def report_in_full(self) -> None:
-        self._changed, self._pieces = True, None
+        self._whole_is_due = True
 
-    def report(self, report: worker_pb2.Report) -> None:
-        """Adds its news to `report`. A final report joins the pieces into one stored rollout."""
-        if self._changed and self._pieces is not None and not report.final:
-            piece = report.pieces.add(number=self._pieces).rollout
-            piece.rollout_id = self.rollout.rollout_id
-            self._write_from(piece, *self._reported)
-            self._pieces += 1
-        elif self._changed or (report.final and self._pieces):
-            self.write(report.rollouts.add())
-            self._pieces = 0
-        self._changed, self._reported = False, (len(self.ids), len(self.journal))
+    def report(self, report: worker_pb2.Report) -> list[bytes]:
+        """Adds its news to `report`, and gives the pieces that go with it."""
+        if not self.is_dirty:
+            return []
+        if is_delta := self._has_only_grown():
+            self._write_delta((deltas := worker_pb2.Deltas()).deltas.add())
+            data = deltas.SerializeToString()
+        else:
+            self.write(whole := pb.Rollout())
+            data = whole.SerializeToString()
+        own = report.rollouts.add(
+            rollout_id=self.rollout.rollout_id,
+            status=self.rollout.status,
+            summary=self._summary(),
+            size=len(data),
+            after_bytes=self.stored_size if is_delta else 0,
+        )
+        report.error = report.error or self.rollout.error
+        self._reported, self.stored_size = self._extent, own.after_bytes + own.size
+        self._whole_is_due = False
+        return payloads.split(data)
 
     def write(self, rollout: pb.Rollout) -> None:
         """Fills in `rollout`, in place so that large messages are not copied."""
         rollout.CopyFrom(self.rollout)
-        self._write_from(rollout, 0, 0)
+        rollout.journal.extend(self.journal)
+        for sequence in self.sequences:
+            sequence.write(rollout if self._is_plain else rollout.sequences.add())
         if self._messages:
             rollout.messages_json = to_json(pack_messages(self._messages, rollout.response))
-        if self._experts:
-            rollout.routed_experts.CopyFrom(packing.pack_experts(np.concatenate(self._experts)))
 
-    def _write_from(self, rollout: pb.Rollout, start: int, first_entry: int) -> None:
-        rollout.journal.extend(self.journal[first_entry:])
-        rollout.response_ids = self.ids[start:].tobytes()
-        rollout.logprobs = self._logprobs[start:].tobytes()
-        self._mask.write(rollout.response_mask, start)
-        self._steps.write(rollout.response_model_steps, start)
+    @property
+    def _is_plain(self) -> bool:
+        """It is one sequence, which follows the group's prompt."""
+        return len(self.sequences) == 1 and not self.sequences[0].own_prompt
 
+    @property
+    def _extent(self) -> _Extent:
+        return _Extent(tuple(one.mark for one in self.sequences), len(self.journal), self._is_plain)
 
-_ARRAYS: tuple[Any, ...] = (
-    "response_ids",
-    "logprobs",
-    "response_mask",
-    "response_model_steps",
-    "routed_experts",
-    "journal",
-    "messages_json",
-)
+    def _has_only_grown(self) -> bool:
+        now, then = self._extent, self._reported
+        editions = [mark.edition for mark in now.marks[: len(then.marks)]]
+        return (
+            self.stored_size > 0
+            and not self._whole_is_due
+            and now.is_plain == then.is_plain
+            and editions == [mark.edition for mark in then.marks]
+        )
 
+    def _write_delta(self, delta: pb.Rollout) -> None:
+        delta.journal.extend(self.journal[self._reported.journal :])
+        for sequence, mark in zip_longest(self.sequences, self._reported.marks):
+            sequence.write(delta if self._is_plain else delta.sequences.add(), mark)
 
-class _Runs:
-    def __init__(self, stored: pb.Runs) -> None:
-        self._values, self._lengths = list(stored.values), list(stored.lengths)
+    def _summary(self) -> worker_pb2.Summary:
+        counts = payloads.count_tokens(sequence.outline for sequence in self.sequences)
+        lengths = [len(one.prompt_ids) + len(one.ids) for one in self.sequences]
+        return worker_pb2.Summary(
+            **counts._asdict(),
+            lengths=() if self._is_plain else lengths,
+            finished=bool(self.rollout.finish_reason),
+            reward=self.rollout.reward if self.rollout.HasField("reward") else None,
+        )
 
-    def extend(self, value: int, length: int) -> None:
-        if self._values and self._values[-1] == value:
-            self._lengths[-1] += length
-        elif length:
-            self._values.append(value)
-            self._lengths.append(length)
-
-    def drop_last(self, value: int) -> int:
-        """Drops the last run if it has this value, and gives its length."""
-        if self._values[-1:] != [value]:
-            return 0
-        self._values.pop()
-        return self._lengths.pop()
-
-    def write(self, runs: pb.Runs, start: int) -> None:
-        for value, length in zip(self._values, self._lengths, strict=True):
-            if length > start:
-                runs.values.append(value)
-                runs.lengths.append(length - start)
-            start = max(0, start - length)
+    def _runs_as_turns(self) -> list[TurnSpan]:
+        return runs_as_turns(np.array(one.mask, bool) for one in self.sequences)

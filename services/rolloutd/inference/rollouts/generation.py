@@ -27,6 +27,7 @@ from rolloutd.inference.interrupt import Interrupt, Interrupted
 from rolloutd.inference.rollouts.builder import RolloutBuilder
 from rolloutd.inference.rollouts.gate import Gate
 from rolloutd.inference.rollouts.placement import Placement
+from rolloutd.inference.rollouts.sequence_builder import SequenceBuilder
 from rolloutd.inference.rollouts.setbacks import Failures, Setbacks
 from rolloutd.inference.workers.worker import Worker
 from rolloutd.model.files import ModelFiles
@@ -60,11 +61,14 @@ class GroupContext:
 
 
 class Generation:
-    """Samples the turns of one rollout. It has at most one request in flight."""
+    """Samples the turns of one of a rollout's sequences. It has at most one request in flight."""
 
-    def __init__(self, group: GroupContext, builder: RolloutBuilder) -> None:
+    def __init__(
+        self, group: GroupContext, builder: RolloutBuilder, sequence: SequenceBuilder
+    ) -> None:
         self._group = group
         self._builder = builder
+        self._sequence = sequence
         self._sampling = group.task.sampling
         self._stops = Stops(self._sampling, group.model)
         self._worker: Worker | None = None
@@ -97,7 +101,7 @@ class Generation:
 
     def _end_turn(self, reason: str) -> None:
         """In the same step as the last token, so that no report can hold one without the other."""
-        self._ending = {"turn": len(self._builder.ids), "finish": reason}
+        self._ending = {"turn": len(self._sequence.ids), "finish": reason}
         self._builder.note(self._ending)
 
     async def _try_a_request(self) -> None:
@@ -126,7 +130,7 @@ class Generation:
         if self._worker is not None and self._worker in best:
             return self._worker
         self._move_to(None)
-        has_tokens = bool(self._builder.ids)
+        has_tokens = bool(self._sequence.ids)
         # A prompt that crashes servers must not reach several at once.
         together = bool(group.setbacks.crashes) and not has_tokens
         choice = group.placement.choose(best, has_tokens=has_tokens, together=together)
@@ -151,7 +155,7 @@ class Generation:
                 await worker.health.examine()
                 if not worker.serves(group.gate.version):
                     return
-                instance, length = worker.instance, len(self._builder.ids)
+                instance, length = worker.instance, len(self._sequence.ids)
                 await self._request_once(worker, CHUNK_TOKENS)
             if worker.instance != instance:
                 setbacks.is_convicted = True
@@ -159,17 +163,17 @@ class Generation:
                     f"its prompt seems to crash the engine: {crashes + 1} workers died while they "
                     f"held it, the last being {worker.name}"
                 )
-            if len(self._builder.ids) > length:
+            if len(self._sequence.ids) > length:
                 setbacks.crashes = 0
 
     async def _request_once(self, worker: Worker, most_tokens: int) -> None:
-        group, sent_at, length = self._group, time.monotonic(), len(self._builder.ids)
+        group, sent_at, length = self._group, time.monotonic(), len(self._sequence.ids)
         instance = worker.instance
         try:
             request = self._request(worker, most_tokens)
             await worker.generate(request, group.gate.version, self._take, group.gate.closing)
         except ContextFull:
-            if not self._builder.ids:
+            if not self._sequence.ids:
                 raise
             self._end_turn("context_limit")
         except QueueFull:
@@ -180,13 +184,13 @@ class Generation:
             await self._count_failure(worker, instance, error)
         else:
             only_queued = worker.health.last_tokens_at >= sent_at
-            if len(self._builder.ids) == length and not only_queued:
+            if len(self._sequence.ids) == length and not only_queued:
                 empty = EngineError("the request ended with no tokens")
                 await self._count_failure(worker, instance, empty)
 
     def _request(self, worker: Worker, most_tokens: int) -> Request:
-        group, response = self._group, self._builder.ids
-        length = len(group.prompt_ids) + len(response)
+        group, prompt, response = self._group, self._sequence.prompt_ids, self._sequence.ids
+        length = len(prompt) + len(response)
         max_length = worker.info.max_length if worker.info else 0
         if length >= max_length:
             raise ContextFull(f"{length} tokens leave no room in a context of {max_length}")
@@ -197,49 +201,50 @@ class Generation:
         return Request(
             # SGLang aborts by prefix and remembers old aborts: ids are of one length, and all new.
             request_id=secrets.token_hex(16),
-            input_ids=group.prompt_ids + response.tolist(),
-            prompt_length=len(group.prompt_ids),
+            input_ids=prompt + response.tolist(),
+            prompt_length=len(prompt),
             sampling=self._sampling,
             max_new_tokens=budget,
             min_new_tokens=min(max(0, self._sampling.min_tokens - len(response)), budget),
             seed=self._builder.rollout.session_id if self._sampling.seeded else None,
-            experts_from=self._builder.expert_rows if group.task.return_routed_experts else None,
+            experts_from=self._sequence.expert_rows if group.task.return_routed_experts else None,
         )
 
     def _take(self, chunk: Chunk) -> None:
-        group, builder = self._group, self._builder
+        group, sequence = self._group, self._sequence
         if self._ending:
             return  # It ended on a stop string that the engine could not see.
         if not chunk.ids:
-            if chunk.finish == "stop" and len(builder.ids) > self._turn_start:
+            if chunk.finish == "stop" and len(sequence.ids) > self._turn_start:
                 self._end_turn("stop")
             elif chunk.finish == "length":
                 raise ContextFull("the engine has no room for another token")
             return
-        seen = builder.ids[max(self._turn_start, len(builder.ids) - self._stops.span) :].tolist()
+        seen = sequence.ids[max(self._turn_start, len(sequence.ids) - self._stops.span) :].tolist()
         end = self._stops.end(seen + chunk.ids, len(seen))
         keep = len(chunk.ids) if end is None else end - len(seen)
         if group.task.return_routed_experts:
             if chunk.experts is None and chunk.finish == "abort":
                 return  # Tokens without their experts cannot be trained on.
             self._take_experts(chunk, keep)
-        builder.add_sampled(chunk.ids[:keep], chunk.logprobs[:keep], group.gate.model_step)
+        sequence.add_sampled(chunk.ids[:keep], chunk.logprobs[:keep], group.gate.model_step)
         self._failures.clear()
         if end is not None or chunk.finish == "stop":
             self._end_turn("stop")
-        elif len(builder.ids) >= self._sampling.max_tokens:
+        elif len(sequence.ids) >= self._sampling.max_tokens:
             self._end_turn("length")
 
     def _take_experts(self, chunk: Chunk, keep: int) -> None:
-        group, builder = self._group, self._builder
-        rows = len(group.prompt_ids) + len(builder.ids) + len(chunk.ids) - 1 - builder.expert_rows
+        group, sequence = self._group, self._sequence
+        rows = len(sequence.prompt_ids) + len(sequence.ids) + len(chunk.ids) - 1
+        rows -= sequence.expert_rows
         top_k = group.model.experts_per_token or 1
         if chunk.experts is None or chunk.experts.size % (rows * top_k):
             raise Refused(
                 "the reply lacks its routed experts; start SGLang with "
                 "--enable-return-routed-experts"
             )
-        builder.add_experts(chunk.experts.reshape(rows, -1, top_k)[: rows - len(chunk.ids) + keep])
+        sequence.add_experts(chunk.experts.reshape(rows, -1, top_k)[: rows - len(chunk.ids) + keep])
 
     async def _count_failure(self, worker: Worker, instance: str, error: EngineError) -> None:
         group = self._group

@@ -69,13 +69,16 @@ class Job:
         self._task = next(t for t in resources.config.all_tasks if t.name == group.task_name)
         self._agent = resources.agents[group.task_name]
         self._abandoned_tokens = 0  # Not yet reported.
-        self._builders = [self._builder_from(rollout) for rollout in group.rollouts]
+        prompt_ids = unpack_ids(group.prompt_ids).tolist()
+        self._builders = [
+            self._builder_from(rollout, prompt_ids, stored.size)
+            for rollout, stored in zip(group.rollouts, assignment.rollout_sizes, strict=True)
+        ]
         group.ClearField("rollouts")
         self._prompt = deepcopy(group)  # The original would keep the whole message in memory.
         self._lengths = resources.lengths[group.task_name]
         self._judging = Judging(self._task, self._prompt, resources.model, resources.plugins)
         self._gate = Gate(self.interrupt, self._park_when_quiet)
-        prompt_ids = unpack_ids(group.prompt_ids).tolist()
         self._context = GroupContext(
             task=self._task,
             model=resources.model,
@@ -130,45 +133,52 @@ class Job:
         stored = tuple(map(digest_of, group.rollouts))
         if stored not in self._parked_with or not _same_prompt(group, self._prompt):
             return False
+        sizes = (stored.size for stored in assignment.rollout_sizes)
+        for builder, rollout, size in zip(self._builders, group.rollouts, sizes, strict=True):
+            is_as_reported = builder.stored_size == size and not self._reported_too_late
+            if rollout.status != pb.STATUS_COMPLETED and not is_as_reported:
+                builder.report_in_full()
         self._begin_lease(assignment)
-        for builder, rollout in zip(self._builders, group.rollouts, strict=True):
-            if rollout.status != pb.STATUS_COMPLETED:
-                builder.report_in_full()  # Its agent may have got further meanwhile.
         self._on_change(self)
         return True
 
-    def report(self, report: worker_pb2.Report, *, progress: bool) -> None:
-        """Fills in what has changed. Running rollouts are left out unless `progress` is set."""
+    def report(self, report: worker_pb2.Report, *, progress: bool) -> list[bytes]:
+        """Fills in what has changed, and gives the pieces that go with it.
+
+        Running rollouts are left out unless `progress` is set.
+        """
         report.lease.CopyFrom(self.lease)
         report.final, report.filtered = self.is_final, self._filtered
         report.abandoned_tokens, self._abandoned_tokens = self._abandoned_tokens, 0
         self._context.setbacks.write(report)
         all_are_due = progress or report.final or report.abandoned_tokens
+        pieces = []
         for builder in self._builders:
             if all_are_due or builder.finished or builder.rollout.error:
-                builder.report(report)
+                pieces += builder.report(report)
+        self._reported_too_late |= bool(self.parked and pieces)
         if self.parked or (report.final and not (self.done or self.interrupt.is_set)):
             is_pinned = not (self._agent.resumable and self._is_quiet)
             self.parked = worker_pb2.Parked(lease=self.lease, pinned=is_pinned)
             self._parked_with.add(tuple(builder.digest for builder in self._builders))
             report.parked.CopyFrom(self.parked)
+        return pieces
 
     def report_again(self) -> None:
         """Earlier reports may have been lost with their stream."""
         for builder in self._builders:
-            if builder.ids or builder.journal or builder.rollout.error:
+            if builder.tokens or builder.journal or builder.rollout.error:
                 builder.report_in_full()
         self._on_change(self)
 
-    def _builder_from(self, stored: pb.Rollout) -> RolloutBuilder:
+    def _builder_from(self, stored: pb.Rollout, prompt_ids: list[int], size: int) -> RolloutBuilder:
         """An agent that cannot be resumed starts again, unless it had finished."""
-        builder = RolloutBuilder(stored)
-        if self._agent.resumable or stored.finish_reason or not (builder.ids or builder.journal):
+        builder = RolloutBuilder(stored, prompt_ids, size)
+        if self._agent.resumable or stored.finish_reason or not (builder.tokens or builder.journal):
             return builder
-        self._abandoned_tokens += len(builder.ids)
-        empty = RolloutBuilder(
-            pb.Rollout(rollout_id=stored.rollout_id, session_id=stored.session_id)
-        )
+        self._abandoned_tokens += builder.tokens
+        ids = pb.Rollout(rollout_id=stored.rollout_id, session_id=stored.session_id)
+        empty = RolloutBuilder(ids, prompt_ids)
         empty.report_in_full()
         return empty
 
@@ -176,6 +186,7 @@ class Job:
         self.lease = deepcopy(assignment.lease)
         self.parked, self._may_park, self._grace = None, False, None
         self._parked_with.clear()
+        self._reported_too_late = False  # After parking, so the buffer may not have stored it.
         self._context.setbacks.read(assignment)
         self._context.is_pinned = assignment.pinned
         self._gate.open(assignment.weights_version, assignment.model_step)
@@ -205,7 +216,7 @@ class Job:
             patience_s = config.inference.abort_timeout_s + limits.CLEAN_UP_S
             async with self.interrupt.cutting_short(patience_s):
                 await Session(self._agent, self._context, self._prompt, builder, idle_s).run()
-            self._lengths.add(len(builder.ids))
+            self._lengths.add(builder.tokens)
             self._on_change(self)  # Its room on the worker is free, however long its judge takes.
         if judge:
             await self._judge([builder])

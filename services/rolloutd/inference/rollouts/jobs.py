@@ -24,11 +24,13 @@ class Jobs:
     def assign(self, assignment: pb.Assignment) -> Job | None:
         """Gives a new job to run, unless a parked one goes on."""
         parked = self._parked.pop(assignment.lease.group_id, None)
-        if parked and parked.resume(assignment):
+        if parked and not assignment.void and parked.resume(assignment):
             self.leased[assignment.lease.token] = parked
             return None
         if parked:
             parked.interrupt.set()
+        if assignment.void:
+            return None
         job = self.leased[assignment.lease.token] = Job(
             assignment, self._resources, self._on_change
         )

@@ -4,7 +4,6 @@ import asyncio
 import json
 from collections.abc import Sequence
 from copy import deepcopy
-from itertools import groupby
 
 from rolloutd.config.task import Task
 from rolloutd.core.group import to_json
@@ -29,7 +28,8 @@ class Judging:
 
     async def score(self, builders: Sequence[RolloutBuilder]) -> None:
         for builder in builders:
-            builder.rollout.response = await self._decode(builder.ids)
+            texts = [await self._decode(sequence.ids) for sequence in builder.sequences]
+            builder.rollout.response = "\n".join(texts)
             _take_back(builder.rollout)
         if not self._task.judge.is_none:
             name, sampled_texts = self._task.name, await self._sampled_texts(builders)
@@ -45,11 +45,10 @@ class Judging:
         """For each rollout that holds replies, the model's turns, with a line break between two."""
         texts = {}
         for builder in builders:
-            if 0 in (mask := builder.mask):
-                runs = groupby(zip(builder.ids, mask, strict=True), key=lambda pair: pair[1])
-                turns = [[token for token, _ in run] for sampled, run in runs if sampled]
+            if any(0 in sequence.outline.response_mask.values for sequence in builder.sequences):
+                turns = [builder.sequences[i].ids[start:end] for i, start, end in builder.turns]
                 texts[builder.rollout.rollout_id] = "\n".join(
-                    [await self._decode(t) for t in turns]
+                    [await self._decode(turn) for turn in turns]
                 )
         return texts
 

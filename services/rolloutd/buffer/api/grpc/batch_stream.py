@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 
 from rolloutd.buffer.api.grpc.group_stream import group_messages
-from rolloutd.buffer.rules import shards
+from rolloutd.buffer.rules import features, shards
 from rolloutd.buffer.rules.delivery import BatchRequest, Delivery
 from rolloutd.buffer.run import Run
 from rolloutd.buffer.state.records import GroupRecord
@@ -33,6 +33,7 @@ async def batch_stream(run: Run, request: pb.ProduceBatchRequest) -> AsyncGenera
     finally:
         outcome.cancel()
 
+    features.check_readable(outcome.result().groups, request.features)
     async with aclosing(delivery_messages(run, outcome.result(), shard)) as messages:
         async for message in messages:
             yield message

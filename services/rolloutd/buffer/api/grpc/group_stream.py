@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from rolloutd.core.packing import as_field
+from rolloutd.core.payloads import in_pieces
 from rolloutd.v1 import buffer_pb2 as pb
 
-_MESSAGE_BYTES = 1 << 20  # The fastest size, and well below the 4 MiB that any client accepts.
-_MAX_MESSAGE_BYTES = 3 << 20
+_MAX_MESSAGE_BYTES = 3 << 20  # Below the 4 MiB that any client accepts.
 
 
 def group_messages(serialized: Sequence[list[bytes]]) -> Iterator[bytes]:
@@ -22,7 +22,7 @@ def group_messages(serialized: Sequence[list[bytes]]) -> Iterator[bytes]:
             yield _whole_groups(waiting)
             waiting, size = [], 0
         if length > _MAX_MESSAGE_BYTES:
-            yield from _fragments(b"".join(pieces))
+            yield from _fragments(pieces, length)
         elif pieces:
             waiting += as_field(pb.Groups.GROUPS_FIELD_NUMBER, pieces)
             size += length
@@ -34,8 +34,8 @@ def _whole_groups(pieces: list[bytes]) -> bytes:
     return b"".join(as_field(pb.ProduceBatchResponse.GROUPS_FIELD_NUMBER, pieces))
 
 
-def _fragments(data: bytes) -> Iterator[bytes]:
-    for start in range(0, len(data), _MESSAGE_BYTES):
-        end = start + _MESSAGE_BYTES
-        fragment = pb.GroupFragment(data=data[start:end], last=end >= len(data))
+def _fragments(pieces: list[bytes], length: int) -> Iterator[bytes]:
+    for data in in_pieces(pieces):
+        length -= len(data)
+        fragment = pb.GroupFragment(data=data, last=not length)
         yield pb.ProduceBatchResponse(group_fragment=fragment).SerializeToString()

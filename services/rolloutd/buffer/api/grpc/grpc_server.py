@@ -22,9 +22,12 @@ from rolloutd.v1 import buffer_pb2, worker_pb2
 _BUFFER_SERVICE = buffer_pb2.DESCRIPTOR.services_by_name["BufferService"]
 _WORKER_SERVICE = worker_pb2.DESCRIPTOR.services_by_name["WorkerService"]
 
+# Far above the limit on a request, so that its sender is told of that limit in rolloutd's words.
+_MESSAGE_BYTES = 16 * limits.REQUEST_BYTES
+
 _OPTIONS = (
     ("grpc.so_reuseport", 0),  # Otherwise a second buffer would share the port in silence.
-    ("grpc.max_receive_message_length", limits.REPORT_BYTES),
+    ("grpc.max_receive_message_length", _MESSAGE_BYTES),
     # Clients may ping as often as they like during a long, quiet call.
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_ping_strikes", 0),

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing
 from typing import Any
 
 from rolloutd.buffer.api.grpc.batch_stream import batch_stream
@@ -124,10 +125,12 @@ class WorkerServicer:
                 for worker in message.workers:
                     worker.status.host = worker.status.host or peer_host
                 stream.receive(message)
+                await stream.keep_pace()
 
         async def write() -> None:
-            while True:
-                await send(await stream.next_response())
+            async with aclosing(stream.responses()) as responses:
+                async for response in responses:
+                    await send(response)
 
         try:
             await run_together(read(), write())

@@ -8,11 +8,18 @@ from fastapi import APIRouter, Path, Query
 from pydantic import Field
 
 from rolloutd.buffer.api.rest.common import Body, CurrentRun, Destructive, Model
-from rolloutd.buffer.api.rest.group_views import GroupView, RolloutTokens, view_group, view_tokens
+from rolloutd.buffer.api.rest.group_views import (
+    GroupView,
+    RolloutTokens,
+    SequenceTokens,
+    view_group,
+    view_sequences,
+    view_tokens,
+)
 from rolloutd.buffer.api.rest.put_bodies import PutBody
 from rolloutd.buffer.query import syntax
 from rolloutd.buffer.rules.edits import Action
-from rolloutd.core.group import read_rollout, write_group
+from rolloutd.core.group import Rollout, read_group, write_group
 from rolloutd.core.results import PutResult, QueryResult, from_wire
 from rolloutd.errors import InvalidRequest, NotFound
 from rolloutd.v1 import buffer_pb2
@@ -92,11 +99,21 @@ async def get_group(run: CurrentRun, model: Model, group_id: Id) -> GroupView:
 
 @router.get("/{group_id}/rollouts/{rollout_id}")
 async def get_rollout(run: CurrentRun, model: Model, group_id: Id, rollout_id: Id) -> RolloutTokens:
-    """One rollout, with its four per-token arrays."""
+    """One rollout, with its per-token arrays. Gives 409 for one whose arrays are in sequences."""
+    return await asyncio.to_thread(view_tokens, await _rollout(run, group_id, rollout_id), model)
+
+
+@router.get("/{group_id}/rollouts/{rollout_id}/sequences")
+async def get_sequences(run: CurrentRun, group_id: Id, rollout_id: Id) -> list[SequenceTokens]:
+    """The prompt and the per-token arrays of each of a rollout's sequences."""
+    return await asyncio.to_thread(view_sequences, await _rollout(run, group_id, rollout_id))
+
+
+async def _rollout(run: CurrentRun, group_id: int, rollout_id: int) -> Rollout:
     _, group = await run.groups.read(group_id)
-    for rollout in group.rollouts:
+    for rollout in (await asyncio.to_thread(read_group, group)).rollouts:
         if rollout.rollout_id == rollout_id:
-            return await asyncio.to_thread(view_tokens, read_rollout(rollout), model)
+            return rollout
     raise NotFound(f"group {group_id} has no rollout {rollout_id}")
 
 

@@ -6,8 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from rolloutd.core.group import Rollout, read_group
+from rolloutd.core.columns import FIELDS, as_lists
+from rolloutd.core.group import Group, Rollout, read_group
 from rolloutd.core.results import GroupSummary, from_wire
+from rolloutd.core.sequence import Sequence
+from rolloutd.errors import Conflict
 from rolloutd.model.files import ModelFiles
 from rolloutd.v1 import buffer_pb2, rollout_pb2
 
@@ -17,6 +20,35 @@ class Segment:
     model_step: int  # -1 for text that no model sampled, such as tool output.
     tokens: int
     text: str
+    sequence: int  # Its place in the rollout.
+
+
+@dataclass
+class TurnView:
+    sequence: int
+    start: int
+    end: int
+
+
+@dataclass
+class SequenceText:
+    prompt: str | None  # None if it is the group's.
+    cause: str
+
+
+@dataclass(kw_only=True)
+class Arrays:
+    response_ids: list[int]
+    logprobs: list[float]
+    response_mask: list[int]
+    response_model_steps: list[int]
+    columns: dict[str, list[Any]]
+
+
+@dataclass(kw_only=True)
+class SequenceTokens(Arrays):
+    prompt_ids: list[int]
+    cause: str
 
 
 @dataclass(kw_only=True)
@@ -32,19 +64,19 @@ class RolloutText:
     response: str
     answer: str
     segments: list[Segment]
+    turns: list[TurnView]
+    tool_seconds: float
 
 
 @dataclass(kw_only=True)
 class RolloutView(RolloutText):
     messages: list[Any]
+    sequences: list[SequenceText]
 
 
 @dataclass(kw_only=True)
-class RolloutTokens(RolloutText):
-    response_ids: list[int]
-    logprobs: list[float]
-    response_mask: list[int]
-    response_model_steps: list[int]
+class RolloutTokens(Arrays, RolloutText):
+    pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,32 +105,64 @@ def view_group(
         metadata=_strict_json(group.metadata),
         prompt=model.decode(group.prompt_ids.tolist(), special_tokens=True),
         rollouts=[
-            RolloutView(**_shared(rollout, model), messages=_strict_json(rollout.messages))
+            RolloutView(
+                **_shared(rollout, model),
+                messages=_strict_json(rollout.messages),
+                sequences=[_text_of(one, group, model) for one in rollout.sequences],
+            )
             for rollout in group.rollouts
         ],
     )
 
 
 def view_tokens(rollout: Rollout, model: ModelFiles) -> RolloutTokens:
-    arrays = ("response_ids", "logprobs", "response_mask", "response_model_steps")
-    lists = {name: getattr(rollout, name).tolist() for name in arrays}
-    return RolloutTokens(**_shared(rollout, model), **lists)
+    if rollout._sequences is not None:
+        raise Conflict("this rollout's tokens are in sequences. Add /sequences to the path.")
+    return RolloutTokens(**_shared(rollout, model), **_lists(rollout.sequences[0]))
+
+
+def view_sequences(rollout: Rollout) -> list[SequenceTokens]:
+    return [
+        SequenceTokens(prompt_ids=one.prompt_ids.tolist(), cause=one.cause, **_lists(one))
+        for one in rollout.sequences
+    ]
+
+
+def _lists(sequence: Sequence) -> dict[str, Any]:
+    lists = {name: getattr(sequence, name).tolist() for name in FIELDS}
+    return lists | {"columns": as_lists(sequence.columns)}
+
+
+def _text_of(sequence: Sequence, group: Group, model: ModelFiles) -> SequenceText:
+    ids = sequence.prompt_ids
+    own = None if ids is group.prompt_ids else model.decode(ids.tolist(), special_tokens=True)
+    return SequenceText(own, sequence.cause)
 
 
 def _shared(rollout: Rollout, model: ModelFiles) -> dict[str, Any]:
     plain = ("rollout_id", "session_id", "status", "finish_reason", "reward", "reward_parts")
-    steps = rollout.response_model_steps
-    cuts = np.flatnonzero(np.diff(steps)) + 1
-    return {name: getattr(rollout, name) for name in (*plain, "error", "response", "answer")} | {
+    plain_too = ("error", "response", "answer", "tool_seconds")
+    return {name: getattr(rollout, name) for name in (*plain, *plain_too)} | {
         "metadata": _strict_json(rollout.metadata),
+        "turns": [TurnView(*turn) for turn in rollout.turns],
         "segments": [
-            Segment(int(own[0]), len(ids), model.decode(ids.tolist(), special_tokens=True))
-            for ids, own in zip(
-                np.split(rollout.response_ids, cuts), np.split(steps, cuts), strict=True
-            )
-            if len(ids)
+            segment
+            for place, sequence in enumerate(rollout.sequences)
+            for segment in _segments(place, sequence, model)
         ],
     }
+
+
+def _segments(place: int, sequence: Sequence, model: ModelFiles) -> list[Segment]:
+    steps = sequence.response_model_steps
+    cuts = np.flatnonzero(np.diff(steps)) + 1
+    return [
+        Segment(int(own[0]), len(ids), model.decode(ids.tolist(), special_tokens=True), place)
+        for ids, own in zip(
+            np.split(sequence.response_ids, cuts), np.split(steps, cuts), strict=True
+        )
+        if len(ids)
+    ]
 
 
 def _strict_json(value: Any) -> Any:

@@ -1,14 +1,21 @@
 """Groups from an outside producer, as JSON. XTuner's field names are accepted, old and new."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BeforeValidator, Field, field_validator
+from pydantic import AliasChoices, BeforeValidator, Field, field_validator, model_validator
 
 from rolloutd.buffer.api.rest.common import Body
 from rolloutd.core.group import Group, Rollout
+from rolloutd.core.sequence import Sequence, TurnSpan
 
 ForeignId = int | str | None
 
+_NOT_XTUNERS = (
+    "sequences",
+    "columns",
+    "turns",
+    "tool_seconds",
+)  # It may mean other things by them.
 _GROUP_KEYS = ("task_name", "prompt_ids", "messages", "message", "label", "group_id", "message_uid")
 
 
@@ -16,13 +23,36 @@ def _alias(*names: str) -> Any:
     return Field(None, validation_alias=AliasChoices(*names))
 
 
-class RolloutBody(Body):
-    response_ids: list[int]
-    logprobs: list[Annotated[float, Field(ge=-1e38, le=1)]]
-    reward: float | None = None
+Logprobs = list[Annotated[float, Field(ge=-1e38, le=1)]]
+
+
+class _Arrays(Body):
     model_step: int | None = Field(None, description="Or `response_model_steps`, for each token.")
     response_model_steps: list[int] | None = None
     response_mask: list[int] | None = None
+    columns: dict[str, list[Any]] | None = Field(None, description="An entry for each token.")
+
+
+class SequenceBody(_Arrays):
+    prompt_ids: list[int] | None = Field(None, description="Leave it out for the group's prompt.")
+    response_ids: list[int]
+    logprobs: Logprobs
+    cause: str = ""
+
+
+class TurnBody(Body):
+    sequence: int = Field(0, ge=0, lt=2**31)
+    start: int = Field(ge=0, lt=2**31)
+    end: int = Field(ge=0, lt=2**31)
+
+
+class RolloutBody(_Arrays):
+    response_ids: list[int] | None = Field(None, description="With `logprobs`. Or `sequences`.")
+    logprobs: Logprobs | None = None
+    sequences: list[SequenceBody] | None = None
+    turns: list[TurnBody] | None = None
+    tool_seconds: float = 0.0
+    reward: float | None = None
     response: str = ""
     messages: list[dict[str, Any]] | None = Field(None, description="The whole conversation.")
     finish_reason: Literal["stop", "length", "context_limit", "max_turns"] = "stop"
@@ -37,8 +67,18 @@ class RolloutBody(Body):
     def _score(cls, reward: Any) -> Any:
         return reward["score"] if isinstance(reward, dict) and "score" in reward else reward
 
+    @model_validator(mode="after")
+    def _has_tokens(self) -> Self:
+        if self.sequences is None and (self.response_ids is None or self.logprobs is None):
+            raise ValueError("a rollout needs response_ids and logprobs, or sequences")
+        return self
+
     def rollout(self) -> Rollout:
         fields = self.model_dump(exclude_none=True)
+        if self.sequences is not None:
+            fields["sequences"] = [Sequence(**own) for own in fields["sequences"]]
+        if self.turns is not None:
+            fields["turns"] = [TurnSpan(**own) for own in fields["turns"]]
         return Rollout(**_with_foreign_ids(fields, "rollout_id", "session_id", "group_id"))
 
 
@@ -72,7 +112,7 @@ def _from_list(group: Any) -> Any:
         return {key: item[key] for key in keys if item.get(key) is not None}
 
     # XTuner's `messages` are the prompt's, so they go to the group.
-    fields = [name for name in RolloutBody.model_fields if name != "messages"]
+    fields = RolloutBody.model_fields.keys() - {"messages", *_NOT_XTUNERS}
     own = (*fields, "uid", "session_uid", "message_uid")
     return picked(group[0], _GROUP_KEYS) | {"rollouts": [picked(item, own) for item in group]}
 

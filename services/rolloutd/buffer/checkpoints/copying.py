@@ -1,0 +1,118 @@
+"""Copies groups between Redis and a checkpoint's tables, a few MiB or one rollout at a time."""
+
+import asyncio
+import secrets
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+from msgspec.structs import replace
+
+from rolloutd.buffer.checkpoints import tables
+from rolloutd.buffer.checkpoints.arrow import Row
+from rolloutd.buffer.checkpoints.manifest import damaged
+from rolloutd.buffer.rules.summary import strip_to_prompt, summarize
+from rolloutd.buffer.state.lanes import Origin
+from rolloutd.buffer.state.records import GroupRecord, RolloutRecord
+from rolloutd.buffer.state.staleness import staleness
+from rolloutd.buffer.state.status import Status
+from rolloutd.buffer.store import codec
+from rolloutd.buffer.store.payloads import Payloads
+from rolloutd.core.group import STATUSES
+from rolloutd.core.payloads import split
+from rolloutd.errors import brief
+from rolloutd.v1 import rollout_pb2 as pb
+
+_PART_BYTES, _PART_GROUPS = 4 << 20, 500
+
+
+async def write_groups(
+    payloads: Payloads, groups: Sequence[GroupRecord], train_step: int, writer: tables.TableWriter
+) -> None:
+    unwritten = {group.group_id: group for group in groups}
+
+    def write(slices: Sequence[GroupRecord], stored: Sequence[Mapping[str, bytes]]) -> None:
+        messages = [codec.assemble(*pair, train_step) for pair in zip(slices, stored, strict=True)]
+        writer.write_rollouts(messages)
+        begun = [(whole, own) for own in messages if (whole := unwritten.pop(own.group_id, None))]
+        for whole, own in begun:
+            own.staleness = staleness(whole, train_step)
+        writer.write_groups(begun)
+
+    slices = [own for group in groups for own in _slices(group)]
+    for part in codec.in_parts(slices, _PART_BYTES, _PART_GROUPS):
+        await asyncio.to_thread(write, part, await payloads.read_named(part))
+
+
+def _slices(group: GroupRecord) -> list[GroupRecord]:
+    """A large group is read as several, each with one of its rollouts."""
+    if group.size <= _PART_BYTES:
+        return [group]
+    return [replace(group, rollouts=(rollout,)) for rollout in group.rollouts]
+
+
+async def stage_groups(payloads: Payloads, folder: Path) -> list[GroupRecord]:
+    """Writes the checkpoint's tokens to Redis beside the run's own, and gives its records."""
+    restored = _Restored()
+
+    async def stage(
+        parts: Iterator[Sequence[tuple[object, object]]], add: Callable[..., None]
+    ) -> None:
+        def read() -> dict[int, dict[str, bytes]] | None:
+            try:
+                if (part := next(parts, None)) is None:
+                    return None
+                for pair in part:
+                    add(*pair)
+            except (OSError, pa.ArrowException, KeyError, ValueError) as error:
+                raise damaged(folder, brief(error)) from error
+            return restored.take_payloads()
+
+        while (read_payloads := await asyncio.to_thread(read)) is not None:
+            await payloads.stage(read_payloads)
+
+    await stage(tables.read_groups(folder), restored.add_group)
+    await stage(tables.read_rollouts(folder), restored.add_rollout)
+    return await asyncio.to_thread(restored.records)
+
+
+class _Restored:
+    """Makes records and payloads of a checkpoint's rows: first the groups', then the rollouts'."""
+
+    def __init__(self) -> None:
+        self._write = secrets.token_hex(4)  # It makes the payloads' names unique.
+        self._groups: dict[int, GroupRecord] = {}
+        self._rollouts: dict[int, list[RolloutRecord]] = defaultdict(list)
+        self._payloads: dict[int, dict[str, bytes]] = defaultdict(dict)
+
+    def add_group(self, row: Row, group: pb.Group) -> None:
+        kept = ("group_id", "task_name", "attempts", "created_at", "generation_s", "train_step")
+        prompt = strip_to_prompt(group)
+        record = self._groups[row["group_id"]] = GroupRecord(
+            **{name: row[name] for name in (*kept, "error")},
+            status=Status(row["status"]),
+            origin=Origin(row["origin"]),
+            prompt=f"prompt:{self._write}",
+            prompt_tokens=len(row["prompt_ids"]),
+            prompt_size=len(prompt),
+            rollouts=(),
+        )
+        self._payloads[record.group_id][record.prompt] = prompt
+
+    def add_rollout(self, group_id: int, rollout: pb.Rollout) -> None:
+        status, group = Status(STATUSES[rollout.status]), self._groups[group_id]
+        record = RolloutRecord(rollout.rollout_id, rollout.session_id, status)
+        if rollout.response_ids or rollout.sequences or rollout.journal or rollout.error:
+            pieces, name = split(rollout.SerializeToString()), f"{record.rollout_id}:{self._write}"
+            record = summarize(rollout, status, group.prompt_tokens).stored_as(name, pieces)
+            self._payloads[group_id].update(zip(record.payloads, pieces, strict=True))
+        self._rollouts[group_id].append(record)
+
+    def take_payloads(self) -> dict[int, dict[str, bytes]]:
+        taken, self._payloads = self._payloads, defaultdict(dict)
+        return taken
+
+    def records(self) -> list[GroupRecord]:
+        groups = self._groups.items()
+        return [replace(group, rollouts=tuple(self._rollouts[i])) for i, group in groups]

@@ -1,0 +1,139 @@
+"""What the sequences of a rollout from outside must be like. Each check raises ValueError."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rolloutd.core import columns, limits, packing
+from rolloutd.core.sequence import ARRAYS, WireSequence, wire_sequences
+from rolloutd.model.files import ModelFiles
+from rolloutd.v1 import rollout_pb2 as pb
+
+_UNSIGNED = np.dtype("<u4")
+_EXPERT_TYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32")
+_LONGEST_NAME = 100
+_MOST_AXES = 4
+
+
+def check_tokens(rollout: pb.Rollout, prompt_ids: bytes, model: ModelFiles) -> None:
+    """It also gives the rollout its shortest form, so that any client reads it if it can."""
+    prompt_length = len(prompt_ids) // packing.ID_BYTES
+    if rollout.sequences:
+        _check_sequences(rollout, prompt_ids, model)
+    else:
+        _check_arrays(rollout, prompt_length, model)
+    if rollout.turns:
+        _check_turns(rollout)
+
+
+def _check_sequences(rollout: pb.Rollout, prompt_ids: bytes, model: ModelFiles) -> None:
+    if beside := [field.name for field, _ in rollout.ListFields() if field.name in ARRAYS]:
+        raise ValueError(f"it has sequences, so it takes no {' or '.join(beside)}")
+    if (count := len(rollout.sequences)) > limits.SEQUENCES:
+        raise ValueError(f"it has {count} sequences, over the limit of {limits.SEQUENCES}")
+    for place, sequence in enumerate(rollout.sequences):
+        try:
+            own = sequence.prompt_ids or prompt_ids
+            _check_arrays(sequence, check_ids(own, "prompt_ids", model), model)
+        except ValueError as error:
+            raise ValueError(f"sequence {place}: {error}") from None
+        if own == prompt_ids:
+            sequence.ClearField("prompt_ids")
+    if count == 1 and not (only := rollout.sequences[0]).prompt_ids:
+        arrays: dict[str, Any] = {f.name: own for f, own in only.ListFields() if f.name in ARRAYS}
+        rollout.MergeFrom(pb.Rollout(**arrays))
+        rollout.ClearField("sequences")
+
+
+def _check_arrays(sequence: WireSequence, prompt_length: int, model: ModelFiles) -> None:
+    length = check_ids(sequence.response_ids, "response_ids", model)
+    _check_logprobs(sequence.logprobs, length)
+    _check_runs(sequence, length)
+    if sequence.HasField("routed_experts"):
+        _check_experts(sequence.routed_experts, rows=prompt_length + length - 1)
+    if sequence.columns:
+        _check_columns(sequence.columns, length)
+
+
+def _check_columns(given: Sequence[pb.Column], length: int) -> None:
+    if len(given) > limits.COLUMNS:
+        raise ValueError(f"it has {len(given)} columns, over the limit of {limits.COLUMNS}")
+    names = {column.name for column in given}
+    if len(names) < len(given) or not all(0 < len(name) <= _LONGEST_NAME for name in names):
+        raise ValueError(f"each column needs a name of its own, of 1 to {_LONGEST_NAME} characters")
+    for column in given:
+        name = f"the column {column.name!r}"
+        if column.dtype not in columns.DTYPES:
+            raise ValueError(f"the dtype of {name} must be one of {', '.join(columns.DTYPES)}")
+        if 0 in column.shape or len(column.shape) > _MOST_AXES:
+            raise ValueError(f"an entry of {name} may have {_MOST_AXES} axes, and no empty one")
+        _check_length(name, len(column.data) / columns.entry_bytes(column), length)
+
+
+def _check_turns(rollout: pb.Rollout) -> None:
+    lengths = [len(one.response_ids) // packing.ID_BYTES for one in wire_sequences(rollout)]
+    ends = [0] * len(lengths)
+    for place, turn in enumerate(rollout.turns):
+        own = turn.sequence
+        if not (own < len(lengths) and ends[own] <= turn.start < turn.end <= lengths[own]):
+            raise ValueError(
+                f"turn {place} must lie inside its sequence's response, after the earlier turns"
+            )
+        ends[own] = turn.end
+
+
+def check_ids(data: bytes, name: str, model: ModelFiles) -> int:
+    length, extra_bytes = divmod(len(data), packing.ID_BYTES)
+    if extra_bytes or not 0 < length <= limits.ROLLOUT_TOKENS:
+        raise ValueError(f"{name} must hold 1 to {limits.ROLLOUT_TOKENS} ids of 4 bytes each")
+    ids = np.frombuffer(data, _UNSIGNED)  # A negative id reads as a large one.
+    if ids.item(ids.argmax()) >= model.vocab_size:  # `max` takes longer to call than to compute.
+        model.check_ids(packing.unpack_ids(data).tolist())
+    return length
+
+
+def _check_logprobs(data: bytes, length: int) -> None:
+    _check_length("logprobs", len(data) / 4, length)
+    logprobs = packing.unpack_logprobs(data)
+    lowest, highest = logprobs.item(logprobs.argmin()), logprobs.item(logprobs.argmax())
+    if not -math.inf < lowest <= highest <= 1e-3:  # Rounding can give a little over 0.
+        raise ValueError("logprobs must be finite, and not above 0")
+
+
+def _check_runs(sequence: WireSequence, length: int) -> None:
+    steps, mask = sequence.response_model_steps, sequence.response_mask
+    step_values = _values(steps, "response_model_steps", length)
+    if not packing.NOT_SAMPLED <= min(step_values) <= max(step_values) < 2**31:
+        raise ValueError("a model step must be at least 0, or -1 for a token that was not sampled")
+    if not mask.lengths:
+        mask.lengths.extend(steps.lengths)
+        mask.values.extend(int(step != packing.NOT_SAMPLED) for step in step_values)
+    if set(_values(mask, "response_mask", length)) - {0} != {1}:
+        raise ValueError("response_mask must hold only 0 and 1, and at least one 1")
+    if packing.NOT_SAMPLED in step_values:
+        unsampled = packing.unpack_runs(steps) == packing.NOT_SAMPLED
+        if packing.unpack_runs(mask)[unsampled].any():
+            raise ValueError("a token with model step -1 must have mask 0")
+        if packing.unpack_logprobs(sequence.logprobs)[unsampled].any():
+            raise ValueError("a token with model step -1 must have logprob 0")
+
+
+def _values(runs: pb.Runs, name: str, length: int) -> list[int]:
+    values, lengths = runs.values[:], runs.lengths[:]
+    if len(values) != len(lengths) or 0 in lengths:
+        raise ValueError("runs need as many values as lengths, and no length of 0")
+    _check_length(name, sum(lengths), length)
+    return values
+
+
+def _check_length(name: str, own: float, length: int) -> None:
+    if own != length:
+        raise ValueError(f"{name} has {own:g} entries, but response_ids has {length}")
+
+
+def _check_experts(experts: pb.RoutedExperts, rows: int) -> None:
+    size = np.dtype(experts.dtype).itemsize if experts.dtype in _EXPERT_TYPES else 0
+    if not 0 < len(experts.data) == rows * experts.layers * experts.top_k * size:
+        raise ValueError(f"routed_experts must be integers shaped [{rows}, layers, top_k]")

@@ -1,0 +1,65 @@
+"""Brings a run that was stored in format 1 to format 2.
+
+A record of format 1 has no sizes, and each piece after a rollout's first is a Rollout of its own
+with the tokens that came next. Groups are migrated some at a time, in ordinary commits. A record
+shows by itself whether it is done, so the next process goes on wherever one has died.
+"""
+
+import logging
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from rolloutd.buffer.state.ledger import Ledger
+from rolloutd.buffer.state.records import FORMAT_VERSION, GroupRecord, RolloutRecord
+from rolloutd.buffer.store import codec
+from rolloutd.buffer.store.store import Store
+from rolloutd.core.payloads import add_deltas, split
+from rolloutd.v1 import rollout_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+_PART_BYTES, _PART_GROUPS = 8 << 20, 500
+
+
+async def migrate(store: Store, ledger: Ledger) -> None:
+    ledger.adopt_format()  # It goes with the first commit, and keeps release 0.1.0 out.
+    if not (old := [group for group in ledger.groups.values() if _lacks_sizes(group)]):
+        return
+    log.info("migrating %d groups to format %d", len(old), FORMAT_VERSION)
+    for start in range(0, len(old), _PART_GROUPS):
+        some = old[start : start + _PART_GROUPS]
+        measured = list(map(_with_sizes, some, await store.payloads.sizes(some)))
+        in_pieces = [group for group in measured if any(r.pieces for r in group.rollouts)]
+        for group in measured:
+            if not any(rollout.pieces for rollout in group.rollouts):
+                ledger.put(group)
+        for part in codec.in_parts(in_pieces, _PART_BYTES, _PART_GROUPS):
+            for group, stored in zip(part, await store.payloads.read(part), strict=True):
+                with codec.still_stored(group):
+                    rollouts = tuple(_joined(ledger, group, r, stored) for r in group.rollouts)
+                ledger.put(replace(group, rollouts=rollouts))
+            await store.commit(ledger)
+        await store.commit(ledger)
+
+
+def _lacks_sizes(group: GroupRecord) -> bool:
+    return not group.size  # A group of format 2 can have no bytes, but then migrating is harmless.
+
+
+def _with_sizes(group: GroupRecord, sizes: Mapping[str, int]) -> GroupRecord:
+    rollouts = tuple(
+        replace(rollout, size=sum(sizes[name] for name in rollout.payloads))
+        for rollout in group.rollouts
+    )
+    return replace(group, prompt_size=sizes[group.prompt], rollouts=rollouts)
+
+
+def _joined(
+    ledger: Ledger, group: GroupRecord, record: RolloutRecord, stored: Mapping[str, bytes]
+) -> RolloutRecord:
+    if not record.pieces:
+        return record
+    rollout, *later = (pb.Rollout.FromString(stored[name]) for name in record.payloads)
+    add_deltas(rollout, later)
+    return ledger.stage_rollout(group.group_id, record, split(rollout.SerializeToString()))

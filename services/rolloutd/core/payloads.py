@@ -1,0 +1,135 @@
+"""A rollout as it is stored, and as it travels between the services: bytes in small pieces.
+
+The bytes are a serialized Rollout, and then the serialized Deltas that it gained while it ran.
+"""
+
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rolloutd.core import packing
+from rolloutd.core.sequence import WireSequence
+from rolloutd.v1 import rollout_pb2 as pb
+from rolloutd.v1 import worker_pb2
+
+PROTOCOL = 2
+"""The version of the stream between the services."""
+
+PIECE_BYTES = 1 << 20
+
+
+class TokenCounts(NamedTuple):
+    tokens: int
+    oldest_step: int | None  # The model steps of the sampled tokens.
+    newest_step: int | None
+    trainable: dict[int, int]  # By model step: its tokens with mask 1.
+
+
+def count_tokens(sequences: Iterable[WireSequence]) -> TokenCounts:
+    """It reads only their masks and model steps."""
+    tokens, sampled = 0, set()
+    trainable: dict[int, int] = {}
+    for sequence in sequences:
+        runs, mask = sequence.response_model_steps, sequence.response_mask
+        steps, lengths = runs.values[:], runs.lengths[:]
+        counts: Iterable[tuple[int, int]] = zip(steps, lengths, strict=True)
+        if 0 in mask.values[:]:
+            kept = packing.unpack_runs(runs)[packing.unpack_runs(mask) == 1]
+            counts = Counter(kept.tolist()).items()
+        for step, count in counts:
+            trainable[step] = trainable.get(step, 0) + count
+        tokens += sum(lengths)
+        sampled.update(steps)
+    sampled.discard(packing.NOT_SAMPLED)
+    return TokenCounts(tokens, min(sampled, default=None), max(sampled, default=None), trainable)
+
+
+def in_pieces(parts: Iterable[bytes]) -> Iterator[bytes]:
+    """The same bytes, in pieces of `PIECE_BYTES` and a last one that may be shorter."""
+    waiting: list[memoryview] = []
+    room = PIECE_BYTES
+    for part in parts:
+        rest = memoryview(part)
+        while len(rest) > room:
+            yield b"".join([*waiting, rest[:room]])
+            rest, waiting, room = rest[room:], [], PIECE_BYTES
+        waiting.append(rest)
+        room -= len(rest)
+    if room < PIECE_BYTES:
+        yield b"".join(waiting)
+
+
+def split(data: bytes) -> list[bytes]:
+    return [data[start : start + PIECE_BYTES] for start in range(0, len(data), PIECE_BYTES)]
+
+
+def in_messages(pieces: Iterable[bytes]) -> list[list[bytes]]:
+    """Deals pieces out to one or more messages, each with at most `PIECE_BYTES`."""
+    messages: list[list[bytes]] = [[]]
+    size = 0
+    for piece in pieces:
+        if size + len(piece) > PIECE_BYTES:
+            messages.append([])
+            size = 0
+        messages[-1].append(piece)
+        size += len(piece)
+    return messages
+
+
+class PieceQueue(deque[bytes]):
+    """The pieces that a stream has brought, and that no report or assignment has taken yet."""
+
+    def take(self, size: int) -> list[bytes]:
+        """A sender never puts the bytes of two payloads into one piece."""
+        taken = []
+        while size > 0:
+            taken.append(self.popleft())
+            size -= len(taken[-1])
+        return taken
+
+
+def fill_in(assignment: worker_pb2.Assignment, queue: PieceQueue) -> None:
+    """Gives an assignment's group its prompt and its rollouts."""
+    group = assignment.group
+    group.MergeFromString(b"".join(queue.take(assignment.prompt_size)))
+    for rollout, stored in zip(group.rollouts, assignment.rollout_sizes, strict=True):
+        status = rollout.status
+        rollout.MergeFrom(read_stored(queue.take(stored.size), stored.delta_size))
+        rollout.status = status
+
+
+def read_stored(pieces: Iterable[bytes], delta_size: int) -> pb.Rollout:
+    data = b"".join(pieces)
+    end = len(data) - delta_size
+    rollout = pb.Rollout.FromString(data[:end])
+    if deltas := worker_pb2.Deltas.FromString(data[end:]).deltas:
+        add_deltas(rollout, deltas)
+    return rollout
+
+
+def add_deltas(rollout: pb.Rollout, deltas: Sequence[pb.Rollout]) -> None:
+    for delta in deltas:
+        rollout.journal.extend(delta.journal)
+        for begun in delta.sequences[len(rollout.sequences) :]:
+            empty = [pb.Column(name=c.name, dtype=c.dtype, shape=c.shape) for c in begun.columns]
+            rollout.sequences.add(prompt_ids=begun.prompt_ids, cause=begun.cause, columns=empty)
+    _extend(rollout, deltas)
+    for place, sequence in enumerate(rollout.sequences):
+        _extend(sequence, [d.sequences[place] for d in deltas if place < len(d.sequences)])
+
+
+def _extend(whole: WireSequence, deltas: Sequence[WireSequence]) -> None:
+    parts = [whole, *deltas]
+    whole.response_ids = b"".join([part.response_ids for part in parts])
+    whole.logprobs = b"".join([part.logprobs for part in parts])
+    for delta in deltas:
+        if delta.response_ids:
+            whole.response_mask.MergeFrom(delta.response_mask)
+            whole.response_model_steps.MergeFrom(delta.response_model_steps)
+    for place, column in enumerate(whole.columns):  # A delta has the same, in the same order.
+        column.data = b"".join([part.columns[place].data for part in parts])
+    if experts := [part.routed_experts for part in parts if part.HasField("routed_experts")]:
+        rows = np.concatenate([packing.unpack_experts(own) for own in experts])
+        whole.routed_experts.CopyFrom(packing.pack_experts(rows))
