@@ -1,10 +1,12 @@
-"""Advantages: each function takes a group, and gives one number for each of its rollouts.
+"""Advantages: each function takes a group, and gives an advantage for each of its rollouts.
 
-A group of one, or one whose rewards are all equal, gets zeros.
+That is a number, or an array for each of the rollout's sequences with an entry for every token of
+its response. Where rewards are compared, a group of one, or of equal rewards, gets zeros.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +14,12 @@ from numpy.typing import NDArray
 from rolloutd.core.group import UNPENALIZED, Group
 from rolloutd.errors import InvalidRequest
 
-__all__ = ["dr_grpo", "grpo", "opo", "pass_at_k", "rloo"]
+__all__ = ["dr_grpo", "grpo", "opo", "pass_at_k", "reverse_kl", "rloo"]
+
+_TEACHER = "teacher_logprobs"
 
 Floats = NDArray[np.float64]
-Estimator = Callable[[Group], Floats]
+Estimator = Callable[[Group], Iterable[Any]]
 
 
 def grpo(group: Group) -> Floats:
@@ -57,6 +61,22 @@ def pass_at_k(group: Group, k: int, pass_reward: float = 1.0) -> Floats:
     all_fail = math.comb(failed, k) / math.comb(size, k)
     others_fail = math.comb(failed - 1, k - 1) / math.comb(size - 1, k - 1)
     return np.where(passed, all_fail, all_fail - others_fail) / math.sqrt(all_fail * (1 - all_fail))
+
+
+def reverse_kl(group: Group) -> list[list[NDArray[np.float32]]]:
+    """For each token, the teacher's logprob less the sampler's. It needs no reward.
+
+    Its mean estimates -KL(student || teacher), the objective of Gu et al. 2023, "MiniLLM".
+    """
+    sequences = [rollout.sequences for rollout in group.rollouts]
+    if not all(_TEACHER in one.columns for own in sequences for one in own):
+        raise InvalidRequest(
+            f"group {group.group_id} has no column {_TEACHER}; give its task a teacher"
+        )
+    return [
+        [np.where(one.response_mask, one.columns[_TEACHER] - one.logprobs, 0) for one in own]
+        for own in sequences
+    ]
 
 
 def _less_baseline(group: Group, weights: Floats) -> Floats:

@@ -70,7 +70,7 @@ def test_notes_are_delivered_as_json(cluster):
 )
 def test_a_note_that_cannot_be_stored_whole_is_an_error(note, cause):
     with pytest.raises(BadResult, match=cause):
-        read_score({"reward": 1, "note": note})
+        read_score({"reward": 1, "note": note}, None)
 
 
 @pytest.fixture

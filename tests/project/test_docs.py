@@ -84,7 +84,7 @@ def test_the_loop_for_shared_gpus_runs(cluster):
         return cluster.weights.setdefault(step, str(cluster.checkpoint(step)))
 
     exec(
-        blocks("docs/training.md", "python")[0],
+        next(one for one in blocks("docs/training.md", "python") if "release_memory" in one),
         {"buffer": buffer, "train_and_save": train_and_save},
     )
 

@@ -14,7 +14,7 @@ from rolloutd.core.results import BatchStats
 from rolloutd.errors import InvalidRequest
 
 _BY_NAME: Mapping[str, Estimator] = {
-    name: getattr(estimators, name) for name in ("grpo", "dr_grpo", "rloo", "opo")
+    name: getattr(estimators, name) for name in ("grpo", "dr_grpo", "rloo", "opo", "reverse_kl")
 }
 
 
@@ -45,7 +45,8 @@ class Batch:
         """All rollouts in order, with a row for each of their sequences.
 
         Args:
-            advantages: "grpo", "dr_grpo", "rloo", "opo", a function of a group, or None.
+            advantages: "grpo", "dr_grpo", "rloo", "opo", "reverse_kl", a function of a group, or
+                None. A function gives each rollout a number, or an array for each sequence.
             pad_id: Any id that the model has. No loss falls on it.
         """
         return to_tensors(*self._samples(advantages, pad_id, packed=False))
@@ -90,6 +91,6 @@ class Batch:
             group._share_prompt()  # A trainer may have changed the prompt, or added a rollout.
             own = estimate(group) if estimate else np.zeros(len(group.rollouts))
             for rollout, advantage in zip(group.rollouts, own, strict=True):
-                samples += samples_of(rollout, float(advantage))
+                samples += samples_of(rollout, advantage)
         layout = layout_of(samples, packed=packed, pad_id=pad_id, with_advantages=bool(advantages))
         return samples, layout

@@ -4,11 +4,12 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rolloutd.core.columns import Columns, filled
 from rolloutd.core.group import Rollout
 from rolloutd.core.packing import NOT_SAMPLED
-from rolloutd.core.sequence import Sequence, TurnSpan
+from rolloutd.core.sequence import Sequence, TurnSpan, by_sequence, is_array
 from rolloutd.errors import InvalidRequest
 
 
@@ -27,7 +28,7 @@ class Tensors:
         loss_mask: 1.0 where the token should be trained on.
         old_logprobs: After temperature, before top-p and top-k. 0 where not sampled.
         model_steps: Of the weights that sampled the token; -1 where none did.
-        advantages: The rollout's, on each token to train on. None if none were asked for.
+        advantages: On each token to train on: its own, or its rollout's. None if not asked for.
         routed_experts: With two more axes, [layers, top_k]: the experts that took the token.
             They are 0 for a sequence's last token. None unless every sequence has them.
         rewards: For each sequence, its rollout's; NaN if that was not judged.
@@ -69,18 +70,36 @@ class Sample(NamedTuple):
     rollout: Rollout
     sequence: Sequence
     turns: list[tuple[int, TurnSpan]]  # Its own, each with its place among the rollout's.
-    advantage: float
+    advantage: float | NDArray[np.float32]  # For all its tokens, or for each.
 
     @property
     def length(self) -> int:
         return len(self.sequence.prompt_ids) + len(self.sequence.response_ids)
 
 
-def samples_of(rollout: Rollout, advantage: float) -> list[Sample]:
-    samples = [Sample(rollout, sequence, [], advantage) for sequence in rollout.sequences]
+def samples_of(rollout: Rollout, advantage: Any) -> list[Sample]:
+    sequences = rollout.sequences
+    samples = [
+        Sample(rollout, sequence, [], own)
+        for sequence, own in zip(sequences, _advantages(advantage, sequences), strict=True)
+    ]
     for place, turn in enumerate(rollout.turns):
         samples[turn.sequence].turns.append((place, turn))
     return samples
+
+
+def _advantages(given: Any, sequences: list[Sequence]) -> list[Any]:
+    if getattr(given, "shape", None) == (1,):  # A row of a result with the shape [rollouts, 1].
+        given = given[0]
+    if not is_array(given):
+        return [float(given)] * len(sequences)
+    what = "an advantage that is not a number"
+    arrays = [np.array(own, np.float32) for own in by_sequence(given, sequences, what)]
+    for own, sequence in zip(arrays, sequences, strict=True):
+        own[sequence.response_mask == 0] = 0
+        if own.ndim > 1 or not np.isfinite(own).all():
+            raise InvalidRequest("an advantage must be one finite number for each trainable token")
+    return arrays
 
 
 class Layout(NamedTuple):

@@ -5,13 +5,13 @@ name. `FILLS` needs an entry only for a column whose neutral value is not 0.
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from rolloutd.core import packing
+from rolloutd.core import limits, packing
 from rolloutd.errors import InvalidRequest
 from rolloutd.v1 import rollout_pb2 as pb
 
@@ -35,6 +35,8 @@ FILLS: Mapping[str, float] = {}
 """By column: its value where it has none, as on a prompt, on padding or on a tool's tokens."""
 
 DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
+_LONGEST_NAME = 100
+_MOST_AXES = 4
 
 
 def as_column(name: str, values: ArrayLike) -> NDArray[Any]:
@@ -70,6 +72,23 @@ def unpack_columns(columns: Iterable[pb.Column]) -> Columns:
         column.name: np.frombuffer(column.data, _dtype(column)).reshape(-1, *column.shape)
         for column in columns
     }
+
+
+def check_columns(given: Collection[pb.Column], length: int) -> None:
+    """For those of a sequence whose response has `length` tokens. Raises ValueError."""
+    if len(given) > limits.COLUMNS:
+        raise ValueError(f"it has {len(given)} columns, over the limit of {limits.COLUMNS}")
+    names = {column.name for column in given}
+    if len(names) < len(given) or not all(0 < len(name) <= _LONGEST_NAME for name in names):
+        raise ValueError(f"each column needs a name of its own, of 1 to {_LONGEST_NAME} characters")
+    for column in given:
+        name = f"the column {column.name!r}"
+        if column.dtype not in DTYPES:
+            raise ValueError(f"the dtype of {name} must be one of {', '.join(DTYPES)}")
+        if 0 in column.shape or len(column.shape) > _MOST_AXES:
+            raise ValueError(f"an entry of {name} may have {_MOST_AXES} axes, and no empty one")
+        if (own := len(column.data) / entry_bytes(column)) != length:
+            raise ValueError(f"{name} has {own:g} entries, but response_ids has {length}")
 
 
 def as_lists(columns: Columns) -> dict[str, list[Any]]:

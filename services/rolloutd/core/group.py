@@ -35,6 +35,8 @@ FINISH_REASONS = {
 }
 UNPENALIZED = "unpenalized"
 """The part of a reward that holds it before its length penalty."""
+TURN_REWARDS = "turn_rewards"
+"""The key of those in a judge's result, and so in a rollout's `metadata["judge"]`."""
 
 
 @dataclass(kw_only=True, eq=False)
@@ -76,6 +78,7 @@ class Rollout(WithMessages, WithSequences):
         sequences: All that the model saw and wrote, context by context.
         turns: Each of the model's turns, as its `sequence`, and its `start` and `end` in that
             sequence's response.
+        turn_rewards: What the judge gave each of `turns`. None if it gave no such rewards.
         tool_seconds: The time that the agent spent between the model's turns.
     """
 
@@ -104,6 +107,13 @@ class Rollout(WithMessages, WithSequences):
         self, model_step: int | None, sequences: list[Sequence], turns: list[TurnSpan]
     ) -> None:
         self._take(model_step, sequences, turns)
+
+    @property
+    def turn_rewards(self) -> list[float] | None:
+        match self.metadata:
+            case {"judge": {"turn_rewards": list(rewards)}}:
+                return rewards
+        return None
 
 
 # In the class's body, each of these would become its argument's default.

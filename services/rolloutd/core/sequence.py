@@ -110,6 +110,27 @@ def runs_as_turns(sampled: Iterable[NDArray[np.bool_]]) -> list[TurnSpan]:
     ]
 
 
+def is_array(value: Any) -> bool:
+    """A list, a tuple, or numpy's or torch's array with at least one axis."""
+    return isinstance(value, list | tuple) or bool(getattr(value, "shape", ()))
+
+
+def by_sequence(values: Any, sequences: list[Sequence], what: str) -> list[Any]:
+    """Takes an array for each sequence, or the only one's. Each needs an entry for every token."""
+
+    def length(array: Any) -> int | None:
+        return len(array) if is_array(array) else None
+
+    lengths = [len(sequence.response_ids) for sequence in sequences]
+    if length(values) == len(lengths) and list(map(length, values)) == lengths:
+        return list(values)
+    if [length(values)] == lengths:
+        return [values]
+    raise InvalidRequest(
+        f"{what} must be an array for each of the rollout's sequences, of the lengths {lengths}"
+    )
+
+
 def wire_sequences(rollout: pb.Rollout) -> list[WireSequence]:
     """The messages that hold the rollout's arrays."""
     return list(rollout.sequences) or [rollout]

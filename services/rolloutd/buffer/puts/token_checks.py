@@ -1,7 +1,6 @@
 """What the sequences of a rollout from outside must be like. Each check raises ValueError."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,6 @@ from rolloutd.v1 import rollout_pb2 as pb
 
 _UNSIGNED = np.dtype("<u4")
 _EXPERT_TYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32")
-_LONGEST_NAME = 100
-_MOST_AXES = 4
 
 
 def check_tokens(rollout: pb.Rollout, prompt_ids: bytes, model: ModelFiles) -> None:
@@ -54,22 +51,7 @@ def _check_arrays(sequence: WireSequence, prompt_length: int, model: ModelFiles)
     if sequence.HasField("routed_experts"):
         _check_experts(sequence.routed_experts, rows=prompt_length + length - 1)
     if sequence.columns:
-        _check_columns(sequence.columns, length)
-
-
-def _check_columns(given: Sequence[pb.Column], length: int) -> None:
-    if len(given) > limits.COLUMNS:
-        raise ValueError(f"it has {len(given)} columns, over the limit of {limits.COLUMNS}")
-    names = {column.name for column in given}
-    if len(names) < len(given) or not all(0 < len(name) <= _LONGEST_NAME for name in names):
-        raise ValueError(f"each column needs a name of its own, of 1 to {_LONGEST_NAME} characters")
-    for column in given:
-        name = f"the column {column.name!r}"
-        if column.dtype not in columns.DTYPES:
-            raise ValueError(f"the dtype of {name} must be one of {', '.join(columns.DTYPES)}")
-        if 0 in column.shape or len(column.shape) > _MOST_AXES:
-            raise ValueError(f"an entry of {name} may have {_MOST_AXES} axes, and no empty one")
-        _check_length(name, len(column.data) / columns.entry_bytes(column), length)
+        columns.check_columns(sequence.columns, length)
 
 
 def _check_turns(rollout: pb.Rollout) -> None:

@@ -4,14 +4,17 @@ import asyncio
 import json
 from collections.abc import Sequence
 from copy import deepcopy
+from itertools import product
 
 from rolloutd.config.task import Task
+from rolloutd.core import limits
+from rolloutd.core.columns import unpack_columns
 from rolloutd.core.group import to_json
 from rolloutd.inference import metrics
 from rolloutd.inference.rollouts.builder import RolloutBuilder
 from rolloutd.model.files import DECODED_AT_ONCE, ModelFiles
 from rolloutd.plugins.judges.base import Score
-from rolloutd.plugins.pool import PluginPool
+from rolloutd.plugins.pool import PluginError, PluginPool
 from rolloutd.v1 import rollout_pb2 as pb
 
 
@@ -30,13 +33,13 @@ class Judging:
         for builder in builders:
             texts = [await self._decode(sequence.ids) for sequence in builder.sequences]
             builder.rollout.response = "\n".join(texts)
-            _take_back(builder.rollout)
+            _take_back(builder)
         if not self._task.judge.is_none:
             name, sampled_texts = self._task.name, await self._sampled_texts(builders)
             with metrics.JUDGE_SECONDS.labels(name).time():
                 scores = await self._plugins.judge(name, self._with(builders), sampled_texts)
             for builder, score in zip(builders, scores, strict=True):
-                _give(builder.rollout, score)
+                _give(builder, score)
 
     async def filter_keeps(self, builders: Sequence[RolloutBuilder]) -> bool:
         return await self._plugins.keep(self._task.name, self._with(builders))
@@ -66,20 +69,40 @@ class Judging:
         return group
 
 
-def _take_back(rollout: pb.Rollout) -> None:
+def _take_back(builder: RolloutBuilder) -> None:
     """A rollout has a score already if its judge has changed, or judges its whole group again."""
+    rollout = builder.rollout
     if rollout.HasField("reward") and rollout.metadata_json:
         metadata = json.loads(rollout.metadata_json)
-        metadata.pop("judge", None)
+        match metadata.pop("judge", None):
+            case {"given_columns": [*names]}:
+                for sequence, name in product(builder.sequences, names):
+                    sequence.drop_column(name)
         rollout.metadata_json = to_json(metadata or None)
     rollout.ClearField("reward")
     rollout.ClearField("reward_parts")
 
 
-def _give(rollout: pb.Rollout, score: Score) -> None:
+def _give(builder: RolloutBuilder, score: Score) -> None:
+    rollout, notes = builder.rollout, score.notes
+    if score.columns:
+        _give_columns(builder, score.columns)
+        notes = notes | {"given_columns": list(score.columns)}
     if score.reward is not None:
         rollout.reward = score.reward
     rollout.reward_parts.update(score.parts)
-    if score.notes:
+    if notes:
         metadata = json.loads(rollout.metadata_json or "{}")
-        rollout.metadata_json = to_json(metadata | {"judge": score.notes})
+        rollout.metadata_json = to_json(metadata | {"judge": notes})
+
+
+def _give_columns(builder: RolloutBuilder, columns: dict[str, list[bytes]]) -> None:
+    count = max(len(sequence.column_names) for sequence in builder.sequences) + len(columns)
+    if count > limits.COLUMNS:
+        raise PluginError(
+            f"with the judge's, the rollout has {count} columns; the limit is {limits.COLUMNS}"
+        )
+    for place, sequence in enumerate(builder.sequences):
+        own = unpack_columns(pb.Column.FromString(parts[place]) for parts in columns.values())
+        for name, values in own.items():
+            sequence.set_column(name, values)

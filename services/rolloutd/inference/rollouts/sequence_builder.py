@@ -51,6 +51,10 @@ class SequenceBuilder:
         return self._experts.count
 
     @property
+    def column_names(self) -> set[str]:
+        return set(self._columns)
+
+    @property
     def mask(self) -> list[int]:
         mask: list[int] = packing.unpack_runs(self.outline.response_mask).tolist()
         return mask
@@ -91,6 +95,10 @@ class SequenceBuilder:
     def set_column(self, name: str, values: ArrayLike) -> None:
         self._columns[name] = _Rows(_with_length(name, values, len(self.ids)))
         self._edition = object()
+
+    def drop_column(self, name: str) -> None:
+        if self._columns.pop(name, None):
+            self._edition = object()
 
     def drop_unanswered(self) -> None:
         """Cuts off a reply that no turn followed, as there is nothing to learn from it."""

@@ -18,7 +18,7 @@ def build(judge: Judge) -> Scorer:
 
     async def score(rollout: Rollout, _: Group) -> Score:
         if "reward" in rollout.metadata:
-            return read_score(rollout.metadata["reward"])
+            return read_score(rollout.metadata["reward"], rollout)
         if rollout.finish_reason != "stop":
             return Score(settings.unfinished)
         raise BadResult("found no reward; the agent must set context.metadata['reward']")

@@ -8,7 +8,10 @@ from typing import Any, Self
 import msgspec
 import numpy as np
 
-from rolloutd.core.group import Group, Rollout
+from rolloutd.core.group import TURN_REWARDS, Group, Rollout
+from rolloutd.core.sequence import is_array
+from rolloutd.errors import InvalidRequest
+from rolloutd.plugins.judges.fine_grained import are_columns, read_columns, read_turn_rewards
 
 _MAX_NOTE_BYTES = 1 << 20
 
@@ -30,6 +33,7 @@ class Score(msgspec.Struct):
     parts: dict[str, float] = {}
     notes: dict[str, Any] = {}  # Results that are no numbers, for the rollout's metadata.
     timed_out: bool = False  # The nearest judge with `on_timeout` gives the reward.
+    columns: dict[str, list[bytes]] = {}  # By name, a serialized Column for each sequence.
 
 
 class Columns(msgspec.Struct, frozen=True):
@@ -85,16 +89,35 @@ def listed(results: Any, count: int) -> list[Any]:
     return items
 
 
-def read_score(result: Any) -> Score:
+def read_score(result: Any, rollout: Rollout) -> Score:
     """A number, or a mapping with `reward` (or verl's `score`) and more by name."""
     named = dict(result) if isinstance(result, Mapping) else {"reward": result}
-    reward = named.pop("reward" if "reward" in named else "score", None)
+    columns = _read_fine_grained(named, rollout)
+    total = sum(named[TURN_REWARDS]) if is_array(named.get(TURN_REWARDS)) else None
+    reward = named.pop("reward" if "reward" in named else "score", total)
     numbers = {str(name): value for name, value in named.items() if _is_number(value)}
     if not _is_number(reward) or not all(map(math.isfinite, (reward, *numbers.values()))):
         wanted = "a finite number, or a mapping with one under 'reward' and no NaN"
         raise BadResult(f"returned {result!r:.200}, not {wanted}")
     notes = as_notes({str(name): value for name, value in named.items() if not _is_number(value)})
-    return Score(float(reward), {name: float(value) for name, value in numbers.items()}, notes)
+    parts = {name: float(value) for name, value in numbers.items()}
+    return Score(float(reward), parts, notes, columns=columns)
+
+
+def read_scores(results: Any, group: Group) -> list[Score]:
+    return list(map(read_score, listed(results, len(group.rollouts)), group.rollouts))
+
+
+def _read_fine_grained(named: dict[Any, Any], rollout: Rollout) -> dict[str, list[bytes]]:
+    """Takes the columns out of a result, and leaves its turn rewards there as a list."""
+    key = TURN_REWARDS
+    try:
+        if is_array(named.get(key)):
+            named[key] = read_turn_rewards(named[key], rollout)
+        key = "columns"
+        return read_columns(named.pop(key), rollout) if are_columns(named.get(key)) else {}
+    except (ValueError, TypeError, InvalidRequest) as error:
+        raise BadResult(f"returned {key} that do not fit: {error}") from None
 
 
 def as_notes(named: dict[str, Any]) -> dict[str, Any]:

@@ -5,8 +5,16 @@ from types import SimpleNamespace
 from typing import Any
 
 from rolloutd.core.group import Group, Rollout
-from rolloutd.plugins.judges.base import BadResult, Score, Scorer, each_rollout, listed, read_score
+from rolloutd.plugins.judges.base import (
+    BadResult,
+    Score,
+    Scorer,
+    each_rollout,
+    read_score,
+    read_scores,
+)
 from rolloutd.plugins.judges.parameters import Parameters
+from rolloutd.plugins.judges.sampled import joined
 from rolloutd.system.aio import resolved
 
 
@@ -50,10 +58,10 @@ def build(function: Callable[..., Any], parameters: Parameters) -> Scorer:
 
     async def of_group(group: Group) -> list[Score]:
         results = await call([_sample(rollout, group) for rollout in group.rollouts])
-        return [read_score(result) for result in listed(results, len(group.rollouts))]
+        return read_scores(results, group)
 
     async def of_rollout(rollout: Rollout, group: Group) -> Score:
-        return read_score(await call(_sample(rollout, group)))
+        return read_score(await call(_sample(rollout, group)), rollout)
 
     if parameters.judge.scope == "group" or parameters.names[1] == "samples":
         return Scorer(of_group).having(needs_whole_group=True)
@@ -61,6 +69,8 @@ def build(function: Callable[..., Any], parameters: Parameters) -> Scorer:
 
 
 def _sample(rollout: Rollout, group: Group) -> _Sample:
+    """Several sequences are given as the first one's prompt, and then all their responses."""
+    response_ids = joined(rollout, "response_ids")
     own = group.metadata.get("metadata")  # The column that slime reads by default.
     cut_off = rollout.finish_reason in ("length", "context_limit")
     return _Sample(
@@ -69,10 +79,10 @@ def _sample(rollout: Rollout, group: Group) -> _Sample:
         label=group.label,
         metadata=(own if isinstance(own, dict) else group.metadata) | rollout.metadata,
         status=_Status("truncated" if cut_off else "completed"),
-        tokens=group.prompt_ids.tolist() + rollout.response_ids.tolist(),
-        response_length=len(rollout.response_ids),
-        loss_mask=rollout.response_mask.tolist(),
-        rollout_log_probs=rollout.logprobs.tolist(),
+        tokens=rollout.sequences[0].prompt_ids.tolist() + response_ids,
+        response_length=len(response_ids),
+        loss_mask=joined(rollout, "response_mask"),
+        rollout_log_probs=joined(rollout, "logprobs"),
         index=rollout.rollout_id,
         group_index=group.group_id,
     )

@@ -1,12 +1,13 @@
 """Calls a reward function as TRL's GRPOTrainer does: with lists, by keyword."""
 
 from collections.abc import Callable
+from itertools import dropwhile
 from typing import Any
 
 from rolloutd.core.group import Group, Rollout
-from rolloutd.core.packing import NOT_SAMPLED
 from rolloutd.plugins.judges.base import BadResult, Columns, Score, Scorer, listed, read_score
 from rolloutd.plugins.judges.parameters import Parameters
+from rolloutd.plugins.judges.sampled import has_replies, joined
 from rolloutd.system.aio import resolved
 
 _LISTS = {"prompts", "completions", "completion_ids"}
@@ -46,10 +47,13 @@ def build(
                 f"{', '.join(group.metadata) or 'none'}"
             )
         results = await resolved(function(**parameters.taken_of(offered) | judge.options))
+        rewards = map(_plain, listed(results, count))
         # In TRL, None means that the function does not apply to this row, and the others decide.
         return [
-            Score(None) if result is None and in_a_sum else read_score(named | {"reward": result})
-            for result, named in zip(map(_plain, listed(results, count)), logged, strict=True)
+            Score(None)
+            if one is None and in_a_sum
+            else read_score(named | {"reward": one}, rollout)
+            for one, named, rollout in zip(rewards, logged, group.rollouts, strict=True)
         ]
 
     # A TRL function may compare completions.
@@ -64,15 +68,18 @@ def _lists(group: Group, columns: Columns) -> dict[str, Any]:
     row["prompts"] = group.messages if is_chat else "".join(m["content"] for m in group.messages)
     return {name: [value] * len(group.rollouts) for name, value in row.items()} | {
         "completions": [_turns(r, group) if is_chat else r.response for r in group.rollouts],
-        "completion_ids": [rollout.response_ids.tolist() for rollout in group.rollouts],
+        "completion_ids": [joined(rollout, "response_ids") for rollout in group.rollouts],
     }
 
 
 def _turns(rollout: Rollout, group: Group) -> list[dict[str, Any]]:
     """A single turn keeps its reasoning and tags in `content`, where TRL's format rewards look."""
-    if NOT_SAMPLED in rollout.response_model_steps:
+    if len(rollout.sequences) == 1 and not has_replies(rollout):
+        return [{"role": "assistant", "content": rollout.response}]
+    if rollout.messages[: len(group.messages)] == group.messages:
         return rollout.messages[len(group.messages) :]
-    return [{"role": "assistant", "content": rollout.response}]
+    # The agent has made a prompt of its own.
+    return list(dropwhile(lambda message: message["role"] != "assistant", rollout.messages))
 
 
 def _plain(result: Any) -> Any:

@@ -31,7 +31,7 @@ def build(function: Callable[..., Any], parameters: Parameters) -> Scorer:
         if isinstance(extra_info, dict):
             extra_info = extra_info | {"num_turns": _turns(rollout)}
         args, kwargs = arguments(group.data_source, rollout.response, group.label, extra_info)
-        return read_score(await resolved(function(*args, **kwargs)))
+        return read_score(await resolved(function(*args, **kwargs)), rollout)
 
     args, kwargs = arguments(*_NAMES)
     rule = f"a verl compute_score gets {', '.join(_NAMES)} and the judge's options"
@@ -40,5 +40,6 @@ def build(function: Callable[..., Any], parameters: Parameters) -> Scorer:
 
 
 def _turns(rollout: Rollout) -> int:
-    """verl counts the prompt, each turn of the model, and each round of replies to it."""
-    return 1 + len(list(groupby((rollout.response_model_steps != NOT_SAMPLED).tolist())))
+    """verl counts each prompt, each turn of the model, and each round of replies to it."""
+    sampled = (one.response_model_steps != NOT_SAMPLED for one in rollout.sequences)
+    return sum(1 + len(list(groupby(own.tolist()))) for own in sampled)

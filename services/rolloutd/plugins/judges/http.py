@@ -30,6 +30,6 @@ def build(judge: Judge) -> Scorer:
             "data_source": group.data_source,
             "metadata": group.metadata,
         }
-        return read_score(await server.post(body))
+        return read_score(await server.post(body), rollout)
 
     return each_rollout(score).having(only_waits=True)

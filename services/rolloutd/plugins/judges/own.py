@@ -10,7 +10,14 @@ from rolloutd.config.task import Judge
 from rolloutd.core.contexts import GroupJudgeContext, JudgeContext
 from rolloutd.core.group import Group, Rollout
 from rolloutd.plugins.judges import for_slime, for_trl, for_verl
-from rolloutd.plugins.judges.base import Columns, Score, Scorer, each_rollout, listed, read_score
+from rolloutd.plugins.judges.base import (
+    Columns,
+    Score,
+    Scorer,
+    each_rollout,
+    read_score,
+    read_scores,
+)
 from rolloutd.plugins.judges.parameters import Parameters
 from rolloutd.system.aio import resolved
 
@@ -37,11 +44,11 @@ def _by_parameters(
 
     async def of_group(group: Group) -> list[Score]:
         results = await resolved(function(GroupJudgeContext(group=group, options=judge.options)))
-        return [read_score(result) for result in listed(results, len(group.rollouts))]
+        return read_scores(results, group)
 
     async def of_rollout(rollout: Rollout, group: Group) -> Score:
         context = JudgeContext(rollout=rollout, group=group, options=judge.options)
-        return read_score(await resolved(function(context)))
+        return read_score(await resolved(function(context)), rollout)
 
     if judge.scope == "group":
         return Scorer(of_group).having(needs_whole_group=True)

@@ -1,6 +1,7 @@
 """All that the model wrote in a rollout: its reasoning and calls too, but no reply to them."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from rolloutd.core.group import Group, Rollout
 from rolloutd.core.packing import NOT_SAMPLED
@@ -17,8 +18,17 @@ class GroupWithTurns(Group):
     sampled_texts: dict[int, str] = field(repr=False)  # By rollout id, for those with a reply.
 
 
+def has_replies(rollout: Rollout) -> bool:
+    return any(NOT_SAMPLED in one.response_model_steps for one in rollout.sequences)
+
+
+def joined(rollout: Rollout, array: str) -> list[Any]:
+    """One of the per-token arrays, through all sequences, as `rollout.response` has their text."""
+    return [entry for one in rollout.sequences for entry in getattr(one, array).tolist()]
+
+
 def sampled_text(rollout: Rollout, group: Group) -> str:
-    if NOT_SAMPLED not in rollout.response_model_steps:
+    if not has_replies(rollout):
         return rollout.response
     if not isinstance(group, GroupWithTurns):
         raise BadResult("cannot tell the model's words from the replies to them")

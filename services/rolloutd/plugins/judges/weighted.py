@@ -3,12 +3,13 @@
 from collections.abc import Callable, Mapping
 from typing import Self
 
+import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from rolloutd.config.loading import read_options
 from rolloutd.config.section import Section
 from rolloutd.config.task import Judge
-from rolloutd.core.group import UNPENALIZED, Group, Rollout
+from rolloutd.core.group import TURN_REWARDS, UNPENALIZED, Group, Rollout
 from rolloutd.plugins.judges.base import BadResult, Score, Scorer
 from rolloutd.system.aio import run_side_by_side
 
@@ -34,7 +35,8 @@ class LengthPenalty(Section):
         return self
 
     def of(self, rollout: Rollout) -> float:
-        over = int(rollout.response_mask.sum()) - self.from_tokens  # Tool output does not count.
+        tokens = sum(int(one.response_mask.sum()) for one in rollout.sequences)  # No tool output.
+        over = tokens - self.from_tokens
         return self.weight * min(1, max(0, over / (self.to_tokens - self.from_tokens)))
 
 
@@ -63,7 +65,13 @@ def build(judge: Judge, build_part: Callable[[Judge], Scorer]) -> Scorer:
         if settings.length_penalty:
             parts |= {UNPENALIZED: reward, _PENALTY: settings.length_penalty.of(rollout)}
             reward -= parts[_PENALTY]
-        return Score(reward, parts, notes)
+        if by_turn := [
+            settings.parts[name].weight * np.array(own.notes[TURN_REWARDS])
+            for name, own in scores.items()
+            if isinstance(own.notes.get(TURN_REWARDS), list)
+        ]:
+            notes[TURN_REWARDS] = np.sum(by_turn, axis=0).tolist()
+        return Score(reward, parts, notes, columns=_columns(scores))
 
     async def score(group: Group) -> list[Score]:
         results = await run_side_by_side(scorer.score(group) for scorer in scorers.values())
@@ -74,3 +82,13 @@ def build(judge: Judge, build_part: Callable[[Judge], Scorer]) -> Scorer:
         ]
 
     return Scorer(score)
+
+
+def _columns(scores: Mapping[str, Score]) -> dict[str, list[bytes]]:
+    """They keep their names, so that a trainer need not know how its judge is put together."""
+    columns: dict[str, list[bytes]] = {}
+    for own in scores.values():
+        if taken := columns.keys() & own.columns.keys():
+            raise BadResult(f"has two parts that give the column {taken.pop()!r}")
+        columns |= own.columns
+    return columns
