@@ -1,0 +1,87 @@
+"""Whatever a rollout does between two reports, the reported bytes join into that rollout."""
+
+import random
+
+import numpy as np
+import pytest
+
+from rolloutd.buffer.rules import summary
+from rolloutd.buffer.state.status import Status
+from rolloutd.core import payloads
+from rolloutd.core.group import read_rollout
+from rolloutd.inference.rollouts.builder import RolloutBuilder, digest_of
+from rolloutd.v1 import rollout_pb2 as pb
+from rolloutd.v1 import worker_pb2
+
+PROMPT = [1, 2, 3]
+
+
+def change(builder, draw):
+    sequence, count = draw.choice(builder.sequences), draw.randint(1, 4)
+    ids = draw.choices(range(100), k=count)
+    match draw.choice(["sample"] * 4 + ["reply", "note", "fork", "experts", "top", "column"]):
+        case "sample":
+            sequence.add_sampled(ids, [-0.5] * count, draw.randint(0, 2))
+        case "top":
+            sequence.add_sampled(ids, [-1] * count, 2, {"top": [[i, i] for i in ids]})
+        case "reply":
+            sequence.add_unsampled(ids)
+        case "note":
+            builder.note({"call": count})
+        case "fork":
+            builder.sequences.append(builder.new_sequence(draw.choice([PROMPT, ids]), "forked"))
+        case "experts":
+            sequence.add_experts(np.full((count, 2, 2), draw.choice([7, 700]), np.int32))
+        case "column":
+            sequence.set_column("value", [draw.random() for _ in sequence.ids])
+
+
+def plain(rollout):
+    read = read_rollout(rollout)
+    return list(rollout.journal), [
+        {
+            name: {key: own.tolist() for key, own in value.items()}
+            if isinstance(value, dict)
+            else np.asarray(value).tolist()
+            for name, value in vars(one).items()
+        }
+        for one in read.sequences
+    ]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_reports_join_into_the_rollout(seed, monkeypatch):
+    monkeypatch.setattr(payloads, "PIECE_BYTES", 50)
+    draw, builder = random.Random(seed), RolloutBuilder(pb.Rollout(rollout_id=1), PROMPT)
+    pieces, delta_size, deltas = [], 0, 0
+    for _ in range(60):
+        builder.note({})
+        for _ in range(draw.randint(0, 2)):
+            change(builder, draw)
+        new = builder.report(report := worker_pb2.Report())
+        (own,) = report.rollouts
+        assert own.after_bytes in (0, sum(map(len, pieces)))
+        pieces, delta_size = (pieces + new, delta_size + own.size) if own.after_bytes else (new, 0)
+        deltas += bool(own.after_bytes)
+
+        stored = payloads.read_stored(pieces, delta_size)
+        builder.write(whole := pb.Rollout())
+        assert plain(stored) == plain(whole)
+        assert digest_of(stored) == builder.digest
+        measured = summary.summarize(stored, Status.RUNNING, len(PROMPT))
+        reported = summary.as_reported(measured, Status.RUNNING, own.summary)
+        assert (reported.tokens, reported.lengths) == (measured.tokens, measured.lengths)
+        assert reported.trainable == tuple(sorted(measured.trainable))
+        if draw.random() < 0.1:  # Another service takes it over.
+            builder = RolloutBuilder(stored, PROMPT, sum(map(len, pieces)))
+    assert deltas > 30
+
+
+def test_a_turn_reports_only_its_own_experts():
+    builder, sizes = RolloutBuilder(pb.Rollout(rollout_id=1), PROMPT), []
+    for _ in range(20):
+        builder.sequences[0].add_experts(np.ones((100, 60, 8), np.int32))
+        builder.sequences[0].add_sampled([5] * 100, [-1] * 100, 0)
+        sizes.append(sum(map(len, builder.report(worker_pb2.Report()))))
+
+    assert 100 * 60 * 8 < min(sizes) <= max(sizes) < 100 * (60 * 8 + 10)
