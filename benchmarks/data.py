@@ -4,7 +4,6 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -15,8 +14,8 @@ import redis
 
 import rolloutd
 from benchmarks import data_floor
-from benchmarks.report import Row, compared, duration, run, timed
-from benchmarks.rig import VOCAB_SIZE, Layout, Rig, free_ports, open_rig
+from benchmarks.report import Row, compared, duration, megabytes, run, timed
+from benchmarks.rig import VOCAB_SIZE, Layout, Rig, Watched, free_ports, open_rig
 
 # A rewrite of the append-only file would fall on one side of a comparison.
 _REDIS = "--appendfsync everysec --auto-aof-rewrite-percentage 0"
@@ -84,7 +83,11 @@ def ten_times() -> Iterator[Row]:
         peak, usual_peak = large["peak"], usual["peak"]
         label = f"10x the {name}: the buffer's peak memory"
         yield Row(
-            label, _mb(peak), f"standard: {_mb(usual_peak)}", peak / usual_peak, _GROWTH_LIMIT
+            label,
+            megabytes(peak),
+            f"standard: {megabytes(usual_peak)}",
+            peak / usual_peak,
+            _GROWTH_LIMIT,
         )
 
 
@@ -134,8 +137,8 @@ def checkpoints() -> Iterator[Row]:
         yield compared(label, own.seconds, "1,024", usual.seconds, _GROWTH_LIMIT)
         yield Row(
             f"{label}: the buffer's peak memory",
-            f"{_mb(own.peak)}, from {_mb(own.before)} before the call",
-            f"1,024: {_mb(usual.peak)}",
+            f"{megabytes(own.peak)}, from {megabytes(own.before)} before the call",
+            f"1,024: {megabytes(usual.peak)}",
             own.peak / usual.peak,
             1.3,
         )
@@ -144,15 +147,7 @@ def checkpoints() -> Iterator[Row]:
         )
 
 
-@dataclass(frozen=True)
-class _Watched:
-    seconds: float
-    before: int  # The buffer's resident bytes.
-    peak: int
-    status_s: float
-
-
-def _save_and_resume(shape: Shape, times: int) -> dict[str, _Watched]:
+def _save_and_resume(shape: Shape, times: int) -> dict[str, Watched]:
     """Each size has a buffer of its own, since a process keeps much of what it has freed."""
     groups, found = shape.make(), {}
     with open_rig(_LAYOUT) as rig:
@@ -162,25 +157,14 @@ def _save_and_resume(shape: Shape, times: int) -> dict[str, _Watched]:
             ("Save", partial(rig.buffer.save, "bench")),
             ("Resume", partial(rig.buffer.resume, "bench", replace=True)),
         ):
-            rounds = [_watch(rig, call) for _ in range(3)]
-            found[name] = _Watched(
+            rounds = [rig.watch(call) for _ in range(3)]
+            found[name] = Watched(
                 seconds=median(r.seconds for r in rounds),
                 before=rounds[0].before,
                 peak=max(r.peak for r in rounds),
                 status_s=max(r.status_s for r in rounds),
             )
     return found
-
-
-def _watch(rig: Rig, call: Callable[[], object]) -> _Watched:
-    before, peak, status_s = rig.memory("buffer"), 0, 0.0
-    with ThreadPoolExecutor(1) as pool:
-        seconds = pool.submit(timed, call)
-        while not seconds.done():
-            status_s = max(status_s, timed(rig.buffer.status))
-            peak = max(peak, rig.memory("buffer"))
-            time.sleep(0.02)
-    return _Watched(seconds.result(), before, peak, status_s)
 
 
 def _move(shape: Shape, rounds: int) -> dict[str, float]:
@@ -208,7 +192,7 @@ def _move(shape: Shape, rounds: int) -> dict[str, float]:
             get(train_step=2 * number + 2)
         rig.until(lambda: not store.info("memory")["lazyfree_pending_objects"])
         used = store.memory_stats()["total.allocated"] - empty
-        peak = _watch(rig, partial(get, train_step=2 * rounds + 2)).peak
+        peak = rig.watch(partial(get, train_step=2 * rounds + 2)).peak
     tokens = shape.groups * shape.rollouts * shape.response_tokens
     warm = {name: median(values[1:]) for name, values in figures.items()}
     return warm | {"bytes": used / tokens, "peak": peak}
@@ -228,10 +212,6 @@ def _floor(rig: Rig, shape: Shape) -> data_floor.Floor:
 
 def _memory_row(name: str, figures: dict[str, float]) -> Row:
     return Row(name, "a response token", "", figures["bytes"], 12, " bytes")
-
-
-def _mb(count: float) -> str:
-    return f"{count / 1e6:.0f} MB"
 
 
 if __name__ == "__main__":

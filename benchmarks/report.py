@@ -35,6 +35,10 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s"
 
 
+def megabytes(count: float) -> str:
+    return f"{count / 1e6:.0f} MB"
+
+
 def timed(action: Callable[..., object], *args: object, **kwargs: object) -> float:
     began = time.perf_counter()
     result = action(*args, **kwargs)

@@ -10,6 +10,7 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +21,7 @@ import yaml
 from tokenizers import Tokenizer, models
 
 import rolloutd
+from benchmarks.report import timed
 from rolloutd.buffer.store.embedded import server_program
 from rolloutd.system.child import tethered
 
@@ -43,6 +45,14 @@ class Layout:
     services: int = 1  # They divide the engines.
     simulator: str = ""  # Its flags.
     redis: str = "--appendfsync always"
+
+
+@dataclass(frozen=True)
+class Watched:
+    seconds: float
+    before: int  # The buffer's resident bytes.
+    peak: int
+    status_s: float  # The slowest status call meanwhile.
 
 
 class Rig:
@@ -91,6 +101,31 @@ class Rig:
     def memory(self, name: str) -> int:
         """Resident bytes, without those of mapped files, which the kernel takes back at will."""
         return sum(m.rss - m.shared for m in map(psutil.Process.memory_info, self.processes(name)))
+
+    def watch(self, call: Callable[[], object]) -> Watched:
+        before, peak, status_s = self.memory("buffer"), 0, 0.0
+        with ThreadPoolExecutor(1) as pool:
+            seconds = pool.submit(timed, call)
+            while not seconds.done():
+                status_s = max(status_s, timed(self.buffer.status))
+                peak = max(peak, self.memory("buffer"))
+                time.sleep(0.02)
+        return Watched(seconds.result(), before, peak, status_s)
+
+    def restart_inference(self) -> None:
+        """Replaces the only inference service."""
+        service = self.processes("inference")[0]
+        service.terminate()
+        service.wait(_START_TIMEOUT_S)
+        self._tethers["inference"].clear()
+        self._rolloutd("inference", "inference-0.yaml")
+
+    def set_faults(self, **faults: object) -> None:
+        for url in self.urls:
+            body = json.dumps(faults).encode()
+            key = {"Authorization": f"Bearer {ADMIN_KEY}"}
+            request = urllib.request.Request(f"{url}/simulator/faults", body, key, method="PUT")
+            _DIRECT.open(request, timeout=30).close()
 
     def until(self, condition: Callable[[], object]) -> None:
         deadline = time.monotonic() + _START_TIMEOUT_S

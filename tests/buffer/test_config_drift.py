@@ -3,12 +3,15 @@
 import json
 import shutil
 
+import grpc
 import pytest
 
 import rolloutd
 from rolloutd.config.fingerprint import fingerprint
 from rolloutd.errors import SetupError
 from rolloutd.model.files import load_model_files
+from rolloutd.v1 import worker_pb2
+from rolloutd.v1.worker_pb2_grpc import WorkerServiceStub
 from tests.support.cluster import questions, rollouts_of, rows_of, task
 from tests.support.loop import until
 
@@ -135,6 +138,16 @@ def test_an_inference_service_with_another_judge_is_refused(cluster, buffer):
 
     with pytest.raises(SetupError, match="sums/judge is plugins:length"):
         cluster.services.pop().stop()
+
+
+def test_an_inference_service_of_the_first_release_is_refused(cluster):
+    cluster.start(workers=0)
+    hello = worker_pb2.WorkRequest(hello=worker_pb2.Hello(run=cluster.run, service_id="old"))
+
+    with grpc.insecure_channel(cluster.address) as channel:
+        stream = WorkerServiceStub(channel).Work(iter([hello]), timeout=20)
+        with pytest.raises(grpc.RpcError, match="Run one release on both sides"):
+            next(stream)
 
 
 @pytest.mark.parametrize(

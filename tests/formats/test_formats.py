@@ -2,11 +2,14 @@
 
 import json
 import shutil
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from tests.formats import agent_run, pieces_run
+from tests.formats import agent_run, killed_migration, pieces_run
 from tests.formats.run import configure, contents
 from tests.support.cluster import outside_group
 from tests.support.stored_format import CURRENT_FORMAT
@@ -58,6 +61,24 @@ def test_a_redis_dump_opens(cluster, start_redis, folder):
     assert cluster.client.put_groups(
         [outside_group(task_name="outside")], request_id="put"
     ).replayed
+    check_it_goes_on(cluster, stored)
+
+
+def test_a_migration_that_was_killed_half_way_is_finished(cluster, start_redis):
+    stored = json.loads((FORMATS[0] / "contents.json").read_text())
+    shutil.copy(FORMATS[0] / "dump.rdb", cluster.folder)
+    cluster.redis_url = start_redis("--dir", str(cluster.folder))
+    configure(cluster)
+    command = [sys.executable, killed_migration.__file__, "buffer", cluster.write_config()]
+    assert subprocess.run(command, timeout=100, check=False).returncode == -signal.SIGKILL
+    assert {"prompt_size" in group for group in cluster.records().values()} == {True, False}
+
+    cluster.start_buffer()
+
+    cluster.until_counts(running=0)
+    assert all("prompt_size" in group for group in cluster.records().values())
+    with pytest.warns(UserWarning, match="is a replay"):
+        assert holds(contents(cluster), stored)
     check_it_goes_on(cluster, stored)
 
 
