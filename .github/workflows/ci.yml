@@ -16,7 +16,7 @@ jobs:
       fail-fast: false
       matrix:
         target:
-          - lint test test-browser
+          - lint test test-browser COVERAGE=1
           - test-sglang
           - test-deploy test-packages
           - chaos CHAOS_FAULTS=14

@@ -51,6 +51,14 @@ def test_the_example_judge_and_filter_run(cluster, tmp_path):
     assert rollout.reward == rollout.reward_parts["correct"] - len(rollout.response_ids) / 2048
 
 
+def test_the_example_of_sequences_runs(cluster):
+    buffer = cluster.start({"name": "outside"}, workers=0)
+
+    exec(blocks("docs/sequences.md", "python")[0], {"buffer": buffer})
+
+    assert buffer.status().counts["archived"] == 1
+
+
 def test_the_weighted_judge_runs(cluster):
     cluster.start(task(**yaml.safe_load(blocks("docs/judges.md", "yaml")[0])))
 
