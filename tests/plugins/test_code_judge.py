@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import socket
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from pathlib import Path
 
@@ -204,15 +205,47 @@ FORKS_100 = "import os, time\nfor _ in range(100):\n    os.fork() or time.sleep(
         ("for n in range(20): open(str(n), 'wb').write(bytes(2**23))\n", "test 1: "),
         (FORKS_100, "BlockingIOError"),
         ("x = bytearray(2**31)\n", "MemoryError"),
+        ("import os\nfor _ in range(200): os.pipe()\n", "Too many open files"),
         ("def f(:\n", "SyntaxError"),
     ],
-    ids=["exit", "_exit", "forgery", "flood", "full folder", "forks", "memory", "syntax"],
+    ids=["exit", "_exit", "forgery", "flood", "full folder", "forks", "memory", "pipes", "syntax"],
 )
 def test_a_program_that_misbehaves_scores_0_though_the_rest_is_right(start, cause, tests):
     result = score(start + (PRINTS_THE_SUM if tests is PAIRS else RIGHT), tests)
 
     assert (result.reward, result.parts) == (0, {"passed": 0})
     assert cause in result.notes["error"]
+
+
+@pytest.mark.parametrize("sandbox", [True, False])
+def test_the_memory_limit_is_for_all_processes_together(sandbox):
+    code = """import os, time
+for _ in range({}):
+    if not os.fork(): held = b"x" * (60 << 20); break
+time.sleep({})
+"""
+    options = {"memory_mb": 160, "sandbox": sandbox}
+
+    assert score(code.format(1, 0.6) + RIGHT, ASSERTIONS, options=options).reward == 1
+    assert score(code.format(3, 30) + RIGHT, ASSERTIONS, options=options).notes == {
+        "error": "test 1: held more than 160 MiB in all"
+    }
+
+
+def test_linux_would_end_a_program_before_the_service():
+    seconds = f"1.{os.getpid()}"
+    code = f"import subprocess\nsubprocess.run(['sleep', '{seconds}'])\n"
+
+    with ThreadPoolExecutor() as threads:
+        scored, seen = threads.submit(score, code + RIGHT, ASSERTIONS), set()
+        while not (seen or wait([scored], 0.05).done):
+            seen = {
+                Path(f"/proc/{process.pid}/oom_score_adj").read_text()
+                for process in psutil.process_iter(["cmdline"])
+                if process.info["cmdline"] == ["sleep", seconds]
+            }
+
+    assert seen == {"1000\n"}
 
 
 @pytest.mark.parametrize("sandbox", [True, False])

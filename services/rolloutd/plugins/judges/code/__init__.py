@@ -25,7 +25,7 @@ _INDENTED = re.compile(r"(?:[ \t]*+(?:#.*+)?\n)*+[ \t]")
 class Options(Section):
     sandbox: bool = True
     test_timeout_s: Seconds = 10
-    memory_mb: int = Field(1024, ge=64)  # Of address space, for each process.
+    memory_mb: int = Field(1024, ge=64)  # Each process's address space, and the resident sum.
     processes: PositiveInt = 16  # Threads count too.
 
 
@@ -35,7 +35,8 @@ class _Runner:
         self._command = sandbox.sandboxed_command() if settings.sandbox else sandbox.bare_command()
 
     def score(self, code: str, suite: Pairs | Assertions) -> Score:
-        reports = sandbox.run(self._command, self._input(code, suite), self._timeout_s)
+        lines, memory_mb = self._input(code, suite), self._settings.memory_mb
+        reports = sandbox.run(self._command, lines, self._timeout_s, memory_mb)
         if faults := [report["fault"] for report in reports if "fault" in report]:
             raise BadTests(faults[0])
         errors = list(_errors(reports, suite))

@@ -4,13 +4,15 @@ import contextlib
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from rolloutd.plugins.judges.base import BadResult
 
@@ -25,6 +27,7 @@ _SYSTEM = ("/bin", "/lib", "/lib64", "/usr/bin", "/usr/lib", "/usr/lib64", "/etc
 _FOLDER_BYTES = 64 << 20
 _NOBODY = 65534
 _GRACE_S = 10  # The harness keeps its own time. This covers its start, and a harness that is stuck.
+_MEMORY_CHECK_S = 0.25
 _ENVIRONMENT = {
     "PATH": "/usr/bin:/bin",
     "LANG": "C.UTF-8",
@@ -51,11 +54,15 @@ def sandboxed_command() -> list[str]:
         *("--remount-ro", "/dev", "--remount-ro", "/", "--chdir", _FOLDER),
         *("--setenv", "HOME", _FOLDER, "--setenv", "TMPDIR", _FOLDER, *_python("/run")),
     ]
+    # No limit counts memory that is outside every process. If that fills the host, Linux is to end
+    # a sandbox, and never the service or its engines.
+    first_to_go = ("choom", "-n", "1000", "--")
     if os.getuid() != 0:
-        return command
+        return [*first_to_go, *command]
     # Linux does not limit root's processes, so root hands over to nobody. That user may be unable
     # to enter the folders above Python, and so gets a view in which they are open.
     return [
+        *first_to_go,
         *(str(bwrap), "--unshare-pid", "--die-with-parent", "--proc", "/proc", "--dev", "/dev"),
         *("--dir", "/tmp", *_view([_HARNESS, bwrap, bwrap.parents[1] / "lib"]), "setpriv"),
         *(f"--reuid={_NOBODY}", f"--regid={_NOBODY}", "--clear-groups", *command),
@@ -88,7 +95,9 @@ def _view(more: Iterable[Path] = ()) -> list[str]:
     return flags
 
 
-def run(command: Sequence[str], lines: Iterable[Any], timeout_s: float) -> list[dict[str, Any]]:
+def run(
+    command: Sequence[str], lines: Iterable[Any], timeout_s: float, memory_mb: int
+) -> list[dict[str, Any]]:
     """Gives `lines` to the harness, and returns its reports. Raises BadResult if it never began."""
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
@@ -112,14 +121,36 @@ def run(command: Sequence[str], lines: Iterable[Any], timeout_s: float) -> list[
         except OSError as error:
             raise BadResult(f"could not start its sandbox: {error}") from None
         with process:
-            try:
-                process.wait(timeout_s + _GRACE_S)
-            except subprocess.TimeoutExpired:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
+            last_reports = _supervise(process, timeout_s + _GRACE_S, memory_mb)
         reports.seek(0)
         if not reports.readline():
             errors.seek(0)
             cause = errors.read().decode(errors="replace").strip()[-300:] or "it gave no reason"
             raise BadResult(f"could not start its sandbox: {cause}")
-        return [json.loads(line) for line in reports if line.endswith(b"\n")]
+        return [json.loads(line) for line in reports if line.endswith(b"\n")] + last_reports
+
+
+def _supervise(
+    process: subprocess.Popen[bytes], timeout_s: float, memory_mb: int
+) -> list[dict[str, Any]]:
+    """Waits for the harness to end. If it has to be ended, gives a report that says why."""
+    deadline = time.monotonic() + timeout_s
+    while True:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(_MEMORY_CHECK_S)
+            return []
+        family = psutil.Process(process.pid).children(recursive=True)
+        is_late = time.monotonic() > deadline
+        if is_late or sum(map(_resident_bytes, family)) > memory_mb << 20:
+            process.kill()
+            for member in family:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    member.kill()
+            error = "ran out of time" if is_late else f"held more than {memory_mb} MiB in all"
+            return [{"error": error, "timed_out": is_late}]
+
+
+def _resident_bytes(process: psutil.Process) -> int:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return int(process.memory_info().rss)
+    return 0

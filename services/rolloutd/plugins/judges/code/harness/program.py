@@ -16,6 +16,7 @@ from types import ModuleType
 from typing import IO
 
 OUTPUT_BYTES = 16 << 20  # For each file that a program writes, and each value that it returns.
+_OPEN_FILES = 128  # The buffers of pipes and sockets are memory that no other limit counts.
 MODULE = "solution"  # Tests may import the program by this name.
 
 
@@ -84,6 +85,7 @@ def _confine(job: Job, streams: Sequence[IO[bytes]], keep_fds: Sequence[int]) ->
     for number in signal.SIGXFSZ, signal.SIGALRM:
         signal.signal(number, signal.SIG_DFL)
     limit(resource.RLIMIT_FSIZE, OUTPUT_BYTES)
+    limit(resource.RLIMIT_NOFILE, _OPEN_FILES)
     limit(resource.RLIMIT_CPU, math.ceil(job.timeout_s) + 1)
     if job.processes:
         limit(resource.RLIMIT_NPROC, job.processes + 1)  # The tester counts too.
