@@ -5,6 +5,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import (
     AutoModelForCausalLM,
+    DynamicCache,
     LlamaConfig,
     LlamaForCausalLM,
     PreTrainedTokenizerFast,
@@ -102,6 +103,18 @@ def forward_logprobs(model, prompt_ids, response_ids, temperature=1.0, banned=()
     logits[:, list(banned)] = -torch.inf  # As `min_tokens` bans the end-of-sequence token.
     logprobs = (logits / temperature).log_softmax(-1)
     return logprobs.gather(-1, ids[len(prompt_ids) :, None])[:, 0].numpy()
+
+
+@torch.inference_mode()
+def carried_logprobs(model_by_step, sequence, banned=()):
+    """Each token comes from its own step's model, which goes on from the earlier models' cache."""
+    ids = torch.tensor(np.concatenate([sequence.prompt_ids, sequence.response_ids])).long()
+    cache, fed, found = DynamicCache(), 0, []
+    for place, step in enumerate(sequence.response_model_steps, len(sequence.prompt_ids)):
+        logits = model_by_step[step](ids[None, fed:place], past_key_values=cache).logits[0, -1]
+        logits[list(banned)], fed = -torch.inf, place
+        found.append(float(logits.log_softmax(-1)[ids[place]]))
+    return np.array(found)
 
 
 def worst_logprob_error(groups, model_by_step, temperature=1.0, banned=()):

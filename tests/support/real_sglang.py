@@ -10,7 +10,9 @@ START_TIMEOUT_S = 400
 
 
 @functools.cache
-def small_model():
+def small_model(size="135M"):
     """As a folder: given a hub name, SGLang keeps looking for optional files."""
     patterns = ["*.json", "*.txt", "model*.safetensors"]
-    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns))
+    return Path(
+        snapshot_download(f"HuggingFaceTB/SmolLM2-{size}-Instruct", allow_patterns=patterns)
+    )

@@ -18,6 +18,9 @@ from rolloutd.config.secrets import apart_from_secrets
 from rolloutd.config.task import Judge, Plugin, Task
 from rolloutd.model.files import ModelFiles
 
+# The part for per-token columns. A task that has none leaves it out, as rolloutd 0.1.0 did.
+COLUMNS, NO_COLUMNS = "columns", "none"
+
 _FIRST_SECRETS = {"api_key", "authorization", "headers", "password", "secret", "token"}
 
 
@@ -46,10 +49,14 @@ def renamed_digests(config: Config) -> dict[str, str]:
 
 def node_settings(config: Config, model: ModelFiles) -> dict[str, str]:
     """What must be alike on all nodes at any one time, as `TASK/PART`. It is not stored."""
-    settings = {"inference/lora": json.dumps(config.inference.lora)}
+    settings = {
+        "inference/lora": json.dumps(config.inference.lora),
+        "production/keep_cache": json.dumps(config.production.keep_cache),
+    }
     for task in config.all_tasks:
         sampling = task.sampling.model_dump(exclude={"temperature"})  # The fingerprint has it.
         settings |= {f"{task.name}/{key}": json.dumps(value) for key, value in sampling.items()}
+        settings[f"{task.name}/{COLUMNS}"] = _columns(task)
         dataset = task.dataset  # Agents render the tokens between turns on their node.
         template = (model.tokenizer.chat_template, dataset.chat_template_kwargs)
         settings[f"{task.name}/chat template and tools"] = digest(
@@ -67,7 +74,7 @@ def flat(fingerprints: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
 
 
 def _of_task(task: Task, folder: Path) -> dict[str, str]:
-    return {
+    return ({COLUMNS: columns} if (columns := _columns(task)) != NO_COLUMNS else {}) | {
         "group_size": str(task.group_size),
         "temperature": str(task.sampling.temperature),  # Logprobs include it.
         "return_routed_experts": str(task.return_routed_experts),
@@ -75,6 +82,14 @@ def _of_task(task: Task, folder: Path) -> dict[str, str]:
         "judge": _of_plugin(task.judge, folder),
         "filter": _of_plugin(task.filter, folder),
     }
+
+
+def _columns(task: Task) -> str:
+    """Which servers the teacher has does not count, since they may move."""
+    k, teacher = task.sampling.top_logprobs, task.teacher
+    named = [f"top_logprobs {k}"] if k else []
+    named += [f"teacher with top_k {teacher.top_k}"] if teacher else []
+    return " and ".join(named) or NO_COLUMNS
 
 
 def _of_plugin(

@@ -1,6 +1,6 @@
 """How much is generated, and how stale it may get."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
@@ -35,6 +35,7 @@ class Production(TaskProduction):
     """The run's settings, or a task's with its overrides applied."""
 
     strategy: Literal["sync", "async", "continuous"] = "sync"
+    keep_cache: bool = False
     sync_weights_interval: PositiveInt = 1
     retain_batches: PositiveInt = 4
     history_steps: int = Field(1_000, gt=0, le=10_000)
@@ -46,6 +47,12 @@ class Production(TaskProduction):
         if isinstance(data, dict) and data.get("strategy", "sync") == "sync":
             return _SYNC_DEFAULTS | data
         return data
+
+    @model_validator(mode="after")
+    def _cache_outlives_updates(self) -> Self:
+        if self.keep_cache and STRATEGIES[self.strategy].shares_gpus:
+            raise ValueError("keep_cache needs strategy: continuous")
+        return self
 
     def warnings(self) -> list[str]:
         """The ways in which these settings work, but throw tokens away or do nothing."""

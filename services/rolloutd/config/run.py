@@ -135,6 +135,15 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
+    def _cache_can_be_kept(self) -> Self:
+        if self.production.keep_cache and self.inference.lora:
+            raise ValueError(
+                "production.keep_cache cannot work with inference.lora, as SGLang has a separate "
+                "cache for each adapter"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _read_token_is_the_weaker(self) -> Self:
         if self.read_token and self.token in (None, self.read_token):
             raise ValueError("read_token needs a token too, and must differ from it")

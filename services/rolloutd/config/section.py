@@ -25,6 +25,21 @@ ConfigPath = Annotated[Path, AfterValidator(_from_config_folder)]
 """A path that, if relative, starts at the config file's folder."""
 
 
+def _distinct_http_urls(urls: tuple[str, ...]) -> tuple[str, ...]:
+    urls = tuple(url.rstrip("/") for url in urls)
+    for url in urls:
+        if "@" in url:
+            raise ValueError("a URL may hold no password; use api_key")
+        if not url.startswith(("http://", "https://")):
+            raise ValueError(f"'{url}' must start with http:// or https://")
+        if urls.count(url) > 1:
+            raise ValueError(f"'{url}' is listed twice")
+    return urls
+
+
+ServerUrls = Annotated[tuple[str, ...], AfterValidator(_distinct_http_urls)]
+
+
 def suggest(word: str, choices: Collection[str]) -> str:
     if nearest := difflib.get_close_matches(word, choices, n=1):
         return f"did you mean '{nearest[0]}'?"

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, SecretStr, field_validator, model_validator
 
-from rolloutd.config.section import ConfigPath, Seconds, Section
+from rolloutd.config.section import ConfigPath, Seconds, Section, ServerUrls
 
 Port = Annotated[int, Field(ge=0, le=65535)]
 
@@ -51,7 +51,7 @@ class Inference(Section):
     buffer_address: str | None = None
     host: str = "127.0.0.1"
     http_port: Port | None = None
-    urls: tuple[str, ...] = ()
+    urls: ServerUrls = ()
     api_key: SecretStr | None = None
     admin_api_key: SecretStr | None = None
     tensor_parallel_size: PositiveInt = 1
@@ -92,19 +92,6 @@ class Inference(Section):
     @classmethod
     def _numbers_are_words(cls, words: object) -> object:
         return [str(word) for word in words] if isinstance(words, list) else words
-
-    @field_validator("urls")
-    @classmethod
-    def _distinct_http_urls(cls, urls: tuple[str, ...]) -> tuple[str, ...]:
-        urls = tuple(url.rstrip("/") for url in urls)
-        for url in urls:
-            if "@" in url:
-                raise ValueError("a URL may hold no password; use api_key and admin_api_key")
-            if not url.startswith(("http://", "https://")):
-                raise ValueError(f"'{url}' must start with http:// or https://")
-            if urls.count(url) > 1:
-                raise ValueError(f"'{url}' is listed twice")
-        return urls
 
     @model_validator(mode="after")
     def _urls_are_sglang(self) -> Self:

@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_
 
 from rolloutd.config.production import TaskProduction
 from rolloutd.config.section import ConfigPath, Name, Seconds, Section
+from rolloutd.config.teacher import Teacher
 from rolloutd.core import limits
 
 TEMPLATE_FIELD = re.compile(r"\{(?P<literal>\{[^{}]*\})\}|\{(?P<column>[^\W\d][\w .-]*)\}")
@@ -61,6 +62,7 @@ class Sampling(Section):
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     stop_token_ids: tuple[NonNegativeInt, ...] = ()
     seeded: bool = True
+    top_logprobs: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)
 
     @property
     def greedy(self) -> bool:
@@ -117,6 +119,7 @@ class Task(Section):
     agent: Plugin = Plugin(name="single_turn")
     judge: Judge = Judge(name="math")
     filter: Plugin = Plugin(name="none")
+    teacher: Teacher | None = None
     return_routed_experts: bool = False
     production: TaskProduction = TaskProduction()
 

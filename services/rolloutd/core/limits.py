@@ -9,6 +9,7 @@ REQUEST_BYTES = 64 << 20  # From a trainer or an outside producer, over gRPC or 
 GROUP_BYTES = 2_000 << 20  # As stored. A client reads a group as one protobuf message, of 2 GiB.
 SEQUENCES = 1_024  # In a rollout.
 COLUMNS = 32  # In a sequence.
+TOP_LOGPROBS = 256  # For each token, from the sampler or from a teacher.
 QUERY_DEPTH = 16
 QUERY_TERMS = 10_000  # Comparisons and listed values together.
 BROADCAST_ENDPOINTS = 16

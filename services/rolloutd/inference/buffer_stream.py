@@ -212,6 +212,8 @@ class BufferStream:
         message = pb.WorkRequest(workers=[worker.claim() for worker in workers])
         message.offer_replies.extend(self._offer_replies)
         self._offer_replies.clear()
+        faults = {name: pool.fault for name, pool in self._resources.teachers.items()}
+        message.teacher_faults.update({name: fault for name, fault in faults.items() if fault})
         pieces: list[bytes] = []
         size = 0
         for job in list(self._changed):

@@ -12,6 +12,7 @@ from rolloutd.inference.buffer_stream import BufferStream
 from rolloutd.inference.engines.selection import select_engines
 from rolloutd.inference.probes import serve_probes
 from rolloutd.inference.rollouts.job import Resources
+from rolloutd.inference.teacher.pool import open_teachers
 from rolloutd.inference.workers.tensor_names import TensorNames
 from rolloutd.inference.workers.trial import trial_prompt
 from rolloutd.inference.workers.worker import Worker
@@ -31,9 +32,9 @@ async def run_inference(config: Config, model: ModelFiles, buffer_address: str) 
     names = TensorNames(config.model, enabled=config.inference.weights_check.names)
     trial = trial_prompt(model)
     workers = [Worker(engine, config, names, trial, dirty.set) for engine in engines]
-    async with open_plugins(config) as plugins:
+    async with open_plugins(config) as plugins, open_teachers(config, model, dirty.set) as teachers:
         stream = BufferStream(
-            buffer_address, Resources(config, model, workers, plugins, agents), dirty
+            buffer_address, Resources(config, model, workers, plugins, agents, teachers), dirty
         )
 
         async def serve() -> None:
@@ -48,7 +49,8 @@ async def run_inference(config: Config, model: ModelFiles, buffer_address: str) 
             return stream.connected and any(w.state not in ("starting", "failed") for w in workers)
 
         async with serve_probes(config, is_ready):
-            servers = run_side_by_side(worker.run() for worker in workers)
+            scorers = {server for pool in teachers.values() for server in pool.servers}
+            servers = run_side_by_side([*(w.run() for w in workers), *(s.run() for s in scorers)])
             await run_together(servers, stream.run(), serve())
 
 

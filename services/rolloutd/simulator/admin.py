@@ -66,9 +66,10 @@ async def update_weights_from_disk(state: State, request: web.Request) -> web.Re
         engine.weights = f"half of {path}"
         return outcome("Failed to update weights: simulated failure. Rollback failed.")
     engine.weights = "garbage" if state.faults.fires("spoil_updates") else path
-    if engine.running:  # Paused in place. As SGLang does, it fails after loading the weights.
-        return outcome("The cache could not be flushed.")
-    engine.flush_cache()
+    if body.get("flush_cache", True):
+        if engine.running:  # Paused in place. As SGLang does, it fails after loading the weights.
+            return outcome("The cache could not be flushed.")
+        engine.flush_cache()
     engine.relabel(body.get("weight_version") or engine.version)
     return outcome(None)
 

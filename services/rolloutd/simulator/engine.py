@@ -35,6 +35,7 @@ class Sequence:
     params: SamplingParams
     seed: int
     adapter: str | None = None
+    cache_salt: str = ""
     hold_at: int | None = None
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -249,7 +250,7 @@ class Engine:
     def _cache_keys(self, sequence: Sequence) -> tuple[tuple[int, None], tuple[int, int]]:
         """One key for the prompt, which a group shares, and one for this sequence's own tokens."""
         prompt = sequence.input_ids[: self._model.prompt_length(sequence.input_ids)]
-        key = zlib.crc32(prompt.tobytes())
+        key = zlib.crc32(prompt.tobytes() + sequence.cache_salt.encode())
         return (key, None), (key, sequence.seed)
 
     def _remember(self, key: tuple[int, int | None], length: int) -> None:

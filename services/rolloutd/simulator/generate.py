@@ -1,4 +1,4 @@
-"""`/generate` and `/abort_request`."""
+"""`/generate`, `/abort_request` and `/v1/detokenize`."""
 
 import asyncio
 import base64
@@ -26,7 +26,9 @@ class _Body(msgspec.Struct):
     stream: bool = False
     return_logprob: bool = False
     logprob_start_len: int = -1
+    top_logprobs_num: int = 0
     lora_path: str | None = None
+    cache_salt: str = ""
     return_routed_experts: bool = False
     routed_experts_start_len: int = 0
 
@@ -48,8 +50,9 @@ async def generate(state: State, request: web.Request) -> web.StreamResponse:
     if not in_vocabulary or faults.crash_on_token in body.input_ids:
         state.crashed.set()  # As SGLang does.
         await asyncio.Future()
-    if body.logprob_start_len == 0 == body.sampling_params.max_new_tokens:
-        return json_response({"output_ids": [], "meta_info": _scores(state, body)})
+    only_scores = body.logprob_start_len >= 0 == body.sampling_params.max_new_tokens
+    if only_scores and not body.logprob_start_len:  # The weights check is spared the faults.
+        return _scores(state, body)
     if faults.fires("hang_requests"):
         await asyncio.Future()
     if faults.fires("drop_requests") and request.transport:
@@ -57,6 +60,8 @@ async def generate(state: State, request: web.Request) -> web.StreamResponse:
         return web.Response()
     if faults.fires("fail_requests") or faults.fail_on_token in body.input_ids:
         return json_response({"object": "error", "message": "simulated failure", "code": 500}, 500)
+    if only_scores:
+        return _scores(state, body)
 
     sequence = state.open[body.rid] = _sequence(state, body)
     try:
@@ -96,6 +101,16 @@ async def abort_request(state: State, request: web.Request) -> web.Response:
     return web.Response()
 
 
+async def detokenize(state: State, request: web.Request) -> web.Response:
+    body = await request.json()
+    if (highest := max(map(max, body["tokens"]))) >= state.model.vocab_size:
+        message = f"Invalid input: token id {highest} is out of vocabulary"
+        return json_response({"object": "error", "message": message, "code": 400}, 400)
+    special = not body.get("skip_special_tokens", True)
+    texts = [state.model.text(np.array(ids), special_tokens=special) for ids in body["tokens"]]
+    return json_response({"text": texts})
+
+
 def _refusal(state: State, body: _Body) -> tuple[int, str] | None:
     settings, params, length = state.settings, body.sampling_params, len(body.input_ids)
     context = f"This model's maximum context length is {settings.context_length} tokens."
@@ -122,16 +137,29 @@ def _refusal(state: State, body: _Body) -> tuple[int, str] | None:
     return None
 
 
-def _scores(state: State, body: _Body) -> dict[str, Any]:
+def _scores(state: State, body: _Body) -> web.Response:
     ids, weights = body.input_ids, state.engine.weights_with(body.lora_path)
     spoiled_by = _GARBAGE_NATS if weights == "garbage" else 0
-    logprobs = [None, *(logprobs_of(ids[1:], 1, weights) - spoiled_by).tolist()]
-    scored = [(logprob, token, None) for logprob, token in zip(logprobs, ids, strict=True)]
-    return {
+    start = body.logprob_start_len + 1
+    logprobs = (logprobs_of(ids[start:], start, weights) - spoiled_by).tolist()
+    pairs = zip([None, *logprobs], ids[start - 1 :], strict=True)
+    scored = [(logprob, token, None) for logprob, token in pairs]
+    meta: dict[str, Any] = {
         "finish_reason": {"type": "length", "length": 0},
         "weight_version": state.engine.version,
-        "input_token_logprobs": scored if state.settings.scores_prompts else [],
+        "input_token_logprobs": scored if state.settings.scores_prompts or start > 1 else [],
     }
+    if body.top_logprobs_num:
+        meta["input_top_logprobs"] = [None, *_top(body, ids[start:], logprobs)]
+    return json_response({"output_ids": [], "meta_info": meta})
+
+
+def _top(body: _Body, ids: list[int], logprobs: list[float]) -> list[Any]:
+    """Each token is the likeliest, and the ids below it follow, one nat apart."""
+    return [
+        [(logprob - rank, abs(token - rank), None) for rank in range(body.top_logprobs_num)]
+        for token, logprob in zip(ids, logprobs, strict=True)
+    ]
 
 
 def _sequence(state: State, body: _Body) -> Sequence:
@@ -143,6 +171,7 @@ def _sequence(state: State, body: _Body) -> Sequence:
         params=params,
         seed=0 if params.temperature == 0 or params.top_k == 1 else seed,
         adapter=body.lora_path,
+        cache_salt=body.cache_salt,
         hold_at=faults.hold_next_at.pop(0) if faults.hold_next_at else faults.hold_all_at,
     )
 
@@ -167,6 +196,8 @@ def _reply(state: State, body: _Body, sequence: Sequence, sent: int) -> dict[str
             logprobs = [logprob + error for logprob in logprobs]
         pairs = zip(logprobs, ids, strict=True)
         meta["output_token_logprobs"] = [(logprob, token, None) for logprob, token in pairs]
+        if body.top_logprobs_num:
+            meta["output_top_logprobs"] = _top(body, ids, sequence.logprobs[sent:])
     if sequence.cached_tokens is not None:
         meta["prompt_tokens"], meta["cached_tokens"] = len(body.input_ids), sequence.cached_tokens
         meta["num_retractions"] = sequence.retractions

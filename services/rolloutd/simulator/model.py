@@ -81,8 +81,10 @@ class Model:
         others = np.flatnonzero(ids < self._words[0])
         return int(others[-1]) + 1 if others.size else 1
 
-    def text(self, ids: Ids) -> str:
-        return self._files.decode(ids.tolist()) if self._files else ""
+    def text(self, ids: Ids, *, special_tokens: bool = False) -> str:
+        return (
+            self._files.decode(ids.tolist(), special_tokens=special_tokens) if self._files else ""
+        )
 
     def words(self, first_position: int, count: int, seed: int, weights: str) -> Ids:
         keys = np.arange(first_position, first_position + count) + (seed % 2**40 << 20)

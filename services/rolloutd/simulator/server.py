@@ -19,6 +19,7 @@ Access = Literal["anyone", "api key", "admin key if set", "admin key"]
 
 _ROUTES: list[tuple[str, str, Access, Route]] = [
     ("POST", "/generate", "api key", generate.generate),
+    ("POST", "/v1/detokenize", "api key", generate.detokenize),
     ("POST", "/open_session", "api key", admin.open_session),
     ("POST", "/close_session", "api key", admin.close_session),
     ("POST", "/abort_request", "admin key if set", generate.abort_request),

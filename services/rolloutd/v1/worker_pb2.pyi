@@ -26,11 +26,32 @@ class WorkRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class TeacherFaultsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     HELLO_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
     REPORTS_FIELD_NUMBER: _builtins.int
     OFFER_REPLIES_FIELD_NUMBER: _builtins.int
     PIECES_FIELD_NUMBER: _builtins.int
+    TEACHER_FAULTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def hello(self) -> Global___Hello:
         """Set in the first message of a stream only."""
@@ -43,6 +64,10 @@ class WorkRequest(_message.Message):
     def offer_replies(self) -> _containers.RepeatedCompositeFieldContainer[Global___OfferReply]: ...
     @_builtins.property
     def pieces(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def teacher_faults(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By task: why none of its teacher's servers can score for this service."""
+
     def __init__(
         self,
         *,
@@ -51,10 +76,11 @@ class WorkRequest(_message.Message):
         reports: _abc.Iterable[Global___Report] | None = ...,
         offer_replies: _abc.Iterable[Global___OfferReply] | None = ...,
         pieces: _abc.Iterable[_builtins.bytes] | None = ...,
+        teacher_faults: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "offer_replies", b"offer_replies", "pieces", b"pieces", "reports", b"reports", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "offer_replies", b"offer_replies", "pieces", b"pieces", "reports", b"reports", "teacher_faults", b"teacher_faults", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

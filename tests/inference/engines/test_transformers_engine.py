@@ -143,6 +143,6 @@ def test_tokens_are_drawn_with_the_right_frequencies(sampling, expected):
     def draw(seed):
         return sample(logits, Request("", [0], 1, Sampling(**sampling), 1, 0, seed, None), [0], ())
 
-    tokens, logprobs = zip(*map(draw, range(3000)), strict=True)
+    tokens, logprobs, *_ = zip(*map(draw, range(3000)), strict=True)
     assert np.allclose(np.bincount(tokens, minlength=4) / 3000, expected, atol=0.03)
     assert np.allclose(logprobs, logits[list(tokens)], atol=1e-6)

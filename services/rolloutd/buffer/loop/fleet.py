@@ -27,6 +27,7 @@ class Service:
     last_seen: float
     outbox: Outbox | None = None  # None while it is not connected.
     workers: list[pb.WorkerClaim] = field(default_factory=list)
+    teacher_faults: dict[str, str] = field(default_factory=dict)  # By task.
     order: pb.WeightsOrder | None = None  # The last one sent on this stream.
     typical_pace: pb.Pace | None = None  # The last one sent on this stream.
     # By lease token: the task whose statistics count the recall, or None for an evaluation.
@@ -42,7 +43,7 @@ class Service:
     def hang_up(self) -> None:
         if self.outbox:
             self.outbox.put_nowait(None)
-        self.outbox, self.workers, self.order = None, [], None
+        self.outbox, self.workers, self.order, self.teacher_faults = None, [], None, {}
         self.pieces.clear()
 
 
@@ -90,6 +91,14 @@ class Fleet:
         return [worker for service in self.services.values() for worker in service.workers]
 
     @property
+    def teacher_faults(self) -> dict[str, str]:
+        """By task: why its teacher cannot score, for some service."""
+        services = self.services.values()
+        return {
+            name: fault for service in services for name, fault in service.teacher_faults.items()
+        }
+
+    @property
     def recalled_tasks(self) -> set[str]:
         return {name for s in self.services.values() for name in s.recalled.values() if name}
 
@@ -111,6 +120,7 @@ class Fleet:
                 service.hang_up()
                 continue
             service.last_seen, service.workers = now, list(message.workers)
+            service.teacher_faults = dict(message.teacher_faults)
             if message.offer_replies:
                 service.offer_reply = message.offer_replies[-1]
             service.pieces.extend(message.pieces)

@@ -111,7 +111,7 @@ class Scheduler:
         versions = (ledger.run.weights.version, (self.loading or ledger.run.weights).version)
         self.agreement.review(self.fleet.workers, *versions)
         self._calls = [call for call in self._calls if not call.outcome.done()]
-        ledger.redis_full = self.store.full
+        ledger.redis_full, ledger.teacher_faults = self.store.full, self.fleet.teacher_faults
         config_drift.review(ledger)
         await self.mailbox.run_commands()
         lifecycle.expire(ledger)

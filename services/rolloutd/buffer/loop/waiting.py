@@ -47,7 +47,9 @@ def waiting_for(
         return f"the weights of model step {needed}; the engines have step {run.weights.model_step}"
     if not (plan.of_prompts or any(t.draws or t.dataset_ended for t in plan.lacking)):
         return f"{plan.needed - plan.ready} more groups from outside producers"
-    if reason := blocked_by(ledger, workers):
+    if reason := blocked_by(ledger, workers) or teacher_down(
+        ledger, *(t.name for t in plan.lacking)
+    ):
         return reason
     rejections = [
         f"; {_outcomes(ledger, task.name)}"
@@ -73,6 +75,11 @@ def blocked_by(ledger: Ledger, workers: Sequence[WorkerClaim]) -> str:
     if not any(serves(worker, ledger.run.weights.version) for worker in workers):
         return f"a worker ({describe(workers)})"
     return ""
+
+
+def teacher_down(ledger: Ledger, *task_names: str) -> str:
+    faults = ledger.teacher_faults
+    return next((f"the teacher of task {n} ({faults[n]})" for n in task_names if n in faults), "")
 
 
 def describe(workers: Sequence[WorkerClaim]) -> str:

@@ -80,6 +80,7 @@ class Evaluator:
         running = ledger.count(eval_lane(asked.task_name), Status.RUNNING)
         reason = (
             waiting.blocked_by(ledger, self._scheduler.fleet.workers)
+            or waiting.teacher_down(ledger, asked.task_name)
             or f"{left} more groups, with {running} running"
         )
         if self._scheduler.idle_s > (limit := ledger.config.production.stall_timeout_s):

@@ -12,18 +12,21 @@ from rolloutd.buffer.state.lanes import TRAINER_LANE, task_lane
 from rolloutd.buffer.state.ledger import Ledger
 from rolloutd.buffer.state.records import READER_VERSION, Cursor, GroupRecord, Weights
 from rolloutd.buffer.state.status import UNDELIVERED, Status, status_at_rest
+from rolloutd.config.fingerprint import COLUMNS, NO_COLUMNS
 from rolloutd.errors import Conflict
 
 # What must be done to the held groups when a part of the fingerprint changes. Other parts need
 # nothing, except the tokenizer: no group can be kept across a change of that.
 _JUDGE_AGAIN = {"judge", "filter"}
-_GENERATE_AGAIN = {"agent", "group_size", "temperature", "return_routed_experts"}
+_GENERATE_AGAIN = {"agent", "group_size", "temperature", "return_routed_experts", COLUMNS}
 _UNSOUND = "tokenizer"
 
 READING = "reading"  # The part that tells what a dataset's first rows were read as.
 
 
 def differences(stored: Mapping[str, str], current: Mapping[str, str]) -> set[str]:
+    if stored:
+        stored, current = _in_full(stored), _in_full(current)
     parts = {part for part in stored.keys() & current.keys() if stored[part] != current[part]}
     return parts - {READING} if "dataset" in parts else parts  # Other rows read as other prompts.
 
@@ -60,7 +63,8 @@ def review(ledger: Ledger) -> None:
         if READING in parts and not task.cursor.stopped_by:
             reread.append(f"task {name} (rolloutd check shows its prompts and labels)")
         found += [
-            f"the {part} of task {name} ({task.fingerprint[part]}, now {current[part]})"
+            f"the {part} of task {name} ({_in_full(task.fingerprint)[part]}, "
+            f"now {_in_full(current)[part]})"
             for part in sorted(parts - {READING})
         ]
     ledger.drift = _describe(found, reread, unsound=unsound)
@@ -102,6 +106,10 @@ def accept(ledger: Ledger, now: float, void: lifecycle.VoidLease) -> None:
             task.cursor = replace(task.cursor, reader_version=READER_VERSION, stopped_by="")
         task.fingerprint = dict(current)
     review(ledger)
+
+
+def _in_full(fingerprint: Mapping[str, str]) -> Mapping[str, str]:
+    return {COLUMNS: NO_COLUMNS, **fingerprint}
 
 
 def _describe(changed: list[str], reread: list[str], *, unsound: bool) -> str:

@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from rolloutd.config.task import Sampling
 from rolloutd.v1.buffer_pb2 import Broadcast
@@ -68,6 +68,21 @@ class Request:
     min_new_tokens: int
     seed: int | None
     experts_from: int | None  # The first row of routed experts to return. None for no rows.
+    cache_salt: str = ""  # Only requests with the same salt share cached tokens.
+
+
+class Top(NamedTuple):
+    """The likeliest ids at each position, best first. Both arrays are [positions, k]."""
+
+    ids: NDArray[np.int32]
+    logprobs: NDArray[np.float32]
+
+    @classmethod
+    def of(cls, ids: ArrayLike, logprobs: ArrayLike) -> "Top":
+        """An impossible id gets the lowest finite logprob, so that sums over the k stay finite."""
+        lowest = float(np.finfo(np.float32).min)
+        finite = np.nan_to_num(np.array(logprobs, np.float32), nan=lowest, neginf=lowest)
+        return cls(np.array(ids, np.int32), finite)
 
 
 @dataclass(frozen=True)
@@ -79,6 +94,7 @@ class Chunk:
     logprobs: list[float] = field(default_factory=list)
     versions: frozenset[str] = frozenset()  # Every weight version that the reply names.
     experts: NDArray[np.int32] | None = None  # Flat, and in the last chunk only.
+    top: Top | None = None  # For each of `ids`, if the request sets `sampling.top_logprobs`.
 
 
 Take = Callable[[Chunk], None]
@@ -129,10 +145,10 @@ class Engine(ABC):
         """Leaves the server idle and its prefix cache empty, or raises `Stuck`."""
 
     @abstractmethod
-    async def load(self, path: str, version: str) -> None:
+    async def load(self, path: str, version: str, *, keep_cache: bool = False) -> None:
         """Loads weights into an idle server. Only `Refused` leaves the old ones intact.
 
-        They serve without an adapter.
+        They serve without an adapter. `keep_cache` leaves the prefix cache as it is.
         """
 
     @abstractmethod

@@ -115,6 +115,8 @@ class Generation:
     def _awaits_a_load(self) -> bool:
         """Otherwise all pinned groups would crowd onto the first worker to finish loading."""
         workers, version = self._group.workers, self._group.gate.version
+        if (home := self._group.placement.home_of(self._sequence)) and home.state == "loading":
+            return True  # Another worker would have to compute its tokens again.
         with_room = (w for w in workers if w is self._worker or w.sessions < w.capacity)
         if any(worker.serves(version) for worker in with_room):
             return False
@@ -127,8 +129,10 @@ class Generation:
         if group.gate.is_closed or group.setbacks.is_convicted or not ready:
             raise Interrupted
         best = self._failures.least_failed(ready)
-        if self._worker is not None and self._worker in best:
-            return self._worker
+        own = self._worker or group.placement.home_of(self._sequence)
+        if own is not None and own in best:
+            self._move_to(own)
+            return own
         self._move_to(None)
         has_tokens = bool(self._sequence.ids)
         # A prompt that crashes servers must not reach several at once.
@@ -208,6 +212,7 @@ class Generation:
             min_new_tokens=min(max(0, self._sampling.min_tokens - len(response)), budget),
             seed=self._builder.rollout.session_id if self._sampling.seeded else None,
             experts_from=self._sequence.expert_rows if group.task.return_routed_experts else None,
+            cache_salt=group.placement.cache_salt(self._sequence, worker),
         )
 
     def _take(self, chunk: Chunk) -> None:
@@ -227,7 +232,9 @@ class Generation:
             if chunk.experts is None and chunk.finish == "abort":
                 return  # Tokens without their experts cannot be trained on.
             self._take_experts(chunk, keep)
-        sequence.add_sampled(chunk.ids[:keep], chunk.logprobs[:keep], group.gate.model_step)
+        top, step = chunk.top, group.gate.model_step
+        columns = {"top_ids": top.ids[:keep], "top_logprobs": top.logprobs[:keep]} if top else {}
+        sequence.add_sampled(chunk.ids[:keep], chunk.logprobs[:keep], step, columns)
         self._failures.clear()
         if end is not None or chunk.finish == "stop":
             self._end_turn("stop")

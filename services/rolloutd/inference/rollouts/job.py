@@ -23,6 +23,7 @@ from rolloutd.inference.rollouts.generation import GroupContext
 from rolloutd.inference.rollouts.judging import Judging
 from rolloutd.inference.rollouts.placement import Placement, ResponseLengths
 from rolloutd.inference.rollouts.setbacks import Setbacks
+from rolloutd.inference.teacher.pool import TeacherPool
 from rolloutd.inference.workers.worker import Worker
 from rolloutd.model.files import ModelFiles
 from rolloutd.plugins.pool import PluginError, PluginPool
@@ -41,6 +42,7 @@ class Resources:
     workers: Sequence[Worker]
     plugins: PluginPool
     agents: Mapping[str, Agent]  # By task.
+    teachers: Mapping[str, TeacherPool]  # By task, if it has one.
     lengths: Mapping[str, ResponseLengths] = field(  # By task.
         default_factory=lambda: defaultdict(ResponseLengths)
     )
@@ -158,7 +160,8 @@ class Job:
                 pieces += builder.report(report)
         self._reported_too_late |= bool(self.parked and pieces)
         if self.parked or (report.final and not (self.done or self.interrupt.is_set)):
-            is_pinned = not (self._agent.resumable and self._is_quiet)
+            keeps_cache = self._resources.config.production.keep_cache
+            is_pinned = keeps_cache or not (self._agent.resumable and self._is_quiet)
             self.parked = worker_pb2.Parked(lease=self.lease, pinned=is_pinned)
             self._parked_with.add(tuple(builder.digest for builder in self._builders))
             report.parked.CopyFrom(self.parked)
@@ -218,6 +221,9 @@ class Job:
                 await Session(self._agent, self._context, self._prompt, builder, idle_s).run()
             self._lengths.add(builder.tokens)
             self._on_change(self)  # Its room on the worker is free, however long its judge takes.
+        if teacher := self._resources.teachers.get(self._task.name):
+            async with self.interrupt.cutting_short(_GRACE_S):
+                await teacher.score(builder.sequences)
         if judge:
             await self._judge([builder])
 

@@ -8,6 +8,7 @@ is a fair part of the work, and the second when it is not.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from rolloutd.inference.rollouts.sequence_builder import SequenceBuilder
 from rolloutd.inference.workers.worker import Worker
 
 _SPREAD_FROM = 10  # Response tokens for each prompt token.
@@ -36,6 +37,19 @@ class Placement:
     def __init__(self, prompt_tokens: int, lengths: ResponseLengths) -> None:
         self._shares_prefill = lengths.mean < _SPREAD_FROM * prompt_tokens
         self._cached_on: Worker | None = None
+        self._kept: dict[SequenceBuilder, tuple[Worker, str]] = {}  # Each cache's place and salt.
+
+    def home_of(self, sequence: SequenceBuilder) -> Worker | None:
+        """Under `keep_cache`, the worker whose cache holds the tokens that it has sampled."""
+        return self._kept[sequence][0] if sequence.ids and sequence in self._kept else None
+
+    def cache_salt(self, sequence: SequenceBuilder, worker: Worker) -> str:
+        """A sequence keeps its salt through updates, so it alone goes on with an older cache."""
+        if not worker.cache_salt:
+            return ""
+        if self.home_of(sequence) is not worker:
+            self._kept[sequence] = worker, worker.cache_salt
+        return self._kept[sequence][1]
 
     def choose(self, ready: Sequence[Worker], *, has_tokens: bool, together: bool) -> Worker:
         """With `together`, the group's rollouts share a worker whatever that costs."""

@@ -92,6 +92,9 @@ class SequenceBuilder:
         """Earlier rows stay as they are: they belong to the weights that sampled those tokens."""
         self._experts.extend(packing.unpack_experts(packing.pack_experts(rows)))
 
+    def has_column(self, name: str) -> bool:
+        return name in self._columns
+
     def set_column(self, name: str, values: ArrayLike) -> None:
         self._columns[name] = _Rows(_with_length(name, values, len(self.ids)))
         self._edition = object()

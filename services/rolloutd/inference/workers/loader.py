@@ -1,6 +1,7 @@
 """Brings one server's memory and weights to what an order asks, and gives up on one that hangs."""
 
 import asyncio
+import secrets
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 
@@ -28,6 +29,8 @@ class Loader:
         self.path = ""  # The checkpoint that the server is reading now.
         self.released: set[str] = set()
         self.tainted = False  # A load failed half-way, so the server's label means nothing.
+        self.keeps_cache = config.production.keep_cache
+        self.cache_salt = self._new_salt()  # All that is cached under it is of the weights held.
         self._engine = engine
         self._settings = config.inference
         self._names = names
@@ -88,6 +91,7 @@ class Loader:
         self, order: WeightsOrder, instance: str, *, is_fresh: bool, whole: bool
     ) -> None:
         """`is_fresh` if the server holds what it started with. `whole` if a part will not do."""
+        self.cache_salt = self._new_salt()
         with metrics.LOAD_SECONDS.labels(self._engine.name).time():
             await self._take(order, instance, is_fresh=is_fresh, whole=whole)
 
@@ -116,13 +120,17 @@ class Loader:
         else:
             raise missed(order)
 
+    def _new_salt(self) -> str:
+        """The version would not do, as a run can return to one after others have used its salt."""
+        return secrets.token_hex(8) if self.keeps_cache else ""
+
     def _show_path(self, path: str) -> None:
         self.path = path
         self._on_change()
 
     async def _load(self, path: str, version: str) -> None:
         try:
-            await self._engine.load(path, version)
+            await self._engine.load(path, version, keep_cache=self.keeps_cache)
         except (EngineError, asyncio.CancelledError) as error:
             self.tainted |= not isinstance(error, Refused)
             raise

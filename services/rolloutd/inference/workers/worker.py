@@ -129,6 +129,11 @@ class Worker:
         return self._in_flight.in_flight
 
     @property
+    def cache_salt(self) -> str:
+        """For a sequence that is new here. It changes with each load under `keep_cache`."""
+        return self._loader.cache_salt
+
+    @property
     def broadcast_obstacle(self) -> str:
         return self._loader.broadcast_obstacle(self.info) if self.info else ""
 
@@ -327,9 +332,13 @@ class Worker:
 
     async def _follow_order(self, order: worker_pb2.WeightsOrder) -> None:
         await self._in_flight.drain()
-        await self._engine.clear()
+        moves_memory = self._loader.released != set(order.released)
+        if self._loader.keeps_cache and not (moves_memory or self._stuck or self.needs_all_weights):
+            await self._engine.abort(None)  # An earlier service may have left requests behind.
+        else:
+            await self._engine.clear()
         self._stuck = False
-        if self._loader.released != set(order.released):
+        if moves_memory:
             await self._loader.move_memory(set(order.released))
             self.info = await self._engine.probe()
         if self._needs_weights and order is self._order:

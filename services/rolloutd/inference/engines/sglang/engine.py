@@ -58,8 +58,8 @@ class SGLang(Engine):
     ) -> None:
         self.name = name
         self._url = url
-        self._user = _headers(api_key)
-        self._admin = _headers(admin_api_key or api_key)
+        self._user = wire.headers_for(api_key)
+        self._admin = wire.headers_for(admin_api_key or api_key)
         self._abort_timeout_s = abort_timeout_s
         self._settings: wire.ServerSettings | None = None
         self._incremental = False
@@ -102,25 +102,26 @@ class SGLang(Engine):
 
     async def generate(self, request: Request, take: Take) -> None:
         body = wire.encode_request(request, incremental=self._incremental, adapter=self._adapter)
+        top_k = request.sampling.top_logprobs
         async with self._open(self._requests, "/generate", self._user, body, None) as response:
             if not wire.streams(request):
-                return take(await self._decode(await response.read()))
+                return take(await self._decode(await response.read(), 0, top_k))
             taken, finished, unread = 0, False, bytearray()
             async for data in response.content.iter_any():
                 for event in wire.complete_events(unread, data):
-                    chunk = wire.decode_reply(event, taken)
+                    chunk = await self._decode(event, taken, top_k)
                     taken, finished = taken + len(chunk.ids), bool(chunk.finish)
                     take(chunk)
         if not finished:
             raise EngineError("SGLang's stream ended before its request did")
         return None
 
-    async def _decode(self, reply: bytes) -> Chunk:
-        """A pause brings every reply at once, and routed experts make each megabytes long."""
+    async def _decode(self, reply: bytes | bytearray, taken: int, top_k: int) -> Chunk:
+        """A pause brings every reply at once, and experts or top logprobs make each huge."""
         if len(reply) <= _DECODED_ON_LOOP:
-            return wire.decode_reply(reply, taken=0)
+            return wire.decode_reply(reply, taken, top_k)
         async with self._decoding:  # One at a time, so that the service's workers take turns.
-            return await asyncio.to_thread(wire.decode_reply, reply, taken=0)
+            return await asyncio.to_thread(wire.decode_reply, reply, taken, top_k)
 
     def chunk_tokens(self, request: Request) -> int:
         return wire.chunk_tokens(request, incremental=self._incremental)
@@ -131,7 +132,7 @@ class SGLang(Engine):
             reply = await self._send("/generate", self._user, body, _SCORE_S)
         except ContextFull:
             return []
-        return wire.decode_scores(reply, ids)
+        return wire.decode_scores(reply, ids)[0]
 
     async def abort(self, request_ids: Collection[str] | None) -> None:
         if request_ids is None:
@@ -150,8 +151,8 @@ class SGLang(Engine):
                     raise Stuck(f"a request goes on after being aborted ({refusal})") from None
             await asyncio.sleep(0.05)
 
-    async def load(self, path: str, version: str) -> None:
-        body = {"model_path": path, "weight_version": version, "flush_cache": True}
+    async def load(self, path: str, version: str, *, keep_cache: bool = False) -> None:
+        body = {"model_path": path, "weight_version": version, "flush_cache": not keep_cache}
         try:
             await self._post("/update_weights_from_disk", body, None)
         except Refused as refusal:
@@ -200,7 +201,7 @@ class SGLang(Engine):
                     "names": [tensor.name for tensor in bucket.tensors],
                     "dtypes": [tensor.dtype for tensor in bucket.tensors],
                     "shapes": [list(tensor.shape) for tensor in bucket.tensors],
-                    "flush_cache": False,  # It is empty, and stays so.
+                    "flush_cache": False,  # It is empty, or is meant to be kept.
                 }
                 await self._post("/update_weights_from_distributed", group | described, None)
                 on_bucket()
@@ -287,9 +288,3 @@ class SGLang(Engine):
 def _tags(parts: Collection[str]) -> dict[str, list[str]]:
     graphs = ["cuda_graph"] if "kv_cache" in parts else []
     return {"tags": [*sorted(parts), *graphs]}
-
-
-def _headers(key: str | None) -> dict[str, str]:
-    return {"Content-Type": "application/json"} | (
-        {"Authorization": f"Bearer {key}"} if key else {}
-    )

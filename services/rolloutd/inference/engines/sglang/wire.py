@@ -15,6 +15,7 @@ from rolloutd.inference.engines.base import (
     QueueFull,
     Refused,
     Request,
+    Top,
 )
 from rolloutd.inference.engines.sglang.labels import version_of
 
@@ -38,8 +39,8 @@ class _Logprob(msgspec.Struct, array_like=True, gc=False):
     token_id: int
 
 
-class _Score(msgspec.Struct, array_like=True):
-    logprob: float | None  # Null for the first id, and in place of NaN.
+class _Score(msgspec.Struct, array_like=True, gc=False):
+    logprob: float | None  # Null for the first id, and in place of a number that is not finite.
     token_id: int
 
 
@@ -51,6 +52,8 @@ class _Meta(msgspec.Struct):
     weight_versions: list[_Span] | None = None
     output_token_logprobs: list[_Logprob] | None = None
     input_token_logprobs: list[_Score] | None = None
+    output_top_logprobs: list[list[_Score] | None] | None = None
+    input_top_logprobs: list[list[_Score] | None] | None = None
     routed_experts: bytes | None = None
 
 
@@ -69,6 +72,11 @@ class _Reply(msgspec.Struct):
 
 class ModelInfo(msgspec.Struct):
     weight_version: str
+    model_path: str = ""
+
+
+class Texts(msgspec.Struct):
+    text: list[str]
 
 
 class _Model(msgspec.Struct):
@@ -153,6 +161,10 @@ def encode_request(request: Request, *, incremental: bool, adapter: str | None =
             "sampling_seed": request.seed,
         },
     }
+    if sampling.top_logprobs:
+        body["top_logprobs_num"] = sampling.top_logprobs
+    if request.cache_salt:
+        body["cache_salt"] = request.cache_salt
     if adapter:
         body["lora_path"] = adapter
     if streams(request):
@@ -172,7 +184,7 @@ def complete_events(unread: bytearray, data: bytes) -> list[bytearray]:
     return [line[6:] for line in lines if line.startswith(b"data: {")]
 
 
-def decode_reply(body: bytes | bytearray, taken: int) -> Chunk:
+def decode_reply(body: bytes | bytearray, taken: int, top_k: int = 0) -> Chunk:
     """What a reply or an event holds beyond the request's first `taken` tokens.
 
     An event may repeat earlier tokens, but it always ends with the newest and gives their total.
@@ -195,31 +207,59 @@ def decode_reply(body: bytes | bytearray, taken: int) -> Chunk:
     if count <= 0:
         return Chunk(finish)
     ids, scored = (reply.output_ids or [])[-count:], (meta.output_token_logprobs or [])[-count:]
-    if len(ids) < count or [entry.token_id for entry in scored] != ids:
+    top = _top((meta.output_top_logprobs or [])[-count:], count, top_k)
+    if len(ids) < count or [entry.token_id for entry in scored] != ids or (top_k and not top):
         if finish == "abort":
             return Chunk("abort")  # Tokens without their logprobs cannot be trained on.
         raise EngineError("SGLang's logprobs do not match its tokens")
     labels = [meta.weight_version, *(span.version for span in meta.weight_versions or ())]
     versions = frozenset(map(version_of, labels))
-    return Chunk(finish, ids, [entry.logprob for entry in scored], versions, experts)
+    return Chunk(finish, ids, [entry.logprob for entry in scored], versions, experts, top)
 
 
-def encode_scoring(ids: Sequence[int], adapter: str | None) -> bytes:
-    params = {"max_new_tokens": 0, "temperature": 0}
-    body = {"input_ids": list(ids), "return_logprob": True, "logprob_start_len": 0}
-    return msgspec.json.encode(body | {"sampling_params": params, "lora_path": adapter})
+def encode_scoring(
+    ids: Sequence[int], adapter: str | None = None, *, start: int = 1, top_k: int = 0
+) -> bytes:
+    """Asks for the logprobs of the ids from `start` on. SGLang's first entry is always null."""
+    body = {
+        "input_ids": list(ids),
+        "sampling_params": {"max_new_tokens": 0, "temperature": 0},
+        "return_logprob": True,
+        "logprob_start_len": start - 1,
+        "top_logprobs_num": top_k,
+        "lora_path": adapter,
+    }
+    return msgspec.json.encode(body)
 
 
-def decode_scores(body: bytes, ids: Sequence[int]) -> list[float]:
+def decode_scores(
+    body: bytes, ids: Sequence[int], *, start: int = 1, top_k: int = 0
+) -> tuple[list[float], Top | None]:
+    """The logprobs are empty if the server does not score."""
     try:
         meta = _decode_reply(body).meta_info
     except msgspec.DecodeError as error:
         raise EngineError(f"cannot read SGLang's reply: {error}") from None
     scored = meta.input_token_logprobs or []
     was_aborted = meta.finish_reason and meta.finish_reason.type == "abort"
-    if was_aborted or (scored and [entry.token_id for entry in scored] != list(ids)):
+    if was_aborted or (scored and [entry.token_id for entry in scored] != list(ids[start - 1 :])):
         raise EngineError("SGLang did not score the ids that it was sent")
-    return [math.nan if entry.logprob is None else entry.logprob for entry in scored[1:]]
+    logprobs = [math.nan if entry.logprob is None else entry.logprob for entry in scored[1:]]
+    return logprobs, _top((meta.input_top_logprobs or [])[1:], len(ids) - start, top_k)
+
+
+def _top(rows: list[list[_Score] | None], count: int, k: int) -> Top | None:
+    """Gives None unless there are `count` rows of `k` entries."""
+    whole = [row for row in rows if row and len(row) == k]
+    if len(whole) != count:
+        return None
+    logprobs: list[list[Any]] = [[entry.logprob for entry in row] for row in whole]
+    return Top.of([[entry.token_id for entry in row] for row in whole], logprobs)
+
+
+def headers_for(key: str | None) -> dict[str, str]:
+    authorization = {"Authorization": f"Bearer {key}"} if key else {}
+    return {"Content-Type": "application/json"} | authorization
 
 
 def error_for(status: int, message: str) -> EngineError:

@@ -21,12 +21,13 @@ from rolloutd.inference.engines.base import (
     Request,
     ServerInfo,
     Take,
+    Top,
 )
 from rolloutd.inference.engines.stopping import Stops
 from rolloutd.inference.engines.transformers.adapter import attach_adapter
 from rolloutd.inference.engines.transformers.batch import Batch
 from rolloutd.inference.engines.transformers.loading import free_memory, load_model, with_tensors
-from rolloutd.inference.engines.transformers.sampling import sample
+from rolloutd.inference.engines.transformers.sampling import Pick, sample
 from rolloutd.model.files import ModelFiles
 from rolloutd.model.scores import score
 from rolloutd.system.process_group import ProcessGroup
@@ -44,8 +45,7 @@ class _Sequence:
     request: Request
     stops: Stops
     ids: list[int]  # The input, then the new tokens.
-    logprobs: list[float] = field(default_factory=list)
-    given: int = 0  # New tokens that are in a chunk.
+    picks: list[Pick] = field(default_factory=list)  # The new tokens that are in no chunk yet.
     chunks: asyncio.Queue[Chunk | EngineError] = field(default_factory=asyncio.Queue)
     done: bool = False
 
@@ -112,7 +112,7 @@ class Transformers(Engine):
     async def clear(self) -> None:
         await self.abort(None)  # No cache outlives its batch.
 
-    async def load(self, path: str, version: str) -> None:
+    async def load(self, path: str, version: str, *, keep_cache: bool = False) -> None:
         try:
             self._model = await self._in_thread(load_model, path, self._files, self._first_weights)
         except Exception as error:  # transformers and safetensors raise many unrelated types.
@@ -173,32 +173,35 @@ class Transformers(Engine):
         batch = await self._in_thread(Batch, self._model, [s.ids for s in sequences])
         while True:
             picks = await self._in_thread(_sample_all, batch, sequences)
-            for sequence, (token, logprob) in zip(sequences, picks, strict=True):
-                self._append(sequence, token, logprob)
+            for sequence, pick in zip(sequences, picks, strict=True):
+                self._append(sequence, pick)
             rows = [row for row, sequence in enumerate(sequences) if not sequence.done]
             sequences = [sequences[row] for row in rows]
             if 2 * len(sequences) <= min(len(self._unfinished()), _MAX_BATCH):
                 return
             await self._in_thread(batch.advance, rows, [s.ids[-1] for s in sequences])
 
-    def _append(self, sequence: _Sequence, token: int, logprob: float) -> None:
+    def _append(self, sequence: _Sequence, pick: Pick) -> None:
         if sequence.done:
             return
-        sequence.ids.append(token)
-        sequence.logprobs.append(logprob)
+        sequence.ids.append(pick.token)
+        sequence.picks.append(pick)
         response = sequence.ids[sequence.request.prompt_length :]
         if sequence.stops.end(response, checked=len(response) - 1):
             self._give(sequence, "stop")
-        elif len(sequence.logprobs) >= sequence.request.max_new_tokens:
+        elif len(sequence.ids) - len(sequence.request.input_ids) >= sequence.request.max_new_tokens:
             self._give(sequence, "length")
-        elif len(sequence.logprobs) - sequence.given == CHUNK_TOKENS:
+        elif len(sequence.picks) == CHUNK_TOKENS:
             self._give(sequence, None)
 
     def _give(self, sequence: _Sequence, finish: Literal["stop", "length", "abort"] | None) -> None:
-        ids = sequence.ids[len(sequence.request.input_ids) + sequence.given :]
-        logprobs = sequence.logprobs[sequence.given :]
-        sequence.chunks.put_nowait(Chunk(finish, ids, logprobs, frozenset([self._version])))
-        sequence.given, sequence.done = len(sequence.logprobs), finish is not None
+        picks, top = sequence.picks, None
+        if sequence.request.sampling.top_logprobs:
+            top = Top.of([pick.top_ids for pick in picks], [pick.top_logprobs for pick in picks])
+        ids, logprobs = [pick.token for pick in picks], [pick.logprob for pick in picks]
+        versions = frozenset([self._version])
+        sequence.chunks.put_nowait(Chunk(finish, ids, logprobs, versions, top=top))
+        sequence.picks, sequence.done = [], finish is not None
 
     def _unfinished(self) -> list[_Sequence]:
         return [sequence for sequence in self._open.values() if not sequence.done]
@@ -207,7 +210,7 @@ class Transformers(Engine):
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
 
 
-def _sample_all(batch: Batch, sequences: list[_Sequence]) -> list[tuple[int, float]]:
+def _sample_all(batch: Batch, sequences: list[_Sequence]) -> list[Pick]:
     return [
         sample(logits, sequence.request, sequence.ids, sequence.stops.ids)
         for logits, sequence in zip(batch.logits, sequences, strict=True)

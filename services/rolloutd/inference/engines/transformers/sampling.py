@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,10 +10,17 @@ import torch
 from rolloutd.inference.engines.base import Request
 
 
+class Pick(NamedTuple):
+    token: int
+    logprob: float
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
 @torch.inference_mode()
 def sample(
     logits: torch.Tensor, request: Request, ids: list[int], stop_ids: Collection[int]
-) -> tuple[int, float]:
+) -> Pick:
     """Gives the token after `ids`, and its logprob after temperature and before top-p and top-k."""
     sampling = request.sampling
     logits = logits.double()
@@ -33,7 +41,8 @@ def sample(
         # The draw depends only on the seed and the position, so a break does not change it.
         draw = np.random.default_rng(None if request.seed is None else [request.seed, len(ids)])
         token = int(torch.searchsorted(mass, draw.random() * mass[-1], right=True))
-    return token, float(logprobs[token])
+    top = logprobs.topk(sampling.top_logprobs)
+    return Pick(token, float(logprobs[token]), top.indices.tolist(), top.values.tolist())
 
 
 def _truncate(probs: torch.Tensor, top_k: int | None, top_p: float) -> torch.Tensor:

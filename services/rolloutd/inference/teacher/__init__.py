@@ -1,0 +1,1 @@
+"""Scores sampled tokens on the SGLang servers of another model, for distillation."""
