@@ -10,11 +10,14 @@ from importlib.resources import files
 import pytest
 
 import rolloutd
+from rolloutd.errors import SetupError
+from rolloutd.inference import metrics
 from rolloutd.inference.engines.sglang.wire import LORA_FLAGS
+from rolloutd.inference.teacher.pool import open_teachers
 from rolloutd.model.files import load_model_files
 from rolloutd.system.child import tethered
-from tests.support import adapters, models, real_sglang, updates, wrappers
-from tests.support.cluster import ADMIN_KEY, Cluster, free_port, rollouts_of, task
+from tests.support import adapters, distillation, models, real_sglang, updates, wrappers
+from tests.support.cluster import ADMIN_KEY, Cluster, free_port, outside_group, rollouts_of, task
 from tests.support.loop import until
 
 pytestmark = pytest.mark.sglang
@@ -143,6 +146,81 @@ def test_a_server_with_other_weights_gets_the_base_back_beneath_its_adapters(
 
         with urllib.request.urlopen(f"http://127.0.0.1:{port}/v1/models", timeout=20) as reply:
             assert len(json.load(reply)["data"]) == 1, "every adapter is unloaded"
+
+
+def test_a_teachers_logprobs_match_its_forward_pass_in_every_turn(cluster, model):
+    teacher_dir, url = real_sglang.small_model("360M"), f"http://127.0.0.1:{(port := free_port())}"
+    flags = ["--model-path", str(teacher_dir), "--port", str(port), "--api-key", "k"]
+    spec = task(
+        rows=SUMS,
+        agent={"name": "multi_turn", "options": {"environment": "plugins:says_again", "turns": 3}},
+        sampling={"max_tokens": 200, "temperature": 0.8, "top_logprobs": 3, "stop": [" is"]},
+        teacher={"urls": [url], "top_k": 5, "api_key": "k"},
+    )
+    with subprocess.Popen(tethered([real_sglang.SERVE, *flags], grace_s=2), stdin=subprocess.PIPE):
+        start(cluster, spec)
+        rollouts = rollouts_of(cluster.batch(1))
+
+        async def teach_another_student():
+            async with open_teachers(cluster.config(), model, lambda: None) as teachers:
+                await teachers["sums"].servers[0].run()
+
+        with pytest.raises(SetupError, match="another vocabulary"):
+            cluster.loop.run(teach_another_student())
+
+    teacher, student = models.load(teacher_dir), models.load(cluster.model_dir)
+    assert max(len(rollout.turns) for rollout in rollouts) == 3
+    for [sequence] in (rollout.sequences for rollout in rollouts):
+        expected = models.forward_logprobs(teacher, sequence.prompt_ids, sequence.response_ids)
+        errors = sequence.columns["teacher_logprobs"] - expected * sequence.response_mask
+        print(
+            "FIG",
+            len(errors),
+            abs(errors).max(),
+            distillation.top_error(teacher, sequence, "teacher_"),
+            distillation.top_error(student, sequence, "", 0.8),
+        )
+        assert abs(errors).max() < 1e-3
+        assert distillation.top_error(teacher, sequence, "teacher_") < 1e-3
+        assert distillation.top_error(student, sequence, "", 0.8) < 1e-3
+
+
+def test_with_keep_cache_a_reference_that_carries_its_cache_gives_the_logprobs(cluster, tmp_path):
+    spec = task(rows=SUMS, sampling={"max_tokens": 160, "min_tokens": 160})
+    production = {"strategy": "continuous", "keep_cache": True, "max_staleness": 4}
+    buffer = start(cluster, spec, max_buffered_batches=1, over_sample_threshold=0, **production)
+    by_step = {0: models.load(cluster.model_dir)}
+    for step in 1, 2:
+        path = models.write_changed_weights(cluster.model_dir, tmp_path / str(step), seed=step)
+        by_step[step] = models.load(path)
+    tokens = metrics.TOKENS.labels(buffer.status().workers[0].name)._value
+
+    def let_it_sample():
+        before = tokens.get()
+        until(lambda: tokens.get() >= before + 2, timeout=120)
+
+    buffer.put_groups([outside_group(), outside_group()])
+    cluster.batch(1, size=1), cluster.batch(2, size=1)
+    let_it_sample()
+    buffer.update_weights(model_step=1, path=tmp_path / "1")
+    let_it_sample()
+    buffer.update_weights(model_step=2, model=by_step[2])
+    [carried], [new] = cluster.batch(3, size=1).groups, cluster.batch(4, size=1).groups
+
+    banned = cluster.model.eos_ids
+    for rollout in carried.rollouts:
+        assert set(rollout.response_model_steps) == {0, 1, 2}
+        expected = models.carried_logprobs(by_step, rollout.sequences[0], banned)
+        print(
+            "FIG",
+            [int((rollout.response_model_steps == s).sum()) for s in range(3)],
+            abs(rollout.logprobs - expected).max(),
+            models.worst_logprob_error([carried], by_step, banned=banned),
+            models.worst_logprob_error([new], {2: by_step[2]}, banned=banned),
+        )
+        assert abs(rollout.logprobs - expected).max() < 1e-3
+    assert models.worst_logprob_error([carried], by_step, banned=banned) > 1e-2
+    assert models.worst_logprob_error([new], {2: by_step[2]}, banned=banned) < 1e-3
 
 
 @pytest.mark.parametrize("lora", [False, True])
