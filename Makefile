@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install sglang demo test test-browser test-sglang test-hosts test-deploy test-packages chaos bench soak lint format proto lock
+.PHONY: install sglang demo test test-browser test-clients test-sglang test-hosts test-deploy test-packages chaos bench soak lint format proto lock
 
 install: $(INSTALLED)
 
@@ -25,6 +25,10 @@ test: $(INSTALLED)
 
 test-browser: $(INSTALLED)
 	$(BIN)/pytest -m browser
+
+test-clients: $(INSTALLED)
+	scripts/install-clients.sh
+	$(BIN)/pytest -m clients --timeout 600
 
 sglang:
 	PYTHON=$(PYTHON) scripts/sglang-cpu/install.sh

@@ -18,7 +18,7 @@ jobs:
         target:
           - lint test test-browser COVERAGE=1
           - test-sglang
-          - test-deploy test-packages
+          - test-deploy test-packages test-clients
           - chaos CHAOS_FAULTS=14
     steps:
       - uses: actions/checkout@v4

@@ -9,7 +9,7 @@ from tests.support.cluster import rollouts_of
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-def start(cluster, name):
+def start(cluster, name, **environ):
     cluster.configure()
     cluster.settings["inference"]["urls"] = [cluster.add_simulator().url]
     own = {
@@ -19,7 +19,7 @@ def start(cluster, name):
         f"ROLLOUTD_{key.upper()}": value if isinstance(value, str) else json.dumps(value)
         for key, value in own.items()
     }
-    cluster.config = lambda **_: load_config(EXAMPLES / name / "run.yaml", variables)
+    cluster.config = lambda **_: load_config(EXAMPLES / name / "run.yaml", variables | environ)
     cluster.start_buffer()
     cluster.start_inference(cluster.simulator)
     return cluster.client

@@ -336,7 +336,7 @@ class Cluster:
     def check_tokens(self, batch):
         """Each token is in its place, and came from the weights that its model step names."""
         for group in batch.groups:
-            for rollout in group.rollouts:
+            for rollout in (one for r in group.rollouts for one in r.sequences):
                 ids, steps = rollout.response_ids, rollout.response_model_steps
                 assert (
                     0
@@ -347,7 +347,7 @@ class Cluster:
                 )
                 assert not rollout.logprobs[steps < 0].any()
                 for step in np.unique(steps[steps >= 0]):
-                    expected = logprobs_of(ids, len(group.prompt_ids), self.weights[step])
+                    expected = logprobs_of(ids, len(rollout.prompt_ids), self.weights[step])
                     assert np.array_equal(rollout.logprobs[steps == step], expected[steps == step])
 
     def records(self):

@@ -7,6 +7,6 @@ message that a sampled turn holds, by the model's `reasoning` markers and `call_
 
 from rolloutd.chat.reader import LEAD_IN, TurnReader
 from rolloutd.chat.rendering import Chat
-from rolloutd.chat.template import Message
+from rolloutd.chat.template import Message, tool_call
 
-__all__ = ["LEAD_IN", "Chat", "Message", "TurnReader"]
+__all__ = ["LEAD_IN", "Chat", "Message", "TurnReader", "tool_call"]

@@ -1,8 +1,9 @@
 """Reads the chat message that a sampled turn holds."""
 
 from collections.abc import Sequence
+from copy import copy
 from itertools import groupby
-from typing import Any
+from typing import Any, Self
 
 from rolloutd.chat.arguments import parameters_by_tool, typed
 from rolloutd.chat.call_bodies import Call
@@ -33,12 +34,20 @@ class TurnReader:
         self.formats = [self._own] if self._own else []
         if not template.shows_tools:
             self.formats.insert(0, HINTED)
-        styles = reasoning_of(source, tokens)
-        syntaxes = [syntax for call_format in self.formats for syntax in call_format.syntaxes]
-        self._scanner = Scanner(styles, syntaxes, self.parameters)
+        self._styles = styles = reasoning_of(source, tokens)
+        self._syntaxes = [syntax for own in self.formats for syntax in own.syntaxes]
+        self._scanner = Scanner(styles, self._syntaxes, self.parameters)
+        self._ignores_calls = False
         special = {token.content for token in model.added_tokens.values() if token.special}
         # Whether a response's text, which has no special tokens, shows where its reasoning ends.
         self.reasons_in_think_tags = len(styles) == 1 and "</think>" not in special
+
+    def with_tools(self, tools: Sequence[Message]) -> Self:
+        """A reader for other tools. With none, what looks like a call stays in the content."""
+        other = copy(self)
+        other.parameters, other._ignores_calls = parameters_by_tool(tools), not tools
+        other._scanner = Scanner(self._styles, self._syntaxes if tools else (), other.parameters)
+        return other
 
     @property
     def call_shape(self) -> str:
@@ -62,6 +71,7 @@ class TurnReader:
         *,
         earlier_calls: int = 0,
         prompt: Sequence[Message] = (),
+        stop_string: str | None = None,
     ) -> dict[str, Any]:
         """An assistant message. A call that cannot be read has its text for `arguments`.
 
@@ -70,10 +80,12 @@ class TurnReader:
             before: The ids that the turn follows. The last `LEAD_IN` are enough.
             earlier_calls: How many calls the conversation has had, since ids count on from there.
             prompt: For a first turn, which continues the prompt's last message if that is its own.
+            stop_string: The turn is read only as far as this.
         """
         model = self._model
         ending = ids[-1:] if ids and ids[-1] in model.eos_ids else []
         text = model.decode(ids[: len(ids) - len(ending)], special_tokens=True)
+        text = text.partition(stop_string)[0] if stop_string else text
         lead_in = model.decode(before[-LEAD_IN:], special_tokens=True)
         begun = str(prompt[-1]["content"]) if prompt and prompt[-1]["role"] == "assistant" else ""
         inside = self._scanner.opened_by(lead_in) or self._scanner.scan(begun, None).open_reasoning
@@ -134,6 +146,7 @@ class TurnReader:
         if parsed is None:
             is_call = self.parameters and not self._own
             return Parts(calls=[Call("", scanned.content)]) if is_call else scanned
-        if self._own and any(call.name not in self.parameters for call in parsed.calls):
+        is_unknown = any(call.name not in self.parameters for call in parsed.calls)
+        if is_unknown and (self._own or self._ignores_calls):
             return scanned
         return scanned if scanned.reasoning and not (parsed.reasoning or parsed.calls) else parsed

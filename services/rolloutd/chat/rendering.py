@@ -40,6 +40,15 @@ class Chat:
             )
         return self._encode("\n\n".join(m["content"] for m in messages), special_tokens=True)
 
+    def history_ids(self, messages: Sequence[Message], tools: Sequence[Message]) -> list[int]:
+        """As `prompt_ids`, and earlier calls are shown even if the template knows of none."""
+        if not self._template.trial_turn:
+            messages = [_with_calls_in_words(message) for message in messages]
+        return self.prompt_ids(messages, tools)
+
+    def continuation_ids(self, text: str) -> list[int]:
+        return self._encode(text)
+
     def reply_ids(
         self,
         conversation: Sequence[Message],
@@ -58,15 +67,20 @@ class Chat:
         return self._encode(self._gaps.text(conversation, replies, last_id, shown))
 
     def as_plain_text(self, text: str, max_tokens: int) -> str:
-        """Bounds a tool's output, and breaks up whatever in it would read as a special token."""
-        cut = text[: 64 * max_tokens].encode(errors="replace").decode()
-        for token in self._model.added_tokens.values():
-            if token.special and len(token.content) > 1 and token.content in cut:
-                cut = cut.replace(token.content, f"{token.content[0]} {token.content[1:]}")
+        """Bounds a tool's output, and breaks up its special tokens."""
+        cut = self.without_special_tokens(text[: 64 * max_tokens])
         ids = self._encode(cut)
         if len(ids) <= max_tokens and len(text) <= 64 * max_tokens:
             return cut
         return self._model.decode(ids[:max_tokens]) + " [cut]"
+
+    def without_special_tokens(self, text: str) -> str:
+        """Breaks up whatever would read as a special token, so that no text can forge a turn."""
+        text = text.encode(errors="replace").decode()
+        for token in self._model.added_tokens.values():
+            if token.special and len(token.content) > 1 and token.content in text:
+                text = text.replace(token.content, f"{token.content[0]} {token.content[1:]}")
+        return text
 
     @cached_property
     def _gaps(self) -> TurnGaps:
@@ -86,3 +100,10 @@ def _describing(tools: Sequence[Message], messages: Sequence[Message]) -> list[M
     if messages[0]["role"] != "system":
         return [{"role": "system", "content": hint}, *messages]
     return [{"role": "system", "content": f"{messages[0]['content']}\n\n{hint}"}, *messages[1:]]
+
+
+def _with_calls_in_words(message: Message) -> Message:
+    """As the hint asks the model to write them."""
+    calls = (json.dumps(call["function"]) for call in message.get("tool_calls", ()))
+    written = "".join(f"<tool_call>{call}</tool_call>" for call in calls)
+    return {**message, "content": message["content"] + written} if written else message

@@ -99,7 +99,12 @@ def _of_plugin(
     given = plugin.model_dump(exclude_defaults=True)
     settings = plain(_without_limits(given) if isinstance(plugin, Judge) else given)
     del settings["name"]
-    code = [source for name in _texts(plugin.model_dump()) if (source := _code(name, folder))]
+    names = list(_texts(plugin.model_dump()))
+    if plugin.name == "program":  # Its Python scripts beside the config, named as modules are.
+        names = [
+            f"{name.removeprefix('{config_dir}/')}:main" for name in names if name.endswith(".py")
+        ]
+    code = [source for name in names if (source := _code(name, folder))]
     return f"{plugin.name}#{digest(settings, sorted(code))}" if settings or code else plugin.name
 
 

@@ -1,5 +1,6 @@
 """Where the two services listen, and what they run on."""
 
+import re
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, SecretStr, field_validator, model_validator
@@ -15,6 +16,10 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def _reachable(host: str) -> str:
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+
+
 class Buffer(Section):
     host: str = "127.0.0.1"
     grpc_port: Port = 50051
@@ -24,7 +29,7 @@ class Buffer(Section):
 
     def local_address(self, port: int) -> str:
         """How a process on the buffer's machine reaches one of its ports."""
-        return join_address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host), port)
+        return join_address(_reachable(self.host), port)
 
 
 class Checkpoints(Section):
@@ -44,6 +49,27 @@ class WeightsCheck(Section):
 
     names: bool = True
     tolerance: PositiveFloat | None = DEFAULT_TOLERANCE
+
+
+class Endpoint(Section):
+    """Where agents call an inference service as they would call OpenAI or Anthropic."""
+
+    host: str = "127.0.0.1"
+    port: Port = 0
+    advertised_host: str | None = None
+
+    def url_at(self, port: int) -> str:
+        """As agents are told it."""
+        return f"http://{join_address(self.advertised_host or _reachable(self.host), port)}"
+
+    @field_validator("advertised_host")
+    @classmethod
+    def _only_a_host(cls, host: str | None) -> str | None:
+        if host is not None and not re.fullmatch(
+            r"[\w.-]+|[\da-fA-F]*:[\da-fA-F]*:[\da-fA-F:.]*", host
+        ):
+            raise ValueError("must be a host's name or address, with no scheme or port")
+        return host
 
 
 class Inference(Section):
@@ -69,6 +95,8 @@ class Inference(Section):
     abort_timeout_s: Seconds = 10
     judge_processes: PositiveInt = 2
     judge_timeout_s: Seconds = 30
+    endpoint: Endpoint = Endpoint()
+    max_programs: PositiveInt | None = None
 
     @property
     def launch_timeout_s(self) -> float:

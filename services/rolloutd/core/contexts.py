@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from rolloutd.core.group import Group, Rollout
@@ -17,11 +18,14 @@ class JudgeContext:
         rollout: The finished answer.
         group: Its prompt, label and metadata. `group.rollouts` holds only this rollout.
         options: The judge's `options` from the config.
+        workdir: The folder in which the rollout's program ran, or that its agent asked for. None
+            if there is none, or if the rollout was judged before.
     """
 
     rollout: Rollout
     group: Group
     options: Mapping[str, Any]
+    workdir: Path | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +98,19 @@ class Turn:
         return self._decode(self.ids)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Endpoint:
+    """Where an OpenAI or Anthropic client takes one rollout's turns.
+
+    Attributes:
+        base_url: It ends in `/v1`, and suits the clients of both makers.
+        api_key: Opens this rollout only, until its agent returns.
+    """
+
+    base_url: str
+    api_key: str = field(repr=False)
+
+
 class AgentContext(ABC):
     """One rollout, as its agent drives it.
 
@@ -112,6 +129,16 @@ class AgentContext(ABC):
     options: Mapping[str, Any]
     session_id: int
     metadata: dict[str, Any]
+
+    @property
+    def endpoint(self) -> Endpoint:
+        """Takes this rollout's turns over HTTP, in any order and several at once."""
+        raise NotImplementedError
+
+    @property
+    def workdir(self) -> Path:
+        """A new folder on this node, which lasts until the rollout is judged."""
+        raise NotImplementedError
 
     @abstractmethod
     async def generate(self) -> Turn:

@@ -123,13 +123,17 @@ def _as_one_turn(response: str) -> dict[str, Any]:
     return message | {"reasoning_content": reasoning} if reasoning else message
 
 
-def _last_answer(messages: Messages) -> str:
-    turns = [message for message in messages if message.get("role") == "assistant"]
-    match turns and turns[-1].get("content"):
+def text_of(message: Mapping[str, Any]) -> str:
+    """A message's `content`, which may be a list of parts."""
+    match message.get("content"):
         case str(text):
-            answer = text
+            pass
         case list(parts):
-            answer = "".join(str(part.get("text", "")) for part in parts if isinstance(part, dict))
+            text = "".join(str(part.get("text", "")) for part in parts if isinstance(part, dict))
         case _:
-            answer = ""
-    return answer.encode(errors="replace").decode()  # JSON can hold half a surrogate pair.
+            text = ""
+    return text.encode(errors="replace").decode()  # JSON can hold half a surrogate pair.
+
+
+def _last_answer(messages: Messages) -> str:
+    return next((text_of(m) for m in reversed(messages) if m.get("role") == "assistant"), "")

@@ -5,6 +5,7 @@ The bytes are a serialized Rollout, and then the serialized Deltas that it gaine
 
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -44,6 +45,16 @@ def count_tokens(sequences: Iterable[WireSequence]) -> TokenCounts:
         sampled.update(steps)
     sampled.discard(packing.NOT_SAMPLED)
     return TokenCounts(tokens, min(sampled, default=None), max(sampled, default=None), trainable)
+
+
+def count_turns(rollout: pb.Rollout, sequences: Iterable[WireSequence]) -> int:
+    """Unless the rollout lists its turns, each run of tokens with mask 1 is one."""
+    runs = (value for one in sequences for value, _ in groupby(one.response_mask.values))
+    return len(rollout.turns) or sum(runs) or 1
+
+
+def cause_names(causes: Iterable[str]) -> tuple[str, ...]:
+    return tuple([cause.partition(":")[0][:40] for cause in causes if cause])
 
 
 def in_pieces(parts: Iterable[bytes]) -> Iterator[bytes]:

@@ -44,6 +44,9 @@ class BatchStats:
     step_time_s: float | None
     wait_time_s: float
     sequences_mean: float | None = None
+    turns_mean: float | None = None
+    tool_time_mean_s: float | None = None
+    new_sequences: dict[str, int] = field(default_factory=dict)
     task_batch_sizes: dict[str, int]
     task_results: dict[str, "BatchStats"] = field(repr=False)
 
@@ -53,6 +56,7 @@ class BatchStats:
         With several tasks, each one's figures are there too, as `tasks/NAME/FIGURE`.
         """
         flat = {name: value for name, value in vars(self).items() if isinstance(value, int | float)}
+        flat |= {f"new_sequences/{cause}": count for cause, count in self.new_sequences.items()}
         flat["groups"] = sum(self.task_batch_sizes.values())
         for name, own in self.task_results.items() if len(self.task_results) > 1 else ():
             flat |= own.as_dict(f"tasks/{name}/")

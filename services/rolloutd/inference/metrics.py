@@ -13,6 +13,11 @@ SET_ASIDE = Gauge(
 LOAD_SECONDS = Histogram(
     "rolloutd_worker_load_seconds", "Time to load weights.", ["worker"], buckets=_BUCKETS
 )
+IGNORED_PARAMETERS = Counter(
+    "rolloutd_endpoint_ignored_parameters",
+    "Requests at the endpoint with a parameter that was not honoured.",
+    ["task", "parameter"],
+)
 JUDGE_SECONDS = Histogram(
     "rolloutd_judge_seconds", "Time to get a reward, queueing included.", ["task"], buckets=_BUCKETS
 )

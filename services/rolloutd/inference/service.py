@@ -1,14 +1,19 @@
 """Puts the inference service together."""
 
 import asyncio
+import os
 import resource
 import time
 from collections.abc import Sequence
 
 from rolloutd.config import Config
 from rolloutd.errors import SetupError
+from rolloutd.inference.agents.outlet import Host
 from rolloutd.inference.agents.registry import Agent, load_agent
+from rolloutd.inference.agents.slots import Slots
+from rolloutd.inference.agents.workdirs import remove_abandoned
 from rolloutd.inference.buffer_stream import BufferStream
+from rolloutd.inference.endpoint.server import Server
 from rolloutd.inference.engines.selection import select_engines
 from rolloutd.inference.probes import serve_probes
 from rolloutd.inference.rollouts.job import Resources
@@ -21,6 +26,7 @@ from rolloutd.plugins.pool import open_plugins
 from rolloutd.system.aio import run_side_by_side, run_together
 
 _OPEN_FILES = 65_536  # Each request in flight holds a socket.
+_PROGRAMS_A_CORE = 8  # A program mostly waits for the model.
 
 
 async def run_inference(config: Config, model: ModelFiles, buffer_address: str) -> None:
@@ -32,9 +38,18 @@ async def run_inference(config: Config, model: ModelFiles, buffer_address: str) 
     names = TensorNames(config.model, enabled=config.inference.weights_check.names)
     trial = trial_prompt(model)
     workers = [Worker(engine, config, names, trial, dirty.set) for engine in engines]
-    async with open_plugins(config) as plugins, open_teachers(config, model, dirty.set) as teachers:
+    programs = config.inference.max_programs or _PROGRAMS_A_CORE * (os.cpu_count() or 1)
+    host = Host(Server(config), Slots(programs))
+    await asyncio.to_thread(remove_abandoned)
+    async with (
+        open_plugins(config) as plugins,
+        open_teachers(config, model, dirty.set) as teachers,
+        host.server.serving(),
+    ):
         stream = BufferStream(
-            buffer_address, Resources(config, model, workers, plugins, agents, teachers), dirty
+            buffer_address,
+            Resources(config, model, workers, plugins, agents, teachers, host),
+            dirty,
         )
 
         async def serve() -> None:

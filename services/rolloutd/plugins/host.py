@@ -64,8 +64,10 @@ def load(spec: Spec, folder: Path) -> tuple[Serve, Traits]:
 async def run(serve: Serve, call: Call) -> Outcome:
     try:
         group = read_group(rollout_pb2.Group.FromString(call.group))
-        if call.sampled_texts:
-            group = GroupWithTurns(**vars(group), sampled_texts=call.sampled_texts)
+        if call.sampled_texts or call.workdirs:
+            group = GroupWithTurns(
+                **vars(group), sampled_texts=call.sampled_texts, workdirs=call.workdirs
+            )
         return await serve(group)
     except ServerBusy as error:
         return Outcome(_encodable(str(error)), retry_after_s=error.retry_after_s)

@@ -11,7 +11,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -49,11 +49,17 @@ class _Plugin:
     ask: Ask = field(init=False)
 
     async def call(
-        self, group: pb.Group, sampled_texts: dict[int, str], *, accepts_timeout: bool = False
+        self,
+        group: pb.Group,
+        sampled_texts: dict[int, str],
+        *,
+        workdirs: Mapping[int, str] = {},
+        accepts_timeout: bool = False,
     ) -> Outcome:
         timeout_s = self.timeout_s + (_GRACE_S if self.traits.keeps_time else 0)
         wire = group.SerializeToString()
         call = Call(self.number, wire, sampled_texts, timeout_s, self.traits.is_async)
+        call.workdirs = dict(workdirs)
         outcome = await with_retries(self.ask, call, accepts_timeout=accepts_timeout)
         if outcome.error and not (outcome.timed_out and accepts_timeout):
             failure = ServerError if self.traits.only_waits else PluginError
@@ -81,7 +87,11 @@ class PluginPool:
         self._spare: Process | None = None  # It has loaded every plugin, so any share can take it.
 
     async def judge(
-        self, task_name: str, group: pb.Group, sampled_texts: dict[int, str] | None = None
+        self,
+        task_name: str,
+        group: pb.Group,
+        sampled_texts: dict[int, str] | None = None,
+        workdirs: Mapping[int, str] = {},
     ) -> list[Score]:
         """Scores each rollout in `group`.
 
@@ -89,7 +99,9 @@ class PluginPool:
         """
         judge, scorer = self._judges[task_name]
         fields = vars(read_group(group))
-        submitted = _Submitted(**fields, sampled_texts=sampled_texts or {}, message=group)
+        submitted = _Submitted(
+            **fields, sampled_texts=sampled_texts or {}, workdirs=workdirs, message=group
+        )
         try:
             return await scorer.score(submitted)
         except BadResult as error:
@@ -179,7 +191,9 @@ async def _score(plugin: _Plugin, group: Group, *, accepts_timeout: bool) -> lis
     async def call(part: pb.Group) -> list[Score]:
         ids = [rollout.rollout_id for rollout in part.rollouts]
         texts = {one: text for one, text in group.sampled_texts.items() if one in ids}
-        outcome = await plugin.call(part, texts, accepts_timeout=accepts_timeout)
+        outcome = await plugin.call(
+            part, texts, workdirs=group.workdirs, accepts_timeout=accepts_timeout
+        )
         for score in outcome.scores:  # A judge that keeps its own time has scored its overruns.
             score.timed_out &= accepts_timeout
         return [Score(None, timed_out=True) for _ in ids] if outcome.timed_out else outcome.scores

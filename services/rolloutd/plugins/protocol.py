@@ -46,6 +46,7 @@ class Call(msgspec.Struct):
     timeout_s: float
     is_async: bool = False  # The process times the call itself, and may take others meanwhile.
     id: int = 0
+    workdirs: dict[int, str] = {}  # By id of a rollout that has a folder on this node.
 
     @property
     def silence_s(self) -> float:

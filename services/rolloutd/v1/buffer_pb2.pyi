@@ -367,6 +367,26 @@ class BatchStats(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class NewSequencesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     GROUP_GEN_COUNT_FIELD_NUMBER: _builtins.int
     GROUP_GEN_MEAN_S_FIELD_NUMBER: _builtins.int
     GROUP_GEN_P50_S_FIELD_NUMBER: _builtins.int
@@ -394,6 +414,9 @@ class BatchStats(_message.Message):
     STEP_TIME_S_FIELD_NUMBER: _builtins.int
     WAIT_TIME_S_FIELD_NUMBER: _builtins.int
     SEQUENCES_MEAN_FIELD_NUMBER: _builtins.int
+    TURNS_MEAN_FIELD_NUMBER: _builtins.int
+    TOOL_TIME_MEAN_S_FIELD_NUMBER: _builtins.int
+    NEW_SEQUENCES_FIELD_NUMBER: _builtins.int
     group_gen_count: _builtins.int
     """The group_gen_* figures describe the wall time to generate and judge each delivered group,
     summed over its attempts. They are unset when the service generated none of the groups.
@@ -443,6 +466,9 @@ class BatchStats(_message.Message):
     """From the first call for this batch to when it was taken."""
     sequences_mean: _builtins.float
     """For each delivered rollout. Unset when there are none."""
+    turns_mean: _builtins.float
+    tool_time_mean_s: _builtins.float
+    """The time that a rollout's agent spent between the model's turns."""
     @_builtins.property
     def task_batch_sizes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Delivered groups by task name."""
@@ -450,6 +476,10 @@ class BatchStats(_message.Message):
     @_builtins.property
     def task_results(self) -> _containers.MessageMap[_builtins.str, Global___BatchStats]:
         """The same statistics by task name. Empty inside a task's own entry."""
+
+    @_builtins.property
+    def new_sequences(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """The delivered sequences that have a `cause`, by its name."""
 
     def __init__(
         self,
@@ -481,10 +511,13 @@ class BatchStats(_message.Message):
         step_time_s: _builtins.float | None = ...,
         wait_time_s: _builtins.float = ...,
         sequences_mean: _builtins.float | None = ...,
+        turns_mean: _builtins.float | None = ...,
+        tool_time_mean_s: _builtins.float | None = ...,
+        new_sequences: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_group_gen_count", b"_group_gen_count", "_group_gen_mean_s", b"_group_gen_mean_s", "_group_gen_p50_s", b"_group_gen_p50_s", "_group_gen_p99_p50_ratio", b"_group_gen_p99_p50_ratio", "_group_gen_p99_s", b"_group_gen_p99_s", "_group_gen_pause_time_s", b"_group_gen_pause_time_s", "_reward_mean", b"_reward_mean", "_sequences_mean", b"_sequences_mean", "_staleness_max", b"_staleness_max", "_staleness_mean", b"_staleness_mean", "_step_time_s", b"_step_time_s", "group_gen_count", b"group_gen_count", "group_gen_mean_s", b"group_gen_mean_s", "group_gen_p50_s", b"group_gen_p50_s", "group_gen_p99_p50_ratio", b"group_gen_p99_p50_ratio", "group_gen_p99_s", b"group_gen_p99_s", "group_gen_pause_time_s", b"group_gen_pause_time_s", "reward_mean", b"reward_mean", "sequences_mean", b"sequences_mean", "staleness_max", b"staleness_max", "staleness_mean", b"staleness_mean", "step_time_s", b"step_time_s"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_group_gen_count", b"_group_gen_count", "_group_gen_mean_s", b"_group_gen_mean_s", "_group_gen_p50_s", b"_group_gen_p50_s", "_group_gen_p99_p50_ratio", b"_group_gen_p99_p50_ratio", "_group_gen_p99_s", b"_group_gen_p99_s", "_group_gen_pause_time_s", b"_group_gen_pause_time_s", "_reward_mean", b"_reward_mean", "_sequences_mean", b"_sequences_mean", "_staleness_max", b"_staleness_max", "_staleness_mean", b"_staleness_mean", "_step_time_s", b"_step_time_s", "_tool_time_mean_s", b"_tool_time_mean_s", "_turns_mean", b"_turns_mean", "group_gen_count", b"group_gen_count", "group_gen_mean_s", b"group_gen_mean_s", "group_gen_p50_s", b"group_gen_p50_s", "group_gen_p99_p50_ratio", b"group_gen_p99_p50_ratio", "group_gen_p99_s", b"group_gen_p99_s", "group_gen_pause_time_s", b"group_gen_pause_time_s", "reward_mean", b"reward_mean", "sequences_mean", b"sequences_mean", "staleness_max", b"staleness_max", "staleness_mean", b"staleness_mean", "step_time_s", b"step_time_s", "tool_time_mean_s", b"tool_time_mean_s", "turns_mean", b"turns_mean"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_group_gen_count", b"_group_gen_count", "_group_gen_mean_s", b"_group_gen_mean_s", "_group_gen_p50_s", b"_group_gen_p50_s", "_group_gen_p99_p50_ratio", b"_group_gen_p99_p50_ratio", "_group_gen_p99_s", b"_group_gen_p99_s", "_group_gen_pause_time_s", b"_group_gen_pause_time_s", "_reward_mean", b"_reward_mean", "_sequences_mean", b"_sequences_mean", "_staleness_max", b"_staleness_max", "_staleness_mean", b"_staleness_mean", "_step_time_s", b"_step_time_s", "discarded_tokens", b"discarded_tokens", "failed_samples", b"failed_samples", "filtered_samples", b"filtered_samples", "group_gen_count", b"group_gen_count", "group_gen_mean_s", b"group_gen_mean_s", "group_gen_p50_s", b"group_gen_p50_s", "group_gen_p99_p50_ratio", b"group_gen_p99_p50_ratio", "group_gen_p99_s", b"group_gen_p99_s", "group_gen_pause_time_s", b"group_gen_pause_time_s", "leftover_aborted", b"leftover_aborted", "leftover_completed", b"leftover_completed", "leftover_expired", b"leftover_expired", "leftover_init", b"leftover_init", "leftover_running", b"leftover_running", "produce_time_s", b"produce_time_s", "produced_samples", b"produced_samples", "produced_tokens", b"produced_tokens", "raw_rewards_count", b"raw_rewards_count", "raw_rewards_sum", b"raw_rewards_sum", "reward_mean", b"reward_mean", "sequences_mean", b"sequences_mean", "staleness_max", b"staleness_max", "staleness_mean", b"staleness_mean", "step_time_s", b"step_time_s", "task_batch_sizes", b"task_batch_sizes", "task_results", b"task_results", "wait_time_s", b"wait_time_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_group_gen_count", b"_group_gen_count", "_group_gen_mean_s", b"_group_gen_mean_s", "_group_gen_p50_s", b"_group_gen_p50_s", "_group_gen_p99_p50_ratio", b"_group_gen_p99_p50_ratio", "_group_gen_p99_s", b"_group_gen_p99_s", "_group_gen_pause_time_s", b"_group_gen_pause_time_s", "_reward_mean", b"_reward_mean", "_sequences_mean", b"_sequences_mean", "_staleness_max", b"_staleness_max", "_staleness_mean", b"_staleness_mean", "_step_time_s", b"_step_time_s", "_tool_time_mean_s", b"_tool_time_mean_s", "_turns_mean", b"_turns_mean", "discarded_tokens", b"discarded_tokens", "failed_samples", b"failed_samples", "filtered_samples", b"filtered_samples", "group_gen_count", b"group_gen_count", "group_gen_mean_s", b"group_gen_mean_s", "group_gen_p50_s", b"group_gen_p50_s", "group_gen_p99_p50_ratio", b"group_gen_p99_p50_ratio", "group_gen_p99_s", b"group_gen_p99_s", "group_gen_pause_time_s", b"group_gen_pause_time_s", "leftover_aborted", b"leftover_aborted", "leftover_completed", b"leftover_completed", "leftover_expired", b"leftover_expired", "leftover_init", b"leftover_init", "leftover_running", b"leftover_running", "new_sequences", b"new_sequences", "produce_time_s", b"produce_time_s", "produced_samples", b"produced_samples", "produced_tokens", b"produced_tokens", "raw_rewards_count", b"raw_rewards_count", "raw_rewards_sum", b"raw_rewards_sum", "reward_mean", b"reward_mean", "sequences_mean", b"sequences_mean", "staleness_max", b"staleness_max", "staleness_mean", b"staleness_mean", "step_time_s", b"step_time_s", "task_batch_sizes", b"task_batch_sizes", "task_results", b"task_results", "tool_time_mean_s", b"tool_time_mean_s", "turns_mean", b"turns_mean", "wait_time_s", b"wait_time_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__group_gen_count: _TypeAlias = _typing.Literal["group_gen_count"]  # noqa: Y015
     _WhichOneofArgType__group_gen_count: _TypeAlias = _typing.Literal["_group_gen_count", b"_group_gen_count"]  # noqa: Y015
@@ -508,6 +541,10 @@ class BatchStats(_message.Message):
     _WhichOneofArgType__staleness_mean: _TypeAlias = _typing.Literal["_staleness_mean", b"_staleness_mean"]  # noqa: Y015
     _WhichOneofReturnType__step_time_s: _TypeAlias = _typing.Literal["step_time_s"]  # noqa: Y015
     _WhichOneofArgType__step_time_s: _TypeAlias = _typing.Literal["_step_time_s", b"_step_time_s"]  # noqa: Y015
+    _WhichOneofReturnType__tool_time_mean_s: _TypeAlias = _typing.Literal["tool_time_mean_s"]  # noqa: Y015
+    _WhichOneofArgType__tool_time_mean_s: _TypeAlias = _typing.Literal["_tool_time_mean_s", b"_tool_time_mean_s"]  # noqa: Y015
+    _WhichOneofReturnType__turns_mean: _TypeAlias = _typing.Literal["turns_mean"]  # noqa: Y015
+    _WhichOneofArgType__turns_mean: _TypeAlias = _typing.Literal["_turns_mean", b"_turns_mean"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__group_gen_count) -> _WhichOneofReturnType__group_gen_count | None: ...
     @_typing.overload
@@ -530,6 +567,10 @@ class BatchStats(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__staleness_mean) -> _WhichOneofReturnType__staleness_mean | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__step_time_s) -> _WhichOneofReturnType__step_time_s | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__tool_time_mean_s) -> _WhichOneofReturnType__tool_time_mean_s | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__turns_mean) -> _WhichOneofReturnType__turns_mean | None: ...
 
 Global___BatchStats: _TypeAlias = BatchStats  # noqa: Y015
 

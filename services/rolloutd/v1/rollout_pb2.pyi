@@ -219,7 +219,7 @@ class Sequence(_message.Message):
     prompt_ids: _builtins.bytes
     """Little-endian int32. Empty if the prompt is the group's."""
     cause: _builtins.str
-    """Why this sequence began, if it could not continue an earlier one."""
+    """Why this sequence began, if it could not continue an earlier one: `NAME: DETAIL`."""
     response_ids: _builtins.bytes
     logprobs: _builtins.bytes
     @_builtins.property

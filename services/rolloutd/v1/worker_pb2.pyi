@@ -509,6 +509,9 @@ class Summary(_message.Message):
     LENGTHS_FIELD_NUMBER: _builtins.int
     FINISHED_FIELD_NUMBER: _builtins.int
     REWARD_FIELD_NUMBER: _builtins.int
+    TURNS_FIELD_NUMBER: _builtins.int
+    TOOL_SECONDS_FIELD_NUMBER: _builtins.int
+    CAUSES_FIELD_NUMBER: _builtins.int
     tokens: _builtins.int
     """In the responses of all its sequences."""
     oldest_step: _builtins.int
@@ -517,6 +520,9 @@ class Summary(_message.Message):
     finished: _builtins.bool
     """Generation has ended, though it may still lack a reward."""
     reward: _builtins.float
+    turns: _builtins.int
+    """These are set once it has finished."""
+    tool_seconds: _builtins.float
     @_builtins.property
     def trainable(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
         """By model step: its tokens with mask 1."""
@@ -524,6 +530,10 @@ class Summary(_message.Message):
     @_builtins.property
     def lengths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """If it has `sequences`: each one's prompt and response together."""
+
+    @_builtins.property
+    def causes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The name of each cause among its sequences."""
 
     def __init__(
         self,
@@ -535,10 +545,13 @@ class Summary(_message.Message):
         lengths: _abc.Iterable[_builtins.int] | None = ...,
         finished: _builtins.bool = ...,
         reward: _builtins.float | None = ...,
+        turns: _builtins.int = ...,
+        tool_seconds: _builtins.float = ...,
+        causes: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_newest_step", b"_newest_step", "_oldest_step", b"_oldest_step", "_reward", b"_reward", "newest_step", b"newest_step", "oldest_step", b"oldest_step", "reward", b"reward"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_newest_step", b"_newest_step", "_oldest_step", b"_oldest_step", "_reward", b"_reward", "finished", b"finished", "lengths", b"lengths", "newest_step", b"newest_step", "oldest_step", b"oldest_step", "reward", b"reward", "tokens", b"tokens", "trainable", b"trainable"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_newest_step", b"_newest_step", "_oldest_step", b"_oldest_step", "_reward", b"_reward", "causes", b"causes", "finished", b"finished", "lengths", b"lengths", "newest_step", b"newest_step", "oldest_step", b"oldest_step", "reward", b"reward", "tokens", b"tokens", "tool_seconds", b"tool_seconds", "trainable", b"trainable", "turns", b"turns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__newest_step: _TypeAlias = _typing.Literal["newest_step"]  # noqa: Y015
     _WhichOneofArgType__newest_step: _TypeAlias = _typing.Literal["_newest_step", b"_newest_step"]  # noqa: Y015

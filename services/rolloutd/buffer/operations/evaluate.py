@@ -12,7 +12,7 @@ from rolloutd.buffer.operations.reading import SerializedGroups, read_groups
 from rolloutd.buffer.operations.weight_sync import WeightSync
 from rolloutd.buffer.rules import call_prompts, evaluation
 from rolloutd.buffer.rules.call_prompts import CallPrompts
-from rolloutd.buffer.rules.features import check_readable
+from rolloutd.buffer.rules.features import check_readable, check_tasks
 from rolloutd.buffer.state.lanes import eval_lane
 from rolloutd.buffer.state.records import GroupRecord
 from rolloutd.buffer.state.status import Status
@@ -43,6 +43,7 @@ class Evaluator:
         scheduler, ledger = self._scheduler, self._ledger
         asked = await asyncio.to_thread(self._datasets.evaluation_of, task_name)
         name = asked.task_name
+        check_tasks((task for task in ledger.config.eval_tasks if task.name == name), features)
 
         def finished() -> bool:
             return not call_prompts.left_to_evaluate(ledger, name)

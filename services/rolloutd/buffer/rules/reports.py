@@ -41,9 +41,12 @@ def apply_report(
     group = replace(before, rollouts=tuple(records.values()), error=before.error or report.error)
     gained = group.tokens - before.tokens
     tally = ledger.task_of(group).tally
-    tally.produced_tokens += gained + report.abandoned_tokens
+    # A rollout that finishes leaves out the stored turns that its agent was not given.
+    left_out = sum([max(0, r.tokens - records[r.rollout_id].tokens) for r in before.rollouts])
+    lost = max(left_out, report.abandoned_tokens)
+    tally.produced_tokens += gained + lost
+    tally.discarded_tokens += lost
     if report.abandoned_tokens:
-        tally.discarded_tokens += report.abandoned_tokens
         group = replace(group, attempts=group.attempts + 1)
     if report.final:
         lifecycle.release(ledger, group, now, filtered=report.filtered)

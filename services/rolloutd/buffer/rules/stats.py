@@ -87,7 +87,11 @@ def _stats(
     if groups := [group for of_task in delivered.values() for group in of_task]:
         ages = [staleness(group, ledger.run.train_step) for group in groups]
         stats.staleness_mean, stats.staleness_max = fmean(ages), max(ages)
-        stats.sequences_mean = fmean([len(r.lengths) or 1 for g in groups for r in g.rollouts])
+        rollouts = [rollout for group in groups for rollout in group.rollouts]
+        stats.sequences_mean = fmean([len(r.lengths) or 1 for r in rollouts])
+        stats.turns_mean = fmean([r.turns for r in rollouts])
+        stats.tool_time_mean_s = fmean([r.tool_seconds for r in rollouts])
+        stats.new_sequences.update(Counter([cause for r in rollouts for cause in r.causes]))
     if times := [group.generation_s for group in groups if group.policy.regenerable]:
         stats.MergeFrom(generation_times(times))
     if rewards := [r.reward for group in groups for r in group.rollouts if r.reward is not None]:
@@ -115,6 +119,7 @@ def log_line(stats: BatchStats) -> str:
         for field in BatchStats.DESCRIPTOR.fields
         if not field.message_type and (field.name in present or not field.has_presence)
     ]
+    words += [f"new_sequences/{cause}={n}" for cause, n in sorted(stats.new_sequences.items())]
     if len(stats.task_results) > 1:
         words += [f"[{name}: {log_line(own)}]" for name, own in sorted(stats.task_results.items())]
     return " ".join([f"groups={sum(stats.task_batch_sizes.values())}", *words])

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from rolloutd.buffer.state.records import RolloutRecord
 from rolloutd.buffer.state.status import Status
 from rolloutd.core.packing import ID_BYTES
-from rolloutd.core.payloads import count_tokens
+from rolloutd.core.payloads import cause_names, count_tokens, count_turns
 from rolloutd.v1 import rollout_pb2 as pb
 from rolloutd.v1 import worker_pb2
 
@@ -34,6 +34,9 @@ def summarize(rollout: pb.Rollout, status: Status, prompt_tokens: int) -> Rollou
         trainable=tuple(counts.trainable.items()),
         finished=bool(rollout.finish_reason),
         reward=rollout.reward if rollout.HasField("reward") else None,
+        turns=count_turns(rollout, rollout.sequences or [rollout]),
+        tool_seconds=rollout.tool_seconds,
+        causes=cause_names(one.cause for one in rollout.sequences),
     )
 
 
@@ -51,6 +54,9 @@ def as_reported(
         trainable=tuple(sorted(summary.trainable.items())),
         finished=summary.finished,
         reward=summary.reward if summary.HasField("reward") else None,
+        turns=summary.turns or 1,
+        tool_seconds=summary.tool_seconds,
+        causes=tuple(summary.causes),
     )
 
 

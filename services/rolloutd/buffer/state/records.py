@@ -43,6 +43,9 @@ class RolloutRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     trainable: tuple[tuple[int, int], ...] = ()  # Model steps, each with its tokens of mask 1.
     finished: bool = False  # Generation has ended, though it may still lack a reward.
     reward: float | None = None
+    turns: int = 1  # These three count once it has finished.
+    tool_seconds: float = 0.0
+    causes: tuple[str, ...] = ()  # The name of each cause among its sequences.
 
     @property
     def payloads(self) -> list[str]:

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import PositiveInt
 
@@ -13,14 +13,15 @@ from rolloutd.config.loading import read_options
 from rolloutd.config.section import Seconds, Section
 from rolloutd.config.task import Plugin, Task
 from rolloutd.core.contexts import AgentContext
-from rolloutd.inference.agents import multi_turn, tool
+from rolloutd.inference.agents import multi_turn, program, tool
 from rolloutd.inference.agents.conversation import ChatFormat
+from rolloutd.inference.endpoint.notices import Notices
 from rolloutd.model.files import ModelFiles
 from rolloutd.plugins import lookup
 from rolloutd.plugins.tools import known_schemas
 from rolloutd.system.aio import resolved
 
-Run = Callable[[AgentContext], Awaitable[object]]
+Run = Callable[[program.ProgramContext], Awaitable[object]]
 
 
 class Bounds(Section):
@@ -29,6 +30,7 @@ class Bounds(Section):
     max_turns: PositiveInt = 16
     tool_timeout_s: Seconds = 60
     max_reply_tokens: PositiveInt = 2048
+    dropped_reasoning: Literal["keep", "follow_template"] = "keep"
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Agent:
     bounds: Bounds
     chat_format: ChatFormat
     resumable: bool
+    notices: Notices
     logged_errors: set[tuple[str, type]] = field(default_factory=set)  # Of calls, by function.
 
 
@@ -63,14 +66,16 @@ def load_agent(task: Task, model: ModelFiles, folder: Path) -> Agent:
             run = tool.build(own, folder, reader)
             checks.check_tools_are_shown(chat, model)
             checks.check_calls_are_answered(chat, reader, model)
+        case "program":
+            run, shared = program.build(own, folder), {"max_turns": program.MAX_TURNS} | shared
         case _:
             run, resumable = _load_own(plugin, folder)
     chat_format = ChatFormat(model, chat, reader, task.dataset.tools or tools)
-    return Agent(run, read_options(Bounds, shared), chat_format, resumable)
+    return Agent(run, read_options(Bounds, shared), chat_format, resumable, Notices(task))
 
 
 def _load_own(plugin: Plugin, folder: Path) -> tuple[Run, bool]:
-    found = lookup.find(plugin.name, folder, ("single_turn", "multi_turn", "tool"))
+    found = lookup.find(plugin.name, folder, ("single_turn", "multi_turn", "tool", "program"))
     if not inspect.iscoroutinefunction(
         getattr(found, "run", None) if inspect.isclass(found) else found
     ):

@@ -5,7 +5,8 @@ its tokens. The entries are a stored format:
 
     {"turn": END, "finish": REASON}   {"reply": END}   {"call": N, "result" or "error": ...}
 
-END is the response's length after the step. Calls go by number, since they may overlap.
+END is the response's length after the step. Calls go by number, since they may overlap. The
+recorder has entries of its own for the turns that are asked for at the endpoint.
 """
 
 import asyncio
@@ -13,23 +14,28 @@ import json
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from copy import deepcopy
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NoReturn
 
-from rolloutd.core.contexts import AgentContext, Turn
+from rolloutd.core.contexts import Endpoint, Turn
 from rolloutd.core.group import Group, read_group, to_json
-from rolloutd.core.sequence import TurnSpan
 from rolloutd.errors import ToolError, brief
 from rolloutd.inference.agents.calling import call_off_loop
 from rolloutd.inference.agents.conversation import Conversation
+from rolloutd.inference.agents.errors import AgentError
 from rolloutd.inference.agents.isolation import Isolated, Outcome, isolated, leaves, with_place
+from rolloutd.inference.agents.outlet import Host, Outlet
+from rolloutd.inference.agents.program import Clock, ProgramContext
 from rolloutd.inference.agents.registry import Agent
+from rolloutd.inference.agents.workdirs import Workdir
 from rolloutd.inference.interrupt import Interrupted
 from rolloutd.inference.rollouts.builder import RolloutBuilder
-from rolloutd.inference.rollouts.generation import Generation, GroupContext
+from rolloutd.inference.rollouts.generation import GroupContext
+from rolloutd.inference.rollouts.recorder import Recorder
 from rolloutd.model.files import DECODED_AT_ONCE
 from rolloutd.v1 import rollout_pb2 as pb
 
@@ -39,15 +45,11 @@ _TOOL_GRACE_S = 1.0  # How long an interrupt waits for a call. The next node mak
 _MAX_RESULT_BYTES = 1 << 20
 
 
-class AgentError(Exception):
-    """The agent broke a rule."""
-
-
 class _Ended(BaseException):
     """Unwinds the agent when no turn can follow. `except Exception` lets it pass."""
 
 
-class Session(AgentContext):
+class Session(ProgramContext):
     """The context that an agent gets, for one run of it on this service.
 
     The agent's steps are first answered from the journal, and only then made. Once the session is
@@ -60,6 +62,9 @@ class Session(AgentContext):
         context: GroupContext,
         prompt: pb.Group,
         builder: RolloutBuilder,
+        *,
+        host: Host,
+        workdir: Workdir,
         idle_s: float,
     ) -> None:
         """The agent fails if it takes no step for `idle_s`."""
@@ -67,16 +72,16 @@ class Session(AgentContext):
         self.options, self.metadata = context.task.agent.options, {}
         self.session_id = builder.rollout.session_id
         self._agent, self._context, self._prompt, self._builder = agent, context, prompt, builder
-        self._sequence = builder.sequences[0]
-        self._generation = Generation(context, builder, self._sequence)
-        self._spans: list[TurnSpan] = []
+        self._recorder = Recorder(context, builder, agent.bounds.max_turns)
+        self._sequence, self._workdir = self._recorder.own_sequence, workdir
+        self._outlet = Outlet(host, agent, context, self._recorder, self._break)
         self._conversation = Conversation(
             agent.chat_format, prompt.messages_json, context.prompt_ids
         )
         self._replies: list[Mapping[str, Any]] | None = None  # Rendered when a turn follows them.
         self._generating = False
         entries = [json.loads(entry) for entry in builder.journal]
-        self._steps = deque(entry for entry in entries if "call" not in entry)
+        self._steps = deque(entry for entry in entries if "turn" in entry or "reply" in entry)
         self._results = {entry["call"]: entry for entry in entries if "call" in entry}
         self._position = self._turns = self._calls = 0
         self._finish = ""  # Why the rollout ends, if it ends here.
@@ -89,6 +94,36 @@ class Session(AgentContext):
     def group(self) -> Group:  # type: ignore[override]
         return read_group(self._prompt)
 
+    @property
+    def endpoint(self) -> Endpoint:
+        self._check_it_is_running()
+        return self._outlet.endpoint
+
+    @property
+    def workdir(self) -> Path:
+        self._check_it_is_running()
+        return self._workdir.make()
+
+    @property
+    def ran_out(self) -> bool:
+        return self._recorder.ending != "stop"
+
+    @property
+    def why_no_turn(self) -> str:
+        if self._recorder.kept:
+            return ""
+        refusal = self._recorder.refusal
+        return f"got no turn, as {refusal}" if refusal else "got no turn from the endpoint"
+
+    @asynccontextmanager
+    async def program_slot(self) -> AsyncIterator[Clock]:
+        try:
+            with self._step():
+                async with self._outlet.program_slot():
+                    yield self._context.gate.clock
+        except Interrupted as interruption:
+            raise self._broken or interruption from None
+
     async def run(self) -> None:
         """Finishes the rollout, or raises."""
         if self._builder.rollout.finish_reason:
@@ -98,18 +133,26 @@ class Session(AgentContext):
             async with isolated(lambda: self._agent.run(self)) as agent:
                 outcome = await self._watch(agent)
         finally:
-            self._generation.leave()
+            try:
+                await self._outlet.close()
+            finally:
+                self._recorder.leave()
         self._raise_failure(outcome.error)
         if self._replies is not None:
             self._replay_replies()
         is_cut_short = self._generating or self._steps or self._position < len(self._sequence.ids)
-        if is_cut_short or not self._turns:
-            raise AgentError("the agent returned before its turns were generated")
+        if is_cut_short or not self._recorder.kept:
+            refusal = self._recorder.refusal and f": {self._recorder.refusal}"
+            raise AgentError(f"the agent returned before its turns were generated{refusal}")
         try:
             metadata = to_json(self.metadata or None)
         except (TypeError, ValueError) as error:
             raise AgentError(f"the agent's metadata is not JSON: {error}") from None
-        self._builder.finish(self._finish, metadata, self._conversation.messages, self._spans)
+        messages = self._conversation.messages
+        if self._recorder.kept[-1].digest:
+            messages = self._outlet.messages_after(self.group.messages)
+        reason = self._recorder.ending if self._finish in ("", "stop") else self._finish
+        self._recorder.finish(reason, metadata, messages, replayable=bool(self._workdir.path))
 
     async def generate(self) -> Turn:
         await self._check_it_may_go_on()
@@ -118,10 +161,10 @@ class Session(AgentContext):
             await self._refuse(_Ended())
         self._generating = True
         try:
-            with self._step():
+            with self._step(), self._recorder.awaiting_a_turn():
                 return await self._next_turn()
         except Exception as error:
-            self._broken = self._broken or error
+            self._break(error)
             raise
         finally:
             self._generating = False
@@ -146,7 +189,7 @@ class Session(AgentContext):
                 with self._step():
                     entry = {"call": number} | await self._attempt(function, args, kwargs)
             except Interrupted as interruption:
-                self._broken = self._broken or interruption
+                self._break(interruption)
                 await self._refuse(interruption)
             if not self._is_over:
                 self._builder.note(entry)
@@ -160,14 +203,15 @@ class Session(AgentContext):
         try:
             while (outcome := await agent.wait(left_s)) is None:
                 idle_s = 0 if self._open_steps else time.monotonic() - self._last_step_at
-                if (left_s := limit_s - idle_s) <= 0:
+                if (left_s := limit_s - min(idle_s, self._recorder.idle_s)) <= 0:
                     raise AgentError(
                         f"the agent neither generated nor made a call for {limit_s:g} s, its "
                         f"stall_timeout_s ({agent.place})"
                     )
             return outcome
         except asyncio.CancelledError:
-            if self._context.interrupt.is_set:
+            # A program has been told to end, and is killed if it does not.
+            if self._context.interrupt.is_set and self._context.task.agent.name != "program":
                 log.warning("an agent did not return after its interruption (%s)", agent.place)
             raise
         finally:
@@ -180,6 +224,13 @@ class Session(AgentContext):
             yield
         finally:
             self._open_steps, self._last_step_at = self._open_steps - 1, time.monotonic()
+
+    def _break(self, error: Exception) -> None:
+        self._broken = self._broken or error
+
+    def _check_it_is_running(self) -> None:
+        if self._is_over:
+            raise AgentError("the agent has returned")
 
     def _raise_failure(self, raised: BaseException | None) -> None:
         """Only an Exception leaves a session. What broke it counts before what the agent raised."""
@@ -232,19 +283,18 @@ class Session(AgentContext):
 
     async def _next_turn(self) -> Turn:
         if await self._add_replies():
-            entry = self._replayed("turn") or await self._generation.turn(self._position)
+            turn = await self._recorder.own_turn(self._position, self._replayed("turn"))
+            end, finish = turn.end, turn.finish
         else:  # The agent was told that a turn would follow, so it gets an empty one.
-            entry = {"turn": self._position, "finish": "length"}
-        start, end = self._position, entry["turn"]
+            end, finish = self._position, "length"
+        start = self._position
         if end - start <= DECODED_AT_ONCE:
             message = self._conversation.add_turn(self._sequence.ids, start, end)
         else:
             message = await asyncio.to_thread(
                 self._conversation.add_turn, self._sequence.ids, start, end
             )
-        if end > start:
-            self._spans.append(TurnSpan(0, start, end))
-        self._position, self._finish, self._turns = end, entry["finish"], self._turns + 1
+        self._position, self._finish, self._turns = end, finish, self._turns + 1
         return Turn(
             ids=self._sequence.ids[start:end].tolist(),
             finish_reason=self._finish,
@@ -268,7 +318,7 @@ class Session(AgentContext):
             ids = await asyncio.to_thread(self._conversation.reply_ids, self._sequence.ids[-1])
         except ValueError as error:
             raise AgentError(f"a reply cannot be added: {error}") from None
-        if self._position + len(ids) >= self._context.task.sampling.max_tokens:
+        if len(ids) >= self._tokens_left:
             return False
         self._position += len(ids)
         self._sequence.add_unsampled(ids)
@@ -293,13 +343,15 @@ class Session(AgentContext):
     def _end_reason(self) -> str:
         if self._finish not in ("", "stop"):
             return self._finish
-        if self._turns >= self._agent.bounds.max_turns:
+        turns = self._turns + len(self._recorder.asked)
+        if turns >= self._agent.bounds.max_turns:
             return "max_turns"
-        return (
-            "length"
-            if self._turns and self._position >= self._context.task.sampling.max_tokens
-            else ""
-        )
+        return "length" if turns and self._tokens_left <= 0 else ""
+
+    @property
+    def _tokens_left(self) -> int:
+        used = self._position + self._recorder.asked_tokens
+        return self._context.task.sampling.max_tokens - used
 
     async def _check_it_may_go_on(self) -> None:
         if self._generating and not self._broken:

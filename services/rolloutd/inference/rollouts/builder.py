@@ -57,6 +57,7 @@ class RolloutBuilder:
         self.rollout.CopyFrom(stored)
         self._reported, self.stored_size = self._extent, stored_size
         self._whole_is_due = False
+        self.is_urgent = False  # It goes into its job's next report, though it is still running.
 
     @property
     def finished(self) -> bool:
@@ -113,12 +114,19 @@ class RolloutBuilder:
         self.journal.clear()
         self.set_messages(messages)
 
+    def unfinish(self) -> None:
+        results: tuple[Any, ...] = ("finish_reason", "metadata_json", "turns", "response")
+        for name in results:
+            self.rollout.ClearField(name)
+        self.set_messages([])
+
     def set_messages(self, messages: list[dict[str, Any]]) -> None:
         self._messages = messages
         self.report_in_full()
 
     def complete(self) -> None:
         self.rollout.status = pb.STATUS_COMPLETED
+        self.journal.clear()
         self.report_in_full()
 
     def fail(self, error: str) -> None:
@@ -147,7 +155,7 @@ class RolloutBuilder:
         )
         report.error = report.error or self.rollout.error
         self._reported, self.stored_size = self._extent, own.after_bytes + own.size
-        self._whole_is_due = False
+        self._whole_is_due = self.is_urgent = False
         return payloads.split(data)
 
     def write(self, rollout: pb.Rollout) -> None:
@@ -184,12 +192,15 @@ class RolloutBuilder:
             sequence.write(delta if self._is_plain else delta.sequences.add(), mark)
 
     def _summary(self) -> worker_pb2.Summary:
-        counts = payloads.count_tokens(sequence.outline for sequence in self.sequences)
+        counts = payloads.count_tokens(outlines := [one.outline for one in self.sequences])
         lengths = [len(one.prompt_ids) + len(one.ids) for one in self.sequences]
         return worker_pb2.Summary(
             **counts._asdict(),
             lengths=() if self._is_plain else lengths,
             finished=bool(self.rollout.finish_reason),
+            turns=payloads.count_turns(self.rollout, outlines),
+            tool_seconds=self.rollout.tool_seconds,
+            causes=payloads.cause_names(one.cause for one in self.sequences),
             reward=self.rollout.reward if self.rollout.HasField("reward") else None,
         )
 

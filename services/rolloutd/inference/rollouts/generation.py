@@ -7,10 +7,9 @@ very ids that were sampled, and the rollout ends as an unbroken one would.
 import asyncio
 import secrets
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 from rolloutd.config.task import Task
 from rolloutd.inference.engines.base import (
@@ -24,7 +23,6 @@ from rolloutd.inference.engines.base import (
 )
 from rolloutd.inference.engines.stopping import Stops
 from rolloutd.inference.interrupt import Interrupt, Interrupted
-from rolloutd.inference.rollouts.builder import RolloutBuilder
 from rolloutd.inference.rollouts.gate import Gate
 from rolloutd.inference.rollouts.placement import Placement
 from rolloutd.inference.rollouts.sequence_builder import SequenceBuilder
@@ -49,7 +47,9 @@ class GroupContext:
     gate: Gate  # Only holds their requests.
     placement: Placement
     setbacks: Setbacks
+    on_change: Callable[[], None]  # Has the group reported soon.
     is_pinned: bool = False  # The group stays on this service even while its workers load.
+    endpoint_users: set[object] = field(default_factory=set)  # One for each key that is open.
 
     @cached_property
     def prompt_fault(self) -> str:
@@ -60,32 +60,44 @@ class GroupContext:
         return ""
 
 
-class Generation:
-    """Samples the turns of one of a rollout's sequences. It has at most one request in flight."""
+@dataclass(frozen=True, kw_only=True)
+class Goal:
+    """One turn to sample. Its tokens go on the end of `sequence`."""
 
-    def __init__(
-        self, group: GroupContext, builder: RolloutBuilder, sequence: SequenceBuilder
-    ) -> None:
+    sequence: SequenceBuilder
+    start: int  # Where the turn began in the sequence's response.
+    stop: tuple[str, ...]  # Beside the task's stop strings.
+    seed: int
+    room: Callable[[], int]  # The tokens that it may still take. Other turns may use them up.
+    on_end: Callable[[str], None]  # Gets the finish reason, in the same step as the last token.
+
+
+class _NoRoomLeft(Exception):
+    """Ends a request whose tokens another turn has taken."""
+
+
+class Generation:
+    """Samples turns of one rollout, one at a time. It has at most one request in flight."""
+
+    def __init__(self, group: GroupContext) -> None:
         self._group = group
-        self._builder = builder
-        self._sequence = sequence
-        self._sampling = group.task.sampling
-        self._stops = Stops(self._sampling, group.model)
         self._worker: Worker | None = None
         self._failures = Failures(group.setbacks, group.gate)
-        self._turn_start = 0
-        self._ending: dict[str, Any] = {}
 
-    async def turn(self, start: int) -> dict[str, Any]:
-        """Samples until the turn that began at `start` ends, and gives its entry in the journal.
+    async def turn(self, goal: Goal) -> None:
+        """Samples until the turn ends.
 
         It waits through pauses and updates. It raises `Interrupted` if the group has left this
         service, and an `EngineError` if the rollout has failed.
         """
-        if self._group.prompt_fault:
+        gate, sampling = self._group.gate, self._group.task.sampling
+        if not goal.sequence.own_prompt and self._group.prompt_fault:
             raise Refused(f"the prompt was not sent: {self._group.prompt_fault}")
-        self._turn_start, self._ending, gate = start, {}, self._group.gate
-        while not self._ending:
+        if goal.stop:
+            sampling = sampling.model_copy(update={"stop": (*sampling.stop, *goal.stop)})
+        self._goal, self._sequence, self._has_ended = goal, goal.sequence, False
+        self._sampling, self._stops = sampling, Stops(sampling, self._group.model)
+        while not self._has_ended:
             if gate.is_closed:
                 self.leave()  # The workers' loads will be others when the gate opens.
             async with gate.entry():
@@ -93,19 +105,19 @@ class Generation:
                     await self._try_a_request()
                 except Interrupted:
                     gate.close()  # If one rollout cannot go on here, the whole group is parked.
-        return self._ending
 
     def leave(self) -> None:
         """Gives up the session's place on its worker."""
         self._move_to(None)
 
     def _end_turn(self, reason: str) -> None:
-        """In the same step as the last token, so that no report can hold one without the other."""
-        self._ending = {"turn": len(self._sequence.ids), "finish": reason}
-        self._builder.note(self._ending)
+        self._has_ended = True
+        self._goal.on_end(reason)
 
     async def _try_a_request(self) -> None:
-        if self._group.is_pinned and self._awaits_a_load():
+        if self._goal.room() <= 0:
+            self._end_turn("length")
+        elif self._group.is_pinned and self._awaits_a_load():
             await self._wait(_LOAD_POLL_S)
         elif self._group.setbacks.is_suspect:
             await self._request_on_probation()
@@ -176,9 +188,11 @@ class Generation:
         try:
             request = self._request(worker, most_tokens)
             await worker.generate(request, group.gate.version, self._take, group.gate.closing)
+        except _NoRoomLeft:
+            pass
         except ContextFull:
-            if not self._sequence.ids:
-                raise
+            if not (self._sequence.ids or self._sequence.own_prompt):
+                raise  # The row can never be answered.
             self._end_turn("context_limit")
         except QueueFull:
             if not worker.in_flight:  # Then it is not full of this service's requests.
@@ -188,7 +202,7 @@ class Generation:
             await self._count_failure(worker, instance, error)
         else:
             only_queued = worker.health.last_tokens_at >= sent_at
-            if len(self._sequence.ids) == length and not only_queued:
+            if len(self._sequence.ids) == length and not (only_queued or self._has_ended):
                 empty = EngineError("the request ended with no tokens")
                 await self._count_failure(worker, instance, empty)
 
@@ -198,10 +212,10 @@ class Generation:
         max_length = worker.info.max_length if worker.info else 0
         if length >= max_length:
             raise ContextFull(f"{length} tokens leave no room in a context of {max_length}")
-        budget = min(self._sampling.max_tokens - len(response), max_length - length, most_tokens)
-        if self._stops.may_straddle(response[self._turn_start :]):
+        budget = min(self._goal.room(), max_length - length, most_tokens)
+        if self._stops.may_straddle(response[self._goal.start :]):
             budget = min(budget, self._stops.span)  # The engine would run past this stop.
-        budget = max(budget, 1)  # max_tokens may have been lowered since the rollout began.
+        budget = max(budget, 1)  # Another turn may have taken the room during a probation.
         return Request(
             # SGLang aborts by prefix and remembers old aborts: ids are of one length, and all new.
             request_id=secrets.token_hex(16),
@@ -210,25 +224,26 @@ class Generation:
             sampling=self._sampling,
             max_new_tokens=budget,
             min_new_tokens=min(max(0, self._sampling.min_tokens - len(response)), budget),
-            seed=self._builder.rollout.session_id if self._sampling.seeded else None,
+            seed=self._goal.seed if self._sampling.seeded else None,
             experts_from=self._sequence.expert_rows if group.task.return_routed_experts else None,
             cache_salt=group.placement.cache_salt(self._sequence, worker),
         )
 
     def _take(self, chunk: Chunk) -> None:
         group, sequence = self._group, self._sequence
-        if self._ending:
+        if self._has_ended:
             return  # It ended on a stop string that the engine could not see.
         if not chunk.ids:
-            if chunk.finish == "stop" and len(sequence.ids) > self._turn_start:
+            if chunk.finish == "stop" and len(sequence.ids) > self._goal.start:
                 self._end_turn("stop")
             elif chunk.finish == "length":
                 raise ContextFull("the engine has no room for another token")
             return
-        seen = sequence.ids[max(self._turn_start, len(sequence.ids) - self._stops.span) :].tolist()
+        seen = sequence.ids[max(self._goal.start, len(sequence.ids) - self._stops.span) :].tolist()
         end = self._stops.end(seen + chunk.ids, len(seen))
-        keep = len(chunk.ids) if end is None else end - len(seen)
-        if group.task.return_routed_experts:
+        room = max(0, self._goal.room())
+        keep = min(room, len(chunk.ids) if end is None else end - len(seen))
+        if keep and group.task.return_routed_experts:
             if chunk.experts is None and chunk.finish == "abort":
                 return  # Tokens without their experts cannot be trained on.
             self._take_experts(chunk, keep)
@@ -236,10 +251,12 @@ class Generation:
         columns = {"top_ids": top.ids[:keep], "top_logprobs": top.logprobs[:keep]} if top else {}
         sequence.add_sampled(chunk.ids[:keep], chunk.logprobs[:keep], step, columns)
         self._failures.clear()
-        if end is not None or chunk.finish == "stop":
+        if end == len(seen) + keep or (chunk.finish == "stop" and keep == len(chunk.ids)):
             self._end_turn("stop")
-        elif len(sequence.ids) >= self._sampling.max_tokens:
+        elif keep == room:
             self._end_turn("length")
+            if keep < len(chunk.ids) and not chunk.finish:
+                raise _NoRoomLeft
 
     def _take_experts(self, chunk: Chunk, keep: int) -> None:
         group, sequence = self._group, self._sequence

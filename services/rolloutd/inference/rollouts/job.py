@@ -12,9 +12,12 @@ from rolloutd.config import Config
 from rolloutd.core import limits
 from rolloutd.core.packing import unpack_ids
 from rolloutd.errors import ToolError
+from rolloutd.inference.agents.errors import AgentError
 from rolloutd.inference.agents.isolation import with_place
+from rolloutd.inference.agents.outlet import Host
 from rolloutd.inference.agents.registry import Agent
-from rolloutd.inference.agents.session import AgentError, Session
+from rolloutd.inference.agents.session import Session
+from rolloutd.inference.agents.workdirs import Workdir
 from rolloutd.inference.engines.base import EngineError
 from rolloutd.inference.interrupt import Interrupt, Interrupted
 from rolloutd.inference.rollouts.builder import RolloutBuilder, digest_of
@@ -22,6 +25,7 @@ from rolloutd.inference.rollouts.gate import Gate
 from rolloutd.inference.rollouts.generation import GroupContext
 from rolloutd.inference.rollouts.judging import Judging
 from rolloutd.inference.rollouts.placement import Placement, ResponseLengths
+from rolloutd.inference.rollouts.recorder import reopen
 from rolloutd.inference.rollouts.setbacks import Setbacks
 from rolloutd.inference.teacher.pool import TeacherPool
 from rolloutd.inference.workers.worker import Worker
@@ -43,6 +47,7 @@ class Resources:
     plugins: PluginPool
     agents: Mapping[str, Agent]  # By task.
     teachers: Mapping[str, TeacherPool]  # By task, if it has one.
+    host: Host
     lengths: Mapping[str, ResponseLengths] = field(  # By task.
         default_factory=lambda: defaultdict(ResponseLengths)
     )
@@ -76,6 +81,10 @@ class Job:
             self._builder_from(rollout, prompt_ids, stored.size)
             for rollout, stored in zip(group.rollouts, assignment.rollout_sizes, strict=True)
         ]
+        self._workdirs = {
+            builder: Workdir(f"{resources.config.run}-{builder.rollout.rollout_id}")
+            for builder in self._builders
+        }
         group.ClearField("rollouts")
         self._prompt = deepcopy(group)  # The original would keep the whole message in memory.
         self._lengths = resources.lengths[group.task_name]
@@ -90,6 +99,7 @@ class Job:
             gate=self._gate,
             placement=Placement(len(prompt_ids), self._lengths),
             setbacks=Setbacks(),
+            on_change=partial(on_change, self),
         )
         self._has_filter = not (self._task.filter.is_none or assignment.skip_filter)
         self._filtered = self._stopped = self._may_park = False
@@ -125,6 +135,7 @@ class Job:
         finally:  # However it ends, a final report returns the lease.
             self._stopped = True
             self._on_change(self)
+            await self._remove_workdirs(self._builders)
 
     def recall(self) -> None:
         self._gate.close()
@@ -133,7 +144,8 @@ class Job:
         """Gives False, and changes nothing, if the group is not as this job parked it."""
         group = assignment.group
         stored = tuple(map(digest_of, group.rollouts))
-        if stored not in self._parked_with or not _same_prompt(group, self._prompt):
+        is_as_parked = stored in self._parked_with and _same_prompt(group, self._prompt)
+        if self.interrupt.is_set or not is_as_parked:
             return False
         sizes = (stored.size for stored in assignment.rollout_sizes)
         for builder, rollout, size in zip(self._builders, group.rollouts, sizes, strict=True):
@@ -156,12 +168,13 @@ class Job:
         all_are_due = progress or report.final or report.abandoned_tokens
         pieces = []
         for builder in self._builders:
-            if all_are_due or builder.finished or builder.rollout.error:
+            if all_are_due or builder.is_urgent or builder.finished or builder.rollout.error:
                 pieces += builder.report(report)
         self._reported_too_late |= bool(self.parked and pieces)
         if self.parked or (report.final and not (self.done or self.interrupt.is_set)):
+            is_free = self._agent.resumable and not self._context.endpoint_users
             keeps_cache = self._resources.config.production.keep_cache
-            is_pinned = keeps_cache or not (self._agent.resumable and self._is_quiet)
+            is_pinned = keeps_cache or not (is_free and self._is_quiet)
             self.parked = worker_pb2.Parked(lease=self.lease, pinned=is_pinned)
             self._parked_with.add(tuple(builder.digest for builder in self._builders))
             report.parked.CopyFrom(self.parked)
@@ -175,9 +188,15 @@ class Job:
         self._on_change(self)
 
     def _builder_from(self, stored: pb.Rollout, prompt_ids: list[int], size: int) -> RolloutBuilder:
-        """An agent that cannot be resumed starts again, unless it had finished."""
+        """An agent that cannot be resumed starts again, unless it had finished.
+
+        A rollout that finished but kept its journal is run again, as its judge may need its folder.
+        """
         builder = RolloutBuilder(stored, prompt_ids, size)
-        if self._agent.resumable or stored.finish_reason or not (builder.tokens or builder.journal):
+        if builder.finished and builder.journal:
+            reopen(builder)
+        is_begun = not builder.rollout.finish_reason and (builder.tokens or builder.journal)
+        if self._agent.resumable or not is_begun:
             return builder
         self._abandoned_tokens += builder.tokens
         ids = pb.Rollout(rollout_id=stored.rollout_id, session_id=stored.session_id)
@@ -217,8 +236,14 @@ class Job:
             config = self._resources.config
             idle_s = config.production_of(self._task.name).stall_timeout_s
             patience_s = config.inference.abort_timeout_s + limits.CLEAN_UP_S
+            session = Session(
+                *(self._agent, self._context, self._prompt, builder),
+                host=self._resources.host,
+                workdir=self._workdirs[builder],
+                idle_s=idle_s,
+            )
             async with self.interrupt.cutting_short(patience_s):
-                await Session(self._agent, self._context, self._prompt, builder, idle_s).run()
+                await session.run()
             self._lengths.add(builder.tokens)
             self._on_change(self)  # Its room on the worker is free, however long its judge takes.
         if teacher := self._resources.teachers.get(self._task.name):
@@ -230,9 +255,10 @@ class Job:
     async def _judge(self, builders: Sequence[RolloutBuilder]) -> None:
         """The last rollout counts as completed only once the filter has seen the whole group."""
         self._judge_calls += 1
+        folders = {b.rollout.rollout_id: str(p) for b in builders if (p := self._workdirs[b].path)}
         try:
             async with self.interrupt.cutting_short(_GRACE_S):
-                await self._judging.score(builders)
+                await self._judging.score(builders, folders)
                 if self._has_filter and all(b.completed or b in builders for b in self._builders):
                     self._filtered = not await self._judging.filter_keeps(self._builders)
         finally:
@@ -241,6 +267,11 @@ class Job:
             builder.complete()
         self._on_change(self)
         self._park_when_quiet()
+        await self._remove_workdirs(builders)
+
+    async def _remove_workdirs(self, builders: Sequence[RolloutBuilder]) -> None:
+        for builder in builders:
+            await self._workdirs[builder].remove()
 
     async def _guard(self, builder: RolloutBuilder, work: Awaitable[None]) -> None:
         try:

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from itertools import product
 
@@ -29,7 +29,8 @@ class Judging:
         self._model = model
         self._plugins = plugins
 
-    async def score(self, builders: Sequence[RolloutBuilder]) -> None:
+    async def score(self, builders: Sequence[RolloutBuilder], workdirs: Mapping[int, str]) -> None:
+        """`workdirs` has the rollouts' folders, by their ids."""
         for builder in builders:
             texts = [await self._decode(sequence.ids) for sequence in builder.sequences]
             builder.rollout.response = "\n".join(texts)
@@ -37,7 +38,9 @@ class Judging:
         if not self._task.judge.is_none:
             name, sampled_texts = self._task.name, await self._sampled_texts(builders)
             with metrics.JUDGE_SECONDS.labels(name).time():
-                scores = await self._plugins.judge(name, self._with(builders), sampled_texts)
+                scores = await self._plugins.judge(
+                    name, self._with(builders), sampled_texts, workdirs
+                )
             for builder, score in zip(builders, scores, strict=True):
                 _give(builder, score)
 

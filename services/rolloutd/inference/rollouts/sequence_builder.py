@@ -67,6 +67,26 @@ class SequenceBuilder:
         self._steps.write(outline.response_model_steps, 0)
         return outline
 
+    def context(self, length: int) -> list[int]:
+        """The first ids of prompt and response together."""
+        in_response = max(0, length - len(self.prompt_ids))
+        return self.prompt_ids[:length] + self.ids[:in_response].tolist()
+
+    def follow(self, other: "SequenceBuilder", length: int) -> None:
+        """Goes on with `other`, which begins with all that this holds, up to `length` tokens."""
+        own, offset = len(self.prompt_ids) + len(self.ids), len(other.prompt_ids)
+        self.add_unsampled(other.prompt_ids[own:])
+        part = slice(max(0, own - offset), length - offset)
+        columns = {name: rows.since(0)[part] for name, rows in other._columns.items()}
+        self._extend_columns(part.stop - part.start, columns)
+        self.ids += other.ids[part]
+        self._logprobs += other._logprobs[part]
+        self._mask.follow(other._mask, part)
+        self._steps.follow(other._steps, part)
+        if other.expert_rows:
+            rows = length - 1 - self.expert_rows
+            self._experts.extend(other._experts.since(self.expert_rows)[:rows])
+
     def add_sampled(
         self,
         ids: list[int],
@@ -175,6 +195,12 @@ class _Runs:
         elif length:
             self._values.append(value)
             self._lengths.append(length)
+
+    def follow(self, other: "_Runs", part: slice) -> None:
+        start = 0
+        for value, length in zip(other._values, other._lengths, strict=True):
+            self.extend(value, max(0, min(start + length, part.stop) - max(start, part.start)))
+            start += length
 
     def drop_last(self, value: int) -> int:
         """Drops the last run if it has this value, and gives its length."""

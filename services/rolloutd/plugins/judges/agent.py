@@ -10,7 +10,7 @@ from rolloutd.plugins.judges.base import BadResult, Score, Scorer, each_rollout,
 
 
 class Options(Section):
-    unfinished: FiniteFloat = 0.0  # For a rollout that a limit ended before it had a reward.
+    unfinished: FiniteFloat = 0.0  # For an agent that was stopped before it had a reward.
 
 
 def build(judge: Judge) -> Scorer:
@@ -19,8 +19,11 @@ def build(judge: Judge) -> Scorer:
     async def score(rollout: Rollout, _: Group) -> Score:
         if "reward" in rollout.metadata:
             return read_score(rollout.metadata["reward"], rollout)
-        if rollout.finish_reason != "stop":
+        if rollout.finish_reason != "stop" or "error" in rollout.metadata:
             return Score(settings.unfinished)
-        raise BadResult("found no reward; the agent must set context.metadata['reward']")
+        raise BadResult(
+            'found no reward. A program writes {"reward": 1} to the file that ROLLOUT_RESULT '
+            "names, and a Python agent sets context.metadata['reward']"
+        )
 
     return each_rollout(score)

@@ -19,6 +19,7 @@ from rolloutd.plugins.judges.base import (
     read_scores,
 )
 from rolloutd.plugins.judges.parameters import Parameters
+from rolloutd.plugins.judges.sampled import workdir_of
 from rolloutd.system.aio import resolved
 
 
@@ -47,7 +48,9 @@ def _by_parameters(
         return read_scores(results, group)
 
     async def of_rollout(rollout: Rollout, group: Group) -> Score:
-        context = JudgeContext(rollout=rollout, group=group, options=judge.options)
+        context = JudgeContext(
+            rollout=rollout, group=group, options=judge.options, workdir=workdir_of(rollout, group)
+        )
         return read_score(await resolved(function(context)), rollout)
 
     if judge.scope == "group":

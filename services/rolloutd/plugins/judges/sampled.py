@@ -1,6 +1,8 @@
 """All that the model wrote in a rollout: its reasoning and calls too, but no reply to them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from rolloutd.core.group import Group, Rollout
@@ -16,6 +18,12 @@ class GroupWithTurns(Group):
     """
 
     sampled_texts: dict[int, str] = field(repr=False)  # By rollout id, for those with a reply.
+    workdirs: Mapping[int, str] = field(default_factory=dict, repr=False)  # By rollout id.
+
+
+def workdir_of(rollout: Rollout, group: Group) -> Path | None:
+    path = group.workdirs.get(rollout.rollout_id) if isinstance(group, GroupWithTurns) else None
+    return Path(path) if path else None
 
 
 def has_replies(rollout: Rollout) -> bool:

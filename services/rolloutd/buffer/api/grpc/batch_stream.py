@@ -23,6 +23,8 @@ async def batch_stream(run: Run, request: pb.ProduceBatchRequest) -> AsyncGenera
     shard = request.shard if request.HasField("shard") else None
     if shard is not None:
         shards.check_shard(shard.rank, shard.world)
+    tasks = (task for task in run.config.tasks if request.task_name in ("", task.name))
+    features.check_tasks(tasks, request.features)
     outcome = run.ask(await _read(run, request))
     try:
         shown, shown_at = None, 0.0

@@ -1,0 +1,73 @@
+"""What an agent's node gives one rollout: a key to the endpoint, a folder and a program's slot."""
+
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from rolloutd.core.contexts import Endpoint
+from rolloutd.inference.agents.registry import Agent
+from rolloutd.inference.agents.slots import Slots
+from rolloutd.inference.endpoint.codec import Codec
+from rolloutd.inference.endpoint.responder import Responder
+from rolloutd.inference.endpoint.server import Server
+from rolloutd.inference.interrupt import Interrupt
+from rolloutd.inference.rollouts.generation import GroupContext
+from rolloutd.inference.rollouts.recorder import Recorder
+
+
+@dataclass(frozen=True)
+class Host:
+    """What the rollouts of one service share."""
+
+    server: Server
+    slots: Slots
+
+
+class Outlet:
+    """The key is made when the agent first asks for it, and dies at `close`."""
+
+    def __init__(
+        self,
+        host: Host,
+        agent: Agent,
+        group: GroupContext,
+        recorder: Recorder,
+        on_failure: Callable[[Exception], None],
+    ) -> None:
+        self._host, self._agent, self._group, self._recorder = host, agent, group, recorder
+        self._on_failure = on_failure
+        self._responder: Responder | None = None
+        self._failed = Interrupt()
+        self._opened = AsyncExitStack()
+
+    @cached_property
+    def endpoint(self) -> Endpoint:
+        agent, group = self._agent, self._group
+        follows = agent.bounds.dropped_reasoning == "follow_template"
+        codec = Codec(agent.chat_format, follows_template=follows)
+        self._responder = Responder(group, self._recorder, codec, agent.notices, self._fail)
+        self._opened.push_async_callback(self._responder.close)
+        group.endpoint_users.add(self)
+        self._opened.callback(group.endpoint_users.remove, self)
+        return self._opened.enter_context(self._host.server.opened(self._responder))
+
+    def messages_after(self, prompt: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        """The last conversation at the endpoint, less the group's messages if it begins so."""
+        messages = list(map(dict, self._responder.conversation)) if self._responder else []
+        return messages[len(prompt) :] if messages[: len(prompt)] == prompt else messages
+
+    @asynccontextmanager
+    async def program_slot(self) -> AsyncIterator[None]:
+        """Ends the block with `Interrupted` as soon as the rollout cannot go on here."""
+        async with self._host.slots.held(self._group), self._failed.cutting_short(grace_s=0):
+            with self._group.interrupt.calling(self._failed.set):
+                yield
+
+    async def close(self) -> None:
+        await self._opened.aclose()
+
+    def _fail(self, error: Exception) -> None:
+        self._on_failure(error)
+        self._failed.set()

@@ -1,0 +1,100 @@
+"""A folder for each rollout that asks for one, under the system's temporary folder.
+
+A rollout's folder has the same path on every node. Paths turn up in prompts and in the output of
+tools, and a stored turn is replayed only for the same messages. The service that owns a folder
+holds a lock on it, so what a killed service has left can be told from what is in use.
+"""
+
+import asyncio
+import contextlib
+import fcntl
+import logging
+import os
+import shutil
+import stat
+import tempfile
+import time
+from pathlib import Path
+
+log = logging.getLogger(__name__)
+
+_UNLOCKED_S = 60  # A folder that is younger may be about to be locked.
+
+
+class Workdir:
+    """`path` is the agent's, once it is made. Files that are not the agent's can lie beside it."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self.path: Path | None = None
+
+    def make(self) -> Path:
+        """Raises OSError."""
+        if self.path:
+            return self.path
+        folder = _root() / self._name
+        folder.mkdir(exist_ok=True)
+        try:
+            self._lock = _lock(folder)
+        except BlockingIOError:  # An earlier job on this machine has not let go of the rollout.
+            folder = Path(tempfile.mkdtemp(prefix=f"{self._name}-", dir=_root()))
+            self._lock = _lock(folder)
+        self.path = folder / "work"
+        _empty(folder)  # Of what a killed service has left.
+        self.path.mkdir()
+        return self.path
+
+    async def remove(self) -> None:
+        if path := self.path:
+            self.path = None
+            await asyncio.to_thread(_remove, path.parent, self._lock)
+
+
+def remove_abandoned() -> None:
+    for folder in _root().iterdir() if _root_path().exists() else ():
+        with contextlib.suppress(BlockingIOError, FileNotFoundError):  # It is, or was, in use.
+            if time.time() - folder.stat().st_mtime > _UNLOCKED_S:
+                _remove(folder, _lock(folder))
+
+
+def _root_path() -> Path:
+    return Path(tempfile.gettempdir()) / f"rolloutd-work-{os.getuid()}"
+
+
+def _root() -> Path:
+    (root := _root_path()).mkdir(mode=0o700, exist_ok=True)
+    if (found := root.lstat()).st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode):
+        raise PermissionError(f"{root} is not a folder of this user's; set TMPDIR")
+    return root
+
+
+def _lock(folder: Path) -> int:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def _remove(folder: Path, lock: int) -> None:
+    try:
+        _empty(folder)
+        folder.rmdir()
+    except OSError as error:
+        log.warning("a rollout's folder could not be removed: %s", error)
+    finally:
+        os.close(lock)
+
+
+def _empty(folder: Path) -> None:
+    for parent, names, _ in os.walk(folder):  # Some build tools make their folders read-only.
+        for inner in (Path(parent, name) for name in names):
+            if not inner.is_symlink():
+                inner.chmod(0o700)
+    for entry in folder.iterdir():
+        if entry.is_dir() and not entry.is_symlink():
+            shutil.rmtree(entry)
+        else:
+            entry.unlink()

@@ -1,0 +1,1 @@
+"""One module for each API. Each only translates, to and from the types of `exchange`."""

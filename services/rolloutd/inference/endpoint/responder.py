@@ -1,0 +1,219 @@
+"""Answers one rollout's requests, each with a turn that its recorder samples or has stored.
+
+A request's work is a task of its own, which outlives a client that hangs up, so that a retry can
+join it. A turn enters the tree, and is trained on, only once a client has been given it.
+"""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from rolloutd.chat import LEAD_IN, Message
+from rolloutd.core import limits
+from rolloutd.inference.endpoint import causes
+from rolloutd.inference.endpoint.codec import Codec
+from rolloutd.inference.endpoint.exchange import NoRoom, Refusal, Reply, Request
+from rolloutd.inference.endpoint.notices import Notices
+from rolloutd.inference.endpoint.tree import Node, Place, Question, Tree
+from rolloutd.inference.interrupt import Interrupted
+from rolloutd.inference.rollouts.generation import GroupContext
+from rolloutd.inference.rollouts.recorder import Recorder
+from rolloutd.inference.rollouts.turns import RecordedTurn
+
+
+@dataclass(eq=False)
+class _Call:
+    """A request, and its retries."""
+
+    digest: str
+    question: Question | None  # None once a client has its reply.
+    place: Place
+    work: asyncio.Task[tuple[RecordedTurn, Reply]] = field(init=False)
+    clients: int = 0  # Those that wait for it now.
+
+
+class Responder:
+    def __init__(
+        self,
+        group: GroupContext,
+        recorder: Recorder,
+        codec: Codec,
+        notices: Notices,
+        on_failure: Callable[[Exception], None],
+    ) -> None:
+        """`on_failure` is told why the rollout cannot go on here."""
+        self._group, self._recorder, self._codec = group, recorder, codec
+        self._notices, self._on_failure = notices, on_failure
+        self._tree = Tree()
+        self._calls: list[_Call] = []
+        self._by_key: dict[str, _Call] = {}
+        self._is_closed = False
+
+    @property
+    def conversation(self) -> list[Message]:
+        """The one that ends with the last turn that a client was given."""
+        lineage = self._tree.nodes[-1].lineage if self._tree.nodes else []
+        return [message for node in lineage for message in node.messages]
+
+    async def ask(self, request: Request, *, is_retry: bool, idempotency_key: str | None) -> Reply:
+        """Waits through pauses and updates. Raises `Refusal`."""
+        if self._is_closed:
+            raise _ended()
+        with self._recorder.awaiting_a_turn():
+            question = Question(request)
+            call = self._earlier(question, is_retry, idempotency_key) or self._begin(question)
+            if idempotency_key:
+                self._by_key[idempotency_key] = call
+            call.clients += 1
+            try:
+                await asyncio.wait([call.work])
+            finally:
+                call.clients -= 1
+            return self._give(call)
+
+    async def count_tokens(self, request: Request) -> int:
+        question = Question(request)
+        parent, ids = await self._context_for(question, self._tree.place_of(question))
+        return len(ids) + (parent.context_end if parent else 0)
+
+    async def close(self) -> None:
+        """Ends the turns that are being sampled. After an interrupt, it awaits their tokens."""
+        self._is_closed = True
+        running = [call.work for call in self._calls if not call.work.done()]
+        try:
+            if running and self._group.interrupt.is_set:
+                await asyncio.wait(running)
+        finally:
+            for work in running:
+                work.cancel()
+            await asyncio.gather(*running, return_exceptions=True)
+
+    def _earlier(self, question: Question, is_retry: bool, key: str | None) -> _Call | None:
+        """A turn that nobody has seen is as good as a new sample, even if this is no retry."""
+        if keyed := self._by_key.get(key or ""):
+            if keyed.digest != question.digest:
+                raise Refusal("this Idempotency-Key was used for another request")
+            return keyed
+        same = [call for call in self._calls if call.digest == question.digest]
+        unseen = [call for call in same if call.question]
+        abandoned = [call for call in unseen if not call.clients]
+        retried = (unseen or same[::-1]) if is_retry and not key else []
+        return next(iter(abandoned or retried), None)
+
+    def _begin(self, question: Question) -> _Call:
+        self._notices.of_wishes(question.request.wishes)
+        call = _Call(question.digest, question, self._tree.place_of(question))
+        self._tree.note_sent_back(question, call.place)
+        call.work = asyncio.create_task(self._answer(question, call.place))
+        call.work.add_done_callback(lambda _: self._forget_if_refused(call))
+        self._calls.append(call)
+        return call
+
+    def _forget_if_refused(self, call: _Call) -> None:
+        if call.work.cancelled() or call.work.exception():
+            self._calls.remove(call)
+            self._by_key = {key: own for key, own in self._by_key.items() if own is not call}
+
+    def _give(self, call: _Call) -> Reply:
+        if self._is_closed:
+            raise _ended()
+        try:
+            turn, reply = call.work.result()
+        except NoRoom as refusal:
+            self._recorder.note_refusal(refusal.reason, str(refusal))
+            raise
+        if question := call.question:
+            call.question = None
+            cause = self._cause_of(turn, question, call.place)
+            self._tree.add(turn.number, question, call.place, reply)
+            self._recorder.keep(turn, str(cause or ""))
+            if cause:
+                self._notices.of_new_sequence(cause)
+        return reply
+
+    def _cause_of(
+        self, turn: RecordedTurn, question: Question, place: Place
+    ) -> causes.Cause | None:
+        """None if the turn goes on with its parent's sequence, or is the rollout's first."""
+        if turn.parent:
+            return causes.BRANCH if turn.parent.is_continued else None
+        if place.parent:
+            return causes.REASONING
+        return causes.cause_of(question, self._tree) if self._recorder.kept else None
+
+    async def _answer(self, question: Question, place: Place) -> tuple[RecordedTurn, Reply]:
+        request = question.request
+        try:
+            turn = self._recorder.claim(question.digest) or await self._new_turn(question, place)
+            await self._recorder.sample(turn, request.stop, request.max_tokens)
+            if not turn.length:
+                raise self._no_room(turn.finish, turn.context_end)
+            reply = await asyncio.to_thread(
+                self._codec.reply, request, turn, turn.lead_in(LEAD_IN), turn.ids
+            )
+        except Refusal:
+            raise
+        except Interrupted as interruption:
+            self._on_failure(interruption)
+            raise Refusal("the rollout has left this node", 503) from None
+        except Exception as error:  # noqa: BLE001 - the rollout fails with it
+            self._on_failure(error)
+            raise Refusal(f"the rollout has failed: {error}", 500) from None
+        return turn, reply
+
+    async def _new_turn(self, question: Question, place: Place) -> RecordedTurn:
+        self._check_budget()
+        parent, ids = await self._context_for(question, place)
+        self._check_budget()  # Another request may have used it up meanwhile.
+        length = len(ids) + (parent.context_end if parent else 0)
+        if length >= self._context_limit:
+            raise self._no_room("context_limit", length)
+        if not self._recorder.can_store(length):
+            raise self._no_room("length", length, "the rollout has too many sequences or tokens")
+        return self._recorder.begin(question.digest, parent, ids)
+
+    async def _context_for(
+        self, question: Question, place: Place
+    ) -> tuple[RecordedTurn | None, list[int]]:
+        """The turn whose ids the request goes on from, if there is one, and the ids after that."""
+        request, codec, node = question.request, self._codec, place.parent
+        try:
+            if node and not await asyncio.to_thread(codec.drops, request, self._thoughts(node)):
+                parent = self._recorder.numbered(node.number)
+                last_id = parent.ids[-1]
+                return parent, await asyncio.to_thread(codec.gap_ids, request, place.known, last_id)
+            return None, await asyncio.to_thread(codec.prompt_ids, request)
+        except ValueError as error:
+            raise Refusal(f"the model cannot be given these messages: {error}") from None
+
+    def _thoughts(self, last: Node) -> list[str]:
+        """The reasoning of the turns whose sampled ids lead up to the end of this one."""
+        thoughts = []
+        for node in reversed(last.lineage):
+            thoughts.append(node.reply.reasoning)
+            if not self._recorder.numbered(node.number).parent:
+                break
+        return thoughts
+
+    @property
+    def _context_limit(self) -> int:
+        lengths = (worker.info.max_length for worker in self._group.workers if worker.info)
+        return max(lengths, default=limits.ROLLOUT_TOKENS)
+
+    def _check_budget(self) -> None:
+        if reason := self._recorder.exhausted:
+            raise self._no_room(reason, 0)
+
+    def _no_room(self, reason: str, tokens: int, detail: str = "") -> NoRoom:
+        """The figures always say that the request is too long, as clients read them so."""
+        details = {
+            "context_limit": "the model's context is full",
+            "length": "the rollout has used up its sampling.max_tokens",
+            "max_turns": "the rollout has used up its max_turns",
+        }
+        limit = self._context_limit
+        return NoRoom(reason, detail or details[reason], tokens=max(tokens, limit + 1), limit=limit)
+
+
+def _ended() -> Refusal:
+    return Refusal("the rollout's agent has ended", 503)

@@ -1,0 +1,178 @@
+"""The endpoint's HTTP server. A key opens one rollout, for as long as its agent runs."""
+
+import asyncio
+import json
+import logging
+import re
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+from aiohttp import web
+
+from rolloutd.config import Config
+from rolloutd.core import limits
+from rolloutd.core.contexts import Endpoint
+from rolloutd.inference.endpoint.apis.base import Call, Json, Stored
+from rolloutd.inference.endpoint.apis.chat_completions import ChatCompletions
+from rolloutd.inference.endpoint.apis.messages import Messages
+from rolloutd.inference.endpoint.apis.responses import Responses
+from rolloutd.inference.endpoint.exchange import Refusal, Reply
+from rolloutd.inference.endpoint.responder import Responder
+from rolloutd.serving.listening import listen
+
+log = logging.getLogger(__name__)
+
+KEEP_ALIVE_S = 3.0
+"""A stream begins only after this long without a reply, so that a refusal keeps its status."""
+
+_BACKLOG = 4096  # A node's programs may all start at once.
+_MAX_DEPTH = 64
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+@dataclass
+class _Rollout:
+    responder: Responder
+    stored: Stored = field(default_factory=dict)
+
+
+_Route = Callable[[type[Call], _Rollout, web.Request], Awaitable[web.StreamResponse]]
+
+
+class Server:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._url = ""
+        self._rollouts: dict[str, _Rollout] = {}  # By key.
+        self._routes: dict[tuple[str, str], tuple[type[Call] | None, _Route]] = {
+            ("POST", "chat/completions"): (ChatCompletions, _answer),
+            ("POST", "messages"): (Messages, _answer),
+            ("POST", "messages/count_tokens"): (Messages, _count_tokens),
+            ("POST", "responses"): (Responses, _answer),
+            ("GET", "models"): (None, self._list_models),
+        }
+
+    @asynccontextmanager
+    async def serving(self) -> AsyncIterator[None]:
+        settings = self._config.inference.endpoint
+        app = web.Application(client_max_size=limits.ENDPOINT_REQUEST_BYTES)
+        app.router.add_route("*", "/{path:.*}", self._handle)
+        runner = web.AppRunner(
+            app, access_log=None, shutdown_timeout=0.1, handler_cancellation=True
+        )
+        with listen(settings.host, settings.port, "inference.endpoint.port") as socket:
+            self._url = settings.url_at(socket.getsockname()[1])
+            await runner.setup()
+            try:
+                await web.SockSite(runner, socket, backlog=_BACKLOG).start()
+                log.info("the endpoint for agents is at %s", self._url)
+                yield
+            finally:
+                await runner.cleanup()
+
+    @contextmanager
+    def opened(self, responder: Responder) -> Iterator[Endpoint]:
+        key = f"sk-{secrets.token_hex(24)}"
+        self._rollouts[key] = _Rollout(responder)
+        try:
+            yield Endpoint(base_url=f"{self._url}/v1", api_key=key)
+        finally:
+            del self._rollouts[key]
+
+    async def _handle(self, http: web.Request) -> web.StreamResponse:
+        # OpenAI's clients expect /v1 in the base URL, and Anthropic's add it. One URL serves both.
+        path = http.path.removeprefix("/v1").removeprefix("/v1").strip("/")
+        api, route = self._routes.get((http.method, path), (None, None))
+        api = api or (Messages if "anthropic-version" in http.headers else ChatCompletions)
+        try:
+            rollout = self._rollout_of(http)
+            if route is None:
+                served = ", ".join(f"{method} /v1/{path}" for method, path in self._routes)
+                raise Refusal(f"there is no such route; the routes are {served}", 404)
+            return await route(api, rollout, http)
+        except Refusal as refusal:
+            headers = {"x-should-retry": "false"}
+            return web.json_response(api.error(refusal), status=refusal.status, headers=headers)
+
+    def _rollout_of(self, http: web.Request) -> _Rollout:
+        bearer = http.headers.get("Authorization", "").rpartition(" ")[2]
+        for key in bearer, http.headers.get("x-api-key", ""):
+            if key in self._rollouts:
+                return self._rollouts[key]
+        raise Refusal("the API key is wrong, or its rollout has ended", 401)
+
+    async def _list_models(self, _: type[Call], __: _Rollout, ___: web.Request) -> web.Response:
+        """With the fields of both makers' lists."""
+        name = self._config.model
+        model = {"id": name, "object": "model", "created": 0, "owned_by": "rolloutd"}
+        model |= {"type": "model", "display_name": name, "lifecycle": "active"}
+        model |= {"created_at": "1970-01-01T00:00:00Z"}
+        page = {"has_more": False, "first_id": name, "last_id": name}
+        return web.json_response({"object": "list", "data": [model], **page})
+
+
+async def _count_tokens(api: type[Call], rollout: _Rollout, http: web.Request) -> web.Response:
+    call = api(await _read_body(http), rollout.stored)
+    return web.json_response({"input_tokens": await rollout.responder.count_tokens(call.request)})
+
+
+async def _answer(api: type[Call], rollout: _Rollout, http: web.Request) -> web.StreamResponse:
+    call = api(await _read_body(http), rollout.stored)
+    ask = partial(
+        rollout.responder.ask,
+        call.request,
+        is_retry=http.headers.get("x-stainless-retry-count", "0") != "0",
+        idempotency_key=http.headers.get("Idempotency-Key"),
+    )
+    if not call.streams:
+        return web.json_response(call.body(await ask()))
+    reply = asyncio.create_task(ask())
+    try:
+        await asyncio.wait([reply], timeout=KEEP_ALIVE_S)
+        if reply.done():
+            reply.result()
+        return await _stream(call, reply, http)
+    finally:
+        reply.cancel()
+
+
+async def _stream(call: Call, reply: asyncio.Task[Reply], http: web.Request) -> web.StreamResponse:
+    """A turn is played once it is whole: only then is it known which of its text is a call."""
+    headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
+    stream = web.StreamResponse(headers=headers)
+    with suppress(ConnectionError):  # The client has left. It may ask for the turn again.
+        await stream.prepare(http)
+        await stream.write(call.opening().encode())
+        while not reply.done():
+            await stream.write(call.keep_alive().encode())
+            await asyncio.wait([reply], timeout=KEEP_ALIVE_S)
+        try:
+            ending = "".join(call.events(reply.result()))
+        except Refusal as refusal:
+            ending = call.failure(refusal)
+        await stream.write_eof(ending.encode())
+    return stream
+
+
+async def _read_body(http: web.Request) -> Json:
+    try:
+        body = json.loads(text := (await http.read()).decode())
+        if _SURROGATE.search(text):  # A client that cuts a tool's output may leave half of a pair.
+            body = json.loads(json.dumps(body, ensure_ascii=False).encode(errors="replace"))
+    except web.HTTPRequestEntityTooLarge:
+        raise Refusal(f"the body is over {limits.ENDPOINT_REQUEST_BYTES} bytes", 413) from None
+    except (ValueError, RecursionError, web.RequestPayloadError) as error:
+        raise Refusal(f"the body is not JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise Refusal("the body must be a JSON object")
+    level: list[object] = [body]
+    for _ in range(_MAX_DEPTH):  # What reads the body from here on may recurse.
+        inner = (
+            v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)
+        )
+        if not (level := [value for values in inner for value in values]):
+            return body
+    raise Refusal(f"the body is nested over {_MAX_DEPTH} levels deep")

@@ -1,0 +1,140 @@
+"""The turns of one rollout, each under the turn that it follows, and where a request belongs.
+
+A client sends its whole conversation each time, in its own spelling. So messages are compared by
+their `Form`, which leaves out what clients change without meaning to.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from rolloutd.chat import Message
+from rolloutd.inference.endpoint.exchange import Reply, Request
+
+
+class Form(NamedTuple):
+    """A message without its reasoning, its ids, its JSON's spelling or white space at its ends."""
+
+    role: str
+    text: str
+    calls: str
+
+
+def form_of(message: Message, before: str = "", after: str = "") -> Form:
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    text = f"{before}{message['content']}{after}".strip()
+    return Form(message["role"], text, json.dumps(calls, sort_keys=True) if calls else "")
+
+
+class Question:
+    """A request, ready to be compared."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.forms = [form_of(message) for message in request.messages]
+        self.tools = json.dumps(request.tools, sort_keys=True)
+
+    @cached_property
+    def digest(self) -> str:
+        """It is stored in journals. Two requests that share it ask for the same turn."""
+        own = self.request
+        parts = self.forms, self.tools, own.may_call, own.prefill, own.stop, own.max_tokens
+        return hashlib.blake2b(json.dumps(parts).encode(), digest_size=12).hexdigest()
+
+
+@dataclass(eq=False, kw_only=True)
+class Node:
+    """A turn that a client has been given."""
+
+    number: int
+    parent: "Node | None"
+    tools: str
+    asked: Sequence[Form]  # The messages between the parent and this turn.
+    messages: Sequence[Message]  # Those, and then this turn as it was sampled.
+    reply: Reply
+    spellings: list[Form]  # In which the client may send the turn back.
+    was_sent_back: bool = False
+    children: list["Node"] = field(default_factory=list)
+
+    @property
+    def lineage(self) -> list["Node"]:
+        """From its root to itself."""
+        nodes = [self]
+        while parent := nodes[-1].parent:
+            nodes.append(parent)
+        return nodes[::-1]
+
+    def likeness(self, message: Message, form: Form) -> int:
+        """0 if the message is not this turn. More tells this turn from one of the same words.
+
+        Some clients tidy a turn's arguments or drop its words. So the first time that the turn
+        comes back, the ids of its calls are proof enough. A change after that is an edit.
+        """
+        ids = [call["id"] for call in message.get("tool_calls", ())]
+        has_ids = bool(ids) and ids == [call["id"] for call in self.reply.calls]
+        if form not in self.spellings and (self.was_sent_back or not has_ids):
+            return 0
+        has_reasoning = message.get("reasoning_content") == self.reply.reasoning
+        return 1 + (form in self.spellings) + has_ids + has_reasoning
+
+
+class Place(NamedTuple):
+    parent: Node | None  # The turn that a request continues.
+    known: int  # How many of its messages lead up to the end of that turn.
+
+
+class Tree:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []  # In the order in which they were given out.
+        self._roots: list[Node] = []
+
+    def add(self, number: int, question: Question, place: Place, reply: Reply) -> Node:
+        message, prefill = reply.message, question.request.prefill
+        # A client may join the turn to its prefill, and may put the stop string back.
+        spellings = [form_of(message, prefill, after) for after in ("", reply.stop_string or "")]
+        node = Node(
+            number=number,
+            parent=place.parent,
+            tools=place.parent.tools if place.parent else question.tools,
+            asked=question.forms[place.known :],
+            messages=[*question.request.messages[place.known :], message],
+            reply=reply,
+            spellings=spellings,
+        )
+        (place.parent.children if place.parent else self._roots).append(node)
+        self.nodes.append(node)
+        return node
+
+    def place_of(self, question: Question, *, with_any_tools: bool = False) -> Place:
+        """A request continues a turn if that is its last one, and all before it is unchanged."""
+        roles = [form.role for form in question.forms]
+        roots = [root for root in self._roots if with_any_tools or root.tools == question.tools]
+        found = [
+            # Among turns that are alike in every way, each is continued once before any is twice.
+            ((likeness, not node.was_sent_back, node.number), Place(node, known))
+            for node, known, likeness in _matches(roots, question)
+            if "assistant" not in roles[known:]
+        ]
+        return max(found)[1] if found else Place(None, 0)
+
+    def note_sent_back(self, question: Question, place: Place) -> None:
+        if (turn := place.parent) and not turn.was_sent_back:
+            turn.was_sent_back = True
+            turn.spellings.insert(0, question.forms[place.known - 1])
+
+
+def _matches(roots: Sequence[Node], question: Question) -> Iterator[tuple[Node, int, int]]:
+    """Each turn that the request holds with all before it, the place after it, and how alike."""
+    forms, messages = question.forms, question.request.messages
+    ahead = [(root, 0, 0) for root in roots]
+    while ahead:
+        node, start, total = ahead.pop()
+        end = start + len(node.asked)
+        if end >= len(forms) or forms[start:end] != node.asked:
+            continue
+        if likeness := node.likeness(messages[end], forms[end]):
+            yield node, end + 1, total + likeness
+            ahead += [(child, end + 1, total + likeness) for child in node.children]

@@ -1,0 +1,227 @@
+"""Samples and records the turns of one rollout, for every kind of agent, within one budget.
+
+An agent's own `generate` calls grow the first sequence, which follows the group's prompt. A turn
+that is asked for at the endpoint goes on with its parent's sequence, or begins another. It has two
+entries in the rollout's journal, which are a stored format:
+
+    {"asked": N, "digest": ..., "after": N or null, "sequence": PLACE, "start": START}
+    {"answered": N, "end": END, "finish": REASON}
+
+A turn counts only if the agent is given it on the node that finishes the rollout.
+"""
+
+import json
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rolloutd.core import limits
+from rolloutd.core.sequence import TurnSpan
+from rolloutd.inference.rollouts.builder import RolloutBuilder
+from rolloutd.inference.rollouts.generation import Generation, Goal, GroupContext
+from rolloutd.inference.rollouts.turns import RecordedTurn, chains_of, sequence_of
+
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # Two samples of one prompt must not draw the same numbers.
+
+
+class Recorder:
+    def __init__(self, group: GroupContext, builder: RolloutBuilder, max_turns: int) -> None:
+        self._group, self._builder, self._max_turns = group, builder, max_turns
+        self.own_sequence = builder.sequences[0]
+        self.kept: list[RecordedTurn] = []  # In the order in which the agent got them.
+        self.asked: list[RecordedTurn] = []  # At the endpoint, in this run of the agent.
+        self.ending = "stop"  # The rollout's finish reason, as far as the endpoint decides it.
+        self.refusal = ""  # Why the last request that got no turn got none.
+        self._own: list[RecordedTurn] = []
+        self._numbered = _read_journal(builder)
+        self._unclaimed = list(self._numbered.values())
+        self._idle: Generation | None = None  # It holds the rollout's place on a worker.
+        self._awaited = 0  # Turns.
+        self._between_turns_since: float | None = None
+        self._tool_seconds = 0.0
+
+    @property
+    def asked_tokens(self) -> int:
+        return sum(turn.length for turn in self.asked)
+
+    @property
+    def exhausted(self) -> str:
+        """Why no further turn may begin, or nothing if one may."""
+        if len(self._own) + len(self.asked) >= self._max_turns:
+            return "max_turns"
+        return "length" if self._room() <= 0 else ""
+
+    @property
+    def idle_s(self) -> float:
+        """For how long the agent has awaited no turn."""
+        if self._between_turns_since is None:
+            return 0 if self._awaited else math.inf
+        return time.monotonic() - self._between_turns_since
+
+    @contextmanager
+    def awaiting_a_turn(self) -> Iterator[None]:
+        """The time between two such blocks is the rollout's tool time."""
+        if self._between_turns_since is not None:
+            self._tool_seconds += self.idle_s
+        self._awaited, self._between_turns_since = self._awaited + 1, None
+        try:
+            yield
+        finally:
+            self._awaited -= 1
+            self._between_turns_since = None if self._awaited else time.monotonic()
+
+    async def own_turn(self, start: int, stored: Mapping[str, Any] | None) -> RecordedTurn:
+        """The next turn of the first sequence. `stored` is its journal entry, if it has ended."""
+        turn = RecordedTurn(self.own_sequence, start, self._own[-1] if self._own else None)
+        if stored:
+            turn.end, turn.finish = stored["turn"], stored["finish"]
+        await self.sample(turn)
+        if turn.length:
+            self._own.append(turn)
+            self.keep(turn)
+        return turn
+
+    def numbered(self, number: int) -> RecordedTurn:
+        return self._numbered[number]
+
+    def claim(self, digest: str) -> RecordedTurn | None:
+        """A turn, whole or begun, that an earlier run of the agent asked for in the same words."""
+        for turn in self._unclaimed:
+            is_due = turn.digest == digest and (turn.parent is None or turn.parent.is_kept)
+            if is_due and not self.exhausted and turn.length <= self._room():
+                self._unclaimed.remove(turn)
+                self.asked.append(turn)
+                return turn
+        return None
+
+    def can_store(self, context_length: int) -> bool:
+        """Whether there is room for one more sequence of this length."""
+        sequences = self._builder.sequences
+        tokens = context_length + sum(len(one.prompt_ids) + len(one.ids) for one in sequences)
+        return len(sequences) < limits.SEQUENCES and tokens <= limits.ENDPOINT_TOKENS
+
+    def begin(self, digest: str, parent: RecordedTurn | None, ids: list[int]) -> RecordedTurn:
+        """A turn that follows `parent`, if there is one, and then `ids`."""
+        if parent and parent.end == len(parent.sequence.ids):
+            (sequence := parent.sequence).add_unsampled(ids)
+        else:
+            earlier = parent.sequence.context(parent.context_end) if parent else []
+            self._builder.sequences.append(sequence := self._builder.new_sequence(earlier + ids))
+        number = max(self._numbered, default=-1) + 1
+        turn = self._numbered[number] = RecordedTurn(
+            sequence, len(sequence.ids), parent, number, digest
+        )
+        self.asked.append(turn)
+        self._builder.note(_asking(turn, self._builder.sequences.index(sequence), turn.start))
+        return turn
+
+    async def sample(
+        self, turn: RecordedTurn, stop: Sequence[str] = (), max_tokens: int | None = None
+    ) -> None:
+        """Returns once the turn has ended. It raises as `Generation.turn` does."""
+        if turn.finish:
+            return
+        place = self._builder.sequences.index(turn.sequence)
+        goal = Goal(
+            sequence=turn.sequence,
+            start=turn.start,
+            stop=tuple(stop),
+            seed=(self._builder.rollout.session_id ^ place * _SEED_STRIDE) % 2**53,
+            room=lambda: min(self._room(), (max_tokens or limits.ROLLOUT_TOKENS) - turn.length),
+            on_end=lambda reason: self._end(turn, reason),
+        )
+        generation, self._idle = self._idle or Generation(self._group), None
+        try:
+            await generation.turn(goal)
+        finally:
+            self.leave()
+            self._idle = generation
+
+    def keep(self, turn: RecordedTurn, cause: str = "") -> None:
+        turn.is_kept, turn.cause = True, cause
+        if turn.parent:
+            turn.parent.is_continued = True
+        self.kept.append(turn)
+        if turn.digest and self.ending in ("stop", "context_limit"):
+            is_the_agents_limit = turn.finish == "length" and self._room() > 0
+            self.ending = "stop" if is_the_agents_limit else turn.finish
+
+    def note_refusal(self, reason: str, detail: str) -> None:
+        self.ending, self.refusal = reason, detail
+
+    def leave(self) -> None:
+        """Gives up the rollout's place on its worker."""
+        if self._idle:
+            self._idle.leave()
+
+    def finish(
+        self, reason: str, metadata_json: str, messages: list[dict[str, Any]], *, replayable: bool
+    ) -> None:
+        """With `replayable`, the journal stays until the rollout is judged. See `reopen`."""
+        builder = self._builder
+        chains = sorted(chains_of(self.kept), key=lambda chain: bool(chain[0].digest))
+        builder.sequences = [sequence_of(chain, builder.new_sequence) for chain in chains]
+        spans = {
+            turn: turn.span_after(chain[0], place)
+            for place, chain in enumerate(chains)
+            for turn in chain
+        }
+        journal = self._journal_of(spans) if replayable else []
+        builder.rollout.tool_seconds = self._tool_seconds
+        builder.finish(reason, metadata_json, messages, [spans[turn] for turn in self.kept])
+        builder.journal += journal
+
+    def _room(self) -> int:
+        """The first sequence counts with its replies, and the others by what was sampled."""
+        used = len(self.own_sequence.ids) + self.asked_tokens
+        return self._group.task.sampling.max_tokens - used
+
+    def _end(self, turn: RecordedTurn, reason: str) -> None:
+        turn.end, turn.finish = len(turn.sequence.ids), reason
+        if turn.digest:
+            self._builder.note({"answered": turn.number, "end": turn.end, "finish": reason})
+            self._builder.is_urgent = True
+            self._group.on_change()
+        else:
+            self._builder.note({"turn": turn.end, "finish": reason})
+
+    def _journal_of(self, spans: Mapping[RecordedTurn, TurnSpan]) -> list[str]:
+        """For the final sequences, behind a first one that is empty if the agent never used it."""
+        length = self._own[-1].end if self._own else 0
+        entries = [
+            entry
+            for entry in map(json.loads, self._builder.journal)
+            if "call" in entry or entry.get("turn", entry.get("reply", math.inf)) <= length
+        ]
+        for turn in (turn for turn in self.kept if turn.digest):
+            place, start, end = spans[turn]
+            entries.append(_asking(turn, place + (not self._own), start))
+            entries.append({"answered": turn.number, "end": end, "finish": turn.finish})
+        return list(map(json.dumps, entries))
+
+
+def reopen(builder: RolloutBuilder) -> None:
+    """Makes a finished rollout a running one again, for its agent to replay."""
+    if not any("turn" in json.loads(entry) for entry in builder.journal):
+        builder.sequences.insert(0, builder.new_sequence(()))
+    builder.unfinish()
+
+
+def _asking(turn: RecordedTurn, place: int, start: int) -> dict[str, Any]:
+    after = turn.parent.number if turn.parent else None
+    head = {"asked": turn.number, "digest": turn.digest, "after": after}
+    return head | {"sequence": place, "start": start}
+
+
+def _read_journal(builder: RolloutBuilder) -> dict[int, RecordedTurn]:
+    turns: dict[int, RecordedTurn] = {}
+    for entry in map(json.loads, builder.journal):
+        if (number := entry.get("asked")) is not None:
+            sequence = builder.sequences[entry["sequence"]]
+            parent = turns.get(entry["after"])
+            turns[number] = RecordedTurn(sequence, entry["start"], parent, number, entry["digest"])
+        elif turn := turns.get(entry.get("answered", -1)):
+            turn.end, turn.finish = entry["end"], entry["finish"]
+    return turns

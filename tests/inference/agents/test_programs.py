@@ -1,0 +1,306 @@
+"""The `program` agent: what a program gets, and what it costs when it misbehaves."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import grpc
+import psutil
+import pytest
+
+import rolloutd
+from rolloutd.config.fingerprint import fingerprint
+from rolloutd.inference.agents import slots
+from rolloutd.inference.interrupt import Interrupt
+from rolloutd.inference.rollouts import gate
+from rolloutd.inference.service import load_agents
+from rolloutd.v1.buffer_pb2 import ProduceBatchRequest
+from rolloutd.v1.buffer_pb2_grpc import BufferServiceStub
+from tests.support.cluster import rollouts_of, task
+from tests.support.endpoint import parrot, program, sampled_texts
+from tests.support.loop import until
+
+JUDGE = """
+import os, time
+
+def reads_the_folder(context):
+    while not os.path.exists(context.options.get("go", ".")):
+        time.sleep(0.01)
+    return {"reward": float((context.workdir / "answer").read_text())}
+"""
+LEAVES_A_CHILD = """
+    child = subprocess.Popen(["sleep", "600"], start_new_session=True)
+    (HERE / "pids").write_text(f"{os.getpid()} {child.pid} {os.getcwd()}")
+"""
+
+
+def start(cluster, body, *arguments, spec=None, options=None, **settings):
+    agent = program(cluster.folder, body, *arguments, **options or {})
+    spec = {"group_size": 1, "agent": agent, "sampling": {"max_tokens": 100}} | (spec or {})
+    cluster.start(task(**spec), **settings)
+    parrot(cluster.simulator)
+
+
+def one_rollout(cluster):
+    cluster.check_tokens(batch := cluster.batch(1, size=1))
+    return batch.groups[0].rollouts[0]
+
+
+def until_all_is_gone(cluster):
+    *pids, folder = (cluster.folder / "pids").read_text().split()
+    until(lambda: not any(psutil.pid_exists(int(pid)) for pid in pids))
+    return Path(folder)
+
+
+@pytest.mark.parametrize("give_label", [False, True])
+def test_a_program_gets_its_row_as_data_and_no_secret(cluster, monkeypatch, give_label):
+    monkeypatch.setenv("HF_TOKEN", "secret")
+    prompt = "$(touch hacked); `id` {config_dir} 'a\"\n--help"
+    body = """
+    chat(say("Hello"))
+    given = json.loads(Path(os.environ["ROLLOUT_INPUT"]).read_text())
+    record(reward=1, arguments=sys.argv[1:], given=given, env=dict(os.environ), files=os.listdir())
+    """
+    spec = {"rows": [{"prompt": prompt, "answer": "7", "level": 2}], "judge": "agent"}
+    options = {"give_label": give_label, "env": {"MODE": 3}}
+    start(cluster, body, "{prompt}", "--in={config_dir}", spec=spec, options=options)
+
+    rollout = one_rollout(cluster)
+
+    seen = rollout.metadata
+    assert (rollout.reward, rollout.answer, seen["files"]) == (1, "Hello", [])
+    assert seen["arguments"] == [prompt, f"--in={cluster.folder}"]
+    assert seen["given"] == {
+        "messages": [{"role": "user", "content": prompt}],
+        "metadata": {"level": 2},
+        "data_source": seen["given"]["data_source"],
+        "session_id": rollout.session_id,
+    } | ({"label": "7"} if give_label else {})
+    assert (seen["env"]["MODE"], "secret" in seen["env"].values()) == ("3", False)
+    assert f"{seen['env']['ANTHROPIC_BASE_URL']}/v1" == seen["env"]["OPENAI_BASE_URL"]
+
+
+@pytest.mark.parametrize("strategy", ["sync", "async", "continuous"])
+def test_programs_are_trained_on_under_each_strategy_and_judged_in_their_folders(cluster, strategy):
+    (cluster.folder / "judge.py").write_text(JUDGE)
+    body = """
+    first = chat(say("One 7"))
+    chat(say("One 7"), first, say("Two"))
+    chat(say("Three"))
+    Path("answer").write_text("0.5")
+    record(folder=os.getcwd())
+    """
+    spec = {"judge": "judge:reads_the_folder", "group_size": 2, "return_routed_experts": True}
+    simulator = {"expert_layers": 2}
+    start(cluster, body, spec=spec, strategy=strategy, max_buffered_batches=1, simulator=simulator)
+
+    batches = [cluster.step(step, size=1) for step in (1, 2, 3)]
+
+    for rollout in (rollout for batch in batches for rollout in rollouts_of(batch)):
+        assert (sampled_texts(cluster, rollout), rollout.reward) == (["One 7Two", "Three"], 0.5)
+        for one in rollout.sequences:
+            assert len(one.routed_experts) == len(one.prompt_ids) + len(one.response_ids) - 1
+        until(lambda rollout=rollout: not Path(rollout.metadata["folder"]).exists())
+    assert len(batches[-1].padded().input_ids) == 4
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ("chat(say('A')); sys.exit('Oh dear')", r"exited with status 1\. Its stderr ends: Oh dear"),
+        ("chat(say('A')); os.kill(os.getpid(), 9)", r"status 137 \(SIGKILL\)"),
+        ("pass", "the program got no turn from the endpoint"),
+        ("chat('x' * 40_000)", "got no turn, as the model's context is full"),
+        ("chat(say('A')); Path(os.environ['ROLLOUT_RESULT']).write_text('[')", "cannot be read"),
+        ("chat(say('A')); os.mkfifo(os.environ['ROLLOUT_RESULT'])", "must be a file"),
+        ("while True: print('x' * 99); print('y' * 99, file=sys.stderr)", "within 1 s.*: y+\ny"),
+    ],
+)
+def test_a_program_that_misbehaves_fails_with_the_reason_and_leaves_nothing(cluster, body, words):
+    options = {"timeout_s": 1 if "while" in body else 30}
+    start(cluster, f"{LEAVES_A_CHILD}    {body}", options=options, max_rejected_streak=1)
+
+    with pytest.raises(rolloutd.Error, match=words) as raised:
+        cluster.batch(1, size=1)
+
+    assert len(str(raised.value)) < 3000
+    folder = until_all_is_gone(cluster)
+    until(lambda: not folder.exists())
+
+
+@pytest.mark.parametrize(
+    ("body", "options", "reason"),
+    [
+        ("while True: chat(say('Word'))", {"max_turns": 2}, "max_turns"),
+        ("while True: chat(say('Word' * 9))", {}, "length"),
+        ("chat(say('Word')); chat('x' * 40_000)", {}, "context_limit"),
+        ("chat(say('Word')); sys.exit(1)", {"on_failure": "judge"}, "stop"),
+    ],
+)
+def test_a_crash_at_a_limit_is_still_judged_and_any_crash_can_be(cluster, body, options, reason):
+    judge = {"name": "agent", "options": {"unfinished": -1}}
+    start(cluster, body, spec={"judge": judge}, options=options)
+
+    rollout = one_rollout(cluster)
+
+    assert (rollout.finish_reason, rollout.reward) == (reason, -1)
+    assert rollout.metadata["error"].startswith("the program exited with status 1")
+
+
+def test_a_failing_engine_ends_the_program_with_the_engines_error(cluster):
+    body = f"""{LEAVES_A_CHILD}
+    with contextlib.suppress(OSError):
+        chat(say("A"))
+    time.sleep(600)
+    """
+    spec = {"return_routed_experts": True}
+    start(cluster, body, spec=spec, max_rejected_streak=1)
+
+    with pytest.raises(rolloutd.Error, match="routed experts"):
+        cluster.batch(1, size=1)
+
+    until_all_is_gone(cluster)
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        (["no-such-program"], "there is no program 'no-such-program'"),
+        (["sh", "-c", "solve {prompt}"], "would be run as code"),
+        (["{prompt}"], "would be run as code"),
+        ("python solve.py", "command"),
+    ],
+)
+def test_a_command_that_cannot_work_is_refused_at_the_start(cluster, command, words):
+    cluster.configure(task(agent={"name": "program", "options": {"command": command}}))
+
+    with pytest.raises(rolloutd.Error, match=words):
+        load_agents(cluster.config(), cluster.model)
+
+
+def test_a_client_that_knows_no_sequences_is_refused_before_a_program_runs(cluster):
+    start(cluster, "chat(say('One'))")
+
+    with grpc.insecure_channel(cluster.address) as channel:
+        request = ProduceBatchRequest(batch_size=1, train_step=1)
+        with pytest.raises(grpc.RpcError, match="would misread"):
+            list(BufferServiceStub(channel).ProduceBatch(request, timeout=20))
+
+    assert cluster.records() == {}
+
+
+def test_a_change_to_the_programs_script_changes_the_tasks_fingerprint(cluster):
+    def of(body):
+        cluster.configure(task(agent=program(cluster.folder, body)))
+        return fingerprint(cluster.config(), cluster.model)
+
+    assert of("chat('One')") == of("chat('One')  # A comment.") != of("chat('Two')")
+
+
+def test_max_programs_bounds_a_node_and_parked_programs_make_way(cluster, monkeypatch):
+    monkeypatch.setattr(slots, "PATIENCE_S", 0.2)
+    body = """
+    lock = open(HERE / "lock", "w")
+    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    Path("answer").write_text("1")
+    chat(say("One"))
+    if sys.argv[1] == "slow":
+        (HERE / "waits").touch()
+        while not (HERE / "go").exists():
+            time.sleep(0.01)
+    """
+    (cluster.folder / "judge.py").write_text(JUDGE)
+    judge = {"name": "judge:reads_the_folder", "options": {"go": str(cluster.folder / "waits")}}
+    spec = {"agent": program(cluster.folder, body, "{prompt}"), "judge": judge, "group_size": 1}
+    rows = [{"prompt": "quick"}, {"prompt": "slow"}]
+    cluster.start(
+        task(rows=rows, dataset={"epochs": 1}, **spec),
+        eval_tasks=[task("test", rows=rows[:1] * 3, **spec)],
+        inference={"max_programs": 1},
+        strategy="async",
+        over_sample_threshold=1,
+    )
+    parrot(cluster.simulator)
+    cluster.batch(1, size=1)
+
+    assert cluster.client.evaluate().metrics.rollouts == 3
+
+    (cluster.folder / "go").touch()
+    cluster.update(1)
+    assert cluster.batch(2, size=1).groups[0].rollouts[0].answer == "One"
+    assert len(cluster.simulator.requests) == 5, "the slow program's turn was replayed"
+
+
+def test_the_clock_of_a_programs_timeout_stands_still_during_a_pause(monkeypatch):
+    monkeypatch.setattr(gate, "time", time := SimpleNamespace(monotonic=lambda: time.now, now=0))
+    own = gate.Gate(Interrupt(), lambda: None)
+    own.open("first", 0)
+    readings = []
+
+    for step in own.close, lambda: own.open("second", 1), own.close:
+        time.now += 10
+        readings.append(own.clock())
+        step()
+
+    assert readings == [10, 10, 20]
+
+
+def test_a_killed_node_leaves_no_program_and_another_generates_no_finished_turn_again(cluster):
+    body = f"""{LEAVES_A_CHILD}
+    asked = [say("One 7") + os.getcwd()]
+    asked += [chat(*asked), say("Two")]
+    asked += [chat(*asked), say("Three")]
+    chat(say("Aside"))
+    (HERE / "waits").touch()
+    while not (HERE / "go").exists():
+        time.sleep(0.01)
+    chat(*asked)
+    """
+    spec = task(group_size=1, agent=program(cluster.folder, body))
+    cluster.start(spec, workers=0, lease_s=2)
+    config = cluster.write_config(inference={"urls": [parrot(cluster.add_simulator()).url]})
+    waiting = cluster.batch_later(1, size=1)
+    with subprocess.Popen([sys.executable, "-m", "rolloutd", "inference", config]) as node:
+        try:
+            until((cluster.folder / "waits").exists, timeout=90)
+            until(lambda: "Aside" in json.dumps(stored_texts(cluster)))
+        finally:
+            node.kill()
+    until_all_is_gone(cluster)
+
+    (cluster.folder / "go").touch()
+    cluster.start_inference(successor := parrot(cluster.add_simulator()))
+
+    cluster.check_tokens(batch := waiting.result(60))
+    assert sampled_texts(cluster, batch.groups[0].rollouts[0]) == ["One 7TwoThree", "Aside"]
+    assert [
+        cluster.model.decode(r["input_ids"]).count("assistant:") for r in successor.requests
+    ] == [3]
+
+
+def stored_texts(cluster):
+    (group,) = cluster.client.get_groups([1])
+    return sampled_texts(cluster, group.rollouts[0])
+
+
+def test_a_rollout_that_moves_before_it_is_judged_gets_its_folder_back(cluster):
+    (cluster.folder / "judge.py").write_text(JUDGE)
+    judge = {"name": "judge:reads_the_folder", "options": {"go": str(cluster.folder / "go")}}
+    body = """
+    first = chat(say("0."))
+    Path("answer").write_text(first + chat(say("0."), first, say("2")) + chat(say("5")))
+    """
+    start(cluster, body, spec={"judge": judge})
+    waiting = cluster.batch_later(1, size=1)
+    until(lambda: any(g["rollouts"][0].get("finished") for g in cluster.records().values()))
+
+    cluster.services.pop().stop()
+    (cluster.folder / "go").touch()
+    cluster.start_inference(successor := parrot(cluster.add_simulator()))
+
+    cluster.check_tokens(batch := waiting.result(30))
+    rollout = batch.groups[0].rollouts[0]
+    assert (rollout.reward, sampled_texts(cluster, rollout)) == (0.25, ["0.2", "5"])
+    assert successor.requests == []
