@@ -19,15 +19,20 @@ from rolloutd.core.contexts import (
     FilterContext,
     GroupJudgeContext,
     JudgeContext,
+    SamplerContext,
     Turn,
 )
 from rolloutd.core.group import Group, Rollout
 from rolloutd.core.results import (
+    AddedPrompts,
     BatchStats,
     Checkpoint,
     EvalMetrics,
     Evaluation,
     GroupSummary,
+    PastEvaluation,
+    PromptHistory,
+    PromptPage,
     PutResult,
     QueryResult,
     RunStatus,
@@ -60,6 +65,7 @@ from rolloutd.errors import (
 sys.modules["rolloutd.data"], sys.modules["rolloutd.client.results"] = _group, _results
 
 __all__ = [
+    "AddedPrompts",
     "AgentContext",
     "AsyncClient",
     "Batch",
@@ -82,11 +88,15 @@ __all__ = [
     "JudgeContext",
     "LimitExceeded",
     "NotFound",
+    "PastEvaluation",
     "PermissionDenied",
+    "PromptHistory",
+    "PromptPage",
     "PutResult",
     "QueryResult",
     "Rollout",
     "RunStatus",
+    "SamplerContext",
     "Sequence",
     "SetupError",
     "Stalled",

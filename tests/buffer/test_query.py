@@ -19,6 +19,7 @@ from rolloutd.buffer.state.status import Status
 from rolloutd.buffer.store.codec import assemble
 from rolloutd.buffer.store.store import Store
 from rolloutd.config import Config
+from rolloutd.v1 import rollout_pb2 as pb
 from tests.support.cluster import task
 
 NEXT_STEP = 4
@@ -32,6 +33,8 @@ ROWS = [
         "response_tokens": n % 7,
         "attempts": n % 3,
         "created_at": n / 2,
+        "row": n % 8,
+        "epoch": n // 20,
         "train_step": NEXT_STEP if n % 11 == 0 else None,
     }
     for n in range(1, 61)
@@ -101,18 +104,16 @@ def record_of(row):
         newest_step=oldest,
         reward=row["reward_mean"],
     )
-    same = {
-        key: row[key] for key in ("group_id", "task_name", "attempts", "created_at", "train_step")
-    }
+    plain = ("group_id", "task_name", "attempts", "created_at", "train_step", "row", "epoch")
+    same = {key: row[key] for key in plain}
     return GroupRecord(**same, status=Status(row["status"]), prompt="p", rollouts=(rollout,))
 
 
 def test_both_backends_agree_with_a_plain_evaluator(redis_url, tmp_path):
     records, sizes = [record_of(row) for row in ROWS], set()
     writer = TableWriter(tmp_path)
-    writer.write_groups(
-        [(record, assemble(record, {"p": b""}, NEXT_STEP)) for record in records[::-1]]
-    )
+    prompts = {r: pb.Group(row=r.row, epoch=r.epoch).SerializeToString() for r in records}
+    writer.write_groups([(r, assemble(r, {"p": prompts[r]}, NEXT_STEP)) for r in records[::-1]])
     writer.close()
 
     @settings(

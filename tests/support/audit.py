@@ -45,5 +45,6 @@ def audit(redis_url, run):
     for group in groups.values():
         assert ("lease" in group) == (group["status"] == "running")
     others = {key for key in keys if not key.startswith(("status:", "payload:"))}
-    assert others <= {"owner", "sequence", "run", "groups", "batches", "history", "receipts"}
+    hashes = {"groups", "batches", "history", "receipts", "evaluations", "prompts"}
+    assert others <= {"owner", "sequence", "run", *hashes}
     return groups

@@ -225,6 +225,9 @@ class Buffer:
                 waiting = asyncio.create_task(mailbox.waiting.wait())
                 await asyncio.wait([task, waiting], return_when=asyncio.FIRST_COMPLETED)
                 waiting.cancel()
+            if reads := [a.reading for a in self.scheduler.read_ahead.values() if a.reading]:
+                await asyncio.wait(reads)
+                await asyncio.sleep(0)  # A read that has just ended wakes the loop.
             if not mailbox.woken:
                 return
             mailbox.woken = False

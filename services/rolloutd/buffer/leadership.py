@@ -7,6 +7,7 @@ from rolloutd.buffer.datasets.catalog import Datasets
 from rolloutd.buffer.loop.agreement import fixed_check
 from rolloutd.buffer.loop.scheduler import Scheduler
 from rolloutd.buffer.operations.exporter import export_batches
+from rolloutd.buffer.operations.rejected_exporter import export_rejected
 from rolloutd.buffer.rules import config_drift
 from rolloutd.buffer.run import Run
 from rolloutd.buffer.store.connection import StoreError
@@ -85,8 +86,10 @@ class Leadership:
         self._why_not = "the buffer has stopped scheduling this run"
         self.changed.set()
         try:
-            exporting = [export_batches(scheduler, config.export)] if config.export else []
-            await run_together(scheduler.run(), *exporting)
+            jobs = [scheduler.run(), self._current.follow_schedule()]
+            if export := config.export:
+                jobs += [export_batches(scheduler, export), export_rejected(scheduler, export)]
+            await run_together(*jobs)
         finally:
             self._current = None
             self.changed.set()

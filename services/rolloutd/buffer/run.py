@@ -12,16 +12,18 @@ from rolloutd.buffer.operations.control import Control
 from rolloutd.buffer.operations.describe import describe_run
 from rolloutd.buffer.operations.evaluate import EvalEvent, Evaluator
 from rolloutd.buffer.operations.group_admin import GroupAdmin
+from rolloutd.buffer.operations.prompt_admin import PromptAdmin
 from rolloutd.buffer.operations.reading import SerializedGroups, read_groups
 from rolloutd.buffer.operations.service_stream import ServiceStream, check_hello
 from rolloutd.buffer.operations.weight_sync import WeightSync
 from rolloutd.buffer.puts.receiver import PutReceiver
-from rolloutd.buffer.rules import undelivered
+from rolloutd.buffer.rules import eval_history, undelivered
 from rolloutd.buffer.rules.call_prompts import CallPrompts
-from rolloutd.buffer.rules.delivery import BatchRequest, Delivery
+from rolloutd.buffer.rules.delivery import BatchRequest, Delivery, delivery_of
 from rolloutd.buffer.state.records import BatchRecord, GroupRecord
 from rolloutd.buffer.store import codec
 from rolloutd.config import Config
+from rolloutd.errors import NotFound
 from rolloutd.plugins.pool import PluginPool
 from rolloutd.v1 import buffer_pb2 as pb
 from rolloutd.v1 import worker_pb2
@@ -30,8 +32,8 @@ from rolloutd.v1 import worker_pb2
 class Run:
     """One run, for one unbroken stretch of holding its lease in Redis.
 
-    - A transport knows only this class and its four parts: `control`, `checkpoints`, `groups` and
-      `puts`. None of them hands out the ledger, the loop or the store.
+    - A transport knows only this class and its five parts: `control`, `checkpoints`, `groups`,
+      `prompts` and `puts`. None of them hands out the ledger, the loop or the store.
     - A command goes through the scheduler's mailbox, and returns once its change is committed.
       When the lease is lost, commands raise `Unavailable`, and the next lease gets a new `Run`.
     - A query changes nothing. Those that do not await read the ledger as it is, so they may show a
@@ -47,6 +49,7 @@ class Run:
         self.control = Control(scheduler, weight_sync)
         self.checkpoints = Checkpointer(scheduler, weight_sync)
         self.groups = GroupAdmin(scheduler)
+        self.prompts = PromptAdmin(scheduler, datasets)
         self.puts = PutReceiver(scheduler, datasets.model, filters)
 
     # Commands
@@ -56,9 +59,13 @@ class Run:
         return self._scheduler.ask(request)
 
     def evaluate(
-        self, task_name: str, pass_reward: float, features: Container[int] = ()
+        self, task_name: str, pass_reward: float | None, features: Container[int] = ()
     ) -> AsyncGenerator[EvalEvent]:
         return self._evaluator.evaluate(task_name, pass_reward, features)
+
+    async def follow_schedule(self) -> None:
+        """Runs the eval tasks as they fall due, until it is cancelled."""
+        await self._evaluator.follow_schedule()
 
     def connect(self, first: worker_pb2.WorkRequest) -> ServiceStream:
         """Takes the first message of an inference service, unless its config differs."""
@@ -107,6 +114,19 @@ class Run:
 
     def keeps_batch(self, train_step: int) -> bool:
         return train_step in self._ledger.batches
+
+    def kept_batch(self, train_step: int) -> Delivery:
+        if (batch := self._ledger.batches.get(train_step)) is None:
+            kept = ", ".join(map(str, sorted(self._ledger.batches))) or "none"
+            raise NotFound(f"the buffer holds no batch {train_step}; it keeps {kept}")
+        return delivery_of(self._ledger, batch, replayed=True)
+
+    def evaluations(self, task_name: str) -> list[pb.PastEvaluation]:
+        """By model step. With no name, those of every eval task."""
+        return eval_history.results(eval_history.kept(self._ledger, task_name))
+
+    def newest_evaluations(self) -> list[pb.PastEvaluation]:
+        return eval_history.results(eval_history.newest(self._ledger))
 
     async def history(self, limit: int) -> list[BatchRecord]:
         """The newest batches, oldest first, without their groups."""

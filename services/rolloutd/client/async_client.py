@@ -68,6 +68,10 @@ class AsyncClient:
     put_groups = _awaitable(Client.put_groups)
     query = _awaitable(Client.query)
     get_groups = _awaitable(Client.get_groups)
+    prompts = _awaitable(Client.prompts)
+    add_prompts = _awaitable(Client.add_prompts)
+    retire_prompts = _awaitable(Client.retire_prompts)
+    evaluations = _awaitable(Client.evaluations)
     status = _awaitable(Client.status)
 
     async def _run(self, call: Callable[[], T]) -> T:

@@ -1,7 +1,6 @@
 """The trainer's handle on a run."""
 
 import itertools
-import json
 import os
 import secrets
 import sys
@@ -16,6 +15,7 @@ from rolloutd.client import streams
 from rolloutd.client.batch import Batch
 from rolloutd.client.connection import Connection
 from rolloutd.client.progress import ProgressBar
+from rolloutd.client.prompts import PromptCalls, as_json
 from rolloutd.client.puts import put_groups
 from rolloutd.client.weights.updates import Updates, for_workers, warn_of_failures
 from rolloutd.core.group import Group
@@ -33,7 +33,14 @@ from rolloutd.system.channels import Target, split_addresses
 from rolloutd.v1 import buffer_pb2 as pb
 
 
-class Client:
+class _Unset(float):
+    """A default that the caller did not pass. It equals the config's default."""
+
+
+_TASKS_OWN = _Unset(1.0)
+
+
+class Client(PromptCalls):
     """A connection to the buffer. Threads may share one; each process makes its own.
 
     Every method takes a `timeout` in seconds and raises `Timeout` past it, or `Unavailable` if the
@@ -119,11 +126,13 @@ class Client:
             features=streams.FEATURES,
             train_step=train_step,
             batch_size=batch_size or 0,
-            prompts_json=[] if prompts is None else [_json(p, "a prompt") for p in prompts],
+            prompts_json=[] if prompts is None else [as_json(p, "a prompt") for p in prompts],
             task_name=task_name or "",
             group_size=group_size or 0,
             chat_template_kwargs_json=(
-                _json(chat_template_kwargs, "chat_template_kwargs") if chat_template_kwargs else ""
+                as_json(chat_template_kwargs, "chat_template_kwargs")
+                if chat_template_kwargs
+                else ""
             ),
             shard=None if shard is None else pb.Shard(rank=shard[0], world=shard[1]),
         )
@@ -169,7 +178,7 @@ class Client:
         self,
         task_name: str | None = None,
         *,
-        pass_reward: float = 1.0,
+        pass_reward: float = _TASKS_OWN,
         timeout: float | None = None,
     ) -> Evaluation:
         """Runs one of the config's `eval_tasks` on the current weights, ahead of other production.
@@ -179,10 +188,13 @@ class Client:
         Args:
             task_name: None will do if the run has only one eval task.
             pass_reward: A rollout passes if its reward, before any length penalty, is this or more.
+                If it is left out, the task's `pass_reward` applies.
             timeout: Seconds. A repeat under the same weights goes on from where this call stopped.
         """
         request = pb.EvaluateRequest(
-            task_name=task_name or "", pass_reward=pass_reward, features=streams.FEATURES
+            task_name=task_name or "",
+            pass_reward=None if pass_reward is _TASKS_OWN else pass_reward,
+            features=streams.FEATURES,
         )
         return streams.as_evaluation(self._wait_for("Evaluate", request, "evaluation", timeout))
 
@@ -391,14 +403,16 @@ class Client:
         *,
         limit: int | None = 100,
         offset: int = 0,
+        order: str = "group_id",
         timeout: float | None = None,
     ) -> QueryResult:
-        """Summarizes the groups that match, in the order of their ids. It reads no tokens.
+        """Summarizes the groups that match. It reads no tokens.
 
         Args:
             where: Such as `{"task_name": "math", "staleness": {"$between": [1, 3]}}`.
             limit: The size of the page. None means all.
             offset: How many matches come before the page.
+            order: A field of queries, with a "-" before it for descending.
             timeout: Seconds.
         """
 
@@ -408,13 +422,16 @@ class Client:
             return QueryResult(total=total, groups=from_wire(groups))
 
         request = pb.QueryGroupsRequest(
-            where_json=_json({} if where is None else where), limit=limit, offset=offset
+            where_json=as_json({} if where is None else where),
+            limit=limit,
+            offset=offset,
+            order=order,
         )
         return self._connection.stream("QueryGroups", request, read, timeout)
 
     def get_groups(self, group_ids: Iterable[int], *, timeout: float | None = None) -> list[Group]:
         """Reads whole groups, in the order of their ids. Those no longer held are left out."""
-        where = _json({"group_id": {"$in": [int(group_id) for group_id in group_ids]}})
+        where = as_json({"group_id": {"$in": [int(group_id) for group_id in group_ids]}})
         request = pb.QueryGroupsRequest(where_json=where, whole=True, features=streams.FEATURES)
         return self._connection.stream("QueryGroups", request, streams.receive, timeout).groups
 
@@ -437,10 +454,3 @@ class Client:
             ) from None
         finally:
             bar.clear()
-
-
-def _json(value: Any, what: str = "the query") -> str:
-    try:
-        return json.dumps(value, default=lambda array: array.tolist())
-    except (AttributeError, TypeError, ValueError, RecursionError) as error:
-        raise InvalidRequest(f"{what} is not JSON: {error}") from None

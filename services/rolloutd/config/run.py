@@ -132,6 +132,11 @@ class Config(Section):
                 raise ValueError(
                     f"the eval task '{task.name}' has no use for weight, production or epochs"
                 )
+            if task.dataset.sampler.name != "shuffle":
+                raise ValueError(f"the eval task '{task.name}' uses every row, and no sampler")
+        for task in self.tasks:
+            if task.every_model_steps:
+                raise ValueError(f"every_model_steps is for eval_tasks, not the task '{task.name}'")
         return self
 
     @model_validator(mode="after")

@@ -42,6 +42,7 @@ class Export(Section):
 
     dir: ConfigPath
     format: Literal["parquet", "jsonl"] = "parquet"
+    include: tuple[Literal["filtered", "failed"], ...] = ()  # Such groups are written too.
 
 
 class WeightsCheck(Section):

@@ -15,6 +15,22 @@ TEMPLATE_FIELD = re.compile(r"\{(?P<literal>\{[^{}]*\})\}|\{(?P<column>[^\W\d][\
 """`{column}` in a `prompt_template`, or `{{text}}` for `{text}`. Other braces are plain text."""
 
 
+class Plugin(Section):
+    """An agent, judge, filter or sampler: a built-in name or `module:function`, with options."""
+
+    name: str
+    options: dict[str, Any] = Field(default_factory=dict)
+
+    @property
+    def is_none(self) -> bool:
+        return self.name == "none"
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _name_alone(cls, value: Any, validate: Any) -> Any:
+        return validate({"name": value or "none"} if isinstance(value, str | None) else value)
+
+
 class Dataset(Section):
     """With no path, a task's groups and prompts come only from calls."""
 
@@ -22,6 +38,7 @@ class Dataset(Section):
     shuffle: bool = True
     seed: int = Field(1, ge=0, lt=2**32)
     epochs: PositiveInt | None = None
+    sampler: Plugin = Plugin(name="shuffle")
     prompt_key: str | None = None
     prompt_template: str | None = None
     label_key: str | None = None
@@ -75,22 +92,6 @@ class Sampling(Section):
         return self
 
 
-class Plugin(Section):
-    """An agent, judge or filter: a built-in name or `module:function`, with its options."""
-
-    name: str
-    options: dict[str, Any] = Field(default_factory=dict)
-
-    @property
-    def is_none(self) -> bool:
-        return self.name == "none"
-
-    @model_validator(mode="wrap")
-    @classmethod
-    def _name_alone(cls, value: Any, validate: Any) -> Any:
-        return validate({"name": value or "none"} if isinstance(value, str | None) else value)
-
-
 class Judge(Plugin):
     scope: Literal["rollout", "group"] = "rollout"  # What the user's function scores in one call.
     timeout_s: Seconds | None = None
@@ -120,7 +121,9 @@ class Task(Section):
     judge: Judge = Judge(name="math")
     filter: Plugin = Plugin(name="none")
     teacher: Teacher | None = None
+    pass_reward: float = 1.0
     return_routed_experts: bool = False
+    every_model_steps: PositiveInt | None = None  # Only for an eval task.
     production: TaskProduction = TaskProduction()
 
     @property

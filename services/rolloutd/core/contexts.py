@@ -55,6 +55,37 @@ class FilterContext:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SamplerContext:
+    """One visit to a row. A sampler returns the chance that the row is drawn, from 0 to 1.
+
+    The row's figures are those of `PromptHistory`, as they were when the last batch was taken.
+
+    Attributes:
+        row: Its place in the dataset, from 0.
+        epoch: The pass over the dataset, from 0.
+        train_step: The batch that is being made.
+        options: The sampler's `options` from the config.
+    """
+
+    row: int
+    epoch: int
+    train_step: int
+    rollouts: int
+    failed_groups: int
+    last_step: int | None
+    pass_rate: float | None
+    reward_mean: float | None
+    response_tokens_mean: float | None
+    options: Mapping[str, Any]
+    _read: Callable[[], Mapping[str, Any]] = field(repr=False)
+
+    @cached_property
+    def columns(self) -> Mapping[str, Any]:
+        """The row as its file has it. It is read only when asked for."""
+        return self._read()
+
+
+@dataclass(frozen=True, kw_only=True)
 class EnvironmentContext:
     """What the `multi_turn` agent's environment replies to.
 

@@ -47,6 +47,7 @@ class BatchStats:
     turns_mean: float | None = None
     tool_time_mean_s: float | None = None
     new_sequences: dict[str, int] = field(default_factory=dict)
+    response_tokens_mean: float | None = None
     task_batch_sizes: dict[str, int]
     task_results: dict[str, "BatchStats"] = field(repr=False)
 
@@ -100,6 +101,67 @@ class Evaluation:
     metrics: EvalMetrics
     by_source: dict[str, EvalMetrics]
     groups: list[Group] = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PastEvaluation:
+    """The newest result of one eval task at one model step.
+
+    Attributes:
+        pass_reward: The reward at which a rollout passed.
+        finished_at: Unix time.
+        by_source: The metrics of the 100 values of `data_source` that have the most rows.
+    """
+
+    task_name: str
+    model_step: int
+    pass_reward: float
+    finished_at: float
+    skipped_prompts: int
+    metrics: EvalMetrics
+    by_source: dict[str, EvalMetrics]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptHistory:
+    """How one row has fared in its delivered, filtered and failed groups.
+
+    In each mean, a group weighs half as much as the one after it. A mean of nothing is None.
+
+    Attributes:
+        text: The start of its last user message.
+        failed_groups: These count in none of the means.
+        pass_rate: The share of rollouts that reached the task's `pass_reward`.
+        recent_pass_rates: Those of its newest 8 judged groups, oldest first.
+        last_step: The batch that was being made when the row was last delivered or rejected.
+    """
+
+    row: int
+    text: str
+    rollouts: int
+    failed_groups: int
+    pass_rate: float | None
+    reward_mean: float | None
+    response_tokens_mean: float | None
+    recent_pass_rates: list[float]
+    last_step: int | None
+    retired: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptPage:
+    """One page of a task's rows, and how many rows the task has."""
+
+    total: int
+    prompts: list[PromptHistory]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AddedPrompts:
+    """The numbers of the rows that were added, and whether an earlier call had added them."""
+
+    rows: list[int]
+    replayed: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,6 +244,8 @@ class GroupSummary:
     created_at: float
     train_step: int | None
     error: str | None
+    row: int = 0
+    epoch: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -197,6 +261,7 @@ class TaskStatus:
     """One task: its groups by status, its place in the dataset, and its last error or None.
 
     `undelivered_prompts` counts, by cause, the prompts that no batch will deliver in their epoch.
+    `rows` includes added ones. `drawn_prompts` and `delivered_groups` span all epochs.
     """
 
     counts: dict[str, int]
@@ -207,6 +272,9 @@ class TaskStatus:
     suspended: bool
     last_error: str | None
     undelivered_prompts: dict[str, int] = field(default_factory=dict)
+    rows: int = 0
+    drawn_prompts: int = 0
+    delivered_groups: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -238,6 +306,9 @@ class RunStatus:
         counts: Groups by status, over all tasks.
         weights_paths: The checkpoints that a worker may still read. Others can be deleted.
         lora: The config sets `inference.lora`, so an update is an adapter.
+        lost_workers: Those that left in the last hour, and that no other has replaced.
+        update_error: Why the last attempt to load weights was rejected, or None.
+        evaluated_at: When the newest evaluation ended, in Unix time, or None.
     """
 
     run: str
@@ -254,6 +325,9 @@ class RunStatus:
     weights_paths: list[str]
     waiting_s: float | None
     lora: bool = False
+    lost_workers: list[str] = field(default_factory=list)
+    update_error: str | None = None
+    evaluated_at: float | None = None
 
 
 _CLASSES: dict[type[Message], type[Any]] = {
@@ -263,6 +337,10 @@ _CLASSES: dict[type[Message], type[Any]] = {
     pb.PutGroupsResponse: PutResult,
     pb.GroupSummary: GroupSummary,
     pb.EvalMetrics: EvalMetrics,
+    pb.PastEvaluation: PastEvaluation,
+    pb.PromptHistory: PromptHistory,
+    pb.ListPromptsResponse: PromptPage,
+    pb.AddPromptsResponse: AddedPrompts,
     pb.TaskStatus: TaskStatus,
     pb.WorkerStatus: WorkerStatus,
     pb.GetStatusResponse: RunStatus,

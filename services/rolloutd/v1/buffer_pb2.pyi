@@ -417,6 +417,7 @@ class BatchStats(_message.Message):
     TURNS_MEAN_FIELD_NUMBER: _builtins.int
     TOOL_TIME_MEAN_S_FIELD_NUMBER: _builtins.int
     NEW_SEQUENCES_FIELD_NUMBER: _builtins.int
+    RESPONSE_TOKENS_MEAN_FIELD_NUMBER: _builtins.int
     group_gen_count: _builtins.int
     """The group_gen_* figures describe the wall time to generate and judge each delivered group,
     summed over its attempts. They are unset when the service generated none of the groups.
@@ -469,6 +470,8 @@ class BatchStats(_message.Message):
     turns_mean: _builtins.float
     tool_time_mean_s: _builtins.float
     """The time that a rollout's agent spent between the model's turns."""
+    response_tokens_mean: _builtins.float
+    """For each delivered rollout. Unset when there are none."""
     @_builtins.property
     def task_batch_sizes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Delivered groups by task name."""
@@ -514,10 +517,11 @@ class BatchStats(_message.Message):
         turns_mean: _builtins.float | None = ...,
         tool_time_mean_s: _builtins.float | None = ...,
         new_sequences: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        response_tokens_mean: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_group_gen_count", b"_group_gen_count", "_group_gen_mean_s", b"_group_gen_mean_s", "_group_gen_p50_s", b"_group_gen_p50_s", "_group_gen_p99_p50_ratio", b"_group_gen_p99_p50_ratio", "_group_gen_p99_s", b"_group_gen_p99_s", "_group_gen_pause_time_s", b"_group_gen_pause_time_s", "_reward_mean", b"_reward_mean", "_sequences_mean", b"_sequences_mean", "_staleness_max", b"_staleness_max", "_staleness_mean", b"_staleness_mean", "_step_time_s", b"_step_time_s", "_tool_time_mean_s", b"_tool_time_mean_s", "_turns_mean", b"_turns_mean", "group_gen_count", b"group_gen_count", "group_gen_mean_s", b"group_gen_mean_s", "group_gen_p50_s", b"group_gen_p50_s", "group_gen_p99_p50_ratio", b"group_gen_p99_p50_ratio", "group_gen_p99_s", b"group_gen_p99_s", "group_gen_pause_time_s", b"group_gen_pause_time_s", "reward_mean", b"reward_mean", "sequences_mean", b"sequences_mean", "staleness_max", b"staleness_max", "staleness_mean", b"staleness_mean", "step_time_s", b"step_time_s", "tool_time_mean_s", b"tool_time_mean_s", "turns_mean", b"turns_mean"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_group_gen_count", b"_group_gen_count", "_group_gen_mean_s", b"_group_gen_mean_s", "_group_gen_p50_s", b"_group_gen_p50_s", "_group_gen_p99_p50_ratio", b"_group_gen_p99_p50_ratio", "_group_gen_p99_s", b"_group_gen_p99_s", "_group_gen_pause_time_s", b"_group_gen_pause_time_s", "_response_tokens_mean", b"_response_tokens_mean", "_reward_mean", b"_reward_mean", "_sequences_mean", b"_sequences_mean", "_staleness_max", b"_staleness_max", "_staleness_mean", b"_staleness_mean", "_step_time_s", b"_step_time_s", "_tool_time_mean_s", b"_tool_time_mean_s", "_turns_mean", b"_turns_mean", "group_gen_count", b"group_gen_count", "group_gen_mean_s", b"group_gen_mean_s", "group_gen_p50_s", b"group_gen_p50_s", "group_gen_p99_p50_ratio", b"group_gen_p99_p50_ratio", "group_gen_p99_s", b"group_gen_p99_s", "group_gen_pause_time_s", b"group_gen_pause_time_s", "response_tokens_mean", b"response_tokens_mean", "reward_mean", b"reward_mean", "sequences_mean", b"sequences_mean", "staleness_max", b"staleness_max", "staleness_mean", b"staleness_mean", "step_time_s", b"step_time_s", "tool_time_mean_s", b"tool_time_mean_s", "turns_mean", b"turns_mean"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_group_gen_count", b"_group_gen_count", "_group_gen_mean_s", b"_group_gen_mean_s", "_group_gen_p50_s", b"_group_gen_p50_s", "_group_gen_p99_p50_ratio", b"_group_gen_p99_p50_ratio", "_group_gen_p99_s", b"_group_gen_p99_s", "_group_gen_pause_time_s", b"_group_gen_pause_time_s", "_reward_mean", b"_reward_mean", "_sequences_mean", b"_sequences_mean", "_staleness_max", b"_staleness_max", "_staleness_mean", b"_staleness_mean", "_step_time_s", b"_step_time_s", "_tool_time_mean_s", b"_tool_time_mean_s", "_turns_mean", b"_turns_mean", "discarded_tokens", b"discarded_tokens", "failed_samples", b"failed_samples", "filtered_samples", b"filtered_samples", "group_gen_count", b"group_gen_count", "group_gen_mean_s", b"group_gen_mean_s", "group_gen_p50_s", b"group_gen_p50_s", "group_gen_p99_p50_ratio", b"group_gen_p99_p50_ratio", "group_gen_p99_s", b"group_gen_p99_s", "group_gen_pause_time_s", b"group_gen_pause_time_s", "leftover_aborted", b"leftover_aborted", "leftover_completed", b"leftover_completed", "leftover_expired", b"leftover_expired", "leftover_init", b"leftover_init", "leftover_running", b"leftover_running", "new_sequences", b"new_sequences", "produce_time_s", b"produce_time_s", "produced_samples", b"produced_samples", "produced_tokens", b"produced_tokens", "raw_rewards_count", b"raw_rewards_count", "raw_rewards_sum", b"raw_rewards_sum", "reward_mean", b"reward_mean", "sequences_mean", b"sequences_mean", "staleness_max", b"staleness_max", "staleness_mean", b"staleness_mean", "step_time_s", b"step_time_s", "task_batch_sizes", b"task_batch_sizes", "task_results", b"task_results", "tool_time_mean_s", b"tool_time_mean_s", "turns_mean", b"turns_mean", "wait_time_s", b"wait_time_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_group_gen_count", b"_group_gen_count", "_group_gen_mean_s", b"_group_gen_mean_s", "_group_gen_p50_s", b"_group_gen_p50_s", "_group_gen_p99_p50_ratio", b"_group_gen_p99_p50_ratio", "_group_gen_p99_s", b"_group_gen_p99_s", "_group_gen_pause_time_s", b"_group_gen_pause_time_s", "_response_tokens_mean", b"_response_tokens_mean", "_reward_mean", b"_reward_mean", "_sequences_mean", b"_sequences_mean", "_staleness_max", b"_staleness_max", "_staleness_mean", b"_staleness_mean", "_step_time_s", b"_step_time_s", "_tool_time_mean_s", b"_tool_time_mean_s", "_turns_mean", b"_turns_mean", "discarded_tokens", b"discarded_tokens", "failed_samples", b"failed_samples", "filtered_samples", b"filtered_samples", "group_gen_count", b"group_gen_count", "group_gen_mean_s", b"group_gen_mean_s", "group_gen_p50_s", b"group_gen_p50_s", "group_gen_p99_p50_ratio", b"group_gen_p99_p50_ratio", "group_gen_p99_s", b"group_gen_p99_s", "group_gen_pause_time_s", b"group_gen_pause_time_s", "leftover_aborted", b"leftover_aborted", "leftover_completed", b"leftover_completed", "leftover_expired", b"leftover_expired", "leftover_init", b"leftover_init", "leftover_running", b"leftover_running", "new_sequences", b"new_sequences", "produce_time_s", b"produce_time_s", "produced_samples", b"produced_samples", "produced_tokens", b"produced_tokens", "raw_rewards_count", b"raw_rewards_count", "raw_rewards_sum", b"raw_rewards_sum", "response_tokens_mean", b"response_tokens_mean", "reward_mean", b"reward_mean", "sequences_mean", b"sequences_mean", "staleness_max", b"staleness_max", "staleness_mean", b"staleness_mean", "step_time_s", b"step_time_s", "task_batch_sizes", b"task_batch_sizes", "task_results", b"task_results", "tool_time_mean_s", b"tool_time_mean_s", "turns_mean", b"turns_mean", "wait_time_s", b"wait_time_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__group_gen_count: _TypeAlias = _typing.Literal["group_gen_count"]  # noqa: Y015
     _WhichOneofArgType__group_gen_count: _TypeAlias = _typing.Literal["_group_gen_count", b"_group_gen_count"]  # noqa: Y015
@@ -531,6 +535,8 @@ class BatchStats(_message.Message):
     _WhichOneofArgType__group_gen_p99_s: _TypeAlias = _typing.Literal["_group_gen_p99_s", b"_group_gen_p99_s"]  # noqa: Y015
     _WhichOneofReturnType__group_gen_pause_time_s: _TypeAlias = _typing.Literal["group_gen_pause_time_s"]  # noqa: Y015
     _WhichOneofArgType__group_gen_pause_time_s: _TypeAlias = _typing.Literal["_group_gen_pause_time_s", b"_group_gen_pause_time_s"]  # noqa: Y015
+    _WhichOneofReturnType__response_tokens_mean: _TypeAlias = _typing.Literal["response_tokens_mean"]  # noqa: Y015
+    _WhichOneofArgType__response_tokens_mean: _TypeAlias = _typing.Literal["_response_tokens_mean", b"_response_tokens_mean"]  # noqa: Y015
     _WhichOneofReturnType__reward_mean: _TypeAlias = _typing.Literal["reward_mean"]  # noqa: Y015
     _WhichOneofArgType__reward_mean: _TypeAlias = _typing.Literal["_reward_mean", b"_reward_mean"]  # noqa: Y015
     _WhichOneofReturnType__sequences_mean: _TypeAlias = _typing.Literal["sequences_mean"]  # noqa: Y015
@@ -557,6 +563,8 @@ class BatchStats(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__group_gen_p99_s) -> _WhichOneofReturnType__group_gen_p99_s | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__group_gen_pause_time_s) -> _WhichOneofReturnType__group_gen_pause_time_s | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__response_tokens_mean) -> _WhichOneofReturnType__response_tokens_mean | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__reward_mean) -> _WhichOneofReturnType__reward_mean | None: ...
     @_typing.overload
@@ -586,7 +594,9 @@ class EvaluateRequest(_message.Message):
     task_name: _builtins.str
     """May be empty if the run has only one eval task."""
     pass_reward: _builtins.float
-    """A rollout passes if its reward, before any length penalty, is at least this. Unset means 1."""
+    """A rollout passes if its reward, before any length penalty, is at least this. Unset means the
+    task's `pass_reward`.
+    """
     @_builtins.property
     def features(self) -> _containers.RepeatedScalarFieldContainer[Global___Feature.ValueType]:
         """What the client can read. The call is refused (ABORTED) if its groups need more."""
@@ -785,6 +795,357 @@ class EvalMetrics(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__truncated_fraction) -> _WhichOneofReturnType__truncated_fraction | None: ...
 
 Global___EvalMetrics: _TypeAlias = EvalMetrics  # noqa: Y015
+
+@_typing.final
+class ListEvaluationsRequest(_message.Message):
+    """Asks for past evaluations."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TASK_NAME_FIELD_NUMBER: _builtins.int
+    task_name: _builtins.str
+    """Empty means every eval task."""
+    def __init__(
+        self,
+        *,
+        task_name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["task_name", b"task_name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListEvaluationsRequest: _TypeAlias = ListEvaluationsRequest  # noqa: Y015
+
+@_typing.final
+class ListEvaluationsResponse(_message.Message):
+    """One message of a list of evaluations."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EVALUATION_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def evaluation(self) -> Global___PastEvaluation: ...
+    def __init__(
+        self,
+        *,
+        evaluation: Global___PastEvaluation | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["evaluation", b"evaluation"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["evaluation", b"evaluation"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListEvaluationsResponse: _TypeAlias = ListEvaluationsResponse  # noqa: Y015
+
+@_typing.final
+class PastEvaluation(_message.Message):
+    """The newest result of one eval task at one model step."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class BySourceEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___EvalMetrics: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___EvalMetrics | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    TASK_NAME_FIELD_NUMBER: _builtins.int
+    MODEL_STEP_FIELD_NUMBER: _builtins.int
+    PASS_REWARD_FIELD_NUMBER: _builtins.int
+    FINISHED_AT_FIELD_NUMBER: _builtins.int
+    SKIPPED_PROMPTS_FIELD_NUMBER: _builtins.int
+    METRICS_FIELD_NUMBER: _builtins.int
+    BY_SOURCE_FIELD_NUMBER: _builtins.int
+    task_name: _builtins.str
+    model_step: _builtins.int
+    pass_reward: _builtins.float
+    """The reward at which a rollout passed."""
+    finished_at: _builtins.float
+    """Unix time."""
+    skipped_prompts: _builtins.int
+    """Prompts left out because they were too long."""
+    @_builtins.property
+    def metrics(self) -> Global___EvalMetrics: ...
+    @_builtins.property
+    def by_source(self) -> _containers.MessageMap[_builtins.str, Global___EvalMetrics]:
+        """The same for the 100 values of `data_source` that have the most rows."""
+
+    def __init__(
+        self,
+        *,
+        task_name: _builtins.str = ...,
+        model_step: _builtins.int = ...,
+        pass_reward: _builtins.float = ...,
+        finished_at: _builtins.float = ...,
+        skipped_prompts: _builtins.int = ...,
+        metrics: Global___EvalMetrics | None = ...,
+        by_source: _abc.Mapping[_builtins.str, Global___EvalMetrics] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["metrics", b"metrics"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by_source", b"by_source", "finished_at", b"finished_at", "metrics", b"metrics", "model_step", b"model_step", "pass_reward", b"pass_reward", "skipped_prompts", b"skipped_prompts", "task_name", b"task_name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PastEvaluation: _TypeAlias = PastEvaluation  # noqa: Y015
+
+@_typing.final
+class ListPromptsRequest(_message.Message):
+    """Asks for a page of a task's rows."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TASK_NAME_FIELD_NUMBER: _builtins.int
+    ORDER_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    task_name: _builtins.str
+    """May be empty if the run has only one task."""
+    order: _builtins.str
+    """A field of PromptHistory that is a number, or "retired", with a "-" before it for descending.
+    Rows that lack the figure come last. Empty means "row".
+    """
+    limit: _builtins.int
+    """Up to 1,000."""
+    offset: _builtins.int
+    def __init__(
+        self,
+        *,
+        task_name: _builtins.str = ...,
+        order: _builtins.str = ...,
+        limit: _builtins.int = ...,
+        offset: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["limit", b"limit", "offset", b"offset", "order", b"order", "task_name", b"task_name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListPromptsRequest: _TypeAlias = ListPromptsRequest  # noqa: Y015
+
+@_typing.final
+class ListPromptsResponse(_message.Message):
+    """A page of a task's rows."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOTAL_FIELD_NUMBER: _builtins.int
+    PROMPTS_FIELD_NUMBER: _builtins.int
+    total: _builtins.int
+    """The task's rows, added ones included."""
+    @_builtins.property
+    def prompts(self) -> _containers.RepeatedCompositeFieldContainer[Global___PromptHistory]: ...
+    def __init__(
+        self,
+        *,
+        total: _builtins.int = ...,
+        prompts: _abc.Iterable[Global___PromptHistory] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompts", b"prompts", "total", b"total"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListPromptsResponse: _TypeAlias = ListPromptsResponse  # noqa: Y015
+
+@_typing.final
+class PromptHistory(_message.Message):
+    """How one row has fared in its delivered, filtered and failed groups. In each mean, a group weighs
+    half as much as the one after it. A mean of nothing is unset.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROW_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    ROLLOUTS_FIELD_NUMBER: _builtins.int
+    FAILED_GROUPS_FIELD_NUMBER: _builtins.int
+    PASS_RATE_FIELD_NUMBER: _builtins.int
+    REWARD_MEAN_FIELD_NUMBER: _builtins.int
+    RESPONSE_TOKENS_MEAN_FIELD_NUMBER: _builtins.int
+    RECENT_PASS_RATES_FIELD_NUMBER: _builtins.int
+    LAST_STEP_FIELD_NUMBER: _builtins.int
+    RETIRED_FIELD_NUMBER: _builtins.int
+    row: _builtins.int
+    text: _builtins.str
+    """The start of its last user message."""
+    rollouts: _builtins.int
+    failed_groups: _builtins.int
+    """These count in none of the means."""
+    pass_rate: _builtins.float
+    """The share of rollouts whose reward, before any length penalty, reached the task's `pass_reward`."""
+    reward_mean: _builtins.float
+    response_tokens_mean: _builtins.float
+    last_step: _builtins.int
+    """The batch that was being made when the row was last delivered or rejected."""
+    retired: _builtins.bool
+    @_builtins.property
+    def recent_pass_rates(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """Those of its newest 8 judged groups, oldest first."""
+
+    def __init__(
+        self,
+        *,
+        row: _builtins.int = ...,
+        text: _builtins.str = ...,
+        rollouts: _builtins.int = ...,
+        failed_groups: _builtins.int = ...,
+        pass_rate: _builtins.float | None = ...,
+        reward_mean: _builtins.float | None = ...,
+        response_tokens_mean: _builtins.float | None = ...,
+        recent_pass_rates: _abc.Iterable[_builtins.float] | None = ...,
+        last_step: _builtins.int | None = ...,
+        retired: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_last_step", b"_last_step", "_pass_rate", b"_pass_rate", "_response_tokens_mean", b"_response_tokens_mean", "_reward_mean", b"_reward_mean", "last_step", b"last_step", "pass_rate", b"pass_rate", "response_tokens_mean", b"response_tokens_mean", "reward_mean", b"reward_mean"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_step", b"_last_step", "_pass_rate", b"_pass_rate", "_response_tokens_mean", b"_response_tokens_mean", "_reward_mean", b"_reward_mean", "failed_groups", b"failed_groups", "last_step", b"last_step", "pass_rate", b"pass_rate", "recent_pass_rates", b"recent_pass_rates", "response_tokens_mean", b"response_tokens_mean", "retired", b"retired", "reward_mean", b"reward_mean", "rollouts", b"rollouts", "row", b"row", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__last_step: _TypeAlias = _typing.Literal["last_step"]  # noqa: Y015
+    _WhichOneofArgType__last_step: _TypeAlias = _typing.Literal["_last_step", b"_last_step"]  # noqa: Y015
+    _WhichOneofReturnType__pass_rate: _TypeAlias = _typing.Literal["pass_rate"]  # noqa: Y015
+    _WhichOneofArgType__pass_rate: _TypeAlias = _typing.Literal["_pass_rate", b"_pass_rate"]  # noqa: Y015
+    _WhichOneofReturnType__response_tokens_mean: _TypeAlias = _typing.Literal["response_tokens_mean"]  # noqa: Y015
+    _WhichOneofArgType__response_tokens_mean: _TypeAlias = _typing.Literal["_response_tokens_mean", b"_response_tokens_mean"]  # noqa: Y015
+    _WhichOneofReturnType__reward_mean: _TypeAlias = _typing.Literal["reward_mean"]  # noqa: Y015
+    _WhichOneofArgType__reward_mean: _TypeAlias = _typing.Literal["_reward_mean", b"_reward_mean"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__last_step) -> _WhichOneofReturnType__last_step | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__pass_rate) -> _WhichOneofReturnType__pass_rate | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__response_tokens_mean) -> _WhichOneofReturnType__response_tokens_mean | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__reward_mean) -> _WhichOneofReturnType__reward_mean | None: ...
+
+Global___PromptHistory: _TypeAlias = PromptHistory  # noqa: Y015
+
+@_typing.final
+class AddPromptsRequest(_message.Message):
+    """New rows for a task."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TASK_NAME_FIELD_NUMBER: _builtins.int
+    ROWS_JSON_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    task_name: _builtins.str
+    """May be empty if the run has only one task."""
+    request_id: _builtins.str
+    """A repeat of it adds nothing. If it is empty, a call with the same rows is a repeat."""
+    @_builtins.property
+    def rows_json(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Each is a JSON object, like a line of the task's files."""
+
+    def __init__(
+        self,
+        *,
+        task_name: _builtins.str = ...,
+        rows_json: _abc.Iterable[_builtins.str] | None = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "rows_json", b"rows_json", "task_name", b"task_name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AddPromptsRequest: _TypeAlias = AddPromptsRequest  # noqa: Y015
+
+@_typing.final
+class AddPromptsResponse(_message.Message):
+    """The rows are in the task."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROWS_FIELD_NUMBER: _builtins.int
+    REPLAYED_FIELD_NUMBER: _builtins.int
+    replayed: _builtins.bool
+    """An earlier call had added them."""
+    @_builtins.property
+    def rows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Their numbers, in order."""
+
+    def __init__(
+        self,
+        *,
+        rows: _abc.Iterable[_builtins.int] | None = ...,
+        replayed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["replayed", b"replayed", "rows", b"rows"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AddPromptsResponse: _TypeAlias = AddPromptsResponse  # noqa: Y015
+
+@_typing.final
+class RetirePromptsRequest(_message.Message):
+    """Rows to retire."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TASK_NAME_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    BRING_BACK_FIELD_NUMBER: _builtins.int
+    task_name: _builtins.str
+    """May be empty if the run has only one task."""
+    bring_back: _builtins.bool
+    """Let the rows be drawn again."""
+    @_builtins.property
+    def rows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        task_name: _builtins.str = ...,
+        rows: _abc.Iterable[_builtins.int] | None = ...,
+        bring_back: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bring_back", b"bring_back", "rows", b"rows", "task_name", b"task_name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RetirePromptsRequest: _TypeAlias = RetirePromptsRequest  # noqa: Y015
+
+@_typing.final
+class RetirePromptsResponse(_message.Message):
+    """The rows are as asked."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RetirePromptsResponse: _TypeAlias = RetirePromptsResponse  # noqa: Y015
 
 @_typing.final
 class StartRequest(_message.Message):
@@ -1636,7 +1997,7 @@ Global___PutGroupsResponse: _TypeAlias = PutGroupsResponse  # noqa: Y015
 
 @_typing.final
 class QueryGroupsRequest(_message.Message):
-    """A query. Groups come in the order of their ids."""
+    """A query."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1645,6 +2006,7 @@ class QueryGroupsRequest(_message.Message):
     OFFSET_FIELD_NUMBER: _builtins.int
     WHOLE_FIELD_NUMBER: _builtins.int
     FEATURES_FIELD_NUMBER: _builtins.int
+    ORDER_FIELD_NUMBER: _builtins.int
     where_json: _builtins.str
     """A JSON object such as {"status": "failed", "attempts": {"$gte": 2}}. Empty matches all."""
     limit: _builtins.int
@@ -1652,6 +2014,10 @@ class QueryGroupsRequest(_message.Message):
     offset: _builtins.int
     whole: _builtins.bool
     """Send whole groups, not summaries. One that is deleted meanwhile is left out."""
+    order: _builtins.str
+    """A field of queries, with a "-" before it for descending. Groups that lack it come last, and
+    equal ones by id. Empty means "group_id".
+    """
     @_builtins.property
     def features(self) -> _containers.RepeatedScalarFieldContainer[Global___Feature.ValueType]:
         """What the client can read. The call is refused (ABORTED) if its groups need more."""
@@ -1664,10 +2030,11 @@ class QueryGroupsRequest(_message.Message):
         offset: _builtins.int = ...,
         whole: _builtins.bool = ...,
         features: _abc.Iterable[Global___Feature.ValueType] | None = ...,
+        order: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_limit", b"_limit", "limit", b"limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_limit", b"_limit", "features", b"features", "limit", b"limit", "offset", b"offset", "where_json", b"where_json", "whole", b"whole"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_limit", b"_limit", "features", b"features", "limit", b"limit", "offset", b"offset", "order", b"order", "where_json", b"where_json", "whole", b"whole"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__limit: _TypeAlias = _typing.Literal["limit"]  # noqa: Y015
     _WhichOneofArgType__limit: _TypeAlias = _typing.Literal["_limit", b"_limit"]  # noqa: Y015
@@ -1749,6 +2116,8 @@ class GroupSummary(_message.Message):
     CREATED_AT_FIELD_NUMBER: _builtins.int
     TRAIN_STEP_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    ROW_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
     group_id: _builtins.int
     task_name: _builtins.str
     status: _rollout_pb2.Status.ValueType
@@ -1765,6 +2134,9 @@ class GroupSummary(_message.Message):
     """The batch that delivered it, if one has."""
     error: _builtins.str
     """Why it failed, or empty."""
+    row: _builtins.int
+    """As in Group."""
+    epoch: _builtins.int
     def __init__(
         self,
         *,
@@ -1778,10 +2150,12 @@ class GroupSummary(_message.Message):
         created_at: _builtins.float = ...,
         train_step: _builtins.int | None = ...,
         error: _builtins.str = ...,
+        row: _builtins.int = ...,
+        epoch: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_reward_mean", b"_reward_mean", "_train_step", b"_train_step", "reward_mean", b"reward_mean", "train_step", b"train_step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward_mean", b"_reward_mean", "_train_step", b"_train_step", "attempts", b"attempts", "created_at", b"created_at", "error", b"error", "group_id", b"group_id", "response_tokens", b"response_tokens", "reward_mean", b"reward_mean", "staleness", b"staleness", "status", b"status", "task_name", b"task_name", "train_step", b"train_step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward_mean", b"_reward_mean", "_train_step", b"_train_step", "attempts", b"attempts", "created_at", b"created_at", "epoch", b"epoch", "error", b"error", "group_id", b"group_id", "response_tokens", b"response_tokens", "reward_mean", b"reward_mean", "row", b"row", "staleness", b"staleness", "status", b"status", "task_name", b"task_name", "train_step", b"train_step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__reward_mean: _TypeAlias = _typing.Literal["reward_mean"]  # noqa: Y015
     _WhichOneofArgType__reward_mean: _TypeAlias = _typing.Literal["_reward_mean", b"_reward_mean"]  # noqa: Y015
@@ -1872,6 +2246,9 @@ class GetStatusResponse(_message.Message):
     WAITING_S_FIELD_NUMBER: _builtins.int
     RELEASED_FIELD_NUMBER: _builtins.int
     LORA_FIELD_NUMBER: _builtins.int
+    LOST_WORKERS_FIELD_NUMBER: _builtins.int
+    UPDATE_ERROR_FIELD_NUMBER: _builtins.int
+    EVALUATED_AT_FIELD_NUMBER: _builtins.int
     run: _builtins.str
     strategy: _builtins.str
     model_step: _builtins.int
@@ -1885,6 +2262,10 @@ class GetStatusResponse(_message.Message):
     """How long the trainer has waited for the next batch. Unset if it has not asked."""
     lora: _builtins.bool
     """The config sets `inference.lora`, so an update is an adapter."""
+    update_error: _builtins.str
+    """Why the last attempt to load weights was rejected. Empty once a later one has worked."""
+    evaluated_at: _builtins.float
+    """When the newest evaluation that is kept ended, in Unix time."""
     @_builtins.property
     def counts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Groups by status, such as "completed", over all tasks."""
@@ -1900,6 +2281,10 @@ class GetStatusResponse(_message.Message):
     @_builtins.property
     def released(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The parts of the workers' memory that are released."""
+
+    @_builtins.property
+    def lost_workers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The workers that left in the last hour, and that no other has replaced."""
 
     def __init__(
         self,
@@ -1918,13 +2303,21 @@ class GetStatusResponse(_message.Message):
         waiting_s: _builtins.float | None = ...,
         released: _abc.Iterable[_builtins.str] | None = ...,
         lora: _builtins.bool = ...,
+        lost_workers: _abc.Iterable[_builtins.str] | None = ...,
+        update_error: _builtins.str = ...,
+        evaluated_at: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_waiting_s", b"_waiting_s", "waiting_s", b"waiting_s"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_evaluated_at", b"_evaluated_at", "_waiting_s", b"_waiting_s", "evaluated_at", b"evaluated_at", "waiting_s", b"waiting_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_waiting_s", b"_waiting_s", "counts", b"counts", "lora", b"lora", "model_step", b"model_step", "paused", b"paused", "released", b"released", "run", b"run", "strategy", b"strategy", "tasks", b"tasks", "train_step", b"train_step", "waiting_for", b"waiting_for", "waiting_s", b"waiting_s", "weights_paths", b"weights_paths", "weights_version", b"weights_version", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_evaluated_at", b"_evaluated_at", "_waiting_s", b"_waiting_s", "counts", b"counts", "evaluated_at", b"evaluated_at", "lora", b"lora", "lost_workers", b"lost_workers", "model_step", b"model_step", "paused", b"paused", "released", b"released", "run", b"run", "strategy", b"strategy", "tasks", b"tasks", "train_step", b"train_step", "update_error", b"update_error", "waiting_for", b"waiting_for", "waiting_s", b"waiting_s", "weights_paths", b"weights_paths", "weights_version", b"weights_version", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__evaluated_at: _TypeAlias = _typing.Literal["evaluated_at"]  # noqa: Y015
+    _WhichOneofArgType__evaluated_at: _TypeAlias = _typing.Literal["_evaluated_at", b"_evaluated_at"]  # noqa: Y015
     _WhichOneofReturnType__waiting_s: _TypeAlias = _typing.Literal["waiting_s"]  # noqa: Y015
     _WhichOneofArgType__waiting_s: _TypeAlias = _typing.Literal["_waiting_s", b"_waiting_s"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__evaluated_at) -> _WhichOneofReturnType__evaluated_at | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__waiting_s) -> _WhichOneofReturnType__waiting_s | None: ...
 
 Global___GetStatusResponse: _TypeAlias = GetStatusResponse  # noqa: Y015
@@ -1983,6 +2376,9 @@ class TaskStatus(_message.Message):
     SUSPENDED_FIELD_NUMBER: _builtins.int
     LAST_ERROR_FIELD_NUMBER: _builtins.int
     UNDELIVERED_PROMPTS_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    DRAWN_PROMPTS_FIELD_NUMBER: _builtins.int
+    DELIVERED_GROUPS_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     """The pass over the dataset, from 0."""
     position: _builtins.int
@@ -1994,6 +2390,12 @@ class TaskStatus(_message.Message):
     """Too many groups in a row failed or were filtered. The next ProduceBatch call lifts this."""
     last_error: _builtins.str
     """The error of the group that failed last, or empty."""
+    rows: _builtins.int
+    """In its dataset, added ones included."""
+    drawn_prompts: _builtins.int
+    """Over all passes. This and `delivered_groups` leave out what rolloutd 0.1.0 did in the run."""
+    delivered_groups: _builtins.int
+    """In the batches up to `train_step`."""
     @_builtins.property
     def counts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Groups by status."""
@@ -2016,10 +2418,13 @@ class TaskStatus(_message.Message):
         suspended: _builtins.bool = ...,
         last_error: _builtins.str = ...,
         undelivered_prompts: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        rows: _builtins.int = ...,
+        drawn_prompts: _builtins.int = ...,
+        delivered_groups: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["counts", b"counts", "dataset_ended", b"dataset_ended", "epoch", b"epoch", "last_error", b"last_error", "position", b"position", "skipped_prompts", b"skipped_prompts", "suspended", b"suspended", "undelivered_prompts", b"undelivered_prompts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counts", b"counts", "dataset_ended", b"dataset_ended", "delivered_groups", b"delivered_groups", "drawn_prompts", b"drawn_prompts", "epoch", b"epoch", "last_error", b"last_error", "position", b"position", "rows", b"rows", "skipped_prompts", b"skipped_prompts", "suspended", b"suspended", "undelivered_prompts", b"undelivered_prompts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -118,6 +118,26 @@ class BufferServiceStub:
                 request_serializer=rolloutd_dot_v1_dot_buffer__pb2.QueryGroupsRequest.SerializeToString,
                 response_deserializer=rolloutd_dot_v1_dot_buffer__pb2.QueryGroupsResponse.FromString,
                 _registered_method=True)
+        self.ListPrompts = channel.unary_unary(
+                '/rolloutd.v1.BufferService/ListPrompts',
+                request_serializer=rolloutd_dot_v1_dot_buffer__pb2.ListPromptsRequest.SerializeToString,
+                response_deserializer=rolloutd_dot_v1_dot_buffer__pb2.ListPromptsResponse.FromString,
+                _registered_method=True)
+        self.AddPrompts = channel.unary_unary(
+                '/rolloutd.v1.BufferService/AddPrompts',
+                request_serializer=rolloutd_dot_v1_dot_buffer__pb2.AddPromptsRequest.SerializeToString,
+                response_deserializer=rolloutd_dot_v1_dot_buffer__pb2.AddPromptsResponse.FromString,
+                _registered_method=True)
+        self.RetirePrompts = channel.unary_unary(
+                '/rolloutd.v1.BufferService/RetirePrompts',
+                request_serializer=rolloutd_dot_v1_dot_buffer__pb2.RetirePromptsRequest.SerializeToString,
+                response_deserializer=rolloutd_dot_v1_dot_buffer__pb2.RetirePromptsResponse.FromString,
+                _registered_method=True)
+        self.ListEvaluations = channel.unary_stream(
+                '/rolloutd.v1.BufferService/ListEvaluations',
+                request_serializer=rolloutd_dot_v1_dot_buffer__pb2.ListEvaluationsRequest.SerializeToString,
+                response_deserializer=rolloutd_dot_v1_dot_buffer__pb2.ListEvaluationsResponse.FromString,
+                _registered_method=True)
         self.GetStatus = channel.unary_unary(
                 '/rolloutd.v1.BufferService/GetStatus',
                 request_serializer=rolloutd_dot_v1_dot_buffer__pb2.GetStatusRequest.SerializeToString,
@@ -307,6 +327,37 @@ class BufferServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListPrompts(self, request, context):
+        """Gives a page of a task's rows, each with its history. Changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AddPrompts(self, request, context):
+        """Adds rows to a task that has a dataset: all of them, or none. They are drawn next.
+
+        A row that a file could not hold refuses the call (INVALID_ARGUMENT). So does a `request_id`
+        that has added other rows, or a config that has changed (FAILED_PRECONDITION, Conflict).
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RetirePrompts(self, request, context):
+        """Stops rows from being drawn, or brings them back. Groups that are drawn already go on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListEvaluations(self, request, context):
+        """Gives the metrics of past evaluations, one in each message, by model step. Changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetStatus(self, request, context):
         """Describes the run. Changes nothing.
         """
@@ -391,6 +442,26 @@ def add_BufferServiceServicer_to_server(servicer, server):
                     servicer.QueryGroups,
                     request_deserializer=rolloutd_dot_v1_dot_buffer__pb2.QueryGroupsRequest.FromString,
                     response_serializer=rolloutd_dot_v1_dot_buffer__pb2.QueryGroupsResponse.SerializeToString,
+            ),
+            'ListPrompts': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListPrompts,
+                    request_deserializer=rolloutd_dot_v1_dot_buffer__pb2.ListPromptsRequest.FromString,
+                    response_serializer=rolloutd_dot_v1_dot_buffer__pb2.ListPromptsResponse.SerializeToString,
+            ),
+            'AddPrompts': grpc.unary_unary_rpc_method_handler(
+                    servicer.AddPrompts,
+                    request_deserializer=rolloutd_dot_v1_dot_buffer__pb2.AddPromptsRequest.FromString,
+                    response_serializer=rolloutd_dot_v1_dot_buffer__pb2.AddPromptsResponse.SerializeToString,
+            ),
+            'RetirePrompts': grpc.unary_unary_rpc_method_handler(
+                    servicer.RetirePrompts,
+                    request_deserializer=rolloutd_dot_v1_dot_buffer__pb2.RetirePromptsRequest.FromString,
+                    response_serializer=rolloutd_dot_v1_dot_buffer__pb2.RetirePromptsResponse.SerializeToString,
+            ),
+            'ListEvaluations': grpc.unary_stream_rpc_method_handler(
+                    servicer.ListEvaluations,
+                    request_deserializer=rolloutd_dot_v1_dot_buffer__pb2.ListEvaluationsRequest.FromString,
+                    response_serializer=rolloutd_dot_v1_dot_buffer__pb2.ListEvaluationsResponse.SerializeToString,
             ),
             'GetStatus': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStatus,
@@ -812,6 +883,114 @@ class BufferService:
             '/rolloutd.v1.BufferService/QueryGroups',
             rolloutd_dot_v1_dot_buffer__pb2.QueryGroupsRequest.SerializeToString,
             rolloutd_dot_v1_dot_buffer__pb2.QueryGroupsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListPrompts(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolloutd.v1.BufferService/ListPrompts',
+            rolloutd_dot_v1_dot_buffer__pb2.ListPromptsRequest.SerializeToString,
+            rolloutd_dot_v1_dot_buffer__pb2.ListPromptsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AddPrompts(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolloutd.v1.BufferService/AddPrompts',
+            rolloutd_dot_v1_dot_buffer__pb2.AddPromptsRequest.SerializeToString,
+            rolloutd_dot_v1_dot_buffer__pb2.AddPromptsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RetirePrompts(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolloutd.v1.BufferService/RetirePrompts',
+            rolloutd_dot_v1_dot_buffer__pb2.RetirePromptsRequest.SerializeToString,
+            rolloutd_dot_v1_dot_buffer__pb2.RetirePromptsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListEvaluations(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/rolloutd.v1.BufferService/ListEvaluations',
+            rolloutd_dot_v1_dot_buffer__pb2.ListEvaluationsRequest.SerializeToString,
+            rolloutd_dot_v1_dot_buffer__pb2.ListEvaluationsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -152,6 +152,18 @@ class BufferServiceStub:
     """
     QueryGroups: _grpc.UnaryStreamMultiCallable[_buffer_pb2.QueryGroupsRequest, _buffer_pb2.QueryGroupsResponse]
     """Finds groups: one `total`, then a page of summaries, or of whole groups. Changes nothing."""
+    ListPrompts: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.ListPromptsRequest, _buffer_pb2.ListPromptsResponse]
+    """Gives a page of a task's rows, each with its history. Changes nothing."""
+    AddPrompts: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.AddPromptsRequest, _buffer_pb2.AddPromptsResponse]
+    """Adds rows to a task that has a dataset: all of them, or none. They are drawn next.
+
+    A row that a file could not hold refuses the call (INVALID_ARGUMENT). So does a `request_id`
+    that has added other rows, or a config that has changed (FAILED_PRECONDITION, Conflict).
+    """
+    RetirePrompts: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.RetirePromptsRequest, _buffer_pb2.RetirePromptsResponse]
+    """Stops rows from being drawn, or brings them back. Groups that are drawn already go on."""
+    ListEvaluations: _grpc.UnaryStreamMultiCallable[_buffer_pb2.ListEvaluationsRequest, _buffer_pb2.ListEvaluationsResponse]
+    """Gives the metrics of past evaluations, one in each message, by model step. Changes nothing."""
     GetStatus: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.GetStatusRequest, _buffer_pb2.GetStatusResponse]
     """Describes the run. Changes nothing."""
 
@@ -275,6 +287,18 @@ class BufferServiceAsyncStub(BufferServiceStub):
     """
     QueryGroups: _aio.UnaryStreamMultiCallable[_buffer_pb2.QueryGroupsRequest, _buffer_pb2.QueryGroupsResponse]  # type: ignore[assignment]
     """Finds groups: one `total`, then a page of summaries, or of whole groups. Changes nothing."""
+    ListPrompts: _aio.UnaryUnaryMultiCallable[_buffer_pb2.ListPromptsRequest, _buffer_pb2.ListPromptsResponse]  # type: ignore[assignment]
+    """Gives a page of a task's rows, each with its history. Changes nothing."""
+    AddPrompts: _aio.UnaryUnaryMultiCallable[_buffer_pb2.AddPromptsRequest, _buffer_pb2.AddPromptsResponse]  # type: ignore[assignment]
+    """Adds rows to a task that has a dataset: all of them, or none. They are drawn next.
+
+    A row that a file could not hold refuses the call (INVALID_ARGUMENT). So does a `request_id`
+    that has added other rows, or a config that has changed (FAILED_PRECONDITION, Conflict).
+    """
+    RetirePrompts: _aio.UnaryUnaryMultiCallable[_buffer_pb2.RetirePromptsRequest, _buffer_pb2.RetirePromptsResponse]  # type: ignore[assignment]
+    """Stops rows from being drawn, or brings them back. Groups that are drawn already go on."""
+    ListEvaluations: _aio.UnaryStreamMultiCallable[_buffer_pb2.ListEvaluationsRequest, _buffer_pb2.ListEvaluationsResponse]  # type: ignore[assignment]
+    """Gives the metrics of past evaluations, one in each message, by model step. Changes nothing."""
     GetStatus: _aio.UnaryUnaryMultiCallable[_buffer_pb2.GetStatusRequest, _buffer_pb2.GetStatusResponse]  # type: ignore[assignment]
     """Describes the run. Changes nothing."""
 
@@ -485,6 +509,42 @@ class BufferServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_buffer_pb2.QueryGroupsResponse], _abc.AsyncIterator[_buffer_pb2.QueryGroupsResponse]]:
         """Finds groups: one `total`, then a page of summaries, or of whole groups. Changes nothing."""
+
+    @_abc_1.abstractmethod
+    def ListPrompts(
+        self,
+        request: _buffer_pb2.ListPromptsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_buffer_pb2.ListPromptsResponse, _abc.Awaitable[_buffer_pb2.ListPromptsResponse]]:
+        """Gives a page of a task's rows, each with its history. Changes nothing."""
+
+    @_abc_1.abstractmethod
+    def AddPrompts(
+        self,
+        request: _buffer_pb2.AddPromptsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_buffer_pb2.AddPromptsResponse, _abc.Awaitable[_buffer_pb2.AddPromptsResponse]]:
+        """Adds rows to a task that has a dataset: all of them, or none. They are drawn next.
+
+        A row that a file could not hold refuses the call (INVALID_ARGUMENT). So does a `request_id`
+        that has added other rows, or a config that has changed (FAILED_PRECONDITION, Conflict).
+        """
+
+    @_abc_1.abstractmethod
+    def RetirePrompts(
+        self,
+        request: _buffer_pb2.RetirePromptsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_buffer_pb2.RetirePromptsResponse, _abc.Awaitable[_buffer_pb2.RetirePromptsResponse]]:
+        """Stops rows from being drawn, or brings them back. Groups that are drawn already go on."""
+
+    @_abc_1.abstractmethod
+    def ListEvaluations(
+        self,
+        request: _buffer_pb2.ListEvaluationsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_buffer_pb2.ListEvaluationsResponse], _abc.AsyncIterator[_buffer_pb2.ListEvaluationsResponse]]:
+        """Gives the metrics of past evaluations, one in each message, by model step. Changes nothing."""
 
     @_abc_1.abstractmethod
     def GetStatus(

@@ -509,6 +509,7 @@ class Summary(_message.Message):
     LENGTHS_FIELD_NUMBER: _builtins.int
     FINISHED_FIELD_NUMBER: _builtins.int
     REWARD_FIELD_NUMBER: _builtins.int
+    UNPENALIZED_FIELD_NUMBER: _builtins.int
     TURNS_FIELD_NUMBER: _builtins.int
     TOOL_SECONDS_FIELD_NUMBER: _builtins.int
     CAUSES_FIELD_NUMBER: _builtins.int
@@ -520,6 +521,8 @@ class Summary(_message.Message):
     finished: _builtins.bool
     """Generation has ended, though it may still lack a reward."""
     reward: _builtins.float
+    unpenalized: _builtins.float
+    """The reward before a length penalty, if it has one."""
     turns: _builtins.int
     """These are set once it has finished."""
     tool_seconds: _builtins.float
@@ -545,13 +548,14 @@ class Summary(_message.Message):
         lengths: _abc.Iterable[_builtins.int] | None = ...,
         finished: _builtins.bool = ...,
         reward: _builtins.float | None = ...,
+        unpenalized: _builtins.float | None = ...,
         turns: _builtins.int = ...,
         tool_seconds: _builtins.float = ...,
         causes: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_newest_step", b"_newest_step", "_oldest_step", b"_oldest_step", "_reward", b"_reward", "newest_step", b"newest_step", "oldest_step", b"oldest_step", "reward", b"reward"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_newest_step", b"_newest_step", "_oldest_step", b"_oldest_step", "_reward", b"_reward", "_unpenalized", b"_unpenalized", "newest_step", b"newest_step", "oldest_step", b"oldest_step", "reward", b"reward", "unpenalized", b"unpenalized"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_newest_step", b"_newest_step", "_oldest_step", b"_oldest_step", "_reward", b"_reward", "causes", b"causes", "finished", b"finished", "lengths", b"lengths", "newest_step", b"newest_step", "oldest_step", b"oldest_step", "reward", b"reward", "tokens", b"tokens", "tool_seconds", b"tool_seconds", "trainable", b"trainable", "turns", b"turns"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_newest_step", b"_newest_step", "_oldest_step", b"_oldest_step", "_reward", b"_reward", "_unpenalized", b"_unpenalized", "causes", b"causes", "finished", b"finished", "lengths", b"lengths", "newest_step", b"newest_step", "oldest_step", b"oldest_step", "reward", b"reward", "tokens", b"tokens", "tool_seconds", b"tool_seconds", "trainable", b"trainable", "turns", b"turns", "unpenalized", b"unpenalized"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__newest_step: _TypeAlias = _typing.Literal["newest_step"]  # noqa: Y015
     _WhichOneofArgType__newest_step: _TypeAlias = _typing.Literal["_newest_step", b"_newest_step"]  # noqa: Y015
@@ -559,12 +563,16 @@ class Summary(_message.Message):
     _WhichOneofArgType__oldest_step: _TypeAlias = _typing.Literal["_oldest_step", b"_oldest_step"]  # noqa: Y015
     _WhichOneofReturnType__reward: _TypeAlias = _typing.Literal["reward"]  # noqa: Y015
     _WhichOneofArgType__reward: _TypeAlias = _typing.Literal["_reward", b"_reward"]  # noqa: Y015
+    _WhichOneofReturnType__unpenalized: _TypeAlias = _typing.Literal["unpenalized"]  # noqa: Y015
+    _WhichOneofArgType__unpenalized: _TypeAlias = _typing.Literal["_unpenalized", b"_unpenalized"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__newest_step) -> _WhichOneofReturnType__newest_step | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__oldest_step) -> _WhichOneofReturnType__oldest_step | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__reward) -> _WhichOneofReturnType__reward | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__unpenalized) -> _WhichOneofReturnType__unpenalized | None: ...
 
 Global___Summary: _TypeAlias = Summary  # noqa: Y015
 

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import rolloutd
-from tests.support.cluster import outside_group, task
+from tests.support.cluster import outside_group, questions, task
 
 pytestmark = pytest.mark.browser
 
@@ -132,6 +132,74 @@ def test_each_task_has_its_lines_and_a_steps_worst_group_has_an_address(cluster)
     in_browser(visit)
 
 
+def test_it_charts_evaluations_by_source_and_leads_from_the_hardest_prompt_to_its_groups(cluster):
+    judged = {"judge": {"name": "plugins:wins_by_row", "scope": "group"}}
+    rows = [row | {"data_source": ATTACK if n else "easy"} for n, row in enumerate(questions(2))]
+    held_out = task("held-out", rows=rows, every_model_steps=1, **judged)
+    sums = task(rows=[*questions(3), {"question": "Long " * 99}], **judged)
+    sums["dataset"]["max_prompt_tokens"] = 99
+    buffer = cluster.start(sums, eval_tasks=[held_out])
+    cluster.step(1, size=3)
+    cluster.batch(2, size=4)
+
+    def visit(page):
+        page.goto(cluster.url)
+        chart = page.get_by_label("Accuracy on held-out")
+        expect(chart).to_contain_text(f"model step1all0.25{ATTACK}0.5easy0")
+        cluster.update(2)
+        expect(chart).to_contain_text("model step2")
+        names = page.locator("#tasks th").all_inner_texts()
+        counts = dict(zip(names, page.locator("#tasks td").all_inner_texts(), strict=True))
+        shown = [counts[name] for name in ("epoch", "prompts drawn", "groups delivered", "skipped")]
+        assert shown == ["2", "7", "7", "2"]
+
+        buffer.add_prompts("sums", [{"question": ATTACK}])
+        page.click("#tab-prompts")
+        texts = page.locator("#prompts .prompt")
+        expect(texts).to_contain_text(["What is 0", "What is 1", "What is 2", "Long", ATTACK])
+        expect(page.locator("#prompts .history").first.locator(".eighths-0")).to_have_count(3)
+        page.get_by_role("link", name="Easiest").click()
+        page.reload()
+        expect(texts.first).to_have_text("What is 2 + 1?")
+        assert page.locator("main script, main img").count() == 0
+        page.locator("#prompts td a").first.click()
+        expect(page.locator("[name=row]")).to_have_value("2")
+        expect(page.locator("#groups tbody tr")).to_have_count(2)
+
+    in_browser(visit)
+
+
+def test_a_rollout_is_a_conversation_with_its_calls_notes_and_sequences(cluster):
+    agent = {"name": "tool_loop", "options": {"tools": ["plugins:add"]}}
+    sums = task(agent=agent, judge="plugins:notes", sampling={"max_tokens": 500})
+    buffer = cluster.start(sums)
+    call = '<tool_call>{"name": "add", "arguments": {"a": 20, "b": 22}}</tool_call>'
+    cluster.simulator.script([call], ["It is 42"])
+    (group,) = cluster.batch(1, size=1).groups
+
+    def sequence(text, **fields):
+        ids = cluster.model.tokenizer.encode(text, add_special_tokens=False)
+        return rolloutd.Sequence(response_ids=ids, logprobs=[-1] * len(ids), model_step=0, **fields)
+
+    summary = cluster.model.tokenizer.encode("A summary", add_special_tokens=False)
+    both = rolloutd.Rollout(sequences=[sequence("First"), sequence("Second", prompt_ids=summary)])
+    (put_id,) = buffer.put_groups([outside_group(rollouts=[both] * 2)]).group_ids
+
+    def visit(page):
+        page.goto(f"{cluster.url}/#view=groups&group={group.group_id}")
+        rollout = page.locator(".rollout").first
+        expect(rollout.locator("summary")).to_contain_text("2 turns")
+        expect(rollout.locator(".call")).to_contain_text(re.compile(r'add\(\{\s+"a": 20'))
+        expect(rollout.locator(".message .content")).to_have_text(["42", "It is 42"])
+        expect(rollout.locator(".notes").first).to_contain_text("The judge's notes")
+
+        page.goto(f"{cluster.url}/#view=groups&group={put_id}")
+        expect(rollout.locator("summary")).to_contain_text("2 sequences")
+        expect(rollout.locator("pre")).to_have_text(["First", "A summary", "Second"])
+
+    in_browser(visit)
+
+
 def test_trouble_is_readable_and_says_what_to_do(cluster):
     buffer = cluster.start(task(judge="plugins:raises"), max_rejected_streak=2)
     with pytest.raises(rolloutd.Stalled):
@@ -152,7 +220,11 @@ def test_trouble_is_readable_and_says_what_to_do(cluster):
         expect(page.locator("[name=status]")).to_have_value("failed")
         page.locator("#groups td a").first.click()
         expect(page.locator("#group .head + .group-error")).to_contain_text("on fire")
+        with pytest.raises(rolloutd.WeightsRejected):
+            buffer.start(0, cluster.folder / "nowhere")
+        expect(troubles).to_contain_text(re.compile("The last weight update failed.*nowhere"))
         cluster.services.pop().stop()
+        page.reload()
         expect(troubles).to_contain_text("1 worker left the run")
 
     in_browser(visit)

@@ -18,8 +18,8 @@ def save(path, rows):
     return path
 
 
-def open_source(path, model, **settings):
-    spec = {"dataset": {"path": path, "shuffle": False} | settings, "judge": "none"}
+def open_source(path, model, judge="none", **settings):
+    spec = {"dataset": {"path": path, "shuffle": False} | settings, "judge": judge}
     config = Config(model="m", tasks=[spec])
     return PromptSource(config.tasks[0], model, config)
 

@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 from rolloutd.buffer.leadership import Leadership
 from rolloutd.buffer.run import Run
 from rolloutd.core.results import from_wire
-from rolloutd.v1.buffer_pb2 import BatchStats, GetStatusResponse
+from rolloutd.v1.buffer_pb2 import BatchStats, GetStatusResponse, PastEvaluation
 
 _TALLIES = {
     "produced_tokens": "Response tokens stored.",
@@ -26,6 +26,13 @@ _OF_LAST_BATCH = {
     "group_gen_p50_seconds": ("group_gen_p50_s", "The median time to generate a group"),
     "group_gen_p99_seconds": ("group_gen_p99_s", "The 99th percentile time to generate a group"),
 }
+_OF_EVALUATION = {
+    "accuracy": "The fraction of rollouts that passed",
+    "reward_mean": "The mean reward",
+    "response_tokens_mean": "The mean length of a rollout",
+    "truncated_fraction": "The fraction of rollouts that were cut off",
+    "failed_groups": "The groups that failed",
+}
 
 
 class BufferMetrics(Collector):
@@ -39,6 +46,7 @@ class BufferMetrics(Collector):
             run = self._leadership.current_run
             yield from _of_status(run.status())
             yield from _of_counters(run)
+            yield from _of_evaluations(run.newest_evaluations())
 
 
 def _of_status(status: GetStatusResponse) -> Iterator[Metric]:
@@ -89,3 +97,26 @@ def _of_counters(run: Run) -> Iterator[Metric]:
             if (value := getattr(own, field)) is not None:
                 gauge.add_metric([name], value)
         yield gauge
+
+
+def _of_evaluations(newest: list[PastEvaluation]) -> Iterator[Metric]:
+    def gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
+        text = f"{meaning}, in the newest evaluation."
+        return GaugeMetricFamily(f"rolloutd_eval_{name}", text, labels=["task", *labels])
+
+    figures = {field: gauge(field, meaning) for field, meaning in _OF_EVALUATION.items()}
+    steps = gauge("model_step", "The step of the weights")
+    passes = gauge("pass_at_k", "The chance that one of k rollouts passes", "k")
+    sources = gauge("source_accuracy", "The accuracy on one data_source", "source")
+    for result in map(from_wire, newest):
+        name = result.task_name
+        steps.add_metric([name], result.model_step)
+        for field, family in figures.items():
+            if (value := getattr(result.metrics, field)) is not None:
+                family.add_metric([name], value)
+        for k, value in result.metrics.pass_at_k.items():
+            passes.add_metric([name, str(k)], value)
+        for source, own in result.by_source.items():
+            if own.accuracy is not None:
+                sources.add_metric([name, source], own.accuracy)
+    yield from (*figures.values(), steps, passes, sources)

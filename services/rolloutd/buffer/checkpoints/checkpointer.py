@@ -9,13 +9,14 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from rolloutd.buffer.checkpoints import copying, tables
+from rolloutd.buffer.checkpoints import copying, prompt_files, tables
 from rolloutd.buffer.checkpoints import manifest as manifests
 from rolloutd.buffer.checkpoints.folder import CheckpointFolder, check_name
 from rolloutd.buffer.checkpoints.manifest import Manifest
 from rolloutd.buffer.loop.scheduler import Scheduler
 from rolloutd.buffer.operations.weight_sync import WeightSync
 from rolloutd.buffer.rules import config_drift, snapshots
+from rolloutd.buffer.state.prompt_table import PromptTable
 from rolloutd.buffer.state.records import Weights
 from rolloutd.core import limits
 from rolloutd.errors import CheckpointError, Conflict, LimitExceeded, Unavailable, brief
@@ -86,6 +87,7 @@ class Checkpointer:
     async def _write(self, snapshot: snapshots.Snapshot, name: str, now: float) -> Checkpoint:
         def publish() -> Checkpoint:
             writer.close()
+            prompt_files.write_prompts(folder, snapshot.prompts)
             manifest = Manifest(
                 created_at=snapshot.run.unix_time(now),
                 number=self._folder.next_number(),
@@ -96,6 +98,8 @@ class Checkpointer:
                 batches=snapshot.batches,
                 receipts=snapshot.receipts,
                 history=history,
+                evaluations=snapshot.evaluations,
+                outcomes={name: table.outcomes for name, table in snapshot.prompts.items()},
             )
             manifests.write_manifest(folder, manifest)
             return manifest.describe(self._folder.publish(folder, name))
@@ -142,14 +146,15 @@ class Checkpointer:
         def commit() -> Iterator[None]:
             check_empty()
             self._scheduler.abort_all(f"the run was rewound to the checkpoint '{name}'")
-            return snapshots.restore(ledger, snapshot, weights, request_id)
+            return snapshots.restore(ledger, snapshot, staged, weights, request_id)
 
         folder, manifest = await self._open(name)
         if not request_id or request_id != ledger.run.resumed_by:
             check_empty()
             saved = manifest.run.weights
             weights = Weights.new(ledger.config.run, saved.model_step, weights_path or saved.path)
-            async with self._payloads.pin():
+            prompts = await asyncio.to_thread(_read_prompts, folder, manifest)
+            async with self._payloads.pin(), self._scheduler.store.staging(prompts) as staged:
                 records = await copying.stage_groups(self._payloads, folder)
                 snapshot = snapshots.Snapshot(
                     manifest.train_step,
@@ -157,6 +162,8 @@ class Checkpointer:
                     manifest.batches,
                     records,
                     manifest.receipts,
+                    manifest.evaluations,
+                    prompts,
                     manifest.history,
                 )
                 await self._weight_sync.serial.run(
@@ -164,3 +171,12 @@ class Checkpointer:
                 )
             log.info("resumed from %s: train_step %d", folder, manifest.train_step)
         return manifest.describe(folder)
+
+
+def _read_prompts(folder: Path, manifest: Manifest) -> dict[str, PromptTable]:
+    if prompt_files.PROMPTS_FILE not in manifest.files:  # Release 0.1.0 saved none.
+        return {}
+    try:
+        return prompt_files.read_prompts(folder, manifest.outcomes)
+    except (OSError, pa.ArrowException, KeyError, ValueError) as error:
+        raise manifests.damaged(folder, brief(error)) from error

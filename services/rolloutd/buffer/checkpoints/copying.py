@@ -90,7 +90,8 @@ class _Restored:
         kept = ("group_id", "task_name", "attempts", "created_at", "generation_s", "train_step")
         prompt = strip_to_prompt(group)
         record = self._groups[row["group_id"]] = GroupRecord(
-            **{name: row[name] for name in (*kept, "error")},
+            **{name: row[name] for name in (*kept, "error", "row", "epoch")},
+            export_number=row.get("export_number", 0),
             status=Status(row["status"]),
             origin=Origin(row["origin"]),
             prompt=f"prompt:{self._write}",

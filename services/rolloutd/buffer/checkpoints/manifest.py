@@ -7,7 +7,14 @@ from typing import Any
 
 import msgspec
 
-from rolloutd.buffer.state.records import FORMAT_VERSION, BatchRecord, Receipt, RunRecord
+from rolloutd.buffer.state.records import (
+    FORMAT_VERSION,
+    BatchRecord,
+    EvalRecord,
+    Receipt,
+    RunRecord,
+)
+from rolloutd.buffer.state.row_history import Outcome
 from rolloutd.errors import CheckpointError
 from rolloutd.v1 import buffer_pb2
 
@@ -32,6 +39,9 @@ class Manifest(msgspec.Struct, kw_only=True):
     batches: list[BatchRecord]
     receipts: dict[str, Receipt] = msgspec.field(default_factory=dict)  # Oldest first.
     history: list[BatchRecord] | None = None  # Up to `train_step`. Release 0.1.0 saved none.
+    evaluations: list[EvalRecord] = msgspec.field(default_factory=list)  # By model step.
+    # By task: the rejected groups since the last batch, which `prompts.parquet` does not have yet.
+    outcomes: dict[str, list[Outcome]] = msgspec.field(default_factory=dict)
 
     def describe(self, path: Path) -> buffer_pb2.Checkpoint:
         return buffer_pb2.Checkpoint(

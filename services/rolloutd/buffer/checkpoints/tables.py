@@ -50,6 +50,7 @@ _GROUPS: dict[str, pa.DataType] = {
     "generation_s": pa.float64(),
     "train_step": pa.int64(),
     "origin": pa.string(),
+    "export_number": pa.int64(),
     "error": pa.string(),
     "row": pa.int64(),
     "epoch": pa.int64(),
@@ -140,6 +141,7 @@ def _group_row(record: GroupRecord, group: pb.Group) -> Row:
         **{name: getattr(record, name) for name in _FROM_RECORD},
         "status": record.status.value,
         "response_tokens": record.tokens,
+        "export_number": record.export_number,
         "prompt_ids": packing.unpack_ids(group.prompt_ids),
     }
 

@@ -71,7 +71,7 @@ class PromptMaker:
             epoch=epoch,
             metadata_json=_json(row.metadata or None),
         )
-        return Prompt(group.SerializeToString(), sessions, len(ids))
+        return Prompt(group.SerializeToString(), sessions, len(ids), row=number, epoch=epoch)
 
     def _log_once(self, row: Row, number: int) -> None:
         """Logs each of the notes and warnings that `rolloutd check` would give, the first time."""

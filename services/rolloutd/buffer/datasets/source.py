@@ -1,24 +1,32 @@
-"""A task's prompts, in an order that depends only on its seed and the stored cursor."""
+"""A task's prompts. Which come next depends only on its config and on what the run has stored."""
 
 import hashlib
+import json
 import logging
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import lru_cache
 
-import numpy as np
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
 from rolloutd.buffer.datasets.files import DatasetFiles
-from rolloutd.buffer.datasets.layout import Row
+from rolloutd.buffer.datasets.files.base import Columns
+from rolloutd.buffer.datasets.layout import Row, read_row
 from rolloutd.buffer.datasets.maker import PromptMaker, TooLong
+from rolloutd.buffer.datasets.passes import Passes, Visit
 from rolloutd.buffer.datasets.revisions import Revision
+from rolloutd.buffer.datasets.samplers import load_sampler
 from rolloutd.buffer.rules.sessions import session_ids
+from rolloutd.buffer.state import row_history
 from rolloutd.buffer.state.records import READER_VERSION, Cursor, Prompt
 from rolloutd.config import Config
 from rolloutd.config.fingerprint import digest
 from rolloutd.config.task import Task
+from rolloutd.core.contexts import SamplerContext
 from rolloutd.core.group import to_json
-from rolloutd.errors import SetupError, brief
+from rolloutd.errors import InvalidRequest, SetupError, brief
 from rolloutd.model.files import ModelFiles
 from rolloutd.v1 import rollout_pb2
 
@@ -33,6 +41,19 @@ A bad row after them fails its group when it is drawn.
 # These settings enter the fingerprint only when set, since stored fingerprints may predate them.
 _LATER_SETTINGS = {"prompt_template", "choices_key", "choice_label", "continue_final_message"}
 
+_VISITS = 20_000  # A draw that has visited so many rows gives what it has.
+_RECENT_PROMPTS = 128  # More than are ever read ahead.
+
+
+@dataclass(frozen=True)
+class Known:
+    """What the run knows of a task's rows. A draw reads it from another thread."""
+
+    pages: row_history.Pages = field(default_factory=dict)
+    added: Sequence[str] = ()
+    added_rows: int = 0  # `added` may grow during the draw.
+    train_step: int = 1
+
 
 class PromptSource:
     """Draws one task's prompts from its files. The methods block, so call them in a thread."""
@@ -43,7 +64,9 @@ class PromptSource:
         self._task, self._dataset = task, task.dataset
         self._template = model.tokenizer.chat_template
         self._skips = task.dataset.overlong == "skip" and not config.delivers_rejected
-        self._order: tuple[int, NDArray[np.int64]] | None = None
+        self._passes = Passes(task.dataset, len(self.files))
+        self._sampler = load_sampler(task, config.folder)
+        self._recent_prompt = lru_cache(_RECENT_PROMPTS)(self._prompt)
         self._first_revised: dict[Revision, int] = {}  # The first row seen with each revision.
         self.reading = self._check_first_rows()
 
@@ -59,42 +82,64 @@ class PromptSource:
             "chat template": digest(template),
         }
 
-    def draw(self, cursor: Cursor, count: int) -> tuple[list[Prompt], Cursor]:
-        """Reads up to `count` rows of the cursor's epoch. Skips and counts over-long prompts.
+    def draw(
+        self,
+        cursor: Cursor,
+        count: int,
+        known: Known | None = None,
+        stop: threading.Event | None = None,
+    ) -> tuple[list[Prompt], Cursor]:
+        """Gives up to `count` prompts, and the cursor after the last row that it visited.
 
-        Draws nothing once a row is known that the run's version of the reader read differently.
+        Skips and counts over-long prompts. Gives none only at the dataset's end, on `stop`, or once
+        a row is known that the run's version of the reader read differently.
         """
+        known, prompts = known or Known(), list[Prompt]()
         if cursor == Cursor():
             cursor = Cursor(reader_version=READER_VERSION)
-        rows = self._order_of(cursor.epoch)[cursor.position : cursor.position + count].tolist()
-        prompts = self.prompts(rows, cursor.epoch)
+        start, visits = cursor, 0
+        with self._files_unchanged():
+            while not (stop and stop.is_set()):
+                if (visit := self._passes.next_visit(cursor, known.added_rows)) is None:
+                    break
+                cursor, visits = visit.after, visits + 1
+                if self._is_chosen(visit, known):
+                    added = self._added_row(visit.row, known.added)
+                    if prompt := self._recent_prompt(visit.row, visit.epoch, added):
+                        prompts.append(replace(prompt, after=cursor))
+                    else:
+                        cursor = replace(cursor, skipped=cursor.skipped + 1)
+                if not prompts:
+                    self._check_not_barren(visits, known)
+                elif len(prompts) == count or cursor.epoch > visit.epoch or visits >= _VISITS:
+                    break
         if cause := self._read_differently(cursor.reader_version):
             log.warning("task %s waits for a decision on %s", self._task.name, cause)
-            return [], replace(cursor, stopped_by=cause)
-        position, skipped = cursor.position + len(rows), cursor.skipped + len(rows) - len(prompts)
-        if position >= len(self.files):
-            return prompts, replace(cursor, epoch=cursor.epoch + 1, position=0, skipped=skipped)
-        return prompts, replace(cursor, position=position, skipped=skipped)
+            return [], replace(start, stopped_by=cause)
+        return prompts, cursor
 
     def prompts(self, rows: Iterable[int], epoch: int) -> list[Prompt]:
-        self.files.check_unchanged()
-        prompts = []
-        for number in rows:
-            origin = f"{self._task.name}:{self._dataset.seed}:{epoch}:{number}"
-            sessions = session_ids(origin, self._task.group_size)
+        """The prompts of these rows of the files, whatever the sampler would choose."""
+        with self._files_unchanged():
+            return [prompt for row in rows if (prompt := self._prompt(row, epoch, None))]
+
+    def check_added(self, rows: Sequence[str]) -> None:
+        """Raises InvalidRequest for the first of these JSON texts that a file could not hold."""
+        for place, text in enumerate(rows):
             try:
-                prompts.append(self.maker.prompt(self._read(number), number, epoch, sessions))
-            except SetupError:
-                raise  # The file is at fault, and not this row.
-            except Exception as cause:  # noqa: BLE001 - the error becomes the group's
-                text = cause if isinstance(cause, ValueError) else brief(cause)
-                error = f"{self.files.where(number)}: {text}".encode(errors="replace").decode()
-                log.warning("passing over %s", error)
-                if not (self._skips and isinstance(cause, TooLong)):
-                    place = rollout_pb2.Group(row=number, epoch=epoch).SerializeToString()
-                    prompts.append(Prompt(place, sessions, error=error))
-        self.files.check_unchanged()  # A write may have begun meanwhile.
-        return prompts
+                self.maker.prompt(self.maker.read(_object_in(text)), place, 0, [])
+            except (ValueError, RecursionError) as error:
+                if not (isinstance(error, TooLong) and self._dataset.overlong == "skip"):
+                    raise InvalidRequest(f"row {place} of those given: {error}") from None
+
+    def text_of(self, number: int, added: Sequence[str]) -> str:
+        """The row's last user message, or why the row cannot be read."""
+        try:
+            row = read_row(self._columns(number, added), self._dataset)
+        except (ValueError, SetupError) as error:
+            return f"(cannot be read: {error})"
+        asked = [message for message in row.messages if message["role"] == "user"] or row.messages
+        return str(asked[-1]["content"]) if asked else f"({len(row.prompt_ids)} token ids)"
 
     def check_row(self, number: int, *, tokenize: bool) -> tuple[Row, list[int]]:
         """Raises SetupError for a bad row. The ids are empty if it is skipped or not tokenized."""
@@ -105,6 +150,66 @@ class PromptSource:
             if isinstance(error, TooLong) and self._dataset.overlong == "skip":
                 return row, []
             raise SetupError(f"{self.files.where(number)}: {error}") from None
+
+    def _is_chosen(self, visit: Visit, known: Known) -> bool:
+        history = row_history.read_row(known.pages, visit.row)
+        if history.retired or self._sampler is None:
+            return not history.retired
+        context = SamplerContext(
+            row=visit.row,
+            epoch=visit.epoch,
+            train_step=known.train_step,
+            options=self._dataset.sampler.options,
+            _read=lambda: self._columns(visit.row, known.added),
+            **history.figures(),
+        )
+        (lot,) = session_ids(f"{self._origin(visit.row, visit.epoch)}:lot", 1)
+        return lot / 2**53 < self._sampler(context)
+
+    def _check_not_barren(self, visits: int, known: Known) -> None:
+        if visits > max(2 * (len(self.files) + known.added_rows), _VISITS):
+            raise SetupError(
+                f"none of {visits} rows in a row was drawn: each is retired or too long, or has "
+                "next to no chance under dataset.sampler"
+            )
+
+    def _prompt(self, number: int, epoch: int, added: str | None) -> Prompt | None:
+        """None if the row is skipped. `added` is the row itself, unless the files hold it."""
+        sessions = session_ids(self._origin(number, epoch), self._task.group_size)
+        try:
+            row = self._read(number) if added is None else self.maker.read(_object_in(added))
+            return self.maker.prompt(row, number, epoch, sessions)
+        except SetupError:
+            raise  # The file is at fault, and not this row.
+        except Exception as cause:  # noqa: BLE001 - the error becomes the group's
+            text = cause if isinstance(cause, ValueError) else brief(cause)
+            where = self.files.where(number) if added is None else f"added row {number}"
+            error = f"{where}: {text}".encode(errors="replace").decode()
+            log.warning("passing over %s", error)
+            if self._skips and isinstance(cause, TooLong):
+                return None
+            place = rollout_pb2.Group(row=number, epoch=epoch).SerializeToString()
+            return Prompt(place, sessions, error=error, row=number, epoch=epoch)
+
+    def _origin(self, number: int, epoch: int) -> str:
+        return f"{self._task.name}:{self._dataset.seed}:{epoch}:{number}"
+
+    def _added_row(self, number: int, added: Sequence[str]) -> str | None:
+        return added[number - len(self.files)] if number >= len(self.files) else None
+
+    def _columns(self, number: int, added: Sequence[str]) -> Columns:
+        text = self._added_row(number, added)
+        return self.files.read(number) if text is None else _object_in(text)
+
+    @contextmanager
+    def _files_unchanged(self) -> Iterator[None]:
+        self.files.check_unchanged()
+        try:
+            yield
+            self.files.check_unchanged()  # A write may have begun meanwhile.
+        except SetupError:
+            self._recent_prompt.cache_clear()
+            raise
 
     def _read(self, number: int) -> Row:
         row = self.maker.read(self.files.read(number))
@@ -136,11 +241,9 @@ class PromptSource:
             )
         return digest(reading.hexdigest())
 
-    def _order_of(self, epoch: int) -> NDArray[np.int64]:
-        if self._order is None or self._order[0] != epoch:
-            order = np.arange(len(self.files))
-            if self._dataset.shuffle:
-                # Unlike Generator, RandomState gives the same order in every numpy release.
-                np.random.RandomState([self._dataset.seed, epoch]).shuffle(order)
-            self._order = epoch, order
-        return self._order[1]
+
+def _object_in(text: str) -> Columns:
+    columns = json.loads(text)
+    if not isinstance(columns, dict):
+        raise ValueError(f"a row is an object with columns, not {text:.60}")
+    return columns

@@ -1,13 +1,12 @@
 """Turns what admission allows into drawn prompts and leases."""
 
-import asyncio
 import logging
 from collections import deque
 from collections.abc import Mapping
 from itertools import chain, islice
 
-from rolloutd.buffer.datasets.source import PromptSource
 from rolloutd.buffer.loop.fleet import Fleet, Service
+from rolloutd.buffer.loop.read_ahead import ReadAhead
 from rolloutd.buffer.rules import admission, draws, lifecycle
 from rolloutd.buffer.rules.plan import Plan
 from rolloutd.buffer.state.lanes import EVAL_LANE, TRAINER_LANE, eval_lane
@@ -18,8 +17,7 @@ from rolloutd.errors import Error, brief
 
 log = logging.getLogger(__name__)
 
-# Small rounds let the engines start while later prompts are still being tokenized.
-_GROUPS_A_ROUND = 32
+_GROUPS_A_ROUND = 32  # Small rounds keep a tick short.
 
 Leased = list[tuple[Service, GroupRecord]]
 
@@ -33,26 +31,25 @@ def recall_unwanted(ledger: Ledger, fleet: Fleet, plan: Plan | None, *, evaluati
         fleet.recall(group)
 
 
-async def draw_prompts(
-    ledger: Ledger, plan: Plan, sources: Mapping[str, PromptSource], now: float
-) -> bool:
-    """Draws what the tasks may start but do not hold. Returns whether any task tried to.
+def draw_prompts(ledger: Ledger, plan: Plan, ahead: Mapping[str, ReadAhead], now: float) -> bool:
+    """Adds the prompts that the tasks may start, as far as those have been read.
 
-    A task that cannot draw is suspended, so the next call tries again.
+    Returns whether any task moved. A task that cannot draw is suspended, so the next call tries
+    again.
     """
     moved = False
     for task in plan.tasks:
         if count := admission.admit(ledger, plan, task, _GROUPS_A_ROUND).new_prompts:
-            cursor, moved = ledger.task(task.name).cursor, True
-            draw = sources[task.name].draw
             try:
-                prompts, cursor = await asyncio.to_thread(draw, cursor, count)
+                prompts, cursor = ahead[task.name].take(ledger, count)
             except Exception as error:
                 is_known = isinstance(error, Error)
                 cause = (str(error) if is_known else brief(error)).encode(errors="replace").decode()
                 log.warning("task %s is suspended: %s", task.name, cause, exc_info=not is_known)
                 draws.suspend(ledger, task.name, cause)
+                moved = True
             else:
+                moved |= cursor != ledger.task(task.name).cursor
                 draws.add_drawn(ledger, task.name, prompts, cursor, now)
     return moved
 

@@ -11,7 +11,16 @@ from rolloutd.buffer.loop.agreement import Agreement
 from rolloutd.buffer.loop.clock import follow_wall_clock, run_clock
 from rolloutd.buffer.loop.fleet import Fleet, holds
 from rolloutd.buffer.loop.mailbox import LATER, Mailbox
-from rolloutd.buffer.rules import admission, config_drift, delivery, lifecycle, undelivered
+from rolloutd.buffer.loop.read_ahead import ReadAhead
+from rolloutd.buffer.loop.roster import Roster
+from rolloutd.buffer.rules import (
+    admission,
+    config_drift,
+    delivery,
+    eval_history,
+    lifecycle,
+    undelivered,
+)
 from rolloutd.buffer.rules.delivery import BatchRequest, Delivery
 from rolloutd.buffer.rules.plan import plan_batch
 from rolloutd.buffer.rules.stats import Stopwatch, log_line
@@ -65,9 +74,15 @@ class Scheduler:
         self.loading: Weights | None = None  # Ordered from the workers, and not yet committed.
         # The fields that a weight update or a memory call adds to the workers' standing order.
         self.order = worker_pb2.WeightsOrder()
-        self.evaluating = ""  # The eval task that a call waits for.
+        self.evaluating = ""  # The eval task that is being generated.
+        self.unevaluated: dict[str, str] = {}  # By eval task: the version under which it failed.
+        self.update_error = ""  # Why the last attempt to load weights was rejected.
+        self.roster = Roster()
+        self.sources = sources
+        self.read_ahead = {
+            name: ReadAhead(name, source, self._wake) for name, source in sources.items()
+        }
         self.progress = buffer_pb2.Progress()
-        self._sources = sources
         self._stopwatch = Stopwatch()
         self._calls: list[BatchCall] = []
         self._last_progress = self._unserved_since = self.clock()
@@ -78,6 +93,8 @@ class Scheduler:
                 await self.tick()
                 await self.mailbox.wait(_TIMEOUT_CHECK_S)
         finally:
+            for ahead in self.read_ahead.values():
+                ahead.close()
             self.fleet.close()
             self._end_calls(Unavailable())
             self.mailbox.close()
@@ -97,6 +114,14 @@ class Scheduler:
     def idle_s(self) -> float:
         return self.clock() - self._last_progress
 
+    @property
+    def due_evaluations(self) -> list[str]:
+        """The eval tasks that should run by themselves now, and can."""
+        ledger, version = self.ledger, self.ledger.run.weights.version
+        due = [name for name in eval_history.due(ledger) if self.unevaluated.get(name) != version]
+        can_run = due and admission.may_generate(ledger)
+        return due if can_run and any(holds(w, version) for w in self.fleet.workers) else []
+
     def note_progress(self) -> None:
         """Puts off the moment at which a waiting call counts as stalled."""
         self._last_progress = self.clock()
@@ -110,13 +135,14 @@ class Scheduler:
             self._last_progress = now
         versions = (ledger.run.weights.version, (self.loading or ledger.run.weights).version)
         self.agreement.review(self.fleet.workers, *versions)
+        self.roster.review([worker.status.name for worker in self.fleet.workers], now)
         self._calls = [call for call in self._calls if not call.outcome.done()]
         ledger.redis_full, ledger.teacher_faults = self.store.full, self.fleet.teacher_faults
         config_drift.review(ledger)
         await self.mailbox.run_commands()
         lifecycle.expire(ledger)
         self._deliver(now)
-        leased = await self._produce(now)
+        leased = self._produce(now)
         self._describe_progress()
 
         replicate = milestones != (ledger.run.train_step, ledger.run.weights)
@@ -127,6 +153,15 @@ class Scheduler:
         self.fleet.drop_outlived(changed_group_ids)
         self.fleet.flush(self._weights_order())
         self.mailbox.send_answers()
+
+    def _wake(self) -> None:
+        self.mailbox.wake()
+
+    def _awaited_evaluation(self) -> str:
+        """On shared GPUs, a batch is given only once the engines are idle."""
+        if not self.ledger.strategy.shares_gpus:
+            return ""
+        return next(iter(self.due_evaluations), "")
 
     def _awaits_first_worker(self, now: float) -> bool:
         """No worker serves, but one is starting or loading and has not run out of time."""
@@ -159,7 +194,7 @@ class Scheduler:
         if plan is None:
             return
         admission.update_modes(ledger, plan)
-        if delivery.can_take(ledger, plan):
+        if delivery.can_take(ledger, plan) and not self._awaited_evaluation():
             if self._calls:
                 batch = delivery.take_batch(ledger, plan, self._stopwatch, now)
                 stats = buffer_pb2.BatchStats.FromString(batch.stats)
@@ -180,7 +215,7 @@ class Scheduler:
                 delivery.give_up(ledger)
                 self._end_calls(error)
 
-    async def _produce(self, now: float) -> dispatch.Leased:
+    def _produce(self, now: float) -> dispatch.Leased:
         ledger, fleet, plan = self.ledger, self.fleet, plan_batch(self.ledger)
         may_generate = admission.may_generate(ledger) and not self.loading
         if not (plan and may_generate and admission.is_producing(ledger, plan)):
@@ -192,7 +227,7 @@ class Scheduler:
         )
         drew = False
         if plan and not leased and fleet.roomiest():
-            drew = await dispatch.draw_prompts(ledger, plan, self._sources, now)
+            drew = dispatch.draw_prompts(ledger, plan, self.read_ahead, now)
             leased = dispatch.lease_groups(ledger, plan, fleet, now)
         if drew or leased:
             self.mailbox.wake()  # The next tick draws and leases the next round.
@@ -211,7 +246,13 @@ class Scheduler:
             needed=plan.needed if plan else 0,
             running=ledger.total(Status.RUNNING),
             waiting_for=waiting.waiting_for(
-                ledger, plan, self.fleet.workers, self.loading, updating=self.order.awaited
+                ledger,
+                plan,
+                self.fleet.workers,
+                self.loading,
+                updating=self.order.awaited,
+                evaluating=self._awaited_evaluation(),
+                drawing=[name for name, ahead in self.read_ahead.items() if ahead.is_awaited],
             ),
         )
 

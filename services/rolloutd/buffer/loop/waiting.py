@@ -11,6 +11,7 @@ from rolloutd.buffer.state.ledger import Ledger
 from rolloutd.buffer.state.records import Weights
 from rolloutd.buffer.state.status import Status
 from rolloutd.config import Config
+from rolloutd.core import limits
 from rolloutd.errors import Conflict, DatasetExhausted, Error, Stalled, WeightsNeeded
 from rolloutd.v1.worker_pb2 import WorkerClaim
 
@@ -22,6 +23,8 @@ def waiting_for(
     loading: Weights | None,
     *,
     updating: bool = False,
+    evaluating: str = "",
+    drawing: Sequence[str] = (),
 ) -> str:
     """Completes the sentence "The next batch is waiting for ..."."""
     run, running = ledger.run, ledger.total(Status.RUNNING)
@@ -37,6 +40,8 @@ def waiting_for(
         return f"{running} interrupted groups to be stored"
     if plan and not plan.lacking and (step := unexported(ledger)):
         return f"batch {step} to be written to export.dir; the log says if that is failing"
+    if evaluating and plan and run.requested and not (plan.lacking and running):
+        return f"the evaluation of {evaluating} to end"
     if not plan or not plan.lacking or not (run.requested or running):
         if updating and (late := _names(workers, "loading")):
             return f"{late} to load weights, which the trainer's update is waiting for"
@@ -51,6 +56,8 @@ def waiting_for(
         ledger, *(t.name for t in plan.lacking)
     ):
         return reason
+    if drawing and not running:
+        return f"task {drawing[0]} to draw prompts"
     rejections = [
         f"; {_outcomes(ledger, task.name)}"
         for task in plan.lacking
@@ -72,6 +79,8 @@ def blocked_by(ledger: Ledger, workers: Sequence[WorkerClaim]) -> str:
         )
     if ledger.redis_full:
         return "room in Redis: raise its maxmemory, or lower retain_batches"
+    if (count := ledger.unexported_count) >= limits.UNEXPORTED_GROUPS:
+        return f"{count} rejected groups to be written to export.dir; the log says why that fails"
     if not any(serves(worker, ledger.run.weights.version) for worker in workers):
         return f"a worker ({describe(workers)})"
     return ""

@@ -8,11 +8,11 @@ from collections.abc import Callable, Collection, Sequence
 from rolloutd.buffer.loop.scheduler import Scheduler
 from rolloutd.buffer.operations.offers import agree_on_endpoint
 from rolloutd.buffer.operations.weight_sync import WeightSync
-from rolloutd.buffer.rules import config_drift, controls, steps, undelivered
+from rolloutd.buffer.rules import config_drift, controls, prompts, steps, undelivered
 from rolloutd.buffer.state.records import MEMORY_PARTS, BatchRecord, Weights
 from rolloutd.config.steering import ConfigPatch
 from rolloutd.core import limits
-from rolloutd.errors import InvalidRequest, LimitExceeded, Stalled
+from rolloutd.errors import InvalidRequest, LimitExceeded, Stalled, WeightsRejected
 from rolloutd.v1.buffer_pb2 import BroadcastWeightsRequest, Endpoint, StartResponse, WeightsResult
 
 log = logging.getLogger(__name__)
@@ -51,6 +51,7 @@ class Control:
             self._scheduler.abort_all("the run was restarted by a call to start")
             if not fresh:
                 response.warning = undelivered.count_rewound(self._ledger, model_step, history)
+                prompts.take_back_delivered(self._ledger, model_step, history)
             steps.start(self._ledger, weights, self._scheduler.clock(), fresh=fresh)
             config_drift.review(self._ledger)
 
@@ -95,7 +96,11 @@ class Control:
 
         async def update() -> WeightsResult:
             weights, commit = await self._next_weights(request.model_step, "")
-            endpoint = await agree_on_endpoint(self._scheduler, broadcast, endpoints)
+            try:
+                endpoint = await agree_on_endpoint(self._scheduler, broadcast, endpoints)
+            except WeightsRejected as refusal:
+                self._scheduler.update_error = str(refusal)
+                raise
             broadcast.host, broadcast.port = endpoint.host, endpoint.port
             return await self._weight_sync.load(
                 *(weights, commit, broadcast, lambda: on_ordered(endpoint), request.check_logprobs),

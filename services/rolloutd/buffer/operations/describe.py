@@ -1,7 +1,7 @@
 """Describes a run, and a group in it."""
 
 from rolloutd.buffer.loop.scheduler import Scheduler
-from rolloutd.buffer.rules import undelivered
+from rolloutd.buffer.rules import eval_history, undelivered
 from rolloutd.buffer.rules.plan import dataset_ended
 from rolloutd.buffer.state.lanes import task_lane
 from rolloutd.buffer.state.records import GroupRecord
@@ -16,7 +16,7 @@ def describe_run(scheduler: Scheduler) -> pb.GetStatusResponse:
     run = ledger.run
     tasks = {}
     for name in ledger.config.task_by_name:
-        task = ledger.task(name)
+        task, source = ledger.task(name), scheduler.sources.get(name)
         tasks[name] = pb.TaskStatus(
             counts={status.value: ledger.count(task_lane(name), status) for status in Status},
             epoch=task.cursor.epoch,
@@ -26,6 +26,9 @@ def describe_run(scheduler: Scheduler) -> pb.GetStatusResponse:
             suspended=task.suspended,
             last_error=task.last_error,
             undelivered_prompts={c: n for c, n in undelivered.by_cause(ledger, name).items() if n},
+            rows=len(source.files) + len(ledger.prompts(name).added) if source else 0,
+            drawn_prompts=task.drawn,
+            delivered_groups=task.delivered,
         )
     paths = {run.weights.path, (scheduler.loading or run.weights).path}
     paths |= {worker.loading_path for worker in scheduler.fleet.workers}
@@ -41,6 +44,9 @@ def describe_run(scheduler: Scheduler) -> pb.GetStatusResponse:
         tasks=tasks,
         workers=[worker.status for worker in scheduler.fleet.workers],
         lora=ledger.config.inference.lora,
+        lost_workers=scheduler.roster.lost,
+        update_error=scheduler.update_error,
+        evaluated_at=max((last.finished_at for last in eval_history.newest(ledger)), default=None),
         weights_version=run.weights.version,
         weights_paths=sorted(paths - {""}),
         waiting_s=scheduler.clock() - run.requested_at
@@ -61,4 +67,6 @@ def describe_group(group: GroupRecord, next_step: int) -> pb.GroupSummary:
         created_at=group.created_at,
         train_step=group.train_step,
         error=group.error,
+        row=group.row,
+        epoch=group.epoch,
     )

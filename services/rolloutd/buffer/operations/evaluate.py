@@ -1,25 +1,30 @@
 """Runs an eval task under weights that stand still, and reads its groups back."""
 
 import asyncio
+import logging
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Container, Mapping, Sequence
+from collections.abc import AsyncGenerator, Container
 from contextlib import AsyncExitStack, aclosing
+from dataclasses import asdict
+from functools import partial
 
 from rolloutd.buffer.datasets.catalog import Datasets
 from rolloutd.buffer.loop import waiting
 from rolloutd.buffer.loop.scheduler import Scheduler
 from rolloutd.buffer.operations.reading import SerializedGroups, read_groups
 from rolloutd.buffer.operations.weight_sync import WeightSync
-from rolloutd.buffer.rules import call_prompts, evaluation
+from rolloutd.buffer.rules import call_prompts, eval_history, evaluation
 from rolloutd.buffer.rules.call_prompts import CallPrompts
 from rolloutd.buffer.rules.features import check_readable, check_tasks
 from rolloutd.buffer.state.lanes import eval_lane
-from rolloutd.buffer.state.records import GroupRecord
 from rolloutd.buffer.state.status import Status
 from rolloutd.buffer.store import codec
-from rolloutd.errors import Conflict, Stalled
+from rolloutd.core.results import from_wire
+from rolloutd.errors import Conflict, SetupError, Stalled
 from rolloutd.v1 import buffer_pb2 as pb
 from rolloutd.v1 import rollout_pb2
+
+log = logging.getLogger(__name__)
 
 _PROGRESS_S = 0.5
 
@@ -37,34 +42,69 @@ class Evaluator:
         self._datasets = datasets
 
     async def evaluate(
-        self, task_name: str, pass_reward: float, features: Container[int]
+        self, task_name: str, pass_reward: float | None, features: Container[int]
     ) -> AsyncGenerator[EvalEvent]:
         """Gives progress, then the groups, then the summary. Close the generator to leave."""
-        scheduler, ledger = self._scheduler, self._ledger
+        ledger = self._ledger
         asked = await asyncio.to_thread(self._datasets.evaluation_of, task_name)
-        name = asked.task_name
-        check_tasks((task for task in ledger.config.eval_tasks if task.name == name), features)
-
-        def finished() -> bool:
-            return not call_prompts.left_to_evaluate(ledger, name)
-
+        tasks = ledger.config.eval_tasks
+        check_tasks((task for task in tasks if task.name == asked.task_name), features)
         async with AsyncExitStack() as sending:
             async with self._serial.held():  # No weight update can come between.
-                await scheduler.mailbox.apply(lambda: self._begin(asked))
-                scheduler.evaluating = name
-                try:
-                    while not await scheduler.mailbox.until(finished, _PROGRESS_S):
-                        yield self._progress(asked)
-                finally:
-                    scheduler.evaluating = ""
+                async with aclosing(self._generate(asked)) as reports:
+                    async for progress in reports:
+                        yield progress
+                summary = await self._summarize(asked.task_name, pass_reward)
                 # The next operation may discard these groups while they are still being sent.
                 limit_s = ledger.config.production.stall_timeout_s
                 await sending.enter_async_context(self._payloads.hold(limit_s))
-                records, model_step = ledger.lane(eval_lane(name)), ledger.run.weights.model_step
+                records = ledger.lane(eval_lane(asked.task_name))
             check_readable(records, features)
-            async with aclosing(self._results(name, records, model_step, pass_reward)) as events:
-                async for event in events:
-                    yield event
+            serialize = partial(codec.serialized, train_step=summary.model_step + 1)
+            async with aclosing(read_groups(self._payloads, records, serialize)) as parts:
+                async for part in parts:
+                    yield part
+            yield summary
+
+    async def follow_schedule(self) -> None:
+        """Runs the eval tasks as they fall due. One that fails is tried again under new weights.
+
+        It queues for `serial` in the tick that commits the weights, so it is ahead of the next
+        update.
+        """
+        scheduler = self._scheduler
+        while True:
+            if await scheduler.mailbox.until(lambda: scheduler.due_evaluations, timeout=60):
+                async with self._serial.held():
+                    for task_name in scheduler.due_evaluations:
+                        await self._run_due(task_name)
+
+    async def _run_due(self, task_name: str) -> None:
+        weights = self._ledger.run.weights
+        try:
+            asked = await asyncio.to_thread(self._datasets.evaluation_of, task_name)
+            async for _ in self._generate(asked):
+                pass
+            await self._summarize(task_name, None)
+        except (Conflict, SetupError, Stalled) as error:
+            log.error(
+                "cannot evaluate %s at model step %d: %s", task_name, weights.model_step, error
+            )
+            self._scheduler.unevaluated[task_name] = weights.version
+
+    async def _generate(self, asked: CallPrompts) -> AsyncGenerator[pb.Progress]:
+        scheduler = self._scheduler
+
+        def finished() -> bool:
+            return not call_prompts.left_to_evaluate(self._ledger, asked.task_name)
+
+        await scheduler.mailbox.apply(lambda: self._begin(asked))
+        scheduler.evaluating = asked.task_name
+        try:
+            while not await scheduler.mailbox.until(finished, _PROGRESS_S):
+                yield self._progress(asked)
+        finally:
+            scheduler.evaluating = ""
 
     def _begin(self, asked: CallPrompts) -> None:
         scheduler, ledger = self._scheduler, self._ledger
@@ -88,25 +128,44 @@ class Evaluator:
             raise Stalled(f"the evaluation made no progress for {limit:g} s, waiting for {reason}")
         return pb.Progress(ready=needed - left, needed=needed, running=running, waiting_for=reason)
 
-    async def _results(
-        self, task_name: str, records: Sequence[GroupRecord], model_step: int, pass_reward: float
-    ) -> AsyncGenerator[EvalEvent]:
+    async def _summarize(self, task_name: str, pass_reward: float | None) -> pb.EvalSummary:
+        """Scores the task's groups, and stores and logs the result. None is the task's own mark."""
+        ledger, source = self._ledger, self._datasets.sources[task_name]
+        records, model_step = ledger.lane(eval_lane(task_name)), ledger.run.weights.model_step
+        passing = source.maker.task.pass_reward if pass_reward is None else pass_reward
         by_source = defaultdict(list)
 
-        def serialize(record: GroupRecord, stored: Mapping[str, bytes]) -> list[bytes]:
-            data = b"".join(codec.serialized(record, stored, model_step + 1))
-            outcome = evaluation.scores_of(rollout_pb2.Group.FromString(data), pass_reward)
-            by_source[outcome.data_source].append(outcome)
-            return [data]
+        def score(part: SerializedGroups) -> None:
+            for pieces in part:
+                group = rollout_pb2.Group.FromString(b"".join(pieces))
+                by_source[group.data_source].append(evaluation.scores_of(group, passing))
 
+        serialize = partial(codec.serialized, train_step=model_step + 1)
         async with aclosing(read_groups(self._payloads, records, serialize)) as parts:
             async for part in parts:
-                yield part
-        outcomes = [outcome for own in by_source.values() for outcome in own]
-        yield pb.EvalSummary(
+                await asyncio.to_thread(score, part)
+        summary = pb.EvalSummary(
             task_name=task_name,
             model_step=model_step,
-            skipped_prompts=len(self._datasets.sources[task_name].files) - len(records),
-            metrics=evaluation.metrics_of(outcomes),
-            by_source={source: evaluation.metrics_of(own) for source, own in by_source.items()},
+            skipped_prompts=len(source.files) - len(records),
+            metrics=evaluation.metrics_of([one for own in by_source.values() for one in own]),
+            by_source={name: evaluation.metrics_of(own) for name, own in by_source.items()},
         )
+        clock = self._scheduler.clock
+        await self._scheduler.mailbox.apply(
+            lambda: eval_history.keep(ledger, summary, passing, clock())
+        )
+        _log(summary)
+        return summary
+
+
+def _log(summary: pb.EvalSummary) -> None:
+    metrics = asdict(from_wire(summary.metrics))
+    figures = metrics | {f"pass@{k}": value for k, value in metrics["pass_at_k"].items()}
+    words = [f"{name}={round(n, 3)}" for name, n in figures.items() if isinstance(n, int | float)]
+    fields = {"task_name": summary.task_name, "model_step": summary.model_step, "metrics": metrics}
+    log.info(
+        "evaluation of %s at model step %d: %s",
+        *(summary.task_name, summary.model_step, " ".join(words)),
+        extra={"fields": fields},
+    )

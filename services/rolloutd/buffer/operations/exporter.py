@@ -2,14 +2,16 @@
 
 import asyncio
 import logging
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 
 import pyarrow as pa
 
 from rolloutd.buffer.loop.scheduler import Scheduler
+from rolloutd.buffer.operations.reading import Serialize
 from rolloutd.buffer.rules import delivery
-from rolloutd.buffer.state.records import BatchRecord
+from rolloutd.buffer.state.records import BatchRecord, GroupRecord
 from rolloutd.buffer.store import codec
 from rolloutd.buffer.store.connection import StoreError
 from rolloutd.config.services import Export
@@ -21,7 +23,7 @@ from rolloutd.v1 import rollout_pb2
 log = logging.getLogger(__name__)
 
 _PART_BYTES, _PART_GROUPS = 8 << 20, 500
-_RETRY_S = 2
+RETRY_S = 2
 
 
 async def export_batches(scheduler: Scheduler, settings: Export) -> None:
@@ -38,7 +40,7 @@ async def export_batches(scheduler: Scheduler, settings: Export) -> None:
             except (OSError, pa.ArrowException, StoreError) as error:
                 if ledger.batches.get(batch.train_step) is batch:  # A rewind takes its tokens.
                     log.error("cannot export batch %d: %s", batch.train_step, brief(error))
-                    await asyncio.sleep(_RETRY_S)
+                    await asyncio.sleep(RETRY_S)
             else:
                 await scheduler.mailbox.apply(partial(delivery.mark_exported, ledger, batch))
 
@@ -47,9 +49,19 @@ async def _write(scheduler: Scheduler, batch: BatchRecord, settings: Export) -> 
     if scheduler.ledger.batches.get(batch.train_step) is not batch:
         return
     records = delivery.delivery_of(scheduler.ledger, batch, replayed=False).groups
-    path = (
-        settings.dir / scheduler.ledger.config.run / f"step-{batch.train_step:06}.{settings.format}"
-    )
+    name, serialize = f"step-{batch.train_step:06}", partial(codec.as_delivered, batch)
+    await write_groups(scheduler, settings, name, records, serialize)
+
+
+async def write_groups(
+    scheduler: Scheduler,
+    settings: Export,
+    name: str,
+    records: Sequence[GroupRecord],
+    serialize: Serialize,
+) -> None:
+    """Writes one file in the run's folder, whole or not at all. `name` has no suffix."""
+    path = settings.dir / scheduler.ledger.config.run / f"{name}.{settings.format}"
 
     def read(pieces: list[bytes]) -> Group:
         return read_group(rollout_pb2.Group.FromString(b"".join(pieces)))
@@ -59,5 +71,5 @@ async def _write(scheduler: Scheduler, batch: BatchRecord, settings: Export) -> 
         write = await asyncio.to_thread(stack.enter_context, open_trajectories(path))
         for part in codec.in_parts(records, _PART_BYTES, _PART_GROUPS):
             pairs = zip(part, await scheduler.store.payloads.read(part), strict=True)
-            await asyncio.to_thread(write, (read(codec.as_delivered(batch, *p)) for p in pairs))
+            await asyncio.to_thread(write, (read(serialize(*p)) for p in pairs))
         await asyncio.to_thread(stack.close)

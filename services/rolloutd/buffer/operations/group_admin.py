@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from rolloutd.buffer.loop.scheduler import Scheduler
 from rolloutd.buffer.operations.describe import describe_group
 from rolloutd.buffer.operations.reading import SerializedGroups, read_groups
-from rolloutd.buffer.query.in_redis import Search, find_ids, plan_search
-from rolloutd.buffer.query.syntax import Query
-from rolloutd.buffer.rules import edits
+from rolloutd.buffer.query.in_redis import Search, find_ids, find_in_order, plan_search
+from rolloutd.buffer.query.order import parse_order
+from rolloutd.buffer.query.syntax import FIELDS, Query
+from rolloutd.buffer.rules import edits, lifecycle
 from rolloutd.buffer.rules.features import check_readable
 from rolloutd.buffer.state.records import GroupRecord
 from rolloutd.buffer.store import codec
@@ -32,8 +33,14 @@ class GroupAdmin:
         self._ledger = scheduler.ledger
         self._store = scheduler.store
 
-    async def find(self, query: Query) -> list[int]:
-        return await find_ids(self._store.reader, self._search(query))
+    async def find(self, query: Query, order: str = "group_id") -> list[int]:
+        parsed, search = parse_order(order, FIELDS), self._search(query)
+        if parsed.field != "group_id":
+            return await find_in_order(
+                self._store.reader, search, parsed, self._ledger.run.next_step
+            )
+        ids = await find_ids(self._store.reader, search)
+        return ids[::-1] if parsed.descending else ids
 
     async def summaries(self, group_ids: Sequence[int]) -> list[buffer_pb2.GroupSummary]:
         records = await self._store.reader.groups(group_ids)
@@ -44,7 +51,7 @@ class GroupAdmin:
         for _ in range(_READ_TRIES):
             records = await self._store.reader.groups([group_id])
             if not records:
-                raise NotFound(f"the buffer holds no group {group_id}")
+                raise NotFound(f"the buffer holds no group {group_id}. {self._why_gone(group_id)}")
             (payloads,), step = await self._store.payloads.read(records), self._ledger.run.next_step
             if (record := records[0]).payloads <= payloads.keys():
                 group = codec.assemble(record, payloads, step, self._ledger.trainable_from(record))
@@ -87,6 +94,15 @@ class GroupAdmin:
 
         await self._scheduler.mailbox.apply(change)
         return edited
+
+    def _why_gone(self, group_id: int) -> str:
+        if group_id > (last := self._ledger.run.last_group_id):
+            return f"The run has made {last} so far."
+        return (
+            f"It keeps only its newest {self._ledger.config.production.retain_batches} batches "
+            f"(retain_batches), and each task's newest {lifecycle.REJECTED_GROUPS_KEPT} failed, "
+            "filtered and dropped groups. A reset, a resume or a delete removes groups too."
+        )
 
     def _search(self, query: Query) -> Search:
         return plan_search(query, self._ledger.task_names, self._ledger.run.next_step)

@@ -87,11 +87,12 @@ class WeightSync:
         def commit_if_confirmed() -> object:
             if not confirmed():
                 source = weights.path or "the tensors"
-                raise WeightsRejected(
+                scheduler.update_error = (
                     f"no worker loaded {source} ({waiting.describe(fleet.workers)}). "
                     + self._what_serves()
                 )
-            scheduler.loading = None
+                raise WeightsRejected(scheduler.update_error)
+            scheduler.loading, scheduler.update_error = None, ""
             return commit()
 
         new = None if weights == self._ledger.run.weights else weights

@@ -1,11 +1,12 @@
 """Queries on the live run. The status sets narrow them, and records answer the rest."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
+from rolloutd.buffer.query.order import Order
 from rolloutd.buffer.query.syntax import ORDERINGS, TEXT_FIELDS, Member, Ordering, Query, visit
 from rolloutd.buffer.state.records import GroupRecord
 from rolloutd.buffer.state.staleness import staleness
@@ -37,15 +38,32 @@ def plan_search(query: Query, task_names: Iterable[str], next_step: int) -> Sear
 
 
 async def find_ids(reader: Reader, search: Search) -> list[int]:
-    ids = await reader.group_ids(search.places, search.low, search.high)
     if search.test is None:
-        return ids
-    return [
-        group.group_id
-        for start in range(0, len(ids), _RECORDS_A_READ)
-        for group in await reader.groups(ids[start : start + _RECORDS_A_READ])
-        if search.matches(group)
-    ]
+        return await reader.group_ids(search.places, search.low, search.high)
+    return [group.group_id async for group in _matches(reader, search)]
+
+
+async def find_in_order(reader: Reader, search: Search, order: Order, next_step: int) -> list[int]:
+    """Groups that lack the field come last, and equal ones in the order of their ids."""
+    get = _getter(order.field, next_step)
+    values = {group.group_id: get(group) async for group in _matches(reader, search)}
+    known = [group_id for group_id, value in values.items() if value is not None]
+    known.sort(key=values.__getitem__, reverse=order.descending)
+    return known + [group_id for group_id, value in values.items() if value is None]
+
+
+async def _matches(reader: Reader, search: Search) -> AsyncIterator[GroupRecord]:
+    ids = await reader.group_ids(search.places, search.low, search.high)
+    for start in range(0, len(ids), _RECORDS_A_READ):
+        for group in await reader.groups(ids[start : start + _RECORDS_A_READ]):
+            if search.matches(group):
+                yield group
+
+
+def _getter(field: str, next_step: int) -> Callable[[GroupRecord], Any]:
+    if field == "staleness":
+        return lambda group: staleness(group, next_step)
+    return attrgetter("tokens" if field == "response_tokens" else field)
 
 
 class _Planner:
@@ -60,14 +78,14 @@ class _Planner:
         if node.field in TEXT_FIELDS:
             part = TEXT_FIELDS.index(node.field)
             return Search(frozenset(place for place in self._everywhere if holds(place[part])))
-        get, bounds = self._getter(node.field), {}
+        get, bounds = _getter(node.field, self._next_step), {}
         if node.field == "group_id" and node.values and not node.negated:
             ids = [value for value in node.values if isinstance(value, float)]
             bounds = {"low": min(ids), "high": max(ids)}
         return Search(self._everywhere, lambda group: holds(get(group)), **bounds)
 
     def ordering(self, node: Ordering) -> Search:
-        get, compare = self._getter(node.field), ORDERINGS[node.operator]
+        get, compare = _getter(node.field, self._next_step), ORDERINGS[node.operator]
 
         def test(group: GroupRecord) -> bool:
             return (value := get(group)) is not None and compare(value, node.value)
@@ -94,8 +112,3 @@ class _Planner:
             low=min((term.low for term in terms), default=-math.inf),
             high=max((term.high for term in terms), default=math.inf),
         )
-
-    def _getter(self, field: str) -> Callable[[GroupRecord], Any]:
-        if field == "staleness":
-            return lambda group: staleness(group, self._next_step)
-        return attrgetter("tokens" if field == "response_tokens" else field)

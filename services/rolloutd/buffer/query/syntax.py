@@ -20,7 +20,7 @@ Value = str | float | None
 TEXT_FIELDS = ("task_name", "status")
 FIELDS = (
     *("group_id", *TEXT_FIELDS, "staleness", "reward_mean", "response_tokens"),
-    *("attempts", "created_at", "train_step"),
+    *("attempts", "created_at", "train_step", "row", "epoch"),
 )
 _MAY_BE_UNSET = ("reward_mean", "train_step")
 

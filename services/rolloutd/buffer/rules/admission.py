@@ -21,7 +21,8 @@ class Admission:
 
 
 def may_generate(ledger: Ledger) -> bool:
-    return not (ledger.run.paused or ledger.run.released or ledger.drift or ledger.redis_full)
+    is_full = ledger.redis_full or ledger.unexported_count >= limits.UNEXPORTED_GROUPS
+    return not (ledger.run.paused or ledger.run.released or ledger.drift or is_full)
 
 
 def is_producing(ledger: Ledger, plan: Plan) -> bool:
@@ -71,6 +72,7 @@ def has_room_for_puts(ledger: Ledger, plan: Plan | None, task_name: str) -> bool
     batches = ledger.settings(task_name).max_buffered_batches
     cap = max(1, _groups_in(task, batches)) if task else limits.BATCH_SIZE
     is_full = ledger.redis_full or len(ledger.groups) >= limits.HELD_GROUPS
+    is_full |= ledger.unexported_count >= limits.UNEXPORTED_GROUPS
     return ledger.count(task_lane(task_name), Status.COMPLETED) < cap and not is_full
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from rolloutd.buffer.rules import lifecycle
+from rolloutd.buffer.rules import lifecycle, prompts
 from rolloutd.buffer.state.lanes import TRAINER_LANE, task_lane
 from rolloutd.buffer.state.ledger import Ledger
 from rolloutd.buffer.state.records import READER_VERSION, Cursor, GroupRecord, Weights
@@ -56,6 +56,8 @@ def review(ledger: Ledger) -> None:
         if not (ledger.count(task_lane(name), *UNDELIVERED) or ledger.run.prompts_digest):
             parts -= _JUDGE_AGAIN | _GENERATE_AGAIN
             if task.cursor == Cursor() and not ledger.count(task_lane(name), Status.ARCHIVED):
+                if "dataset" in parts:  # Rows may have been retired before the first draw.
+                    prompts.forget_history(ledger, name)
                 parts.clear()
         if not parts:
             task.fingerprint = dict(current)
@@ -100,6 +102,8 @@ def accept(ledger: Ledger, now: float, void: lifecycle.VoidLease) -> None:
                 lifecycle.requeue(ledger, group)
             elif parts & _JUDGE_AGAIN:
                 _judge_again(ledger, group)
+        if "dataset" in parts:
+            prompts.forget_history(ledger, name)
         if "dataset order" in parts:  # The position would point at other rows.
             task.cursor = replace(task.cursor, position=0)
         if READING in parts or task.cursor.stopped_by:

@@ -6,7 +6,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from rolloutd.buffer.rules import call_prompts, draws, lifecycle
+from rolloutd.buffer.rules import call_prompts, draws, lifecycle, prompts
 from rolloutd.buffer.rules.call_prompts import CallPrompts
 from rolloutd.buffer.rules.plan import Plan, TaskPlan
 from rolloutd.buffer.rules.stats import Stopwatch, batch_stats
@@ -138,6 +138,8 @@ def take_batch(ledger: Ledger, plan: Plan, stopwatch: Stopwatch, now: float) -> 
     groups = [group for of_task in delivered.values() for group in of_task]
     for group in groups:
         ledger.put(replace(group, status=Status.ARCHIVED, train_step=run.next_step))
+    for name, of_task in delivered.items():
+        prompts.note_batch(ledger, name, of_task)
     run.train_step, run.requested = run.next_step, False
     lifecycle.expire(ledger)
 

@@ -11,7 +11,9 @@ def add_drawn(
     ledger: Ledger, task_name: str, prompts: Sequence[Prompt], cursor: Cursor, now: float
 ) -> None:
     """The cursor moves in the same commit as the groups, so no row is skipped or drawn twice."""
-    ledger.task(task_name).cursor = cursor
+    task = ledger.task(task_name)
+    task.cursor = cursor
+    task.drawn += len(prompts)
     for prompt in prompts:
         lifecycle.add(ledger, task_name, prompt, now)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from rolloutd.buffer.rules import undelivered
+from rolloutd.buffer.rules import prompts, undelivered
 from rolloutd.buffer.rules.sessions import session_ids
 from rolloutd.buffer.state.lanes import Origin, task_lane
 from rolloutd.buffer.state.ledger import Ledger
@@ -33,6 +33,8 @@ def add(
         prompt_tokens=prompt.tokens,
         prompt_size=len(prompt.payload),
         origin=origin,
+        row=prompt.row,
+        epoch=prompt.epoch,
     )
     if not prompt.error:
         return ledger.put(group)
@@ -62,7 +64,13 @@ def requeue(ledger: Ledger, group: GroupRecord) -> None:
 def restart(ledger: Ledger, group: GroupRecord, size: int) -> None:
     kept = tuple(rollout.emptied(Status.INIT) for rollout in group.rollouts[:size])
     added = _new_rollouts(ledger, session_ids(str(kept[0].session_id), size)[len(kept) :])
-    fresh = {"attempts": 0, "generation_s": 0.0, "error": "", "train_step": None}
+    fresh = {
+        "attempts": 0,
+        "generation_s": 0.0,
+        "error": "",
+        "train_step": None,
+        "export_number": 0,
+    }
     ledger.put(replace(group, status=Status.INIT, rollouts=kept + added, **fresh))
 
 
@@ -180,25 +188,46 @@ def discard(
     return kept
 
 
+def mark_exported(ledger: Ledger, groups: Sequence[GroupRecord]) -> None:
+    """These rejected groups are on disk, so they need no longer be held."""
+    held = [group for group in groups if ledger.groups.get(group.group_id) is group]
+    for group in held:
+        ledger.put(replace(group, export_number=0))
+    for group in held:
+        _trim_rejected(ledger, group.task_name, group.status)
+
+
 def _reject(ledger: Ledger, group: GroupRecord) -> None:
+    export = ledger.config.export
+    if export and group.status.value in export.include and not group.policy.of_call:
+        ledger.run.last_export_number += 1
+        group = replace(group, export_number=ledger.run.last_export_number)
     ledger.put(group)
     ledger.task_of(group).tally.discarded_tokens += group.tokens
-    name, status = group.task_name, group.status
-    task = ledger.config.task_by_name.get(name)
+    if group.status is not Status.DROPPED:
+        prompts.note_rejected(ledger, group)
+    if not group.export_number:
+        _trim_rejected(ledger, group.task_name, group.status)
+
+
+def _trim_rejected(ledger: Ledger, task_name: str, status: Status) -> None:
+    """Makes room for one more rejected group. Those that wait for their export are left whole."""
+
+    def may_go(group: GroupRecord) -> bool:
+        return not (group.export_number and ledger.config.export)
+
+    task, lane = ledger.config.task_by_name.get(task_name), task_lane(task_name)
     if status is Status.FAILED and task and task.has_dataset and task.dataset.epochs:
-        _keep_failed_prompts(ledger, name)
-    elif ledger.count(task_lane(name), status) > REJECTED_GROUPS_KEPT:
-        undelivered.forget(ledger, next(ledger.queue(task_lane(name), status)))
-
-
-def _keep_failed_prompts(ledger: Ledger, task_name: str) -> None:
-    """A dataset that ends may not give a row again. So older failures lose only their tokens."""
-    for group in ledger.rejected_with_tokens(task_name, Status.FAILED)[:-REJECTED_GROUPS_KEPT]:
-        if group.policy.drawn:
-            rollouts = tuple(rollout.emptied(Status.FAILED) for rollout in group.rollouts)
-            ledger.put(replace(group, rollouts=rollouts))
-        else:
-            ledger.delete(group.group_id)
-    is_over = ledger.total(Status.FAILED) > limits.FAILED_GROUPS
-    if is_over and ledger.count(task_lane(task_name), Status.FAILED) > REJECTED_GROUPS_KEPT:
-        undelivered.forget(ledger, next(ledger.queue(task_lane(task_name), Status.FAILED)))
+        # A dataset that ends may not give a row again. So older failures lose only their tokens.
+        older = ledger.rejected_with_tokens(task_name, status)[:-REJECTED_GROUPS_KEPT]
+        for group in filter(may_go, older):
+            if group.policy.drawn:
+                rollouts = tuple(rollout.emptied(Status.FAILED) for rollout in group.rollouts)
+                ledger.put(replace(group, rollouts=rollouts))
+            else:
+                ledger.delete(group.group_id)
+        if ledger.total(Status.FAILED) <= limits.FAILED_GROUPS:
+            return
+    is_over = ledger.count(lane, status) > REJECTED_GROUPS_KEPT
+    if is_over and (oldest := next(filter(may_go, ledger.queue(lane, status)), None)):
+        undelivered.forget(ledger, oldest)

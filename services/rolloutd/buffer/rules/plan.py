@@ -49,7 +49,9 @@ class Plan:
 
 def dataset_ended(ledger: Ledger, task_name: str) -> bool:
     epochs = ledger.config.task_by_name[task_name].dataset.epochs
-    return epochs is not None and ledger.task(task_name).cursor.epoch >= epochs
+    cursor = ledger.task(task_name).cursor
+    has_new_rows = cursor.added_visited < len(ledger.prompts(task_name).added)
+    return epochs is not None and cursor.epoch >= epochs and not has_new_rows
 
 
 def plan_batch(ledger: Ledger) -> Plan | None:

@@ -68,6 +68,8 @@ def _add_one(ledger: Ledger, group: pb.Group, verdict: Verdict, now: float) -> S
         prompt_size=len(prompt),
         error=verdict.error,
         origin=Origin.PUT,
+        row=group.row,
+        epoch=group.epoch,
     )
     tally.produced_tokens += record.tokens
     lifecycle.settle(ledger, record)

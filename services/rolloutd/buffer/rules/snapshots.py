@@ -6,9 +6,17 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from rolloutd.buffer.rules import lifecycle, steps
+from rolloutd.buffer.rules import eval_history, lifecycle, steps
 from rolloutd.buffer.state.ledger import Ledger
-from rolloutd.buffer.state.records import BatchRecord, GroupRecord, Receipt, RunRecord, Weights
+from rolloutd.buffer.state.prompt_table import PromptTable, Staged
+from rolloutd.buffer.state.records import (
+    BatchRecord,
+    EvalRecord,
+    GroupRecord,
+    Receipt,
+    RunRecord,
+    Weights,
+)
 from rolloutd.buffer.state.status import Status
 from rolloutd.errors import Conflict
 
@@ -20,6 +28,8 @@ class Snapshot:
     batches: list[BatchRecord]  # The batches taken after `train_step`.
     groups: list[GroupRecord]  # All at rest.
     receipts: dict[str, Receipt]
+    evaluations: list[EvalRecord]  # By model step.
+    prompts: dict[str, PromptTable]  # By task.
     history: list[BatchRecord] | None = None  # With None, a restore leaves the run's own.
 
 
@@ -45,11 +55,15 @@ def take_snapshot(ledger: Ledger, train_step: int | None, now: float) -> Snapsho
         if (group.status is not Status.ARCHIVED or group.group_id in replayed)
         and group.policy.trained
     ]
-    return Snapshot(train_step, copy.deepcopy(run), batches, groups, dict(ledger.receipts))
+    return Snapshot(
+        *(train_step, copy.deepcopy(run), batches, groups, dict(ledger.receipts)),
+        evaluations=eval_history.kept(ledger, ""),
+        prompts={name: table.copy() for name, table in ledger.prompt_tables.items()},
+    )
 
 
 def restore(
-    ledger: Ledger, snapshot: Snapshot, weights: Weights, request_id: str
+    ledger: Ledger, snapshot: Snapshot, staged: Staged, weights: Weights, request_id: str
 ) -> Iterator[None]:
     """Replaces all that the ledger holds. It yields after each group, as there may be many."""
     ledger.keep_history(snapshot.train_step if snapshot.history is None else 0)
@@ -70,10 +84,15 @@ def restore(
         resumed_by=request_id,
         last_group_id=max(snapshot.run.last_group_id, ledger.run.last_group_id),
         last_rollout_id=max(snapshot.run.last_rollout_id, ledger.run.last_rollout_id),
+        last_export_number=max(snapshot.run.last_export_number, ledger.run.last_export_number),
     )
     steps.forget_calls(ledger.run)
     ledger.inherit_tallies()
     ledger.reconfigure()
+    ledger.replace_prompts(snapshot.prompts, staged)
+    eval_history.forget_from(ledger, 0)
+    for result in snapshot.evaluations:
+        ledger.put_evaluation(result)
     for batch in snapshot.history or ():
         ledger.put_history(batch)
     for batch in snapshot.batches:

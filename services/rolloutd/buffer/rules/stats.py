@@ -89,6 +89,7 @@ def _stats(
         stats.staleness_mean, stats.staleness_max = fmean(ages), max(ages)
         rollouts = [rollout for group in groups for rollout in group.rollouts]
         stats.sequences_mean = fmean([len(r.lengths) or 1 for r in rollouts])
+        stats.response_tokens_mean = fmean([r.tokens for r in rollouts])
         stats.turns_mean = fmean([r.turns for r in rollouts])
         stats.tool_time_mean_s = fmean([r.tool_seconds for r in rollouts])
         stats.new_sequences.update(Counter([cause for r in rollouts for cause in r.causes]))

@@ -2,9 +2,10 @@
 
 from msgspec.structs import replace
 
-from rolloutd.buffer.rules import lifecycle
+from rolloutd.buffer.rules import eval_history, lifecycle
 from rolloutd.buffer.state.lanes import EVAL_LANE, TRAINER_LANE
 from rolloutd.buffer.state.ledger import Ledger
+from rolloutd.buffer.state.prompt_table import Staged
 from rolloutd.buffer.state.records import RolloutRecord, RunRecord, TaskRecord, Weights
 from rolloutd.buffer.state.status import UNDELIVERED, Status, status_at_rest
 from rolloutd.errors import Conflict
@@ -74,6 +75,8 @@ def _empty(ledger: Ledger) -> None:
     for group_id in list(ledger.groups):
         ledger.delete(group_id)
     ledger.run.tasks = {name: TaskRecord() for name in ledger.config.task_by_name}
+    ledger.replace_prompts({}, Staged())
+    eval_history.forget_from(ledger, 0)
     ledger.run.overrides = ()
     ledger.reconfigure()
 
@@ -90,6 +93,7 @@ def _rewind(ledger: Ledger, weights: Weights, now: float) -> None:
     current = ledger.run.weights
     replaced = weights.model_step == current.model_step and weights.path != current.path
     first_lost = weights.model_step if replaced else weights.model_step + 1
+    eval_history.forget_from(ledger, first_lost)
 
     def is_lost(rollout: RolloutRecord) -> bool:
         return (rollout.newest_step or 0) >= first_lost

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from rolloutd.buffer.state.records import RolloutRecord
 from rolloutd.buffer.state.status import Status
+from rolloutd.core.group import UNPENALIZED
 from rolloutd.core.packing import ID_BYTES
 from rolloutd.core.payloads import cause_names, count_tokens, count_turns
 from rolloutd.v1 import rollout_pb2 as pb
@@ -37,6 +38,7 @@ def summarize(rollout: pb.Rollout, status: Status, prompt_tokens: int) -> Rollou
         turns=count_turns(rollout, rollout.sequences or [rollout]),
         tool_seconds=rollout.tool_seconds,
         causes=cause_names(one.cause for one in rollout.sequences),
+        unpenalized=rollout.reward_parts.get(UNPENALIZED),
     )
 
 
@@ -57,6 +59,7 @@ def as_reported(
         turns=summary.turns or 1,
         tool_seconds=summary.tool_seconds,
         causes=tuple(summary.causes),
+        unpenalized=summary.unpenalized if summary.HasField("unpenalized") else None,
     )
 
 

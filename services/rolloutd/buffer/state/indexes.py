@@ -26,6 +26,7 @@ class Indexes:
         self.given_up: defaultdict[tuple[str, str], Index] = defaultdict(SortedList)
         self.reserved: defaultdict[str, Index] = defaultdict(SortedList)
         self.by_last_step: Index = SortedList()
+        self.unexported: Index = SortedList()
 
     def places(self, group: GroupRecord, settings: Production) -> Iterator[tuple[Index, float]]:
         """Each list that the group belongs in, with its sort key there."""
@@ -40,6 +41,8 @@ class Indexes:
             yield self.queues[part, status], 0
         if cause := group.given_up_as:
             yield self.given_up[group.task_name, cause], 0
+        if group.export_number:
+            yield self.unexported, group.export_number
         if status in REJECTED and group.tokens:
             yield self.with_tokens[lane, status], 0
         if status in UNDELIVERED and policy.trained:

@@ -11,9 +11,11 @@ from msgspec.structs import asdict, replace
 from rolloutd.buffer.state import overrides
 from rolloutd.buffer.state.indexes import Entry, Index, Indexes
 from rolloutd.buffer.state.lanes import EVAL_LANE, TRAINER_LANE, Lane, task_lane
+from rolloutd.buffer.state.prompt_table import PromptTable, Staged, Stored
 from rolloutd.buffer.state.records import (
     FORMAT_VERSION,
     BatchRecord,
+    EvalRecord,
     GroupRecord,
     Receipt,
     RolloutRecord,
@@ -36,8 +38,11 @@ class Commit:
     groups: dict[int, tuple[GroupRecord | None, GroupRecord | None]] = field(default_factory=dict)
     payloads: dict[int, dict[str, bytes]] = field(default_factory=dict)
     # By the name of a hash, and a field in it.
-    entries: dict[tuple[str, str], BatchRecord | Receipt | None] = field(default_factory=dict)
+    entries: dict[tuple[str, str], BatchRecord | Receipt | EvalRecord | Stored | None] = field(
+        default_factory=dict
+    )
     adopted: int | None = None  # The number of staged payloads that these groups name.
+    prompts: Staged | None = None  # If set, it replaces the stored prompts, before `entries` apply.
 
 
 class Ledger:
@@ -47,6 +52,7 @@ class Ledger:
       which keep the indexes in step and collect the next `Commit`.
     - `run` is changed in place, only in `rules` and `state`, and is committed whole. A resume
       replaces it, so nothing keeps a reference to it from one tick to the next.
+    - Each task's `PromptTable` is changed in place too, and collects its own changes.
     - `put` allows only the moves in `status.TRANSITIONS`.
     - An ordinary tick reads only indexes. Steering, rewinds and checkpoints walk all groups, and
       planning a batch of a call's own prompts sorts those prompts.
@@ -60,6 +66,8 @@ class Ledger:
         groups: Iterable[GroupRecord] = (),
         batches: Iterable[BatchRecord] = (),
         receipts: Mapping[str, Receipt] | None = None,
+        evaluations: Iterable[EvalRecord] = (),
+        prompts: Mapping[str, PromptTable] | None = None,
     ) -> None:
         self.file_config = config
         self.run = run
@@ -67,6 +75,10 @@ class Ledger:
         self.groups: dict[int, GroupRecord] = {}
         self.batches = {batch.train_step: batch for batch in batches}
         self.receipts = dict(sorted((receipts or {}).items(), key=lambda r: r[1].first_group_id))
+        self.evaluations: dict[str, dict[int, EvalRecord]] = {}  # By task and rising model step.
+        for record in sorted(evaluations, key=lambda record: record.model_step):
+            self.evaluations.setdefault(record.task_name, {})[record.model_step] = record
+        self.prompt_tables = dict(prompts or {})  # By task.
         self.load: Counter[str] = Counter()  # Open rollouts by inference service.
         # The attributes below are not stored.
         self._retired: Counter[tuple[str, str]] = Counter()  # Past tallies, by task and field.
@@ -92,6 +104,11 @@ class Ledger:
         if name not in self.run.tasks:
             self.run.tasks[name] = TaskRecord()
         return self.run.tasks[name]
+
+    def prompts(self, task_name: str) -> PromptTable:
+        if task_name not in self.prompt_tables:
+            self.prompt_tables[task_name] = PromptTable()
+        return self.prompt_tables[task_name]
 
     def task_of(self, group: GroupRecord) -> TaskRecord:
         """Where a group is counted. For an evaluation's group, that is a record nobody keeps."""
@@ -183,6 +200,14 @@ class Ledger:
         due = self._indexes.by_last_step.irange(maximum=(self.run.next_step, -1))
         return list(self._walk(due))
 
+    @property
+    def unexported_count(self) -> int:
+        return len(self._indexes.unexported) if self.config.export else 0
+
+    def unexported(self) -> Iterator[GroupRecord]:
+        """The rejected groups that wait to be written, in the order of their rejection."""
+        return self._walk(self._indexes.unexported)
+
     def put(self, group: GroupRecord) -> GroupRecord:
         old = self.groups.get(group.group_id)
         before = old.status if old else None
@@ -265,6 +290,20 @@ class Ledger:
         del self.receipts[request_id]
         self._changes.entries["receipts", request_id] = None
 
+    def put_evaluation(self, record: EvalRecord) -> None:
+        """No result of that task may have a later model step."""
+        name, step = record.task_name, record.model_step
+        self.evaluations.setdefault(name, {})[step] = record
+        self._changes.entries["evaluations", f"{name} {step}"] = record
+
+    def delete_evaluation(self, task_name: str, model_step: int) -> None:
+        del self.evaluations[task_name][model_step]
+        self._changes.entries["evaluations", f"{task_name} {model_step}"] = None
+
+    def replace_prompts(self, tables: Mapping[str, PromptTable], staged: Staged) -> None:
+        """`staged` is where the store has written these tables."""
+        self.prompt_tables, self._changes.prompts = dict(tables), staged
+
     @property
     def changed_group_ids(self) -> list[int]:
         """The groups that have changed since the last commit."""
@@ -272,6 +311,10 @@ class Ledger:
 
     def take_commit(self) -> Commit:
         changes, self._changes = self._changes, Commit()
+        for name, table in self.prompt_tables.items():
+            for key, stored in table.changes.items():
+                changes.entries["prompts", f"{name} {key}"] = stored
+            table.changes.clear()
         return changes
 
     def _walk(self, entries: Iterable[Entry]) -> Iterator[GroupRecord]:

@@ -26,6 +26,9 @@ class Prompt(Struct, frozen=True):
     session_ids: list[int]
     tokens: int = 0
     error: str = ""  # If set, the row could not be used, and its group has failed from the start.
+    row: int = 0
+    epoch: int = 0
+    after: "Cursor | None" = None  # If it was drawn: its task's cursor once it is taken.
 
 
 class RolloutRecord(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -46,6 +49,12 @@ class RolloutRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     turns: int = 1  # These three count once it has finished.
     tool_seconds: float = 0.0
     causes: tuple[str, ...] = ()  # The name of each cause among its sequences.
+    unpenalized: float | None = None  # The reward before a length penalty, if it has one.
+
+    @property
+    def score(self) -> float | None:
+        """What decides whether the rollout passed. None if it has no reward."""
+        return self.reward if self.reward is None or self.unpenalized is None else self.unpenalized
 
     @property
     def payloads(self) -> list[str]:
@@ -85,6 +94,9 @@ class GroupRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     error: str = ""
     origin: Origin = Origin.DATASET
     train_step: int | None = None  # The batch that delivered it.
+    row: int = 0
+    epoch: int = 0
+    export_number: int = 0  # Above 0 while it is rejected, and waits to be written to `export.dir`.
 
     @property
     def policy(self) -> Policy:
@@ -169,6 +181,13 @@ class Receipt(Struct, frozen=True):
         return range(self.first_group_id, self.first_group_id + len(self.statuses))
 
 
+class EvalRecord(Struct, frozen=True):
+    task_name: str
+    model_step: int
+    finished_at: float  # Unix time.
+    result: bytes  # A rolloutd.v1.PastEvaluation.
+
+
 class Override(Struct, frozen=True):
     """A setting that was changed on the live run. It holds until the file's own value changes."""
 
@@ -184,6 +203,8 @@ class Cursor(Struct, frozen=True):
     skipped: int = 0
     reader_version: int = 1  # The version at the first draw, or the last that the user accepted.
     stopped_by: str = ""  # If set, a row that a newer reader reads differently, and how.
+    added_visited: int = 0  # How many of the added rows have had their first visit.
+    added_shuffled: int = 0  # How many of them are in this epoch's order.
 
 
 class Tally(Struct):
@@ -222,6 +243,9 @@ class TaskRecord(Struct):
     fingerprint: dict[str, str] = field(default_factory=dict)  # What its groups were made with.
     # By cause: undelivered prompts whose groups are no longer held. See `undelivered.py`.
     forgotten: dict[str, int] = field(default_factory=dict)
+    drawn: int = 0  # Prompts, over all epochs.
+    delivered: int = 0  # Groups, in the batches up to the run's `train_step`.
+    history_after: int = 0  # Groups up to this id were drawn from other files than today's.
 
 
 class Weights(Struct, frozen=True):
@@ -259,6 +283,7 @@ class RunRecord(Struct):
     wall_offset_s: float = 0.0  # Unix time less the run's clock. See `buffer/loop/clock.py`.
     last_group_id: int = 0
     last_rollout_id: int = 0
+    last_export_number: int = 0
     tasks: dict[str, TaskRecord] = field(default_factory=dict)
 
     @property

@@ -10,6 +10,7 @@
 --   keep:     true to put unused payloads in the trash, as a checkpoint or a call may be reading them
 --   adopted:  the number of staged payloads, if the groups name them
 --   ahead:    true if the payloads went ahead of the script's transaction, listed in pending
+--   prompts:  {key, staged, fields}, if the hash `staged` with so many fields replaces the hash `key`
 --   a list:   [{id, record?, from?, to?, payloads, written: [name], unused: [name]}]
 --             from and to are status keys; payloads is the group's payload key
 --
@@ -67,6 +68,10 @@ end
 if changes.adopted and changes.adopted ~= redis.call("SCARD", staged) then
   return refuse("the staged payloads are not the ones that were written")
 end
+local prompts = changes.prompts
+if prompts and prompts.fields > 0 and prompts.fields ~= redis.call("HLEN", prompts.staged) then
+  return refuse("the staged prompts are not the ones that were written")
+end
 if not on_pending("SISMEMBER") then
   return refuse("Redis has lost payloads that went ahead of the commit")
 end
@@ -97,6 +102,14 @@ for _, group in ipairs(changes.groups) do
     for _, name in ipairs(group.unused) do redis.call("HDEL", group.payloads, name) end
   else
     redis.call("UNLINK", group.payloads)
+  end
+end
+
+if prompts then
+  redis.call("UNLINK", prompts.key)
+  if prompts.fields > 0 then
+    redis.call("RENAME", prompts.staged, prompts.key)
+    redis.call("PERSIST", prompts.key)
   end
 end
 

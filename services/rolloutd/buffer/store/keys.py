@@ -7,6 +7,11 @@
     batches               hash        train step -> BatchRecord
     history               hash        train step -> BatchRecord, without its groups
     receipts              hash        request id of a put -> Receipt
+    evaluations           hash        "TASK MODEL_STEP" -> EvalRecord
+    prompts               hash        "TASK page N" -> the history of 16 rows (`row_history.py`)
+                                      "TASK outcome N" -> an Outcome that is in no page yet
+                                      "TASK added N" -> an Addition
+    prompts:WRITE         hash        the same, for a resume that is not committed; expires
     status:TASK:STATUS    sorted set  group ids, scored by themselves
     payload:GROUP_ID      hash        "prompt:WRITE" -> rolloutd.v1.Group, without its rollouts
                                       "ROLLOUT_ID:WRITE" -> the first piece of a rollout's bytes
@@ -33,6 +38,8 @@ class Keys:
         self.batches = f"{self.prefix}batches"
         self.history = f"{self.prefix}history"
         self.receipts = f"{self.prefix}receipts"
+        self.evaluations = f"{self.prefix}evaluations"
+        self.prompts = f"{self.prefix}prompts"
         self.trash = f"{self.prefix}trash"
         self.staged = f"{self.prefix}staged"
         self.pending = f"{self.prefix}pending"
@@ -42,3 +49,6 @@ class Keys:
 
     def payload(self, group_id: int | str) -> str:
         return f"{self.prefix}payload:{group_id}"
+
+    def staged_prompts(self, write: str) -> str:
+        return f"{self.prompts}:{write}"

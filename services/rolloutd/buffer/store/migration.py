@@ -1,8 +1,8 @@
 """Brings a run that was stored in format 1 to format 2.
 
-A record of format 1 has no sizes, and each piece after a rollout's first is a Rollout of its own
-with the tokens that came next. Groups are migrated some at a time, in ordinary commits. A record
-shows by itself whether it is done, so the next process goes on wherever one has died.
+A record of format 1 has no sizes, row or epoch, and each piece after a rollout's first is a Rollout
+of its own with the tokens that came next. Groups are migrated some at a time, in ordinary commits.
+A record shows by itself whether it is done, so the next process goes on wherever one has died.
 """
 
 import logging
@@ -30,6 +30,7 @@ async def migrate(store: Store, ledger: Ledger) -> None:
     for start in range(0, len(old), _PART_GROUPS):
         some = old[start : start + _PART_GROUPS]
         measured = list(map(_with_sizes, some, await store.payloads.sizes(some)))
+        measured = await _with_rows(store, measured)
         in_pieces = [group for group in measured if any(r.pieces for r in group.rollouts)]
         for group in measured:
             if not any(rollout.pieces for rollout in group.rollouts):
@@ -53,6 +54,17 @@ def _with_sizes(group: GroupRecord, sizes: Mapping[str, int]) -> GroupRecord:
         for rollout in group.rollouts
     )
     return replace(group, prompt_size=sizes[group.prompt], rollouts=rollouts)
+
+
+async def _with_rows(store: Store, groups: list[GroupRecord]) -> list[GroupRecord]:
+    prompts: list[pb.Group] = []
+    bare = [replace(group, rollouts=()) for group in groups]
+    for part in codec.in_parts(bare, _PART_BYTES, _PART_GROUPS):
+        for group, stored in zip(part, await store.payloads.read_named(part), strict=True):
+            with codec.still_stored(group):
+                prompt = pb.Group.FromString(stored[group.prompt])
+            prompts.append(pb.Group(row=prompt.row, epoch=prompt.epoch))
+    return [replace(g, row=p.row, epoch=p.epoch) for g, p in zip(groups, prompts, strict=True)]
 
 
 def _joined(

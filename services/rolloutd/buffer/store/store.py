@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from contextlib import AbstractAsyncContextManager
 from itertools import islice
 from typing import Any
 
@@ -11,10 +12,12 @@ from redis.asyncio import Redis
 from redis.exceptions import OutOfMemoryError, RedisError
 
 from rolloutd.buffer.state.ledger import Commit, Ledger
+from rolloutd.buffer.state.prompt_table import PromptTable, Staged, read_tables
 from rolloutd.buffer.state.records import (
     FORMAT_VERSION,
     MEMORY_PARTS,
     BatchRecord,
+    EvalRecord,
     GroupRecord,
     Receipt,
     RunRecord,
@@ -26,6 +29,7 @@ from rolloutd.buffer.store.keys import Keys
 from rolloutd.buffer.store.lease import RunLease
 from rolloutd.buffer.store.payloads import TRANSACTION_BYTES, Payloads, size_of, uncopied
 from rolloutd.buffer.store.reader import Reader
+from rolloutd.buffer.store.staged_prompts import staged_prompts
 from rolloutd.config import Config
 from rolloutd.errors import SetupError, brief
 
@@ -69,6 +73,8 @@ class Store:
             groups = {key: value async for key, value in redis.hscan_iter(keys.groups, count=1000)}
             batches = await redis.hvals(keys.batches)
             receipts: Any = await redis.hgetall(keys.receipts)
+            evaluations = await redis.hvals(keys.evaluations)
+            prompts = {k.decode(): v async for k, v in redis.hscan_iter(keys.prompts, count=1000)}
         self._sequence, self._committed_run = int(sequence or 0), b""
         await self.check()
         ledger = await asyncio.to_thread(
@@ -78,6 +84,8 @@ class Store:
             map(_decode_group, groups.values()),
             (msgspec.json.decode(batch, type=BatchRecord) for batch in batches),
             {key.decode(): msgspec.json.decode(r, type=Receipt) for key, r in receipts.items()},
+            (msgspec.json.decode(result, type=EvalRecord) for result in evaluations),
+            await asyncio.to_thread(read_tables, prompts.items()),
         )
         await self.payloads.tidy(ledger.groups)
         return ledger
@@ -112,13 +120,17 @@ class Store:
         except (RedisError, OSError) as error:
             log.warning("a connection to Redis did not close in good order: %s", brief(error))
 
+    def staging(self, tables: Mapping[str, PromptTable]) -> AbstractAsyncContextManager[Staged]:
+        """Writes a checkpoint's prompt tables, for a commit in the block to swap in."""
+        return staged_prompts(self._redis, self._keys, tables)
+
     async def commit(self, ledger: Ledger, *, replicate: bool = False) -> None:
         """Writes the ledger's changes atomically. `replicate` waits for a replica, if any.
 
         The first commit after `load` always waits, as the last leader may have died in its wait.
         """
         changes, run = ledger.take_commit(), _encode(ledger.run)
-        if not (changes.groups or changes.entries or run != self._committed_run):
+        if not (changes.groups or changes.entries or changes.prompts or run != self._committed_run):
             return
         replicate |= not self._committed_run
         keep = self.payloads.held
@@ -142,7 +154,11 @@ class Store:
         Payloads that fit share the script's transaction. Larger ones are written before it, under
         names that no record has yet.
         """
-        keys, head = self._keys, {"entries": self._entries(changes), "keep": keep}
+        keys, entries = self._keys, self._entries(changes)
+        head: dict[str, Any] = {"entries": entries, "keep": keep}
+        if staged := changes.prompts:
+            head["prompts"] = {"key": keys.prompts, "staged": staged.key, "fields": staged.fields}
+        records_size = sum(map(len, lists)) + sum(len(entry.get("record", "")) for entry in entries)
 
         def script(*, ahead: bool) -> tuple[Any, ...]:
             rest = {"ahead": ahead} | ({"adopted": changes.adopted} if changes.adopted else {})
@@ -155,7 +171,7 @@ class Store:
         if not changes.payloads:
             return await self._redis.eval(*script(ahead=False))
         try:
-            if size_of(changes.payloads) + sum(map(len, lists)) <= TRANSACTION_BYTES:
+            if size_of(changes.payloads) + records_size <= TRANSACTION_BYTES:
                 async with self._redis.pipeline(transaction=True) as pipe:
                     for group_id, payloads in changes.payloads.items():
                         pipe.hset(keys.payload(group_id), mapping=uncopied(payloads))

@@ -19,7 +19,11 @@ function* troubles(status) {
   if (status.paused) {
     yield ["Production is paused.", ["To go on, call ", code("continue_produce()"), " or run ", code(curl("continue", {}))]];
   }
-  const { lost } = status;
+  if (status.update_error) {
+    const advice = ["Fix the weights, and call ", code("update_weights"), " again."];
+    yield ["The last weight update failed.", advice, status.update_error];
+  }
+  const lost = status.lost_workers;
   if (lost.length) {
     const advice = `Read the log of the inference service of ${lost.join(", ")}, and start it again.`;
     yield [`${counted(lost.length, "worker")} left the run.`, advice];
@@ -61,5 +65,6 @@ export function showFirstCall(status, config) {
     element("p", "", "The trainer's address for this run is ", code(address), ". Ask for a batch, and charts appear here."),
     element("pre", "sample", `import rolloutd\n\nbuffer = rolloutd.Client("${address}"${options})\n`,
       `batch = buffer.produce_batch(batch_size=4, train_step=${step})`),
+    element("pre", "sample", curl("batches", { batch_size: 4, train_step: step })),
   );
 }

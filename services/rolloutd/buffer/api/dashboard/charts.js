@@ -7,6 +7,8 @@ const HEIGHT = 130;
 const AXIS = { stroke: "#808a96", grid: { stroke: "#808a9630", width: 1 }, ticks: { show: false } };
 const WHOLE_STEPS = [1, 10, 100, 1000, 10_000, 100_000].flatMap((power) => [power, 2 * power, 5 * power]);
 
+export const MOST_LINES = COLOURS.length;
+
 function makePlot(parent, { title, stepName, lines, onStep }) {
   const holder = element("div", "");
   parent.append(element("section", { class: "chart", "aria-label": title }, element("h2", "", title), holder));
@@ -21,7 +23,7 @@ function makePlot(parent, { title, stepName, lines, onStep }) {
     cursor: { sync: { key: stepName }, drag: { x: false } },
     series: [
       { label: stepName, value },
-      ...lines.map(([label], place) => ({ label, stroke: COLOURS[place % COLOURS.length], width: 2, value })),
+      ...lines.map(([label], place) => ({ label, stroke: COLOURS[place % MOST_LINES], width: 2, value })),
     ],
   };
   const plot = new uPlot(options, [], holder);

@@ -1,6 +1,6 @@
 // One group: its error, its prompt, and each rollout as a conversation or as tokens.
 
-import { current, goTo, linkWith } from "./address.js";
+import { current, goTo, linkTo, linkWith } from "./address.js";
 import { get, loader } from "./api.js";
 import { conversation } from "./conversation.js";
 import { asText, byId, counted, element, format, sum, update } from "./page.js";
@@ -8,12 +8,9 @@ import { asText, byId, counted, element, format, sum, update } from "./page.js";
 const SHADES = 6; // style.css has this many.
 const OPEN_ROLLOUTS = 16;
 const MOVING = ["init", "running", "aborted", "expired", "completed"];
-const WHY_GONE =
-  "The buffer does not hold this group. It keeps delivered groups only for its newest batches (retain_batches), " +
-  "and each task's newest 100 failed, filtered and dropped ones. To keep every batch, set export.dir.";
 
 const pane = byId("group");
-let [id, group] = [null, null];
+let [id, group] = [null, null]; // A group that has left the buffer gains `whyGone`.
 
 const stepName = (modelStep) => (modelStep < 0 ? "not sampled" : `model step ${modelStep}`);
 
@@ -22,7 +19,17 @@ function shaded(modelStep, text) {
   return element("span", { class: shade, title: stepName(modelStep) }, text);
 }
 
-const tokens = (rollout) => element("pre", "tokens", rollout.segments.map(({ model_step, text }) => shaded(model_step, text)));
+function tokens(rollout) {
+  return rollout.sequences.map((sequence, place) => {
+    const turns = rollout.turns.filter((turn) => turn.sequence === place).length;
+    const title = `Sequence ${place + 1} of ${rollout.sequences.length} · ${counted(turns, "turn")}`;
+    return [
+      rollout.sequences.length > 1 && element("h4", "", title, sequence.cause && ` · ${sequence.cause}`),
+      sequence.prompt !== null && element("pre", "quiet", sequence.prompt),
+      element("pre", "tokens", rollout.segments.filter((segment) => segment.sequence === place).map((segment) => shaded(segment.model_step, segment.text))),
+    ];
+  });
+}
 
 function notes(title, values) {
   const entries = Object.entries(values ?? {});
@@ -34,12 +41,12 @@ const ownMessages = (rollout) => rollout.messages.slice(group.messages.length);
 
 function describeRollout(rollout, place, asTokens) {
   const { judge, ...metadata } = rollout.metadata;
-  const turns = ownMessages(rollout).filter((message) => message.role === "assistant").length;
   const facts = [
     `reward ${format(rollout.reward)}`,
     ...Object.entries(rollout.reward_parts).map(([name, value]) => `${name} ${format(value)}`),
     counted(sum(rollout.segments.map((segment) => segment.tokens)), "token"),
-    turns > 1 && counted(turns, "turn"),
+    rollout.turns.length > 1 && counted(rollout.turns.length, "turn"),
+    rollout.sequences.length > 1 && counted(rollout.sequences.length, "sequence"),
     rollout.status === "failed" ? "failed" : (rollout.finish_reason ?? rollout.status),
   ];
   return element(
@@ -67,9 +74,9 @@ function head(...parts) {
 function show() {
   const asTokens = current().as === "tokens";
   const steps = [...new Set(group.rollouts.flatMap((rollout) => rollout.segments).map((segment) => segment.model_step))];
+  const sameRow = linkTo({ view: "groups", task_name: group.task_name, row: group.row, group: id }, `row ${group.row}`);
   const facts = [
     group.train_step && `batch ${group.train_step}`,
-    `row ${group.row}`,
     `epoch ${group.epoch}`,
     group.data_source,
     group.label !== null && `label ${JSON.stringify(group.label)}`,
@@ -77,9 +84,9 @@ function show() {
   update(
     pane,
     head(" ", element("span", `state-${group.status}`, group.status)),
-    group.status === "gone" && element("p", "held", WHY_GONE),
+    group.whyGone && element("p", "held", group.whyGone),
     group.error && element("pre", "problem group-error", group.error),
-    element("p", "quiet facts", group.task_name, facts.filter(Boolean).map((fact) => ` · ${fact}`)),
+    element("p", "quiet facts", `${group.task_name} · `, sameRow, facts.filter(Boolean).map((fact) => ` · ${fact}`)),
     asTokens && element("p", "key", steps.sort((a, b) => a - b).map((step) => shaded(step, stepName(step)))),
     element("div", "", asTokens || !group.messages.length ? element("pre", "quiet", group.prompt) : conversation(group.messages)),
     group.rollouts.map((rollout, place) => describeRollout(rollout, place, asTokens)),
@@ -94,9 +101,9 @@ const reading = loader(
   },
   (error) => {
     // A group that was on the page stays there for its reader.
-    if (group && error.status === 404) group = { ...group, status: "gone" };
+    if (group && error.status === 404) group = { ...group, status: "gone", whyGone: error.message };
     if (group) show();
-    else update(pane, head(), element("p", "problem", error.status === 404 ? WHY_GONE : error.message));
+    else update(pane, head(), element("p", "problem", error.message));
   },
 );
 

@@ -6,9 +6,8 @@ import * as pane from "./group.js";
 import { byId, element, fillTable, row, showProblem, update } from "./page.js";
 
 const PAGE = 20;
-const MOST_SORTED = 1000; // The page sorts, and this is the most that one query gives.
 // A column has the name of its field in queries.
-const COLUMNS = ["group_id", "task_name", "status", "train_step", "reward_mean", "response_tokens", "staleness", "attempts"];
+const COLUMNS = ["group_id", "task_name", "status", "train_step", "row", "reward_mean", "response_tokens", "staleness", "attempts"];
 
 const table = byId("groups");
 const fillForm = bindForm(byId("group-filters"));
@@ -17,23 +16,14 @@ let [isPointedAt, page, asked] = [false, null, null];
 function queryOf(view) {
   const number = (name) => (view[name] ? Number(view[name]) : undefined);
   const { task_name, status } = view;
-  const controls = { task_name, status, train_step: number("train_step") };
+  const controls = { task_name, status, train_step: number("train_step"), row: number("row") };
   // The user's own query stays text, so that the buffer says what is wrong with it.
   const where = `{"$and": [${JSON.stringify(controls)}, ${view.where ?? "{}"}]}`;
-  return { where, order: view.order ?? "-group_id", offset: number("offset") ?? 0 };
-}
-
-// Groups that lack the field come last, in either direction.
-async function findPage({ where, order, offset }) {
-  const [field, sign] = order.startsWith("-") ? [order.slice(1), -1] : [order, 1];
-  if (field === "group_id") return get("groups", { where, offset, limit: PAGE, order: sign < 0 ? "newest" : "oldest" });
-  const { total, groups } = await get("groups", { where, limit: MOST_SORTED, order: "newest" });
-  groups.sort(({ [field]: a }, { [field]: b }) => (a === null) - (b === null) || sign * ((a > b) - (a < b)));
-  return { total: groups.length, groups: groups.slice(offset, offset + PAGE), unsorted: total - groups.length };
+  return { where, order: view.order ?? "-group_id", offset: number("offset") ?? 0, limit: PAGE };
 }
 
 function showPage() {
-  const [view, { total, groups, unsorted }] = [current(), page];
+  const [view, { total, groups }] = [current(), page];
   const { order, offset } = queryOf(view);
   const rows = groups.map((group) => {
     const isChosen = String(group.group_id) === view.group;
@@ -48,12 +38,11 @@ function showPage() {
     ? `No group matches. The buffer holds only its newest batches (retain_batches), so batch ${view.train_step} may have gone.`
     : "No group matches.";
   fillTable(table, COLUMNS.map((name) => sortHeading(name, order)), rows, ifEmpty);
-  const leftOut = unsorted > 0 && element("span", "held", `This order leaves out the ${unsorted} oldest matches.`);
-  update(byId("group-pages"), pager(offset, groups.length, total, PAGE), leftOut);
+  update(byId("group-pages"), pager(offset, groups.length, total, PAGE));
 }
 
 const list = loader(
-  () => findPage(queryOf(current())),
+  () => get("groups", queryOf(current())),
   (found) => {
     page = found;
     showProblem(byId("search-problem"), null);

@@ -6,21 +6,14 @@ import { showBanner } from "./banner.js";
 import * as groups from "./groups.js";
 import * as overview from "./overview.js";
 import { byId, element, showProblem, update } from "./page.js";
+import * as prompts from "./prompts.js";
 
 const REFRESH_MS = 1000;
 const STATUS_TIMEOUT_MS = 3000;
 // A view has `enter`, for a new address, and `refresh`, for a new status.
-const VIEWS = { overview, groups };
+const VIEWS = { overview, groups, prompts };
 
 let [status, statusAt, entered] = [null, null, null];
-
-// The status lists only connected workers. One that this page has seen is lost until another takes its place.
-function withLostWorkers(newest) {
-  const names = newest.workers.map((worker) => worker.name);
-  const known = status ? [...status.lost, ...status.workers.map((worker) => worker.name)] : [];
-  const lost = known.filter((name) => !names.includes(name));
-  return { ...newest, lost: lost.slice(names.filter((name) => !known.includes(name)).length) };
-}
 
 function showView() {
   const name = Object.hasOwn(VIEWS, current().view) ? current().view : "overview";
@@ -54,7 +47,7 @@ function showFailure(error) {
 async function refresh() {
   let error = null;
   try {
-    [status, statusAt] = [withLostWorkers(await get("status", {}, STATUS_TIMEOUT_MS)), new Date()];
+    [status, statusAt] = [await get("status", {}, STATUS_TIMEOUT_MS), new Date()];
   } catch (failure) {
     error = failure;
   }

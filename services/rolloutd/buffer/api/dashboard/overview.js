@@ -3,20 +3,19 @@
 import { goTo, linkTo } from "./address.js";
 import { get, loader } from "./api.js";
 import { showFirstCall } from "./banner.js";
-import { chartsIn } from "./charts.js";
+import { MOST_LINES, chartsIn } from "./charts.js";
 import { byId, element, errorRow, fillTable, format, row, showProblem, sum } from "./page.js";
 
 const CHARTED_STEPS = 500;
-const STATUSES = ["running", "completed", "aborted", "expired", "failed", "filtered", "archived"];
+const STATUSES = ["running", "completed", "aborted", "expired", "failed", "filtered"];
 
 const ratio = (top, bottom) => (bottom ? top / bottom : null);
-const length = (s) => ratio(s.produced_tokens, s.produced_samples);
 const rawReward = (s) => ratio(s.raw_rewards_sum, s.raw_rewards_count);
 
 // For each chart, its lines: a label, and how to get the value from a batch's statistics.
 const OF_ONE_TASK = {
   Reward: { delivered: (s) => s.reward_mean, "before filtering": rawReward },
-  "Tokens generated for each rollout": { mean: length },
+  "Response length, tokens": { mean: (s) => s.response_tokens_mean },
   "Time to generate a group, s": { p50: (s) => s.group_gen_p50_s, p99: (s) => s.group_gen_p99_s },
   "Share of rollouts rejected": {
     filtered: (s) => ratio(s.filtered_samples, s.produced_samples),
@@ -27,7 +26,7 @@ const OF_ONE_TASK = {
 const BY_TASK = {
   Reward: (s) => s.reward_mean,
   "Reward before filtering": rawReward,
-  "Tokens generated for each rollout": length,
+  "Response length, tokens": (s) => s.response_tokens_mean,
   "Median time to generate a group, s": (s) => s.group_gen_p50_s,
   "Share of rollouts filtered": (s) => ratio(s.filtered_samples, s.produced_samples),
 };
@@ -58,19 +57,34 @@ function batchCharts(batches) {
   }));
 }
 
+// A chart for each eval task. It has a line for all rows, and one for each of the largest sources.
+function evaluationCharts(evaluations) {
+  return [...Map.groupBy(evaluations, (evaluation) => evaluation.task_name)].map(([name, own]) => {
+    const sources = Object.entries(own.at(-1).by_source).sort(([, a], [, b]) => b.groups - a.groups);
+    const shown = sources.length > 1 ? sources.slice(0, MOST_LINES - 1).map(([source]) => source) : [];
+    const ofSource = (source) => [source || "no source", own.map((e) => e.by_source[source]?.accuracy ?? null)];
+    return {
+      title: `Accuracy on ${name}`,
+      stepName: "model step",
+      steps: own.map((evaluation) => evaluation.model_step),
+      lines: [["all", own.map((evaluation) => evaluation.metrics.accuracy)], ...shown.sort().map(ofSource)],
+    };
+  });
+}
+
 const draw = chartsIn(byId("charts"));
 let status, charted;
 
 const charts = loader(
   async () => {
-    const { batches } = await get("batches", { limit: CHARTED_STEPS });
-    return { batches, config: batches.length ? null : await get("config") };
+    const [{ batches }, { evaluations }] = await Promise.all([get("batches", { limit: CHARTED_STEPS }), get("evaluations")]);
+    return { batches, evaluations, config: batches.length ? null : await get("config") };
   },
-  ({ batches, config }) => {
+  ({ batches, evaluations, config }) => {
     showProblem(byId("charts-problem"), null);
     byId("first-call").hidden = !config;
     if (config) showFirstCall(status, config);
-    draw(batches.length ? batchCharts(batches) : []);
+    draw([...evaluationCharts(evaluations), ...(batches.length ? batchCharts(batches) : [])]);
   },
   (error) => {
     charted = null;
@@ -79,14 +93,16 @@ const charts = loader(
 );
 
 function showTasks(tasks) {
-  const headings = ["task", "epoch", "rows read in it", "skipped", "undelivered", ...STATUSES];
+  const headings = ["task", "rows", "epoch", "prompts drawn", "groups delivered", "skipped", "undelivered", ...STATUSES];
   const rows = Object.entries(tasks).flatMap(([name, task]) => {
     const groups = (status, count) => (count ? linkTo({ view: "groups", task_name: name, status }, format(count)) : 0);
     const causes = Object.entries(task.undelivered_prompts).map(([cause, count]) => `${cause}: ${format(count)}`);
     const cells = [
       linkTo({ view: "groups", task_name: name }, name),
+      task.rows ? linkTo({ view: "prompts", task_name: name }, format(task.rows)) : null,
       task.dataset_ended ? "ended" : task.epoch,
-      task.position,
+      task.drawn_prompts,
+      groups("archived", task.delivered_groups),
       task.skipped_prompts,
       element("span", { title: causes.join(", ") }, format(sum(Object.values(task.undelivered_prompts)))),
       ...STATUSES.map((status) => groups(status, task.counts[status])),
@@ -97,7 +113,7 @@ function showTasks(tasks) {
 }
 
 // With `isOld`, the buffer has stopped answering, so nobody knows how its workers are.
-export function showWorkers({ workers, lost }, isOld = false) {
+export function showWorkers({ workers, lost_workers: lost }, isOld = false) {
   const state = (name) => (isOld ? `unknown, was ${name}` : element("span", `state-${name}`, name));
   const rows = [
     ...workers.flatMap((w) => [row([w.name, state(w.state), w.weights_version]), errorRow(w.error, 3)]),
@@ -111,7 +127,7 @@ export function refresh(newest) {
   showTasks(status.tasks);
   showWorkers(status);
   // A rewind changes the version.
-  const moment = `${status.train_step} ${status.weights_version}`;
+  const moment = `${status.train_step} ${status.weights_version} ${status.evaluated_at}`;
   if (moment !== charted && (charted === undefined ? charts.now() : charts.soon())) charted = moment;
 }
 

@@ -12,7 +12,7 @@ _GROUPS_A_MESSAGE = 500
 
 
 async def query_stream(run: Run, request: pb.QueryGroupsRequest) -> AsyncGenerator[bytes]:
-    ids = await run.groups.find(parse_json(request.where_json))
+    ids = await run.groups.find(parse_json(request.where_json), request.order or "group_id")
     yield pb.QueryGroupsResponse(total=len(ids)).SerializeToString()
     page = ids[request.offset :][: request.limit if request.HasField("limit") else None]
     for start in range(0, len(page), _GROUPS_A_MESSAGE):

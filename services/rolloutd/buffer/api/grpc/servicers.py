@@ -103,6 +103,23 @@ class BufferServicer:
     def QueryGroups(self, request: pb.QueryGroupsRequest) -> AsyncGenerator[bytes]:
         return query_stream(self._run, request)
 
+    async def ListPrompts(self, request: pb.ListPromptsRequest) -> pb.ListPromptsResponse:
+        page = (request.limit, request.offset)
+        return await self._run.prompts.find(request.task_name, request.order, *page)
+
+    async def AddPrompts(self, request: pb.AddPromptsRequest) -> pb.AddPromptsResponse:
+        rows = list(request.rows_json)
+        return await self._run.prompts.add(request.task_name, rows, request.request_id)
+
+    async def RetirePrompts(self, request: pb.RetirePromptsRequest) -> pb.RetirePromptsResponse:
+        rows = list(request.rows)
+        await self._run.prompts.retire(request.task_name, rows, retired=not request.bring_back)
+        return pb.RetirePromptsResponse()
+
+    async def ListEvaluations(self, request: pb.ListEvaluationsRequest) -> AsyncGenerator[bytes]:
+        for evaluation in self._run.evaluations(request.task_name):
+            yield pb.ListEvaluationsResponse(evaluation=evaluation).SerializeToString()
+
     async def GetStatus(self, _: pb.GetStatusRequest) -> pb.GetStatusResponse:
         return self._run.status()
 

@@ -13,7 +13,13 @@ from prometheus_client import CONTENT_TYPE_LATEST, REGISTRY, generate_latest
 from starlette.exceptions import HTTPException
 
 from rolloutd.buffer.api.metrics import BufferMetrics
-from rolloutd.buffer.api.rest import checkpoint_routes, group_routes, run_routes
+from rolloutd.buffer.api.rest import (
+    batch_routes,
+    checkpoint_routes,
+    group_routes,
+    prompt_routes,
+    run_routes,
+)
 from rolloutd.buffer.api.rest.common import ERROR_RESPONSES, CurrentRun, error_response
 from rolloutd.buffer.api.rest.guard import Guard
 from rolloutd.buffer.leadership import Leadership
@@ -42,7 +48,7 @@ def make_app(config: Config, leadership: Leadership, model: ModelFiles) -> FastA
     app.add_exception_handler(RequestValidationError, _refusal)
     # The guard checks the token. This only lets /docs offer a field for it.
     bearer = [Depends(HTTPBearer(auto_error=False))] if config.token else []
-    for routes in run_routes, group_routes, checkpoint_routes:
+    for routes in run_routes, batch_routes, group_routes, prompt_routes, checkpoint_routes:
         app.include_router(routes.router, prefix="/v1", dependencies=bearer)
     app.mount("/dashboard", StaticFiles(directory=_DASHBOARD))
 

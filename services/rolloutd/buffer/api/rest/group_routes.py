@@ -2,7 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Query
 from pydantic import Field
@@ -28,11 +28,17 @@ router = APIRouter(prefix="/groups", tags=["groups"])
 
 Id = Annotated[int, Path(ge=1, lt=2**53)]
 
+_BY_ID = {"oldest": "group_id", "newest": "-group_id"}
+
 
 class Page(Body):
     limit: int = Field(100, ge=0, le=1_000)
     offset: int = Field(0, ge=0)
-    order: Literal["oldest", "newest"] = "oldest"
+    order: str = Field(
+        "oldest",
+        description="By id, or by a field of queries, with a - before it for descending.",
+        json_schema_extra={"enum": [*_BY_ID, *(s + f for f in syntax.FIELDS for s in ("", "-"))]},
+    )
 
 
 class QueryParameters(Page):
@@ -118,8 +124,8 @@ async def _rollout(run: CurrentRun, group_id: int, rollout_id: int) -> Rollout:
 
 
 async def _find(run: CurrentRun, query: syntax.Query, page: Page) -> QueryResult:
-    ids = await run.groups.find(query)
-    shown = (ids[::-1] if page.order == "newest" else ids)[page.offset :][: page.limit]
+    ids = await run.groups.find(query, _BY_ID.get(page.order, page.order))
+    shown = ids[page.offset :][: page.limit]
     return QueryResult(total=len(ids), groups=from_wire(await run.groups.summaries(shown)))
 
 

@@ -1,7 +1,7 @@
 """A group and its rollouts as JSON for people: text, cut where the weights changed."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -81,8 +81,8 @@ class RolloutTokens(Arrays, RolloutText):
 
 @dataclass(frozen=True, kw_only=True)
 class GroupView(GroupSummary):
-    row: int
-    epoch: int
+    row: int = field()  # Unlike the summary's, these have no default.
+    epoch: int = field()
     data_source: str
     messages: list[Any]
     label: Any
@@ -91,14 +91,57 @@ class GroupView(GroupSummary):
     rollouts: list[RolloutView]
 
 
+@dataclass(kw_only=True)
+class TrainedRollout:
+    rollout_id: int
+    status: str
+    finish_reason: str | None
+    reward: float | None
+    reward_parts: dict[str, float]
+    response: str
+    turns: list[TurnView]
+    sequences: list[SequenceTokens]
+
+
+@dataclass(kw_only=True)
+class GroupTokens:
+    group_id: int
+    task_name: str
+    row: int
+    epoch: int
+    data_source: str
+    staleness: int
+    label: Any
+    metadata: dict[str, Any]
+    rollouts: list[TrainedRollout]
+
+
+def view_group_tokens(pieces: list[bytes]) -> GroupTokens:
+    """Every rollout's tokens are in its `sequences`, each of which has its own prompt."""
+    group = read_group(rollout_pb2.Group.FromString(b"".join(pieces)))
+    of_group = ("group_id", "task_name", "row", "epoch", "data_source", "staleness")
+    of_rollout = ("rollout_id", "status", "finish_reason", "reward", "reward_parts", "response")
+    return GroupTokens(
+        **{name: getattr(group, name) for name in of_group},
+        label=_strict_json(group.label),
+        metadata=_strict_json(group.metadata),
+        rollouts=[
+            TrainedRollout(
+                **{name: getattr(rollout, name) for name in of_rollout},
+                turns=[TurnView(*turn) for turn in rollout.turns],
+                sequences=view_sequences(rollout),
+            )
+            for rollout in group.rollouts
+        ],
+    )
+
+
 def view_group(
     summary: buffer_pb2.GroupSummary, message: rollout_pb2.Group, model: ModelFiles
 ) -> GroupView:
     group = read_group(message)
     return GroupView(
         **asdict(from_wire(summary)),
-        row=group.row,
-        epoch=group.epoch,
         data_source=group.data_source,
         messages=_strict_json(group.messages),
         label=_strict_json(group.label),
