@@ -18,7 +18,7 @@ from typing import Any
 
 import psutil
 import yaml
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 import rolloutd
 from benchmarks.report import timed
@@ -204,7 +204,9 @@ def write_model(folder: Path) -> Path:
     path = folder / "model"
     path.mkdir()
     vocabulary = {f"w{index}": index for index in range(VOCAB_SIZE)}
-    Tokenizer(models.WordLevel(vocabulary, unk_token="w0")).save(str(path / "tokenizer.json"))
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(path / "tokenizer.json"))
     (path / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
     (path / "config.json").write_text(json.dumps({"vocab_size": VOCAB_SIZE, "eos_token_id": 2}))
     (path / "model.safetensors").touch()

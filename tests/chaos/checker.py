@@ -10,7 +10,7 @@ import redis
 from rolloutd.simulator.model import Model, logprobs_of
 from rolloutd.simulator.settings import Settings
 from rolloutd.v1.rollout_pb2 import Group
-from tests.chaos.world import MAX_TOKENS, ROWS, prompt_of
+from tests.chaos.world import MAX_TOKENS, ROWS, TURN_TOKENS, prompt_of
 from tests.support.audit import audit
 
 EOS = 2
@@ -45,7 +45,7 @@ def check(folder, redis_url, max_staleness):
         for group in batch["groups"]:
             seen[tuple(group["prompt"])] += 1
             for rollout in group["rollouts"]:
-                found.delivered_tokens += len(rollout["response_ids"])
+                found.delivered_tokens += sum(sum(s["response_mask"]) for s in rollout["sequences"])
                 faults = _faults(folder, group, rollout, oldest=step - 1 - max_staleness)
                 found.problems += [f"batch {step}, prompt {group['prompt']}: {f}" for f in faults]
     found.accounted_tokens += found.delivered_tokens
@@ -58,34 +58,72 @@ def check(folder, redis_url, max_staleness):
 
 
 def _faults(folder, group, rollout, oldest):
-    ids, steps = np.array(rollout["response_ids"]), np.array(rollout["response_model_steps"])
-    start, logprobs = len(group["prompt_ids"]), np.array(rollout["logprobs"])
-    if not 0 < len(ids) == len(steps) == len(logprobs) == sum(rollout["response_mask"]):
-        yield "its arrays differ in length"
-        return
-    ended = ids[-1] == EOS
+    task, _, row = group["prompt"]
+    sequences = [{name: np.array(one[name]) for name in one} for one in rollout["sequences"]]
+    for one in sequences:
+        if len({len(array) for name, array in one.items() if name != "prompt_ids"}) > 1:
+            yield "its arrays differ in length"
+            return
+    own_checks = _checks_of_an_answer if task == "answers" else _checks_of_a_program
+    checks = [*own_checks(folder, row, rollout, sequences).items()]
+    for one in sequences:
+        checks += _checks_of_a_sequence(folder, one, oldest).items()
+    yield from (fault for fault, holds in checks if not holds)
+
+
+def _weights(folder, step):
+    return str(folder / (f"weights-{step}" if step else "model"))
+
+
+def _checks_of_a_sequence(folder, sequence, oldest):
+    is_sampled, steps = sequence["response_mask"] == 1, sequence["response_model_steps"]
     checks = {
-        "it answers another prompt": group["prompt_ids"] == prompt_of(group["prompt"][1]),
+        "it is too stale": steps[is_sampled].min() >= oldest,
+        "its model steps go back": (np.diff(steps[is_sampled]) >= 0).all(),
+    }
+    for step in np.unique(steps[is_sampled]):
+        start, own = len(sequence["prompt_ids"]), is_sampled & (steps == step)
+        expected = logprobs_of(sequence["response_ids"], start, _weights(folder, step))
+        checks[f"a logprob of step {step} is wrong"] = (sequence["logprobs"] == expected)[own].all()
+    return checks
+
+
+def _checks_of_an_answer(folder, row, rollout, sequences):
+    [sequence] = sequences
+    prompt, ids = sequence["prompt_ids"].tolist(), sequence["response_ids"]
+    steps, ended = sequence["response_model_steps"], ids[-1] == EOS
+    checks = {
+        "it answers another prompt": prompt == prompt_of(row),
         "it is cut off": ended or len(ids) == MAX_TOKENS,
+        "it has masked tokens": sequence["response_mask"].all(),
         "its reward is for other tokens": rollout["reward"] == ids.sum() % 2,
-        "it is too stale": steps.min() >= oldest,
-        "its model steps go back": (np.diff(steps) >= 0).all(),
     }
     for step in np.unique(steps):
-        weights, own = str(folder / (f"weights-{step}" if step else "model")), steps == step
-        expected = MODEL.words(start, len(ids), rollout["session_id"], weights)
+        expected = MODEL.words(len(prompt), len(ids), rollout["session_id"], _weights(folder, step))
         expected[-1] = EOS if ended else expected[-1]
-        checks[f"a token of step {step} is out of place"] = (ids == expected)[own].all()
-        right = logprobs == logprobs_of(ids, start, weights)
-        checks[f"a logprob of step {step} is wrong"] = right[own].all()
-    yield from (fault for fault, holds in checks.items() if not holds)
+        checks[f"a token of step {step} is out of place"] = (ids == expected)[steps == step].all()
+    return checks
+
+
+def _checks_of_a_program(_folder, row, rollout, sequences):
+    """The program writes down the replies that it got, which are compared with the tokens."""
+    turns = [sequences[i]["response_ids"][start:end] for i, start, end in rollout["turns"]]
+    replies = [[int(word[1:]) for word in text.split()] for text in rollout["metadata"]["replies"]]
+    prompts = [one["prompt_ids"].tolist() for one in sequences]
+    trained = sum(one["response_mask"].sum() for one in sequences)
+    return {
+        "its sequences have other prompts": prompts
+        == [[3, 10 + row, EOS, 4], [3, 8, replies[1][0], EOS, 4]],
+        "the program got other turns": replies == [turn[turn != EOS].tolist() for turn in turns],
+        "a turn is cut off": all(turn[-1] == EOS or len(turn) == TURN_TOKENS for turn in turns),
+        "a token is not trained on once": trained == sum(map(len, turns)),
+    }
 
 
 def _account_for_prompts(found, seen, redis_url, last_step):
     """Each prompt that was drawn has been delivered once, or is still to be."""
     with redis.Redis.from_url(redis_url) as client:
         run = json.loads(client.get(f"{PREFIX}run"))
-        task = run["tasks"]["default"]
         if run["train_step"] < last_step:
             found.problems.append(f"Redis has lost the batches after {run['train_step']}")
         batches = [json.loads(batch) for batch in client.hvals(f"{PREFIX}batches")]
@@ -98,14 +136,14 @@ def _account_for_prompts(found, seen, redis_url, last_step):
             stored = client.hget(f"{PREFIX}payload:{record['group_id']}", record["prompt"])
             if record["group_id"] not in trained and stored:
                 prompt = Group.FromString(stored)
-                seen[prompt.epoch, prompt.row] += 1
+                seen[record["task_name"], prompt.epoch, prompt.row] += 1
                 found.accounted_tokens += sum(r.get("tokens", 0) for r in record["rollouts"])
-    found.accounted_tokens += task["tally"]["discarded_tokens"]
-    epoch, position = task["cursor"]["epoch"], task["cursor"]["position"]
-    whole_epochs = {(earlier, row) for earlier in range(epoch) for row in range(ROWS)}
-    found.problems += [f"prompt {prompt} was lost" for prompt in sorted(whole_epochs - set(seen))]
     found.problems += [f"prompt {prompt} was repeated" for prompt, n in seen.items() if n > 1]
-    if len(seen) != len(whole_epochs) + position:
-        found.problems.append(
-            f"{len(whole_epochs) + position} prompts were drawn, and {len(seen)} found"
-        )
+    for name, task in run["tasks"].items():
+        found.accounted_tokens += task["tally"]["discarded_tokens"]
+        epoch, position = task["cursor"]["epoch"], task["cursor"]["position"]
+        whole_epochs = {(name, earlier, row) for earlier in range(epoch) for row in range(ROWS)}
+        own, drawn = {prompt for prompt in seen if prompt[0] == name}, epoch * ROWS + position
+        found.problems += [f"prompt {prompt} was lost" for prompt in sorted(whole_epochs - own)]
+        if len(own) != drawn:
+            found.problems.append(f"{drawn} prompts of {name} were drawn, and {len(own)} found")

@@ -12,7 +12,7 @@ from pathlib import Path
 import rolloutd
 
 BATCH_SIZE = 6
-ARRAYS = ("response_ids", "logprobs", "response_mask", "response_model_steps")
+ARRAYS = ("prompt_ids", "response_ids", "logprobs", "response_mask", "response_model_steps")
 
 
 def write_down(step, content):
@@ -23,16 +23,17 @@ def write_down(step, content):
 def describe(batch):
     return [
         {
-            "prompt": [group.epoch, group.row],
-            "prompt_ids": group.prompt_ids.tolist(),
-            "rollouts": [
-                {name: getattr(r, name).tolist() for name in ARRAYS}
-                | {"session_id": r.session_id, "reward": r.reward}
-                for r in group.rollouts
-            ],
+            "prompt": [group.task_name, group.epoch, group.row],
+            "rollouts": [describe_rollout(rollout) for rollout in group.rollouts],
         }
         for group in batch.groups
     ]
+
+
+def describe_rollout(rollout):
+    sequences = [{n: getattr(one, n).tolist() for n in ARRAYS} for one in rollout.sequences]
+    facts = {name: getattr(rollout, name) for name in ("session_id", "reward", "metadata", "turns")}
+    return {"sequences": sequences} | facts
 
 
 def update(buffer, step, weights):

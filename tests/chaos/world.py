@@ -16,6 +16,7 @@ import yaml
 from benchmarks.rig import write_model
 from rolloutd.buffer.store.embedded import server_program
 from tests.support.cluster import free_port, write_rows
+from tests.support.endpoint import program
 from tests.support.loop import Proxy
 from tests.support.wall_clock import WallClock
 
@@ -33,6 +34,17 @@ from tests.support.plugins import misbehaves_at_random
 async def moody(context):
     await (misbehaves_at_random(context) if Path("misbehave").exists() else context.generate())
 """
+TURN_TOKENS = 150
+PROGRAM = f"""
+first = chat(sys.argv[1], max_tokens={TURN_TOKENS})
+second = chat(sys.argv[1], first, "w7", max_tokens={TURN_TOKENS})
+third = chat("w8 " + second[:6], max_tokens={TURN_TOKENS})  # It compacts its history.
+record(reward=1, replies=[first, second, third])
+"""
+TEMPLATE = (
+    "{% for m in messages %}{{ 'w3' if m.role == 'user' else 'w4' }} {{ m.content }} w2 "
+    "{% endfor %}{% if add_generation_prompt %}w4{% endif %}"
+)
 
 
 def prompt_of(row):
@@ -148,11 +160,20 @@ class World:
         (self.folder / "judges.py").write_text(JUDGE)
         (self.folder / "agents.py").write_text(AGENT)
         write_rows(self.folder / "rows.jsonl", [{"prompt": prompt_of(row)} for row in range(ROWS)])
-        task = {"dataset": "rows.jsonl", "group_size": 3, "judge": "judges:parity"}
+        task = {
+            "name": "answers",
+            "dataset": "rows.jsonl",
+            "group_size": 3,
+            "judge": "judges:parity",
+        }
         task["agent"] = {"name": "agents:moody", "options": {"rate": 0.2}}
+        write_rows(self.folder / "asks.jsonl", [{"prompt": f"w{10 + row}"} for row in range(ROWS)])
+        programs = {"name": "programs", "dataset": "asks.jsonl", "group_size": 2, "weight": 0.2}
+        programs |= {"agent": program(self.folder, PROGRAM, "{prompt}"), "judge": "agent"}
+        ((model := write_model(self.folder)) / "chat_template.jinja").write_text(TEMPLATE)
         config = {
             "run": "chaos",
-            "model": str(write_model(self.folder)),
+            "model": str(model),
             "redis_url": f"redis://{to_redis}",
             "inference": {
                 "buffer_address": to_buffers,
@@ -161,7 +182,7 @@ class World:
                 "load_timeout_s": LOAD_TIMEOUT_S,
             },
             "production": production | {"lease_s": LEASE_S},
-            "tasks": [task | {"sampling": {"max_tokens": MAX_TOKENS}}],
+            "tasks": [one | {"sampling": {"max_tokens": MAX_TOKENS}} for one in (task, programs)],
         }
         (self.folder / "run.yaml").write_text(yaml.safe_dump(config))
 

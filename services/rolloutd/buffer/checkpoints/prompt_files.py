@@ -23,7 +23,8 @@ _PART_ROWS = 4_096 * PAGE_ROWS
 _FIGURES: dict[str, pa.DataType] = {
     name: pa.from_numpy_dtype(DTYPE[name]) for name in DTYPE.names or ()
 }
-_PROMPTS = pa.schema([("task_name", pa.string()), ("row", pa.int64()), *_FIGURES.items()])
+_KEYS: dict[str, pa.DataType] = {"task_name": pa.string(), "row": pa.int64()}
+_PROMPTS = pa.schema(_KEYS | _FIGURES)
 _ADDED = pa.schema(dict.fromkeys(("task_name", "request_id", "row_json"), pa.string()))
 
 
