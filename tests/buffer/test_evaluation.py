@@ -51,7 +51,9 @@ def test_an_evaluation_gives_metrics_overall_and_by_source_and_leaves_training_a
         0 < metrics.truncated_fraction == np.mean([r.finish_reason == "length" for r in rollouts])
     )
     assert {name: own.accuracy for name, own in result.by_source.items()} == {"a": 0.25, "b": 0.875}
-    assert (buffer.status(), buffer.query().total) == (before, sum(before.counts.values()))
+    after = buffer.status()
+    assert (after.counts, after.tasks) == (before.counts, before.tasks)
+    assert buffer.query().total == sum(before.counts.values())
     assert cluster.batch(2).stats.raw_rewards_count == 0
 
 

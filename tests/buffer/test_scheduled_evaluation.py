@@ -73,6 +73,7 @@ def test_on_shared_gpus_it_waits_for_the_memory_and_a_batch_waits_for_it(cluster
     )
     cluster.batch(1)
     buffer.release_memory()
+    buffer.restore_memory(parts=["weights"])
     cluster.update(1)
     cluster.simulator.faults(hold_all_at=0)
     buffer.restore_memory()

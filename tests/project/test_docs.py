@@ -125,7 +125,7 @@ def test_every_curl_example_runs(cluster):
 
     status = buffer.status()
     assert (len(lines), status.model_step, status.tasks["outside"].counts["completed"]) == (
-        22,
+        27,
         1,
         1,
     )

@@ -22,4 +22,4 @@ def test_no_request_gets_a_5xx_reply(cluster, caplog):
     )
 
     assert run.returncode == 0, caplog.text[-3000:] or run.stdout[-5000:] + run.stderr
-    assert "Tested: 24" in run.stdout
+    assert "Tested: 30" in run.stdout

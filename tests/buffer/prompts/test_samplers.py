@@ -27,13 +27,14 @@ def follow(buffer, seen):
 
 def test_difficulty_stops_the_waste_and_finds_a_prompt_that_has_turned_hard(cluster):
     rows = rows_solved(*(1 if n % 10 < 7 else 0.5 for n in range(200)))
-    rows[0]["until"] = 1
+    rows[3]["until"] = 1
     dataset = {"sampler": "difficulty", "shuffle": True, "epochs": 5}
     buffer = cluster.start(judged_task(rows, group_size=8, dataset=dataset), **FREE)
     seen = {}
 
-    for _ in buffer.batches(20):
-        follow(buffer, seen)
+    with pytest.warns(UserWarning, match="never delivered"):  # noqa: PT031
+        for _ in buffer.batches(20):
+            follow(buffer, seen)
     follow(buffer, seen)
 
     by_epoch = [Counter(g.status for g in seen.values() if g.epoch == n) for n in range(5)]
@@ -42,7 +43,7 @@ def test_difficulty_stops_the_waste_and_finds_a_prompt_that_has_turned_hard(clus
     documented = re.search(r"Filtered under `difficulty`(.*)", DOCS.read_text())[1]
     assert shares == list(map(int, re.findall(r"\d+", documented)))
     assert buffer.status().tasks["sums"].drawn_prompts == len(seen)
-    turned = sorted(group.epoch for group in seen.values() if group.row == 0)
+    turned = sorted(group.epoch for group in seen.values() if group.row == 3)
     assert len(turned) > 2
     assert turned[1:] == list(range(turned[1], 5)), "once it is found, each epoch draws it"
 

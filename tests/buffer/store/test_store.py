@@ -10,6 +10,7 @@ import pytest
 from redis import Redis as SyncRedis
 
 from rolloutd.buffer.rules import lifecycle, reports, snapshots
+from rolloutd.buffer.state.prompt_table import Staged
 from rolloutd.buffer.state.records import Prompt
 from rolloutd.buffer.state.status import Status
 from rolloutd.buffer.store.connection import StoreError, connect
@@ -125,7 +126,7 @@ async def test_20000_groups_expire_are_requeued_and_are_restored(redis, redis_ur
     assert await stored_as(Status.INIT) == 20_000
     async with store.payloads.pin():
         await store.payloads.stage({group.group_id: {group.prompt: b""} for group in cut.groups})
-        list(snapshots.restore(ledger, cut, ledger.run.weights, ""))
+        list(snapshots.restore(ledger, cut, Staged(), ledger.run.weights, ""))
         assert await stored_as(Status.EXPIRED) == 20_000
 
     assert (await store.load()).groups == {group.group_id: group for group in cut.groups}

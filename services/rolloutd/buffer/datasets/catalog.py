@@ -92,7 +92,10 @@ class Datasets:
             hint = suggest(task_name, tasks) if tasks else "the config has no eval_tasks"
             raise NotFound(f"there is no eval task {task_name!r:.100}; {hint}")
         source = self.sources[task_name]
-        settings = (task_name, self.fingerprints[task_name], tasks[task_name].sampling.model_dump())
+        # The digest is stored, so it takes no key that is newer than format 1. The fingerprint
+        # covers this one.
+        sampling = tasks[task_name].sampling.model_dump(exclude={"top_logprobs"})
+        settings = (task_name, self.fingerprints[task_name], sampling)
         return CallPrompts(
             task_name, source.prompts(range(len(source.files)), epoch=0), digest(*settings)
         )

@@ -2,7 +2,6 @@
 
 import inspect
 import numbers
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -17,6 +16,9 @@ from rolloutd.errors import SetupError, brief
 from rolloutd.plugins.lookup import find
 
 Sampler = Callable[[SamplerContext], float]
+
+# Its multiples spread the revisits evenly over the passes, whatever period the file's rows have.
+_GOLDEN = (5**0.5 - 1) / 2
 
 
 class NoOptions(Section):
@@ -45,8 +47,7 @@ def load_sampler(task: Task, folder: Path) -> Sampler | None:
 
 def _difficulty(options: DifficultyOptions) -> Sampler:
     def chance(context: SamplerContext) -> float:
-        # Hashing spreads the revisits over the passes, whatever pattern the file's rows have.
-        turn = zlib.crc32(str(context.row).encode()) + context.epoch
+        turn = int(context.row * _GOLDEN % 1 * options.revisit_epochs) + context.epoch
         if (rate := context.pass_rate) is None or turn % options.revisit_epochs == 0:
             return 1
         # A row that is solved half of the time gives this many equal results by luck.
