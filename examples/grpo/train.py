@@ -13,6 +13,7 @@ import os
 import shutil
 from contextlib import nullcontext
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -37,6 +38,7 @@ def read_arguments() -> argparse.Namespace:
     parser.add_argument("--temperature", type=float, default=1.0, help="the tasks'")
     parser.add_argument("--broadcast", action="store_true", help="send weights with no folder")
     parser.add_argument("--lora", action="store_true", help="the run needs inference.lora")
+    parser.add_argument("--advantages", default="grpo", help="reverse_kl needs a teacher")
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--batch-size", type=int, default=6, help="in groups, over all ranks")
     parser.add_argument("--micro-batch-tokens", type=int, default=2048)
@@ -80,7 +82,7 @@ def train_step(
 ) -> None:
     # DDP averages over the ranks. This makes that the mean over all tokens of the batch.
     scale = dist.get_world_size() / batch.trainable_tokens
-    parts = batch.micro_batches(settings.micro_batch_tokens, advantages="grpo")
+    parts = batch.micro_batches(settings.micro_batch_tokens, advantages=settings.advantages)
     for part in parts:  # Every rank has as many, so all reach the last one together.
         with nullcontext() if part is parts[-1] else model.no_sync():
             (clipped_loss(model, part.to_torch(model.device), settings) * scale).backward()
@@ -98,7 +100,15 @@ def publish(buffer: rolloutd.Client, model: Any, step: int, folder: Path) -> Non
 
 def describe(batch: rolloutd.Batch) -> dict[str, Any]:
     rollouts = [rollout for group in batch.groups for rollout in group.rollouts]
+    sequences = [sequence for rollout in rollouts for sequence in rollout.sequences]
+    gaps = [
+        gap
+        for one in sequences
+        if "teacher_logprobs" in one.columns
+        for gap in (one.logprobs - one.columns["teacher_logprobs"])[one.response_mask == 1].tolist()
+    ]
     return {
+        **({"kl": fmean(gaps)} if gaps else {}),
         "prompts": [(group.epoch, group.row) for group in batch.groups],
         "rollouts": len(rollouts),
         "continued": sum(len(set(rollout.response_model_steps)) > 1 for rollout in rollouts),
@@ -141,7 +151,7 @@ def main() -> None:
                 entry["held_out_reward"] = buffer.evaluate().metrics.reward_mean
             print(json.dumps({"step": step} | entry), file=log)
             if rank == 0:
-                shown = ("reward_mean", "staleness_mean", "held_out_reward")
+                shown = ("reward_mean", "kl", "staleness_mean", "held_out_reward")
                 print(
                     f"step {step}",
                     *(f"{key} {entry[key]:.2f}" for key in shown if key in entry),

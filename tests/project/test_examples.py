@@ -11,7 +11,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 def start(cluster, name, **environ):
     cluster.configure()
-    cluster.settings["inference"]["urls"] = [cluster.add_simulator().url]
+    cluster.settings["inference"]["urls"] = [(worker := cluster.add_simulator()).url]
     own = {
         key: cluster.settings[key] for key in ("run", "model", "redis_url", "buffer", "inference")
     }
@@ -21,7 +21,7 @@ def start(cluster, name, **environ):
     }
     cluster.config = lambda **_: load_config(EXAMPLES / name / "run.yaml", variables | environ)
     cluster.start_buffer()
-    cluster.start_inference(cluster.simulator)
+    cluster.start_inference(worker)
     return cluster.client
 
 
@@ -64,3 +64,13 @@ def test_the_two_tasks(cluster):
         "length_penalty",
     }
     assert buffer.evaluate("held-out").metrics.rollouts == 16
+
+
+def test_the_distillation(cluster):
+    teacher = cluster.add_simulator(model_path=str(cluster.checkpoint("teacher")))
+    start(cluster, "distillation", TEACHER_URL=teacher.url)
+
+    tensors = cluster.batch(1).padded(advantages="reverse_kl")
+
+    assert ((tensors.columns["teacher_logprobs"] < 0) == tensors.loss_mask).all()
+    assert tensors.advantages.any()
