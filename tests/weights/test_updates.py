@@ -46,10 +46,8 @@ def test_nothing_runs_during_an_update_and_no_old_prefix_is_used_after_it(cluste
     assert paths.index("/continue_generation") < paths.index("/generate")
     # Six had cached their prompt and tokens. Now each pair shares only a prompt, computed anew.
     continued = [s for s in engine.held if s.input_ids[-1] >= FIRST_WORD]
-    assert (
-        sorted(s.cached_tokens for s in continued)
-        == [0] * 3 + [len(continued[0].input_ids) - 5] * 3
-    )
+    opening, prompt = len("user: What is ") + 1, len(continued[0].input_ids) - 5
+    assert sorted(s.cached_tokens for s in continued) == [0, opening, opening, *[prompt] * 3]
 
 
 def test_a_reply_that_arrives_after_the_next_step_is_announced_keeps_its_own_step(cluster):

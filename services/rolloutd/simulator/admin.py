@@ -151,12 +151,17 @@ async def server_info(state: State, _: web.Request) -> web.Response:
 
 
 async def loads(state: State, _: web.Request) -> web.Response:
-    engine = state.engine
+    engine, settings = state.engine, state.settings
     engine.advance()
     load = {
         "num_running_reqs": len(engine.running),
         "num_waiting_reqs": len(engine.waiting),
         "num_used_tokens": engine.used_tokens,
+        "num_total_tokens": engine.used_tokens + sum(one.length for one in engine.waiting),
+        "max_total_num_tokens": settings.max_total_tokens,
+        "max_running_requests": settings.max_running_requests,
+        "token_usage": round(engine.used_tokens / settings.max_total_tokens, 4),
+        "recent_cache_hit_rate": 0.0,  # SGLang measures this only under --enable-metrics.
     }
     return json_response({"loads": [load]})
 
@@ -177,6 +182,8 @@ async def stats(state: State, request: web.Request) -> web.Response:
             "clock_s": engine.clock.now(),
             "busy_s": engine.busy_s,
             "generated_tokens": engine.generated_tokens,
+            "input_tokens": engine.input_tokens,
+            "cached_tokens": engine.cached_tokens,
             "samples": list(engine.samples) if "samples" in request.query else [],
         }
     )

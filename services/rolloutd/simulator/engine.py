@@ -6,13 +6,13 @@ fit in the time that has passed, at a constant cost for each step.
 
 import asyncio
 import itertools
-import zlib
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from rolloutd.simulator.cache import Node, PrefixCache
 from rolloutd.simulator.clock import Clock
 from rolloutd.simulator.model import Continuation, Ids, Model, SamplingParams
 from rolloutd.simulator.settings import Settings
@@ -25,7 +25,7 @@ _LONGEST_SLEEP_S = 0.05
 _STREAM_CHECK_S = 0.125
 _SAMPLE_EVERY_S = 0.25  # Simulated.
 _SAMPLES_KEPT = 100_000
-_PREFIXES_KEPT = 100_000
+_HEADROOM = 64  # Tokens for each running request, or an admission would soon force a retraction.
 
 
 @dataclass(eq=False)
@@ -58,6 +58,7 @@ class _Run:
     plan: Continuation
     first_step: int
     last_step: int
+    cached: Node  # Where the context that it started from ends. It holds a lock on that.
     given: int = 0
 
 
@@ -70,8 +71,7 @@ class Engine:
         self.slowdown = 1.0
         self.waiting: deque[Sequence] = deque()
         self.held: list[Sequence] = []  # Stopped by a fault. They still count as running.
-        self.used_tokens = 0
-        self.generated_tokens = 0
+        self.generated_tokens = self.input_tokens = self.cached_tokens = 0
         self.busy_s = 0.0
         self.clock = Clock(settings.speedup, settings.real_time_s)
         self.samples: deque[tuple[float, int]] = deque(maxlen=_SAMPLES_KEPT)  # Time, running.
@@ -79,7 +79,10 @@ class Engine:
         self._model = model
         self._running: dict[Sequence, _Run] = {}
         self._ends: defaultdict[int, list[Sequence]] = defaultdict(list)
-        self._cache: dict[tuple[int, int | None], int] = {}
+        self._cache = PrefixCache()
+        self._context_tokens = 0  # What a decode step reads: a shared prefix counts each time.
+        self._decoded_tokens = 0  # Of the running sequences. They enter the cache when these stop.
+        self._short_of_memory = False  # For the head of the queue, until a sequence leaves.
         self._step = 0
         self._played = self._sampled_at = 0.0  # Simulated time, up to which steps are played.
         self._wake = asyncio.Event()
@@ -91,6 +94,11 @@ class Engine:
     @property
     def busy(self) -> bool:
         return bool(self._running or self.held or self.waiting)
+
+    @property
+    def used_tokens(self) -> int:
+        """The memory that cannot be evicted."""
+        return self._cache.locked_tokens + self._decoded_tokens
 
     def weights_with(self, adapter: str | None) -> str:
         """What decides the tokens of a request that names this adapter."""
@@ -132,12 +140,14 @@ class Engine:
         while self._running and not self.frozen and self._played + self._step_cost() <= now:
             self._spend(self._step_cost())
             self._step += 1
-            self.used_tokens += len(self._running)
+            self._context_tokens += len(self._running)
+            self._decoded_tokens += len(self._running)
             self.generated_tokens += len(self._running)
             for sequence in list(self._ends.get(self._step, ())):
                 self._reach_end(sequence)
             while self.used_tokens > self._settings.max_total_tokens and len(self._running) > 1:
                 self.retract(next(reversed(self._running)))
+            self._evict()
             self._admit()
         if self.frozen or not self._running:
             self._played = max(self._played, now)
@@ -164,13 +174,13 @@ class Engine:
         elif not sequence.finished.is_set():
             if sequence in self.waiting:
                 self.waiting.remove(sequence)
+                self._short_of_memory = False
             self._finish(sequence, ABORTED_IN_QUEUE)
 
     def retract(self, sequence: Sequence) -> None:
         """Frees a running sequence's memory, and puts it at the head of the queue."""
         if sequence in self._running:
-            self._stop_running(sequence)
-            self._cache.pop(self._cache_keys(sequence)[1], None)
+            self._stop_running(sequence, keep_output=False)
             sequence.retractions += 1
             self.waiting.appendleft(sequence)
 
@@ -189,26 +199,32 @@ class Engine:
         self.version = version
 
     def flush_cache(self) -> None:
-        self._cache.clear()
+        self._cache.shrink_to(0)
 
     def _admit(self) -> None:
         settings = self._settings
-        while self.waiting and not self.frozen:
-            sequence = self.waiting[0]
-            # Some headroom, or each admission would soon force a retraction.
-            needed = self.used_tokens + sequence.length + 64 * len(self._running)
-            full = len(self._running) + len(self.held) >= settings.max_running_requests
-            if full or (self._running and needed > settings.max_total_tokens):
+        while self.waiting and not (self.frozen or self._short_of_memory):
+            if len(self._running) + len(self.held) >= settings.max_running_requests:
                 return
-            self._start(self.waiting.popleft())
+            sequence = self.waiting[0]
+            context = np.concatenate([sequence.input_ids, np.array(sequence.ids, dtype=np.int64)])
+            # The last token is always computed, as the first new one is sampled from it.
+            found, cached = self._cache.match((sequence.adapter, sequence.cache_salt), context[:-1])
+            shared = sum(node.tokens for node in found.path() if node.locks)
+            needed = self.used_tokens + len(context) - shared + _HEADROOM * len(self._running)
+            if self._running and needed > settings.max_total_tokens:
+                self._short_of_memory = True
+                return
+            self._start(self.waiting.popleft(), context, found, cached)
 
-    def _start(self, sequence: Sequence) -> None:
-        context = np.concatenate([sequence.input_ids, np.array(sequence.ids, dtype=np.int64)])
-        shared, own = self._cache_keys(sequence)
-        cached = min(max(self._cache.get(shared, 0), self._cache.get(own, 0)), len(context) - 1)
-        self._remember(shared, self._model.prompt_length(sequence.input_ids))
+    def _start(self, sequence: Sequence, context: Ids, found: Node, cached: int) -> None:
+        self._cache.lock(found)
+        end = self._cache.insert(found, context[cached:])
+        self._evict()
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached
+            self.input_tokens += len(context)
+            self.cached_tokens += cached
         self._spend((len(context) - cached) * self._settings.prefill_s_per_token)
 
         written, weights = len(sequence.ids), self.weights_with(sequence.adapter)
@@ -216,9 +232,9 @@ class Engine:
         steps = len(plan.ids)
         if sequence.hold_at is not None:
             steps = min(steps, sequence.hold_at - written)
-        self._running[sequence] = _Run(plan, self._step, self._step + steps)
+        self._running[sequence] = _Run(plan, self._step, self._step + steps, end)
         self._ends[self._step + steps].append(sequence)
-        self.used_tokens += len(context)
+        self._context_tokens += len(context)
         if not steps:
             self._reach_end(sequence)
 
@@ -231,14 +247,17 @@ class Engine:
         else:
             self._finish(sequence, run.plan.finish_reason)
 
-    def _stop_running(self, sequence: Sequence) -> _Run:
+    def _stop_running(self, sequence: Sequence, *, keep_output: bool = True) -> _Run:
         self.catch_up(sequence)
         run = self._running.pop(sequence)
         self._ends[run.last_step].remove(sequence)
         if not self._ends[run.last_step]:
             del self._ends[run.last_step]
-        self.used_tokens -= sequence.length
-        self._remember(self._cache_keys(sequence)[1], sequence.length - 1)
+        self._context_tokens -= sequence.length
+        self._decoded_tokens -= run.given
+        computed = run.plan.ids[: max(0, run.given - 1) if keep_output else 0]
+        self._cache.unlock(self._cache.insert(run.cached, computed))
+        self._short_of_memory = False
         return run
 
     def _finish(self, sequence: Sequence, reason: dict[str, Any]) -> None:
@@ -247,23 +266,15 @@ class Engine:
         sequence.news.set()
         self.clock.set_busy(self.busy)
 
-    def _cache_keys(self, sequence: Sequence) -> tuple[tuple[int, None], tuple[int, int]]:
-        """One key for the prompt, which a group shares, and one for this sequence's own tokens."""
-        prompt = sequence.input_ids[: self._model.prompt_length(sequence.input_ids)]
-        key = zlib.crc32(prompt.tobytes() + sequence.cache_salt.encode())
-        return (key, None), (key, sequence.seed)
-
-    def _remember(self, key: tuple[int, int | None], length: int) -> None:
-        self._cache[key] = length
-        if len(self._cache) > _PREFIXES_KEPT:
-            del self._cache[next(iter(self._cache))]
+    def _evict(self) -> None:
+        self._cache.shrink_to(self._settings.max_total_tokens - self._decoded_tokens)
 
     def _step_cost(self) -> float:
         settings = self._settings
         return self.slowdown * (
             settings.step_s
             + settings.step_s_per_request * len(self._running)
-            + settings.step_s_per_context_token * self.used_tokens
+            + settings.step_s_per_context_token * self._context_tokens
         )
 
     def _spend(self, seconds: float) -> None:

@@ -18,7 +18,8 @@ class State:
         self.model = Model(settings, files)
         self.engine = Engine(settings, self.model)
         self.faults = Faults()
-        self.max_req_input_len = settings.context_length - 6  # As SGLang has it.
+        # As SGLang has it.
+        self.max_req_input_len = min(settings.context_length, settings.max_total_tokens) - 6
         self.open: dict[str, Sequence] = {}
         self.early_aborts: dict[str, float] = {}
         self.pause_mode: str | None = None

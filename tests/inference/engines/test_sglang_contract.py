@@ -22,6 +22,8 @@ from tests.support.loop import until
 
 PROMPT = [50, 51, 52, 53]
 CONTEXT = 1024
+MEMORY = 2304  # Tokens. Three long prompts fit, and four do not.
+LONG = 600
 
 
 def launch(kind, model_dir, log):
@@ -31,6 +33,7 @@ def launch(kind, model_dir, log):
         command = [real_sglang.SERVE]
     command += ["--model-path", str(model_dir), "--port", str(port), "--max-running-requests", "2"]
     command += ["--admin-api-key", ADMIN_KEY, "--incremental-streaming-output"]
+    command += ["--max-total-tokens", str(MEMORY)]
     process = subprocess.Popen(
         tethered(command, grace_s=2), stdin=subprocess.PIPE, stdout=log, stderr=log
     )
@@ -79,10 +82,14 @@ class Api:
     async def ids(self, ids=PROMPT, **params):
         return (await self.generate(ids, **params))[1]["output_ids"]
 
-    async def start_long(self, rid):
+    async def cached(self, ids):
+        return (await self.generate(ids, max_new_tokens=1))[1]["meta_info"]["cached_tokens"]
+
+    async def start_long(self, rid, ids=PROMPT):
         """Starts a request that would take many seconds, and returns once the server has it."""
         before = await self.load()
-        task = asyncio.create_task(self.generate(top={"rid": rid}, max_new_tokens=1000))
+        tokens = min(1000, CONTEXT - len(ids))
+        task = asyncio.create_task(self.generate(ids, {"rid": rid}, max_new_tokens=tokens))
         await self.until_load(before + 1)
         return task
 
@@ -288,6 +295,35 @@ async def test_a_flush_is_refused_while_busy_and_empties_the_cache_when_idle(api
     assert (await api.call("/flush_cache?timeout=10", {}))[0] == 200
 
     assert (await api.generate())[1]["meta_info"]["cached_tokens"] == 0
+
+
+async def test_a_next_turn_finds_all_but_the_last_sampled_token_cached(api):
+    await api.call("/flush_cache?timeout=10", {})
+    turn = await api.ids()
+
+    assert await api.cached([*PROMPT, *turn, 60, 61]) == len(PROMPT) + len(turn) - 1
+    assert await api.cached([*PROMPT[:2], 60, 61]) == 2
+
+
+async def test_running_requests_evict_the_least_recently_used_and_share_a_prefix(api, rid):
+    oldest, second, third, new = ([token] * LONG for token in (60, 61, 62, 63))
+    await api.call("/flush_cache?timeout=10", {})
+    assert [await api.cached(ids) for ids in (oldest, second, third)] == [0, 0, 0]
+    assert await api.cached(oldest) == LONG - 1
+
+    calls = [await api.start_long(f"{rid}-{letter}", new) for letter in "ab"]
+    async with asyncio.timeout(60):
+        while (load := (await api.call("/v1/loads"))[1]["loads"][0])["num_running_reqs"] < 2:  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+    await api.call("/abort_request", {"abort_all": True})
+    await asyncio.gather(*calls)
+
+    assert LONG <= load["num_used_tokens"] < 2 * LONG, "neither the cache nor a second copy counts"
+    assert load["token_usage"] == round(load["num_used_tokens"] / MEMORY, 4)
+    assert (load["max_total_num_tokens"], load["max_running_requests"]) == (MEMORY, 2)
+    assert (load["num_total_tokens"], load["recent_cache_hit_rate"]) == (load["num_used_tokens"], 0)
+    assert (await api.call("/server_info"))[1]["max_total_num_tokens"] == MEMORY
+    assert [await api.cached(ids) for ids in (oldest, third, second)] == [LONG - 1, LONG - 1, 0]
 
 
 async def test_a_paused_server_holds_new_requests_where_abort_all_misses_them(api):
