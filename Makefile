@@ -49,7 +49,7 @@ chaos: $(INSTALLED)
 	$(BIN)/pytest -m chaos -s -q
 
 bench: $(INSTALLED)
-	@failed=0; for name in data experts inference scheduling judge_delay prompts; do \
+	@failed=0; for name in data experts inference endpoint scheduling agents judge_delay prompts; do \
 		$(BIN)/python -m benchmarks.$$name || failed=1; \
 	done; exit $$failed
 

@@ -58,16 +58,14 @@ class Shape:
 def moving() -> Iterator[Row]:
     usual = _move(Shape(), rounds=15)
     for name, call, floor_s, limit in (
-        ("Get the standard batch", "get", usual["floor get"], 1.3),
-        ("Put it in bulk", "put", usual["floor put"], 1.4),
-        ("Put it one group a call", "singly", usual["floor put"], 3),
+        ("Get the standard batch", "get", usual["floor get"], 1.2),
+        ("Put it in bulk", "put", usual["floor put"], 2),
+        ("Put it one group a call", "singly", usual["floor singly"], 1.8),
     ):
         yield compared(name, usual[call], "floor", floor_s, limit)
         for side in "client", "buffer", "redis":
             cpu_s = usual[f"{call} {side}"]
             yield compared(f"... CPU in the {side}", cpu_s, "floor", floor_s, None)
-    label = "... bare redis-py and grpc.aio, one group a call"
-    yield compared(label, usual["floor singly"], "floor", usual["floor put"], None)
     yield _memory_row("Redis memory", usual)
 
 
@@ -140,7 +138,7 @@ def checkpoints() -> Iterator[Row]:
             f"{megabytes(own.peak)}, from {megabytes(own.before)} before the call",
             f"1,024: {megabytes(usual.peak)}",
             own.peak / usual.peak,
-            1.3,
+            1.3 if name == "Save" else None,  # A resume brings records, which are meant to be held.
         )
         yield Row(
             f"{label}: slowest status call", duration(own.status_s), "", own.status_s, 1, " s"

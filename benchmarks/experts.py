@@ -41,7 +41,10 @@ def continuing() -> Iterator[Row]:
         task={"return_routed_experts": True, "sampling": {"max_tokens": tokens + 1}},
         prompt_tokens=_PROMPT_TOKENS,
         engines=1,
-        simulator=f"--expert-layers {_LAYERS} --median-tokens 1000000 --speedup 100",
+        simulator=(
+            f"--enable-return-routed-experts --expert-layers {_LAYERS} --median-tokens 1000000 "
+            "--speedup 100"
+        ),
         redis=_REDIS,
     )
     with open_rig(layout) as rig, ThreadPoolExecutor(1) as pool:

@@ -15,6 +15,7 @@ from benchmarks.rig import Layout, open_rig
 
 _PROMPT_TOKENS, _RESPONSE_TOKENS = 512, 2_048
 _ENDLESS = "--median-tokens 1000000 --max-total-tokens 100000000"
+_RELEASE = "260db99"
 _NO_BOUND = {"max_staleness": None}
 
 
@@ -96,11 +97,18 @@ def services() -> Iterator[Row]:
     for name, own in many.items():
         label = f"10 inference services: {name} CPU a token"
         yield Row(label, _micro(own), f"1 service: {_micro(few[name])}", own / few[name], 1.1)
+    own, released = many["buffer"], _cpu_a_token(10, _RELEASE)["buffer"]
+    against = f"release 0.1.0: {_micro(released)}"
+    yield Row("... the buffer's", _micro(own), against, own / released, 0.333)
 
 
-def _cpu_a_token(count: int) -> dict[str, float]:
+def _cpu_a_token(count: int, commit: str = "") -> dict[str, float]:
     layout = Layout(
-        _NO_BOUND | {"strategy": "continuous"}, prompt_tokens=150, engines=count, services=count
+        _NO_BOUND | {"strategy": "continuous"},
+        prompt_tokens=150,
+        engines=count,
+        services=count,
+        commit=commit,
     )
     with open_rig(layout) as rig:
         marks = [

@@ -15,10 +15,15 @@ class Row:
     figure: float
     limit: float | None = None  # None for a row that only informs.
     unit: str = "x"
+    at_least: bool = False  # The limit is a floor.
+    counts: bool = True  # False if the figure was reached in a way that the target rules out.
 
     @property
     def missed(self) -> bool:
-        return self.limit is not None and self.figure > self.limit
+        if self.limit is None:
+            return False
+        is_beyond = self.figure < self.limit if self.at_least else self.figure > self.limit
+        return is_beyond or not self.counts
 
     def __str__(self) -> str:
         verdict = "MISSED" if self.missed else "met"

@@ -18,6 +18,7 @@ from typing import Any
 
 import psutil
 import yaml
+from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import rolloutd
@@ -29,7 +30,10 @@ VOCAB_SIZE = 49_152  # The simulator's own, when it is given no model.
 ADMIN_KEY = "key"
 
 _START_TIMEOUT_S = 180
-_PROMPTS = 8_192
+_TEMPLATE = (
+    "{% for m in messages %}{{ 'w3' if m.role == 'user' else 'w4' }} {{ m.content }} w2 "
+    "{% endfor %}{% if add_generation_prompt %}w4{% endif %}"
+)
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -37,14 +41,18 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 class Layout:
     production: Mapping[str, Any]
     task: Mapping[str, Any] = field(default_factory=dict)
+    # In place of `task`. Each may have `prompt_tokens` of its own.
+    tasks: Sequence[Mapping[str, Any]] = ()
     inference: Mapping[str, Any] = field(default_factory=dict)
     files: Mapping[str, str] = field(default_factory=dict)  # To put beside the config.
     prompt_tokens: int = 0  # 0 for a task that has no dataset.
+    prompts: int = 8_192
     seed: int = 1
     engines: int = 0
     services: int = 1  # They divide the engines.
     simulator: str = ""  # Its flags.
     redis: str = "--appendfsync always"
+    commit: str = ""  # The services run as they were at this commit of the repository.
 
 
 @dataclass(frozen=True)
@@ -60,24 +68,28 @@ class Rig:
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rolloutd-")))
         self._stack, self._log = stack, stack.enter_context((self.folder / "log").open("wb"))
         self._tethers: dict[str, list[int]] = {}
-        self.redis_port, grpc_port, *ports = free_ports(2 + layout.engines)
+        self.redis_port, grpc_port, self._http_port, *ports = free_ports(3 + layout.engines)
+        self.address = f"127.0.0.1:{grpc_port}"
         self.urls = [f"http://127.0.0.1:{port}" for port in ports]
 
         options = f"--bind 127.0.0.1 --port {self.redis_port} --appendonly yes {layout.redis}"
         self.launch("redis", asyncio.run(server_program()), *options.split(), "--save", "")
         for port in ports:
             flags = f"--admin-api-key {ADMIN_KEY} --incremental-streaming-output --port {port}"
-            self._rolloutd("simulate", *flags.split(), *layout.simulator.split())
+            simulate = f"-P -m rolloutd simulate {flags} {layout.simulator}"
+            self.launch("simulate", sys.executable, *simulate.split())
         for name, text in layout.files.items():
             (self.folder / name).write_text(text)
         config = self._config(layout, grpc_port)
+        if layout.commit:  # Without -P, `python -m` looks in the current folder first.
+            _check_out(layout.commit, self.folder)
         self._rolloutd("buffer", self._write("buffer", config))
         for number in range(layout.services if ports else 0):
             config["inference"]["urls"] = self.urls[number :: layout.services]
             self._rolloutd("inference", self._write(f"inference-{number}", config))
 
         self.until(lambda: _is_listening(grpc_port))
-        self.buffer = stack.enter_context(rolloutd.Client(f"127.0.0.1:{grpc_port}", progress=False))
+        self.buffer = stack.enter_context(rolloutd.Client(self.address, progress=False))
         self.until(
             lambda: sum(w.state == "ready" for w in self.buffer.status().workers) == len(ports)
         )
@@ -150,6 +162,13 @@ class Rig:
     def generated_tokens(self) -> int:
         return sum(engine["generated_tokens"] for engine in self.engine_stats())
 
+    def counter(self, name: str) -> float:
+        """One of the buffer's metrics, summed over the tasks."""
+        with _DIRECT.open(f"http://127.0.0.1:{self._http_port}/metrics", timeout=30) as reply:
+            families = text_string_to_metric_families(reply.read().decode())
+        family = next(family for family in families if family.name == f"rolloutd_{name}")
+        return sum(sample.value for sample in family.samples)
+
     def _rolloutd(self, command: str, *words: str) -> None:
         self.launch(command, sys.executable, "-m", "rolloutd", command, *words)
 
@@ -157,19 +176,23 @@ class Rig:
         (path := self.folder / f"{name}.yaml").write_text(yaml.safe_dump(config))
         return path.name
 
+    def _task(self, layout: Layout, own: Mapping[str, Any]) -> dict[str, Any]:
+        task = {"name": "bench", **own}
+        if tokens := task.pop("prompt_tokens", layout.prompt_tokens):
+            path = self.folder / f"{task['name']}.jsonl"
+            _write_prompts(path, layout.prompts, tokens, layout.seed)
+            return {"dataset": {"path": str(path), "seed": layout.seed}, "judge": "none"} | task
+        return task
+
     def _config(self, layout: Layout, grpc_port: int) -> dict[str, Any]:
-        task: dict[str, Any] = {"name": "bench"}
-        if layout.prompt_tokens:
-            prompts = _write_prompts(self.folder, layout.prompt_tokens, layout.seed)
-            task |= {"dataset": {"path": str(prompts), "seed": layout.seed}, "judge": "none"}
         patience = {"admin_api_key": ADMIN_KEY, "startup_timeout_s": _START_TIMEOUT_S}
         return {
             "model": str(write_model(self.folder)),
             "redis_url": f"redis://127.0.0.1:{self.redis_port}",
-            "buffer": {"grpc_port": grpc_port, "http_port": 0},
+            "buffer": {"grpc_port": grpc_port, "http_port": self._http_port},
             "inference": {**patience, **layout.inference},
             "production": dict(layout.production),
-            "tasks": [{**task, **layout.task}],
+            "tasks": [self._task(layout, task) for task in layout.tasks or [layout.task]],
         }
 
 
@@ -185,18 +208,25 @@ def free_ports(count: int) -> Sequence[int]:
         return [server.getsockname()[1] for server in held]
 
 
+def _check_out(commit: str, folder: Path) -> None:
+    command = ["git", "archive", "--prefix=rolloutd/", f"{commit}:services/rolloutd"]
+    archive = subprocess.run(
+        command, cwd=Path(__file__).parents[1], capture_output=True, check=True
+    )
+    subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
+
+
 def _is_listening(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def _write_prompts(folder: Path, tokens: int, seed: int) -> Path:
-    draw, path = random.Random(seed), folder / "prompts.jsonl"
+def _write_prompts(path: Path, count: int, tokens: int, seed: int) -> None:
+    draw = random.Random(seed)
     with path.open("w") as file:
-        for _ in range(_PROMPTS):
+        for _ in range(count):
             prompt = draw.choices(range(3, VOCAB_SIZE // 2), k=tokens)
             print(json.dumps({"prompt": prompt}), file=file)
-    return path
 
 
 def write_model(folder: Path) -> Path:
@@ -207,6 +237,7 @@ def write_model(folder: Path) -> Path:
     tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="w0"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.save(str(path / "tokenizer.json"))
+    (path / "chat_template.jinja").write_text(_TEMPLATE)
     (path / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
     (path / "config.json").write_text(json.dumps({"vocab_size": VOCAB_SIZE, "eos_token_id": 2}))
     (path / "model.safetensors").touch()

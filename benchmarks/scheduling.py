@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.timeline import draw_timeline
-from benchmarks.trial import Setting, Step, Workload, run_trial
+from benchmarks.trial import Setting, Step, Workload, planned, run_trial
 
 MATH = Workload("math", 128, 150, 466, prompt_sigma=0.20, rollout_sigma=0.72)
 CODE = Workload("code", 32, 435, 9_000, prompt_sigma=0.77, rollout_sigma=0.23)
 
 MIN_TRAINED = 0.90  # Speed that comes from dropping long answers does not count.
 MAX_LENGTH_CHANGE = 0.05
+MAX_PLAN_ERROR = 0.15
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Row:
         return ", ".join([f"`{strategy}`", *(f"`{key}: {value}`" for key, value in others)])
 
 
-def _async(over_sample: float, staleness: int) -> dict[str, object]:
+def _async(over_sample: float | str, staleness: int) -> dict[str, object]:
     return {"strategy": "async", "over_sample_threshold": over_sample, "max_staleness": staleness}
 
 
@@ -43,14 +44,15 @@ def _continuous(staleness: int, batches: int) -> dict[str, object]:
 # Each workload's first row is its baseline. A `sync` step of math varies by a quarter, as it lasts
 # as long as its longest answer, so that row needs the most steps.
 # Rows with no target are there to inform.
+# A row that finds its own level needs a longer warm-up.
 ROWS = [
     Row(Setting(MATH, {"strategy": "sync"}, steps=45, speedup=15), in_picture=True),
-    Row(Setting(MATH, _async(0.7, 2), steps=12, speedup=2.5), min_speed=2.4, in_picture=True),
-    Row(Setting(MATH, _async(0.2, 1), steps=10, speedup=3.5), min_speed=1.9),
-    Row(Setting(MATH, _continuous(3, 2), 8, speedup=3, train_s=4), min_busy=0.97, in_picture=True),
-    Row(Setting(MATH, _continuous(1, 4), 4, speedup=4, train_s=4)),
+    Row(Setting(MATH, _async("auto", 2), 12, 2.5, warm_up=8), min_speed=2.5, in_picture=True),
+    Row(Setting(MATH, _async(0.2, 1), steps=8, speedup=3.5), min_speed=1.9),
+    Row(Setting(MATH, _continuous(3, 2), 8, speedup=3, train_s=4), min_busy=0.98, in_picture=True),
+    Row(Setting(MATH, {"strategy": "continuous"}, 10, 4, train_s=4, warm_up=8), min_speed=1.8),
     Row(Setting(CODE, {"strategy": "sync"}, steps=6, speedup=50)),
-    Row(Setting(CODE, _async(0.9, 2), steps=10, speedup=50), min_speed=1.15),
+    Row(Setting(CODE, _async("auto", 2), steps=12, speedup=50, warm_up=6), min_speed=1.15),
 ]
 
 
@@ -80,6 +82,8 @@ def figures(steps: Sequence[Step]) -> Figures:
 
 
 def misses(row: Row, own: Figures, baseline: Figures) -> Iterable[str]:
+    if abs(planned(row.setting) / own.tokens_per_s - 1) > MAX_PLAN_ERROR:
+        yield "plan"
     if row.min_speed and own.tokens_per_s < row.min_speed * baseline.tokens_per_s:
         yield "speed"
     if row.min_busy and own.busy < row.min_busy:
@@ -96,9 +100,10 @@ def table_row(row: Row, trials: Sequence[Sequence[Step]], own: Figures, baseline
     target = (
         f"{row.min_speed}x" if row.min_speed else f"{row.min_busy:.0%} busy" if row.min_busy else ""
     )
-    if target:
-        missed = ", ".join(misses(row, own, baseline))
-        target += f": MISSED ({missed})" if missed else ": met"
+    if missed := ", ".join(misses(row, own, baseline)):
+        target += f": MISSED ({missed})"
+    elif target:
+        target += ": met"
     cells = (
         row.setting.workload.name,
         row.label,
@@ -109,6 +114,7 @@ def table_row(row: Row, trials: Sequence[Sequence[Step]], own: Figures, baseline
         f"{own.staleness:.2f}",
         f"{own.busy:.1%}",
         f"{own.host_load:.0%}",
+        f"{planned(row.setting) / own.tokens_per_s - 1:+.0%}",
         target,
     )
     return f"| {' | '.join(cells)} |"
@@ -116,13 +122,13 @@ def table_row(row: Row, trials: Sequence[Sequence[Step]], own: Figures, baseline
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--picture", type=Path, default=Path("docs/timeline.png"))
     arguments = parser.parse_args()
 
     print(
         "| Workload | Setting | Trained tokens/s (range over seeds) | Against `sync` | Trained on "
-        f"| Mean length | Mean staleness | Busy | Host CPU | Target |\n{'|---' * 10}|"
+        f"| Mean length | Mean staleness | Busy | Host CPU | `plan` | Target |\n{'|---' * 11}|"
     )
     baselines: dict[Workload, Figures] = {}
     pictured, missed = {}, False

@@ -1,5 +1,6 @@
 """One training run on the rig. All times are simulated seconds."""
 
+import functools
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,11 +10,15 @@ import psutil
 
 from benchmarks.rig import Layout, open_rig
 from rolloutd import Batch
+from rolloutd.config import Config
+from rolloutd.planner.candidates import Job, simulate
+from rolloutd.planner.lengths import lognormal
+from rolloutd.simulator.settings import Settings
 
 Marks = list[dict[str, Any]]  # Each engine's counters at one moment.
 
 _ENGINES = 4
-_WARM_UP_STEPS = 3  # The buffer starts empty, and takes this long to hold what it usually does.
+_TASK = {"group_size": 8, "sampling": {"max_tokens": 16_000}}
 _REAL_TIME_S = 1.0  # Long enough for a step's requests to be sent.
 
 
@@ -27,13 +32,14 @@ class Workload:
     rollout_sigma: float
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Setting:
     workload: Workload
     production: Mapping[str, Any]
     steps: int  # After the warm-up.
     speedup: float  # It multiplies the services' delays too, so it must leave them spare CPU.
     train_s: float = 0.0  # It matters only where the fleet works while the trainer trains.
+    warm_up: int = 3  # The buffer starts empty, and takes some steps to hold what it usually does.
 
 
 @dataclass(frozen=True)
@@ -52,11 +58,21 @@ class Step:
     load: list[list[tuple[float, int]]]  # For each engine: seconds into the step, and requests.
 
 
+@functools.cache
+def planned(setting: Setting) -> float:
+    """The trained tokens a second that `rolloutd plan` expects."""
+    own = setting.workload
+    config = Config.model_validate({"model": "m", "tasks": [{"dataset": "unread.jsonl", **_TASK}]})
+    lengths = lognormal(own.prompt_tokens, own.median_tokens, own.prompt_sigma, own.rollout_sigma)
+    job = Job(config, {"default": lengths}, Settings(), _ENGINES, own.batch_size, setting.train_s)
+    return simulate(job, dict(setting.production), _ENGINES, setting.train_s).tokens_per_s
+
+
 def run_trial(setting: Setting, seed: int) -> list[Step]:
     workload = setting.workload
     layout = Layout(
         setting.production,
-        task={"group_size": 8, "sampling": {"max_tokens": 16_000}},
+        task=_TASK,
         prompt_tokens=workload.prompt_tokens,
         seed=seed,
         engines=_ENGINES,
@@ -68,7 +84,7 @@ def run_trial(setting: Setting, seed: int) -> list[Step]:
     )
     with open_rig(layout) as rig:
         began, steps = rig.engine_stats(), []
-        for step in range(1, _WARM_UP_STEPS + setting.steps + 1):
+        for step in range(1, setting.warm_up + setting.steps + 1):
             batch = rig.buffer.produce_batch(batch_size=workload.batch_size, train_step=step)
             time.sleep(setting.train_s / setting.speedup)
             trained = rig.engine_stats()
@@ -76,7 +92,7 @@ def run_trial(setting: Setting, seed: int) -> list[Step]:
             host_load = psutil.cpu_percent() / 100
             steps.append((batch, host_load, began, trained, began := rig.engine_stats()))
         samples = [engine["samples"] for engine in rig.engine_stats("samples")]
-    return [_step(*step, samples) for step in steps[_WARM_UP_STEPS:]]
+    return [_step(*step, samples) for step in steps[setting.warm_up :]]
 
 
 def _step(

@@ -1,7 +1,8 @@
 # The 135M model samples, and the 360M model scores each of its tokens. There is no reward.
 #   python -m sglang.launch_server --model-path HuggingFaceTB/SmolLM2-360M-Instruct --port 30000
 #   rolloutd up examples/distillation/run.yaml
-#   torchrun --nproc-per-node 1 examples/grpo/train.py --out runs/distilled --advantages reverse_kl --eval-every 0
+#   torchrun --nproc-per-node 1 examples/grpo/train.py --out runs/distilled --eval-every 0 \
+#     --advantages reverse_kl --steps 24 --learning-rate 3e-5
 # With no GPU, `make sglang` installs scripts/sglang-cpu/serve.sh, which takes the first line's flags.
 run: distillation
 model: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -47,10 +47,14 @@ def test_a_full_queue_is_no_failure(cluster):
         inference={"max_concurrency": 4},
     )
 
-    batch = cluster.batch(1)
+    cluster.simulator.faults(hold_all_at=1)
+    call = cluster.batch_later(1)
+    until(lambda: len(cluster.simulator.requests) > 4)
+    cluster.simulator.faults()
+
+    batch = call.result()
 
     assert (rows_of(batch), batch.stats.failed_samples) == ([0, 1], 0)
-    assert len(cluster.simulator.requests) > 4
 
 
 def test_a_judge_that_always_raises_ends_the_call_and_shows_in_the_status(cluster):

@@ -41,10 +41,6 @@ second = chat(sys.argv[1], first, "w7", max_tokens={TURN_TOKENS})
 third = chat("w8 " + second[:6], max_tokens={TURN_TOKENS})  # It compacts its history.
 record(reward=1, replies=[first, second, third])
 """
-TEMPLATE = (
-    "{% for m in messages %}{{ 'w3' if m.role == 'user' else 'w4' }} {{ m.content }} w2 "
-    "{% endfor %}{% if add_generation_prompt %}w4{% endif %}"
-)
 
 
 def prompt_of(row):
@@ -170,10 +166,9 @@ class World:
         write_rows(self.folder / "asks.jsonl", [{"prompt": f"w{10 + row}"} for row in range(ROWS)])
         programs = {"name": "programs", "dataset": "asks.jsonl", "group_size": 2, "weight": 0.2}
         programs |= {"agent": program(self.folder, PROGRAM, "{prompt}"), "judge": "agent"}
-        ((model := write_model(self.folder)) / "chat_template.jinja").write_text(TEMPLATE)
         config = {
             "run": "chaos",
-            "model": str(model),
+            "model": str(write_model(self.folder)),
             "redis_url": f"redis://{to_redis}",
             "inference": {
                 "buffer_address": to_buffers,

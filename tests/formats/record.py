@@ -13,7 +13,7 @@ from pathlib import Path
 import redis
 
 from rolloutd.model.files import load_model_files
-from tests.formats import agent_run, pieces_run
+from tests.formats import agent_run, history_run, pieces_run
 from tests.formats.run import configure, contents
 from tests.support.cluster import Cluster, free_port, outside_group
 from tests.support.loop import Loop, until
@@ -108,6 +108,16 @@ def record_pieces(cluster, out):
     (out / "contents.json").write_text(json.dumps(begun))
 
 
+def record_history(cluster, out):
+    history_run.configure(cluster)
+    cluster.start_buffer()
+    cluster.until_leading()
+    cluster.start_inference(cluster.add_simulator())
+    history_run.fill(cluster)
+    store(cluster, out)
+    (out / "contents.json").write_text(json.dumps(history_run.contents(cluster)))
+
+
 def with_new_redis(record, out):
     WORK.mkdir()
     port, model = free_port(), write_model(WORK / "model")
@@ -127,3 +137,4 @@ if __name__ == "__main__":
     with_new_redis(record_single_turns, Path(sys.argv[1]))
     with_new_redis(record_agents, Path(sys.argv[1], "agents"))
     with_new_redis(record_pieces, Path(sys.argv[1], "pieces"))
+    with_new_redis(record_history, Path(sys.argv[1], "history"))

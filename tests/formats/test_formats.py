@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.formats import agent_run, killed_migration, pieces_run
+from tests.formats import agent_run, history_run, killed_migration, pieces_run
 from tests.formats.run import configure, contents
 from tests.support.cluster import outside_group
 from tests.support.stored_format import CURRENT_FORMAT
@@ -161,3 +161,21 @@ def test_a_dump_with_rollouts_in_pieces_opens(cluster, start_redis, folder):
     for before, after in zip(stored, group.rollouts, strict=True):
         assert after.response_ids[: len(before["logprobs"])].tolist() == before["response_ids"]
         assert len(after.response_ids) == pieces_run.TOKENS
+
+
+@pytest.mark.parametrize("folder", FORMATS[1:], ids=lambda folder: folder.name)
+@pytest.mark.parametrize("source", ["dump", "checkpoint"])
+def test_sequences_and_history_open(cluster, start_redis, folder, source):
+    stored = json.loads((folder / "history" / "contents.json").read_text())
+    if source == "dump":
+        shutil.copy(folder / "history" / "dump.rdb", cluster.folder)
+    cluster.redis_url = start_redis("--dir", str(cluster.folder))
+    history_run.configure(cluster)
+    shutil.copytree(folder / "history" / "checkpoint", cluster.config().checkpoint_folder / "old")
+
+    cluster.start_buffer()
+    if source == "checkpoint":
+        cluster.client.resume("old")
+
+    assert stored["evaluations"]
+    assert holds(history_run.contents(cluster), stored)

@@ -4,12 +4,11 @@ import os
 import subprocess
 import sys
 
-import psutil
 import pytest
 
+from tests.inference.engines.test_launching import SIMULATE, servers
 from tests.support.web_proxy import WebProxy
 
-SIMULATE = [sys.executable, "-m", "rolloutd", "simulate"]
 CALLS_ITSELF = "import urllib.request as u, sys; sys.exit(not u.proxy_bypass('127.0.0.1'))"
 
 
@@ -39,8 +38,7 @@ def test_a_launched_server_calls_itself_directly_and_downloads_through_it(web_pr
     cluster.start_inference(engine="sglang", sglang_command=SIMULATE)
     cluster.until_ready(1, timeout=90)
 
-    children = psutil.Process().children(recursive=True)
-    env = next(child for child in children if child.cmdline()[:4] == SIMULATE).environ()
+    env = servers()[0].environ()
 
     assert subprocess.run([sys.executable, "-c", CALLS_ITSELF], env=env).returncode == 0
     assert subprocess.run([sys.executable, "-c", CALLS_ITSELF]).returncode == 1

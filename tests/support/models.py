@@ -111,7 +111,7 @@ def carried_logprobs(model_by_step, sequence, banned=()):
     ids = torch.tensor(np.concatenate([sequence.prompt_ids, sequence.response_ids])).long()
     cache, fed, found = DynamicCache(), 0, []
     for place, step in enumerate(sequence.response_model_steps, len(sequence.prompt_ids)):
-        logits = model_by_step[step](ids[None, fed:place], past_key_values=cache).logits[0, -1]
+        logits = model_by_step[step](ids[None, fed:place], cache=cache).logits[0, -1]
         logits[list(banned)], fed = -torch.inf, place
         found.append(float(logits.log_softmax(-1)[ids[place]]))
     return np.array(found)

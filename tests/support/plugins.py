@@ -63,7 +63,7 @@ def forgets_to_return(context):
 
 
 def slow(context):
-    time.sleep(0.05)
+    time.sleep(context.options.get("seconds", 0.05))
     return 1.0
 
 

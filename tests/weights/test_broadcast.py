@@ -4,18 +4,16 @@ import subprocess
 import sys
 import textwrap
 
-import psutil
 import pytest
 import torch
 
 import rolloutd
 from rolloutd.simulator.distributed import checksum_of
 from rolloutd.v1 import buffer_pb2 as pb
+from tests.inference.engines.test_launching import SIMULATE, servers
 from tests.support import models
 from tests.support.cluster import free_port, task
 from tests.support.loop import until
-
-SIMULATE = [sys.executable, "-m", "rolloutd", "simulate"]
 
 
 def test_tensors_reach_every_worker_in_buckets_and_one_that_restarts_waits_for_the_next(
@@ -46,7 +44,7 @@ def test_tensors_reach_every_worker_in_buckets_and_one_that_restarts_waits_for_t
     step(2)
     assert buffer._updates._broadcaster._group is group, "the group is made once"
 
-    next(p for p in psutil.Process().children(recursive=True) if p.cmdline()[:4] == SIMULATE).kill()
+    servers()[0].kill()
     waiting = "waits for the next update"
     until(lambda: any(waiting in w.error for w in buffer.status().workers if w.error), 60)
     assert len(step(3).confirmed_workers) == 2

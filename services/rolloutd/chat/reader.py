@@ -1,6 +1,6 @@
 """Reads the chat message that a sampled turn holds."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from itertools import groupby
 from typing import Any, Self
@@ -72,6 +72,7 @@ class TurnReader:
         earlier_calls: int = 0,
         prompt: Sequence[Message] = (),
         stop_string: str | None = None,
+        on_plain_text: Callable[[str], None] | None = None,
     ) -> dict[str, Any]:
         """An assistant message. A call that cannot be read has its text for `arguments`.
 
@@ -81,10 +82,14 @@ class TurnReader:
             earlier_calls: How many calls the conversation has had, since ids count on from there.
             prompt: For a first turn, which continues the prompt's last message if that is its own.
             stop_string: The turn is read only as far as this.
+            on_plain_text: Gets `ids` decoded without special tokens, if that takes no more work.
         """
         model = self._model
         ending = ids[-1:] if ids and ids[-1] in model.eos_ids else []
         text = model.decode(ids[: len(ids) - len(ending)], special_tokens=True)
+        special = model.special_ids.intersection(ids)
+        if on_plain_text and special == set(ending) and not (ending and ending[0] in ids[:-1]):
+            on_plain_text(text)
         text = text.partition(stop_string)[0] if stop_string else text
         lead_in = model.decode(before[-LEAD_IN:], special_tokens=True)
         begun = str(prompt[-1]["content"]) if prompt and prompt[-1]["role"] == "assistant" else ""
@@ -97,10 +102,9 @@ class TurnReader:
             parts = self._corrected(parse_turn(model.tokenizer, whole, lead_in), parts)
 
         content, reasoning = parts.content, parts.reasoning
-        for number in model.added_tokens.keys() & set(ids):
-            if (token := model.added_tokens[number]).special or number in ending:
-                content = content.replace(token.content, "")
-                reasoning = reasoning.replace(token.content, "")
+        for number in special | (model.added_tokens.keys() & set(ending)):
+            content = content.replace(model.added_tokens[number].content, "")
+            reasoning = reasoning.replace(model.added_tokens[number].content, "")
         # White space counts in a turn that is all content, such as the rest of a function.
         message: dict[str, Any] = {
             "role": "assistant",

@@ -69,6 +69,8 @@ class Chat:
     def as_plain_text(self, text: str, max_tokens: int) -> str:
         """Bounds a tool's output, and breaks up its special tokens."""
         cut = self.without_special_tokens(text[: 64 * max_tokens])
+        if len(cut.encode()) < max_tokens:  # A token has at least one byte, so none is cut.
+            return cut
         ids = self._encode(cut)
         if len(ids) <= max_tokens and len(text) <= 64 * max_tokens:
             return cut

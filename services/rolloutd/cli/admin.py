@@ -15,7 +15,7 @@ from rolloutd.cli import output
 from rolloutd.cli.output import AsJson, Limit, Where
 from rolloutd.client import Client
 from rolloutd.client.progress import printable
-from rolloutd.core.results import Checkpoint, RunStatus
+from rolloutd.core.results import Checkpoint, RunStatus, WorkerStatus
 from rolloutd.errors import InvalidRequest
 
 ADDRESS = "127.0.0.1:50051"
@@ -128,7 +128,8 @@ def _render(run: RunStatus) -> Group:
         )
         for name, task in run.tasks.items()
     )
-    workers = ((w.name, w.state, w.weights_version, w.error) for w in run.workers)
+    limit = [Text(f"The run is limited by the {run.limited_by}.")] if run.limited_by else []
+    headings = ("worker", "state", "slots", "memory", "cache hits", "weights", "error")
     last_errors = (
         f"Last error of {n}: {t.last_error}" for n, t in run.tasks.items() if t.last_error
     )
@@ -141,7 +142,15 @@ def _render(run: RunStatus) -> Group:
     return Group(
         Text(f"Run {run.run} ({run.strategy}): {steps}", style="bold"),
         Text(printable(f"Batch {run.train_step + 1} waits for {run.waiting_for}{waited}.")),
+        *limit,
         *tasks,
-        output.table(("worker", "state", "weights", "error"), workers),
+        output.table(headings, map(_worker_row, run.workers)),
         *(Text(printable(line)) for line in (*undelivered, *last_errors)),
     )
+
+
+def _worker_row(worker: WorkerStatus) -> tuple[str | None, ...]:
+    memory = f"{worker.context_tokens / worker.memory_tokens:.0%}" if worker.memory_tokens else None
+    hits = None if worker.cache_hit_rate is None else f"{worker.cache_hit_rate:.0%}"
+    load = (f"{worker.requests}/{worker.slots}", memory, hits)
+    return (worker.name, worker.state, *load, worker.weights_version, worker.error)

@@ -13,6 +13,7 @@ from rolloutd.cli import admin, files
 from rolloutd.cli.check import check
 from rolloutd.cli.doctor import doctor
 from rolloutd.cli.generate import generate
+from rolloutd.cli.plan import plan
 from rolloutd.cli.running import ConfigFile, run_until_signal
 from rolloutd.cli.simulate import simulate
 from rolloutd.config import Config, load_config
@@ -98,6 +99,7 @@ def inference(path: ConfigFile) -> None:
 app.command()(check)
 app.command()(doctor)
 app.command()(generate)
+app.command()(plan)
 app.command()(simulate)
 for command in admin.status, admin.groups, admin.save, admin.resume, files.inspect, files.export:
     app.command(rich_help_panel="Looking at a run")(command)

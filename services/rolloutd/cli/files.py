@@ -1,5 +1,6 @@
 """The commands that read checkpoints and write trajectories."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -62,6 +63,23 @@ def export(
     gone = f"; {len(ids) - written} left the buffer meanwhile" if written < len(ids) else ""
     summary = f'{{"matched": {len(ids)}, "written": {written}}}'
     print(summary if as_json else f"wrote {written} groups to {out}{gone}")
+
+
+def finished_in_run(buffer: Client, task_names: list[str], most: int) -> list[Group]:
+    """Each task's newest groups that are completed or delivered."""
+    pages = (buffer.query(_finished(name), limit=most, order="-group_id") for name in task_names)
+    ids = [group.group_id for page in pages for group in page.groups]
+    return [group for part in _read_live(buffer, ids) for group in part]
+
+
+def finished_in_checkpoint(folder: Path, task_names: list[str], most: int) -> list[Group]:
+    pages = (_find_saved(folder, json.dumps(_finished(name)))[-most:] for name in task_names)
+    ids = {group.group_id for page in pages for group in page}
+    return [group for part in _read_saved(folder, ids) for group in part]
+
+
+def _finished(task_name: str) -> dict[str, object]:
+    return {"task_name": task_name, "status": {"$in": ["completed", "archived"]}}
 
 
 def _find_saved(folder: Path, where: str) -> list[GroupSummary]:

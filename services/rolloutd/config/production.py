@@ -1,8 +1,16 @@
 """How much is generated, and how stale it may get."""
 
-from typing import Any, Literal, Self
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
 
 from rolloutd.config.section import Seconds, Section
 from rolloutd.config.strategy import STRATEGIES
@@ -15,10 +23,23 @@ _SYNC_DEFAULTS = {
 }
 
 
+def _one_complaint(value: Any, validate: Callable[[Any], Any]) -> Any:
+    """A union would give one for each of its members."""
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError("must be auto, or a number that is at least 0") from None
+
+
+OverSample = Annotated[
+    Annotated[float, Field(ge=0)] | Literal["auto"], WrapValidator(_one_complaint)
+]
+
+
 class TaskProduction(Section):
     """The settings that a task may override."""
 
-    over_sample_threshold: float = Field(0.2, ge=0)
+    over_sample_threshold: OverSample = 0.2
     enable_partial_rollout: bool = True
     max_staleness: NonNegativeInt | None = 1
     max_token_staleness: NonNegativeInt | None = None
@@ -54,18 +75,26 @@ class Production(TaskProduction):
             raise ValueError("keep_cache needs strategy: continuous")
         return self
 
+    @property
+    def finds_its_level(self) -> bool:
+        return self.over_sample_threshold == "auto"
+
+    @property
+    def fixed_over_sample(self) -> float:
+        return 0 if self.over_sample_threshold == "auto" else self.over_sample_threshold
+
     def warnings(self) -> list[str]:
         """The ways in which these settings work, but throw tokens away or do nothing."""
         bounds = [b for b in (self.max_staleness, self.max_token_staleness) if b is not None]
         nothing_carries_over = 0 in bounds and self.sync_weights_interval == 1
-        strategy, has_threshold = STRATEGIES[self.strategy], self.over_sample_threshold > 0
+        strategy, has_threshold = STRATEGIES[self.strategy], self.over_sample_threshold != 0
         over_samples = strategy.over_samples and has_threshold
         checks = {
             "over_sample_threshold has no effect under sync; use async": (
                 has_threshold and not strategy.over_samples
             ),
             "with a staleness bound of 0, over-sampled tokens are never trained on": (
-                over_samples and nothing_carries_over
+                over_samples and nothing_carries_over and not self.finds_its_level
             ),
             "with a staleness bound of 0, continuous cannot generate while the trainer trains": (
                 strategy.runs_ahead and nothing_carries_over
@@ -77,7 +106,7 @@ class Production(TaskProduction):
                 len(bounds) == 2 and bounds[1] >= bounds[0]
             ),
             "max_buffered_batches leaves no room for all of over_sample_threshold": (
-                strategy.over_samples and 1 + self.over_sample_threshold > self.max_buffered_batches
+                strategy.over_samples and 1 + self.fixed_over_sample > self.max_buffered_batches
             ),
         }
         return [message for message, applies in checks.items() if applies]

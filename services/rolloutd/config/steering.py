@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic import Field
 
+from rolloutd.config.production import OverSample
 from rolloutd.config.run import Config
 from rolloutd.config.section import Section, suggest
 from rolloutd.errors import InvalidRequest
@@ -17,7 +18,7 @@ Setting = tuple[str, str]
 class ProductionPatch(Section):
     """A key that is left out stays as it is."""
 
-    over_sample_threshold: float = Field(0, ge=0, le=_LARGE)
+    over_sample_threshold: OverSample = 0
     max_staleness: int | None = Field(None, ge=0, le=_LARGE)
     max_token_staleness: int | None = Field(None, ge=0, le=_LARGE)
     max_buffered_batches: int = Field(1, gt=0, le=_LARGE)

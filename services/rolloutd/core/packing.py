@@ -82,6 +82,7 @@ def as_field(number: int, pieces: list[bytes]) -> list[bytes]:
     return [field_head(number, sum(map(len, pieces))), *pieces]
 
 
+@lru_cache(maxsize=4096)
 def field_head(number: int, length: int) -> bytes:
     """What goes before `length` bytes to make them field `number`."""
     head = []

@@ -28,8 +28,12 @@ class TokenCounts(NamedTuple):
     trainable: dict[int, int]  # By model step: its tokens with mask 1.
 
 
-def count_tokens(sequences: Iterable[WireSequence]) -> TokenCounts:
+def count_tokens(sequences: Sequence[WireSequence]) -> TokenCounts:
     """It reads only their masks and model steps."""
+    if len(sequences) == 1 and sequences[0].response_mask.values[:] == [1]:
+        runs = sequences[0].response_model_steps
+        if len(steps := runs.values[:]) == 1:  # Most rollouts are so.
+            return TokenCounts(tokens := runs.lengths[0], steps[0], steps[0], {steps[0]: tokens})
     tokens, sampled = 0, set()
     trainable: dict[int, int] = {}
     for sequence in sequences:
@@ -49,8 +53,10 @@ def count_tokens(sequences: Iterable[WireSequence]) -> TokenCounts:
 
 def count_turns(rollout: pb.Rollout, sequences: Iterable[WireSequence]) -> int:
     """Unless the rollout lists its turns, each run of tokens with mask 1 is one."""
-    runs = (value for one in sequences for value, _ in groupby(one.response_mask.values))
-    return len(rollout.turns) or sum(runs) or 1
+    if listed := len(rollout.turns):
+        return listed
+    masks = [one.response_mask.values[:] for one in sequences]
+    return 1 if masks == [[1]] else sum(value for own in masks for value, _ in groupby(own)) or 1
 
 
 def cause_names(causes: Iterable[str]) -> tuple[str, ...]:
@@ -73,6 +79,8 @@ def in_pieces(parts: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def split(data: bytes) -> list[bytes]:
+    if 0 < len(data) <= PIECE_BYTES:
+        return [data]
     return [data[start : start + PIECE_BYTES] for start in range(0, len(data), PIECE_BYTES)]
 
 

@@ -262,6 +262,7 @@ class TaskStatus:
 
     `undelivered_prompts` counts, by cause, the prompts that no batch will deliver in their epoch.
     `rows` includes added ones. `drawn_prompts` and `delivered_groups` span all epochs.
+    `spare_steps` is how much of the staleness bound it leaves for long answers to finish in.
     """
 
     counts: dict[str, int]
@@ -275,6 +276,7 @@ class TaskStatus:
     rows: int = 0
     drawn_prompts: int = 0
     delivered_groups: int = 0
+    spare_steps: float = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -283,6 +285,15 @@ class WorkerStatus:
 
     `instance` is new whenever it may have restarted, `ranks` is its size in a broadcast, and `host`
     is its machine.
+
+    Attributes:
+        slots: How many requests it runs at once.
+        requests: How many it has, running or queued.
+        rollouts: Those that it serves, with those that wait for tools.
+        held_rollouts: Those of them that wait between two turns for room in its memory.
+        memory_tokens: The size of its KV cache. 0 if it keeps no prefixes.
+        context_tokens: The contexts of its rollouts that are not held.
+        cache_hit_rate: The share of recent requests' input that it found cached.
     """
 
     name: str
@@ -292,6 +303,13 @@ class WorkerStatus:
     instance: str
     ranks: int
     host: str = ""
+    slots: int = 0
+    requests: int = 0
+    rollouts: int = 0
+    held_rollouts: int = 0
+    memory_tokens: int = 0
+    context_tokens: int = 0
+    cache_hit_rate: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -309,6 +327,8 @@ class RunStatus:
         lost_workers: Those that left in the last hour, and that no other has replaced.
         update_error: Why the last attempt to load weights was rejected, or None.
         evaluated_at: When the newest evaluation ended, in Unix time, or None.
+        limited_by: What has held the run back most in this step and the last: "engines", "tools",
+            "judges" or "trainer". Empty until that is known.
     """
 
     run: str
@@ -328,7 +348,10 @@ class RunStatus:
     lost_workers: list[str] = field(default_factory=list)
     update_error: str | None = None
     evaluated_at: float | None = None
+    limited_by: str = ""
 
+
+LIMITING_PARTS = ("engines", "tools", "judges", "trainer")
 
 _CLASSES: dict[type[Message], type[Any]] = {
     pb.BatchStats: BatchStats,

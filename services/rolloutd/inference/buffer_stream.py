@@ -32,6 +32,9 @@ _RECONNECT_S = 0.2
 _FAILURES_WORTH_A_WARNING = 5  # Fewer are normal while the buffer starts.
 _REPORT_DELAY_S = 0.1  # Rollouts that complete within this time share one message.
 _PROGRESS_EVERY_S = 5.0  # The tokens of running rollouts are stored at least this often.
+# With more groups than this, a rollout that ends is reported with its group's next progress, which
+# halves the buffer's work. The room that it leaves is announced after so many changes.
+_FEW_GROUPS = _CHANGES_UNANNOUNCED = 16
 _HAND_BACK_S = 5
 _REFUSALS = ("INVALID_ARGUMENT", "UNIMPLEMENTED", "UNAUTHENTICATED", "PERMISSION_DENIED")
 
@@ -70,6 +73,7 @@ class BufferStream:
         self._offer_replies: list[pb.OfferReply] = []
         self._all_settled = asyncio.Event()
         self._greeted = asyncio.Event()  # The buffer has answered on the current stream.
+        self._unannounced = 0
         self._failures = 0  # Streams in a row.
         self._leaving = False
 
@@ -166,6 +170,11 @@ class BufferStream:
         self._dirty.set()
 
     def _note(self, job: Job) -> None:
+        if len(self._jobs.leased) > _FEW_GROUPS and not (job.is_final or job.is_urgent):
+            self._unannounced += 1
+            if self._unannounced == _CHANGES_UNANNOUNCED:
+                asyncio.get_running_loop().call_later(_REPORT_DELAY_S, self._dirty.set)
+            return
         if not self._changed:
             asyncio.get_running_loop().call_later(_REPORT_DELAY_S, self._dirty.set)
         self._changed.setdefault(job, False)
@@ -224,4 +233,8 @@ class BufferStream:
             if job.lease.token in self._jobs.leased:
                 pieces += job.report(report := message.reports.add(), progress=progress)
                 size += report.ByteSize() + sum(rollout.size for rollout in report.rollouts)
+        jobs, counts, self._unannounced = self._jobs.leased.values(), message.rollouts, 0
+        counts.in_tools = sum([job.in_tools for job in jobs])
+        counts.in_judges = sum([job.in_judges for job in jobs])
+        counts.ended = sum([job.ended for job in jobs])
         return message, pieces

@@ -18,6 +18,7 @@ from rolloutd.inference.engines.selection import select_engines
 from rolloutd.inference.probes import serve_probes
 from rolloutd.inference.rollouts.job import Resources
 from rolloutd.inference.teacher.pool import open_teachers
+from rolloutd.inference.workers.footprint import Footprint
 from rolloutd.inference.workers.tensor_names import TensorNames
 from rolloutd.inference.workers.trial import trial_prompt
 from rolloutd.inference.workers.worker import Worker
@@ -37,7 +38,9 @@ async def run_inference(config: Config, model: ModelFiles, buffer_address: str) 
     engines = await asyncio.to_thread(select_engines, config, model)
     names = TensorNames(config.model, enabled=config.inference.weights_check.names)
     trial = trial_prompt(model)
-    workers = [Worker(engine, config, names, trial, dirty.set) for engine in engines]
+    footprints = {task.name: Footprint(task) for task in config.all_tasks}
+    trained = [footprints[task.name] for task in config.tasks]
+    workers = [Worker(engine, config, names, trial, trained, dirty.set) for engine in engines]
     programs = config.inference.max_programs or _PROGRAMS_A_CORE * (os.cpu_count() or 1)
     host = Host(Server(config), Slots(programs))
     await asyncio.to_thread(remove_abandoned)
@@ -48,7 +51,7 @@ async def run_inference(config: Config, model: ModelFiles, buffer_address: str) 
     ):
         stream = BufferStream(
             buffer_address,
-            Resources(config, model, workers, plugins, agents, teachers, host),
+            Resources(config, model, workers, plugins, agents, teachers, host, footprints),
             dirty,
         )
 

@@ -32,6 +32,10 @@ class ModelFiles:
         """By id. The tokenizer would build this anew for each look."""
         return dict(self.tokenizer.added_tokens_decoder)
 
+    @cached_property
+    def special_ids(self) -> frozenset[int]:
+        return frozenset(number for number, token in self.added_tokens.items() if token.special)
+
     def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str:
         # The backend is several times faster, and in a batch it lets other threads run.
         backend = getattr(self.tokenizer, "backend_tokenizer", None)

@@ -1,6 +1,7 @@
 """What the simulated server is like, and what can be made to go wrong with it."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -36,6 +37,16 @@ class Settings(Struct, frozen=True, kw_only=True):
     median_tokens: float = 466
     prompt_sigma: float = 0.20
     rollout_sigma: float = 0.72
+
+    def slowed(self, factor: float) -> "Settings":
+        """An engine at which decoding and prefill take `factor` times as long."""
+        return replace(
+            self,
+            step_s=factor * self.step_s,
+            step_s_per_request=factor * self.step_s_per_request,
+            step_s_per_context_token=factor * self.step_s_per_context_token,
+            prefill_s_per_token=factor * self.prefill_s_per_token,
+        )
 
 
 class Faults(Struct, kw_only=True, forbid_unknown_fields=True):

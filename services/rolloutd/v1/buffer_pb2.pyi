@@ -2249,6 +2249,7 @@ class GetStatusResponse(_message.Message):
     LOST_WORKERS_FIELD_NUMBER: _builtins.int
     UPDATE_ERROR_FIELD_NUMBER: _builtins.int
     EVALUATED_AT_FIELD_NUMBER: _builtins.int
+    LIMITED_BY_FIELD_NUMBER: _builtins.int
     run: _builtins.str
     strategy: _builtins.str
     model_step: _builtins.int
@@ -2266,6 +2267,10 @@ class GetStatusResponse(_message.Message):
     """Why the last attempt to load weights was rejected. Empty once a later one has worked."""
     evaluated_at: _builtins.float
     """When the newest evaluation that is kept ended, in Unix time."""
+    limited_by: _builtins.str
+    """What has held the run back most in this step and the last: "engines", "tools", "judges" or
+    "trainer". Empty until that is known.
+    """
     @_builtins.property
     def counts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Groups by status, such as "completed", over all tasks."""
@@ -2306,10 +2311,11 @@ class GetStatusResponse(_message.Message):
         lost_workers: _abc.Iterable[_builtins.str] | None = ...,
         update_error: _builtins.str = ...,
         evaluated_at: _builtins.float | None = ...,
+        limited_by: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_evaluated_at", b"_evaluated_at", "_waiting_s", b"_waiting_s", "evaluated_at", b"evaluated_at", "waiting_s", b"waiting_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_evaluated_at", b"_evaluated_at", "_waiting_s", b"_waiting_s", "counts", b"counts", "evaluated_at", b"evaluated_at", "lora", b"lora", "lost_workers", b"lost_workers", "model_step", b"model_step", "paused", b"paused", "released", b"released", "run", b"run", "strategy", b"strategy", "tasks", b"tasks", "train_step", b"train_step", "update_error", b"update_error", "waiting_for", b"waiting_for", "waiting_s", b"waiting_s", "weights_paths", b"weights_paths", "weights_version", b"weights_version", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_evaluated_at", b"_evaluated_at", "_waiting_s", b"_waiting_s", "counts", b"counts", "evaluated_at", b"evaluated_at", "limited_by", b"limited_by", "lora", b"lora", "lost_workers", b"lost_workers", "model_step", b"model_step", "paused", b"paused", "released", b"released", "run", b"run", "strategy", b"strategy", "tasks", b"tasks", "train_step", b"train_step", "update_error", b"update_error", "waiting_for", b"waiting_for", "waiting_s", b"waiting_s", "weights_paths", b"weights_paths", "weights_version", b"weights_version", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__evaluated_at: _TypeAlias = _typing.Literal["evaluated_at"]  # noqa: Y015
     _WhichOneofArgType__evaluated_at: _TypeAlias = _typing.Literal["_evaluated_at", b"_evaluated_at"]  # noqa: Y015
@@ -2379,6 +2385,7 @@ class TaskStatus(_message.Message):
     ROWS_FIELD_NUMBER: _builtins.int
     DRAWN_PROMPTS_FIELD_NUMBER: _builtins.int
     DELIVERED_GROUPS_FIELD_NUMBER: _builtins.int
+    SPARE_STEPS_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     """The pass over the dataset, from 0."""
     position: _builtins.int
@@ -2396,6 +2403,8 @@ class TaskStatus(_message.Message):
     """Over all passes. This and `delivered_groups` leave out what rolloutd 0.1.0 did in the run."""
     delivered_groups: _builtins.int
     """In the batches up to `train_step`."""
+    spare_steps: _builtins.float
+    """Of the steps that the staleness bound allows, how many it leaves for long answers to finish in."""
     @_builtins.property
     def counts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Groups by status."""
@@ -2421,10 +2430,11 @@ class TaskStatus(_message.Message):
         rows: _builtins.int = ...,
         drawn_prompts: _builtins.int = ...,
         delivered_groups: _builtins.int = ...,
+        spare_steps: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["counts", b"counts", "dataset_ended", b"dataset_ended", "delivered_groups", b"delivered_groups", "drawn_prompts", b"drawn_prompts", "epoch", b"epoch", "last_error", b"last_error", "position", b"position", "rows", b"rows", "skipped_prompts", b"skipped_prompts", "suspended", b"suspended", "undelivered_prompts", b"undelivered_prompts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counts", b"counts", "dataset_ended", b"dataset_ended", "delivered_groups", b"delivered_groups", "drawn_prompts", b"drawn_prompts", "epoch", b"epoch", "last_error", b"last_error", "position", b"position", "rows", b"rows", "skipped_prompts", b"skipped_prompts", "spare_steps", b"spare_steps", "suspended", b"suspended", "undelivered_prompts", b"undelivered_prompts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2443,6 +2453,13 @@ class WorkerStatus(_message.Message):
     INSTANCE_FIELD_NUMBER: _builtins.int
     RANKS_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
+    SLOTS_FIELD_NUMBER: _builtins.int
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    ROLLOUTS_FIELD_NUMBER: _builtins.int
+    HELD_ROLLOUTS_FIELD_NUMBER: _builtins.int
+    MEMORY_TOKENS_FIELD_NUMBER: _builtins.int
+    CONTEXT_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHE_HIT_RATE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: _builtins.str
     """"starting", "loading", "ready", "released" or "failed". A worker that is set aside for failing
@@ -2458,6 +2475,19 @@ class WorkerStatus(_message.Message):
     """How many ranks it takes in a broadcast."""
     host: _builtins.str
     """Its machine: as `inference.urls` names it, or as the buffer sees its inference service."""
+    slots: _builtins.int
+    """How many requests it runs at once, and how many it has, running or queued."""
+    requests: _builtins.int
+    rollouts: _builtins.int
+    """The rollouts that it serves, with those that wait for tools."""
+    held_rollouts: _builtins.int
+    """Those of them that wait between two turns for room in its memory."""
+    memory_tokens: _builtins.int
+    """The size of its KV cache. 0 if it keeps no prefixes."""
+    context_tokens: _builtins.int
+    """The contexts of its rollouts that are not held."""
+    cache_hit_rate: _builtins.float
+    """The share of recent requests' input that it found cached."""
     def __init__(
         self,
         *,
@@ -2468,11 +2498,20 @@ class WorkerStatus(_message.Message):
         instance: _builtins.str = ...,
         ranks: _builtins.int = ...,
         host: _builtins.str = ...,
+        slots: _builtins.int = ...,
+        requests: _builtins.int = ...,
+        rollouts: _builtins.int = ...,
+        held_rollouts: _builtins.int = ...,
+        memory_tokens: _builtins.int = ...,
+        context_tokens: _builtins.int = ...,
+        cache_hit_rate: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cache_hit_rate", b"_cache_hit_rate", "cache_hit_rate", b"cache_hit_rate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "host", b"host", "instance", b"instance", "name", b"name", "ranks", b"ranks", "state", b"state", "weights_version", b"weights_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache_hit_rate", b"_cache_hit_rate", "cache_hit_rate", b"cache_hit_rate", "context_tokens", b"context_tokens", "error", b"error", "held_rollouts", b"held_rollouts", "host", b"host", "instance", b"instance", "memory_tokens", b"memory_tokens", "name", b"name", "ranks", b"ranks", "requests", b"requests", "rollouts", b"rollouts", "slots", b"slots", "state", b"state", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__cache_hit_rate: _TypeAlias = _typing.Literal["cache_hit_rate"]  # noqa: Y015
+    _WhichOneofArgType__cache_hit_rate: _TypeAlias = _typing.Literal["_cache_hit_rate", b"_cache_hit_rate"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cache_hit_rate) -> _WhichOneofReturnType__cache_hit_rate | None: ...
 
 Global___WorkerStatus: _TypeAlias = WorkerStatus  # noqa: Y015

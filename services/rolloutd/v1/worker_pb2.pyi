@@ -52,6 +52,7 @@ class WorkRequest(_message.Message):
     OFFER_REPLIES_FIELD_NUMBER: _builtins.int
     PIECES_FIELD_NUMBER: _builtins.int
     TEACHER_FAULTS_FIELD_NUMBER: _builtins.int
+    ROLLOUTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def hello(self) -> Global___Hello:
         """Set in the first message of a stream only."""
@@ -68,6 +69,8 @@ class WorkRequest(_message.Message):
     def teacher_faults(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """By task: why none of its teacher's servers can score for this service."""
 
+    @_builtins.property
+    def rollouts(self) -> Global___RolloutCounts: ...
     def __init__(
         self,
         *,
@@ -77,14 +80,45 @@ class WorkRequest(_message.Message):
         offer_replies: _abc.Iterable[Global___OfferReply] | None = ...,
         pieces: _abc.Iterable[_builtins.bytes] | None = ...,
         teacher_faults: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        rollouts: Global___RolloutCounts | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "rollouts", b"rollouts"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "offer_replies", b"offer_replies", "pieces", b"pieces", "reports", b"reports", "teacher_faults", b"teacher_faults", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "offer_replies", b"offer_replies", "pieces", b"pieces", "reports", b"reports", "rollouts", b"rollouts", "teacher_faults", b"teacher_faults", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkRequest: _TypeAlias = WorkRequest  # noqa: Y015
+
+@_typing.final
+class RolloutCounts(_message.Message):
+    """The rollouts under a service's leases that are on no engine."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IN_TOOLS_FIELD_NUMBER: _builtins.int
+    IN_JUDGES_FIELD_NUMBER: _builtins.int
+    ENDED_FIELD_NUMBER: _builtins.int
+    in_tools: _builtins.int
+    """Between two turns, or before the first."""
+    in_judges: _builtins.int
+    """Waiting for a judge or a teacher."""
+    ended: _builtins.int
+    """They need no more room, though no report has said so yet."""
+    def __init__(
+        self,
+        *,
+        in_tools: _builtins.int = ...,
+        in_judges: _builtins.int = ...,
+        ended: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ended", b"ended", "in_judges", b"in_judges", "in_tools", b"in_tools"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RolloutCounts: _TypeAlias = RolloutCounts  # noqa: Y015
 
 @_typing.final
 class Offer(_message.Message):

@@ -170,7 +170,7 @@ def test_it_charts_evaluations_by_source_and_leads_from_the_hardest_prompt_to_it
 
 
 def test_a_rollout_is_a_conversation_with_its_calls_notes_and_sequences(cluster):
-    agent = {"name": "tool_loop", "options": {"tools": ["plugins:add"]}}
+    agent = {"name": "tool", "options": {"tools": ["plugins:add"]}}
     sums = task(agent=agent, judge="plugins:notes", sampling={"max_tokens": 500})
     buffer = cluster.start(sums)
     call = '<tool_call>{"name": "add", "arguments": {"a": 20, "b": 22}}</tool_call>'

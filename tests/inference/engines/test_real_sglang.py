@@ -16,7 +16,15 @@ from rolloutd.inference.engines.sglang.wire import LORA_FLAGS
 from rolloutd.inference.teacher.pool import open_teachers
 from rolloutd.model.files import load_model_files
 from rolloutd.system.child import tethered
-from tests.support import adapters, distillation, models, real_sglang, updates, wrappers
+from tests.support import (
+    adapters,
+    distillation,
+    long_agents,
+    models,
+    real_sglang,
+    updates,
+    wrappers,
+)
 from tests.support.cluster import ADMIN_KEY, Cluster, free_port, outside_group, rollouts_of, task
 from tests.support.loop import until
 
@@ -173,13 +181,7 @@ def test_a_teachers_logprobs_match_its_forward_pass_in_every_turn(cluster, model
     for [sequence] in (rollout.sequences for rollout in rollouts):
         expected = models.forward_logprobs(teacher, sequence.prompt_ids, sequence.response_ids)
         errors = sequence.columns["teacher_logprobs"] - expected * sequence.response_mask
-        print(
-            "FIG",
-            len(errors),
-            abs(errors).max(),
-            distillation.top_error(teacher, sequence, "teacher_"),
-            distillation.top_error(student, sequence, "", 0.8),
-        )
+        print(f"the teacher's worst logprob is off by {abs(errors).max():.1e}")
         assert abs(errors).max() < 1e-3
         assert distillation.top_error(teacher, sequence, "teacher_") < 1e-3
         assert distillation.top_error(student, sequence, "", 0.8) < 1e-3
@@ -211,16 +213,26 @@ def test_with_keep_cache_a_reference_that_carries_its_cache_gives_the_logprobs(c
     for rollout in carried.rollouts:
         assert set(rollout.response_model_steps) == {0, 1, 2}
         expected = models.carried_logprobs(by_step, rollout.sequences[0], banned)
-        print(
-            "FIG",
-            [int((rollout.response_model_steps == s).sum()) for s in range(3)],
-            abs(rollout.logprobs - expected).max(),
-            models.worst_logprob_error([carried], by_step, banned=banned),
-            models.worst_logprob_error([new], {2: by_step[2]}, banned=banned),
-        )
+        print(f"the worst logprob is off by {abs(rollout.logprobs - expected).max():.1e}")
         assert abs(rollout.logprobs - expected).max() < 1e-3
     assert models.worst_logprob_error([carried], by_step, banned=banned) > 1e-2
     assert models.worst_logprob_error([new], {2: by_step[2]}, banned=banned) < 1e-3
+
+
+@pytest.mark.parametrize("max_concurrency", [None, 64])
+def test_agents_find_their_turns_cached_unless_a_fixed_number_crowds_them(
+    loop, tmp_path, redis_url, model_dir, model, max_concurrency
+):
+    memory = ["--max-total-tokens", str(long_agents.MEMORY_TOKENS)]
+    inference = {"sglang_args": memory, "max_concurrency": max_concurrency}
+    with contextlib.closing(Cluster(loop, tmp_path, redis_url, model_dir, model)) as cluster:
+        buffer = start(cluster, long_agents.TASK, inference=inference)
+
+        share = long_agents.share_of_earlier_tokens_cached(cluster)
+
+        print(f"with max_concurrency {max_concurrency}, {share:.0%} of earlier tokens were cached")
+        assert share < 0.5 if max_concurrency else share > 0.8
+        assert buffer.status().workers[0].memory_tokens == long_agents.MEMORY_TOKENS
 
 
 @pytest.mark.parametrize("lora", [False, True])

@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 
 from rolloutd.buffer.leadership import Leadership
 from rolloutd.buffer.run import Run
-from rolloutd.core.results import from_wire
+from rolloutd.core.results import LIMITING_PARTS, from_wire
 from rolloutd.v1.buffer_pb2 import BatchStats, GetStatusResponse, PastEvaluation
 
 _TALLIES = {
@@ -68,7 +68,10 @@ def _of_status(status: GetStatusResponse) -> Iterator[Metric]:
     states = Counter(worker.state for worker in status.workers)
     for state in "starting", "loading", "ready", "released", "failed":
         workers.add_metric([state], states[state])
-    yield from (groups, suspended, workers)
+    limit = GaugeMetricFamily("rolloutd_limited_by", "1 for what limits the run.", labels=["part"])
+    for part in LIMITING_PARTS:
+        limit.add_metric([part], part == status.limited_by)
+    yield from (groups, suspended, workers, limit)
 
 
 def _of_counters(run: Run) -> Iterator[Metric]:

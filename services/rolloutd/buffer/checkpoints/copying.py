@@ -91,7 +91,7 @@ class _Restored:
         prompt = strip_to_prompt(group)
         record = self._groups[row["group_id"]] = GroupRecord(
             **{name: row[name] for name in (*kept, "error", "row", "epoch")},
-            export_number=row.get("export_number", 0),
+            **{name: row.get(name, 0) for name in ("export_number", "start_rank")},
             status=Status(row["status"]),
             origin=Origin(row["origin"]),
             prompt=f"prompt:{self._write}",

@@ -51,6 +51,7 @@ _GROUPS: dict[str, pa.DataType] = {
     "train_step": pa.int64(),
     "origin": pa.string(),
     "export_number": pa.int64(),
+    "start_rank": pa.float64(),
     "error": pa.string(),
     "row": pa.int64(),
     "epoch": pa.int64(),
@@ -142,6 +143,7 @@ def _group_row(record: GroupRecord, group: pb.Group) -> Row:
         "status": record.status.value,
         "response_tokens": record.tokens,
         "export_number": record.export_number,
+        "start_rank": record.start_rank,
         "prompt_ids": packing.unpack_ids(group.prompt_ids),
     }
 

@@ -4,22 +4,50 @@ import logging
 from collections import deque
 from collections.abc import Mapping
 from itertools import chain, islice
+from typing import Protocol
 
 from rolloutd.buffer.loop.fleet import Fleet, Service
-from rolloutd.buffer.loop.read_ahead import ReadAhead
 from rolloutd.buffer.rules import admission, draws, lifecycle
-from rolloutd.buffer.rules.plan import Plan
+from rolloutd.buffer.rules.plan import Plan, plan_batch
 from rolloutd.buffer.state.lanes import EVAL_LANE, TRAINER_LANE, eval_lane
 from rolloutd.buffer.state.ledger import Ledger
-from rolloutd.buffer.state.records import GroupRecord
+from rolloutd.buffer.state.records import Cursor, GroupRecord, Prompt
 from rolloutd.buffer.state.status import Status
 from rolloutd.errors import Error, brief
 
 log = logging.getLogger(__name__)
 
-_GROUPS_A_ROUND = 32  # Small rounds keep a tick short.
+GROUPS_A_ROUND = 32  # Small rounds keep a tick short.
 
 Leased = list[tuple[Service, GroupRecord]]
+
+
+class PromptQueue(Protocol):
+    def take(self, ledger: Ledger, count: int) -> tuple[list[Prompt], Cursor]:
+        """Gives up to `count` of a task's next prompts, and the cursor after them."""
+
+
+def produce(
+    ledger: Ledger,
+    fleet: Fleet,
+    prompts: Mapping[str, PromptQueue],
+    now: float,
+    *,
+    loading: bool = False,
+    evaluating: str = "",
+) -> tuple[Leased, bool]:
+    """Recalls, draws and leases one round. Also gives whether another round should follow."""
+    plan, may_generate = plan_batch(ledger), admission.may_generate(ledger) and not loading
+    if not (plan and may_generate and admission.is_producing(ledger, plan)):
+        plan = None
+    is_evaluating = may_generate and bool(evaluating)
+    recall_unwanted(ledger, fleet, plan, evaluating=is_evaluating)
+    leased = lease_evaluation(ledger, evaluating, fleet, now) if is_evaluating else []
+    drew = False
+    if plan and not leased and fleet.roomiest():
+        drew = draw_prompts(ledger, plan, prompts, now)
+        leased = lease_groups(ledger, plan, fleet, now)
+    return leased, drew or bool(leased)
 
 
 def recall_unwanted(ledger: Ledger, fleet: Fleet, plan: Plan | None, *, evaluating: bool) -> None:
@@ -31,7 +59,7 @@ def recall_unwanted(ledger: Ledger, fleet: Fleet, plan: Plan | None, *, evaluati
         fleet.recall(group)
 
 
-def draw_prompts(ledger: Ledger, plan: Plan, ahead: Mapping[str, ReadAhead], now: float) -> bool:
+def draw_prompts(ledger: Ledger, plan: Plan, ahead: Mapping[str, PromptQueue], now: float) -> bool:
     """Adds the prompts that the tasks may start, as far as those have been read.
 
     Returns whether any task moved. A task that cannot draw is suspended, so the next call tries
@@ -39,7 +67,7 @@ def draw_prompts(ledger: Ledger, plan: Plan, ahead: Mapping[str, ReadAhead], now
     """
     moved = False
     for task in plan.tasks:
-        if count := admission.admit(ledger, plan, task, _GROUPS_A_ROUND).new_prompts:
+        if count := admission.admit(ledger, plan, task, GROUPS_A_ROUND).new_prompts:
             try:
                 prompts, cursor = ahead[task.name].take(ledger, count)
             except Exception as error:
@@ -59,7 +87,7 @@ def lease_evaluation(ledger: Ledger, task_name: str, fleet: Fleet, now: float) -
     lane = eval_lane(task_name)
     waiting = chain(ledger.queue(lane, Status.ABORTED), ledger.queue(lane, Status.INIT))
     leased: Leased = []
-    for group in list(islice(waiting, _GROUPS_A_ROUND)):
+    for group in list(islice(waiting, GROUPS_A_ROUND)):
         if service := fleet.roomiest():
             leased.append(_lease(ledger, group, fleet.service_for(group, service), now))
     return leased
@@ -68,11 +96,11 @@ def lease_evaluation(ledger: Ledger, task_name: str, fleet: Fleet, now: float) -
 def lease_groups(ledger: Ledger, plan: Plan, fleet: Fleet, now: float) -> Leased:
     """Gives the neediest task's next group to the roomiest service, for one round."""
     queues = [
-        (task, deque(admission.admit(ledger, plan, task, _GROUPS_A_ROUND).groups))
+        (task, deque(admission.admit(ledger, plan, task, GROUPS_A_ROUND).groups))
         for task in plan.tasks
     ]
     leased: Leased = []
-    while len(leased) < _GROUPS_A_ROUND and (service := fleet.roomiest()):
+    while len(leased) < GROUPS_A_ROUND and (service := fleet.roomiest()):
         waiting = [(task, queue) for task, queue in queues if queue]
         if not waiting:
             break

@@ -28,6 +28,7 @@ class Service:
     outbox: Outbox | None = None  # None while it is not connected.
     workers: list[pb.WorkerClaim] = field(default_factory=list)
     teacher_faults: dict[str, str] = field(default_factory=dict)  # By task.
+    rollouts: pb.RolloutCounts = field(default_factory=pb.RolloutCounts)
     order: pb.WeightsOrder | None = None  # The last one sent on this stream.
     typical_pace: pb.Pace | None = None  # The last one sent on this stream.
     # By lease token: the task whose statistics count the recall, or None for an evaluation.
@@ -44,6 +45,7 @@ class Service:
         if self.outbox:
             self.outbox.put_nowait(None)
         self.outbox, self.workers, self.order, self.teacher_faults = None, [], None, {}
+        self.rollouts = pb.RolloutCounts()
         self.pieces.clear()
 
 
@@ -102,6 +104,10 @@ class Fleet:
     def recalled_tasks(self) -> set[str]:
         return {name for s in self.services.values() for name in s.recalled.values() if name}
 
+    @property
+    def is_recalling(self) -> bool:
+        return any(service.recalled for service in self.services.values())
+
     def receive(self, service_id: str, outbox: Outbox, message: pb.WorkRequest | None) -> None:
         """Takes a stream's next message, or None when the stream has ended."""
         self._inbox.append((service_id, outbox, message))
@@ -120,7 +126,10 @@ class Fleet:
                 service.hang_up()
                 continue
             service.last_seen, service.workers = now, list(message.workers)
-            service.teacher_faults = dict(message.teacher_faults)
+            service.teacher_faults, service.rollouts = (
+                dict(message.teacher_faults),
+                message.rollouts,
+            )
             if message.offer_replies:
                 service.offer_reply = message.offer_replies[-1]
             service.pieces.extend(message.pieces)
@@ -139,9 +148,11 @@ class Fleet:
         """The least loaded service that has room for a group under the run's weights."""
         version, load = self._ledger.run.weights.version, self._ledger.load
         usage = {
-            service: load[service.service_id] / capacity
+            service: own / capacity
             for service in self.services.values()
-            if load[service.service_id] < (capacity := service.capacity(version))
+            if (own := load[service.service_id] - service.rollouts.ended)
+            < (capacity := service.capacity(version))
+            and capacity
         }
         return min(usage, key=usage.__getitem__, default=None)
 

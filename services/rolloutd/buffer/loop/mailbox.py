@@ -32,12 +32,20 @@ class Mailbox:
         self._conditions: list[tuple[Callable[[], Any], asyncio.Future[Any]]] = []
         self._answers: list[tuple[asyncio.Future[Any], Any]] = []
         self._woken = asyncio.Event()
+        self._alarm: asyncio.TimerHandle | None = None
         self._closed = False
 
     def wake(self) -> None:
         if self._closed:
             raise Unavailable(_STOPPED)
         self._woken.set()
+
+    def wake_in(self, seconds: float) -> None:
+        """A tick that begins sooner will do."""
+        if seconds <= 0 or self._closed:
+            self.wake()
+        elif self._alarm is None:
+            self._alarm = asyncio.get_running_loop().call_later(seconds, self._woken.set)
 
     def post(self, command: Callable[[], Any], outcome: asyncio.Future[Any]) -> None:
         self.wake()
@@ -68,6 +76,9 @@ class Mailbox:
 
     async def wait(self, timeout: float) -> None:
         await wait_for_event(self._woken, timeout)
+        if self._alarm:
+            self._alarm.cancel()
+        self._alarm = None
 
     async def run_commands(self) -> None:
         for _ in range(len(self._commands)):

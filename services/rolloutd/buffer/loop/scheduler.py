@@ -8,8 +8,9 @@ from dataclasses import asdict, dataclass, field
 from rolloutd.buffer.datasets.source import PromptSource
 from rolloutd.buffer.loop import dispatch, waiting
 from rolloutd.buffer.loop.agreement import Agreement
+from rolloutd.buffer.loop.bottleneck import Bottleneck
 from rolloutd.buffer.loop.clock import follow_wall_clock, run_clock
-from rolloutd.buffer.loop.fleet import Fleet, holds
+from rolloutd.buffer.loop.fleet import Fleet, Outbox, holds
 from rolloutd.buffer.loop.mailbox import LATER, Mailbox
 from rolloutd.buffer.loop.read_ahead import ReadAhead
 from rolloutd.buffer.loop.roster import Roster
@@ -35,7 +36,9 @@ from rolloutd.v1 import buffer_pb2, worker_pb2
 
 log = logging.getLogger(__name__)
 
-_TIMEOUT_CHECK_S = 0.25  # Events wake the loop at once. The timer finds lost leases and stalls.
+_TIMEOUT_CHECK_S = 0.25  # Events wake the loop. The timer finds lost leases and stalls.
+# Ticks that nobody waits for are this far apart, so that the services' reports share a commit.
+_CALM_S_A_SERVICE, _LONGEST_CALM_S = 0.01, 0.1
 
 
 @dataclass(eq=False)
@@ -78,6 +81,7 @@ class Scheduler:
         self.unevaluated: dict[str, str] = {}  # By eval task: the version under which it failed.
         self.update_error = ""  # Why the last attempt to load weights was rejected.
         self.roster = Roster()
+        self.bottleneck = Bottleneck(ledger, self.fleet, self.clock())
         self.sources = sources
         self.read_ahead = {
             name: ReadAhead(name, source, self._wake) for name, source in sources.items()
@@ -85,7 +89,8 @@ class Scheduler:
         self.progress = buffer_pb2.Progress()
         self._stopwatch = Stopwatch()
         self._calls: list[BatchCall] = []
-        self._last_progress = self._unserved_since = self.clock()
+        self._groups_ended = 0  # By the reports that wait for the next tick.
+        self._last_progress = self._unserved_since = self._ticked_at = self.clock()
 
     async def run(self) -> None:
         try:
@@ -104,6 +109,18 @@ class Scheduler:
         call = BatchCall(request)
         self.mailbox.post(lambda: self._join(call), call.outcome)
         return call.outcome
+
+    def receive(self, service_id: str, outbox: Outbox, message: worker_pb2.WorkRequest) -> None:
+        """Hands an inference service's message to the next tick."""
+        self._groups_ended += sum([report.final for report in message.reports])
+        progress = self.progress
+        may_fill = self._calls and progress.ready + self._groups_ended >= progress.needed
+        is_updating = self.loading or self.order.awaited or self.fleet.is_recalling
+        if may_fill or is_updating or not progress.running:
+            self.mailbox.wake()
+        else:
+            self._wake_calmly()
+        self.fleet.receive(service_id, outbox, message)
 
     def abort_all(self, reason: str) -> None:
         """Voids all leases and ends all waiting calls. Use it inside a tick, before a rewind."""
@@ -131,11 +148,13 @@ class Scheduler:
         follow_wall_clock(ledger, now)
         milestones = (ledger.run.train_step, ledger.run.weights)
         self._stopwatch.advance(now)
+        self._ticked_at, self._groups_ended = now, 0
         if self.fleet.absorb(now) or self.loading or self._awaits_first_worker(now):
             self._last_progress = now
         versions = (ledger.run.weights.version, (self.loading or ledger.run.weights).version)
         self.agreement.review(self.fleet.workers, *versions)
         self.roster.review([worker.status.name for worker in self.fleet.workers], now)
+        self.bottleneck.sample(now)
         self._calls = [call for call in self._calls if not call.outcome.done()]
         ledger.redis_full, ledger.teacher_faults = self.store.full, self.fleet.teacher_faults
         config_drift.review(ledger)
@@ -156,6 +175,10 @@ class Scheduler:
 
     def _wake(self) -> None:
         self.mailbox.wake()
+
+    def _wake_calmly(self) -> None:
+        apart_s = min(_CALM_S_A_SERVICE * len(self.fleet.services), _LONGEST_CALM_S)
+        self.mailbox.wake_in(self._ticked_at + apart_s - self.clock())
 
     def _awaited_evaluation(self) -> str:
         """On shared GPUs, a batch is given only once the engines are idle."""
@@ -216,21 +239,15 @@ class Scheduler:
                 self._end_calls(error)
 
     def _produce(self, now: float) -> dispatch.Leased:
-        ledger, fleet, plan = self.ledger, self.fleet, plan_batch(self.ledger)
-        may_generate = admission.may_generate(ledger) and not self.loading
-        if not (plan and may_generate and admission.is_producing(ledger, plan)):
-            plan = None
-        evaluating = may_generate and bool(self.evaluating)
-        dispatch.recall_unwanted(ledger, fleet, plan, evaluating=evaluating)
-        leased = (
-            dispatch.lease_evaluation(ledger, self.evaluating, fleet, now) if evaluating else []
+        leased, has_more = dispatch.produce(
+            *(self.ledger, self.fleet, self.read_ahead, now),
+            loading=bool(self.loading),
+            evaluating=self.evaluating,
         )
-        drew = False
-        if plan and not leased and fleet.roomiest():
-            drew = dispatch.draw_prompts(ledger, plan, self.read_ahead, now)
-            leased = dispatch.lease_groups(ledger, plan, fleet, now)
-        if drew or leased:
-            self.mailbox.wake()  # The next tick draws and leases the next round.
+        if len(leased) >= dispatch.GROUPS_A_ROUND or (has_more and not leased):
+            self.mailbox.wake()
+        elif has_more:
+            self._wake_calmly()
         return leased
 
     def _describe_progress(self) -> None:

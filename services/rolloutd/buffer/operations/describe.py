@@ -1,7 +1,7 @@
 """Describes a run, and a group in it."""
 
 from rolloutd.buffer.loop.scheduler import Scheduler
-from rolloutd.buffer.rules import eval_history, undelivered
+from rolloutd.buffer.rules import eval_history, pacing, undelivered
 from rolloutd.buffer.rules.plan import dataset_ended
 from rolloutd.buffer.state.lanes import task_lane
 from rolloutd.buffer.state.records import GroupRecord
@@ -29,6 +29,7 @@ def describe_run(scheduler: Scheduler) -> pb.GetStatusResponse:
             rows=len(source.files) + len(ledger.prompts(name).added) if source else 0,
             drawn_prompts=task.drawn,
             delivered_groups=task.delivered,
+            spare_steps=pacing.spare_steps(ledger, name),
         )
     paths = {run.weights.path, (scheduler.loading or run.weights).path}
     paths |= {worker.loading_path for worker in scheduler.fleet.workers}
@@ -40,6 +41,7 @@ def describe_run(scheduler: Scheduler) -> pb.GetStatusResponse:
         paused=run.paused,
         released=run.released,
         waiting_for=scheduler.progress.waiting_for,
+        limited_by=scheduler.bottleneck.part,
         counts={status.value: ledger.total(status) for status in Status},
         tasks=tasks,
         workers=[worker.status for worker in scheduler.fleet.workers],

@@ -28,8 +28,7 @@ class ServiceStream:
 
     def receive(self, message: pb.WorkRequest) -> None:
         """Hands a message from the service to the next tick."""
-        self._scheduler.mailbox.wake()
-        self._scheduler.fleet.receive(self._service_id, self._outbox, message)
+        self._scheduler.receive(self._service_id, self._outbox, message)
         self._ahead += sum([r.size for report in message.reports for r in report.rollouts])
 
     async def keep_pace(self) -> None:

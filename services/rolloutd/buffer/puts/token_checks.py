@@ -1,6 +1,7 @@
 """What the sequences of a rollout from outside must be like. Each check raises ValueError."""
 
 import math
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -86,6 +87,10 @@ def _check_logprobs(data: bytes, length: int) -> None:
 
 def _check_runs(sequence: WireSequence, length: int) -> None:
     steps, mask = sequence.response_model_steps, sequence.response_mask
+    if steps.lengths[:] == [length] and mask == _all_ones(length):  # Most sequences are so.
+        match steps.values[:]:
+            case [step] if 0 <= step < 2**31:
+                return
     step_values = _values(steps, "response_model_steps", length)
     if not packing.NOT_SAMPLED <= min(step_values) <= max(step_values) < 2**31:
         raise ValueError("a model step must be at least 0, or -1 for a token that was not sampled")
@@ -100,6 +105,11 @@ def _check_runs(sequence: WireSequence, length: int) -> None:
             raise ValueError("a token with model step -1 must have mask 0")
         if packing.unpack_logprobs(sequence.logprobs)[unsampled].any():
             raise ValueError("a token with model step -1 must have logprob 0")
+
+
+@lru_cache(maxsize=4096)
+def _all_ones(length: int) -> pb.Runs:
+    return pb.Runs(values=[1], lengths=[length])
 
 
 def _values(runs: pb.Runs, name: str, length: int) -> list[int]:

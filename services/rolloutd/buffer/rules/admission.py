@@ -4,12 +4,11 @@ import math
 from dataclasses import dataclass
 from itertools import chain, islice
 
-from rolloutd.buffer.rules import draws
+from rolloutd.buffer.rules import draws, pacing
 from rolloutd.buffer.rules.plan import Plan, TaskPlan
 from rolloutd.buffer.state.lanes import task_lane
 from rolloutd.buffer.state.ledger import Ledger
 from rolloutd.buffer.state.records import GroupRecord
-from rolloutd.buffer.state.staleness import last_step_of_weights
 from rolloutd.buffer.state.status import STARTABLE, Status
 from rolloutd.core import limits
 
@@ -50,7 +49,8 @@ def admit(ledger: Ledger, plan: Plan, task: TaskPlan, limit: int) -> Admission:
         return Admission([], 0)
 
     awaited = {group.group_id: group for group in task.reserved if group.status in STARTABLE}
-    room = 0 if plan.of_prompts else max(0, min(limit, _room(ledger, task)) - len(awaited))
+    all_room = 0 if plan.of_prompts else _room(ledger, task)
+    room = max(0, min(limit, all_room) - len(awaited))
     if record.tail_batch:
         order = [Status.EXPIRED, Status.ABORTED, Status.INIT]
     elif settings.tail_batch_trigger_size <= 0 or task.dataset_ended:
@@ -59,7 +59,11 @@ def admit(ledger: Ledger, plan: Plan, task: TaskPlan, limit: int) -> Admission:
         order = [Status.ABORTED, Status.INIT]
     held = chain.from_iterable(ledger.queue(task_lane(task.name), status) for status in order)
     groups = list(islice((group for group in held if group.group_id not in awaited), room))
-    return Admission([*awaited.values(), *groups], room - len(groups) if task.draws else 0)
+    new_prompts = room - len(groups)
+    if record.cursor.epoch:  # Lengths are known, so more are drawn for the long ones to go first.
+        waiting = ledger.count(task_lane(task.name), *STARTABLE)
+        new_prompts = max(new_prompts, min(limit, min(all_room, task.share) - waiting))
+    return Admission([*awaited.values(), *groups], new_prompts if task.draws else 0)
 
 
 def has_room_for_puts(ledger: Ledger, plan: Plan | None, task_name: str) -> bool:
@@ -99,12 +103,15 @@ def _target(ledger: Ledger, task: TaskPlan) -> int:
     settings = ledger.settings(task.name)
     if not ledger.strategy.over_samples:
         return task.share
-    over_sample = 0 if ledger.task(task.name).tail_batch else settings.over_sample_threshold
-    batches = 1.0
-    if ledger.strategy.runs_ahead:
-        last_step = last_step_of_weights(ledger.run.weights.model_step, settings)
-        batches = min(last_step - ledger.run.train_step, settings.max_buffered_batches)
-    return _groups_in(task, batches) + _ceil(over_sample * task.share)
+    is_tail = ledger.task(task.name).tail_batch
+    extra = (
+        0 if is_tail else _ceil(min(settings.fixed_over_sample, limits.HELD_GROUPS) * task.share)
+    )
+    if not pacing.is_paced(ledger, task.name) or (is_tail and not ledger.strategy.runs_ahead):
+        return task.share + extra
+    target = _groups_in(task, pacing.batches_ahead(ledger, task.name)) + extra
+    # Until the trainer asks, what the batch lacks may as well wait for the next weights.
+    return max(target, task.share) if ledger.run.requested else target
 
 
 def _keep_rate(ledger: Ledger, task: TaskPlan) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from rolloutd.buffer.rules import prompts, undelivered
+from rolloutd.buffer.rules import pacing, prompts, undelivered
 from rolloutd.buffer.rules.sessions import session_ids
 from rolloutd.buffer.state.lanes import Origin, task_lane
 from rolloutd.buffer.state.ledger import Ledger
@@ -35,6 +35,7 @@ def add(
         origin=origin,
         row=prompt.row,
         epoch=prompt.epoch,
+        start_rank=pacing.start_rank(ledger, task_name, prompt) if origin is Origin.DATASET else 0,
     )
     if not prompt.error:
         return ledger.put(group)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from copy import deepcopy
 from statistics import fmean
 
 from rolloutd.buffer.state.lanes import task_lane
@@ -45,7 +46,9 @@ def batch_stats(
     """Call this once the batch has left the buffer, and before the tallies are reset."""
     stats = _stats(ledger, delivered, stopwatch, _WHOLE_RUN)
     for name, groups in delivered.items():
-        stats.task_results[name].CopyFrom(_stats(ledger, {name: groups}, stopwatch, name))
+        is_whole_run = list(ledger.run.tasks) == [name]
+        own = deepcopy(stats) if is_whole_run else _stats(ledger, {name: groups}, stopwatch, name)
+        stats.task_results[name].CopyFrom(own)
     run = ledger.run
     for own in (stats, *stats.task_results.values()):
         own.wait_time_s = max(0, now - (run.requested_at or now))

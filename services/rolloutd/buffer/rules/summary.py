@@ -1,5 +1,6 @@
 """What a rollout's record says about its tokens, so that no decision has to read them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,6 +10,7 @@ from rolloutd.buffer.state.status import Status
 from rolloutd.core.group import UNPENALIZED
 from rolloutd.core.packing import ID_BYTES
 from rolloutd.core.payloads import cause_names, count_tokens, count_turns
+from rolloutd.core.sequence import WireSequence
 from rolloutd.v1 import rollout_pb2 as pb
 from rolloutd.v1 import worker_pb2
 
@@ -20,25 +22,28 @@ _IN_THE_RECORD: tuple[Any, ...] = (
 
 def summarize(rollout: pb.Rollout, status: Status, prompt_tokens: int) -> RolloutRecord:
     """For a rollout that did not come from an inference service. The record names no bytes yet."""
-    counts = count_tokens(rollout.sequences or [rollout])
+    sequences, parts = rollout.sequences[:], rollout.reward_parts
+    holders: Sequence[WireSequence] = sequences or [rollout]
+    counts = count_tokens(holders)
+    lengths = [
+        (len(one.prompt_ids) // ID_BYTES or prompt_tokens) + len(one.response_ids) // ID_BYTES
+        for one in sequences
+    ]
     return RolloutRecord(
         rollout_id=rollout.rollout_id,
         session_id=rollout.session_id,
         status=status,
         tokens=counts.tokens,
-        lengths=tuple(
-            (len(one.prompt_ids) // ID_BYTES or prompt_tokens) + len(one.response_ids) // ID_BYTES
-            for one in rollout.sequences
-        ),
+        lengths=tuple(lengths),
         oldest_step=counts.oldest_step,
         newest_step=counts.newest_step,
         trainable=tuple(counts.trainable.items()),
         finished=bool(rollout.finish_reason),
         reward=rollout.reward if rollout.HasField("reward") else None,
-        turns=count_turns(rollout, rollout.sequences or [rollout]),
+        turns=count_turns(rollout, holders),
         tool_seconds=rollout.tool_seconds,
-        causes=cause_names(one.cause for one in rollout.sequences),
-        unpenalized=rollout.reward_parts.get(UNPENALIZED),
+        causes=cause_names(one.cause for one in sequences) if sequences else (),
+        unpenalized=parts.get(UNPENALIZED) if parts else None,
     )
 
 

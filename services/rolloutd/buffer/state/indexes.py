@@ -36,7 +36,8 @@ class Indexes:
         )
         oldest = group.oldest_step if stalest_first else None
         lane, *parts = lanes_of(group.origin, group.task_name)
-        yield self.queues[lane, status], math.inf if oldest is None else oldest
+        rank = math.inf if oldest is None else oldest
+        yield self.queues[lane, status], group.start_rank if status is Status.INIT else rank
         for part in parts:
             yield self.queues[part, status], 0
         if cause := group.given_up_as:

@@ -97,6 +97,7 @@ class GroupRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     row: int = 0
     epoch: int = 0
     export_number: int = 0  # Above 0 while it is rejected, and waits to be written to `export.dir`.
+    start_rank: float = 0.0  # Of the groups that have not started, the lowest goes first.
 
     @property
     def policy(self) -> Policy:
@@ -193,8 +194,8 @@ class Override(Struct, frozen=True):
 
     task_name: str  # Empty for the run.
     key: str
-    value: int | float | None
-    in_file: int | float | None
+    value: int | float | str | None
+    in_file: int | float | str | None
 
 
 class Cursor(Struct, frozen=True):
@@ -246,6 +247,7 @@ class TaskRecord(Struct):
     drawn: int = 0  # Prompts, over all epochs.
     delivered: int = 0  # Groups, in the batches up to the run's `train_step`.
     history_after: int = 0  # Groups up to this id were drawn from other files than today's.
+    spare_steps: float | None = None  # See `rules/pacing.py`.
 
 
 class Weights(Struct, frozen=True):

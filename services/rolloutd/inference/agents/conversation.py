@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from rolloutd.chat import LEAD_IN, Chat, Message, TurnReader
@@ -30,6 +31,7 @@ class Conversation:
         self._messages: list[dict[str, Any]] = []
         self._replies: list[dict[str, Any]] = []  # They count once a turn follows them.
         self._open_turn: int | None = None  # Where the last turn began, if the next continues it.
+        self.text_up_to: dict[int, str] = {}  # By length: the response, if it is decoded already.
 
     @property
     def messages(self) -> list[dict[str, Any]]:
@@ -51,6 +53,7 @@ class Conversation:
             before,
             earlier_calls=sum(len(m.get("tool_calls") or ()) for m in self._messages),
             prompt=() if start else self._prompt,
+            on_plain_text=None if start else partial(self.text_up_to.__setitem__, end),
         )
         self._messages.append(message)
         # After a stop string, an agent may let the model go on with no reply.

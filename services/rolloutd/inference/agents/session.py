@@ -153,6 +153,9 @@ class Session(ProgramContext):
             messages = self._outlet.messages_after(self.group.messages)
         reason = self._recorder.ending if self._finish in ("", "stop") else self._finish
         self._recorder.finish(reason, metadata, messages, replayable=bool(self._workdir.path))
+        if self._builder.sequences == [self._sequence]:  # Decoding is a tenth of a service's work.
+            text = self._conversation.text_up_to.get(len(self._sequence.ids), "")
+            self._builder.rollout.response = text
 
     async def generate(self) -> Turn:
         await self._check_it_may_go_on()

@@ -56,6 +56,7 @@ class ServerInfo:
     ranks: int = 1  # In a broadcast.
     can_release: bool = True
     broadcast_obstacle: str = ""  # Why it cannot take one. It follows the server's name.
+    cache_tokens: int = 0  # For running requests and cached prefixes. 0 with no prefix cache.
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class Top(NamedTuple):
         return cls(np.array(ids, np.int32), finite)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Chunk:
     """The tokens since the request's last chunk."""
 
@@ -95,6 +96,7 @@ class Chunk:
     versions: frozenset[str] = frozenset()  # Every weight version that the reply names.
     experts: NDArray[np.int32] | None = None  # Flat, and in the last chunk only.
     top: Top | None = None  # For each of `ids`, if the request sets `sampling.top_logprobs`.
+    cached_tokens: int | None = None  # Of the request's input, if the engine has a prefix cache.
 
 
 Take = Callable[[Chunk], None]

@@ -22,7 +22,7 @@ class Stops:
     def end(self, response: Sequence[int], checked: int) -> int | None:
         """The length of `response` through its first stop, given none in its first `checked`."""
         ends = []
-        if not self.ids.isdisjoint(response[checked:]):
+        if not self.ids.isdisjoint(response[checked:] if checked else response):
             ends.append(
                 next(i for i in range(checked, len(response)) if response[i] in self.ids) + 1
             )

@@ -174,7 +174,8 @@ class RolloutBuilder:
 
     @property
     def _extent(self) -> _Extent:
-        return _Extent(tuple(one.mark for one in self.sequences), len(self.journal), self._is_plain)
+        marks = tuple([one.mark for one in self.sequences])
+        return _Extent(marks, len(self.journal), self._is_plain)
 
     def _has_only_grown(self) -> bool:
         now, then = self._extent, self._reported

@@ -27,6 +27,8 @@ from rolloutd.inference.rollouts.gate import Gate
 from rolloutd.inference.rollouts.placement import Placement
 from rolloutd.inference.rollouts.sequence_builder import SequenceBuilder
 from rolloutd.inference.rollouts.setbacks import Failures, Setbacks
+from rolloutd.inference.workers.admission import Seat
+from rolloutd.inference.workers.footprint import Footprint, TurnCost
 from rolloutd.inference.workers.worker import Worker
 from rolloutd.model.files import ModelFiles
 
@@ -39,6 +41,7 @@ _PROBATION_GRACE_S = 1.0  # How long a pause waits for a suspect's request to be
 class GroupContext:
     """What the rollouts of one leased group share."""
 
+    group_id: int
     task: Task
     model: ModelFiles
     workers: Sequence[Worker]
@@ -46,6 +49,7 @@ class GroupContext:
     interrupt: Interrupt  # Ends the agents.
     gate: Gate  # Only holds their requests.
     placement: Placement
+    footprint: Footprint
     setbacks: Setbacks
     on_change: Callable[[], None]  # Has the group reported soon.
     is_pinned: bool = False  # The group stays on this service even while its workers load.
@@ -82,6 +86,8 @@ class Generation:
     def __init__(self, group: GroupContext) -> None:
         self._group = group
         self._worker: Worker | None = None
+        self._seat = Seat(group.footprint, group.group_id)
+        self._turn_ended_at: float | None = None  # On the gate's clock.
         self._failures = Failures(group.setbacks, group.gate)
 
     async def turn(self, goal: Goal) -> None:
@@ -97,6 +103,8 @@ class Generation:
             sampling = sampling.model_copy(update={"stop": (*sampling.stop, *goal.stop)})
         self._goal, self._sequence, self._has_ended = goal, goal.sequence, False
         self._sampling, self._stops = sampling, Stops(sampling, self._group.model)
+        tool_s = 0 if self._turn_ended_at is None else gate.clock() - self._turn_ended_at
+        self._request_s, before = 0.0, self._seat.own_tokens
         while not self._has_ended:
             if gate.is_closed:
                 self.leave()  # The workers' loads will be others when the gate opens.
@@ -105,6 +113,11 @@ class Generation:
                     await self._try_a_request()
                 except Interrupted:
                     gate.close()  # If one rollout cannot go on here, the whole group is parked.
+        self._turn_ended_at, sampled = gate.clock(), len(goal.sequence.ids) - goal.start
+        if self._group.footprint.has_turns:
+            size = self._seat.own_tokens
+            cost = TurnCost(size, max(0, size - before), sampled, self._request_s, tool_s)
+            self._group.footprint.add_turn(cost)
 
     def leave(self) -> None:
         """Gives up the session's place on its worker."""
@@ -122,14 +135,28 @@ class Generation:
         elif self._group.setbacks.is_suspect:
             await self._request_on_probation()
         else:
-            await self._request_once(self._choose_worker(), self._sampling.max_tokens)
+            await self._request_if_admitted(self._choose_worker())
+
+    async def _request_if_admitted(self, worker: Worker) -> None:
+        """After a hold it only returns, as the worker may no longer be the one to choose."""
+        seat, sequence = self._seat, self._sequence
+        seat.prompt_tokens = 0 if sequence.own_prompt else len(sequence.prompt_ids)
+        seat.own_tokens = len(sequence.prompt_ids) - seat.prompt_tokens + len(sequence.ids)
+        if worker.admission.may_go(seat):
+            began = time.monotonic()
+            with worker.admission.requesting(seat):
+                await self._request_once(worker, self._sampling.max_tokens)
+            self._request_s += time.monotonic() - began
+        else:
+            async with self._group.gate.closing.cutting_short(grace_s=0):
+                await worker.admission.hold(seat)
 
     def _awaits_a_load(self) -> bool:
         """Otherwise all pinned groups would crowd onto the first worker to finish loading."""
         workers, version = self._group.workers, self._group.gate.version
         if (home := self._group.placement.home_of(self._sequence)) and home.state == "loading":
             return True  # Another worker would have to compute its tokens again.
-        with_room = (w for w in workers if w is self._worker or w.sessions < w.capacity)
+        with_room = (w for w in workers if w is self._worker or w.admission.fullness < 1)
         if any(worker.serves(version) for worker in with_room):
             return False
         return any(worker.state == "loading" for worker in workers)
@@ -154,10 +181,12 @@ class Generation:
         return choice
 
     def _move_to(self, worker: Worker | None) -> None:
+        if worker is self._worker:
+            return
         if self._worker:
-            self._worker.sessions -= 1
+            self._worker.admission.leave(self._seat)
         if worker:
-            worker.sessions += 1
+            worker.admission.join(self._seat)
         self._worker = worker
 
     async def _request_on_probation(self) -> None:
@@ -240,7 +269,7 @@ class Generation:
                 raise ContextFull("the engine has no room for another token")
             return
         seen = sequence.ids[max(self._goal.start, len(sequence.ids) - self._stops.span) :].tolist()
-        end = self._stops.end(seen + chunk.ids, len(seen))
+        end = self._stops.end(seen + chunk.ids if seen else chunk.ids, len(seen))
         room = max(0, self._goal.room())
         keep = min(room, len(chunk.ids) if end is None else end - len(seen))
         if keep and group.task.return_routed_experts:
@@ -249,7 +278,13 @@ class Generation:
             self._take_experts(chunk, keep)
         top, step = chunk.top, group.gate.model_step
         columns = {"top_ids": top.ids[:keep], "top_logprobs": top.logprobs[:keep]} if top else {}
-        sequence.add_sampled(chunk.ids[:keep], chunk.logprobs[:keep], step, columns)
+        kept = (
+            chunk
+            if keep == len(chunk.ids)
+            else Chunk(None, chunk.ids[:keep], chunk.logprobs[:keep])
+        )
+        sequence.add_sampled(kept.ids, kept.logprobs, step, columns)
+        self._seat.own_tokens += keep
         self._failures.clear()
         if end == len(seen) + keep or (chunk.finish == "stop" and keep == len(chunk.ids)):
             self._end_turn("stop")

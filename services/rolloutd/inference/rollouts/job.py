@@ -2,15 +2,14 @@
 
 import asyncio
 import logging
-from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 from rolloutd.config import Config
 from rolloutd.core import limits
-from rolloutd.core.packing import unpack_ids
+from rolloutd.core.packing import ID_BYTES, unpack_ids
 from rolloutd.errors import ToolError
 from rolloutd.inference.agents.errors import AgentError
 from rolloutd.inference.agents.isolation import with_place
@@ -24,10 +23,11 @@ from rolloutd.inference.rollouts.builder import RolloutBuilder, digest_of
 from rolloutd.inference.rollouts.gate import Gate
 from rolloutd.inference.rollouts.generation import GroupContext
 from rolloutd.inference.rollouts.judging import Judging
-from rolloutd.inference.rollouts.placement import Placement, ResponseLengths
+from rolloutd.inference.rollouts.placement import Placement
 from rolloutd.inference.rollouts.recorder import reopen
 from rolloutd.inference.rollouts.setbacks import Setbacks
 from rolloutd.inference.teacher.pool import TeacherPool
+from rolloutd.inference.workers.footprint import Footprint
 from rolloutd.inference.workers.worker import Worker
 from rolloutd.model.files import ModelFiles
 from rolloutd.plugins.pool import PluginError, PluginPool
@@ -48,9 +48,7 @@ class Resources:
     agents: Mapping[str, Agent]  # By task.
     teachers: Mapping[str, TeacherPool]  # By task, if it has one.
     host: Host
-    lengths: Mapping[str, ResponseLengths] = field(  # By task.
-        default_factory=lambda: defaultdict(ResponseLengths)
-    )
+    footprints: Mapping[str, Footprint]  # By task.
 
 
 class Job:
@@ -71,6 +69,7 @@ class Job:
         self.lease = deepcopy(assignment.lease)
         self.interrupt = Interrupt()
         self.parked: worker_pb2.Parked | None = None  # Set once a report has said so.
+        self.ended = 0  # Rollouts that have finished since the last report.
         self._resources = resources
         self._on_change = on_change
         self._task = next(t for t in resources.config.all_tasks if t.name == group.task_name)
@@ -87,23 +86,25 @@ class Job:
         }
         group.ClearField("rollouts")
         self._prompt = deepcopy(group)  # The original would keep the whole message in memory.
-        self._lengths = resources.lengths[group.task_name]
+        self._footprint = resources.footprints[group.task_name]
         self._judging = Judging(self._task, self._prompt, resources.model, resources.plugins)
         self._gate = Gate(self.interrupt, self._park_when_quiet)
         self._context = GroupContext(
+            group_id=self.lease.group_id,
             task=self._task,
             model=resources.model,
             workers=resources.workers,
             prompt_ids=prompt_ids,
             interrupt=self.interrupt,
             gate=self._gate,
-            placement=Placement(len(prompt_ids), self._lengths),
+            placement=Placement(len(prompt_ids), self._footprint.response_tokens),
+            footprint=self._footprint,
             setbacks=Setbacks(),
             on_change=partial(on_change, self),
         )
         self._has_filter = not (self._task.filter.is_none or assignment.skip_filter)
         self._filtered = self._stopped = self._may_park = False
-        self._judge_calls = 0  # In flight.
+        self._judge_calls = self._teacher_calls = 0  # In flight.
         self._grace: asyncio.TimerHandle | None = None
         self._parked_with: set[tuple[bytes, ...]] = set()  # Digests of what the buffer may hold.
         self._begin_lease(assignment)
@@ -120,6 +121,23 @@ class Job:
     @property
     def is_dirty(self) -> bool:
         return any(builder.is_dirty for builder in self._builders)
+
+    @property
+    def is_urgent(self) -> bool:
+        return any(builder.is_urgent for builder in self._builders)
+
+    @property
+    def in_tools(self) -> int:
+        if not self._footprint.has_turns:
+            return 0
+        unfinished = sum([not builder.finished for builder in self._builders])
+        return max(0, unfinished - self._gate.inside - self._gate.waiting)
+
+    @property
+    def in_judges(self) -> int:
+        if not (self._judge_calls or self._teacher_calls):
+            return 0
+        return sum([builder.finished and not builder.completed for builder in self._builders])
 
     async def run(self) -> None:
         builders = [builder for builder in self._builders if not builder.completed]
@@ -163,7 +181,7 @@ class Job:
         """
         report.lease.CopyFrom(self.lease)
         report.final, report.filtered = self.is_final, self._filtered
-        report.abandoned_tokens, self._abandoned_tokens = self._abandoned_tokens, 0
+        report.abandoned_tokens, self._abandoned_tokens, self.ended = self._abandoned_tokens, 0, 0
         self._context.setbacks.write(report)
         all_are_due = progress or report.final or report.abandoned_tokens
         pieces = []
@@ -244,11 +262,17 @@ class Job:
             )
             async with self.interrupt.cutting_short(patience_s):
                 await session.run()
-            self._lengths.add(builder.tokens)
+            sizes = (len(one.ids) + len(one.own_prompt) // ID_BYTES for one in builder.sequences)
+            self._footprint.add_rollout(builder.tokens, max(sizes, default=0))
+            self.ended += 1
             self._on_change(self)  # Its room on the worker is free, however long its judge takes.
         if teacher := self._resources.teachers.get(self._task.name):
-            async with self.interrupt.cutting_short(_GRACE_S):
-                await teacher.score(builder.sequences)
+            self._teacher_calls += 1
+            try:
+                async with self.interrupt.cutting_short(_GRACE_S):
+                    await teacher.score(builder.sequences)
+            finally:
+                self._teacher_calls -= 1
         if judge:
             await self._judge([builder])
 

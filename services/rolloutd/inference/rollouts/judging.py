@@ -32,8 +32,9 @@ class Judging:
     async def score(self, builders: Sequence[RolloutBuilder], workdirs: Mapping[int, str]) -> None:
         """`workdirs` has the rollouts' folders, by their ids."""
         for builder in builders:
-            texts = [await self._decode(sequence.ids) for sequence in builder.sequences]
-            builder.rollout.response = "\n".join(texts)
+            if not builder.rollout.response:
+                texts = [await self._decode(sequence.ids) for sequence in builder.sequences]
+                builder.rollout.response = "\n".join(texts)
             _take_back(builder)
         if not self._task.judge.is_none:
             name, sampled_texts = self._task.name, await self._sampled_texts(builders)

@@ -6,7 +6,6 @@ is a fair part of the work, and the second when it is not.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from rolloutd.inference.rollouts.sequence_builder import SequenceBuilder
 from rolloutd.inference.workers.worker import Worker
@@ -15,27 +14,12 @@ _SPREAD_FROM = 10  # Response tokens for each prompt token.
 _IMBALANCE = 1 / 32  # Of a worker's capacity: the most that sharing a prefill is worth.
 
 
-@dataclass
-class ResponseLengths:
-    """Of the rollouts of one task that this service has finished."""
-
-    tokens: int = 0
-    count: int = 0
-
-    def add(self, tokens: int) -> None:
-        self.tokens += tokens
-        self.count += 1
-
-    @property
-    def mean(self) -> float:
-        return self.tokens / max(1, self.count)
-
-
 class Placement:
     """Places the rollouts of one group."""
 
-    def __init__(self, prompt_tokens: int, lengths: ResponseLengths) -> None:
-        self._shares_prefill = lengths.mean < _SPREAD_FROM * prompt_tokens
+    def __init__(self, prompt_tokens: int, response_tokens: float) -> None:
+        """`response_tokens` is the mean of the task's rollouts."""
+        self._shares_prefill = response_tokens < _SPREAD_FROM * prompt_tokens
         self._cached_on: Worker | None = None
         self._kept: dict[SequenceBuilder, tuple[Worker, str]] = {}  # Each cache's place and salt.
 
@@ -53,14 +37,15 @@ class Placement:
 
     def choose(self, ready: Sequence[Worker], *, has_tokens: bool, together: bool) -> Worker:
         """With `together`, the group's rollouts share a worker whatever that costs."""
-        choice = min(ready, key=lambda worker: worker.sessions / worker.capacity)
+        choice = min(ready, key=lambda worker: worker.admission.fullness)
         if not together and (has_tokens or not self._shares_prefill):
             return choice
         cached = self._cached_on
-        if (
-            cached is None
-            or cached not in ready
-            or (not together and cached.sessions - choice.sessions >= cached.capacity * _IMBALANCE)
-        ):
+        if cached is None or cached not in ready or not (together or _is_near(cached, choice)):
             self._cached_on = cached = choice
         return cached
+
+
+def _is_near(worker: Worker, emptiest: Worker) -> bool:
+    own = worker.admission
+    return own.rollouts - emptiest.admission.rollouts < own.capacity * _IMBALANCE

@@ -95,7 +95,8 @@ class SequenceBuilder:
         columns: Mapping[str, ArrayLike] | None = None,
     ) -> None:
         """`columns` have an entry for each of `ids`. Other tokens get each column's fill."""
-        self._extend_columns(len(ids), columns or {})
+        if columns or self._columns:
+            self._extend_columns(len(ids), columns or {})
         self.ids.fromlist(ids)
         self._logprobs.fromlist(logprobs)
         self._mask.extend(1, len(ids))

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 
 from rolloutd.v1.worker_pb2 import Pace
 
@@ -72,7 +73,8 @@ class Speedometer:
         if not self._waits:
             return Pace()
         now, measured = time.monotonic(), self.measured
-        bound = statistics.median(w.tokens_per_s(w.most_tokens, now) for w in self._waits)
+        some = islice(self._waits, _SAMPLES)  # A set is in no order of age.
+        bound = statistics.median([wait.tokens_per_s(wait.most_tokens, now) for wait in some])
         if 0 < measured.tokens_per_s < bound:
             return measured
         return Pace(tokens_per_s=bound, requests=len(self._waits))

@@ -9,12 +9,11 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 
 from rolloutd.config import Config
 from rolloutd.core.weights_check import fault
-from rolloutd.inference import metrics
 from rolloutd.inference.engines.base import (
     MIXED,
     RELEASED,
@@ -31,6 +30,9 @@ from rolloutd.inference.engines.base import (
 )
 from rolloutd.inference.interrupt import Interrupt
 from rolloutd.inference.workers.adapter_loader import AdapterLoader
+from rolloutd.inference.workers.admission import Admission
+from rolloutd.inference.workers.footprint import Footprint
+from rolloutd.inference.workers.gauges import Gauges
 from rolloutd.inference.workers.health import Health
 from rolloutd.inference.workers.in_flight import InFlight
 from rolloutd.inference.workers.loader import Loader
@@ -45,7 +47,6 @@ log = logging.getLogger(__name__)
 _PROBE_INTERVAL_S = 1.0
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 1.0, 60.0
 _RESTART_AFTER_S = 60.0  # Of failed probes, or of failed trials.
-_DEFAULT_MAX_CONCURRENCY = 512
 
 
 class Worker:
@@ -61,6 +62,7 @@ class Worker:
         config: Config,
         names: TensorNames,
         trial_prompt: list[int],
+        footprints: Collection[Footprint],
         on_change: Callable[[], None],
     ) -> None:
         settings = config.inference
@@ -68,7 +70,7 @@ class Worker:
         self.host = engine.host
         self.info: ServerInfo | None = None  # From the last probe that was answered.
         self.instance = ""  # New whenever the server may have restarted. Empty while it is down.
-        self.sessions = 0  # Rollouts that are kept on this worker.
+        self.admission = Admission(footprints, settings.max_concurrency)
         self.probation = asyncio.Lock()  # Held by a group that is suspected of crashing servers.
         self.health = Health(
             self.name, settings.slow_worker_factor, self._try_out, self._on_health_change
@@ -93,9 +95,7 @@ class Worker:
         self._failed_order_id: str | None = None
         self._retry_at, self._retry_s = 0.0, _FIRST_RETRY_S
         self._wake = asyncio.Event()
-        self._tokens = metrics.TOKENS.labels(self.name)
-        self._errors = metrics.ERRORS.labels(self.name)
-        metrics.REQUESTS.labels(self.name).set_function(lambda: self.in_flight)
+        self._gauges = Gauges(self.name, self.admission, self._in_flight)
 
     async def run(self) -> None:
         with closing(self._loader):
@@ -157,22 +157,18 @@ class Worker:
             "failed" if self._stuck or self._order.order_id == self._failed_order_id else "loading"
         )
 
-    @property
-    def capacity(self) -> int:
-        running = min(self.info.max_running if self.info else 1, _DEFAULT_MAX_CONCURRENCY)
-        # A short queue keeps the server full while reports and new leases travel.
-        return self._settings.max_concurrency or running + running // 8
-
     def serves(self, version: str) -> bool:
         return self.version == version and self.state == "ready"
 
     def claim(self) -> worker_pb2.WorkerClaim:
-        claim = self._claim_without_pace()
+        claim = self._steady_claim()
+        claim.capacity = self.admission.capacity
         claim.pace.CopyFrom(self.health.speedometer.current)
+        self._gauges.describe(claim.status)
         return claim
 
-    def _claim_without_pace(self) -> worker_pb2.WorkerClaim:
-        """The pace changes all the time, and measuring it visits every request in flight."""
+    def _steady_claim(self) -> worker_pb2.WorkerClaim:
+        """Without the load, which changes all the time, and takes a visit to every request."""
         state = self.state
         is_set_aside = state != self._stage
         error = self.health.fault if is_set_aside else self._disagreement or self.error
@@ -191,7 +187,6 @@ class Worker:
         )
         return worker_pb2.WorkerClaim(
             status=status,
-            capacity=self.capacity,
             released=sorted(self._loader.released),
             can_release=bool(self.info and self.info.can_release),
             failed_order_id=self._failed_order_id or "",
@@ -216,7 +211,7 @@ class Worker:
                     raise EngineError(f"discarded a reply from weights {found}; expected {version}")
                 count(len(chunk.ids))
                 self.health.note_tokens()
-                self._tokens.inc(len(chunk.ids))
+                self._gauges.count(request, chunk)
             take(chunk)
 
         sizes = len(request.input_ids), self._engine.chunk_tokens(request)
@@ -224,7 +219,7 @@ class Worker:
             with self.health.speedometer.watching(*sizes) as count:
                 await self._in_flight.generate(request, check, interrupt)
         except EngineError as error:
-            self._errors.inc()
+            self._gauges.errors.inc()
             if isinstance(error, Stuck) and interrupt.is_set:  # The server was meant to be idle.
                 self._stuck, self.error = True, str(error)
                 self._on_change()
@@ -257,7 +252,7 @@ class Worker:
 
     async def _supervise(self) -> None:
         while True:
-            before = self._claim_without_pace()
+            before = self._steady_claim()
             await self._probe()
             backing_off = (
                 self._order.order_id == self._failed_order_id and time.monotonic() < self._retry_at
@@ -270,7 +265,7 @@ class Worker:
             if time.monotonic() - self.health.failing_since > _RESTART_AFTER_S:
                 self.health.failing_since = math.inf
                 self._engine.restart()
-            if self._claim_without_pace() != before:
+            if self._steady_claim() != before:
                 self._on_change()
             await wait_for_event(self._wake, _PROBE_INTERVAL_S if self.instance else 0.2)
 
@@ -290,7 +285,8 @@ class Worker:
             self._loader.released.clear()
         elif info.version == RELEASED and self.info is None and info.can_release:
             self._loader.released.update(("weights", "kv_cache"))  # By an earlier service.
-        self.info, self._silent_since = info, math.inf
+        self.info = self.admission.info = info
+        self._silent_since = math.inf
         self._compare_scores()
 
     async def _lose(self, error: EngineError, asked_at: float) -> None:

@@ -46,7 +46,8 @@ export function showBanner(status) {
   const found = [...troubles(status)];
   const waited = status.waiting_s === null ? "" : ` (${status.waiting_s.toFixed(0)} s so far)`;
   byId("banner").classList.toggle("trouble", found.length > 0);
-  update(byId("waiting"), `Batch ${status.train_step + 1} waits for ${status.waiting_for}${waited}.`);
+  const limit = status.limited_by && ` The run is limited by the ${status.limited_by}.`;
+  update(byId("waiting"), `Batch ${status.train_step + 1} waits for ${status.waiting_for}${waited}.${limit}`);
   update(
     byId("troubles"),
     found.map(([headline, advice, error]) =>

@@ -30,7 +30,7 @@ function showStatus() {
   document.title = `${status.run} · rolloutd`;
   update(byId("run"), status.run);
   const facts = { strategy: status.strategy, "train step": status.train_step, "model step": status.model_step };
-  update(byId("facts"), Object.entries(facts).map(([name, value]) => [element("dt", "", name), element("dd", "", value)]));
+  update(byId("facts"), Object.entries(facts).map(([name, value]) => element("div", "", element("dt", "", name), element("dd", "", value))));
   showBanner(status);
   showView();
 }

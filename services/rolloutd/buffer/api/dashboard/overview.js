@@ -115,11 +115,21 @@ function showTasks(tasks) {
 // With `isOld`, the buffer has stopped answering, so nobody knows how its workers are.
 export function showWorkers({ workers, lost_workers: lost }, isOld = false) {
   const state = (name) => (isOld ? `unknown, was ${name}` : element("span", `state-${name}`, name));
-  const rows = [
-    ...workers.flatMap((w) => [row([w.name, state(w.state), w.weights_version]), errorRow(w.error, 3)]),
-    ...lost.map((name) => row([name, state("lost"), null])),
+  const outOf = (part, whole) => (whole ? `${format(part)} of ${format(whole)}` : null);
+  const percent = (share) => (share === null ? null : `${Math.round(100 * share)}%`);
+  const load = (w) => [
+    outOf(w.requests, w.slots),
+    w.rollouts,
+    w.held_rollouts,
+    percent(ratio(w.context_tokens, w.memory_tokens)),
+    percent(w.cache_hit_rate),
   ];
-  fillTable(byId("workers"), ["worker", "state", "weights"], rows, "No inference service is connected.");
+  const headings = ["worker", "state", "slots", "rollouts", "held", "memory", "cache hits", "weights"];
+  const rows = [
+    ...workers.flatMap((w) => [row([w.name, state(w.state), ...load(w), w.weights_version]), errorRow(w.error, headings.length)]),
+    ...lost.map((name) => row([name, state("lost"), ...headings.slice(2).map(() => null)])),
+  ];
+  fillTable(byId("workers"), headings, rows, "No inference service is connected.");
 }
 
 export function refresh(newest) {

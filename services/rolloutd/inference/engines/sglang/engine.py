@@ -98,6 +98,7 @@ class SGLang(Engine):
             known.tp_size,
             known.enable_memory_saver,
             known.broadcast_obstacle,
+            known.cache_tokens,
         )
 
     async def generate(self, request: Request, take: Take) -> None:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from functools import lru_cache
+from typing import Any, Literal, TypeVar
 
 import msgspec
 import numpy as np
@@ -19,6 +20,8 @@ from rolloutd.inference.engines.base import (
 )
 from rolloutd.inference.engines.sglang.labels import version_of
 
+T = TypeVar("T")
+
 LORA_FLAGS = ("--enable-lora", "--max-lora-rank", "64", "--lora-target-modules", "all")
 
 _CUMULATIVE_EVENTS = 16
@@ -30,7 +33,7 @@ class _FinishReason(msgspec.Struct):
     status_code: int | None = None
 
 
-class _Span(msgspec.Struct):
+class _Span(msgspec.Struct, gc=False):
     version: str
 
 
@@ -48,6 +51,7 @@ class _Meta(msgspec.Struct):
     finish_reason: _FinishReason | None = None
     # A request aborted in the queue comes back without most of these.
     completion_tokens: int = 0
+    cached_tokens: int | None = None
     weight_version: str = ""
     weight_versions: list[_Span] | None = None
     output_token_logprobs: list[_Logprob] | None = None
@@ -96,6 +100,8 @@ class _SchedulerState(msgspec.Struct):
 class ServerSettings(msgspec.Struct):
     max_req_input_len: int
     max_running_requests: int | None = None
+    max_total_num_tokens: int = 0  # Of each data-parallel rank.
+    disable_radix_cache: bool = False
     incremental_streaming_output: bool = False
     enable_memory_saver: bool = False
     enable_lora: bool | None = None
@@ -109,6 +115,10 @@ class ServerSettings(msgspec.Struct):
     def max_running(self) -> int | None:
         effective = sum(s.effective_max_running_requests_per_dp for s in self.internal_states)
         return effective or self.max_running_requests
+
+    @property
+    def cache_tokens(self) -> int:
+        return 0 if self.disable_radix_cache else self.max_total_num_tokens * self.dp_size
 
     @property
     def broadcast_obstacle(self) -> str:
@@ -206,15 +216,26 @@ def decode_reply(body: bytes | bytearray, taken: int, top_k: int = 0) -> Chunk:
     finish, count = reason.type if reason else None, meta.completion_tokens - taken
     if count <= 0:
         return Chunk(finish)
-    ids, scored = (reply.output_ids or [])[-count:], (meta.output_token_logprobs or [])[-count:]
-    top = _top((meta.output_top_logprobs or [])[-count:], count, top_k)
+    ids, scored = _last(reply.output_ids, count), _last(meta.output_token_logprobs, count)
+    top = _top(_last(meta.output_top_logprobs, count), count, top_k) if top_k else None
     if len(ids) < count or [entry.token_id for entry in scored] != ids or (top_k and not top):
         if finish == "abort":
             return Chunk("abort")  # Tokens without their logprobs cannot be trained on.
         raise EngineError("SGLang's logprobs do not match its tokens")
-    labels = [meta.weight_version, *(span.version for span in meta.weight_versions or ())]
-    versions = frozenset(map(version_of, labels))
-    return Chunk(finish, ids, [entry.logprob for entry in scored], versions, experts, top)
+    versions = _versions(
+        meta.weight_version, *[span.version for span in meta.weight_versions or ()]
+    )
+    logprobs = [entry.logprob for entry in scored]
+    return Chunk(finish, ids, logprobs, versions, experts, top, meta.cached_tokens)
+
+
+def _last(values: list[T] | None, count: int) -> list[T]:
+    return (values or []) if values is None or len(values) <= count else values[-count:]
+
+
+@lru_cache(maxsize=64)
+def _versions(*labels: str) -> frozenset[str]:
+    return frozenset(map(version_of, labels))
 
 
 def encode_scoring(

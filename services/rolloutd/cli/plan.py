@@ -1,0 +1,151 @@
+"""`rolloutd plan`: which strategy, and which split of the GPUs, should be fastest."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import yaml
+from msgspec.structs import replace
+from typer import Option
+
+from rolloutd.cli import files, output
+from rolloutd.cli.admin import Tls, TlsCa, connect
+from rolloutd.cli.output import AsJson
+from rolloutd.cli.running import ConfigFile
+from rolloutd.config import Config, load_config
+from rolloutd.core import limits
+from rolloutd.core.group import Group
+from rolloutd.errors import InvalidRequest
+from rolloutd.simulator.settings import Settings
+
+if TYPE_CHECKING:
+    from rolloutd.planner import candidates, lengths
+
+_DEFAULT = Settings()
+_GROUPS_READ = 256  # For each task.
+_LENGTHS, _ENGINE = "Lengths: give one of the first three", "One engine"
+
+
+@dataclass(frozen=True)
+class _Plan:
+    weighed: list["candidates.Candidate"]
+    best: "candidates.Candidate"
+    simulated: bool = True
+
+
+def plan(
+    path: ConfigFile,
+    gpus: Annotated[int, Option(min=1, max=100_000, help="For generating and training together.")],
+    batch_size: Annotated[int, Option(min=1, max=limits.BATCH_SIZE, help="In groups.")],
+    train_s: Annotated[
+        float, Option(min=0, max=1e6, help="The trainer's time for a step, on all the GPUs.")
+    ],
+    max_staleness: Annotated[int, Option(min=0, max=100, help="The most that you accept.")] = 2,
+    address: Annotated[str | None, Option(help="Of a live run.", rich_help_panel=_LENGTHS)] = None,
+    checkpoint: Annotated[Path | None, Option(help="A folder.", rich_help_panel=_LENGTHS)] = None,
+    median_tokens: Annotated[
+        float | None,
+        Option(min=1, max=limits.ROLLOUT_TOKENS, help="Of a response.", rich_help_panel=_LENGTHS),
+    ] = None,
+    prompt_sigma: Annotated[
+        float,
+        Option(min=0, max=5, help="Of log length, between prompts.", rich_help_panel=_LENGTHS),
+    ] = _DEFAULT.prompt_sigma,
+    rollout_sigma: Annotated[
+        float, Option(min=0, max=5, help="Of log length, in a group.", rich_help_panel=_LENGTHS)
+    ] = _DEFAULT.rollout_sigma,
+    prompt_tokens: Annotated[
+        int, Option(min=1, max=limits.ROLLOUT_TOKENS, rich_help_panel=_LENGTHS)
+    ] = 150,
+    decode_ms: Annotated[
+        float,
+        Option(min=0.01, max=1e4, help="For a token of a lone request.", rich_help_panel=_ENGINE),
+    ] = 1000 * _DEFAULT.step_s,
+    slots: Annotated[
+        int, Option(min=1, max=512, help="Requests at once.", rich_help_panel=_ENGINE)
+    ] = _DEFAULT.max_running_requests,
+    memory_tokens: Annotated[
+        int, Option(min=1, help="Its KV cache.", rich_help_panel=_ENGINE)
+    ] = _DEFAULT.max_total_tokens,
+    load_s: Annotated[
+        float, Option(min=0, max=1e6, help="To load weights.", rich_help_panel=_ENGINE)
+    ] = _DEFAULT.load_s,
+    as_json: AsJson = False,
+    tls: Tls = False,
+    tls_ca: TlsCa = None,
+) -> None:
+    """Simulate each strategy and split of the GPUs, and print the settings to use."""
+    from rolloutd.planner import candidates, lengths
+
+    config = load_config(path)
+    names = [task.name for task in config.tasks if task.has_dataset]
+    _check(config, names, gpus, sources=(address, checkpoint, median_tokens))
+    if median_tokens:
+        given = lengths.lognormal(prompt_tokens, median_tokens, prompt_sigma, rollout_sigma)
+        by_task = dict.fromkeys(names, given)
+    elif checkpoint:
+        by_task = _lengths_of(names, files.finished_in_checkpoint(checkpoint, names, _GROUPS_READ))
+    else:
+        with connect(address or "", tls, tls_ca) as buffer:
+            by_task = _lengths_of(names, files.finished_in_run(buffer, names, _GROUPS_READ))
+    engine = replace(_DEFAULT.slowed(decode_ms / 1000 / _DEFAULT.step_s), load_s=load_s)
+    engine = replace(engine, max_running_requests=slots, max_total_tokens=memory_tokens)
+    job = candidates.Job(config, by_task, engine, gpus, batch_size, train_s)
+    with output.errors.status("simulating"):
+        weighed = list(candidates.weigh(job, max_staleness))
+    found = _Plan(weighed, candidates.best(weighed))
+    if as_json:
+        output.print_json(found)
+    else:
+        _print(found, job)
+
+
+def _check(config: Config, names: list[str], gpus: int, sources: tuple[object, ...]) -> None:
+    if sum(map(bool, sources)) != 1:
+        raise InvalidRequest("give one of --address, --checkpoint and --median-tokens")
+    if not names:
+        raise InvalidRequest("no task has a dataset, so there is nothing to generate")
+    if gpus < (size := config.inference.tensor_parallel_size):
+        raise InvalidRequest(f"one engine takes {size} GPUs, its tensor_parallel_size")
+
+
+def _lengths_of(names: list[str], groups: list[Group]) -> dict[str, "lengths.Lengths"]:
+    from rolloutd.planner import lengths
+
+    by_task = {name: [group for group in groups if group.task_name == name] for name in names}
+    if lacking := [name for name, own in by_task.items() if not own]:
+        raise InvalidRequest(
+            f"it holds no finished group of task {lacking[0]} to take lengths from. Give "
+            "--median-tokens instead."
+        )
+    return {name: lengths.as_in(own) for name, own in by_task.items()}
+
+
+def _print(found: _Plan, job: "candidates.Job") -> None:
+    for name, own in job.lengths.items():
+        sizes = f"prompts of {own.prompt_tokens:,} tokens, responses of {own.median_tokens:,.0f}"
+        output.console.print(f"Task {name}: {sizes} at the median.")
+    headings = ("strategy", "GPUs", "step", "against sync", "tokens/s", "trained on", "staleness")
+    sync_s = found.weighed[0].figures.step_s
+    rows = (
+        (
+            *(candidate.production["strategy"], _split(candidate, job.gpus)),
+            *(f"{own.step_s:,.1f} s", f"{sync_s / own.step_s:.2f}x", f"{own.tokens_per_s:,.0f}"),
+            *(f"{own.trained:.0%}", f"{own.staleness:.1f}"),
+        )
+        for candidate in found.weighed
+        for own in [candidate.figures]
+    )
+    output.console.print(
+        output.table(headings, rows),
+        "These figures are simulated. They leave out tools, judges and filters.",
+        f"Use the GPUs as {_split(found.best, job.gpus)}, with:\n",
+        yaml.safe_dump({"production": found.best.production}, sort_keys=False).rstrip(),
+        sep="\n",
+    )
+
+
+def _split(candidate: "candidates.Candidate", gpus: int) -> str:
+    if candidate.generating_gpus == gpus:
+        return f"{gpus} shared"
+    return f"{candidate.generating_gpus} generating + {candidate.training_gpus} training"

@@ -1,0 +1,230 @@
+"""How many rollouts one worker takes, and which of them may send their next request.
+
+A rollout that waits for a tool needs no slot, but its context must stay in the engine's prefix
+cache, or its next turn computes all of it again. So a worker takes rollouts until either its slots
+or its memory would be full:
+
+- A rollout is *resident* while its context counts against the memory. Another becomes resident
+  once all would fit, now and as they grow: see `Footprint.forecast`.
+- If the residents outgrow the memory all the same, the youngest are *held* between turns.
+- Held rollouts go on in the order of their groups' ages, and none is passed over. If the worker
+  idles meanwhile, the residents that have waited longest for their tools make room.
+
+Nothing here depends on the length of a second, so it suits engines and tools of any speed.
+"""
+
+import asyncio
+import bisect
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rolloutd.inference.engines.base import ServerInfo
+from rolloutd.inference.workers.footprint import Footprint
+
+_MOST_SLOTS = 512
+_MOST_FOR_A_SLOT = 4  # Rollouts. Tools that slow down under load would otherwise draw ever more.
+_FILLED = 0.95  # Of the memory. Replies are larger than their mean at times.
+
+_serials = itertools.count()
+
+
+def with_queue(rollouts: float) -> int:
+    """A short queue keeps the server full while reports and new leases travel."""
+    return max(1, int(rollouts * 9 / 8))
+
+
+@dataclass(eq=False)
+class Seat:
+    """One rollout's place. Its owner sets the two sizes before each request."""
+
+    footprint: Footprint
+    group_id: int
+    prompt_tokens: int = 0  # That it shares with the rest of its group.
+    own_tokens: int = 0
+    was_resident: bool = False  # It left for an update or a pause, which its cache may outlast.
+    serial: int = field(default_factory=lambda: next(_serials))
+    let_in: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        return self.group_id, self.serial
+
+
+@dataclass(frozen=True)
+class _Charge:
+    """What a resident counts for, beside its group's prompt."""
+
+    tokens: int
+    prompt: tuple[int, int]  # The group's id, and the prompt's tokens.
+
+
+def _charge_for(seat: Seat) -> _Charge:
+    tokens = seat.own_tokens + int(seat.footprint.margin_tokens)
+    return _Charge(tokens, (seat.group_id, seat.prompt_tokens))
+
+
+class Admission:
+    def __init__(self, footprints: Collection[Footprint], max_concurrency: int | None) -> None:
+        self.info = ServerInfo("", max_length=0, max_running=1)
+        self._filled_tokens = 0
+        self._footprints = footprints
+        self._fixed = max_concurrency
+        self._seats: Counter[Footprint] = Counter()
+        self._residents: dict[Seat, _Charge] = {}  # The one that has been idle longest is first.
+        self._prompts: Counter[tuple[int, int]] = Counter()
+        self._held: list[Seat] = []  # By rank.
+        self._requests = 0
+        self._idle_timer: asyncio.TimerHandle | None = None
+
+    @property
+    def rollouts(self) -> int:
+        return self._seats.total()
+
+    @property
+    def held(self) -> int:
+        return len(self._held)
+
+    @property
+    def capacity(self) -> int:
+        """How many rollouts to ask the buffer for."""
+        if self._fixed:
+            return self._fixed
+        seats = self._seats or Counter(self._footprints)
+        decoding = sum(n * one.decoding_share for one, n in seats.items()) / seats.total()
+        wanted = min(self.info.max_running, _MOST_SLOTS) / max(decoding, 1 / _MOST_FOR_A_SLOT)
+        if self.info.cache_tokens and any(one.has_turns for one in seats):
+            each = sum(n * one.typical_tokens(self.info.max_length) for one, n in seats.items())
+            prompts = sum([tokens for _, tokens in self._prompts]) / max(1, len(self._residents))
+            fitting = self._memory / max(1, each / seats.total() + prompts)
+            evicted = self.rollouts - len(self._residents) - self.held
+            wanted = min(wanted, fitting + evicted)
+        return with_queue(wanted)
+
+    @property
+    def fullness(self) -> float:
+        return self.rollouts / self.capacity
+
+    @property
+    def context_tokens(self) -> int:
+        """Of the residents, with each group's prompt counted once."""
+        own = sum([seat.own_tokens for seat in self._residents])
+        return own + sum([tokens for _, tokens in self._prompts])
+
+    def join(self, seat: Seat) -> None:
+        self._seats[seat.footprint] += 1
+
+    def leave(self, seat: Seat) -> None:
+        self._seats[seat.footprint] -= 1
+        if not self._seats[seat.footprint]:
+            del self._seats[seat.footprint]
+        seat.was_resident = seat in self._residents
+        self._release(seat)
+        self._let_in()
+
+    def may_go(self, seat: Seat) -> bool:
+        """Whether the seat may send a request now. If not, `hold` waits until it may."""
+        was_resident, seat.was_resident = seat.was_resident or seat in self._residents, False
+        if was_resident or not self._guards_memory:
+            self._charge(seat)
+            if not (self._guards_memory and self._overflows(seat)):
+                return True
+            self._release(seat)
+            self._let_in()
+        elif not (self._held and self._held[0].rank < seat.rank) and self._fits(seat):
+            self._charge(seat)
+            return True
+        return False
+
+    async def hold(self, seat: Seat) -> None:
+        seat.let_in.clear()
+        bisect.insort(self._held, seat, key=lambda one: one.rank)
+        try:
+            self._let_in()
+            await seat.let_in.wait()
+        finally:
+            if not seat.let_in.is_set():
+                self._held.remove(seat)
+
+    @contextmanager
+    def requesting(self, seat: Seat) -> Iterator[None]:
+        self._requests += 1
+        if self._idle_timer:
+            self._idle_timer.cancel()
+        self._idle_timer = None
+        try:
+            yield
+        finally:
+            self._requests -= 1
+            if seat in self._residents:
+                self._residents[seat] = self._residents.pop(seat)
+            self._let_in()
+
+    @property
+    def _guards_memory(self) -> bool:
+        """Without turns there is no cache to lose, and the engine's own queue does better."""
+        is_automatic = self.info.cache_tokens and not self._fixed
+        return bool(is_automatic) and any(one.has_turns for one in self._seats)
+
+    @property
+    def _memory(self) -> float:
+        return _FILLED * self.info.cache_tokens
+
+    def _fits(self, seat: Seat) -> bool:
+        if not self._residents:
+            return True
+        own = _charge_for(seat)
+        new_prompt = 0 if own.prompt in self._prompts else seat.prompt_tokens
+        if self._filled_tokens + new_prompt + own.tokens > self._memory:
+            return False
+        contexts = defaultdict(list)
+        for one in (*self._residents, seat):
+            contexts[one.footprint].append(one.own_tokens)
+        needs = [task.forecast(sizes, self.info.max_length) for task, sizes in contexts.items()]
+        prompts = new_prompt + sum([tokens for _, tokens in self._prompts])
+        return bool(prompts + np.sum(needs, axis=0).max() <= self._memory)
+
+    def _overflows(self, seat: Seat) -> bool:
+        """Whether the memory would be too full even without the residents that are younger."""
+        excess = self._filled_tokens - self._memory
+        if excess <= 0:
+            return False
+        younger = [charge for one, charge in self._residents.items() if one.rank > seat.rank]
+        prompts = {charge.prompt for charge in younger if charge.prompt[0] != seat.group_id}
+        freed = sum(charge.tokens for charge in younger) + sum(tokens for _, tokens in prompts)
+        return freed < excess and len(younger) < len(self._residents) - 1
+
+    def _charge(self, seat: Seat) -> None:
+        self._release(seat)
+        charge = self._residents[seat] = _charge_for(seat)
+        prompt = 0 if charge.prompt in self._prompts else seat.prompt_tokens
+        self._prompts[charge.prompt] += 1
+        self._filled_tokens += charge.tokens + prompt
+
+    def _release(self, seat: Seat) -> None:
+        if charge := self._residents.pop(seat, None):
+            self._prompts[charge.prompt] -= 1
+            prompt = 0
+            if not self._prompts[charge.prompt]:
+                del self._prompts[charge.prompt]
+                prompt = charge.prompt[1]
+            self._filled_tokens -= charge.tokens + prompt
+
+    def _let_in(self) -> None:
+        while self._held and (not self._guards_memory or self._fits(self._held[0])):
+            self._charge(seat := self._held.pop(0))
+            seat.let_in.set()
+        if self._held and not (self._requests or self._idle_timer):
+            turn_s = self._held[0].footprint.turn.request_s
+            self._idle_timer = asyncio.get_running_loop().call_later(turn_s, self._make_room)
+
+    def _make_room(self) -> None:
+        """The worker has been idle for as long as a turn takes."""
+        self._idle_timer = None
+        while self._held and not self._fits(self._held[0]):
+            self._release(next(iter(self._residents)))
+        self._let_in()
