@@ -19,7 +19,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 from transformers.utils.logging import disable_progress_bar
 
 import rolloutd
@@ -38,6 +38,7 @@ def read_arguments() -> argparse.Namespace:
     parser.add_argument("--temperature", type=float, default=1.0, help="the tasks'")
     parser.add_argument("--broadcast", action="store_true", help="send weights with no folder")
     parser.add_argument("--lora", action="store_true", help="the run needs inference.lora")
+    parser.add_argument("--images", action="store_true", help="the model takes them")
     parser.add_argument("--advantages", default="grpo", help="reverse_kl needs a teacher")
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--batch-size", type=int, default=6, help="in groups, over all ranks")
@@ -58,12 +59,8 @@ def clipped_loss(model: Any, part: rolloutd.Tensors, settings: argparse.Namespac
     # The logits at t - 1 predict token t. None are needed before the first response begins.
     first = max(1, int(part.loss_mask.any(dim=0).int().argmax()))
     targets = part.input_ids[:, first:]
-    logits = model(
-        input_ids=part.input_ids[:, :-1],
-        attention_mask=part.attention_mask[:, :-1],
-        logits_to_keep=targets.shape[1],
-        use_cache=False,
-    ).logits
+    inputs = part.model_inputs(settings.processor, model.device)
+    logits = model(**inputs, logits_to_keep=targets.shape[1] + 1, use_cache=False).logits[:, :-1]
     logprobs = (logits.float() / settings.temperature).log_softmax(dim=-1)
     logprobs = logprobs.gather(-1, targets[..., None]).squeeze(-1)
 
@@ -130,7 +127,12 @@ def main() -> None:
     out = settings.out.absolute()
     out.mkdir(parents=True, exist_ok=True)
     disable_progress_bar()
-    policy: Any = AutoModelForCausalLM.from_pretrained(settings.model, dtype=torch.float32)
+    kind: Any = AutoModelForImageTextToText if settings.images else AutoModelForCausalLM
+    policy = kind.from_pretrained(settings.model, dtype=torch.float32)
+    load_processor: Any = AutoProcessor.from_pretrained
+    settings.processor = load_processor(settings.model) if settings.images else None
+    for name, parameter in policy.named_parameters():  # The image encoder stays as it is.
+        parameter.requires_grad_("vision" not in name and "visual" not in name)
     if settings.lora:
         from peft import LoraConfig, get_peft_model
 

@@ -61,6 +61,8 @@ class RolloutFunc:
         if any(len(group.rollouts[0].sequences) > 1 for group in groups):
             raise InvalidRequest("TRL takes one sequence for each prompt, but the agent made more")
         sequences = [group.rollouts[0].sequences[0] for group in groups]
+        if any(sequence.images for sequence in sequences):
+            raise InvalidRequest("TRL takes no images from a rollout function, and these have some")
         limit = _length_limit(trainer.args, [group.rollouts[0] for group in groups])
         arrays = {
             "completion_ids": "response_ids",

@@ -29,7 +29,9 @@ def change(builder, draw):
         case "note":
             builder.note({"call": count})
         case "fork":
-            builder.sequences.append(builder.new_sequence(draw.choice([PROMPT, ids]), "forked"))
+            builder.sequences.append(
+                builder.new_sequence(draw.choice([PROMPT, ids]), cause="forked")
+            )
         case "experts":
             sequence.add_experts(np.full((count, 2, 2), draw.choice([7, 700]), np.int32))
         case "column":

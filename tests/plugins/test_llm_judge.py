@@ -9,10 +9,12 @@ from aiohttp import web
 import rolloutd
 from rolloutd.config import Config
 from rolloutd.core.group import write_group
+from rolloutd.core.images import wire_images
 from rolloutd.plugins.pool import ServerError, open_plugins
 from rolloutd.v1 import rollout_pb2 as pb
 from tests.plugins.test_judge_limits import serving
 from tests.plugins.test_judges import named, score
+from tests.support.vision import picture, url_part
 
 QUESTION = [{"role": "user", "content": "Why?"}]
 
@@ -151,3 +153,16 @@ async def test_a_group_is_ranked_in_one_call_in_any_order(grader):
 def test_options_that_could_give_no_score_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         score(named("llm", url="http://127.0.0.1:1", model="m", rubric="r", **options))
+
+
+@pytest.mark.parametrize("shows", [False, True])
+async def test_the_grader_gets_images_only_if_it_is_to(shows):
+    grader, group = Grader(), group_of({"content": "A cat"})
+    grader.replies = ["Score: 1"]
+    group.images.extend(wire_images([picture(0)]))
+
+    async with grader.pool(show_images=shows) as pool:
+        await pool.judge("default", group)
+
+    content = grader.requests[0][2]["messages"][1]["content"]
+    assert content[-1] == url_part(picture(0)) if shows else isinstance(content, str)

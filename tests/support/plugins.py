@@ -173,3 +173,8 @@ async def misbehaves_at_random(context):
         await context.generate()
     if misbehaves:
         raise mistake()
+
+
+def sizes_of_images(context):
+    own = context.rollout.sequences[0].images
+    return {"reward": 1, "prompt": len(context.group.images[0]), "all": len(own)}

@@ -8,6 +8,7 @@ from functools import cached_property
 from rolloutd.chat.template import Message, Template
 from rolloutd.chat.turn_gaps import TurnGaps
 from rolloutd.config.task import Dataset
+from rolloutd.core.parts import images_in
 from rolloutd.model.files import ModelFiles
 
 log = logging.getLogger(__name__)
@@ -27,11 +28,14 @@ class Chat:
         self._owes_warning = settings.apply_chat_template and not self._template.applies
 
     def prompt_ids(self, messages: Sequence[Message], tools: Sequence[Message]) -> list[int]:
+        if images_in(messages):
+            self._model.vision.check_it_sees()
         if tools and not self._template.shows_tools:
             messages, tools = _describing(tools, messages), ()
         if self._template.applies:
             # A template writes its own special tokens. Adding them again would double the BOS.
-            return self._encode(self._template.render(messages, tools))
+            return self._with_images(self._template.render(messages, tools), messages)
+        _refuse_images(messages)
         if self._owes_warning:
             self._owes_warning = False
             log.warning(
@@ -61,10 +65,13 @@ class Chat:
         Sampled tokens must stay as they are, and many templates rewrite earlier turns. So only what
         follows the model's last turn is taken from the template.
         """
+        if images_in(replies):
+            self._model.vision.check_it_sees()
         if not self._template.applies:
+            _refuse_images(replies)
             return self._encode("".join(f"\n\n{m['content']}" for m in replies) + "\n\n")
         shown = tools if self._template.shows_tools else ()
-        return self._encode(self._gaps.text(conversation, replies, last_id, shown))
+        return self._with_images(self._gaps.text(conversation, replies, last_id, shown), replies)
 
     def as_plain_text(self, text: str, max_tokens: int) -> str:
         """Bounds a tool's output, and breaks up its special tokens."""
@@ -88,12 +95,20 @@ class Chat:
     def _gaps(self) -> TurnGaps:
         return TurnGaps(self._model, self._template)
 
+    def _with_images(self, text: str, messages: Sequence[Message]) -> list[int]:
+        return self._model.vision.expand(self._encode(text), images_in(messages))
+
     def _encode(self, text: str, *, special_tokens: bool = False) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError:
             raise ValueError("it holds half of a surrogate pair") from None
         return list(self._model.tokenizer.encode(text, add_special_tokens=special_tokens))
+
+
+def _refuse_images(messages: Sequence[Message]) -> None:
+    if images_in(messages):
+        raise ValueError("only a chat template can place images")
 
 
 def _describing(tools: Sequence[Message], messages: Sequence[Message]) -> list[Message]:

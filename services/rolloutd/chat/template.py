@@ -1,5 +1,6 @@
 """A model's chat template, and what trial renderings show of it."""
 
+import contextlib
 import json
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -38,6 +39,7 @@ def call_id(number: int) -> str:
 class Template:
     def __init__(self, model: ModelFiles, settings: Dataset) -> None:
         self._tokenizer = model.tokenizer
+        self._sees = model.vision.token_id is not None
         self._arguments = settings.chat_template_kwargs
         self.applies = settings.apply_chat_template and bool(model.tokenizer.chat_template)
 
@@ -90,6 +92,22 @@ class Template:
     def _render(
         self, messages: Sequence[Message], tools: Sequence[Message], next_turn: bool
     ) -> str:
+        if self._wants_parts:
+            messages = [_with_parts(message) for message in messages]
+        return self._apply(messages, tools, next_turn)
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """Some templates for images show nothing of a `content` that is plain text."""
+
+        def shows(message: Message) -> bool:
+            with contextlib.suppress(ValueError):
+                return TRIAL_QUESTION["content"] in self._apply([message], (), next_turn=True)
+            return False
+
+        return self._sees and not shows(TRIAL_QUESTION) and shows(_with_parts(TRIAL_QUESTION))
+
+    def _apply(self, messages: Sequence[Message], tools: Sequence[Message], next_turn: bool) -> str:
         render: Any = self._tokenizer.apply_chat_template
         fixed = {
             "tools": list(tools) or None,
@@ -100,6 +118,15 @@ class Template:
             return str(render(list(messages), **self._arguments | fixed))
         except Exception as error:  # noqa: BLE001 - a template is a program, and can raise anything
             raise ValueError(f"the chat template refuses it: {brief(error)}") from None
+
+
+def _with_parts(message: Message) -> Message:
+    text = message.get("content")
+    return (
+        {**message, "content": [{"type": "text", "text": text}]}
+        if isinstance(text, str)
+        else message
+    )
 
 
 def _with_json_text(message: Message) -> Message:

@@ -89,7 +89,7 @@ def _read_labels(task: Task, source: PromptSource, count: int) -> _Findings:
 
     with output.progress_bar() as bar:
         for number in bar.track(range(count), description=f"reading the labels of {task.name}"):
-            row = source.maker.read(source.files.read(number))
+            row = source.maker.read(source.files.read(number), source.files.folder_of(number))
             label = json.loads(to_json(row.label, default=str) or "null")  # As a group stores it.
             try:
                 names = judges_of(row.data_source)

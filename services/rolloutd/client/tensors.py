@@ -36,6 +36,7 @@ class Tensors:
         turn_ids: The place of the token's turn in `rollout.turns`; -1 outside the model's turns.
         columns: Every column of the batch, by name. It is 0 on prompts, on padding, and in a
             sequence that lacks it.
+        images: For each sequence, its images as they came. `model_inputs` makes their pixels.
     """
 
     input_ids: Any
@@ -51,6 +52,24 @@ class Tensors:
     rollout_ids: Any
     turn_ids: Any = None
     columns: dict[str, Any] = field(default_factory=dict)
+    images: list[list[bytes]] = field(default_factory=list, repr=False)
+
+    def model_inputs(self, processor: Any, device: Any = "cpu") -> dict[str, Any]:
+        """What a Hugging Face model's forward pass takes, with the pixels of the images.
+
+        Args:
+            processor: The model's own, from `AutoProcessor`. With no images, None will do.
+            device: Where the torch tensors go.
+
+        Raises:
+            InvalidRequest: The tensors are packed, or the processor makes other tokens of an image
+                than the run's did.
+        """
+        from rolloutd.model.pixels import model_inputs
+
+        if self.attention_mask is None:
+            raise InvalidRequest("model_inputs needs padded tensors, and these are packed")
+        return model_inputs(self.input_ids, self.attention_mask, self.images, processor, device)
 
     def to_torch(self, device: Any = "cpu") -> Self:
         """The same as torch tensors on `device`."""
@@ -59,7 +78,9 @@ class Tensors:
         def convert(value: Any) -> Any:
             if isinstance(value, dict):
                 return {name: convert(own) for name, own in value.items()}
-            return value if value is None else torch.as_tensor(value, device=device)
+            return (
+                value if isinstance(value, list | None) else torch.as_tensor(value, device=device)
+            )
 
         return type(self)(**{f.name: convert(getattr(self, f.name, None)) for f in fields(self)})
 
@@ -168,6 +189,7 @@ def to_tensors(samples: list[Sample], layout: Layout) -> Tensors:
         rollout_ids=np.array([sample.rollout.rollout_id for sample in samples], np.int64),
         turn_ids=turn_ids,
         columns=columns,
+        images=[sample.sequence.images for sample in samples],
     )
 
 

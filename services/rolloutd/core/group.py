@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from rolloutd.core import packing
 from rolloutd.core.columns import Columns
+from rolloutd.core.images import as_bytes, by_digest, wire_images
 from rolloutd.core.messages import MessagesField, WithMessages, pack_messages
 from rolloutd.core.sequence import (
     ARRAYS,
@@ -19,8 +20,10 @@ from rolloutd.core.sequence import (
     TurnSpan,
     integers,
     only_step,
+    own_prompt,
     read_arrays,
     read_sequence,
+    wire_sequences,
     write_arrays,
 )
 from rolloutd.core.with_sequences import OfTheOnlySequence, WithSequences
@@ -147,6 +150,8 @@ class Group:
         attempts: How often the group expired, or was started again after an interruption.
         train_step: The batch that delivered it. None if none has.
         rollouts: The answers.
+        images: Those of the prompt, in order, each encoded as it came. `prompt_ids` has the tokens
+            that stand for them, and `messages` has `{"type": "image", "digest": SHA256}` for each.
     """
 
     group_id: int = 0
@@ -163,19 +168,20 @@ class Group:
     attempts: int = 0
     train_step: int | None = None
     rollouts: list[Rollout] = field(repr=False)
+    images: list[bytes] = field(default_factory=list, repr=False)
 
     def __post_init__(self) -> None:
         self.prompt_ids = integers(self.prompt_ids, "prompt_ids")
         self._share_prompt()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({"images": []} | state)
         self._share_prompt()  # The rollouts in a pickle of rolloutd 0.1.0 do not know it.
 
     def _share_prompt(self) -> None:
         for rollout in self.rollouts:
             rollout._prompt = self.messages
-            rollout._follow(self.prompt_ids)
+            rollout._follow(self.prompt_ids, self.images)
 
 
 def read_rollout(rollout: pb.Rollout) -> Rollout:
@@ -201,7 +207,7 @@ def read_rollout(rollout: pb.Rollout) -> Rollout:
 
 
 def read_group(group: pb.Group) -> Group:
-    return Group(
+    read = Group(
         group_id=group.group_id,
         task_name=group.task_name,
         prompt_ids=packing.unpack_ids(group.prompt_ids),
@@ -216,7 +222,22 @@ def read_group(group: pb.Group) -> Group:
         attempts=group.attempts,
         train_step=group.train_step if group.HasField("train_step") else None,
         rollouts=[read_rollout(rollout) for rollout in group.rollouts],
+        images=[image.data for image in group.images],
     )
+    for message, rollout in zip(group.rollouts, read.rollouts, strict=True):
+        if message.image_digests or rollout._sequences:
+            _read_images(message, rollout, group, read.images)
+    return read
+
+
+def _read_images(
+    message: pb.Rollout, rollout: Rollout, group: pb.Group, of_prompt: list[bytes]
+) -> None:
+    known = dict(zip((image.digest for image in group.images), of_prompt, strict=True))
+    known |= by_digest(message.images)
+    for own, sequence in zip(wire_sequences(message), rollout.sequences, strict=True):
+        first = [] if own_prompt(own) else of_prompt
+        sequence.images = [*first, *(known[digest] for digest in own.image_digests)]
 
 
 def write_group(group: Group) -> list[bytes]:
@@ -232,6 +253,7 @@ def write_group(group: Group) -> list[bytes]:
             row=group.row,
             epoch=group.epoch,
             metadata_json=to_json(group.metadata or None),
+            images=wire_images(as_bytes(group.images)),
         )
         pieces = [head.SerializeToString()]
         for rollout in group.rollouts:
@@ -258,18 +280,35 @@ def _write_rollout(rollout: Rollout, group: Group) -> list[bytes]:
     )
     for turn in rollout._turns or ():
         head.turns.add(**turn._asdict())
+    rollout._follow(group.prompt_ids, group.images)
     if rollout._sequences is None:
+        if vars(rollout).get("_images"):
+            head.image_digests.extend(_add_images(head, rollout.sequences[0], group, follows=True))
         return write_arrays(rollout, head)
-    rollout._follow(group.prompt_ids)
-    pieces = [head.SerializeToString()]
+    pieces = []
     for sequence in rollout._sequences:
+        follows = np.array_equal(sequence.prompt_ids, group.prompt_ids)
+        follows &= sequence.images[: len(group.images)] in ([], group.images)
         own = pb.Sequence(cause=sequence.cause)
-        if not np.array_equal(sequence.prompt_ids, group.prompt_ids):
+        own.image_digests.extend(_add_images(head, sequence, group, follows=follows))
+        if not follows:
             if not len(sequence.prompt_ids):
                 raise ValueError("a sequence's prompt_ids are empty")
             own.prompt_ids = packing.pack_ids(sequence.prompt_ids)
         pieces += packing.as_field(pb.Rollout.SEQUENCES_FIELD_NUMBER, write_arrays(sequence, own))
-    return pieces
+    return [head.SerializeToString(), *pieces]
+
+
+def _add_images(head: pb.Rollout, sequence: Sequence, group: Group, *, follows: bool) -> list[str]:
+    """Gives the sequence's `image_digests`, and adds to `head` the images that are new."""
+    images, shared = as_bytes(sequence.images), len(group.images) if follows else 0
+    if images and images[:shared] != group.images[:shared]:
+        raise ValueError("a sequence that follows the group's prompt must begin with its images")
+    own = wire_images(images[shared:])
+    for image in own:
+        if image.data not in group.images and image not in head.images:
+            head.images.append(image)
+    return [image.digest for image in own]
 
 
 @cache

@@ -131,6 +131,7 @@ def read_stored(pieces: Iterable[bytes], delta_size: int) -> pb.Rollout:
 def add_deltas(rollout: pb.Rollout, deltas: Sequence[pb.Rollout]) -> None:
     for delta in deltas:
         rollout.journal.extend(delta.journal)
+        rollout.images.extend(delta.images)
         for begun in delta.sequences[len(rollout.sequences) :]:
             empty = [pb.Column(name=c.name, dtype=c.dtype, shape=c.shape) for c in begun.columns]
             rollout.sequences.add(prompt_ids=begun.prompt_ids, cause=begun.cause, columns=empty)
@@ -144,6 +145,7 @@ def _extend(whole: WireSequence, deltas: Sequence[WireSequence]) -> None:
     whole.response_ids = b"".join([part.response_ids for part in parts])
     whole.logprobs = b"".join([part.logprobs for part in parts])
     for delta in deltas:
+        whole.image_digests.extend(delta.image_digests)
         if delta.response_ids:
             whole.response_mask.MergeFrom(delta.response_mask)
             whole.response_model_steps.MergeFrom(delta.response_model_steps)

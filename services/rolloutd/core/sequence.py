@@ -45,6 +45,8 @@ class Sequence:
         routed_experts: A row for each token of prompt and response but the last, or None.
         columns: Further arrays by name, each with an entry for every token of the response.
         cause: Why this sequence began, if it could not continue an earlier one.
+        images: All that it holds, in order, each encoded as it came. Leave it out if those are
+            just the group's.
     """
 
     prompt_ids: NDArray[np.int32] = field(default=UNSET, repr=False)
@@ -55,6 +57,7 @@ class Sequence:
     routed_experts: NDArray[np.integer[Any]] | None = field(default=None, repr=False)
     columns: Columns = field(default_factory=dict, repr=False)
     cause: str = ""
+    images: list[bytes] = field(default_factory=list, repr=False)
     model_step: InitVar[int | None] = None
 
     def __post_init__(self, model_step: int | None) -> None:
@@ -154,7 +157,7 @@ def read_arrays(message: WireSequence, holder: Any) -> None:
 def read_sequence(message: pb.Sequence) -> Sequence:
     read = object.__new__(Sequence)
     read.prompt_ids = packing.unpack_ids(ids) if (ids := message.prompt_ids) else UNSET
-    read.cause = message.cause
+    read.cause, read.images = message.cause, []
     read_arrays(message, read)
     return read
 

@@ -58,6 +58,15 @@ class _OnlySequence(Sequence):
     def prompt_ids(self, ids: NDArray[np.int32]) -> None:
         vars(self)["_prompt_ids"] = ids
 
+    @property
+    def images(self) -> list[bytes]:
+        images: list[bytes] = vars(self).get("_images") or vars(self).get("_prompt_images", [])
+        return images
+
+    @images.setter
+    def images(self, images: list[bytes]) -> None:
+        vars(self)["_images"] = images
+
 
 class WithSequences:
     sequences: list[Sequence]  # `Rollout` makes these two into properties.
@@ -88,15 +97,16 @@ class WithSequences:
             raise InvalidRequest("model_step disagrees with the sequences; give it to each of them")
         if len(sequences) == 1 and sequences[0].prompt_ids is UNSET:
             own.update({name: getattr(sequences[0], name) for name in ARRAYS})
+            own["_images"] = sequences[0].images
         else:
             self._sequences = list(sequences)
 
-    def _follow(self, prompt_ids: NDArray[np.int32]) -> None:
+    def _follow(self, prompt_ids: NDArray[np.int32], images: list[bytes]) -> None:
         """Gives the group's prompt to each sequence that has none of its own."""
         for sequence in self._sequences or ():
             if sequence.prompt_ids is UNSET or sequence.prompt_ids is self._prompt_ids:
-                sequence.prompt_ids = prompt_ids
-        self._prompt_ids = prompt_ids
+                sequence.prompt_ids, sequence.images = prompt_ids, sequence.images or images
+        self._prompt_ids, self._prompt_images = prompt_ids, images
 
     def _all_sequences(self) -> list[Sequence]:
         if self._sequences is not None:

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rolloutd.core.columns import FIELDS, as_lists
 from rolloutd.core.group import Group, Rollout
+from rolloutd.core.images import data_uri
 from rolloutd.core.sequence import Sequence, TurnSpan
 from rolloutd.errors import InvalidRequest
 
@@ -45,9 +45,11 @@ _OF_ROLLOUT: dict[str, pa.DataType | None] = {
     "tool_seconds": pa.float64(),
 }
 _ARRAYS = {name: pa.list_(pa.from_numpy_dtype(field.dtype)) for name, field in FIELDS.items()}
+_IMAGES = {"images": pa.list_(pa.large_binary())}  # In JSONL, each is a data URI.
 _SEQUENCE = {"prompt_ids": _INTEGERS, "cause": pa.string(), **_ARRAYS, "columns_json": pa.string()}
+_SEQUENCE |= _IMAGES
 _TYPES = _OF_GROUP | {"group_status": pa.string(), "group_metadata": _JSON} | _OF_ROLLOUT
-_TYPES |= _ARRAYS | {"columns": _JSON}  # Either these are null, or `sequences` is.
+_TYPES |= _ARRAYS | _IMAGES | {"columns": _JSON}  # Either these are null, or `sequences` is.
 _TYPES["sequences"] = pa.list_(pa.struct(_SEQUENCE.items()))
 _TYPES["turns"] = pa.list_(pa.struct([(name, pa.int32()) for name in TurnSpan._fields]))
 _TYPES["conversation_json"] = pa.string()  # The rollout's `messages`. That name is the group's.
@@ -78,7 +80,11 @@ def open_trajectories(path: Path) -> Iterator[Write]:
 def write_jsonl(file: IO[bytes], groups: Iterable[Group]) -> None:
     for row in _rows(groups):
         # Escaping all but ASCII keeps U+2028 from looking like the end of a line.
-        file.write(json.dumps(row, default=np.ndarray.tolist).encode() + b"\n")
+        file.write(json.dumps(row, default=_as_json).encode() + b"\n")
+
+
+def _as_json(value: Any) -> Any:
+    return data_uri(value) if isinstance(value, bytes) else value.tolist()
 
 
 def _rows(groups: Iterable[Group]) -> Iterator[dict[str, Any]]:
@@ -99,12 +105,12 @@ def _tokens(rollout: Rollout) -> dict[str, Any]:
         {"prompt_ids": one.prompt_ids, "cause": one.cause} | _arrays(one)
         for one in rollout.sequences
     ]
-    return dict.fromkeys([*FIELDS, "columns"]) | {"sequences": sequences} | turns
+    return dict.fromkeys([*FIELDS, "columns", "images"]) | {"sequences": sequences} | turns
 
 
 def _arrays(sequence: Sequence) -> dict[str, Any]:
     arrays = {name: getattr(sequence, name) for name in FIELDS}
-    return arrays | {"columns": as_lists(sequence.columns)}
+    return arrays | {"columns": as_lists(sequence.columns), "images": sequence.images}
 
 
 def _table(groups: Iterable[Group]) -> pa.Table:

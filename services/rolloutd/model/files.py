@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rolloutd.errors import SetupError, brief
+from rolloutd.model.vision import Vision
 
 if TYPE_CHECKING:
     from transformers import AddedToken, PreTrainedTokenizerBase
@@ -26,6 +27,7 @@ class ModelFiles:
     eos_ids: frozenset[int]
     experts_per_token: int | None
     trusts_code: bool = False  # The model's own Python files may be run.
+    vision: Vision = field(default_factory=lambda: Vision("", {}, trusts_code=False))
 
     @cached_property
     def added_tokens(self) -> dict[int, "AddedToken"]:
@@ -65,9 +67,12 @@ def load_model_files(model: str, trust_remote_code: bool = False) -> ModelFiles:
             raise FileNotFoundError("no folder or hub model of that name has a config.json")
         generation = _read_json(model, "generation_config.json")
         tokenizer = _load_tokenizer(model, trust_remote_code)
+        of_processor = _read_json(model, "chat_template.json").get("chat_template")
     except Exception as error:  # transformers and the hub raise many unrelated types.
         raise SetupError(f"cannot load the model '{model}': {brief(error)}") from error
 
+    vision = Vision(model, config, trusts_code=trust_remote_code)
+    tokenizer.chat_template = tokenizer.chat_template or of_processor
     config |= config.get("text_config", {})
     eos = (config.get("eos_token_id"), generation.get("eos_token_id"), tokenizer.eos_token_id)
     return ModelFiles(
@@ -79,6 +84,7 @@ def load_model_files(model: str, trust_remote_code: bool = False) -> ModelFiles:
         ),
         experts_per_token=config.get("num_experts_per_tok"),
         trusts_code=trust_remote_code,
+        vision=vision,
     )
 
 

@@ -31,6 +31,7 @@ class _Body(msgspec.Struct):
     cache_salt: str = ""
     return_routed_experts: bool = False
     routed_experts_start_len: int = 0
+    image_data: list[str] = []
 
 
 async def generate(state: State, request: web.Request) -> web.StreamResponse:
@@ -39,6 +40,10 @@ async def generate(state: State, request: web.Request) -> web.StreamResponse:
         body = msgspec.json.decode(await request.read(), type=_Body)
     except msgspec.DecodeError as error:
         return json_response({"error": str(error)}, 400)
+    try:
+        body.input_ids = state.model.with_images(body.input_ids, body.image_data)
+    except ValueError as error:
+        return json_response({"error": {"message": str(error), "code": 400}}, 400)
     if faults.arrival_delay_s:
         await asyncio.sleep(faults.arrival_delay_s)
     if refusal := _refusal(state, body):

@@ -16,6 +16,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import ArrayLike, NDArray
 
+from rolloutd.core.images import from_data_uri
 from rolloutd.model.files import ModelFiles
 from rolloutd.simulator.settings import Settings
 
@@ -40,6 +41,7 @@ class SamplingParams(Struct, forbid_unknown_fields=True):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     no_stop_trim: bool = False
+    logit_bias: dict[str, float] | None = None
     sampling_seed: int | None = None
     stream_interval: int | None = None
 
@@ -80,6 +82,11 @@ class Model:
     def prompt_length(self, ids: Ids) -> int:
         others = np.flatnonzero(ids < self._words[0])
         return int(others[-1]) + 1 if others.size else 1
+
+    def with_images(self, ids: list[int], uris: list[str]) -> list[int]:
+        """Like SGLang, it expands one placeholder for each image. It does not look at them."""
+        images = list(map(from_data_uri, uris))
+        return self._files.vision.expand(ids, images) if self._files and images else ids
 
     def text(self, ids: Ids, *, special_tokens: bool = False) -> str:
         return (

@@ -33,6 +33,8 @@ class _FeatureEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Feature.Value
     FEATURE_UNSPECIFIED: _Feature.ValueType  # 0
     FEATURE_SEQUENCES: _Feature.ValueType  # 1
     """Rollouts that have `sequences`."""
+    FEATURE_IMAGES: _Feature.ValueType  # 2
+    """Groups and rollouts that have `images`."""
 
 class Feature(_Feature, metaclass=_FeatureEnumTypeWrapper):
     """A form of group that a client would misread if it did not know it."""
@@ -40,6 +42,8 @@ class Feature(_Feature, metaclass=_FeatureEnumTypeWrapper):
 FEATURE_UNSPECIFIED: Feature.ValueType  # 0
 FEATURE_SEQUENCES: Feature.ValueType  # 1
 """Rollouts that have `sequences`."""
+FEATURE_IMAGES: Feature.ValueType  # 2
+"""Groups and rollouts that have `images`."""
 Global___Feature: _TypeAlias = Feature  # noqa: Y015
 
 @_typing.final

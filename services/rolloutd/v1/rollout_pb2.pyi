@@ -201,6 +201,31 @@ class Column(_message.Message):
 Global___Column: _TypeAlias = Column  # noqa: Y015
 
 @_typing.final
+class Image(_message.Message):
+    """A picture, encoded as it came."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    digest: _builtins.str
+    """The SHA-256 of `data`, in hex. Messages name it as `{"type": "image", "digest": ...}`."""
+    data: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        digest: _builtins.str = ...,
+        data: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "digest", b"digest"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Image: _TypeAlias = Image  # noqa: Y015
+
+@_typing.final
 class Sequence(_message.Message):
     """Exactly what the model saw and wrote in one context. The fields that a Rollout has too mean the
     same here, and have the same numbers.
@@ -216,6 +241,7 @@ class Sequence(_message.Message):
     RESPONSE_MODEL_STEPS_FIELD_NUMBER: _builtins.int
     ROUTED_EXPERTS_FIELD_NUMBER: _builtins.int
     COLUMNS_FIELD_NUMBER: _builtins.int
+    IMAGE_DIGESTS_FIELD_NUMBER: _builtins.int
     prompt_ids: _builtins.bytes
     """Little-endian int32. Empty if the prompt is the group's."""
     cause: _builtins.str
@@ -230,6 +256,8 @@ class Sequence(_message.Message):
     def routed_experts(self) -> Global___RoutedExperts: ...
     @_builtins.property
     def columns(self) -> _containers.RepeatedCompositeFieldContainer[Global___Column]: ...
+    @_builtins.property
+    def image_digests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -241,10 +269,11 @@ class Sequence(_message.Message):
         response_model_steps: Global___Runs | None = ...,
         routed_experts: Global___RoutedExperts | None = ...,
         columns: _abc.Iterable[Global___Column] | None = ...,
+        image_digests: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["response_mask", b"response_mask", "response_model_steps", b"response_model_steps", "routed_experts", b"routed_experts"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "columns", b"columns", "logprobs", b"logprobs", "prompt_ids", b"prompt_ids", "response_ids", b"response_ids", "response_mask", b"response_mask", "response_model_steps", b"response_model_steps", "routed_experts", b"routed_experts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "columns", b"columns", "image_digests", b"image_digests", "logprobs", b"logprobs", "prompt_ids", b"prompt_ids", "response_ids", b"response_ids", "response_mask", b"response_mask", "response_model_steps", b"response_model_steps", "routed_experts", b"routed_experts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -328,6 +357,8 @@ class Rollout(_message.Message):
     SEQUENCES_FIELD_NUMBER: _builtins.int
     TURNS_FIELD_NUMBER: _builtins.int
     TOOL_SECONDS_FIELD_NUMBER: _builtins.int
+    IMAGE_DIGESTS_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     rollout_id: _builtins.int
     """Unique within the run, across tasks and restarts, and below 2^53."""
     session_id: _builtins.int
@@ -387,6 +418,14 @@ class Rollout(_message.Message):
     def turns(self) -> _containers.RepeatedCompositeFieldContainer[Global___TurnSpan]:
         """In the order in which they were sampled. If empty, each run of the model's tokens is a turn."""
 
+    @_builtins.property
+    def image_digests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The images in the sequence, in order, without those of the group's prompt if it follows that."""
+
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___Image]:
+        """Each that its sequences name and that the group lacks, once."""
+
     def __init__(
         self,
         *,
@@ -410,10 +449,12 @@ class Rollout(_message.Message):
         sequences: _abc.Iterable[Global___Sequence] | None = ...,
         turns: _abc.Iterable[Global___TurnSpan] | None = ...,
         tool_seconds: _builtins.float = ...,
+        image_digests: _abc.Iterable[_builtins.str] | None = ...,
+        images: _abc.Iterable[Global___Image] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "response_mask", b"response_mask", "response_model_steps", b"response_model_steps", "reward", b"reward", "routed_experts", b"routed_experts"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "columns", b"columns", "error", b"error", "finish_reason", b"finish_reason", "journal", b"journal", "logprobs", b"logprobs", "messages_json", b"messages_json", "metadata_json", b"metadata_json", "response", b"response", "response_ids", b"response_ids", "response_mask", b"response_mask", "response_model_steps", b"response_model_steps", "reward", b"reward", "reward_parts", b"reward_parts", "rollout_id", b"rollout_id", "routed_experts", b"routed_experts", "sequences", b"sequences", "session_id", b"session_id", "status", b"status", "tool_seconds", b"tool_seconds", "turns", b"turns"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "columns", b"columns", "error", b"error", "finish_reason", b"finish_reason", "image_digests", b"image_digests", "images", b"images", "journal", b"journal", "logprobs", b"logprobs", "messages_json", b"messages_json", "metadata_json", b"metadata_json", "response", b"response", "response_ids", b"response_ids", "response_mask", b"response_mask", "response_model_steps", b"response_model_steps", "reward", b"reward", "reward_parts", b"reward_parts", "rollout_id", b"rollout_id", "routed_experts", b"routed_experts", "sequences", b"sequences", "session_id", b"session_id", "status", b"status", "tool_seconds", b"tool_seconds", "turns", b"turns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__reward: _TypeAlias = _typing.Literal["reward"]  # noqa: Y015
     _WhichOneofArgType__reward: _TypeAlias = _typing.Literal["_reward", b"_reward"]  # noqa: Y015
@@ -441,6 +482,7 @@ class Group(_message.Message):
     ATTEMPTS_FIELD_NUMBER: _builtins.int
     ROLLOUTS_FIELD_NUMBER: _builtins.int
     TRAIN_STEP_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     group_id: _builtins.int
     """Unique within the run, across tasks and restarts, and below 2^53."""
     task_name: _builtins.str
@@ -466,6 +508,12 @@ class Group(_message.Message):
     """The batch that delivered it, if one has."""
     @_builtins.property
     def rollouts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Rollout]: ...
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___Image]:
+        """Those of the prompt, in order. `prompt_ids` has the tokens that stand for them. A group with any
+        image goes only to a client with FEATURE_IMAGES.
+        """
+
     def __init__(
         self,
         *,
@@ -483,10 +531,11 @@ class Group(_message.Message):
         attempts: _builtins.int = ...,
         rollouts: _abc.Iterable[Global___Rollout] | None = ...,
         train_step: _builtins.int | None = ...,
+        images: _abc.Iterable[Global___Image] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_train_step", b"_train_step", "train_step", b"train_step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_train_step", b"_train_step", "attempts", b"attempts", "data_source", b"data_source", "epoch", b"epoch", "group_id", b"group_id", "label_json", b"label_json", "messages_json", b"messages_json", "metadata_json", b"metadata_json", "prompt_ids", b"prompt_ids", "rollouts", b"rollouts", "row", b"row", "staleness", b"staleness", "status", b"status", "task_name", b"task_name", "train_step", b"train_step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_train_step", b"_train_step", "attempts", b"attempts", "data_source", b"data_source", "epoch", b"epoch", "group_id", b"group_id", "images", b"images", "label_json", b"label_json", "messages_json", b"messages_json", "metadata_json", b"metadata_json", "prompt_ids", b"prompt_ids", "rollouts", b"rollouts", "row", b"row", "staleness", b"staleness", "status", b"status", "task_name", b"task_name", "train_step", b"train_step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__train_step: _TypeAlias = _typing.Literal["train_step"]  # noqa: Y015
     _WhichOneofArgType__train_step: _TypeAlias = _typing.Literal["_train_step", b"_train_step"]  # noqa: Y015

@@ -547,6 +547,7 @@ class Summary(_message.Message):
     TURNS_FIELD_NUMBER: _builtins.int
     TOOL_SECONDS_FIELD_NUMBER: _builtins.int
     CAUSES_FIELD_NUMBER: _builtins.int
+    HAS_IMAGES_FIELD_NUMBER: _builtins.int
     tokens: _builtins.int
     """In the responses of all its sequences."""
     oldest_step: _builtins.int
@@ -560,6 +561,7 @@ class Summary(_message.Message):
     turns: _builtins.int
     """These are set once it has finished."""
     tool_seconds: _builtins.float
+    has_images: _builtins.bool
     @_builtins.property
     def trainable(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
         """By model step: its tokens with mask 1."""
@@ -586,10 +588,11 @@ class Summary(_message.Message):
         turns: _builtins.int = ...,
         tool_seconds: _builtins.float = ...,
         causes: _abc.Iterable[_builtins.str] | None = ...,
+        has_images: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_newest_step", b"_newest_step", "_oldest_step", b"_oldest_step", "_reward", b"_reward", "_unpenalized", b"_unpenalized", "newest_step", b"newest_step", "oldest_step", b"oldest_step", "reward", b"reward", "unpenalized", b"unpenalized"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_newest_step", b"_newest_step", "_oldest_step", b"_oldest_step", "_reward", b"_reward", "_unpenalized", b"_unpenalized", "causes", b"causes", "finished", b"finished", "lengths", b"lengths", "newest_step", b"newest_step", "oldest_step", b"oldest_step", "reward", b"reward", "tokens", b"tokens", "tool_seconds", b"tool_seconds", "trainable", b"trainable", "turns", b"turns", "unpenalized", b"unpenalized"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_newest_step", b"_newest_step", "_oldest_step", b"_oldest_step", "_reward", b"_reward", "_unpenalized", b"_unpenalized", "causes", b"causes", "finished", b"finished", "has_images", b"has_images", "lengths", b"lengths", "newest_step", b"newest_step", "oldest_step", b"oldest_step", "reward", b"reward", "tokens", b"tokens", "tool_seconds", b"tool_seconds", "trainable", b"trainable", "turns", b"turns", "unpenalized", b"unpenalized"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__newest_step: _TypeAlias = _typing.Literal["newest_step"]  # noqa: Y015
     _WhichOneofArgType__newest_step: _TypeAlias = _typing.Literal["_newest_step", b"_newest_step"]  # noqa: Y015

@@ -67,7 +67,7 @@ REFUSED = {
     "an image path": (
         {"question": "<image>\nQ", "image_path": "a.png"},
         {},
-        "must be text, but the row has 'image_path' for the <image> .* not supported yet",
+        "the row has 'image_path' for the <image> .* in a column named images",
     ),
     "a numbered image": ({"question": "Q <image 1>", "image_1": {"path": "a"}}, {}, "'image_1'"),
     "a nested image": (
@@ -78,12 +78,12 @@ REFUSED = {
     "an image part": (
         {"prompt": chat(("user", [{"type": "image", "value": "a.png", "text": ""}]))},
         {},
-        "a part of the type 'image'",
+        "the model takes only text",
     ),
     "an image in a message": (
         {"prompt": [{"role": "user", "content": "Q", "images": ["a"]}]},
         {},
-        "a message has 'images'",
+        "the model takes only text",
     ),
 }
 

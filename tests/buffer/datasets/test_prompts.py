@@ -139,8 +139,11 @@ def test_an_id_that_only_the_tokenizer_has_never_reaches_the_engine(cluster, mod
         (b'{"text": "Hi"}', "no prompt under .* the row has text"),
         (b'{"question": "Hi"}', "needs a label"),
         (b'{"question": "", "answer": 1}', "not empty"),
-        (b'{"question": "Hi", "answer": 1, "images": ["a.png"]}', "must be text"),
-        (b'{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', "must be text"),
+        (b'{"question": "Hi", "answer": 1, "images": ["a.png"]}', "takes only text"),
+        (
+            b'{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}',
+            "marks 1 images, but it has 0",
+        ),
         (b'{"prompt": ["Hi"], "answer": 1}', "role and content"),
     ],
 )

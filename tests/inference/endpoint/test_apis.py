@@ -214,7 +214,7 @@ def test_bad_input_gets_its_apis_error_and_harms_nothing(cluster, monkeypatch):
             "chat/completions",
             {"messages": [{"role": "user", "content": picture}]},
             400,
-            "send text",
+            "data URI",
         ),
         ("chat/completions", {"messages": [{"role": "\ud800"}]}, 400, "at `$"),
         ("chat/completions", {"messages": [{"role": "tool"}]}, 400, "tool_call_id"),

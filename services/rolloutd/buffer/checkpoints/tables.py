@@ -30,11 +30,13 @@ _EXPERTS = struct(
 _COLUMN = struct(
     {"name": pa.string(), "data": pa.binary(), "dtype": pa.string(), "shape": pa.list_(pa.int32())}
 )
+_IMAGE = struct({"digest": pa.string(), "data": pa.large_binary()})
 _TURN = struct({"sequence": pa.int32(), "start": pa.int32(), "end": pa.int32()})
 _ARRAYS: dict[str, pa.DataType] = {
     "routed_experts": _EXPERTS,
     **{name: pa.list_(pa.from_numpy_dtype(field.dtype)) for name, field in FIELDS.items()},
     "columns": pa.list_(_COLUMN),
+    "image_digests": pa.list_(pa.string()),
 }
 # An empty `prompt_ids` stands for the group's.
 _SEQUENCE = struct({"prompt_ids": pa.list_(pa.int32()), "cause": pa.string(), **_ARRAYS})
@@ -60,6 +62,7 @@ _GROUPS: dict[str, pa.DataType] = {
     "label_json": pa.string(),
     "metadata_json": pa.string(),
     "prompt_ids": pa.list_(pa.int32()),
+    "images": pa.list_(_IMAGE),
 }
 _ROLLOUTS: dict[str, pa.DataType] = {
     "group_id": pa.int64(),
@@ -78,6 +81,7 @@ _ROLLOUTS: dict[str, pa.DataType] = {
     "sequences": pa.list_(_SEQUENCE),
     "turns": pa.list_(_TURN),
     "tool_seconds": pa.float64(),
+    "images": pa.list_(_IMAGE),
 }
 _FROM_RECORD = ("reward_mean", "created_at", "generation_s", "train_step", "origin", "error")
 _OF_GROUP = (
@@ -145,6 +149,7 @@ def _group_row(record: GroupRecord, group: pb.Group) -> Row:
         "export_number": record.export_number,
         "start_rank": record.start_rank,
         "prompt_ids": packing.unpack_ids(group.prompt_ids),
+        "images": [_plain_row(image, _IMAGE) for image in group.images],
     }
 
 
@@ -154,6 +159,7 @@ def _group(row: Row) -> pb.Group:
         status=wire_status(row["status"]),
         train_step=row["train_step"],
         prompt_ids=packing.pack_ids(row["prompt_ids"]),
+        images=row.get("images"),
     )
 
 
@@ -173,11 +179,12 @@ def _rollout_row(group: pb.Group, rollout: pb.Rollout) -> Row:
             for one in rollout.sequences
         ],
         "turns": [_plain_row(turn, _TURN) for turn in rollout.turns],
+        "images": [_plain_row(image, _IMAGE) for image in rollout.images],
     }
 
 
 def _rollout(row: Row) -> pb.Rollout:
-    plain = (*_OF_ROLLOUT, *_ADDED_SINCE_0_1_0, "reward", "journal", "turns")
+    plain = (*_OF_ROLLOUT, *_ADDED_SINCE_0_1_0, "reward", "journal", "turns", "images")
     rollout = pb.Rollout(
         **{name: row[name] for name in plain if name in row},
         **({} if row.get("sequences") else _arrays(row)),
@@ -197,6 +204,7 @@ def _arrays_row(sequence: WireSequence) -> Row:
         **{name: field.unpack(getattr(sequence, name)) for name, field in FIELDS.items()},
         "routed_experts": _plain_row(sequence.routed_experts, _EXPERTS) if has_experts else None,
         "columns": [_plain_row(column, _COLUMN) for column in sequence.columns],
+        "image_digests": list(sequence.image_digests),
     }
 
 
@@ -205,6 +213,7 @@ def _arrays(row: Row) -> Row:
         **{name: field.pack(row[name]) for name, field in FIELDS.items()},
         "routed_experts": row["routed_experts"],
         "columns": [own | {"shape": own["shape"].tolist()} for own in row.get("columns", ())],
+        "image_digests": row.get("image_digests"),
     }
 
 

@@ -5,6 +5,7 @@ Columns are put together only where the config leaves it open: `prompt_key` name
 
 import contextlib
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from rolloutd.buffer.datasets import template
@@ -20,7 +21,7 @@ from rolloutd.buffer.datasets.columns import (
 from rolloutd.buffer.datasets.files.arrow_rows import ArrowRow
 from rolloutd.buffer.datasets.files.base import Columns
 from rolloutd.buffer.datasets.labels import find_label, label_in
-from rolloutd.buffer.datasets.media import refuse_media
+from rolloutd.buffer.datasets.media import find_images
 from rolloutd.buffer.datasets.messages import (
     Message,
     read_messages,
@@ -49,6 +50,8 @@ class Row:
     revisions: frozenset[Revision]
     is_text: bool  # Whether the row gave its prompt as one text, which a template could add to.
     choices: Choices | None  # The options that the prompt shows.
+    images: list[Any]  # As the row gives them. Each has a mark in the messages' text.
+    folder: Path | None = None  # Where the paths of images start. Only a file's rows may have any.
 
 
 def read_row(columns: Columns, dataset: Dataset) -> Row:
@@ -67,7 +70,7 @@ def read_row(columns: Columns, dataset: Dataset) -> Row:
 
     is_ids = isinstance(prompt, list) and prompt and all(type(item) is int for item in prompt)
     messages = [] if is_ids else _unpacked_messages(columns, prompt_key, prompt, revisions)
-    refuse_media(columns, messages)
+    images_key, images = find_images(columns, messages)
     if messages and messages[-1]["role"] == "assistant" and not dataset.continue_final_message:
         messages, reply = split_reply(messages)
         label = label_in(reply) if label is None else label
@@ -77,7 +80,8 @@ def read_row(columns: Columns, dataset: Dataset) -> Row:
 
     source_key, data_source = find(columns, ("data_source",))
     # A judge of the user's own may look for final_answer among the metadata.
-    used = (prompt_key, source_key, None if Revision.FINAL_ANSWER in revisions else label_key)
+    unused_label = Revision.FINAL_ANSWER in revisions
+    used = (prompt_key, source_key, images_key, None if unused_label else label_key)
     return Row(
         messages=messages,
         prompt_ids=prompt if is_ids else [],
@@ -88,6 +92,7 @@ def read_row(columns: Columns, dataset: Dataset) -> Row:
         revisions=frozenset(revisions),
         is_text=isinstance(prompt, str),
         choices=choices,
+        images=images,
     )
 
 

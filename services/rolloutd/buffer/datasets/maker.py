@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from rolloutd.buffer.datasets.layout import Row, read_row
+from rolloutd.buffer.datasets.media import with_images
 from rolloutd.buffer.datasets.omissions import omissions
 from rolloutd.buffer.datasets.rendering import Renderer
 from rolloutd.buffer.state.records import Prompt
 from rolloutd.config.task import Task
-from rolloutd.core import limits
+from rolloutd.core import limits, parts
 from rolloutd.core.group import to_json
+from rolloutd.core.images import wire_images
 from rolloutd.core.packing import pack_ids
 from rolloutd.model.files import ModelFiles
 from rolloutd.plugins.tools import tool_schemas
@@ -41,8 +43,9 @@ class PromptMaker:
             task.dataset.max_prompt_tokens or math.inf, room, limits.ROLLOUT_TOKENS
         )
 
-    def read(self, columns: dict[str, Any]) -> Row:
-        return self._checked(read_row(columns, self.task.dataset), columns)
+    def read(self, columns: dict[str, Any], folder: Path | None = None) -> Row:
+        """`folder` is that of the row's file, if it has one."""
+        return replace(self._checked(read_row(columns, self.task.dataset), columns), folder=folder)
 
     def read_prompt(self, prompt: Any) -> Row:
         """Text, messages or token ids that a call gave with no row around them."""
@@ -54,24 +57,34 @@ class PromptMaker:
         return self._checked(read_row(columns, dataset.model_copy(update=whole)), columns)
 
     def tokenize(self, row: Row) -> list[int]:
-        ids = row.prompt_ids or self.renderer.prompt_ids(row.messages, row.tools or self.tools)
-        if len(ids) > self._max_tokens:
-            raise TooLong(f"its {len(ids)} tokens exceed the limit of {self._max_tokens}")
-        return ids
+        return self._tokenize(row, self._messages(row))
 
     def prompt(self, row: Row, number: int, epoch: int, sessions: list[int]) -> Prompt:
-        ids = self.tokenize(row)
+        ids = self._tokenize(row, messages := self._messages(row))
+        images = parts.images_in(messages)
         self._log_once(row, number)
         group = rollout_pb2.Group(
             prompt_ids=pack_ids(ids),
-            messages_json=_json(row.messages or None),
+            messages_json=_json(list(map(parts.as_stored, messages)) or None),
+            images=wire_images(images),
             label_json=_json(row.label),
             data_source=row.data_source,
             row=number,
             epoch=epoch,
             metadata_json=_json(row.metadata or None),
         )
-        return Prompt(group.SerializeToString(), sessions, len(ids), row=number, epoch=epoch)
+        payload, has_images = group.SerializeToString(), bool(images)
+        return Prompt(payload, sessions, len(ids), row=number, epoch=epoch, has_images=has_images)
+
+    def _messages(self, row: Row) -> list[dict[str, Any]]:
+        return with_images(row.messages, row.images, row.folder)
+
+    def _tokenize(self, row: Row, messages: list[dict[str, Any]]) -> list[int]:
+        ids = row.prompt_ids or self.renderer.prompt_ids(messages, row.tools or self.tools)
+        if len(ids) > self._max_tokens:
+            raise TooLong(f"its {len(ids)} tokens exceed the limit of {self._max_tokens}")
+        parts.check_pixels(parts.images_in(messages))
+        return ids
 
     def _log_once(self, row: Row, number: int) -> None:
         """Logs each of the notes and warnings that `rolloutd check` would give, the first time."""
@@ -84,6 +97,8 @@ class PromptMaker:
 
     def _checked(self, row: Row, columns: dict[str, Any]) -> Row:
         self._model.check_ids(row.prompt_ids)
+        if row.images:
+            self._model.vision.check_it_sees()
         self.renderer.refuse_rendered(row.messages)
         rendered = self.renderer.revisions(row.messages, row.tools or self.tools)
         row = replace(row, revisions=row.revisions | rendered)

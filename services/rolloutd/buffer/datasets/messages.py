@@ -6,8 +6,9 @@ from typing import Any
 
 from rolloutd.buffer.datasets.columns import plain
 from rolloutd.buffer.datasets.files.base import from_cell
-from rolloutd.buffer.datasets.media import MEDIA_NAME, not_text
+from rolloutd.buffer.datasets.media import IMAGE_MARK, MEDIA_NAME, not_supported
 from rolloutd.buffer.datasets.revisions import Revision
+from rolloutd.core.parts import is_image, source_in
 
 Message = dict[str, Any]
 
@@ -98,6 +99,8 @@ def _message(given: Any, revisions: set[Revision]) -> Message:
     content = message.get("content", "" if "tool_calls" in message else None)
     parts = content if isinstance(content, list) else [{"text": content}]
     message["content"] = "".join(map(_text_of, parts))
+    if sources := [source_in(part) for part in parts if is_image(part)]:
+        message["images"] = sources
     if isinstance(message.get("tool_calls"), list):
         calls = list(map(_call, message["tool_calls"]))
         if calls != message["tool_calls"]:
@@ -124,12 +127,14 @@ def _from_sharegpt(message: Message) -> Message:
 def _text_of(part: Any) -> str:
     fields = part if isinstance(part, dict) else {}
     kind, text = fields.get("type"), fields.get("text")
+    if is_image(part):
+        return IMAGE_MARK
     if MEDIA_NAME.search(str(kind)):
-        raise not_text(f"a message has a part of the type {kind!r:.60}")
+        raise not_supported(f"a message has a part of the type {kind!r:.60}")
     if text is None and kind == "text":
         text = fields.get("value")
     if not isinstance(text, str):
-        raise ValueError("prompts must be text, but a message has other content")
+        raise ValueError("prompts must be text or images, but a message has other content")
     return text
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from rolloutd.buffer.datasets.columns import find, texts_in
 from rolloutd.buffer.datasets.files.base import from_cell
 from rolloutd.buffer.datasets.layout import Row
-from rolloutd.buffer.datasets.media import MEDIA_NAME
+from rolloutd.buffer.datasets.media import IMAGE_MARK, MEDIA_NAME
 from rolloutd.buffer.datasets.messages import MESSAGES_AS_TEXT
 from rolloutd.buffer.datasets.rendering import Renderer
 from rolloutd.buffer.datasets.revisions import Revision
@@ -33,7 +33,8 @@ def omissions(row: Row, task: Task, renderer: Renderer) -> Iterator[str]:
     """Each text is the same for all the rows that it applies to, so that they can be counted."""
     if not row.messages:
         return
-    if token := renderer.special_token_in(row.messages):
+    token = renderer.special_token_in(row.messages)
+    if token and not (row.images and token == IMAGE_MARK):
         yield (
             f"the prompt's text holds {token}, which the model gets as that special token. If the "
             "prompt is templated already, set dataset.apply_chat_template to false."
@@ -55,7 +56,7 @@ def _in_columns(row: Row, dataset: Dataset) -> Iterator[str]:
         if isinstance(value, str) and words & _CHOICES and value.startswith(("[", "{")):
             value = from_cell(value)
         if any(map(MEDIA_NAME.match, words)):
-            yield f"the model does not see the column '{name}', since prompts are only text"
+            yield f"the model does not see the column '{name}', since images go in one named images"
         elif words == {"tools"} and not row.tools and value != "[]":
             yield f"the column '{name}' is no list of tool schemas, so the prompt shows none of it"
         elif (words & _PARTS or name in _LETTERS) and not _is_shown(value, shown):

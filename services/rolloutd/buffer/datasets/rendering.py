@@ -9,6 +9,7 @@ from rolloutd.buffer.datasets.revisions import Revision
 from rolloutd.chat import Chat
 from rolloutd.chat.template import Template
 from rolloutd.config.task import Dataset
+from rolloutd.core.parts import images_in
 from rolloutd.model.files import ModelFiles
 
 Tools = list[dict[str, Any]]
@@ -22,6 +23,7 @@ class Renderer:
 
     def __init__(self, model: ModelFiles, dataset: Dataset) -> None:
         self._tokenizer: Any = model.tokenizer
+        self._vision = model.vision
         self._chat = Chat(model, dataset)
         self._template = Template(model, dataset)
         self._templated = self._template.applies
@@ -63,7 +65,8 @@ class Renderer:
             raise ValueError("dataset.continue_final_message needs a template that shows tools")
         text = self._continuing.render(messages, tools, next_turn=False)
         text.encode()  # Half of a surrogate pair is a ValueError here, and a TypeError below.
-        return list(self._tokenizer.encode(text, add_special_tokens=False))
+        ids = self._tokenizer.encode(text, add_special_tokens=False)
+        return self._vision.expand(ids, images_in(messages))
 
     def _has_own_bos(self, messages: list[Message], tools: Tools) -> bool:
         """Whether plain text opens with the token that the tokenizer puts before it."""

@@ -212,7 +212,7 @@ class PromptSource:
             raise
 
     def _read(self, number: int) -> Row:
-        row = self.maker.read(self.files.read(number))
+        row = self.maker.read(self.files.read(number), self.files.folder_of(number))
         for revision in row.revisions:
             self._first_revised.setdefault(revision, number)
         return row

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from rolloutd.buffer.loop.scheduler import Scheduler
 from rolloutd.buffer.puts.checks import check_group
+from rolloutd.buffer.puts.image_checks import check_images, has_images
 from rolloutd.buffer.puts.turns import add_messages, lacks_messages
 from rolloutd.buffer.rules import admission, puts
 from rolloutd.buffer.rules.plan import plan_batch
@@ -37,6 +38,7 @@ class PutReceiver:
         request_id, groups = request.request_id, request.groups
         began = clock()
         self._check(request_id, groups)
+        await self._check_images(groups)
         await self._add_messages(groups)
         verdicts, task_names = await self._filter(groups), {group.task_name for group in groups}
         stall_s = max((ledger.settings(name).stall_timeout_s for name in task_names), default=0)
@@ -84,6 +86,14 @@ class PutReceiver:
         for place, group in enumerate(groups):
             try:
                 check_group(group, self._ledger.config, self._model)
+            except ValueError as error:
+                raise InvalidRequest(f"group {place}: {error}") from None
+
+    async def _check_images(self, groups: Sequence[Group]) -> None:
+        for place, group in enumerate(groups):
+            try:
+                if has_images(group):
+                    await asyncio.to_thread(check_images, group, self._model.vision)
             except ValueError as error:
                 raise InvalidRequest(f"group {place}: {error}") from None
 

@@ -27,7 +27,7 @@ def check_tokens(rollout: pb.Rollout, prompt_ids: bytes, model: ModelFiles) -> N
 
 
 def _check_sequences(rollout: pb.Rollout, prompt_ids: bytes, model: ModelFiles) -> None:
-    if beside := [field.name for field, _ in rollout.ListFields() if field.name in ARRAYS]:
+    if beside := [f.name for f, _ in rollout.ListFields() if f.name in (*ARRAYS, "image_digests")]:
         raise ValueError(f"it has sequences, so it takes no {' or '.join(beside)}")
     if (count := len(rollout.sequences)) > limits.SEQUENCES:
         raise ValueError(f"it has {count} sequences, over the limit of {limits.SEQUENCES}")
@@ -37,11 +37,11 @@ def _check_sequences(rollout: pb.Rollout, prompt_ids: bytes, model: ModelFiles) 
             _check_arrays(sequence, check_ids(own, "prompt_ids", model), model)
         except ValueError as error:
             raise ValueError(f"sequence {place}: {error}") from None
-        if own == prompt_ids:
+        if own == prompt_ids and not sequence.image_digests:
             sequence.ClearField("prompt_ids")
     if count == 1 and not (only := rollout.sequences[0]).prompt_ids:
         arrays: dict[str, Any] = {f.name: own for f, own in only.ListFields() if f.name in ARRAYS}
-        rollout.MergeFrom(pb.Rollout(**arrays))
+        rollout.MergeFrom(pb.Rollout(**arrays, image_digests=only.image_digests))
         rollout.ClearField("sequences")
 
 

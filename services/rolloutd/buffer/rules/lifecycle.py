@@ -32,6 +32,7 @@ def add(
         *(group_id, task_name, Status.INIT, name, created_at, rollouts),
         prompt_tokens=prompt.tokens,
         prompt_size=len(prompt.payload),
+        prompt_has_images=prompt.has_images,
         origin=origin,
         row=prompt.row,
         epoch=prompt.epoch,

@@ -44,6 +44,7 @@ def summarize(rollout: pb.Rollout, status: Status, prompt_tokens: int) -> Rollou
         tool_seconds=rollout.tool_seconds,
         causes=cause_names(one.cause for one in sequences) if sequences else (),
         unpenalized=parts.get(UNPENALIZED) if parts else None,
+        has_images=any(one.image_digests for one in holders),
     )
 
 
@@ -65,6 +66,7 @@ def as_reported(
         tool_seconds=summary.tool_seconds,
         causes=tuple(summary.causes),
         unpenalized=summary.unpenalized if summary.HasField("unpenalized") else None,
+        has_images=summary.has_images,
     )
 
 

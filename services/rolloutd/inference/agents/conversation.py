@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from rolloutd.chat import LEAD_IN, Chat, Message, TurnReader
+from rolloutd.core import parts
 from rolloutd.core.group import to_json
 from rolloutd.model.files import ModelFiles
 
@@ -45,7 +46,7 @@ class Conversation:
         if self._open_turn is not None:
             start = self._open_turn
             self._messages.pop()
-        self._messages += self._replies
+        self._messages += map(parts.as_stored, self._replies)
         self._replies = []
         before = [*self._prompt_ids[-LEAD_IN:], *ids[max(0, start - LEAD_IN) : start]]
         message = self._format.reader.read(
@@ -62,14 +63,23 @@ class Conversation:
 
     def add_replies(self, replies: Sequence[Message], max_tokens: int) -> None:
         self._open_turn = None
+        plain = partial(self._format.chat.as_plain_text, max_tokens=max_tokens)
         for reply in replies:
-            content = self._format.chat.as_plain_text(reply["content"], max_tokens)
-            self._replies.append(json.loads(to_json({**reply, "content": content}, default=str)))
+            given = reply["content"]
+            content = given if isinstance(given, str) else parts.read_content(given)
+            content = parts.with_text(content, plain)
+            others = json.loads(to_json({**reply, "content": None}, default=str))
+            self._replies.append(others | {"content": content})
+
+    @property
+    def reply_images(self) -> list[bytes]:
+        return parts.images_in(self._replies)
 
     def reply_ids(self, last_id: int) -> list[int]:
         """The tokens from the model's last one, through the replies, to its next turn."""
         own = self._format
         so_far = [*self._prompt, *self._messages]
+        parts.check_pixels(self.reply_images)
         ids = own.chat.reply_ids(so_far, self._replies, last_id, own.tools)
         own.model.check_ids(ids)
         return ids

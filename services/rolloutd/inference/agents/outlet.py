@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from rolloutd.core.contexts import Endpoint
+from rolloutd.core.parts import as_stored
 from rolloutd.inference.agents.registry import Agent
 from rolloutd.inference.agents.slots import Slots
 from rolloutd.inference.endpoint.codec import Codec
@@ -55,7 +56,7 @@ class Outlet:
 
     def messages_after(self, prompt: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
         """The last conversation at the endpoint, less the group's messages if it begins so."""
-        messages = list(map(dict, self._responder.conversation)) if self._responder else []
+        messages = list(map(as_stored, self._responder.conversation)) if self._responder else []
         return messages[len(prompt) :] if messages[: len(prompt)] == prompt else messages
 
     @asynccontextmanager

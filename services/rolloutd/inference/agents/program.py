@@ -19,6 +19,7 @@ from rolloutd.config.section import Seconds, Section
 from rolloutd.core.contexts import AgentContext
 from rolloutd.core.group import to_json
 from rolloutd.core.messages import text_of
+from rolloutd.core.parts import with_data_uris
 from rolloutd.errors import brief
 from rolloutd.inference.agents.errors import AgentError
 from rolloutd.inference.agents.process import running
@@ -154,7 +155,11 @@ def _last_question(messages: Sequence[Mapping[str, Any]]) -> str:
 
 def _input_of(context: AgentContext, settings: Options) -> str:
     group = context.group
-    row = {"messages": group.messages, "metadata": group.metadata, "data_source": group.data_source}
+    row = {
+        "messages": with_data_uris(group.messages, group.images),
+        "metadata": group.metadata,
+        "data_source": group.data_source,
+    }
     label = {"label": group.label} if settings.give_label else {}
     return to_json({**row, "session_id": context.session_id, **label})
 

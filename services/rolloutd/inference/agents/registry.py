@@ -63,7 +63,7 @@ def load_agent(task: Task, model: ModelFiles, folder: Path) -> Agent:
             run = multi_turn.build(own, folder)
             checks.check_turns_are_answered(chat, model)
         case "tool":
-            run = tool.build(own, folder, reader)
+            run = tool.build(own, folder, reader, sees=model.vision.token_id is not None)
             checks.check_tools_are_shown(chat, model)
             checks.check_calls_are_answered(chat, reader, model)
         case "program":

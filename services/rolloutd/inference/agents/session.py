@@ -42,7 +42,7 @@ from rolloutd.v1 import rollout_pb2 as pb
 log = logging.getLogger(__name__)
 
 _TOOL_GRACE_S = 1.0  # How long an interrupt waits for a call. The next node makes it again.
-_MAX_RESULT_BYTES = 1 << 20
+_MAX_RESULT_BYTES = 24 << 20  # Room for an image as a data URI.
 
 
 class _Ended(BaseException):
@@ -178,7 +178,7 @@ class Session(ProgramContext):
             raise AgentError("the agent replied before the model's first turn")
         listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         if not isinstance(listed, Sequence) or not all(
-            isinstance(m, Mapping) and "role" in m and isinstance(m.get("content"), str)
+            isinstance(m, Mapping) and "role" in m and isinstance(m.get("content"), str | list)
             for m in listed
         ):
             raise AgentError("a reply must be text, or messages that each have a role and content")
@@ -311,7 +311,10 @@ class Session(ProgramContext):
         if (replies := self._replies) is None:
             return True
         self._replies, limit = None, self._agent.bounds.max_reply_tokens
-        await asyncio.to_thread(self._conversation.add_replies, replies, limit)
+        try:
+            await asyncio.to_thread(self._conversation.add_replies, replies, limit)
+        except ValueError as error:
+            raise AgentError(f"a reply cannot be added: {error}") from None
         if self._replay_replies():
             return True
         self._replayed("reply")  # It raises if a turn was stored in their place.
@@ -325,6 +328,7 @@ class Session(ProgramContext):
             return False
         self._position += len(ids)
         self._sequence.add_unsampled(ids)
+        self._sequence.add_images(self._conversation.reply_images)
         self._builder.note({"reply": self._position})
         return True
 

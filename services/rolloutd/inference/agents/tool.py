@@ -13,6 +13,7 @@ from rolloutd.chat.turn_gaps import plain_name
 from rolloutd.config.loading import read_options
 from rolloutd.config.section import Section
 from rolloutd.core.contexts import AgentContext
+from rolloutd.core.parts import has_image
 from rolloutd.errors import ToolError
 from rolloutd.plugins.tools import load_tools
 
@@ -23,7 +24,7 @@ class Options(Section):
 
 
 def build(
-    options: Mapping[str, Any], folder: Path, reader: TurnReader
+    options: Mapping[str, Any], folder: Path, reader: TurnReader, *, sees: bool
 ) -> Callable[[AgentContext], Awaitable[None]]:
     settings = read_options(Options, options)
     tools, limit = load_tools(settings.tools, folder), settings.max_calls_per_turn
@@ -40,7 +41,7 @@ def build(
             return await context.call(_refuse, problem)
         return await context.call(tools[name], **arguments)
 
-    async def answer(context: AgentContext, place: int, call: Mapping[str, Any]) -> dict[str, str]:
+    async def answer(context: AgentContext, place: int, call: Mapping[str, Any]) -> dict[str, Any]:
         """The model's mistakes and a tool's errors go back to the model, which can try again."""
         name, arguments = call["function"]["name"], call["function"]["arguments"]
         context.metadata["tool_calls"] += 1
@@ -49,13 +50,12 @@ def build(
         except ToolError as error:
             context.metadata["tool_errors"] += 1
             result = f"Error: {error}"
+        is_content = isinstance(result, str) or (sees and has_image(result))
         return {
             "role": "tool",
             "name": plain_name(name),
             "tool_call_id": call["id"],
-            "content": result
-            if isinstance(result, str)
-            else json.dumps(result, ensure_ascii=False),
+            "content": result if is_content else json.dumps(result, ensure_ascii=False),
         }
 
     async def run(context: AgentContext) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from rolloutd.chat import Message
+from rolloutd.core.parts import check_pixels, images_in
 from rolloutd.inference.agents.conversation import ChatFormat
 from rolloutd.inference.endpoint.exchange import Reply, Request
 from rolloutd.inference.rollouts.turns import RecordedTurn
@@ -23,12 +24,14 @@ class Codec:
 
     def prompt_ids(self, request: Request) -> list[int]:
         request = self._plain(request)
+        check_pixels(images_in(request.messages))
         return self._ended(self._chat.history_ids(request.messages, request.tools), request)
 
     def gap_ids(self, request: Request, known: int, last_id: int) -> list[int]:
         """From `last_id`, which ended the first `known` messages, to the model's next turn."""
         request = self._plain(request)
         earlier, new = request.messages[:known], request.messages[known:]
+        check_pixels(images_in(new))
         return self._ended(self._chat.reply_ids(earlier, new, last_id, request.tools), request)
 
     def drops(self, request: Request, thoughts: Sequence[str]) -> bool:

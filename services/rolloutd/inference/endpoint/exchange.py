@@ -1,7 +1,7 @@
 """What an agent asks and what it gets, in no API's spelling.
 
 A message is a dict as chat templates take it. Its `role` is system, user, assistant or tool, and
-its `content` is text. A call's `arguments` are a dict.
+its `content` is text, or parts if it has an image. A call's `arguments` are a dict.
 """
 
 from collections.abc import Mapping, Sequence

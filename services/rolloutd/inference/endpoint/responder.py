@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from rolloutd.chat import LEAD_IN, Message
 from rolloutd.core import limits
+from rolloutd.core.parts import images_in
 from rolloutd.inference.endpoint import causes
 from rolloutd.inference.endpoint.codec import Codec
 from rolloutd.inference.endpoint.exchange import NoRoom, Refusal, Reply, Request
@@ -170,7 +171,8 @@ class Responder:
             raise self._no_room("context_limit", length)
         if not self._recorder.can_store(length):
             raise self._no_room("length", length, "the rollout has too many sequences or tokens")
-        return self._recorder.begin(question.digest, parent, ids)
+        images = images_in(question.request.messages[place.known if parent else 0 :])
+        return self._recorder.begin(question.digest, parent, ids, images)
 
     async def _context_for(
         self, question: Question, place: Place

@@ -25,7 +25,10 @@ class Form(NamedTuple):
 
 def form_of(message: Message, before: str = "", after: str = "") -> Form:
     calls = [call["function"] for call in message.get("tool_calls", ())]
-    text = f"{before}{message['content']}{after}".strip()
+    content = message["content"]
+    if not isinstance(content, str):
+        content = "".join(part.get("text") or f"<{part.get('digest', '')}>" for part in content)
+    text = f"{before}{content}{after}".strip()
     return Form(message["role"], text, json.dumps(calls, sort_keys=True) if calls else "")
 
 

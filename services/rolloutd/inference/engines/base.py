@@ -70,6 +70,11 @@ class Request:
     seed: int | None
     experts_from: int | None  # The first row of routed experts to return. None for no rows.
     cache_salt: str = ""  # Only requests with the same salt share cached tokens.
+    images: Sequence[bytes] = ()  # In `input_ids`, in order.
+    collapsed_ids: list[int] | None = (
+        None  # With images: one placeholder for each, as SGLang takes.
+    )
+    banned_ids: Sequence[int] = ()  # They are never sampled.
 
 
 class Top(NamedTuple):
@@ -97,6 +102,7 @@ class Chunk:
     experts: NDArray[np.int32] | None = None  # Flat, and in the last chunk only.
     top: Top | None = None  # For each of `ids`, if the request sets `sampling.top_logprobs`.
     cached_tokens: int | None = None  # Of the request's input, if the engine has a prefix cache.
+    input_tokens: int | None = None  # As the engine counts them, if it expands images itself.
 
 
 Take = Callable[[Chunk], None]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rolloutd.core import packing, payloads
+from rolloutd.core import images, packing, payloads
 from rolloutd.core.group import UNPENALIZED, to_json, wire_finish_reason
 from rolloutd.core.messages import pack_messages, unpack_messages
 from rolloutd.core.sequence import ARRAYS, TurnSpan, own_prompt, runs_as_turns, wire_sequences
@@ -16,7 +16,14 @@ from rolloutd.inference.rollouts.sequence_builder import Mark, SequenceBuilder
 from rolloutd.v1 import rollout_pb2 as pb
 from rolloutd.v1 import worker_pb2
 
-_HELD_APART: tuple[Any, ...] = (*ARRAYS, "sequences", "journal", "messages_json")
+_HELD_APART: tuple[Any, ...] = (
+    *ARRAYS,
+    "sequences",
+    "journal",
+    "messages_json",
+    "images",
+    "image_digests",
+)
 
 
 def digest_of(rollout: pb.Rollout) -> bytes:
@@ -24,7 +31,8 @@ def digest_of(rollout: pb.Rollout) -> bytes:
     digest = hashlib.blake2b(f"{rollout.rollout_id} {rollout.session_id}".encode())
     for one in wire_sequences(rollout):
         steps = packing.unpack_runs(one.response_model_steps).tobytes()
-        for part in own_prompt(one), one.response_ids, one.logprobs, steps:
+        seen = " ".join(one.image_digests).encode()
+        for part in own_prompt(one), one.response_ids, one.logprobs, steps, seen:
             digest.update(len(part).to_bytes(8))
             digest.update(part)
     digest.update(bytes([rollout.status == pb.STATUS_COMPLETED]))
@@ -46,9 +54,21 @@ class RolloutBuilder:
     - `sequences` is never empty. Several may grow at once, and an agent may replace the list.
     """
 
-    def __init__(self, stored: pb.Rollout, prompt_ids: list[int], stored_size: int = 0) -> None:
-        self._prompt_ids = prompt_ids
-        self.sequences = [SequenceBuilder(one, prompt_ids) for one in wire_sequences(stored)]
+    def __init__(
+        self,
+        stored: pb.Rollout,
+        prompt_ids: list[int],
+        stored_size: int = 0,
+        prompt_images: Sequence[bytes] = (),
+    ) -> None:
+        self._prompt_ids, self._prompt_images = prompt_ids, list(prompt_images)
+        self._shared = {images.digest_of(image): image for image in prompt_images}
+        known = self._shared | images.by_digest(stored.images)
+        self.sequences = [
+            SequenceBuilder(one, prompt_ids, [*(() if own_prompt(one) else prompt_images), *own])
+            for one in wire_sequences(stored)
+            for own in [[known[digest] for digest in one.image_digests]]
+        ]
         self.journal = list(stored.journal)
         self._messages = unpack_messages(stored.messages_json or "[]", stored.response)
         for name in _HELD_APART:
@@ -86,14 +106,24 @@ class RolloutBuilder:
         rollout = pb.Rollout()
         rollout.CopyFrom(self.rollout)
         for sequence in self.sequences:  # From the last row of experts, as they do not count.
-            mark = sequence.mark._replace(tokens=0)
+            mark = sequence.mark._replace(tokens=0, images=0)
             sequence.write(rollout.sequences.add(prompt_ids=sequence.own_prompt), mark)
         return digest_of(rollout)
 
-    def new_sequence(self, prompt_ids: Sequence[int], cause: str = "") -> SequenceBuilder:
-        """Gives an empty sequence, which counts once it is in `sequences`."""
-        own = b"" if list(prompt_ids) == self._prompt_ids else packing.pack_ids(prompt_ids)
-        return SequenceBuilder(pb.Sequence(prompt_ids=own, cause=cause), self._prompt_ids)
+    def new_sequence(
+        self, prompt_ids: Sequence[int], images: Sequence[bytes] = (), cause: str = ""
+    ) -> SequenceBuilder:
+        """Gives an empty sequence, which counts once it is in `sequences`.
+
+        With no ids, it follows the group's prompt.
+        """
+        shared = self._prompt_images
+        is_groups = (list(prompt_ids), list(images[: len(shared)])) == (self._prompt_ids, shared)
+        own = b"" if is_groups else packing.pack_ids(prompt_ids)
+        stored = pb.Sequence(prompt_ids=own, cause=cause)
+        sequence = SequenceBuilder(stored, self._prompt_ids, () if own else shared)
+        sequence.add_images(images[len(sequence.images) :])
+        return sequence
 
     def note(self, entry: Mapping[str, Any]) -> None:
         self.journal.append(json.dumps(entry))
@@ -164,6 +194,7 @@ class RolloutBuilder:
         rollout.journal.extend(self.journal)
         for sequence in self.sequences:
             sequence.write(rollout if self._is_plain else rollout.sequences.add())
+        self._write_images(rollout, known=frozenset())
         if self._messages:
             rollout.messages_json = to_json(pack_messages(self._messages, rollout.response))
 
@@ -191,6 +222,20 @@ class RolloutBuilder:
         delta.journal.extend(self.journal[self._reported.journal :])
         for sequence, mark in zip_longest(self.sequences, self._reported.marks):
             sequence.write(delta if self._is_plain else delta.sequences.add(), mark)
+        self._write_images(delta, known=self._reported_images())
+
+    def _reported_images(self) -> frozenset[str]:
+        pairs = zip(self.sequences, self._reported.marks, strict=False)
+        return frozenset(
+            digest for one, mark in pairs for digest in one.image_digests[: mark.images]
+        )
+
+    def _write_images(self, rollout: pb.Rollout, known: frozenset[str]) -> None:
+        own: dict[str, bytes] = {}
+        for one in self.sequences:
+            own.update(zip(reversed(one.image_digests), reversed(one.images), strict=False))
+        for digest in sorted(own.keys() - known - self._shared.keys()):
+            rollout.images.add(digest=digest, data=own[digest])
 
     def _summary(self) -> worker_pb2.Summary:
         counts = payloads.count_tokens(outlines := [one.outline for one in self.sequences])
@@ -203,6 +248,7 @@ class RolloutBuilder:
             tool_seconds=self.rollout.tool_seconds,
             causes=payloads.cause_names(one.cause for one in self.sequences),
             reward=self.rollout.reward if self.rollout.HasField("reward") else None,
+            has_images=any(one.image_digests for one in self.sequences),
             unpenalized=self.rollout.reward_parts.get(UNPENALIZED),
         )
 

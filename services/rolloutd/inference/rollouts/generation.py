@@ -245,10 +245,19 @@ class Generation:
         if self._stops.may_straddle(response[self._goal.start :]):
             budget = min(budget, self._stops.span)  # The engine would run past this stop.
         budget = max(budget, 1)  # Another turn may have taken the room during a probation.
+        input_ids, images, vision = (
+            prompt + response.tolist(),
+            self._sequence.images,
+            group.model.vision,
+        )
+        try:
+            collapsed_ids = vision.collapse(input_ids, images) if images else None
+        except ValueError as error:
+            raise Refused(f"the request was not sent: {error}") from None
         return Request(
             # SGLang aborts by prefix and remembers old aborts: ids are of one length, and all new.
             request_id=secrets.token_hex(16),
-            input_ids=prompt + response.tolist(),
+            input_ids=input_ids,
             prompt_length=len(prompt),
             sampling=self._sampling,
             max_new_tokens=budget,
@@ -256,6 +265,9 @@ class Generation:
             seed=self._goal.seed if self._sampling.seeded else None,
             experts_from=self._sequence.expert_rows if group.task.return_routed_experts else None,
             cache_salt=group.placement.cache_salt(self._sequence, worker),
+            images=tuple(images),
+            collapsed_ids=collapsed_ids,
+            banned_ids=vision.media_ids,
         )
 
     def _take(self, chunk: Chunk) -> None:

@@ -17,7 +17,7 @@ from rolloutd.inference.agents.outlet import Host
 from rolloutd.inference.agents.registry import Agent
 from rolloutd.inference.agents.session import Session
 from rolloutd.inference.agents.workdirs import Workdir
-from rolloutd.inference.engines.base import EngineError
+from rolloutd.inference.engines.base import EngineError, Refused
 from rolloutd.inference.interrupt import Interrupt, Interrupted
 from rolloutd.inference.rollouts.builder import RolloutBuilder, digest_of
 from rolloutd.inference.rollouts.gate import Gate
@@ -76,6 +76,7 @@ class Job:
         self._agent = resources.agents[group.task_name]
         self._abandoned_tokens = 0  # Not yet reported.
         prompt_ids = unpack_ids(group.prompt_ids).tolist()
+        self._images = [image.data for image in group.images]
         self._builders = [
             self._builder_from(rollout, prompt_ids, stored.size)
             for rollout, stored in zip(group.rollouts, assignment.rollout_sizes, strict=True)
@@ -210,7 +211,7 @@ class Job:
 
         A rollout that finished but kept its journal is run again, as its judge may need its folder.
         """
-        builder = RolloutBuilder(stored, prompt_ids, size)
+        builder = RolloutBuilder(stored, prompt_ids, size, self._images)
         if builder.finished and builder.journal:
             reopen(builder)
         is_begun = not builder.rollout.finish_reason and (builder.tokens or builder.journal)
@@ -218,7 +219,7 @@ class Job:
             return builder
         self._abandoned_tokens += builder.tokens
         ids = pb.Rollout(rollout_id=stored.rollout_id, session_id=stored.session_id)
-        empty = RolloutBuilder(ids, prompt_ids)
+        empty = RolloutBuilder(ids, prompt_ids, 0, self._images)
         empty.report_in_full()
         return empty
 
@@ -251,6 +252,8 @@ class Job:
 
     async def _answer(self, builder: RolloutBuilder, *, judge: bool) -> None:
         if not builder.finished:
+            if any(sequence.images for sequence in builder.sequences):
+                await asyncio.to_thread(_check_images, builder, self._resources.model)
             config = self._resources.config
             idle_s = config.production_of(self._task.name).stall_timeout_s
             patience_s = config.inference.abort_timeout_s + limits.CLEAN_UP_S
@@ -315,6 +318,15 @@ class Job:
         self.interrupt.set()  # The group is lost, so its other rollouts would be wasted.
 
 
+def _check_images(builder: RolloutBuilder, model: ModelFiles) -> None:
+    """It also loads the processor and these images' expansions, which would block the loop."""
+    try:
+        for one in builder.sequences:
+            model.vision.collapse([*one.prompt_ids, *one.ids], one.images)
+    except ValueError as error:
+        raise Refused(f"the prompt was not sent: {error}") from None
+
+
 def _same_prompt(one: pb.Group, other: pb.Group) -> bool:
-    fields = ("task_name", "prompt_ids", "messages_json", "label_json", "metadata_json")
+    fields = ("task_name", "prompt_ids", "messages_json", "label_json", "metadata_json", "images")
     return all(getattr(one, name) == getattr(other, name) for name in fields)

@@ -102,13 +102,19 @@ class Recorder:
         tokens = context_length + sum(len(one.prompt_ids) + len(one.ids) for one in sequences)
         return len(sequences) < limits.SEQUENCES and tokens <= limits.ENDPOINT_TOKENS
 
-    def begin(self, digest: str, parent: RecordedTurn | None, ids: list[int]) -> RecordedTurn:
-        """A turn that follows `parent`, if there is one, and then `ids`."""
+    def begin(
+        self, digest: str, parent: RecordedTurn | None, ids: list[int], images: list[bytes]
+    ) -> RecordedTurn:
+        """A turn that follows `parent`, if there is one, and then `ids`, which hold `images`."""
         if parent and parent.end == len(parent.sequence.ids):
             (sequence := parent.sequence).add_unsampled(ids)
+            sequence.add_images(images)
         else:
             earlier = parent.sequence.context(parent.context_end) if parent else []
-            self._builder.sequences.append(sequence := self._builder.new_sequence(earlier + ids))
+            seen = parent.sequence.images if parent else []
+            seen = seen[: self._group.model.vision.count_in(earlier, seen)]
+            sequence = self._builder.new_sequence(earlier + ids, seen + images)
+            self._builder.sequences.append(sequence)
         number = max(self._numbered, default=-1) + 1
         turn = self._numbered[number] = RecordedTurn(
             sequence, len(sequence.ids), parent, number, digest
@@ -171,6 +177,8 @@ class Recorder:
         journal = self._journal_of(spans) if replayable else []
         builder.rollout.tool_seconds = self._tool_seconds
         builder.finish(reason, metadata_json, messages, [spans[turn] for turn in self.kept])
+        for sequence in builder.sequences:
+            sequence.drop_unseen_images(self._group.model.vision)
         builder.journal += journal
 
     def _room(self) -> int:

@@ -9,7 +9,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from rolloutd.core import packing
 from rolloutd.core.columns import as_column, filled, pack_columns, unpack_columns
+from rolloutd.core.images import digest_of
 from rolloutd.core.sequence import WireSequence, own_prompt
+from rolloutd.model.vision import Vision
 from rolloutd.v1 import rollout_pb2 as pb
 
 
@@ -19,6 +21,7 @@ class Mark(NamedTuple):
     edition: object
     tokens: int
     expert_rows: int
+    images: int
 
 
 class SequenceBuilder:
@@ -27,10 +30,14 @@ class SequenceBuilder:
     The arrays stay outside any message, since protobuf frees no old value of a field that grows.
     """
 
-    def __init__(self, stored: WireSequence, group_prompt: list[int]) -> None:
+    def __init__(
+        self, stored: WireSequence, group_prompt: list[int], images: Sequence[bytes] = ()
+    ) -> None:
+        """`images` are all that it holds, of which `stored` names the last."""
         self.own_prompt = own_prompt(stored)
         self.prompt_ids: list[int] = packing.unpack_ids(self.own_prompt).tolist() or group_prompt
         self.cause = stored.cause if isinstance(stored, pb.Sequence) else ""
+        self.images, self.image_digests = list(images), list(stored.image_digests)
         # The stored bytes are little-endian, as is every machine that torch runs on.
         self.ids = array("i", stored.response_ids)
         self._logprobs = array("f", stored.logprobs)
@@ -44,7 +51,7 @@ class SequenceBuilder:
 
     @property
     def mark(self) -> Mark:
-        return Mark(self._edition, len(self.ids), self.expert_rows)
+        return Mark(self._edition, len(self.ids), self.expert_rows, len(self.image_digests))
 
     @property
     def expert_rows(self) -> int:
@@ -109,6 +116,19 @@ class SequenceBuilder:
         self._mask.extend(0, len(ids))
         self._steps.extend(packing.NOT_SAMPLED, len(ids))
 
+    def add_images(self, images: Sequence[bytes]) -> None:
+        """Their tokens are added like any others."""
+        self.images += images
+        self.image_digests += map(digest_of, images)
+
+    def drop_unseen_images(self, vision: Vision) -> None:
+        """Those whose tokens have been cut off."""
+        if self.image_digests:
+            seen = vision.count_in([*self.prompt_ids, *self.ids], self.images)
+            if unseen := len(self.images) - seen:
+                del self.images[-unseen:], self.image_digests[-unseen:]
+                self._edition = object()
+
     def add_experts(self, rows: NDArray[np.int32]) -> None:
         """Earlier rows stay as they are: they belong to the weights that sampled those tokens."""
         self._experts.extend(packing.unpack_experts(packing.pack_experts(rows)))
@@ -138,6 +158,7 @@ class SequenceBuilder:
         start, first_row = (since.tokens, since.expert_rows) if since else (0, 0)
         if isinstance(message, pb.Sequence) and since is None:
             message.prompt_ids, message.cause = self.own_prompt, self.cause
+        message.image_digests.extend(self.image_digests[since.images if since else 0 :])
         message.response_ids = self.ids[start:].tobytes()
         message.logprobs = self._logprobs[start:].tobytes()
         self._mask.write(message.response_mask, start)

@@ -65,13 +65,13 @@ def chains_of(kept: Sequence[RecordedTurn]) -> list[list[RecordedTurn]]:
 
 
 def sequence_of(
-    chain: Sequence[RecordedTurn], new_sequence: Callable[[list[int]], SequenceBuilder]
+    chain: Sequence[RecordedTurn], new_sequence: Callable[[list[int], list[bytes]], SequenceBuilder]
 ) -> SequenceBuilder:
     """Its prompt is all that the first turn saw, so no earlier turn is trained on twice."""
     first, last = chain[0], chain[-1]
     final = first.sequence
     if first.start or last.sequence is not final or last.end < len(final.ids):
-        final = new_sequence(final.context(first.context_start))
+        final = new_sequence(final.context(first.context_start), last.sequence.images)
         for source, turns in groupby(chain, key=lambda turn: turn.sequence):
             final.follow(source, max(turn.context_end for turn in turns))
     final.cause = first.cause

@@ -46,6 +46,8 @@ class TeacherPool:
 
     async def score(self, sequences: Sequence[SequenceBuilder]) -> None:
         """Gives the finished sequences their columns. Raises `Refused` if the teacher never can."""
+        if any(sequence.images for sequence in sequences):
+            raise Refused("a teacher cannot score a rollout that has images")
         await run_side_by_side(
             self._add_columns(s) for s in sequences if not s.has_column(_LOGPROBS)
         )

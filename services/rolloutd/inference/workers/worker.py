@@ -22,6 +22,7 @@ from rolloutd.inference.engines.base import (
     Engine,
     EngineError,
     QueueFull,
+    Refused,
     Request,
     ServerInfo,
     Stuck,
@@ -209,6 +210,12 @@ class Worker:
                 if chunk.versions != {version}:
                     found = ", ".join(sorted(chunk.versions))
                     raise EngineError(f"discarded a reply from weights {found}; expected {version}")
+                if request.images and chunk.input_tokens not in (None, len(request.input_ids)):
+                    raise Refused(
+                        f"the engine made {chunk.input_tokens} tokens of a context with images, "
+                        f"and the model's processor makes {len(request.input_ids)}. Start it with "
+                        "the run's model, and no settings of its own for images."
+                    )
                 count(len(chunk.ids))
                 self.health.note_tokens()
                 self._gauges.count(request, chunk)

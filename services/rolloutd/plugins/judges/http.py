@@ -6,6 +6,7 @@ from rolloutd.config.loading import read_options
 from rolloutd.config.section import Section
 from rolloutd.config.task import Judge
 from rolloutd.core.group import Group, Rollout
+from rolloutd.core.parts import with_data_uris
 from rolloutd.plugins.judges.base import Score, Scorer, each_rollout, read_score
 from rolloutd.plugins.judges.server import Server
 
@@ -20,11 +21,12 @@ def build(judge: Judge) -> Scorer:
     server = Server(settings.url, settings.headers)
 
     async def score(rollout: Rollout, group: Group) -> Score:
+        images = [image for sequence in rollout.sequences for image in sequence.images]
         body = {
-            "messages": group.messages,
+            "messages": with_data_uris(group.messages, group.images),
             "answer": rollout.answer,
             "response": rollout.response,
-            "conversation": rollout.messages,
+            "conversation": with_data_uris(rollout.messages, [*group.images, *images]),
             "finish_reason": rollout.finish_reason,
             "label": group.label,
             "data_source": group.data_source,

@@ -10,6 +10,7 @@ from rolloutd.config.loading import read_options
 from rolloutd.config.section import Section
 from rolloutd.config.task import Judge
 from rolloutd.core.group import Group, Rollout
+from rolloutd.core.images import data_uri, digest_of
 from rolloutd.plugins.judges import transcript
 from rolloutd.plugins.judges.base import BadResult, Score, Scorer, each_rollout
 from rolloutd.plugins.judges.server import Server
@@ -41,6 +42,7 @@ class Options(Section):
     api_key: str | None = None
     headers: dict[str, str] = Field(default_factory=dict)
     scale: tuple[float, float] = (0, 10)
+    show_images: bool = False
     show_label: bool = True
     request: dict[str, Any] = Field(default_factory=dict)  # More fields, such as `temperature`.
 
@@ -94,7 +96,8 @@ class _Grader:
         settings, (lowest, highest) = self._settings, self._settings.scale
         system = task.format(rubric=settings.rubric.strip(), lowest=lowest, highest=highest)
         data = transcript.render(group, rollouts, group.label if settings.show_label else None)
-        messages = [{"role": "system", "content": system}, {"role": "user", "content": data}]
+        content = _with_images(data, rollouts) if settings.show_images else data
+        messages = [{"role": "system", "content": system}, {"role": "user", "content": content}]
         body = {**settings.request, "model": settings.model, "messages": messages}
         match reply := await self._server.post(body):
             case {"choices": [{"finish_reason": "length"}, *_]}:
@@ -109,6 +112,15 @@ class _Grader:
         return BadResult(
             f"got a reply from {self._server} that ends in {line!r:.200}, not {wanted}"
         )
+
+
+def _with_images(text: str, rollouts: list[Rollout]) -> str | list[dict[str, Any]]:
+    """Each image follows the text once, under the digest by which the text names it."""
+    parts: list[dict[str, Any]] = [{"type": "text", "text": text}]
+    for image in dict.fromkeys(i for r in rollouts for one in r.sequences for i in one.images):
+        parts.append({"type": "text", "text": f"The image {digest_of(image)}:"})
+        parts.append({"type": "image_url", "image_url": {"url": data_uri(image)}})
+    return parts if len(parts) > 1 else text
 
 
 def build(judge: Judge) -> Scorer:

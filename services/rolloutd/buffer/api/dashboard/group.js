@@ -54,7 +54,7 @@ function describeRollout(rollout, place, asTokens) {
     { class: "rollout", open: place < OPEN_ROLLOUTS && "" },
     element("summary", rollout.error ? "problem" : "", `Rollout ${place + 1} · ${facts.filter(Boolean).join(" · ")}`),
     rollout.error !== group.error && rollout.error && element("pre", "problem", rollout.error),
-    asTokens || !ownMessages(rollout).length ? tokens(rollout) : conversation(ownMessages(rollout)),
+    asTokens || !ownMessages(rollout).length ? tokens(rollout) : conversation(ownMessages(rollout), group.images),
     notes("The judge's notes", judge?.constructor === Object ? judge : judge && { notes: judge }),
     notes("Metadata", metadata),
   );
@@ -88,7 +88,7 @@ function show() {
     group.error && element("pre", "problem group-error", group.error),
     element("p", "quiet facts", `${group.task_name} · `, sameRow, facts.filter(Boolean).map((fact) => ` · ${fact}`)),
     asTokens && element("p", "key", steps.sort((a, b) => a - b).map((step) => shaded(step, stepName(step)))),
-    element("div", "", asTokens || !group.messages.length ? element("pre", "quiet", group.prompt) : conversation(group.messages)),
+    element("div", "", asTokens || !group.messages.length ? element("pre", "quiet", group.prompt) : conversation(group.messages, group.images)),
     group.rollouts.map((rollout, place) => describeRollout(rollout, place, asTokens)),
   );
 }

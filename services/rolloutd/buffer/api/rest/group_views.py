@@ -8,6 +8,7 @@ import numpy as np
 
 from rolloutd.core.columns import FIELDS, as_lists
 from rolloutd.core.group import Group, Rollout, read_group
+from rolloutd.core.images import data_uri, digest_of
 from rolloutd.core.results import GroupSummary, from_wire
 from rolloutd.core.sequence import Sequence
 from rolloutd.errors import Conflict
@@ -49,6 +50,7 @@ class Arrays:
 class SequenceTokens(Arrays):
     prompt_ids: list[int]
     cause: str
+    image_digests: list[str]  # Of all its images, in order.
 
 
 @dataclass(kw_only=True)
@@ -89,6 +91,7 @@ class GroupView(GroupSummary):
     metadata: dict[str, Any]
     prompt: str
     rollouts: list[RolloutView]
+    images: dict[str, str]  # Data URIs, by the digests that messages and sequences name.
 
 
 @dataclass(kw_only=True)
@@ -114,6 +117,7 @@ class GroupTokens:
     label: Any
     metadata: dict[str, Any]
     rollouts: list[TrainedRollout]
+    images: dict[str, str]
 
 
 def view_group_tokens(pieces: list[bytes]) -> GroupTokens:
@@ -125,6 +129,7 @@ def view_group_tokens(pieces: list[bytes]) -> GroupTokens:
         **{name: getattr(group, name) for name in of_group},
         label=_strict_json(group.label),
         metadata=_strict_json(group.metadata),
+        images=_images_of(group),
         rollouts=[
             TrainedRollout(
                 **{name: getattr(rollout, name) for name in of_rollout},
@@ -146,6 +151,7 @@ def view_group(
         messages=_strict_json(group.messages),
         label=_strict_json(group.label),
         metadata=_strict_json(group.metadata),
+        images=_images_of(group),
         prompt=model.decode(group.prompt_ids.tolist(), special_tokens=True),
         rollouts=[
             RolloutView(
@@ -166,9 +172,20 @@ def view_tokens(rollout: Rollout, model: ModelFiles) -> RolloutTokens:
 
 def view_sequences(rollout: Rollout) -> list[SequenceTokens]:
     return [
-        SequenceTokens(prompt_ids=one.prompt_ids.tolist(), cause=one.cause, **_lists(one))
+        SequenceTokens(
+            prompt_ids=one.prompt_ids.tolist(),
+            cause=one.cause,
+            image_digests=list(map(digest_of, one.images)),
+            **_lists(one),
+        )
         for one in rollout.sequences
     ]
+
+
+def _images_of(group: Group) -> dict[str, str]:
+    sequences = (one for rollout in group.rollouts for one in rollout.sequences)
+    distinct = {*group.images, *(image for one in sequences for image in one.images)}
+    return {digest_of(image): data_uri(image) for image in distinct}
 
 
 def _lists(sequence: Sequence) -> dict[str, Any]:

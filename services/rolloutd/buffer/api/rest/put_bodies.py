@@ -6,7 +6,9 @@ from pydantic import AliasChoices, BeforeValidator, Field, field_validator, mode
 
 from rolloutd.buffer.api.rest.common import Body
 from rolloutd.core.group import Group, Rollout
+from rolloutd.core.images import from_data_uri
 from rolloutd.core.sequence import Sequence, TurnSpan
+from rolloutd.errors import InvalidRequest
 
 ForeignId = int | str | None
 
@@ -26,6 +28,9 @@ def _alias(*names: str) -> Any:
 Logprobs = list[Annotated[float, Field(ge=-1e38, le=1)]]
 
 
+Images = list[Annotated[str, Field(description="A data URI.")]]
+
+
 class _Arrays(Body):
     model_step: int | None = Field(None, description="Or `response_model_steps`, for each token.")
     response_model_steps: list[int] | None = None
@@ -38,6 +43,7 @@ class SequenceBody(_Arrays):
     response_ids: list[int]
     logprobs: Logprobs
     cause: str = ""
+    images: Images = Field(default_factory=list, description="All, unless just the group's.")
 
 
 class TurnBody(Body):
@@ -76,7 +82,7 @@ class RolloutBody(_Arrays):
     def rollout(self) -> Rollout:
         fields = self.model_dump(exclude_none=True)
         if self.sequences is not None:
-            fields["sequences"] = [Sequence(**own) for own in fields["sequences"]]
+            fields["sequences"] = [Sequence(**_with_images(own)) for own in fields["sequences"]]
         if self.turns is not None:
             fields["turns"] = [TurnSpan(**own) for own in fields["turns"]]
         return Rollout(**_with_foreign_ids(fields, "rollout_id", "session_id", "group_id"))
@@ -87,6 +93,7 @@ class GroupBody(Body):
     prompt_ids: list[int]
     rollouts: list[RolloutBody]
     messages: list[dict[str, Any]] | None = _alias("messages", "message")
+    images: Images = Field(default_factory=list)
     label: Any = None
     data_source: str = ""
     row: int = Field(0, ge=0, lt=2**53)
@@ -98,7 +105,9 @@ class GroupBody(Body):
         fields = _with_foreign_ids(
             self.model_dump(exclude_none=True, exclude={"rollouts"}), "group_id"
         )
-        return Group(**fields, rollouts=[rollout.rollout() for rollout in self.rollouts])
+        return Group(
+            **_with_images(fields), rollouts=[rollout.rollout() for rollout in self.rollouts]
+        )
 
 
 def _from_list(group: Any) -> Any:
@@ -120,6 +129,13 @@ def _from_list(group: Any) -> Any:
 class PutBody(Body):
     request_id: str = Field("", description="A repeat with the same id adds nothing.")
     groups: list[Annotated[GroupBody, BeforeValidator(_from_list)]]
+
+
+def _with_images(fields: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return fields | {"images": list(map(from_data_uri, fields["images"]))}
+    except ValueError as error:
+        raise InvalidRequest(f"images: {error}") from None
 
 
 def _with_foreign_ids(fields: dict[str, Any], *names: str) -> dict[str, Any]:

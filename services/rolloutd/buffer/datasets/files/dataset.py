@@ -58,6 +58,9 @@ class DatasetFiles:
         index = bisect_right(self._starts, row) - 1
         return f"{self.paths[index]}, {self._files[index].where(row - self._starts[index])}"
 
+    def folder_of(self, row: int) -> Path:
+        return self.paths[bisect_right(self._starts, row) - 1].parent
+
     def read(self, row: int) -> Columns:
         """Raises ValueError, with the cause, for a row that cannot be read."""
         index = bisect_right(self._starts, row) - 1

@@ -11,6 +11,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 import msgspec
 
 from rolloutd.chat import Message
+from rolloutd.core import parts
 from rolloutd.inference.endpoint.exchange import NoRoom, Refusal, Reply, Request
 
 T = TypeVar("T")
@@ -63,6 +64,8 @@ class Part(msgspec.Struct):
     type: str
     text: str = ""
     refusal: str = ""
+    image_url: Any = None  # In OpenAI's APIs.
+    source: Any = None  # In Anthropic's.
 
 
 Content = str | list[Part] | None
@@ -91,6 +94,21 @@ def text_of(content: Content) -> str:
         if part.type not in (*_TEXT_PARTS, "refusal"):
             raise Refusal(f"content of type {part.type!r:.50} is not supported; send text")
     return "\n".join(part.text or part.refusal for part in content)
+
+
+def content_of(content: Content) -> parts.Content:
+    """For a user's or a tool's message. It is text unless it has an image."""
+    if not (isinstance(content, list) and any(p.type in parts.IMAGE_TYPES for p in content)):
+        return text_of(content)
+    try:
+        return [
+            parts.image_part(part.image_url or part.source)
+            if part.type in parts.IMAGE_TYPES
+            else {"type": "text", "text": text_of([part])}
+            for part in content
+        ]
+    except ValueError as error:
+        raise Refusal(str(error)) from None
 
 
 def function_tool(name: str, description: str | None, parameters: Json | None) -> Json:

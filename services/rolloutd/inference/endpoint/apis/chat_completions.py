@@ -127,7 +127,8 @@ class ChatCompletions(base.Call):
 
 
 def _read_message(message: _Message) -> Message:
-    content = base.text_of(message.content)
+    read = base.content_of if message.role in ("user", "tool") else base.text_of
+    content: Any = read(message.content)
     match message.role:
         case "assistant":
             calls = [

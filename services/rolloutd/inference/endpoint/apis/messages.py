@@ -28,6 +28,10 @@ class _Text(Struct, tag="text"):
     text: str
 
 
+class _Image(Struct, tag="image"):
+    source: Json
+
+
 class _Thinking(Struct, tag="thinking"):
     thinking: str
 
@@ -49,7 +53,7 @@ class _ToolResult(Struct, tag="tool_result"):
 
 class _Message(Struct):
     role: Literal["system", "user", "assistant"]
-    content: str | list[_Text | _Thinking | _RedactedThinking | _ToolUse | _ToolResult]
+    content: str | list[_Text | _Image | _Thinking | _RedactedThinking | _ToolUse | _ToolResult]
 
 
 class _Tool(Struct):
@@ -160,17 +164,26 @@ def _read_message(message: _Message) -> list[Message]:
     texts = [block.text for block in blocks if isinstance(block, _Text)]
     calls = [tool_call(b.id, b.name, b.input) for b in blocks if isinstance(b, _ToolUse)]
     results: list[Message] = [
-        {"role": "tool", "tool_call_id": b.tool_use_id, "content": base.text_of(b.content)}
+        {"role": "tool", "tool_call_id": b.tool_use_id, "content": base.content_of(b.content)}
         for b in blocks
         if isinstance(b, _ToolResult)
     ]
     if results if message.role == "assistant" else calls:
         raise Refusal("tool_use belongs in an assistant message, and tool_result in a user message")
+    shown = [
+        base.Part("text", text=b.text)
+        if isinstance(b, _Text)
+        else base.Part("image", source=b.source)
+        for b in blocks
+        if isinstance(b, _Text | _Image)
+    ]
+    if message.role != "user" and len(shown) > len(texts):
+        raise Refusal("an image belongs in a user message")
     if message.role == "assistant":
         reasoning = "\n".join(block.thinking for block in blocks if isinstance(block, _Thinking))
         return [base.assistant("\n".join(texts), reasoning, calls)]
-    said = {"role": message.role, "content": "\n".join(texts)}
-    return [*results, said] if texts or not results else results
+    said = {"role": message.role, "content": base.content_of(shown)}
+    return [*results, said] if shown or not results else results
 
 
 def _blocks(reply: Reply) -> list[Json]:

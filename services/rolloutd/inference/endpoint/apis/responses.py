@@ -204,11 +204,12 @@ def _read_item(item: _Item) -> Message:
             call = tool_call(item.call_id, item.name, base.arguments_of(item.arguments))
             return base.assistant("", "", [call])
         case _FunctionOutput():
-            content = base.text_of(item.output)
+            content = base.content_of(item.output)
             return {"role": "tool", "tool_call_id": item.call_id, "content": content}
         case _Message():
             role = "system" if item.role == "developer" else item.role
-            return {"role": role, "content": base.text_of(item.content)}
+            read = base.content_of if role == "user" else base.text_of
+            return {"role": role, "content": read(item.content)}
 
 
 def _joined(*parts: Message) -> Message:

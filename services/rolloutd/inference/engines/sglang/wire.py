@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 import numpy as np
 
+from rolloutd.core.images import data_uri
 from rolloutd.inference.engines.base import (
     CHUNK_TOKENS,
     Chunk,
@@ -25,6 +26,7 @@ T = TypeVar("T")
 LORA_FLAGS = ("--enable-lora", "--max-lora-rank", "64", "--lora-target-modules", "all")
 
 _CUMULATIVE_EVENTS = 16
+_NEVER = -1e9  # A logit bias, which SGLang wants finite.
 
 
 class _FinishReason(msgspec.Struct):
@@ -51,6 +53,7 @@ class _Meta(msgspec.Struct):
     finish_reason: _FinishReason | None = None
     # A request aborted in the queue comes back without most of these.
     completion_tokens: int = 0
+    prompt_tokens: int | None = None
     cached_tokens: int | None = None
     weight_version: str = ""
     weight_versions: list[_Span] | None = None
@@ -156,7 +159,7 @@ def encode_request(request: Request, *, incremental: bool, adapter: str | None =
     sampling = request.sampling
     body: dict[str, Any] = {
         "rid": request.request_id,
-        "input_ids": request.input_ids,
+        "input_ids": request.collapsed_ids or request.input_ids,
         "return_logprob": True,
         "sampling_params": {
             "max_new_tokens": request.max_new_tokens,
@@ -173,6 +176,10 @@ def encode_request(request: Request, *, incremental: bool, adapter: str | None =
     }
     if sampling.top_logprobs:
         body["top_logprobs_num"] = sampling.top_logprobs
+    if request.images:
+        body["image_data"] = list(map(data_uri, request.images))
+    if request.banned_ids:
+        body["sampling_params"]["logit_bias"] = dict.fromkeys(map(str, request.banned_ids), _NEVER)
     if request.cache_salt:
         body["cache_salt"] = request.cache_salt
     if adapter:
@@ -226,7 +233,9 @@ def decode_reply(body: bytes | bytearray, taken: int, top_k: int = 0) -> Chunk:
         meta.weight_version, *[span.version for span in meta.weight_versions or ()]
     )
     logprobs = [entry.logprob for entry in scored]
-    return Chunk(finish, ids, logprobs, versions, experts, top, meta.cached_tokens)
+    return Chunk(
+        finish, ids, logprobs, versions, experts, top, meta.cached_tokens, meta.prompt_tokens
+    )
 
 
 def _last(values: list[T] | None, count: int) -> list[T]:

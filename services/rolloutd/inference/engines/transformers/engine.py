@@ -25,7 +25,7 @@ from rolloutd.inference.engines.base import (
 )
 from rolloutd.inference.engines.stopping import Stops
 from rolloutd.inference.engines.transformers.adapter import attach_adapter
-from rolloutd.inference.engines.transformers.batch import Batch
+from rolloutd.inference.engines.transformers.batch import Batch, Context
 from rolloutd.inference.engines.transformers.loading import free_memory, load_model, with_tensors
 from rolloutd.inference.engines.transformers.sampling import Pick, sample
 from rolloutd.model.files import ModelFiles
@@ -170,7 +170,8 @@ class Transformers(Engine):
 
     async def _decode(self, sequences: list[_Sequence]) -> None:
         """Decodes until all are done, or so many wait that a new batch is worth its prefill."""
-        batch = await self._in_thread(Batch, self._model, [s.ids for s in sequences])
+        contexts = [Context(tuple(s.ids), tuple(s.request.images)) for s in sequences]
+        batch = await self._in_thread(Batch, self._model, contexts, self._files.vision)
         while True:
             picks = await self._in_thread(_sample_all, batch, sequences)
             for sequence, pick in zip(sequences, picks, strict=True):

@@ -5,7 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from rolloutd.model.files import NEEDS_TRUST, ModelFiles, own_class
@@ -16,7 +21,9 @@ def load_model(path: str, files: ModelFiles, first_weights: str) -> Any:
     if Path(path).is_absolute() and not Path(path).is_dir():
         raise FileNotFoundError("no such folder")
     on_gpu = torch.cuda.is_available()
-    loader: Any = AutoModelForCausalLM
+    loader: Any = (
+        AutoModelForImageTextToText if _sees(files, first_weights) else AutoModelForCausalLM
+    )
     if files.trusts_code and (own := own_class(first_weights, "config.json", loader.__name__)):
         loader = get_class_from_dynamic_module(own, first_weights)
     try:
@@ -41,6 +48,13 @@ def load_model(path: str, files: ModelFiles, first_weights: str) -> Any:
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()  # It may map a file that the trainer overwrites.
     return model.eval()
+
+
+def _sees(files: ModelFiles, first_weights: str) -> bool:
+    """A family that has a causal class keeps it, since a trainer of text names its tensors so."""
+    if files.vision.token_id is None or own_class(first_weights, "config.json", "AutoConfig"):
+        return False
+    return type(AutoConfig.from_pretrained(first_weights)) not in MODEL_FOR_CAUSAL_LM_MAPPING
 
 
 def with_tensors(old: Any, tensors: dict[str, torch.Tensor]) -> Any:

@@ -30,6 +30,7 @@ def sample(
         logits -= sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
     if len(ids) - len(request.input_ids) < request.min_new_tokens:
         logits[list(stop_ids)] = -math.inf
+    logits[list(request.banned_ids)] = -math.inf
 
     logprobs = (logits if sampling.greedy else logits / sampling.temperature).log_softmax(dim=0)
     if logprobs.isnan().any():
