@@ -8,7 +8,7 @@ import numpy as np
 
 import rolloutd
 from benchmarks.report import Row, duration, megabytes, run
-from benchmarks.rig import Layout, Rig, open_rig
+from benchmarks.rig import EXPERTS_PER_TOKEN, Layout, Rig, open_rig
 
 _LAYERS, _TOP_K, _EXPERTS = 60, 8, 128
 _PROMPT_TOKENS, _RESPONSE_TOKENS, _GROUP_SIZE = 512, 4_096, 8
@@ -36,13 +36,14 @@ def saving() -> Iterator[Row]:
 def continuing() -> Iterator[Row]:
     """A new inference service takes over interrupted groups, so all their bytes go out to it."""
     groups, tokens = 24, 2_000
+    layers = _LAYERS * _TOP_K // EXPERTS_PER_TOKEN  # This gives a token the same number of bytes.
     layout = Layout(
         _NO_BOUND,
         task={"return_routed_experts": True, "sampling": {"max_tokens": tokens + 1}},
         prompt_tokens=_PROMPT_TOKENS,
         engines=1,
         simulator=(
-            f"--enable-return-routed-experts --expert-layers {_LAYERS} --median-tokens 1000000 "
+            f"--enable-return-routed-experts --expert-layers {layers} --median-tokens 1000000 "
             "--speedup 100"
         ),
         redis=_REDIS,

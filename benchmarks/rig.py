@@ -26,7 +26,7 @@ from benchmarks.report import timed
 from rolloutd.buffer.store.embedded import server_program
 from rolloutd.system.child import tethered
 
-VOCAB_SIZE = 49_152  # The simulator's own, when it is given no model.
+VOCAB_SIZE, EXPERTS_PER_TOKEN = 49_152, 2  # The simulator's own, when it is given no model.
 ADMIN_KEY = "key"
 
 _START_TIMEOUT_S = 180
@@ -239,6 +239,7 @@ def write_model(folder: Path) -> Path:
     tokenizer.save(str(path / "tokenizer.json"))
     (path / "chat_template.jinja").write_text(_TEMPLATE)
     (path / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
-    (path / "config.json").write_text(json.dumps({"vocab_size": VOCAB_SIZE, "eos_token_id": 2}))
+    config = {"vocab_size": VOCAB_SIZE, "eos_token_id": 2, "num_experts_per_tok": EXPERTS_PER_TOKEN}
+    (path / "config.json").write_text(json.dumps(config))
     (path / "model.safetensors").touch()
     return path

@@ -1,6 +1,7 @@
 """Copies groups between Redis and a checkpoint's tables, a few MiB or one rollout at a time."""
 
 import asyncio
+import math
 import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,6 +26,8 @@ from rolloutd.errors import brief
 from rolloutd.v1 import rollout_pb2 as pb
 
 _PART_BYTES, _PART_GROUPS = 4 << 20, 500
+_FOOTER_BYTES_A_PART = 50_000  # Parquet's writer and reader hold all of a file's footer in memory.
+_COPIES_OF_A_PART = 5
 
 
 async def write_groups(
@@ -41,8 +44,14 @@ async def write_groups(
         writer.write_groups(begun)
 
     slices = [own for group in groups for own in _slices(group)]
-    for part in codec.in_parts(slices, _PART_BYTES, _PART_GROUPS):
+    for part in codec.in_parts(slices, _part_bytes(groups), _PART_GROUPS):
         await asyncio.to_thread(write, part, await payloads.read_named(part))
+
+
+def _part_bytes(groups: Sequence[GroupRecord]) -> int:
+    """Memory is least when the footer is as large as the copies of one part."""
+    total = sum(group.size for group in groups)
+    return max(_PART_BYTES, math.isqrt(total * _FOOTER_BYTES_A_PART // _COPIES_OF_A_PART))
 
 
 def _slices(group: GroupRecord) -> list[GroupRecord]:
