@@ -81,7 +81,7 @@ def test_a_large_model_may_take_longer_than_a_stall_to_load(cluster):
 
 
 def test_one_failed_probe_after_a_long_load_restarts_nothing(cluster, restarts, monkeypatch):
-    monkeypatch.setattr("rolloutd.inference.workers.worker._RESTART_AFTER_S", 1)
+    monkeypatch.setattr("rolloutd.inference.workers.reconciler._RESTART_AFTER_SILENT_S", 1)
     cluster.start(workers=0)
     simulator = cluster.add_simulator(load_s=1.5, speedup=1)
     proxy = Proxy(simulator.port)

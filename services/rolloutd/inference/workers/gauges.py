@@ -21,7 +21,7 @@ class Gauges:
         self._cached = metrics.CACHED_TOKENS.labels(name)
         self._recent_input = self._recent_cached = self._counted_at = 0.0
         self._context_tokens = 0
-        metrics.REQUESTS.labels(name).set_function(lambda: in_flight.in_flight)
+        metrics.REQUESTS.labels(name).set_function(lambda: in_flight.count)
         metrics.SLOTS.labels(name).set_function(lambda: admission.info.max_running)
         metrics.ROLLOUTS.labels(name).set_function(lambda: admission.rollouts)
         metrics.HELD_ROLLOUTS.labels(name).set_function(lambda: admission.held)
@@ -38,7 +38,7 @@ class Gauges:
 
     def describe(self, status: WorkerStatus) -> None:
         admission = self._admission
-        status.slots, status.requests = admission.info.max_running, self._in_flight.in_flight
+        status.slots, status.requests = admission.info.max_running, self._in_flight.count
         status.rollouts, status.held_rollouts = admission.rollouts, admission.held
         status.memory_tokens = admission.info.cache_tokens
         if not admission.rollouts or time.monotonic() > self._counted_at + _COUNT_EVERY_S:

@@ -28,7 +28,7 @@ class InFlight:
         self._idle.set()
 
     @property
-    def in_flight(self) -> int:
+    def count(self) -> int:
         return len(self._open)
 
     async def run(self) -> None:
