@@ -5,9 +5,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rolloutd.buffer.rules import controls
 from rolloutd.buffer.rules.shares import apportion, limit_to_supply
 from rolloutd.buffer.rules.stats import generation_times
+from rolloutd.buffer.state.ledger import Ledger
+from rolloutd.buffer.state.records import GroupRecord, RolloutRecord, RunRecord, Weights
 from rolloutd.buffer.state.status import Status, status_at_rest
+from rolloutd.config import Config
+from rolloutd.config.steering import ConfigPatch
 from rolloutd.core import packing
 
 seeded = settings(derandomize=True, database=None, deadline=None)
@@ -58,6 +63,19 @@ def test_a_group_at_rest_takes_its_worst_rollouts_status():
     order = [Status.FAILED, Status.EXPIRED, Status.ABORTED, Status.FILTERED, Status.COMPLETED]
 
     assert [status_at_rest(order[start:][::-1]) for start in range(5)] == order
+
+
+def test_steering_reaches_the_groups_of_a_task_that_has_left_the_config():
+    stays = {"name": "stays", "production": {"max_staleness": 0}}
+    config = Config.model_validate({"model": "m", "tasks": [stays]})
+    rollout = RolloutRecord(1, 1, Status.COMPLETED, oldest_step=0, newest_step=0, finished=True)
+    group = GroupRecord(1, "left", Status.COMPLETED, "prompt", 0, (rollout,))
+    ledger = Ledger(config, RunRecord(Weights.new("run", 0, "m")), [group])
+
+    controls.steer(ledger, ConfigPatch.model_validate({"production": {"max_staleness": 5}}))
+    ledger.run.train_step = 1
+
+    assert ledger.too_stale() == []
 
 
 @seeded

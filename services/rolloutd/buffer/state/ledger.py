@@ -138,12 +138,12 @@ class Ledger:
 
     def reconfigure(self) -> None:
         """Follows the run's overrides, which decide the order of the indexes."""
-        groups, before = list(self.groups.values()), self.config
+        before = self.config.production, self.config.task_production
         self.config = overrides.applied(self.file_config, self.run)
-        if self.config.task_production != before.task_production:
+        if (self.config.production, self.config.task_production) != before:
             self._indexes = Indexes()
             self.load.clear()
-            for group in groups:
+            for group in list(self.groups.values()):
                 self._index(group)
 
     def reset_tallies(self) -> None:
