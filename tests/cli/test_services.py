@@ -147,6 +147,25 @@ def test_generate_accounts_for_every_row_once_though_it_is_killed_half_way(
     assert (launch(*command).wait(60), len(out.read_text().splitlines())) == (0, 300)
 
 
+@pytest.mark.parametrize(
+    ("dataset", "inference"),
+    [({"sampler": "curriculum:only_row_0"}, {}), ({}, {"start_released": True})],
+    ids=["sampler", "start_released"],
+)
+def test_generate_sets_aside_what_is_meant_for_a_trainer(
+    cluster, launch, tmp_path, dataset, inference
+):
+    (tmp_path / "curriculum.py").write_text("def only_row_0(context): return context.row == 0")
+    cluster.configure(task(rows=3, group_size=1, dataset=dataset), stall_timeout_s=10)
+    cluster.write_config(inference={"urls": [cluster.add_simulator().url]} | inference)
+
+    process = launch("generate", "run.yaml", "--out", "out.jsonl")
+
+    assert process.wait(60) == 0, process.log.read_text()
+    lines = (tmp_path / "out.jsonl").read_text().splitlines()
+    assert sorted(json.loads(line)["row"] for line in lines) == [0, 1, 2]
+
+
 @pytest.fixture
 def taken_port():
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as server:

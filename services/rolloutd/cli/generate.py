@@ -22,7 +22,7 @@ from rolloutd.client import Client
 from rolloutd.config import Config, load_config
 from rolloutd.config.production import Production, TaskProduction
 from rolloutd.config.services import Buffer
-from rolloutd.config.task import Task
+from rolloutd.config.task import Dataset, Task
 from rolloutd.core.group import Group
 from rolloutd.errors import Conflict, DatasetExhausted, Error, InvalidRequest, SetupError
 from rolloutd.model.files import load_model_files
@@ -63,8 +63,11 @@ def generate(
 
 
 def _one_pass(config: Config, state: Path) -> Config:
+    """The config without what serves a trainer, and with a run of its own in `state`."""
+    every_row = {"epochs": 1, "shuffle": False, "sampler": Dataset().sampler}
+
     def once(task: Task) -> Task:
-        dataset = task.dataset.model_copy(update={"epochs": 1, "shuffle": False})
+        dataset = task.dataset.model_copy(update=every_row)
         return task.model_copy(update={"dataset": dataset, "production": TaskProduction()})
 
     if not (tasks := tuple(once(task) for task in config.tasks if task.has_dataset)):
@@ -84,7 +87,7 @@ def _one_pass(config: Config, state: Path) -> Config:
         **alone,
         state_dir=state,
         buffer=Buffer(grpc_port=0, http_port=0),
-        inference=config.inference.model_copy(update={"http_port": None}),
+        inference=config.inference.model_copy(update={"http_port": None, "start_released": False}),
         production=production,
         tasks=tasks,
         eval_tasks=(),
