@@ -20,7 +20,7 @@ from rolloutd.cli import output
 from rolloutd.cli.running import ConfigFile, run_until_signal
 from rolloutd.client import Client
 from rolloutd.config import Config, load_config
-from rolloutd.config.production import Production, TaskProduction
+from rolloutd.config.production import OnePassProduction, TaskProduction
 from rolloutd.config.services import Buffer
 from rolloutd.config.task import Dataset, Task
 from rolloutd.core.group import Group
@@ -72,7 +72,7 @@ def _one_pass(config: Config, state: Path) -> Config:
 
     if not (tasks := tuple(once(task) for task in config.tasks if task.has_dataset)):
         raise SetupError("no task has a dataset")
-    production = Production(
+    production = OnePassProduction(
         strategy="continuous",
         over_sample_threshold=0,
         max_staleness=None,
@@ -91,7 +91,7 @@ def _one_pass(config: Config, state: Path) -> Config:
         production=production,
         tasks=tasks,
         eval_tasks=(),
-    ).delivering_rejected()
+    )
 
 
 async def _run(config: Config, out: Path, marker: Marker) -> None:

@@ -1,7 +1,7 @@
 """How much is generated, and how stale it may get."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     Field,
@@ -62,6 +62,8 @@ class Production(TaskProduction):
     history_steps: int = Field(1_000, gt=0, le=10_000)
     weights_wait_s: Seconds = 120
 
+    delivers_rejected: ClassVar[bool] = False  # See `OnePassProduction`.
+
     @model_validator(mode="before")
     @classmethod
     def _sync_is_on_policy(cls, data: Any) -> Any:
@@ -110,3 +112,13 @@ class Production(TaskProduction):
             ),
         }
         return [message for message, applies in checks.items() if applies]
+
+
+class OnePassProduction(Production):
+    """The production of `rolloutd generate`. No config file can ask for it.
+
+    Every row must reach the output. So failed and filtered groups go into batches too, and a prompt
+    that is too long becomes a failed group instead of being skipped.
+    """
+
+    delivers_rejected: ClassVar[bool] = True

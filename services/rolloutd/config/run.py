@@ -33,7 +33,6 @@ class Config(Section):
     eval_tasks: tuple[Task, ...] = ()
 
     _folder: Path = PrivateAttr()
-    _delivers_rejected: bool = PrivateAttr(False)
 
     @property
     def folder(self) -> Path:
@@ -47,16 +46,6 @@ class Config(Section):
     @property
     def all_tasks(self) -> tuple[Task, ...]:
         return (*self.tasks, *self.eval_tasks)
-
-    @property
-    def delivers_rejected(self) -> bool:
-        """Failed and filtered groups go into batches too, so that every prompt is accounted for."""
-        return self._delivers_rejected
-
-    def delivering_rejected(self) -> Self:
-        copy = self.replaced()
-        copy._delivers_rejected = True
-        return copy
 
     @cached_property
     def task_by_name(self) -> Mapping[str, Task]:

@@ -63,7 +63,7 @@ class PromptSource:
         self.files = DatasetFiles(task.dataset.path)
         self._task, self._dataset = task, task.dataset
         self._template = model.tokenizer.chat_template
-        self._skips = task.dataset.overlong == "skip" and not config.delivers_rejected
+        self._skips = task.dataset.overlong == "skip" and not config.production.delivers_rejected
         self._passes = Passes(task.dataset, len(self.files))
         self._sampler = load_sampler(task, config.folder)
         self._recent_prompt = lru_cache(_RECENT_PROMPTS)(self._prompt)

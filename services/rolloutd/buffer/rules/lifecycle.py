@@ -114,7 +114,7 @@ def settle(ledger: Ledger, group: GroupRecord) -> None:
     _count_outcome(ledger, group)
     if group.status not in (Status.FAILED, Status.FILTERED):
         ledger.put(group)
-    elif ledger.config.delivers_rejected:
+    elif ledger.config.production.delivers_rejected:
         ledger.put(replace(group, status=Status.COMPLETED))  # Its rollouts keep their own statuses.
     else:
         _reject(ledger, group)
@@ -145,7 +145,7 @@ def _count_outcome(ledger: Ledger, group: GroupRecord) -> None:
         case Status.FILTERED:
             task.tally.filtered_groups += 1
             task.tally.filtered_samples += len(group.rollouts)
-            if not ledger.config.delivers_rejected:
+            if not ledger.config.production.delivers_rejected:
                 task.rejected_streak += 1
         case Status.FAILED:
             task.tally.failed_groups += 1
