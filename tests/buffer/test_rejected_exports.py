@@ -16,7 +16,7 @@ PICKY = {
 
 @pytest.fixture
 def exporting(cluster, monkeypatch):
-    monkeypatch.setattr("rolloutd.buffer.rules.lifecycle.REJECTED_GROUPS_KEPT", 1)
+    monkeypatch.setattr("rolloutd.buffer.rules.rejected.GROUPS_KEPT", 1)
     (cluster.folder / "busy").touch()
 
     def start(*include, **production):

@@ -197,7 +197,7 @@ def test_production_stops_at_the_cap_when_the_trainer_stops_asking(cluster):
 
 @pytest.mark.timeout(300)
 def test_keys_and_memory_level_off_over_500_steps(cluster, start_redis, monkeypatch):
-    monkeypatch.setattr("rolloutd.buffer.rules.lifecycle.REJECTED_GROUPS_KEPT", 10)
+    monkeypatch.setattr("rolloutd.buffer.rules.rejected.GROUPS_KEPT", 10)
     cluster.redis_url = start_redis()
     rows = [{"question": "x" * (200 if n % 7 == 0 else 5)} for n in range(70)]
     filtering = {"name": "plugins:every_nth_row", "options": {"n": 2}}

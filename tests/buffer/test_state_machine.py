@@ -332,7 +332,7 @@ class Run(CheckedRun):
 
 @pytest.mark.timeout(600)
 def test_random_histories_keep_every_promise(start_redis, tmp_path, model, monkeypatch):
-    monkeypatch.setattr("rolloutd.buffer.rules.lifecycle.REJECTED_GROUPS_KEPT", 1)
+    monkeypatch.setattr("rolloutd.buffer.rules.rejected.GROUPS_KEPT", 1)
     redis_url, seen = start_redis(), Counter()
     write_rows(tmp_path / "rows.jsonl", questions(ROWS))
     search = settings(

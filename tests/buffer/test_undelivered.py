@@ -44,7 +44,7 @@ def follow(cluster, message):
 def test_more_failures_than_are_kept_whole_can_all_be_requeued_as_the_message_says(
     cluster, monkeypatch, strategy
 ):
-    monkeypatch.setattr("rolloutd.buffer.rules.lifecycle.REJECTED_GROUPS_KEPT", 3)
+    monkeypatch.setattr("rolloutd.buffer.rules.rejected.GROUPS_KEPT", 3)
     (cluster.folder / "busy").touch()
     buffer = cluster.start(one_pass(16, judge=FLAKY), strategy=strategy, max_staleness=None)
 
@@ -70,7 +70,7 @@ def test_more_failures_than_are_kept_whole_can_all_be_requeued_as_the_message_sa
 
 
 def test_each_cause_is_counted_even_when_its_group_is_gone(cluster, monkeypatch):
-    monkeypatch.setattr("rolloutd.buffer.rules.lifecycle.REJECTED_GROUPS_KEPT", 1)
+    monkeypatch.setattr("rolloutd.buffer.rules.rejected.GROUPS_KEPT", 1)
     monkeypatch.setattr("rolloutd.buffer.datasets.source.CHECKED_AT_START", 5)
     (cluster.folder / "busy").touch()
     rows = [*questions(8), {"question": "x" * 99}, {"question": ""}]
@@ -95,7 +95,7 @@ def test_each_cause_is_counted_even_when_its_group_is_gone(cluster, monkeypatch)
 
 @pytest.mark.parametrize(("epochs", "held"), [(None, 2), (1, 4)])
 def test_the_failed_groups_that_are_held_are_bounded(cluster, monkeypatch, epochs, held):
-    monkeypatch.setattr("rolloutd.buffer.rules.lifecycle.REJECTED_GROUPS_KEPT", 2)
+    monkeypatch.setattr("rolloutd.buffer.rules.rejected.GROUPS_KEPT", 2)
     monkeypatch.setattr(limits, "FAILED_GROUPS", 4)
     (cluster.folder / "busy").touch()
     buffer = cluster.start(one_pass(20, {"epochs": epochs}, judge=FLAKY))

@@ -10,7 +10,7 @@ from rolloutd.buffer.operations.reading import SerializedGroups, read_groups
 from rolloutd.buffer.query.in_redis import Search, find_ids, find_in_order, plan_search
 from rolloutd.buffer.query.order import parse_order
 from rolloutd.buffer.query.syntax import FIELDS, Query
-from rolloutd.buffer.rules import edits, lifecycle
+from rolloutd.buffer.rules import edits, rejected
 from rolloutd.buffer.rules.features import check_readable
 from rolloutd.buffer.state.records import GroupRecord
 from rolloutd.buffer.store import codec
@@ -100,7 +100,7 @@ class GroupAdmin:
             return f"The run has made {last} so far."
         return (
             f"It keeps only its newest {self._ledger.config.production.retain_batches} batches "
-            f"(retain_batches), and each task's newest {lifecycle.REJECTED_GROUPS_KEPT} failed, "
+            f"(retain_batches), and each task's newest {rejected.GROUPS_KEPT} failed, "
             "filtered and dropped groups. A reset, a resume or a delete removes groups too."
         )
 

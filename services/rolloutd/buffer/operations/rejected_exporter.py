@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from rolloutd.buffer.loop.scheduler import Scheduler
 from rolloutd.buffer.operations.exporter import RETRY_S, write_groups
-from rolloutd.buffer.rules import lifecycle
+from rolloutd.buffer.rules import rejected
 from rolloutd.buffer.store import codec
 from rolloutd.buffer.store.connection import StoreError
 from rolloutd.config.services import Export
@@ -50,5 +50,5 @@ async def export_rejected(scheduler: Scheduler, settings: Export) -> None:
                 log.error("cannot export %d rejected groups: %s", len(groups), brief(error))
                 await asyncio.sleep(RETRY_S)
         else:
-            await scheduler.mailbox.apply(partial(lifecycle.mark_exported, ledger, groups))
+            await scheduler.mailbox.apply(partial(rejected.mark_exported, ledger, groups))
             written_at = step - 1

@@ -5,17 +5,15 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from rolloutd.buffer.rules import pacing, prompts, undelivered
+from rolloutd.buffer.rules import pacing, rejected
 from rolloutd.buffer.rules.sessions import session_ids
-from rolloutd.buffer.state.lanes import Origin, task_lane
+from rolloutd.buffer.state.lanes import Origin
 from rolloutd.buffer.state.ledger import Ledger
 from rolloutd.buffer.state.records import GroupRecord, Lease, Prompt, RolloutRecord
 from rolloutd.buffer.state.staleness import last_step_of_rollout
 from rolloutd.buffer.state.status import Status, status_at_rest
-from rolloutd.core import limits
 from rolloutd.v1 import rollout_pb2, worker_pb2
 
-REJECTED_GROUPS_KEPT = 100  # Groups kept with their tokens, for each task and rejected status.
 _FILTER_MEMORY = 0.99  # The keep rate follows about the last 100 groups.
 
 VoidLease = Callable[[GroupRecord], None]
@@ -26,10 +24,14 @@ def add(
     ledger: Ledger, task_name: str, prompt: Prompt, now: float, origin: Origin = Origin.DATASET
 ) -> GroupRecord:
     group_id = ledger.run.last_group_id = ledger.run.last_group_id + 1
-    name = ledger.stage(group_id, "prompt", prompt.payload)
-    rollouts, created_at = _new_rollouts(ledger, prompt.session_ids), ledger.run.unix_time(now)
+    rollouts = _new_rollouts(ledger, prompt.session_ids)
     group = GroupRecord(
-        *(group_id, task_name, Status.INIT, name, created_at, rollouts),
+        group_id=group_id,
+        task_name=task_name,
+        status=Status.INIT,
+        prompt=ledger.stage(group_id, "prompt", prompt.payload),
+        created_at=ledger.run.unix_time(now),
+        rollouts=rollouts,
         prompt_tokens=prompt.tokens,
         prompt_size=len(prompt.payload),
         prompt_has_images=prompt.has_images,
@@ -45,9 +47,8 @@ def add(
     )
     record = rollouts[0].emptied(Status.FAILED)
     rollouts = (ledger.stage_rollout(group_id, record, [failed.SerializeToString()]), *rollouts[1:])
-    settle(
-        ledger, group := replace(group, status=Status.FAILED, rollouts=rollouts, error=prompt.error)
-    )
+    group = replace(group, status=Status.FAILED, rollouts=rollouts, error=prompt.error)
+    settle(ledger, group)
     return group
 
 
@@ -64,16 +65,20 @@ def requeue(ledger: Ledger, group: GroupRecord) -> None:
 
 
 def restart(ledger: Ledger, group: GroupRecord, size: int) -> None:
+    """Makes the group `init` again, with `size` empty rollouts."""
     kept = tuple(rollout.emptied(Status.INIT) for rollout in group.rollouts[:size])
     added = _new_rollouts(ledger, session_ids(str(kept[0].session_id), size)[len(kept) :])
-    fresh = {
-        "attempts": 0,
-        "generation_s": 0.0,
-        "error": "",
-        "train_step": None,
-        "export_number": 0,
-    }
-    ledger.put(replace(group, status=Status.INIT, rollouts=kept + added, **fresh))
+    restarted = replace(
+        group,
+        status=Status.INIT,
+        rollouts=kept + added,
+        attempts=0,
+        generation_s=0.0,
+        error="",
+        train_step=None,
+        export_number=0,
+    )
+    ledger.put(restarted)
 
 
 def _new_rollouts(ledger: Ledger, sessions: Sequence[int]) -> tuple[RolloutRecord, ...]:
@@ -117,10 +122,11 @@ def settle(ledger: Ledger, group: GroupRecord) -> None:
     elif ledger.config.production.delivers_rejected:
         ledger.put(replace(group, status=Status.COMPLETED))  # Its rollouts keep their own statuses.
     else:
-        _reject(ledger, group)
+        rejected.hold(ledger, group)
 
 
 def at_rest(group: GroupRecord, now: float, *, filtered: bool = False) -> GroupRecord:
+    """The group as it is once its lease has ended. The ledger is not changed."""
     becomes = {Status.RUNNING: Status.ABORTED}
     if filtered:
         becomes[Status.COMPLETED] = Status.FILTERED
@@ -169,7 +175,7 @@ def _expire_group(ledger: Ledger, group: GroupRecord) -> None:
     settings = ledger.settings(group.task_name)
     drops = settings.tail_batch_trigger_size < 0 and group.policy.drawn
     if drops or not group.policy.regenerable:
-        _reject(ledger, replace(group, status=Status.DROPPED))
+        rejected.hold(ledger, replace(group, status=Status.DROPPED))
         return
     step = ledger.run.next_step
     reset = discard(
@@ -188,48 +194,3 @@ def discard(
     kept = replace(group, rollouts=rollouts)
     ledger.task_of(group).tally.discarded_tokens += group.tokens - kept.tokens
     return kept
-
-
-def mark_exported(ledger: Ledger, groups: Sequence[GroupRecord]) -> None:
-    """These rejected groups are on disk, so they need no longer be held."""
-    held = [group for group in groups if ledger.groups.get(group.group_id) is group]
-    for group in held:
-        ledger.put(replace(group, export_number=0))
-    for group in held:
-        _trim_rejected(ledger, group.task_name, group.status)
-
-
-def _reject(ledger: Ledger, group: GroupRecord) -> None:
-    export = ledger.config.export
-    if export and group.status.value in export.include and not group.policy.of_call:
-        ledger.run.last_export_number += 1
-        group = replace(group, export_number=ledger.run.last_export_number)
-    ledger.put(group)
-    ledger.task_of(group).tally.discarded_tokens += group.tokens
-    if group.status is not Status.DROPPED:
-        prompts.note_rejected(ledger, group)
-    if not group.export_number:
-        _trim_rejected(ledger, group.task_name, group.status)
-
-
-def _trim_rejected(ledger: Ledger, task_name: str, status: Status) -> None:
-    """Makes room for one more rejected group. Those that wait for their export are left whole."""
-
-    def may_go(group: GroupRecord) -> bool:
-        return not (group.export_number and ledger.config.export)
-
-    task, lane = ledger.config.task_by_name.get(task_name), task_lane(task_name)
-    if status is Status.FAILED and task and task.has_dataset and task.dataset.epochs:
-        # A dataset that ends may not give a row again. So older failures lose only their tokens.
-        older = ledger.rejected_with_tokens(task_name, status)[:-REJECTED_GROUPS_KEPT]
-        for group in filter(may_go, older):
-            if group.policy.drawn:
-                rollouts = tuple(rollout.emptied(Status.FAILED) for rollout in group.rollouts)
-                ledger.put(replace(group, rollouts=rollouts))
-            else:
-                ledger.delete(group.group_id)
-        if ledger.total(Status.FAILED) <= limits.FAILED_GROUPS:
-            return
-    is_over = ledger.count(lane, status) > REJECTED_GROUPS_KEPT
-    if is_over and (oldest := next(filter(may_go, ledger.queue(lane, status)), None)):
-        undelivered.forget(ledger, oldest)
