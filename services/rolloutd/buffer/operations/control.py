@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from rolloutd.buffer.loop.scheduler import Scheduler
 from rolloutd.buffer.operations.offers import agree_on_endpoint
 from rolloutd.buffer.operations.weight_sync import WeightSync
-from rolloutd.buffer.rules import config_drift, controls, prompts, steps, undelivered
+from rolloutd.buffer.rules import config_drift, controls, rewind, steps
 from rolloutd.buffer.state.records import MEMORY_PARTS, BatchRecord, Weights
 from rolloutd.config.steering import ConfigPatch
 from rolloutd.core import limits
@@ -49,10 +49,11 @@ class Control:
 
         def commit(history: Sequence[BatchRecord]) -> None:
             self._scheduler.abort_all("the run was restarted by a call to start")
-            if not fresh:
-                response.warning = undelivered.count_rewound(self._ledger, model_step, history)
-                prompts.take_back_delivered(self._ledger, model_step, history)
-            steps.start(self._ledger, weights, self._scheduler.clock(), fresh=fresh)
+            if fresh:
+                rewind.start_fresh(self._ledger, weights)
+            else:
+                now = self._scheduler.clock()
+                response.warning = rewind.start(self._ledger, weights, history, now)
             config_drift.review(self._ledger)
 
         # A run that only outside producers feed may never have a worker.
@@ -103,7 +104,11 @@ class Control:
                 raise
             broadcast.host, broadcast.port = endpoint.host, endpoint.port
             return await self._weight_sync.load(
-                *(weights, commit, broadcast, lambda: on_ordered(endpoint), request.check_logprobs),
+                weights,
+                commit,
+                broadcast=broadcast,
+                on_ordered=lambda: on_ordered(endpoint),
+                logprobs=request.check_logprobs,
                 is_abandoned=lambda: time.monotonic() > give_up_at,
             )
 

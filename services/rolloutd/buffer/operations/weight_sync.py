@@ -50,6 +50,7 @@ class WeightSync:
         self,
         weights: Weights,
         commit: Callable[[], object],
+        *,
         broadcast: Broadcast | None = None,
         on_ordered: Callable[[], None] = lambda: None,
         logprobs: Sequence[float] = (),
@@ -57,7 +58,8 @@ class WeightSync:
     ) -> WeightsResult:
         """Orders every worker to load. Commits when one confirms, then waits for the rest.
 
-        `logprobs` are the trainer's for the fixed sequence, if it gave any.
+        `logprobs` are the trainer's for the fixed sequence, if it gave any. Once `is_abandoned`
+        holds, workers that have not answered are no longer waited for.
         """
         if "weights" in self._ledger.run.released:  # The workers load when memory is restored.
             await self._mailbox.apply(commit)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from rolloutd.buffer.rules import eval_history, lifecycle, steps
+from rolloutd.buffer.rules import eval_history, lifecycle, rewind
 from rolloutd.buffer.state.ledger import Ledger
 from rolloutd.buffer.state.prompt_table import PromptTable, Staged
 from rolloutd.buffer.state.records import (
@@ -56,7 +56,11 @@ def take_snapshot(ledger: Ledger, train_step: int | None, now: float) -> Snapsho
         and group.policy.trained
     ]
     return Snapshot(
-        *(train_step, copy.deepcopy(run), batches, groups, dict(ledger.receipts)),
+        train_step=train_step,
+        run=copy.deepcopy(run),
+        batches=batches,
+        groups=groups,
+        receipts=dict(ledger.receipts),
         evaluations=eval_history.kept(ledger, ""),
         prompts={name: table.copy() for name, table in ledger.prompt_tables.items()},
     )
@@ -66,15 +70,7 @@ def restore(
     ledger: Ledger, snapshot: Snapshot, staged: Staged, weights: Weights, request_id: str
 ) -> Iterator[None]:
     """Replaces all that the ledger holds. It yields after each group, as there may be many."""
-    ledger.keep_history(snapshot.train_step if snapshot.history is None else 0)
-    ledger.reset_tallies()
-    for put_id in list(ledger.receipts):
-        ledger.delete_receipt(put_id)
-    for train_step in list(ledger.batches):
-        ledger.delete_batch(train_step)
-    for group_id in list(ledger.groups):
-        ledger.delete(group_id)
-        yield
+    yield from rewind.clear(ledger, snapshot.train_step if snapshot.history is None else 0)
     ledger.run = replace(
         snapshot.run,
         weights=weights,
@@ -86,11 +82,10 @@ def restore(
         last_rollout_id=max(snapshot.run.last_rollout_id, ledger.run.last_rollout_id),
         last_export_number=max(snapshot.run.last_export_number, ledger.run.last_export_number),
     )
-    steps.forget_calls(ledger.run)
+    rewind.forget_calls(ledger.run)
     ledger.inherit_tallies()
     ledger.reconfigure()
     ledger.replace_prompts(snapshot.prompts, staged)
-    eval_history.forget_from(ledger, 0)
     for result in snapshot.evaluations:
         ledger.put_evaluation(result)
     for batch in snapshot.history or ():
