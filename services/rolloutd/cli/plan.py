@@ -127,21 +127,26 @@ def _print(found: _Plan, job: "candidates.Job") -> None:
         output.console.print(f"Task {name}: {sizes} at the median.")
     headings = ("strategy", "GPUs", "step", "against sync", "tokens/s", "trained on", "staleness")
     sync_s = found.weighed[0].figures.step_s
-    rows = (
-        (
-            *(candidate.production["strategy"], _split(candidate, job.gpus)),
-            *(f"{own.step_s:,.1f} s", f"{sync_s / own.step_s:.2f}x", f"{own.tokens_per_s:,.0f}"),
-            *(f"{own.trained:.0%}", f"{own.staleness:.1f}"),
-        )
-        for candidate in found.weighed
-        for own in [candidate.figures]
-    )
+    rows = (_row(candidate, job.gpus, sync_s) for candidate in found.weighed)
     output.console.print(
         output.table(headings, rows),
         "These figures are simulated. They leave out tools, judges and filters.",
         f"Use the GPUs as {_split(found.best, job.gpus)}, with:\n",
         yaml.safe_dump({"production": found.best.production}, sort_keys=False).rstrip(),
         sep="\n",
+    )
+
+
+def _row(candidate: "candidates.Candidate", gpus: int, sync_s: float) -> tuple[str, ...]:
+    figures = candidate.figures
+    return (
+        candidate.production["strategy"],
+        _split(candidate, gpus),
+        f"{figures.step_s:,.1f} s",
+        f"{sync_s / figures.step_s:.2f}x",
+        f"{figures.tokens_per_s:,.0f}",
+        f"{figures.trained:.0%}",
+        f"{figures.staleness:.1f}",
     )
 
 

@@ -13,9 +13,9 @@ from rolloutd.simulator.settings import Settings
 
 _GENERATING = (1 / 4, 1 / 2, 3 / 4, 7 / 8)  # The splits to try, as shares of the GPUs.
 _LEAST_TRAINED = 0.9  # Speed that comes from dropping long answers does not count.
-_SLICE_GROUPS = 128  # Of a larger batch, so many are simulated, on their share of the engines.
+_SLICE_GROUPS = 128  # A larger batch is simulated as this many, on their share of the engines.
 _WARM_UP_STEPS, _MEASURED_STEPS = 8, 12
-_SYNC_GROUPS = 3_000  # To simulate, since a step's longest answer varies so much.
+_SYNC_GROUPS = 3_000  # Simulating sync takes this many, as a step's longest answer varies so much.
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Candidate:
 
 
 def weigh(job: Job, max_staleness: int) -> Iterator[Candidate]:
-    """`sync` comes first."""
+    """Simulates each candidate, beginning with `sync`."""
     yield _candidate(job, {"strategy": "sync"}, job.gpus, job.gpus)
     if not max_staleness:
         return
@@ -57,11 +57,8 @@ def best(candidates: list[Candidate]) -> Candidate:
 def simulate(job: Job, production: dict[str, Any], engines: int, train_s: float) -> Figures:
     config = _on_paper(job.config, production, job.lengths)
     if production["strategy"] == "sync":  # It waits for the whole batch's longest answer.
-        groups, warm_up, measured = (
-            job.batch_size,
-            0,
-            min(max(1, _SYNC_GROUPS // job.batch_size), 100),
-        )
+        groups, warm_up = job.batch_size, 0
+        measured = min(max(1, _SYNC_GROUPS // groups), 100)
     else:
         groups, warm_up = min(job.batch_size, _SLICE_GROUPS), _WARM_UP_STEPS
         measured = _MEASURED_STEPS * min(_SLICE_GROUPS // groups, 8)

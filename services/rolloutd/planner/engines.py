@@ -37,21 +37,18 @@ class Engines:
         """Plays steps until some requests end or `most_s` has passed. Gives the seconds taken."""
         if not len(self.requests):
             return most_s
-        settings, running = self.settings, self.requests[: self._running()]
-        self.requests["uncached"][len(running) :] = np.maximum(
-            self.requests["uncached"], self.requests["tokens"]
-        )[len(running) :]  # What waits for memory loses its cache.
+        settings, fitting = self.settings, self._running()
+        running, waiting = self.requests[:fitting], self.requests[fitting:]
+        # A request that waits for memory loses its cache.
+        waiting["uncached"] = np.maximum(waiting["uncached"], waiting["tokens"])
         prefill_s = running["uncached"].sum() / self.count * settings.prefill_s_per_token
         running["uncached"] = 0
-        left, contexts = (
-            running["length"] - running["tokens"],
-            running["prompt"] + running["tokens"],
-        )
+        left = running["length"] - running["tokens"]
+        contexts = running["prompt"] + running["tokens"]
         ending = int(len(left) * _ENDING_AT_ONCE)
-        steps = min(
-            np.partition(left, ending)[ending], most_s / self._step_s(len(left), contexts.sum())
-        )
-        gained = np.minimum(left, steps := max(1, int(steps)))
+        steps_in_time = most_s / self._step_s(len(left), contexts.sum())
+        steps = max(1, int(min(np.partition(left, ending)[ending], steps_in_time)))
+        gained = np.minimum(left, steps)
         running["tokens"] += gained
         self.generated_tokens += int(gained.sum())
         context_tokens = (gained * (contexts + gained / 2)).sum()

@@ -47,14 +47,13 @@ class PaperService:
         self._engines.add(np.array(requests, REQUEST))
 
     def report(self) -> None:
-        """Tells the fleet of the groups that have ended, and returns those that it recalled."""
-        requests, recalled = self._engines.requests, self._fleet.services.get(_NAME)
+        """Reports the groups that have ended, and those that the fleet has recalled."""
+        requests = self._engines.requests
         leaving = requests["tokens"] >= requests["length"]
-        if recalled:
-            leaving |= np.isin(
-                requests["group_id"], [r.group_id for r in recalled.pending.recalled]
-            )
-            recalled.pending.Clear()
+        if service := self._fleet.services.get(_NAME):
+            recalled = [lease.group_id for lease in service.pending.recalled]
+            leaving |= np.isin(requests["group_id"], recalled)
+            service.pending.Clear()
         message = pb.WorkRequest()
         for job in self._end(self._engines.remove(leaving)):
             _describe(job, report := message.reports.add())

@@ -1,4 +1,4 @@
-"""What a buffer process reads from its files, once for all its terms. This blocks."""
+"""What a buffer process reads from its files at start-up, and keeps when it loses the lease."""
 
 import json
 
@@ -19,6 +19,8 @@ from rolloutd.v1.buffer_pb2 import ProduceBatchRequest
 
 
 class Datasets:
+    """Every task's prompts and fingerprint. The constructor and the methods block."""
+
     def __init__(self, config: Config, model: ModelFiles) -> None:
         self.model = model
         self.sources = {
@@ -50,11 +52,8 @@ class Datasets:
         except ValueError as error:
             raise InvalidRequest(f"task_name: {error}") from None
         arguments = request.chat_template_kwargs_json
-        maker, size, prompts = (
-            self._maker(task, arguments),
-            request.group_size or task.group_size,
-            [],
-        )
+        maker, size = self._maker(task, arguments), request.group_size or task.group_size
+        prompts = []
         for place, text in enumerate(rows):
             origin = f"{task.name}:{task.dataset.seed}:step {request.train_step}:{place}"
             try:
@@ -92,8 +91,8 @@ class Datasets:
             hint = suggest(task_name, tasks) if tasks else "the config has no eval_tasks"
             raise NotFound(f"there is no eval task {task_name!r:.100}; {hint}")
         source = self.sources[task_name]
-        # The digest is stored, so it takes no key that is newer than format 1. The fingerprint
-        # covers this one.
+        # The digest is stored, so a key that is newer than format 1 must not change it.
+        # `top_logprobs` counts through the fingerprint instead.
         sampling = tasks[task_name].sampling.model_dump(exclude={"top_logprobs"})
         settings = (task_name, self.fingerprints[task_name], sampling)
         return CallPrompts(

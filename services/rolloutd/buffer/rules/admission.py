@@ -20,8 +20,7 @@ class Admission:
 
 
 def may_generate(ledger: Ledger) -> bool:
-    is_full = ledger.redis_full or ledger.unexported_count >= limits.UNEXPORTED_GROUPS
-    return not (ledger.run.paused or ledger.run.released or ledger.drift or is_full)
+    return not (ledger.run.paused or ledger.run.released or ledger.drift or _is_full(ledger))
 
 
 def is_producing(ledger: Ledger, plan: Plan) -> bool:
@@ -60,14 +59,18 @@ def admit(ledger: Ledger, plan: Plan, task: TaskPlan, limit: int) -> Admission:
     held = chain.from_iterable(ledger.queue(task_lane(task.name), status) for status in order)
     groups = list(islice((group for group in held if group.group_id not in awaited), room))
     new_prompts = room - len(groups)
-    if record.cursor.epoch:  # Lengths are known, so more are drawn for the long ones to go first.
+    if record.cursor.epoch:
+        # The rows' lengths are known by now. Drawing a share ahead lets the long ones start first.
         waiting = ledger.count(task_lane(task.name), *STARTABLE)
         new_prompts = max(new_prompts, min(limit, min(all_room, task.share) - waiting))
     return Admission([*awaited.values(), *groups], new_prompts if task.draws else 0)
 
 
 def has_room_for_puts(ledger: Ledger, plan: Plan | None, task_name: str) -> bool:
-    """The cap counts batches. Until a call has given their size, it is the largest batch."""
+    """Whether the task is under `max_buffered_batches`.
+
+    Until a call has given the size of a batch, the cap is one batch of the largest size.
+    """
     task = (
         next((task for task in plan.tasks if task.name == task_name), None)
         if plan and not plan.of_prompts
@@ -75,8 +78,7 @@ def has_room_for_puts(ledger: Ledger, plan: Plan | None, task_name: str) -> bool
     )
     batches = ledger.settings(task_name).max_buffered_batches
     cap = max(1, _groups_in(task, batches)) if task else limits.BATCH_SIZE
-    is_full = ledger.redis_full or len(ledger.groups) >= limits.HELD_GROUPS
-    is_full |= ledger.unexported_count >= limits.UNEXPORTED_GROUPS
+    is_full = _is_full(ledger) or len(ledger.groups) >= limits.HELD_GROUPS
     return ledger.count(task_lane(task_name), Status.COMPLETED) < cap and not is_full
 
 
@@ -88,6 +90,10 @@ def need(ledger: Ledger, task: TaskPlan) -> float:
         return (in_hand + running) / task.share
     # A task with no share in the next batch comes after every task that still lacks its own.
     return 1 + (in_hand + running) / (task.usual_share or 1)
+
+
+def _is_full(ledger: Ledger) -> bool:
+    return ledger.redis_full or ledger.unexported_count >= limits.UNEXPORTED_GROUPS
 
 
 def _room(ledger: Ledger, task: TaskPlan) -> int:
@@ -115,6 +121,7 @@ def _target(ledger: Ledger, task: TaskPlan) -> int:
 
 
 def _keep_rate(ledger: Ledger, task: TaskPlan) -> float:
+    """The fraction of the started groups that the filter is expected to keep."""
     if not ledger.strategy.over_samples:
         return 1.0  # Nothing will be interrupted, so only the missing groups may start.
     record = ledger.task(task.name)

@@ -141,8 +141,9 @@ def take_batch(ledger: Ledger, plan: Plan, stopwatch: Stopwatch, now: float) -> 
     for name, of_task in delivered.items():
         prompts.note_batch(ledger, name, of_task)
     run.train_step, run.requested = run.next_step, False
+    waited = now > (run.requested_at or 0)
     for name, of_task in delivered.items():
-        pacing.review(ledger, name, of_task, waited=now > (run.requested_at or 0))
+        pacing.review(ledger, name, of_task, waited=waited)
     lifecycle.expire(ledger)
 
     batch = BatchRecord(

@@ -64,7 +64,6 @@ def plan_batch(ledger: Ledger) -> Plan | None:
 def _plan_prompts(ledger: Ledger) -> Plan:
     groups = ledger.lane(TRAINER_LANE)
     name = groups[0].task_name
-    needed = model_step_needed(ledger.run.next_step, ledger.settings(name))
     task = TaskPlan(
         name=name,
         share=len(groups),
@@ -74,7 +73,7 @@ def _plan_prompts(ledger: Ledger) -> Plan:
         carry=ledger.task(name).carry,
         draws=False,
         dataset_ended=False,
-        needs_model_step=needed if ledger.run.weights.model_step < needed else None,
+        needs_model_step=_awaited_model_step(ledger, name),
     )
     return Plan(len(groups), [task], of_prompts=True)
 
@@ -93,9 +92,6 @@ def _plan_tasks(ledger: Ledger, batch_size: int) -> Plan:
         reserved = list(islice(ledger.reserved(name), share))
         awaited = sum(group.status is not Status.COMPLETED for group in reserved)
         has_dataset = ledger.config.task_by_name[name].has_dataset
-        needed = (
-            model_step_needed(ledger.run.next_step, ledger.settings(name)) if has_dataset else 0
-        )
         tasks.append(
             TaskPlan(
                 name=name,
@@ -106,7 +102,12 @@ def _plan_tasks(ledger: Ledger, batch_size: int) -> Plan:
                 carry=carry[name],
                 draws=has_dataset and name not in supply,
                 dataset_ended=name in supply,
-                needs_model_step=needed if ledger.run.weights.model_step < needed else None,
+                needs_model_step=_awaited_model_step(ledger, name) if has_dataset else None,
             )
         )
     return Plan(batch_size, tasks)
+
+
+def _awaited_model_step(ledger: Ledger, task_name: str) -> int | None:
+    needed = model_step_needed(ledger.run.next_step, ledger.settings(task_name))
+    return needed if ledger.run.weights.model_step < needed else None

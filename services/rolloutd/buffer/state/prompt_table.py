@@ -1,6 +1,7 @@
 """What a run knows of its tasks' rows: their history, and the rows that were added to the files."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -93,8 +94,13 @@ class PromptTable:
 
     def copy(self) -> "PromptTable":
         """A copy that another thread can read while this table changes."""
-        parts = (self.pages.copy(), self.outcomes.copy(), self.additions.copy(), self.added.copy())
-        return PromptTable(*parts, self.added_bytes)
+        return PromptTable(
+            pages=self.pages.copy(),
+            outcomes=self.outcomes.copy(),
+            additions=self.additions.copy(),
+            added=self.added.copy(),
+            added_bytes=self.added_bytes,
+        )
 
     def stored(self) -> Iterator[tuple[str, Stored]]:
         """Every field of the stored hash."""
@@ -120,9 +126,9 @@ def read_tables(fields: Iterable[tuple[str, bytes]]) -> dict[str, PromptTable]:
     for name, value in fields:
         task_name, kind, number = name.split()
         found.append((int(number), task_name, decoders[kind].decode(value)))
-    tables: dict[str, PromptTable] = {}
+    tables: defaultdict[str, PromptTable] = defaultdict(PromptTable)
     for place, task_name, stored in sorted(found, key=lambda entry: entry[0]):
-        table = tables.get(task_name) or tables.setdefault(task_name, PromptTable())
+        table = tables[task_name]
         if isinstance(stored, Outcome):
             table.outcomes.append(stored)
         elif isinstance(stored, Addition):
@@ -130,4 +136,4 @@ def read_tables(fields: Iterable[tuple[str, bytes]]) -> dict[str, PromptTable]:
             table.changes.clear()
         else:
             table.pages[place] = stored
-    return tables
+    return dict(tables)
