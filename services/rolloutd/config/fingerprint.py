@@ -39,7 +39,10 @@ def fingerprint(config: Config, model: ModelFiles) -> dict[str, dict[str, str]]:
 
 
 def renamed_digests(config: Config) -> dict[str, str]:
-    """From each value that rolloutd 0.1.0, which knew fewer secrets, stored for this config."""
+    """Maps the digests that rolloutd 0.1.0 stored for this config's plugins to today's.
+
+    They differ because that release treated fewer options as secrets.
+    """
     plugins = [p for task in config.all_tasks for p in (task.agent, task.judge, task.filter)]
     return {
         _of_plugin(plugin, config.folder, _without_first_secrets): _of_plugin(plugin, config.folder)
@@ -85,7 +88,7 @@ def _of_task(task: Task, folder: Path) -> dict[str, str]:
 
 
 def _columns(task: Task) -> str:
-    """Which servers the teacher has does not count, since they may move."""
+    """The task's extra columns, in words. The teacher's URLs are left out, since they may move."""
     k, teacher = task.sampling.top_logprobs, task.teacher
     named = [f"top_logprobs {k}"] if k else []
     named += [f"teacher with top_k {teacher.top_k}"] if teacher else []
@@ -95,7 +98,7 @@ def _columns(task: Task) -> str:
 def _of_plugin(
     plugin: Plugin, folder: Path, plain: Callable[[Any], Any] = apart_from_secrets
 ) -> str:
-    """A new key for a reward server changes no reward."""
+    """The plugin's name, options and code. Secrets are left out, as they change no reward."""
     given = plugin.model_dump(exclude_defaults=True)
     settings = plain(_without_limits(given) if isinstance(plugin, Judge) else given)
     del settings["name"]

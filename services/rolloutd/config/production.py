@@ -24,7 +24,7 @@ _SYNC_DEFAULTS = {
 
 
 def _one_complaint(value: Any, validate: Callable[[Any], Any]) -> Any:
-    """A union would give one for each of its members."""
+    """Gives one error, where pydantic would give one for each member of the union."""
     try:
         return validate(value)
     except ValidationError:

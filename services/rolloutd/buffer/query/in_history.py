@@ -19,7 +19,10 @@ PROMPT_FIELDS = ("row", "rollouts", "failed_groups", "retired", *_KNOWN_BY)
 def find_rows(
     table: PromptTable, rows: int, order: Order, page: slice
 ) -> list[tuple[int, RowHistory]]:
-    """Uses `table` up. Rows that lack the figure come last, and equal ones in the rows' order."""
+    """Rows that lack the figure come last, and equal ones in the rows' order.
+
+    Pass a copy of the table, as its waiting outcomes are folded in.
+    """
     table.fold()
     if order.field == "row":
         found = list(range(rows)[:: -1 if order.descending else 1][page])

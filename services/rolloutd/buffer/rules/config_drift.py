@@ -113,6 +113,7 @@ def accept(ledger: Ledger, now: float, void: lifecycle.VoidLease) -> None:
 
 
 def _in_full(fingerprint: Mapping[str, str]) -> Mapping[str, str]:
+    """Adds the part that a task without columns leaves out."""
     return {COLUMNS: NO_COLUMNS, **fingerprint}
 
 
@@ -136,7 +137,7 @@ def _describe(changed: list[str], reread: list[str], *, unsound: bool) -> str:
 
 
 def _of_tasks(ledger: Ledger) -> list[tuple[str, Mapping[str, str]]]:
-    """Eval tasks hold nothing that could be mixed."""
+    """The fingerprints, without the eval tasks', which hold nothing that could be mixed."""
     return [item for item in ledger.fingerprints.items() if item[0] in ledger.config.task_by_name]
 
 

@@ -1,9 +1,9 @@
 """Keeps a task from starting what would expire.
 
-Weights may serve a number of steps, which the staleness bound sets. If production runs ahead by all
-of them, a group that is long has no time to finish. So a task leaves some steps to spare. It finds
-how many from each batch: more if over `_WASTE` of its tokens expired, and fewer if less did. That
-follows whatever decides the matter: lengths, tools, the fleet's size and the trainer's speed.
+The staleness bound sets how many steps one version of the weights may serve. If production runs
+ahead by all of those steps, a long group has no time to finish. So a task leaves some steps to
+spare, and adjusts their number after each batch: up if more than `_WASTE` of its tokens expired,
+and down otherwise. This feedback needs no model of lengths, tools, the fleet or the trainer.
 """
 
 import math
@@ -14,7 +14,7 @@ from rolloutd.buffer.state.records import GroupRecord, Prompt
 from rolloutd.buffer.state.staleness import last_step_of_weights
 from rolloutd.core import limits
 
-_WASTE = 0.06  # Of the tokens. Allowing none would mean waiting for the longest answer.
+_WASTE = 0.06  # The share of tokens that may expire. With 0, each batch awaits its longest answer.
 _GAIN = 0.08  # Steps that a batch without any waste takes off the spare.
 
 
@@ -43,9 +43,10 @@ def spare_steps(ledger: Ledger, task_name: str) -> float:
 def review(
     ledger: Ledger, task_name: str, delivered: Sequence[GroupRecord], *, waited: bool
 ) -> None:
-    """Call it once a batch is taken, and before what that has made too stale expires.
+    """Adjusts the task's spare steps. Call it after a batch is taken, and before expiry runs.
 
-    Unless the trainer has `waited` for the batch, no waste could buy it anything.
+    The spare falls only if the trainer has `waited` for the batch. Otherwise running further ahead
+    would waste tokens and gain no time.
     """
     settings = ledger.settings(task_name)
     lifetime = last_step_of_weights(0, settings)
@@ -54,7 +55,7 @@ def review(
     stale = (g for g in ledger.too_stale() if g.task_name == task_name and g.policy.drawn)
     wasted = sum(group.tokens for group in stale)
     if total := wasted + sum(group.tokens for group in delivered if group.policy.drawn):
-        # Up to this many would change nothing, as `max_buffered_batches` binds.
+        # A spare of up to `idle` has no effect, as `max_buffered_batches` is the tighter limit.
         idle = max(0, lifetime - settings.sync_weights_interval - settings.max_buffered_batches)
         change = _GAIN * (wasted / total / _WASTE - waited)
         spare = max(spare_steps(ledger, task_name), idle) + change
@@ -62,9 +63,9 @@ def review(
 
 
 def start_rank(ledger: Ledger, task_name: str, prompt: Prompt) -> float:
-    """Of the groups drawn for one step, those whose rows were long before start first.
+    """Orders the groups drawn for one step: the longer a row's past responses, the earlier.
 
-    A row with no history goes before all of them, in the order of the draw.
+    Rows with no history go before all others, in the order of the draw.
     """
     history = ledger.prompts(task_name).history(prompt.row)
     if not history.finished_groups:

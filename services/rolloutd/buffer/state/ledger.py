@@ -111,7 +111,7 @@ class Ledger:
         return self.prompt_tables[task_name]
 
     def task_of(self, group: GroupRecord) -> TaskRecord:
-        """Where a group is counted. For an evaluation's group, that is a record nobody keeps."""
+        """The record that counts a group. Evaluations are not counted, so theirs is discarded."""
         return self.task(group.task_name) if group.policy.trained else TaskRecord()
 
     @property
@@ -147,6 +147,7 @@ class Ledger:
                 self._index(group)
 
     def reset_tallies(self) -> None:
+        """Sets each task's tally to 0. What it held still counts in `lifetime_tally`."""
         for name, task in self.run.tasks.items():
             self._retired.update({(name, key): value for key, value in asdict(task.tally).items()})
             task.tally = Tally()
@@ -291,7 +292,7 @@ class Ledger:
         self._changes.entries["receipts", request_id] = None
 
     def put_evaluation(self, record: EvalRecord) -> None:
-        """No result of that task may have a later model step."""
+        """Call it in the order of model steps, as `evaluations` keeps the order of insertion."""
         name, step = record.task_name, record.model_step
         self.evaluations.setdefault(name, {})[step] = record
         self._changes.entries["evaluations", f"{name} {step}"] = record

@@ -37,9 +37,9 @@ class RolloutRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     session_id: int
     status: Status = Status.INIT
     payload: str | None = None  # The name of the first piece of its bytes. See `core/payloads.py`.
-    pieces: int = 0  # How many pieces follow that one.
+    pieces: int = 0  # How many pieces follow the first.
     size: int = 0  # The bytes in all its pieces.
-    delta_size: int = 0  # How many of those, at the end, are deltas.
+    delta_size: int = 0  # How many bytes at the end of `size` are deltas.
     tokens: int = 0  # In the responses of all its sequences.
     lengths: tuple[int, ...] = ()  # If it has `sequences`: each one's prompt and response together.
     oldest_step: int | None = None  # The model steps of its sampled tokens.
@@ -47,11 +47,11 @@ class RolloutRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     trainable: tuple[tuple[int, int], ...] = ()  # Model steps, each with its tokens of mask 1.
     finished: bool = False  # Generation has ended, though it may still lack a reward.
     reward: float | None = None
-    turns: int = 1  # These three count once it has finished.
+    turns: int = 1  # `turns`, `tool_seconds` and `causes` are valid once it has finished.
     tool_seconds: float = 0.0
     causes: tuple[str, ...] = ()  # The name of each cause among its sequences.
     unpenalized: float | None = None  # The reward before a length penalty, if it has one.
-    has_images: bool = False  # Beside those of the group's prompt.
+    has_images: bool = False  # It has images of its own, apart from those of the group's prompt.
 
     @property
     def score(self) -> float | None:
@@ -212,7 +212,7 @@ class Cursor(Struct, frozen=True):
     reader_version: int = 1  # The version at the first draw, or the last that the user accepted.
     stopped_by: str = ""  # If set, a row that a newer reader reads differently, and how.
     added_visited: int = 0  # How many of the added rows have had their first visit.
-    added_shuffled: int = 0  # How many of them are in this epoch's order.
+    added_shuffled: int = 0  # How many of the added rows are in this epoch's order.
 
 
 class Tally(Struct):
@@ -253,7 +253,7 @@ class TaskRecord(Struct):
     forgotten: dict[str, int] = field(default_factory=dict)
     drawn: int = 0  # Prompts, over all epochs.
     delivered: int = 0  # Groups, in the batches up to the run's `train_step`.
-    history_after: int = 0  # Groups up to this id were drawn from other files than today's.
+    history_after: int = 0  # Groups up to this id came from earlier files, and enter no history.
     spare_steps: float | None = None  # See `rules/pacing.py`.
 
 

@@ -27,8 +27,9 @@ from rolloutd.inference.engines.base import ServerInfo
 from rolloutd.inference.workers.footprint import Footprint
 
 _MOST_SLOTS = 512
-_MOST_FOR_A_SLOT = 4  # Rollouts. Tools that slow down under load would otherwise draw ever more.
-_FILLED = 0.95  # Of the memory. Replies are larger than their mean at times.
+# Tools that slow down under load would otherwise draw ever more rollouts.
+_MOST_ROLLOUTS_A_SLOT = 4
+_FILLED = 0.95  # The share of the memory to use. The rest is for replies above the mean size.
 
 _serials = itertools.count()
 
@@ -44,7 +45,7 @@ class Seat:
 
     footprint: Footprint
     group_id: int
-    prompt_tokens: int = 0  # That it shares with the rest of its group.
+    prompt_tokens: int = 0  # The tokens that it shares with the rest of its group.
     own_tokens: int = 0
     was_resident: bool = False  # It left for an update or a pause, which its cache may outlast.
     serial: int = field(default_factory=lambda: next(_serials))
@@ -96,7 +97,7 @@ class Admission:
             return self._fixed
         seats = self._seats or Counter(self._footprints)
         decoding = sum(n * one.decoding_share for one, n in seats.items()) / seats.total()
-        wanted = min(self.info.max_running, _MOST_SLOTS) / max(decoding, 1 / _MOST_FOR_A_SLOT)
+        wanted = min(self.info.max_running, _MOST_SLOTS) / max(decoding, 1 / _MOST_ROLLOUTS_A_SLOT)
         if self.info.cache_tokens and any(one.has_turns for one in seats):
             each = sum(n * one.typical_tokens(self.info.max_length) for one, n in seats.items())
             prompts = sum([tokens for _, tokens in self._prompts]) / max(1, len(self._residents))
@@ -223,7 +224,7 @@ class Admission:
             self._idle_timer = asyncio.get_running_loop().call_later(turn_s, self._make_room)
 
     def _make_room(self) -> None:
-        """The worker has been idle for as long as a turn takes."""
+        """Evicts the longest idle residents. It runs when the worker has idled for a whole turn."""
         self._idle_timer = None
         while self._held and not self._fits(self._held[0]):
             self._release(next(iter(self._residents)))

@@ -10,16 +10,16 @@ from rolloutd.config.task import Task
 
 _TURNS_AVERAGED = 2048
 _PEAKS_KEPT = 256
-_DOUBT_KEPT = 0.8  # For each rollout that ends.
+_DOUBT_KEPT = 0.8  # Each rollout that ends multiplies the doubt by this.
 _HORIZONS = np.linspace(0, 1, 9)[:, None]  # As shares of a rollout's whole growth.
 
 
 class TurnCost(NamedTuple):
-    context_tokens: float = 0  # At its end, without the prompt that its group shares.
+    context_tokens: float = 0  # At the turn's end, without the prompt that the group shares.
     added_tokens: float = 0  # Since the end of the turn before.
     sampled_tokens: float = 0
     request_s: float = 0
-    tool_s: float = 0  # Before it.
+    tool_s: float = 0  # The wait for tools before the turn.
 
 
 class Footprint:

@@ -90,7 +90,11 @@ class Loader:
     async def take_weights(
         self, order: WeightsOrder, instance: str, *, is_fresh: bool, whole: bool
     ) -> None:
-        """`is_fresh` if the server holds what it started with. `whole` if a part will not do."""
+        """Gives the server the order's weights, from a folder, a broadcast or a new label.
+
+        `is_fresh` says that the server holds the weights that it started with. `whole` says that an
+        update of only some tensors must be refused.
+        """
         self.cache_salt = self._new_salt()
         with metrics.LOAD_SECONDS.labels(self._engine.name).time():
             await self._take(order, instance, is_fresh=is_fresh, whole=whole)
@@ -121,7 +125,7 @@ class Loader:
             raise missed(order)
 
     def _new_salt(self) -> str:
-        """The version would not do, as a run can return to one after others have used its salt."""
+        """Random, since a run can return to a version after other weights have used its salt."""
         return secrets.token_hex(8) if self.keeps_cache else ""
 
     def _show_path(self, path: str) -> None:

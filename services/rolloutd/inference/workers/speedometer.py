@@ -19,7 +19,7 @@ class _Wait:
     """A request's wait for its next chunk."""
 
     since: float
-    most_tokens: int  # That the chunk may bring.
+    most_tokens: int  # The most that the next chunk can bring.
     prefill: float  # The work on its input, in decoded tokens. Only the first wait has any.
 
     def tokens_per_s(self, tokens: int, now: float) -> float:
@@ -55,7 +55,7 @@ class Speedometer:
 
     @property
     def measured(self) -> Pace:
-        """Of the latest chunks. Empty if there are none."""
+        """The pace of the latest chunks. Empty if there are none."""
         if not self._rates:
             return Pace()
         return Pace(
