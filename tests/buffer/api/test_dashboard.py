@@ -1,5 +1,6 @@
 """The dashboard, in headless Chromium."""
 
+import contextlib
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,9 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import rolloutd
-from tests.support.cluster import outside_group, questions, task
+from rolloutd.model.files import load_model_files
+from tests.support import vision
+from tests.support.cluster import Cluster, outside_group, questions, task
 
 pytestmark = pytest.mark.browser
 
@@ -196,6 +199,34 @@ def test_a_rollout_is_a_conversation_with_its_calls_notes_and_sequences(cluster)
         page.goto(f"{cluster.url}/#view=groups&group={put_id}")
         expect(rollout.locator("summary")).to_contain_text("2 sequences")
         expect(rollout.locator("pre")).to_have_text(["First", "A summary", "Second"])
+
+    in_browser(visit)
+
+
+@pytest.fixture
+def seeing_cluster(loop, tmp_path, tmp_path_factory, redis_url, model_dir):
+    folder = vision.write_smolvlm(tmp_path_factory.mktemp("seeing"), model_dir)
+    model = load_model_files(str(folder))
+    with contextlib.closing(Cluster(loop, tmp_path, redis_url, folder, model)) as cluster:
+        yield cluster
+
+
+def test_a_group_shows_the_images_of_its_prompt_and_of_its_replies(seeing_cluster):
+    cluster, asked = seeing_cluster, vision.uri(vision.picture(0, (24, 32)))
+    showing = {"environment": "tests.support.vision:shows_a_picture"}
+    spec = {"agent": {"name": "multi_turn", "options": showing}, "sampling": {"max_tokens": 500}}
+    cluster.start(task(rows=[{"question": "What is this?", "image": asked}], group_size=1, **spec))
+    (group,) = cluster.batch(1, size=1).groups
+    replied = [vision.uri(vision.picture(turn, (32, 12))) for turn in (1, 2)]
+
+    def visit(page):
+        page.goto(f"{cluster.url}/#view=groups&group={group.group_id}")
+        images = page.locator("#group img")
+        expect(images).to_have_count(3)
+        for image, uri, width in zip(images.all(), [asked, *replied], [24, 32, 32], strict=True):
+            expect(image).to_be_visible()
+            expect(image).to_have_attribute("src", uri)
+            expect(image).to_have_js_property("naturalWidth", width)  # The browser has decoded it.
 
     in_browser(visit)
 
