@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from itertools import product
 
 import aiohttp
 import numpy as np
@@ -15,7 +16,7 @@ from rolloutd.inference.teacher.server import TeacherServer
 from rolloutd.model.files import ModelFiles
 from rolloutd.system.aio import run_side_by_side
 
-_LOGPROBS = "teacher_logprobs"
+_LOGPROBS, _TOP_IDS, _TOP_LOGPROBS = "teacher_logprobs", "teacher_top_ids", "teacher_top_logprobs"
 
 
 class TeacherPool:
@@ -66,8 +67,8 @@ class TeacherPool:
                 column[sampled] = values[sampled - first]
         sequence.set_column(_LOGPROBS, logprobs)
         if k:
-            sequence.set_column("teacher_top_ids", top.ids)
-            sequence.set_column("teacher_top_logprobs", top.logprobs)
+            sequence.set_column(_TOP_IDS, top.ids)
+            sequence.set_column(_TOP_LOGPROBS, top.logprobs)
 
     async def _score(self, ids: list[int], start: int) -> tuple[list[float], Top | None]:
         while True:
@@ -96,6 +97,12 @@ class TeacherPool:
     def _wake(self) -> None:
         self._changed.set()
         self._changed.clear()
+
+
+def drop_scores(sequences: Sequence[SequenceBuilder]) -> None:
+    """For sequences that may gain tokens. `score` skips any that has its columns already."""
+    for sequence, name in product(sequences, (_LOGPROBS, _TOP_IDS, _TOP_LOGPROBS)):
+        sequence.drop_column(name)
 
 
 @asynccontextmanager
