@@ -92,6 +92,8 @@ def _kinds(parameters: Schema, name: str) -> list[str]:
         if not isinstance(schema, Mapping):
             return [None]
         choices = schema.get("anyOf") or schema.get("oneOf") or ()
+        if not isinstance(choices, list | tuple):  # A client at the endpoint may send any schema.
+            return [None]
         declared = [kind for choice in choices for kind in of(choice)] or schema.get("type")
         listed = declared if isinstance(declared, list) else [declared]
         return listed + ["null"] * bool(schema.get("nullable"))

@@ -7,8 +7,10 @@ import json
 import re
 from typing import Any
 
+MAX_DEPTH = 64
+"""Of lists and dicts in a value. What is read is later copied and written by recursive code."""
+
 _JSON = json.JSONDecoder(strict=False)  # Models write raw line breaks in strings.
-_MAX_DEPTH = 64  # What is read is later copied and written by recursive code.
 _SPACE = re.compile(r"\s*")
 _TOKEN = re.compile(
     r"""\s*(?:
@@ -32,14 +34,20 @@ def read_json(text: str, start: int) -> tuple[Any, int]:
         value, end = _JSON.raw_decode(text, skip_space(text, start))
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
+    if is_too_deep(value):
+        raise ValueError("it is nested too deeply")
+    return value, end
+
+
+def is_too_deep(value: Any) -> bool:
     level = [value]
-    for _ in range(_MAX_DEPTH):
+    for _ in range(MAX_DEPTH):
         holders = (
             v.values() if isinstance(v, dict) else v for v in level if type(v) in (dict, list)
         )
         if not (level := [inner for holder in holders for inner in holder]):
-            return value, end
-    raise ValueError("it is nested too deeply")
+            return False
+    return True
 
 
 def read_literal(text: str, start: int) -> tuple[Any, int]:

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from prometheus_client import REGISTRY
 
 from rolloutd.core import limits
 from rolloutd.inference.endpoint import server
@@ -142,7 +143,13 @@ def test_responses_give_items_and_take_them_back_or_their_id(cluster, by_id):
 
 def test_a_requests_stop_and_max_tokens_are_honoured_and_its_sampling_is_not(cluster, caplog):
     agent = start(cluster, lending({"temperature": 0.7}))
-    wishes = {"temperature": 0, "top_p": 1, "n": 2}
+    wishes = {"temperature": 0, "top_p": 1, "min_p": 0.1, "repetition_penalty": 1, "n": 2}
+
+    def counted():
+        name, labels = "rolloutd_endpoint_ignored_parameters_total", {"task": "sums"}
+        return REGISTRY.get_sample_value(name, labels | {"parameter": "n"}) or 0
+
+    before = counted()
 
     stopped = agent.chat(user("Hello there"), stop="the", **wishes)
     cut = agent.post("chat/completions", max_tokens=5, **HELLO["chat/completions"], **wishes)
@@ -155,7 +162,7 @@ def test_a_requests_stop_and_max_tokens_are_honoured_and_its_sampling_is_not(clu
     assert incomplete["incomplete_details"] == {"reason": "max_output_tokens"}
     assert {r["sampling_params"]["temperature"] for r in cluster.simulator.requests} == {0.7}
     logged = [message.split("'")[1] for message in caplog.messages if "not honoured" in message]
-    assert logged == ["temperature", "n"]
+    assert (logged, counted() - before) == (["temperature", "min_p", "n"], 2)
 
 
 @pytest.mark.parametrize(
@@ -168,6 +175,14 @@ def test_a_requests_stop_and_max_tokens_are_honoured_and_its_sampling_is_not(clu
 )
 def test_a_call_that_is_not_wanted_or_cannot_be_read_is_text(cluster, written, asked):
     assert start(cluster).chat(user(written), **asked) == {"role": "assistant", "content": written}
+
+
+def test_a_parameter_whose_schema_cannot_be_read_takes_any_type(cluster):
+    function = {"name": "add", "parameters": {"properties": {"a": {"anyOf": 3}, "b": True}}}
+
+    turn = start(cluster).chat(user(call("add", a="1", b=2)), tools=[{"function": function}])
+
+    assert json.loads(turn["tool_calls"][0]["function"]["arguments"]) == {"a": "1", "b": 2}
 
 
 def test_a_stream_is_kept_alive_through_a_pause_and_a_failure_is_no_finished_turn(
@@ -198,6 +213,10 @@ def test_bad_input_gets_its_apis_error_and_harms_nothing(cluster, monkeypatch):
     agent = start(cluster)
     hello, picture = [user("Hello")], [{"type": "image_url", "image_url": {}}]
     broken = {"id": "1", "function": {"name": "add", "arguments": "[1"}}
+    nested = [
+        {"id": "1", "function": {"name": "add", "arguments": '{"a":' * depth + "1" + "}" * depth}}
+        for depth in (600, 10_000)
+    ]
     schema = {"name": "f", "parameters": {"properties": 3}}
     cases = [
         *((path, "{", 400, "not JSON") for path in HELLO),
@@ -225,6 +244,15 @@ def test_bad_input_gets_its_apis_error_and_harms_nothing(cluster, monkeypatch):
             {"messages": [{"role": "assistant", "tool_calls": [broken]}]},
             400,
             "a JSON object",
+        ),
+        *(
+            (
+                "chat/completions",
+                {"messages": [*hello, {"role": "assistant", "tool_calls": [one]}]},
+                400,
+                "nested",
+            )
+            for one in nested
         ),
         ("responses", {"input": [{"type": "computer_call"}]}, 400, "$.input[0].type"),
         ("responses", {"input": "", "previous_response_id": "resp_1"}, 400, "no response"),

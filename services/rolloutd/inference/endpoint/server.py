@@ -12,6 +12,7 @@ from functools import partial
 
 from aiohttp import web
 
+from rolloutd.chat.literals import MAX_DEPTH, is_too_deep
 from rolloutd.config import Config
 from rolloutd.core import limits
 from rolloutd.core.contexts import Endpoint
@@ -29,7 +30,6 @@ KEEP_ALIVE_S = 3.0
 """A stream begins only after this long without a reply, so that a refusal keeps its status."""
 
 _BACKLOG = 4096  # A node's programs may all start at once.
-_MAX_DEPTH = 64
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
@@ -168,11 +168,6 @@ async def _read_body(http: web.Request) -> Json:
         raise Refusal(f"the body is not JSON: {error}") from None
     if not isinstance(body, dict):
         raise Refusal("the body must be a JSON object")
-    level: list[object] = [body]
-    for _ in range(_MAX_DEPTH):  # What reads the body from here on may recurse.
-        inner = (
-            v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)
-        )
-        if not (level := [value for values in inner for value in values]):
-            return body
-    raise Refusal(f"the body is nested over {_MAX_DEPTH} levels deep")
+    if is_too_deep(body):
+        raise Refusal(f"the body is nested over {MAX_DEPTH} levels deep")
+    return body

@@ -11,6 +11,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 import msgspec
 
 from rolloutd.chat import Message
+from rolloutd.chat.literals import MAX_DEPTH, is_too_deep
 from rolloutd.core import parts
 from rolloutd.inference.endpoint.exchange import NoRoom, Refusal, Reply, Request
 
@@ -122,10 +123,15 @@ def function_tool(name: str, description: str | None, parameters: Json | None) -
 
 
 def arguments_of(text: str) -> Json:
+    too_deep = Refusal(f"a call's arguments are nested over {MAX_DEPTH} levels deep")
     try:
         arguments = json.loads(text or "{}")
+    except RecursionError:
+        raise too_deep from None
     except ValueError:
         arguments = None
+    if is_too_deep(arguments):
+        raise too_deep
     if not isinstance(arguments, dict):
         raise Refusal(f"a call's arguments must be a JSON object, not {text!r:.100}")
     return arguments

@@ -14,6 +14,8 @@ _HARMLESS: dict[str, tuple[Any, ...]] = {
     "temperature": (),
     "top_p": (),
     "top_k": (),
+    "min_p": (0,),
+    "repetition_penalty": (1,),
     "frequency_penalty": (),
     "presence_penalty": (),
     "seed": (),
