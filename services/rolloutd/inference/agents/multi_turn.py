@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rolloutd.core.contexts import AgentContext, EnvironmentContext
-from rolloutd.inference.agents.calling import call_off_loop
+from rolloutd.inference.agents.off_loop import call_off_loop
 from rolloutd.plugins import lookup
 
 
