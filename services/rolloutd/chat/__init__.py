@@ -5,8 +5,9 @@ message that a sampled turn holds, by the model's `reasoning` markers and `call_
 `checks` tries a template before any rollout depends on it.
 """
 
-from rolloutd.chat.reader import LEAD_IN, TurnReader
+from rolloutd.chat.chat_format import ChatFormat
+from rolloutd.chat.reader import LEAD_IN, TurnReader, ids_before
 from rolloutd.chat.rendering import Chat
 from rolloutd.chat.template import Message, tool_call
 
-__all__ = ["LEAD_IN", "Chat", "Message", "TurnReader", "tool_call"]
+__all__ = ["LEAD_IN", "Chat", "ChatFormat", "Message", "TurnReader", "ids_before", "tool_call"]

@@ -19,6 +19,11 @@ LEAD_IN = 64
 """So many tokens before a turn hold all that a template writes to open it."""
 
 
+def ids_before(prompt_ids: Sequence[int], response_ids: Sequence[int], start: int) -> list[int]:
+    """The `before` of `TurnReader.read`, for the turn that begins at `start` in the response."""
+    return [*prompt_ids[-LEAD_IN:], *response_ids[max(0, start - LEAD_IN) : start]]
+
+
 class TurnReader:
     """Chooses the model's formats once, from its template and vocabulary."""
 
@@ -128,7 +133,7 @@ class TurnReader:
         for sampled, run in groupby(is_sampled):
             own = ids[start : start + len(list(run))]
             if sampled:
-                before = [*prompt_ids[-LEAD_IN:], *ids[max(0, start - LEAD_IN) : start]]
+                before = ids_before(prompt_ids, ids, start)
                 messages.append(self.read(own, before, earlier_calls=calls))
                 calls += len(messages[-1].get("tool_calls", ()))
             else:

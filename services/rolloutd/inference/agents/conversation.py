@@ -2,24 +2,12 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from rolloutd.chat import LEAD_IN, Chat, Message, TurnReader
+from rolloutd.chat import ChatFormat, Message, ids_before
 from rolloutd.core import parts
 from rolloutd.core.group import to_json
-from rolloutd.model.files import ModelFiles
-
-
-@dataclass(frozen=True)
-class ChatFormat:
-    """How a task's model reads and writes. It is chosen once, at start-up."""
-
-    model: ModelFiles
-    chat: Chat
-    reader: TurnReader
-    tools: Sequence[Message]
 
 
 class Conversation:
@@ -48,10 +36,9 @@ class Conversation:
             self._messages.pop()
         self._messages += map(parts.as_stored, self._replies)
         self._replies = []
-        before = [*self._prompt_ids[-LEAD_IN:], *ids[max(0, start - LEAD_IN) : start]]
         message = self._format.reader.read(
             ids[start:end],
-            before,
+            ids_before(self._prompt_ids, ids, start),
             earlier_calls=sum(len(m.get("tool_calls") or ()) for m in self._messages),
             prompt=() if start else self._prompt,
             on_plain_text=None if start else partial(self.text_up_to.__setitem__, end),

@@ -8,13 +8,12 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt
 
-from rolloutd.chat import Chat, TurnReader, checks
+from rolloutd.chat import Chat, ChatFormat, TurnReader, checks
 from rolloutd.config.loading import read_options
 from rolloutd.config.section import Seconds, Section
 from rolloutd.config.task import Plugin, Task
 from rolloutd.core.contexts import AgentContext
 from rolloutd.inference.agents import multi_turn, program, tool
-from rolloutd.inference.agents.conversation import ChatFormat
 from rolloutd.inference.endpoint.notices import Notices
 from rolloutd.model.files import ModelFiles
 from rolloutd.plugins import lookup

@@ -4,9 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rolloutd.chat import Message
+from rolloutd.chat import ChatFormat, Message
 from rolloutd.core.parts import check_pixels, images_in
-from rolloutd.inference.agents.conversation import ChatFormat
 from rolloutd.inference.endpoint.exchange import Reply, Request
 from rolloutd.inference.rollouts.turns import RecordedTurn
 
