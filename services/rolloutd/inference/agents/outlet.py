@@ -1,4 +1,4 @@
-"""What an agent's node gives one rollout: a key to the endpoint, a folder and a program's slot."""
+"""What one rollout takes from its node: a key to the endpoint, and a slot to run a program in."""
 
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -27,7 +27,7 @@ class Host:
 
 
 class Outlet:
-    """The key is made when the agent first asks for it, and dies at `close`."""
+    """One rollout's use of the host. Its key is made when first asked for, and dies at `close`."""
 
     def __init__(
         self,

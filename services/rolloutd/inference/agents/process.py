@@ -30,7 +30,7 @@ class Process:
 
     @property
     def failure(self) -> str:
-        """Completes "the program", once it has ended. It is empty after a success."""
+        """How it ended, in words that can follow "the program". Empty after a success."""
         if not (status := self._tether.returncode):
             return ""
         with contextlib.suppress(ValueError):  # The tether reports a signal as a shell does.

@@ -25,7 +25,7 @@ from rolloutd.inference.agents.errors import AgentError
 from rolloutd.inference.agents.process import running
 
 MAX_TURNS = 256
-"""The default for a program, which has a limit of its own more often than not."""
+"""A program's default `max_turns`. It is high, since most programs bound their own turns."""
 
 _MAX_RESULT_BYTES = 1 << 20
 _SHORTEST_WAIT_S = 0.1
@@ -57,7 +57,7 @@ class ProgramContext(AgentContext):
     @property
     @abstractmethod
     def why_no_turn(self) -> str:
-        """Completes "the agent". It is empty once the agent has been given a turn."""
+        """Words that can follow "the program" in an error. Empty once it has been given a turn."""
 
 
 class Options(Section):
@@ -74,7 +74,8 @@ class Options(Section):
     def _prompt_is_never_run(cls, command: tuple[str, ...]) -> tuple[str, ...]:
         interprets = any(_INTERPRETER.fullmatch(Path(word).name) for word in command)
         scripts = [word for flag, word in pairwise(command) if re.fullmatch(r"-[a-z]*c", flag)]
-        if any("{prompt}" in word for word in (command[0], *scripts[:interprets])):
+        code = [command[0], *scripts[:1]] if interprets else [command[0]]
+        if any("{prompt}" in word for word in code):
             raise ValueError("{prompt} would be run as code; make it an argument of its own")
         return command
 
@@ -100,7 +101,8 @@ def build(options: Mapping[str, Any], folder: Path) -> Callable[[ProgramContext]
         is_forgiven = settings.on_failure == "judge" or context.ran_out
         if context.why_no_turn or (failure and not is_forgiven):
             raise AgentError(error)
-        context.metadata |= {"error": error} if failure else {}
+        if failure:
+            context.metadata["error"] = error
 
     return run
 
@@ -128,9 +130,10 @@ async def _run_once(
     try:
         await asyncio.to_thread(given.write_text, _input_of(context, settings))
         async with running(command, workdir, {**env, **own}) as process:
-            while not (failure or await process.wait(max(deadline - clock(), _SHORTEST_WAIT_S))):
-                if clock() >= deadline:
+            while not await process.wait(max(deadline - clock(), _SHORTEST_WAIT_S)):
+                if clock() >= deadline:  # Otherwise a pause has stopped the clock meanwhile.
                     failure = f"did not end within {settings.timeout_s:g} s, its timeout_s"
+                    break
     except (OSError, ValueError) as error:
         raise AgentError(
             f"the program could not be started: {brief(error)}. A prompt that no argument can hold "

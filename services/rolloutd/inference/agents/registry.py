@@ -39,7 +39,8 @@ class Agent:
     chat_format: ChatFormat
     resumable: bool
     notices: Notices
-    logged_errors: set[tuple[str, type]] = field(default_factory=set)  # Of calls, by function.
+    # The name of each called function that has failed, with the type of its error.
+    logged_errors: set[tuple[str, type]] = field(default_factory=set)
 
 
 async def single_turn(context: AgentContext) -> None:
@@ -47,7 +48,7 @@ async def single_turn(context: AgentContext) -> None:
 
 
 def load_agent(task: Task, model: ModelFiles, folder: Path) -> Agent:
-    """It also tries the model's template on what the agent will ask of it. Raises ValueError."""
+    """Raises ValueError, also if the model's template cannot show what the agent will need."""
     plugin = task.agent
     shared = {key: value for key, value in plugin.options.items() if key in Bounds.model_fields}
     own = {key: value for key, value in plugin.options.items() if key not in shared}
@@ -57,7 +58,7 @@ def load_agent(task: Task, model: ModelFiles, folder: Path) -> Agent:
     resumable = True
     match plugin.name:
         case "single_turn":
-            run, shared = single_turn, plugin.options
+            run, shared = single_turn, plugin.options  # So `Bounds` refuses any other option.
         case "multi_turn":
             run = multi_turn.build(own, folder)
             checks.check_turns_are_answered(chat, model)

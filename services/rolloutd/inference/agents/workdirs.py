@@ -22,7 +22,11 @@ _UNLOCKED_S = 60  # A folder that is younger may be about to be locked.
 
 
 class Workdir:
-    """`path` is the agent's, once it is made. Files that are not the agent's can lie beside it."""
+    """`path` is the agent's folder, once it is made.
+
+    It lies inside the folder that is locked and removed, so a program's input and result can lie
+    beside it, out of the model's sight.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name

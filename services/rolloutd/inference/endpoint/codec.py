@@ -24,16 +24,18 @@ class Codec:
     def prompt_ids(self, request: Request) -> list[int]:
         request = self._plain(request)
         check_pixels(images_in(request.messages))
-        return self._ended(self._chat.history_ids(request.messages, request.tools), request)
+        return self._with_prefill(self._chat.history_ids(request.messages, request.tools), request)
 
     def gap_ids(self, request: Request, known: int, last_id: int) -> list[int]:
         """From `last_id`, which ended the first `known` messages, to the model's next turn."""
         request = self._plain(request)
         earlier, new = request.messages[:known], request.messages[known:]
         check_pixels(images_in(new))
-        return self._ended(self._chat.reply_ids(earlier, new, last_id, request.tools), request)
+        return self._with_prefill(
+            self._chat.reply_ids(earlier, new, last_id, request.tools), request
+        )
 
-    def drops(self, request: Request, thoughts: Sequence[str]) -> bool:
+    def drops_any(self, request: Request, thoughts: Sequence[str]) -> bool:
         """Whether any of this earlier reasoning must leave the context."""
         if not (self._follows_template and any(thoughts)):
             return False
@@ -68,11 +70,12 @@ class Codec:
         )
 
     def _plain(self, request: Request) -> Request:
+        """With its special tokens broken up, so that no text of the client's can forge a turn."""
         parts = request.messages, request.tools, request.prefill
         messages, tools, prefill = _with_each_text(parts, self._chat.without_special_tokens)
         return replace(request, messages=messages, tools=tools, prefill=prefill)
 
-    def _ended(self, ids: list[int], request: Request) -> list[int]:
+    def _with_prefill(self, ids: list[int], request: Request) -> list[int]:
         ids += self._chat.continuation_ids(request.prefill)
         if not ids:
             raise ValueError("they give no tokens")

@@ -20,7 +20,7 @@ class Request:
     stop: tuple[str, ...] = ()
     max_tokens: int | None = None
     # Parameters that change nothing here. The names are from a fixed set, as they label a metric.
-    wishes: Mapping[str, Any] = field(default_factory=dict)
+    ignored: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

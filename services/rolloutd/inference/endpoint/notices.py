@@ -19,8 +19,9 @@ class Notices:
         self._sampling = task.sampling.model_dump()
         self._logged: set[str] = set()
 
-    def of_wishes(self, wishes: Mapping[str, Any]) -> None:
-        for name, value in wishes.items():
+    def of_ignored(self, parameters: Mapping[str, Any]) -> None:
+        """A parameter that agrees with the task's sampling needs no notice."""
+        for name, value in parameters.items():
             if value != self._sampling.get(name):
                 metrics.IGNORED_PARAMETERS.labels(self._task_name, name).inc()
                 self._log_once(name, f"the parameter '{name}' ({value!r:.80}) is not honoured")

@@ -90,7 +90,10 @@ class Responder:
             await asyncio.gather(*running, return_exceptions=True)
 
     def _earlier(self, question: Question, is_retry: bool, key: str | None) -> _Call | None:
-        """A turn that nobody has seen is as good as a new sample, even if this is no retry."""
+        """The call that this request joins, if it needs no sample of its own.
+
+        A turn whose client has hung up is as good as a new sample, even if this is no retry.
+        """
         if keyed := self._by_key.get(key or ""):
             if keyed.digest != question.digest:
                 raise Refusal("this Idempotency-Key was used for another request")
@@ -98,11 +101,14 @@ class Responder:
         same = [call for call in self._calls if call.digest == question.digest]
         unseen = [call for call in same if call.question]
         abandoned = [call for call in unseen if not call.clients]
-        retried = (unseen or same[::-1]) if is_retry and not key else []
-        return next(iter(abandoned or retried), None)
+        if abandoned:
+            return abandoned[0]
+        if same and is_retry and not key:
+            return unseen[0] if unseen else same[-1]
+        return None
 
     def _begin(self, question: Question) -> _Call:
-        self._notices.of_wishes(question.request.wishes)
+        self._notices.of_ignored(question.request.ignored)
         call = _Call(question.digest, question, self._tree.place_of(question))
         self._tree.note_sent_back(question, call.place)
         call.work = asyncio.create_task(self._answer(question, call.place))
@@ -116,6 +122,7 @@ class Responder:
             self._by_key = {key: own for key, own in self._by_key.items() if own is not call}
 
     def _give(self, call: _Call) -> Reply:
+        """The first client to be given a call's reply makes its turn count."""
         if self._is_closed:
             raise _ended()
         try:
@@ -180,7 +187,7 @@ class Responder:
         """The turn whose ids the request goes on from, if there is one, and the ids after that."""
         request, codec, node = question.request, self._codec, place.parent
         try:
-            if node and not await asyncio.to_thread(codec.drops, request, self._thoughts(node)):
+            if node and not await asyncio.to_thread(codec.drops_any, request, self._thoughts(node)):
                 parent = self._recorder.numbered(node.number)
                 last_id = parent.ids[-1]
                 return parent, await asyncio.to_thread(codec.gap_ids, request, place.known, last_id)
@@ -207,7 +214,7 @@ class Responder:
             raise self._no_room(reason, 0)
 
     def _no_room(self, reason: str, tokens: int, detail: str = "") -> NoRoom:
-        """The figures always say that the request is too long, as clients read them so."""
+        """`tokens` is raised above the limit, since clients compare the error's two figures."""
         details = {
             "context_limit": "the model's context is full",
             "length": "the rollout has used up its sampling.max_tokens",

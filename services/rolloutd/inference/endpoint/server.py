@@ -16,7 +16,7 @@ from rolloutd.chat.literals import MAX_DEPTH, is_too_deep
 from rolloutd.config import Config
 from rolloutd.core import limits
 from rolloutd.core.contexts import Endpoint
-from rolloutd.inference.endpoint.apis.base import Call, Json, Stored
+from rolloutd.inference.endpoint.apis.base import ApiCall, Json, Stored
 from rolloutd.inference.endpoint.apis.chat_completions import ChatCompletions
 from rolloutd.inference.endpoint.apis.messages import Messages
 from rolloutd.inference.endpoint.apis.responses import Responses
@@ -39,7 +39,7 @@ class _Rollout:
     stored: Stored = field(default_factory=dict)
 
 
-_Route = Callable[[type[Call], _Rollout, web.Request], Awaitable[web.StreamResponse]]
+_Route = Callable[[type[ApiCall], _Rollout, web.Request], Awaitable[web.StreamResponse]]
 
 
 class Server:
@@ -47,7 +47,7 @@ class Server:
         self._config = config
         self._url = ""
         self._rollouts: dict[str, _Rollout] = {}  # By key.
-        self._routes: dict[tuple[str, str], tuple[type[Call] | None, _Route]] = {
+        self._routes: dict[tuple[str, str], tuple[type[ApiCall] | None, _Route]] = {
             ("POST", "chat/completions"): (ChatCompletions, _answer),
             ("POST", "messages"): (Messages, _answer),
             ("POST", "messages/count_tokens"): (Messages, _count_tokens),
@@ -86,6 +86,7 @@ class Server:
         # OpenAI's clients expect /v1 in the base URL, and Anthropic's add it. One URL serves both.
         path = http.path.removeprefix("/v1").removeprefix("/v1").strip("/")
         api, route = self._routes.get((http.method, path), (None, None))
+        # Both makers list models, and an unknown route is neither's. Errors follow the client.
         api = api or (Messages if "anthropic-version" in http.headers else ChatCompletions)
         try:
             rollout = self._rollout_of(http)
@@ -104,7 +105,7 @@ class Server:
                 return self._rollouts[key]
         raise Refusal("the API key is wrong, or its rollout has ended", 401)
 
-    async def _list_models(self, _: type[Call], __: _Rollout, ___: web.Request) -> web.Response:
+    async def _list_models(self, *_: object) -> web.Response:
         """With the fields of both makers' lists."""
         name = self._config.model
         model = {"id": name, "object": "model", "created": 0, "owned_by": "rolloutd"}
@@ -114,12 +115,12 @@ class Server:
         return web.json_response({"object": "list", "data": [model], **page})
 
 
-async def _count_tokens(api: type[Call], rollout: _Rollout, http: web.Request) -> web.Response:
+async def _count_tokens(api: type[ApiCall], rollout: _Rollout, http: web.Request) -> web.Response:
     call = api(await _read_body(http), rollout.stored)
     return web.json_response({"input_tokens": await rollout.responder.count_tokens(call.request)})
 
 
-async def _answer(api: type[Call], rollout: _Rollout, http: web.Request) -> web.StreamResponse:
+async def _answer(api: type[ApiCall], rollout: _Rollout, http: web.Request) -> web.StreamResponse:
     call = api(await _read_body(http), rollout.stored)
     ask = partial(
         rollout.responder.ask,
@@ -133,13 +134,15 @@ async def _answer(api: type[Call], rollout: _Rollout, http: web.Request) -> web.
     try:
         await asyncio.wait([reply], timeout=KEEP_ALIVE_S)
         if reply.done():
-            reply.result()
+            reply.result()  # A refusal is raised here, while it can still have its own status.
         return await _stream(call, reply, http)
     finally:
         reply.cancel()
 
 
-async def _stream(call: Call, reply: asyncio.Task[Reply], http: web.Request) -> web.StreamResponse:
+async def _stream(
+    call: ApiCall, reply: asyncio.Task[Reply], http: web.Request
+) -> web.StreamResponse:
     """A turn is played once it is whole: only then is it known which of its text is a call."""
     headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
     stream = web.StreamResponse(headers=headers)

@@ -58,7 +58,7 @@ class Node:
     asked: Sequence[Form]  # The messages between the parent and this turn.
     messages: Sequence[Message]  # Those, and then this turn as it was sampled.
     reply: Reply
-    spellings: list[Form]  # In which the client may send the turn back.
+    spellings: list[Form]  # The forms in which the client may send the turn back.
     was_sent_back: bool = False
     children: list["Node"] = field(default_factory=list)
 
@@ -71,7 +71,7 @@ class Node:
         return nodes[::-1]
 
     def likeness(self, message: Message, form: Form) -> int:
-        """0 if the message is not this turn. More tells this turn from one of the same words.
+        """0 if the message is not this turn. Among turns of the same words, the highest wins.
 
         Some clients tidy a turn's arguments or drop its words. So the first time that the turn
         comes back, the ids of its calls are proof enough. A change after that is an edit.
@@ -94,7 +94,7 @@ class Tree:
         self.nodes: list[Node] = []  # In the order in which they were given out.
         self._roots: list[Node] = []
 
-    def add(self, number: int, question: Question, place: Place, reply: Reply) -> Node:
+    def add(self, number: int, question: Question, place: Place, reply: Reply) -> None:
         message, prefill = reply.message, question.request.prefill
         # A client may join the turn to its prefill, and may put the stop string back.
         spellings = [form_of(message, prefill, after) for after in ("", reply.stop_string or "")]
@@ -109,7 +109,6 @@ class Tree:
         )
         (place.parent.children if place.parent else self._roots).append(node)
         self.nodes.append(node)
-        return node
 
     def place_of(self, question: Question, *, with_any_tools: bool = False) -> Place:
         """A request continues a turn if that is its last one, and all before it is unchanged."""
@@ -124,6 +123,7 @@ class Tree:
         return max(found)[1] if found else Place(None, 0)
 
     def note_sent_back(self, question: Question, place: Place) -> None:
+        """The spelling in which a turn first comes back is the one that later requests repeat."""
         if (turn := place.parent) and not turn.was_sent_back:
             turn.was_sent_back = True
             turn.spellings.insert(0, question.forms[place.known - 1])

@@ -20,7 +20,7 @@ _LOGPROBS, _TOP_IDS, _TOP_LOGPROBS = "teacher_logprobs", "teacher_top_ids", "tea
 
 
 class TeacherPool:
-    """A sequence waits for as long as it takes. The trainer's call has the time limit."""
+    """It sets no limit on a sequence's wait for a server, as the trainer's call has one."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""One of a teacher's SGLang servers. Other runs may share it, so it is only ever asked."""
+"""One of a teacher's SGLang servers. Other runs may share it, so nothing here reconfigures it."""
 
 import asyncio
 import logging

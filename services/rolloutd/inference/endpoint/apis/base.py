@@ -20,6 +20,9 @@ Json = dict[str, Any]
 Stored = dict[str, list[Message]]
 """A rollout's conversations by the id of their last reply, for an API that can refer to one."""
 
+NotHonoured = Mapping[str, tuple[Any, ...]]
+"""An API's parameters that change nothing here, each with the values that ask for no change."""
+
 Count = Annotated[int, msgspec.Meta(gt=0)]
 StopString = Annotated[str, msgspec.Meta(min_length=1, max_length=1024)]
 StopStrings = Annotated[list[StopString], msgspec.Meta(max_length=64)]
@@ -27,10 +30,11 @@ StopStrings = Annotated[list[StopString], msgspec.Meta(max_length=64)]
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 
 
-class Call(ABC):
-    """One HTTP request. The constructor reads its body, and raises `Refusal` for a bad one.
+class ApiCall(ABC):
+    """One HTTP request, in one API's spelling.
 
-    A stream is `opening`, any number of `keep_alive`, and then `events` or `failure`.
+    The constructor reads its body, and raises `Refusal` for a bad one. A stream is `opening`,
+    any number of `keep_alive`, and then `events` or `failure`.
     """
 
     id_prefix: ClassVar[str]
@@ -163,9 +167,11 @@ def conversation(messages: Sequence[Message]) -> list[Message]:
     return result
 
 
-def wishes(body: Json, harmless: Mapping[str, tuple[Any, ...]]) -> Json:
-    """The parameters among `harmless` that have a value other than those listed there."""
-    return {name: body[name] for name in harmless if body.get(name) not in (None, *harmless[name])}
+def ignored_in(body: Json, not_honoured: NotHonoured, *, has_other_tools: bool) -> Json:
+    """For `Request.ignored`. Only tools that are functions are shown to the model."""
+    given = {name: body.get(name) for name in not_honoured}
+    ignored = {name: v for name, v in given.items() if v not in (None, *not_honoured[name])}
+    return ignored | {"tools": "not functions"} if has_other_tools else ignored
 
 
 def event(data: Json, *, named: bool = True) -> str:

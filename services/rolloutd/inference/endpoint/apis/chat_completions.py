@@ -10,7 +10,7 @@ from rolloutd.inference.endpoint.apis import base
 from rolloutd.inference.endpoint.apis.base import Json
 from rolloutd.inference.endpoint.exchange import Refusal, Reply, Request
 
-_HARMLESS: dict[str, tuple[Any, ...]] = {
+_NOT_HONOURED: base.NotHonoured = {
     "temperature": (),
     "top_p": (),
     "top_k": (),
@@ -75,7 +75,7 @@ class _Body(Struct):
     stream_options: _StreamOptions | None = None
 
 
-class ChatCompletions(base.Call):
+class ChatCompletions(base.ApiCall):
     id_prefix = "chatcmpl-"
     error = staticmethod(base.openai_error)
 
@@ -83,7 +83,7 @@ class ChatCompletions(base.Call):
         super().__init__(body, stored)
         given = base.read(body, _Body)
         functions = [tool.function for tool in given.tools or () if tool.function]
-        others = {"tools": "not functions"} if len(functions) < len(given.tools or ()) else {}
+        has_other_tools = len(functions) < len(given.tools or ())
         self.model, self.streams = given.model, bool(given.stream)
         self._streams_usage = bool(given.stream_options and given.stream_options.include_usage)
         self.request = Request(
@@ -92,7 +92,7 @@ class ChatCompletions(base.Call):
             may_call=given.tool_choice != "none",
             stop=(given.stop,) if isinstance(given.stop, str) else tuple(given.stop or ()),
             max_tokens=given.max_completion_tokens or given.max_tokens,
-            wishes=base.wishes(body, _HARMLESS) | others,
+            ignored=base.ignored_in(body, _NOT_HONOURED, has_other_tools=has_other_tools),
         )
 
     def body(self, reply: Reply) -> Json:

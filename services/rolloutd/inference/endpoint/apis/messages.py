@@ -1,7 +1,7 @@
 """Anthropic's Messages."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct
 
@@ -10,7 +10,7 @@ from rolloutd.inference.endpoint.apis import base
 from rolloutd.inference.endpoint.apis.base import Json
 from rolloutd.inference.endpoint.exchange import NoRoom, Refusal, Reply, Request
 
-_HARMLESS: dict[str, tuple[Any, ...]] = {
+_NOT_HONOURED: base.NotHonoured = {
     "temperature": (),
     "top_p": (),
     "top_k": (),
@@ -73,7 +73,7 @@ class _Body(Struct):
     stream: bool | None = None
 
 
-class Messages(base.Call):
+class Messages(base.ApiCall):
     id_prefix = "msg_"
 
     def __init__(self, body: Json, stored: base.Stored) -> None:
@@ -84,7 +84,7 @@ class Messages(base.Call):
         is_prefilled = last.get("role") == "assistant" and "tool_calls" not in last
         prefill = messages.pop()["content"] if is_prefilled else ""
         functions = [tool for tool in given.tools or () if tool.input_schema is not None]
-        others = {"tools": "not functions"} if len(functions) < len(given.tools or ()) else {}
+        has_other_tools = len(functions) < len(given.tools or ())
         self.model, self.streams = given.model, bool(given.stream)
         self.request = Request(
             messages=base.conversation([*_read_system(given.system), *messages]),
@@ -93,7 +93,7 @@ class Messages(base.Call):
             prefill=prefill,
             stop=tuple(given.stop_sequences or ()),
             max_tokens=given.max_tokens,
-            wishes=base.wishes(body, _HARMLESS) | others,
+            ignored=base.ignored_in(body, _NOT_HONOURED, has_other_tools=has_other_tools),
         )
 
     @staticmethod
@@ -168,7 +168,8 @@ def _read_message(message: _Message) -> list[Message]:
         for b in blocks
         if isinstance(b, _ToolResult)
     ]
-    if results if message.role == "assistant" else calls:
+    misplaced = results if message.role == "assistant" else calls
+    if misplaced:
         raise Refusal("tool_use belongs in an assistant message, and tool_result in a user message")
     shown = [
         base.Part("text", text=b.text)

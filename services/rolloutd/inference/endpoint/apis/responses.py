@@ -11,7 +11,7 @@ from rolloutd.inference.endpoint.apis import base
 from rolloutd.inference.endpoint.apis.base import Json
 from rolloutd.inference.endpoint.exchange import Refusal, Reply, Request
 
-_HARMLESS: dict[str, tuple[Any, ...]] = {
+_NOT_HONOURED: base.NotHonoured = {
     "temperature": (),
     "top_p": (),
     "top_logprobs": (0,),
@@ -68,7 +68,7 @@ class _Body(Struct):
     stream: bool | None = None
 
 
-class Responses(base.Call):
+class Responses(base.ApiCall):
     id_prefix = "resp_"
     error = staticmethod(base.openai_error)
 
@@ -89,14 +89,14 @@ class Responses(base.Call):
         }
         system = [{"role": "system", "content": given.instructions}] if given.instructions else []
         functions = [tool for tool in given.tools or () if tool.type == "function"]
-        others = {"tools": "not functions"} if len(functions) < len(given.tools or ()) else {}
+        has_other_tools = len(functions) < len(given.tools or ())
         self.model, self.streams = given.model, bool(given.stream)
         self.request = Request(
             messages=base.conversation([*system, *self._history]),
             tools=[base.function_tool(f.name, f.description, f.parameters) for f in functions],
             may_call=given.tool_choice != "none",
             max_tokens=given.max_output_tokens,
-            wishes=base.wishes(body, _HARMLESS) | others,
+            ignored=base.ignored_in(body, _NOT_HONOURED, has_other_tools=has_other_tools),
         )
 
     def body(self, reply: Reply) -> Json:
