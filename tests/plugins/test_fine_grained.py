@@ -10,7 +10,7 @@ import rolloutd
 from rolloutd.config.task import Judge
 from rolloutd.core.columns import unpack_columns
 from rolloutd.plugins.judges import own
-from rolloutd.plugins.judges.base import BadResult, Columns, read_score
+from rolloutd.plugins.judges.base import BadResult, RowFormat, read_score
 from rolloutd.plugins.judges.registry import assemble
 from rolloutd.v1 import rollout_pb2 as pb
 from tests.plugins.test_judges import named
@@ -42,7 +42,7 @@ def group_of(*rollouts):
 
 def judged(judge, rollout=None, **functions):
     def build_leaf(leaf, place):
-        return own.build(functions[leaf.name], leaf, Columns(), in_a_sum=place.in_a_sum)
+        return own.build(functions[leaf.name], leaf, RowFormat(), in_a_sum=place.in_a_sum)
 
     scorer = assemble(Judge.model_validate(judge), build_leaf)
     return asyncio.run(scorer.score(group_of(rollout or several())))[0]

@@ -20,7 +20,7 @@ from rolloutd.plugins import lookup, mixed_rewards
 from rolloutd.plugins.judges.base import BadResult, ServerBusy, Traits
 from rolloutd.plugins.judges.labels import BadLabel
 from rolloutd.plugins.judges.registry import build_judge
-from rolloutd.plugins.judges.sampled import GroupWithTurns
+from rolloutd.plugins.judges.sampled import GroupToJudge
 from rolloutd.plugins.protocol import (
     Answer,
     Call,
@@ -54,7 +54,7 @@ def load(spec: Spec, folder: Path) -> tuple[Serve, Traits]:
 
     if spec.kind == "judge":
         settings = Judge.model_validate(spec.plugin)
-        scorer = build_judge(settings, folder, spec.columns, in_a_sum=spec.in_a_sum)
+        scorer = build_judge(settings, folder, spec.row_format, in_a_sum=spec.in_a_sum)
         return judge, scorer.traits
     plugin, built_in = Plugin.model_validate(spec.plugin), {"mixed_rewards": mixed_rewards.keep}
     function = built_in.get(plugin.name) or lookup.find(plugin.name, folder, [*built_in, "none"])
@@ -65,7 +65,7 @@ async def run(serve: Serve, call: Call) -> Outcome:
     try:
         group = read_group(rollout_pb2.Group.FromString(call.group))
         if call.sampled_texts or call.workdirs:
-            group = GroupWithTurns(
+            group = GroupToJudge(
                 **vars(group), sampled_texts=call.sampled_texts, workdirs=call.workdirs
             )
         return await serve(group)

@@ -3,8 +3,9 @@
 `weighted` and `by_source` run here, and call each of their parts wherever that part runs:
 
 | The plugin                         | Runs in                    | Calls at once       |
-| blocks                             | its task's processes       | one for each        |
-| blocks, and has a `concurrency`    | so many of its own         | one for each        |
+|------------------------------------|----------------------------|---------------------|
+| blocks                             | its task's processes       | one in each process |
+| blocks, and has a `concurrency`    | that many of its own       | one in each process |
 | is an async function               | processes of its own       | its `concurrency`   |
 | only waits for a server            | the service's loop         | its `concurrency`   |
 """
@@ -22,9 +23,9 @@ from rolloutd.core.group import Group, read_group
 from rolloutd.errors import SetupError
 from rolloutd.plugins import host
 from rolloutd.plugins.caller import Ask, Remote, ServerError, with_retries
-from rolloutd.plugins.judges.base import BadResult, Columns, Score, Scorer, Traits
+from rolloutd.plugins.judges.base import BadResult, RowFormat, Score, Scorer, Traits
 from rolloutd.plugins.judges.registry import Place, assemble
-from rolloutd.plugins.judges.sampled import GroupWithTurns
+from rolloutd.plugins.judges.sampled import GroupToJudge
 from rolloutd.plugins.process import PluginError, Process
 from rolloutd.plugins.protocol import Call, Outcome, Setup, Spec
 from rolloutd.plugins.share import Share
@@ -58,8 +59,8 @@ class _Plugin:
     ) -> Outcome:
         timeout_s = self.timeout_s + (_GRACE_S if self.traits.keeps_time else 0)
         wire = group.SerializeToString()
-        call = Call(self.number, wire, sampled_texts, timeout_s, self.traits.is_async)
-        call.workdirs = dict(workdirs)
+        is_async = self.traits.is_async
+        call = Call(self.number, wire, sampled_texts, timeout_s, is_async, workdirs=dict(workdirs))
         outcome = await with_retries(self.ask, call, accepts_timeout=accepts_timeout)
         if outcome.error and not (outcome.timed_out and accepts_timeout):
             failure = ServerError if self.traits.only_waits else PluginError
@@ -68,7 +69,7 @@ class _Plugin:
 
 
 @dataclass(kw_only=True, eq=False)
-class _Submitted(GroupWithTurns):
+class _Submitted(GroupToJudge):
     """A group on its way through `weighted` and `by_source`, with the message that it came in."""
 
     message: pb.Group = field(repr=False)
@@ -133,13 +134,13 @@ class PluginPool:
         await asyncio.gather(*closing, *(share.close() for share in self._shares))
 
     def _add_judge(self, task: Task) -> None:
-        columns = Columns(task.dataset.label_key, task.dataset.apply_chat_template)
+        row_format = RowFormat(task.dataset.label_key, task.dataset.apply_chat_template)
 
         def build_leaf(judge: Judge, place: Place) -> Scorer:
             timeout_s = judge.timeout_s or self._config.inference.judge_timeout_s
             # The limit goes along, for a judge that keeps to it by itself.
             settings = judge.model_dump() | {"timeout_s": timeout_s, "on_timeout": None}
-            spec = Spec("judge", task.name, settings, columns, place.in_a_sum)
+            spec = Spec("judge", task.name, settings, row_format, place.in_a_sum)
             plugin = self._add(spec, timeout_s, judge.concurrency)
             return Scorer(partial(_score, plugin, accepts_timeout=place.accepts_timeout))
 

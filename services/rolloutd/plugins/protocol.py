@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from rolloutd.plugins.judges.base import Columns, Score, Traits
+from rolloutd.plugins.judges.base import RowFormat, Score, Traits
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ class Spec(msgspec.Struct):
     kind: Kind
     task_name: str
     plugin: dict[str, Any]  # As in the config.
-    columns: Columns = Columns()
+    row_format: RowFormat = RowFormat()
     in_a_sum: bool = False
 
 

@@ -36,7 +36,7 @@ class Score(msgspec.Struct):
     columns: dict[str, list[bytes]] = {}  # By name, a serialized Column for each sequence.
 
 
-class Columns(msgspec.Struct, frozen=True):
+class RowFormat(msgspec.Struct, frozen=True):
     """What a function written for TRL needs to know about the task's dataset."""
 
     label_key: str | None = None

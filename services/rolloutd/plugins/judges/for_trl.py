@@ -5,7 +5,7 @@ from itertools import dropwhile
 from typing import Any
 
 from rolloutd.core.group import Group, Rollout
-from rolloutd.plugins.judges.base import BadResult, Columns, Score, Scorer, listed, read_score
+from rolloutd.plugins.judges.base import BadResult, RowFormat, Score, Scorer, listed, read_score
 from rolloutd.plugins.judges.parameters import Parameters
 from rolloutd.plugins.judges.sampled import has_replies, joined
 from rolloutd.system.aio import resolved
@@ -22,7 +22,7 @@ def fits(parameters: Parameters) -> bool:
 
 
 def build(
-    function: Callable[..., Any], parameters: Parameters, columns: Columns, *, in_a_sum: bool
+    function: Callable[..., Any], parameters: Parameters, row_format: RowFormat, *, in_a_sum: bool
 ) -> Scorer:
     judge = parameters.judge
     possible = dict.fromkeys(set(parameters.required) - _ONLY_IN_TRL)
@@ -37,7 +37,7 @@ def build(
             for named, value in zip(logged, values, strict=True):
                 named[name] = value
 
-        offered = _lists(group, columns) | {
+        offered = _lists(group, row_format) | {
             "log_extra": log_extra,
             "log_metric": lambda name, value: log_extra(name, [value] * count),
         }
@@ -60,11 +60,11 @@ def build(
     return Scorer(score).having(needs_whole_group=True)
 
 
-def _lists(group: Group, columns: Columns) -> dict[str, Any]:
-    label_columns = [columns.label_key] if columns.label_key else _LABEL_COLUMNS
+def _lists(group: Group, row_format: RowFormat) -> dict[str, Any]:
+    label_columns = [row_format.label_key] if row_format.label_key else _LABEL_COLUMNS
     row = {} if group.label is None else dict.fromkeys(label_columns, group.label)
     row |= {"data_source": group.data_source} | group.metadata
-    is_chat = columns.is_chat and bool(group.messages)
+    is_chat = row_format.is_chat and bool(group.messages)
     row["prompts"] = group.messages if is_chat else "".join(m["content"] for m in group.messages)
     return {name: [value] * len(group.rollouts) for name, value in row.items()} | {
         "completions": [_turns(r, group) if is_chat else r.response for r in group.rollouts],

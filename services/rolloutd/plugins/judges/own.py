@@ -11,7 +11,7 @@ from rolloutd.core.contexts import GroupJudgeContext, JudgeContext
 from rolloutd.core.group import Group, Rollout
 from rolloutd.plugins.judges import for_slime, for_trl, for_verl
 from rolloutd.plugins.judges.base import (
-    Columns,
+    RowFormat,
     Score,
     Scorer,
     each_rollout,
@@ -24,19 +24,19 @@ from rolloutd.system.aio import resolved
 
 
 def build(
-    function: Callable[..., Any], judge: Judge, columns: Columns, *, in_a_sum: bool
+    function: Callable[..., Any], judge: Judge, row_format: RowFormat, *, in_a_sum: bool
 ) -> Scorer:
-    scorer = _by_parameters(function, judge, columns, in_a_sum=in_a_sum)
+    scorer = _by_parameters(function, judge, row_format, in_a_sum=in_a_sum)
     callees = function, inspect.unwrap(function), type(function).__call__
     return scorer.having(is_async=any(map(inspect.iscoroutinefunction, callees)))
 
 
 def _by_parameters(
-    function: Callable[..., Any], judge: Judge, columns: Columns, *, in_a_sum: bool
+    function: Callable[..., Any], judge: Judge, row_format: RowFormat, *, in_a_sum: bool
 ) -> Scorer:
     parameters = Parameters(inspect.signature(function), judge)
     if for_trl.fits(parameters):
-        return for_trl.build(function, parameters, columns, in_a_sum=in_a_sum)
+        return for_trl.build(function, parameters, row_format, in_a_sum=in_a_sum)
     if for_slime.fits(parameters):
         return for_slime.build(function, parameters)
     if judge.scope == "rollout" and for_verl.fits(parameters):

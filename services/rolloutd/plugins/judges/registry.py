@@ -9,7 +9,7 @@ from rolloutd.config.task import Judge
 from rolloutd.core.group import Group
 from rolloutd.plugins import lookup
 from rolloutd.plugins.judges import by_source, own, weighted
-from rolloutd.plugins.judges.base import Columns, Score, Scorer
+from rolloutd.plugins.judges.base import RowFormat, Score, Scorer
 
 _SIMPLE = ("math", "choice", "exact", "regex", "code", "http", "llm", "agent")
 _COMPOSITE = {"weighted": weighted.build, "by_source": by_source.build}
@@ -45,14 +45,14 @@ def assemble(
 
 
 def build_judge(
-    judge: Judge, folder: Path, columns: Columns | None = None, *, in_a_sum: bool = False
+    judge: Judge, folder: Path, row_format: RowFormat | None = None, *, in_a_sum: bool = False
 ) -> Scorer:
     """Makes a judge that runs in this process. Raises ValueError with the cause."""
 
     def build_leaf(leaf: Judge, place: Place) -> Scorer:
         if leaf.name not in BUILT_IN:
             function = lookup.find(leaf.name, folder, BUILT_IN)
-            return own.build(function, leaf, columns or Columns(), in_a_sum=place.in_a_sum)
+            return own.build(function, leaf, row_format or RowFormat(), in_a_sum=place.in_a_sum)
         # Judges are imported on demand: `math` takes a second.
         scorer: Scorer = importlib.import_module(f"{__package__}.{leaf.name}").build(leaf)
         return scorer

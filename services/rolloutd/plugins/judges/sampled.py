@@ -11,10 +11,10 @@ from rolloutd.plugins.judges.base import BadResult
 
 
 @dataclass(kw_only=True, eq=False)
-class GroupWithTurns(Group):
-    """A group with the model's own turns as text.
+class GroupToJudge(Group):
+    """A group with what only the judge's caller knows: the model's own words, and the folders.
 
-    Cutting the replies out of a response takes a tokenizer, so the judge's caller does it.
+    Cutting the replies out of a response takes a tokenizer, which a judge does not have.
     """
 
     sampled_texts: dict[int, str] = field(repr=False)  # By rollout id, for those with a reply.
@@ -22,7 +22,7 @@ class GroupWithTurns(Group):
 
 
 def workdir_of(rollout: Rollout, group: Group) -> Path | None:
-    path = group.workdirs.get(rollout.rollout_id) if isinstance(group, GroupWithTurns) else None
+    path = group.workdirs.get(rollout.rollout_id) if isinstance(group, GroupToJudge) else None
     return Path(path) if path else None
 
 
@@ -38,6 +38,6 @@ def joined(rollout: Rollout, array: str) -> list[Any]:
 def sampled_text(rollout: Rollout, group: Group) -> str:
     if not has_replies(rollout):
         return rollout.response
-    if not isinstance(group, GroupWithTurns):
+    if not isinstance(group, GroupToJudge):
         raise BadResult("cannot tell the model's words from the replies to them")
     return group.sampled_texts[rollout.rollout_id]
