@@ -15,6 +15,7 @@ from rolloutd.core import group as _group
 from rolloutd.core import results as _results
 from rolloutd.core.contexts import (
     AgentContext,
+    Endpoint,
     EnvironmentContext,
     FilterContext,
     GroupJudgeContext,
@@ -40,7 +41,7 @@ from rolloutd.core.results import (
     WeightsResult,
     WorkerStatus,
 )
-from rolloutd.core.sequence import Sequence
+from rolloutd.core.sequence import Sequence, TurnSpan
 from rolloutd.errors import (
     BufferFull,
     CheckpointError,
@@ -76,6 +77,7 @@ __all__ = [
     "Client",
     "Conflict",
     "DatasetExhausted",
+    "Endpoint",
     "EnvironmentContext",
     "Error",
     "EvalMetrics",
@@ -105,6 +107,7 @@ __all__ = [
     "Timeout",
     "ToolError",
     "Turn",
+    "TurnSpan",
     "Unauthenticated",
     "Unavailable",
     "WeightsNeeded",

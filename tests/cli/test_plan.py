@@ -33,7 +33,7 @@ def test_sync_takes_as_long_as_its_tokens_and_its_training(cluster, plan):
 
     found = json.loads(plan(*alike, *engine, "--max-staleness", 0, "--json", gpus=8, train_s=5))
 
-    [sync] = found["weighed"]
+    [sync] = found["candidates"]
     assert sync["figures"]["step_s"] == pytest.approx(100 * 0.012 + 5 + 3, rel=0.01)
     assert (found["best"], found["simulated"]) == (sync, True)
 
@@ -45,9 +45,9 @@ def test_it_prints_settings_that_a_config_takes_and_splits_only_whole_engines(cl
     found = json.loads(plan("--median-tokens", 500, "--json", batch_size=64))
 
     assert "These figures are simulated" in text
-    splits = [(one["generating_gpus"], one["training_gpus"]) for one in found["weighed"]]
+    splits = [(one["generating_gpus"], one["training_gpus"]) for one in found["candidates"]]
     assert splits == [(4, 4), (4, 4), (2, 2)]
-    assert found["best"]["figures"]["step_s"] < found["weighed"][0]["figures"]["step_s"]
+    assert found["best"]["figures"]["step_s"] < found["candidates"][0]["figures"]["step_s"]
     config = cluster.config(**yaml.safe_load(text[text.index("production:") :]))
     assert (config.production.over_sample_threshold, config.production.warnings()) == ("auto", [])
 

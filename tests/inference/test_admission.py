@@ -93,12 +93,12 @@ def test_the_status_names_what_limits_the_run(cluster, part, spec):
     assert cluster.metrics()["rolloutd_limited_by", part] == 1
 
 
-def agents_on_paper(memory_tokens):
+def agents_on_paper(kv_cache_tokens):
     """A rollout is taken to reach 100 tokens."""
     footprint = Footprint(Task(agent="tool", sampling={"max_tokens": 100}))
     footprint.turn = TurnCost(request_s=60)
     admission = Admission([footprint], max_concurrency=None)
-    admission.info = ServerInfo("", 1_000, max_running=100, cache_tokens=memory_tokens)
+    admission.info = ServerInfo("", 1_000, max_running=100, cache_tokens=kv_cache_tokens)
     seats = [Seat(footprint, group_id, own_tokens=10) for group_id in range(6)]
     for seat in seats:
         admission.join(seat)
@@ -106,7 +106,7 @@ def agents_on_paper(memory_tokens):
 
 
 async def test_the_youngest_are_held_and_go_on_in_the_order_of_their_age():
-    admission, seats = agents_on_paper(memory_tokens=350)
+    admission, seats = agents_on_paper(kv_cache_tokens=350)
     assert [admission.may_go(seat) for seat in seats] == [True] * 3 + [False] * 3
 
     seats[0].own_tokens = seats[1].own_tokens = seats[2].own_tokens = 150
@@ -123,7 +123,7 @@ async def test_the_youngest_are_held_and_go_on_in_the_order_of_their_age():
 
 
 async def test_an_idle_worker_makes_room_for_a_held_rollout():
-    admission, seats = agents_on_paper(memory_tokens=250)
+    admission, seats = agents_on_paper(kv_cache_tokens=250)
     seats[0].footprint.turn = TurnCost(request_s=0.01)
     assert [admission.may_go(seat) for seat in seats[:3]] == [True, True, False]
 

@@ -20,7 +20,7 @@ def start(cluster, records, judge, **production):
 
 def test_it_reads_a_number_or_parts_and_has_a_reward_for_a_rollout_that_was_cut_off(cluster):
     records = [{"reward": True}, {"reward": {"reward": 0.5, "tests": 3}}]
-    start(cluster, records, {"name": "agent", "options": {"unfinished": -1}})
+    start(cluster, records, {"name": "agent", "options": {"unfinished_reward": -1}})
 
     cluster.simulator.script(["Done"])
     finished = [g.rollouts[0] for g in sorted(cluster.step(1).groups, key=lambda g: g.row)]

@@ -150,7 +150,9 @@ def _render(run: RunStatus) -> Group:
 
 
 def _worker_row(worker: WorkerStatus) -> tuple[str | None, ...]:
-    memory = f"{worker.context_tokens / worker.memory_tokens:.0%}" if worker.memory_tokens else None
+    memory = (
+        f"{worker.context_tokens / worker.kv_cache_tokens:.0%}" if worker.kv_cache_tokens else None
+    )
     hits = None if worker.cache_hit_rate is None else f"{worker.cache_hit_rate:.0%}"
     load = (f"{worker.requests}/{worker.slots}", memory, hits)
     return (worker.name, worker.state, *load, worker.weights_version, worker.error)

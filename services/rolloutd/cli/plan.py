@@ -20,6 +20,7 @@ from rolloutd.simulator.settings import Settings
 
 if TYPE_CHECKING:
     from rolloutd.planner import candidates, lengths
+    from rolloutd.planner.candidates import Candidate
 
 _DEFAULT = Settings()
 _GROUPS_READ = 256  # For each task.
@@ -28,8 +29,8 @@ _LENGTHS, _ENGINE = "Lengths: give one of the first three", "One engine"
 
 @dataclass(frozen=True)
 class _Plan:
-    weighed: list["candidates.Candidate"]
-    best: "candidates.Candidate"
+    candidates: list["Candidate"]
+    best: "Candidate"
     simulated: bool = True
 
 
@@ -64,7 +65,7 @@ def plan(
     slots: Annotated[
         int, Option(min=1, max=512, help="Requests at once.", rich_help_panel=_ENGINE)
     ] = _DEFAULT.max_running_requests,
-    memory_tokens: Annotated[
+    kv_cache_tokens: Annotated[
         int, Option(min=1, help="Its KV cache.", rich_help_panel=_ENGINE)
     ] = _DEFAULT.max_total_tokens,
     load_s: Annotated[
@@ -89,7 +90,7 @@ def plan(
         with connect(address or "", tls, tls_ca) as buffer:
             by_task = _lengths_of(names, files.finished_in_run(buffer, names, _GROUPS_READ))
     engine = replace(_DEFAULT.slowed(decode_ms / 1000 / _DEFAULT.step_s), load_s=load_s)
-    engine = replace(engine, max_running_requests=slots, max_total_tokens=memory_tokens)
+    engine = replace(engine, max_running_requests=slots, max_total_tokens=kv_cache_tokens)
     job = candidates.Job(config, by_task, engine, gpus, batch_size, train_s)
     with output.errors.status("simulating"):
         weighed = list(candidates.weigh(job, max_staleness))
@@ -126,8 +127,8 @@ def _print(found: _Plan, job: "candidates.Job") -> None:
         sizes = f"prompts of {own.prompt_tokens:,} tokens, responses of {own.median_tokens:,.0f}"
         output.console.print(f"Task {name}: {sizes} at the median.")
     headings = ("strategy", "GPUs", "step", "against sync", "tokens/s", "trained on", "staleness")
-    sync_s = found.weighed[0].figures.step_s
-    rows = (_row(candidate, job.gpus, sync_s) for candidate in found.weighed)
+    sync_s = found.candidates[0].figures.step_s
+    rows = (_row(candidate, job.gpus, sync_s) for candidate in found.candidates)
     output.console.print(
         output.table(headings, rows),
         "These figures are simulated. They leave out tools, judges and filters.",

@@ -89,7 +89,7 @@ class PromptCalls:
             timeout: Seconds.
         """
         request = pb.RetirePromptsRequest(
-            task_name=task_name or "", rows=map(operator.index, rows), bring_back=not retired
+            task_name=task_name or "", rows=map(operator.index, rows), retired=retired
         )
         self._connection.call("RetirePrompts", request, timeout)
 

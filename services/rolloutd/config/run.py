@@ -9,7 +9,7 @@ from pydantic import Field, PrivateAttr, SecretStr, ValidationInfo, field_valida
 
 from rolloutd.config.access import Tls, Token
 from rolloutd.config.production import Production
-from rolloutd.config.section import ConfigPath, Name, Section, config_folder
+from rolloutd.config.section import ConfigPath, Name, Section, config_folder, suggest
 from rolloutd.config.services import Buffer, Checkpoints, Export, Inference
 from rolloutd.config.task import Task
 
@@ -50,6 +50,14 @@ class Config(Section):
     @cached_property
     def task_by_name(self) -> Mapping[str, Task]:
         return {task.name: task for task in self.tasks}
+
+    def find_task(self, name: str) -> Task:
+        """An empty name will do if there is only one task. Raises ValueError."""
+        if not name and len(self.tasks) == 1:
+            return self.tasks[0]
+        if name not in self.task_by_name:
+            raise ValueError(f"there is no task {name!r:.100}; {suggest(name, self.task_by_name)}")
+        return self.task_by_name[name]
 
     @property
     def inference_target(self) -> str:

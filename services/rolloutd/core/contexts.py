@@ -35,10 +35,12 @@ class GroupJudgeContext:
     Attributes:
         group: The whole group, with every rollout finished.
         options: The judge's `options` from the config.
+        workdirs: For each rollout, in order, what `JudgeContext.workdir` would be.
     """
 
     group: Group
     options: Mapping[str, Any]
+    workdirs: tuple[Path | None, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

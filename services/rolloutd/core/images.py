@@ -3,15 +3,13 @@
 import base64
 import hashlib
 import io
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from rolloutd.core import limits
 from rolloutd.v1 import rollout_pb2 as pb
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
-
-ByDigest = Mapping[str, bytes]
 
 
 def digest_of(data: bytes) -> str:

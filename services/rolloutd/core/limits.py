@@ -19,7 +19,7 @@ ADDED_BYTES = 256 << 20  # Likewise.
 PAGE_ROWS = 1_000  # In a page of prompts.
 QUERY_DEPTH = 16
 QUERY_TERMS = 10_000  # Comparisons and listed values together.
-BROADCAST_ENDPOINTS = 16
+BROADCAST_ADDRESSES = 16
 
 # An agent whose group leaves its node has `abort_timeout_s` and `CLEAN_UP_S` to return. It is then
 # cancelled, and has `UNWIND_S` to end. The buffer waits `REPORT_S` more for a recalled lease.

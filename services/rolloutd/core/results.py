@@ -291,7 +291,7 @@ class WorkerStatus:
         requests: How many it has, running or queued.
         rollouts: Those that it serves, with those that wait for tools.
         held_rollouts: Those of them that wait between two turns for room in its memory.
-        memory_tokens: The size of its KV cache. 0 if it keeps no prefixes.
+        kv_cache_tokens: The size of its KV cache. 0 if it keeps no prefixes.
         context_tokens: The contexts of its rollouts that are not held.
         cache_hit_rate: The share of recent requests' input that it found cached.
     """
@@ -307,7 +307,7 @@ class WorkerStatus:
     requests: int = 0
     rollouts: int = 0
     held_rollouts: int = 0
-    memory_tokens: int = 0
+    kv_cache_tokens: int = 0
     context_tokens: int = 0
     cache_hit_rate: float | None = None
 

@@ -9,7 +9,7 @@ REQUESTS = Gauge("rolloutd_worker_requests", "Requests in flight.", ["worker"])
 SLOTS = Gauge("rolloutd_worker_slots", "Requests that the server runs at once.", ["worker"])
 ROLLOUTS = Gauge("rolloutd_worker_rollouts", "Rollouts, in tools or not.", ["worker"])
 HELD_ROLLOUTS = Gauge("rolloutd_worker_held_rollouts", "Rollouts held for memory.", ["worker"])
-MEMORY_TOKENS = Gauge("rolloutd_worker_memory_tokens", "The size of the KV cache.", ["worker"])
+KV_CACHE_TOKENS = Gauge("rolloutd_worker_kv_cache_tokens", "The size of the KV cache.", ["worker"])
 CONTEXT_TOKENS = Gauge(
     "rolloutd_worker_context_tokens", "The contexts of the rollouts that are let in.", ["worker"]
 )

@@ -1112,11 +1112,11 @@ class RetirePromptsRequest(_message.Message):
 
     TASK_NAME_FIELD_NUMBER: _builtins.int
     ROWS_FIELD_NUMBER: _builtins.int
-    BRING_BACK_FIELD_NUMBER: _builtins.int
+    RETIRED_FIELD_NUMBER: _builtins.int
     task_name: _builtins.str
     """May be empty if the run has only one task."""
-    bring_back: _builtins.bool
-    """Let the rows be drawn again."""
+    retired: _builtins.bool
+    """False lets the rows be drawn again. Unset means true."""
     @_builtins.property
     def rows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -1124,13 +1124,15 @@ class RetirePromptsRequest(_message.Message):
         *,
         task_name: _builtins.str = ...,
         rows: _abc.Iterable[_builtins.int] | None = ...,
-        bring_back: _builtins.bool = ...,
+        retired: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_retired", b"_retired", "retired", b"retired"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bring_back", b"bring_back", "rows", b"rows", "task_name", b"task_name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_retired", b"_retired", "retired", b"retired", "rows", b"rows", "task_name", b"task_name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__retired: _TypeAlias = _typing.Literal["retired"]  # noqa: Y015
+    _WhichOneofArgType__retired: _TypeAlias = _typing.Literal["_retired", b"_retired"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__retired) -> _WhichOneofReturnType__retired | None: ...
 
 Global___RetirePromptsRequest: _TypeAlias = RetirePromptsRequest  # noqa: Y015
 
@@ -1272,7 +1274,7 @@ class BroadcastWeightsRequest(_message.Message):
     MODEL_STEP_FIELD_NUMBER: _builtins.int
     BROADCAST_FIELD_NUMBER: _builtins.int
     CHECK_LOGPROBS_FIELD_NUMBER: _builtins.int
-    OTHER_ENDPOINTS_FIELD_NUMBER: _builtins.int
+    OTHER_ADDRESSES_FIELD_NUMBER: _builtins.int
     model_step: _builtins.int
     @_builtins.property
     def broadcast(self) -> Global___Broadcast: ...
@@ -1281,7 +1283,7 @@ class BroadcastWeightsRequest(_message.Message):
         """As in UpdateWeightsRequest."""
 
     @_builtins.property
-    def other_endpoints(self) -> _containers.RepeatedCompositeFieldContainer[Global___Endpoint]:
+    def other_addresses(self) -> _containers.RepeatedCompositeFieldContainer[Global___Address]:
         """Up to 15 more places at which the caller listens. The group meets at the first that all workers
         reach, beginning with the one in `broadcast`.
         """
@@ -1292,18 +1294,18 @@ class BroadcastWeightsRequest(_message.Message):
         model_step: _builtins.int = ...,
         broadcast: Global___Broadcast | None = ...,
         check_logprobs: _abc.Iterable[_builtins.float] | None = ...,
-        other_endpoints: _abc.Iterable[Global___Endpoint] | None = ...,
+        other_addresses: _abc.Iterable[Global___Address] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["broadcast", b"broadcast"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["broadcast", b"broadcast", "check_logprobs", b"check_logprobs", "model_step", b"model_step", "other_endpoints", b"other_endpoints"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["broadcast", b"broadcast", "check_logprobs", b"check_logprobs", "model_step", b"model_step", "other_addresses", b"other_addresses"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___BroadcastWeightsRequest: _TypeAlias = BroadcastWeightsRequest  # noqa: Y015
 
 @_typing.final
-class Endpoint(_message.Message):
+class Address(_message.Message):
     """A TCP port of a machine."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -1324,7 +1326,7 @@ class Endpoint(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Endpoint: _TypeAlias = Endpoint  # noqa: Y015
+Global___Address: _TypeAlias = Address  # noqa: Y015
 
 @_typing.final
 class GetWeightsCheckRequest(_message.Message):
@@ -1492,24 +1494,24 @@ class BroadcastWeightsResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     WEIGHTS_FIELD_NUMBER: _builtins.int
-    ENDPOINT_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def weights(self) -> Global___WeightsResult:
         """Unset in the first message."""
 
     @_builtins.property
-    def endpoint(self) -> Global___Endpoint:
+    def address(self) -> Global___Address:
         """Where the workers join the group. Set in the first message."""
 
     def __init__(
         self,
         *,
         weights: Global___WeightsResult | None = ...,
-        endpoint: Global___Endpoint | None = ...,
+        address: Global___Address | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "weights", b"weights"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2461,7 +2463,7 @@ class WorkerStatus(_message.Message):
     REQUESTS_FIELD_NUMBER: _builtins.int
     ROLLOUTS_FIELD_NUMBER: _builtins.int
     HELD_ROLLOUTS_FIELD_NUMBER: _builtins.int
-    MEMORY_TOKENS_FIELD_NUMBER: _builtins.int
+    KV_CACHE_TOKENS_FIELD_NUMBER: _builtins.int
     CONTEXT_TOKENS_FIELD_NUMBER: _builtins.int
     CACHE_HIT_RATE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
@@ -2486,7 +2488,7 @@ class WorkerStatus(_message.Message):
     """The rollouts that it serves, with those that wait for tools."""
     held_rollouts: _builtins.int
     """Those of them that wait between two turns for room in its memory."""
-    memory_tokens: _builtins.int
+    kv_cache_tokens: _builtins.int
     """The size of its KV cache. 0 if it keeps no prefixes."""
     context_tokens: _builtins.int
     """The contexts of its rollouts that are not held."""
@@ -2506,13 +2508,13 @@ class WorkerStatus(_message.Message):
         requests: _builtins.int = ...,
         rollouts: _builtins.int = ...,
         held_rollouts: _builtins.int = ...,
-        memory_tokens: _builtins.int = ...,
+        kv_cache_tokens: _builtins.int = ...,
         context_tokens: _builtins.int = ...,
         cache_hit_rate: _builtins.float | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cache_hit_rate", b"_cache_hit_rate", "cache_hit_rate", b"cache_hit_rate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache_hit_rate", b"_cache_hit_rate", "cache_hit_rate", b"cache_hit_rate", "context_tokens", b"context_tokens", "error", b"error", "held_rollouts", b"held_rollouts", "host", b"host", "instance", b"instance", "memory_tokens", b"memory_tokens", "name", b"name", "ranks", b"ranks", "requests", b"requests", "rollouts", b"rollouts", "slots", b"slots", "state", b"state", "weights_version", b"weights_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache_hit_rate", b"_cache_hit_rate", "cache_hit_rate", b"cache_hit_rate", "context_tokens", b"context_tokens", "error", b"error", "held_rollouts", b"held_rollouts", "host", b"host", "instance", b"instance", "kv_cache_tokens", b"kv_cache_tokens", "name", b"name", "ranks", b"ranks", "requests", b"requests", "rollouts", b"rollouts", "slots", b"slots", "state", b"state", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cache_hit_rate: _TypeAlias = _typing.Literal["cache_hit_rate"]  # noqa: Y015
     _WhichOneofArgType__cache_hit_rate: _TypeAlias = _typing.Literal["_cache_hit_rate", b"_cache_hit_rate"]  # noqa: Y015

@@ -127,23 +127,23 @@ class Offer(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     OFFER_ID_FIELD_NUMBER: _builtins.int
-    ENDPOINTS_FIELD_NUMBER: _builtins.int
+    ADDRESSES_FIELD_NUMBER: _builtins.int
     BUCKETS_FIELD_NUMBER: _builtins.int
     offer_id: _builtins.str
     @_builtins.property
-    def endpoints(self) -> _containers.RepeatedCompositeFieldContainer[_buffer_pb2.Endpoint]: ...
+    def addresses(self) -> _containers.RepeatedCompositeFieldContainer[_buffer_pb2.Address]: ...
     @_builtins.property
     def buckets(self) -> _containers.RepeatedCompositeFieldContainer[_buffer_pb2.Bucket]: ...
     def __init__(
         self,
         *,
         offer_id: _builtins.str = ...,
-        endpoints: _abc.Iterable[_buffer_pb2.Endpoint] | None = ...,
+        addresses: _abc.Iterable[_buffer_pb2.Address] | None = ...,
         buckets: _abc.Iterable[_buffer_pb2.Bucket] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["buckets", b"buckets", "endpoints", b"endpoints", "offer_id", b"offer_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "buckets", b"buckets", "offer_id", b"offer_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -163,7 +163,7 @@ class OfferReply(_message.Message):
     """Why the tensors do not fit, or empty."""
     @_builtins.property
     def unreachable(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """For each endpoint: why the workers cannot reach it, or empty if they can."""
+        """For each address: why the workers cannot reach it, or empty if they can."""
 
     def __init__(
         self,

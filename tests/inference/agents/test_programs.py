@@ -29,6 +29,19 @@ def reads_the_folder(context):
     while not os.path.exists(context.options.get("go", ".")):
         time.sleep(0.01)
     return {"reward": float((context.workdir / "answer").read_text())}
+
+def reads_all_folders(context):
+    return [float((folder / "answer").read_text()) for folder in context.workdirs]
+
+def gives_a_column(context):
+    (sequence,) = context.rollout.sequences
+    return {"reward": 1, "columns": {"mine": [0.5] * len(sequence.response_ids)}}
+
+def keeps_late(context):
+    open(context.options["go"] + ".awaited", "w").close()
+    while not os.path.exists(context.options["go"]):
+        time.sleep(0.01)
+    return True
 """
 LEAVES_A_CHILD = """
     child = subprocess.Popen(["sleep", "600"], start_new_session=True)
@@ -283,6 +296,57 @@ def test_a_killed_node_leaves_no_program_and_another_generates_no_finished_turn_
 def stored_texts(cluster):
     (group,) = cluster.client.get_groups([1])
     return sampled_texts(cluster, group.rollouts[0])
+
+
+def test_a_judge_of_the_whole_group_gets_every_folder(cluster):
+    (cluster.folder / "judge.py").write_text(JUDGE)
+    body = """
+    chat(say("One"))
+    Path("answer").write_text(str(os.getpid()))
+    record(pid=os.getpid())
+    """
+    judge = {"name": "judge:reads_all_folders", "scope": "group"}
+    start(cluster, body, spec={"judge": judge, "group_size": 2})
+
+    rollouts = rollouts_of(cluster.batch(1, size=1))
+
+    assert [one.reward for one in rollouts] == [one.metadata["pid"] for one in rollouts]
+
+
+def test_a_python_agent_shares_its_folder_with_the_judge(cluster):
+    (cluster.folder / "judge.py").write_text(JUDGE)
+    (cluster.folder / "writer.py").write_text(
+        "async def run(context):\n"
+        "    await context.generate()\n"
+        "    (context.workdir / 'answer').write_text('0.25')\n"
+    )
+    cluster.start(task(agent="writer:run", judge="judge:reads_the_folder"))
+
+    assert one_rollout(cluster).reward == 0.25
+
+
+@pytest.mark.parametrize("option", ["tool_timeout_s", "max_reply_tokens"])
+def test_a_program_refuses_a_limit_that_would_do_nothing(cluster, option):
+    cluster.configure(task(agent=program(cluster.folder, "pass", **{option: 5})))
+
+    with pytest.raises(rolloutd.SetupError, match=f"runs its own tools, so it takes no {option}"):
+        load_agents(cluster.config(), cluster.model)
+
+
+def test_a_judged_rollout_that_moves_before_its_filter_is_judged_again(cluster):
+    (cluster.folder / "judge.py").write_text(JUDGE)
+    keeps = {"name": "judge:keeps_late", "options": {"go": str(cluster.folder / "go")}}
+    start(cluster, "chat(say('One'))", spec={"judge": "judge:gives_a_column", "filter": keeps})
+    waiting = cluster.batch_later(1, size=1)
+    until((cluster.folder / "go.awaited").exists)
+
+    cluster.services.pop().stop()
+    assert cluster.records()[1]["rollouts"][0]["reward"] == 1
+    (cluster.folder / "go").touch()
+    cluster.start_inference(parrot(cluster.add_simulator()))
+
+    (group,) = waiting.result(30).groups
+    assert (group.group_id, set(group.rollouts[0].sequences[0].columns["mine"])) == (1, {0.5})
 
 
 def test_a_rollout_that_moves_before_it_is_judged_gets_its_folder_back(cluster):

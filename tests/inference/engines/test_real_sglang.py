@@ -232,7 +232,7 @@ def test_agents_find_their_turns_cached_unless_a_fixed_number_crowds_them(
 
         print(f"with max_concurrency {max_concurrency}, {share:.0%} of earlier tokens were cached")
         assert share < 0.5 if max_concurrency else share > 0.8
-        assert buffer.status().workers[0].memory_tokens == long_agents.MEMORY_TOKENS
+        assert buffer.status().workers[0].kv_cache_tokens == long_agents.MEMORY_TOKENS
 
 
 @pytest.mark.parametrize("lora", [False, True])

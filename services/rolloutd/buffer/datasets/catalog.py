@@ -4,7 +4,6 @@ import json
 
 from rolloutd.buffer.datasets.maker import PromptMaker
 from rolloutd.buffer.datasets.source import PromptSource
-from rolloutd.buffer.puts.checks import find_task
 from rolloutd.buffer.rules.call_prompts import CallPrompts
 from rolloutd.buffer.rules.config_drift import READING
 from rolloutd.buffer.rules.sessions import session_ids
@@ -48,7 +47,7 @@ class Datasets:
                 f"the limits are {limits.BATCH_SIZE} prompts, in groups of {limits.GROUP_SIZE}"
             )
         try:
-            task = find_task(self._config, request.task_name)
+            task = self._config.find_task(request.task_name)
         except ValueError as error:
             raise InvalidRequest(f"task_name: {error}") from None
         arguments = request.chat_template_kwargs_json

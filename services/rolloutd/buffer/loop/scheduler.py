@@ -226,7 +226,7 @@ class Scheduler:
                     "batch %d: %s", batch.train_step, log_line(stats), extra={"fields": fields}
                 )
                 self._end_calls(delivery.delivery_of(self.ledger, batch, replayed=False))
-                admission.update_modes(ledger, plan)
+                admission.update_modes(ledger, plan)  # The batch has ended any tail batch.
         elif ledger.run.requested:
             reason = self.progress.waiting_for
             if error := waiting.reason_to_give_up(ledger, plan, self.idle_s, reason):
@@ -240,7 +240,10 @@ class Scheduler:
 
     def _produce(self, now: float) -> dispatch.Leased:
         leased, has_more = dispatch.produce(
-            *(self.ledger, self.fleet, self.read_ahead, now),
+            self.ledger,
+            self.fleet,
+            self.read_ahead,
+            now,
             loading=bool(self.loading),
             evaluating=self.evaluating,
         )

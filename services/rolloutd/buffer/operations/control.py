@@ -6,14 +6,14 @@ import time
 from collections.abc import Callable, Collection, Sequence
 
 from rolloutd.buffer.loop.scheduler import Scheduler
-from rolloutd.buffer.operations.offers import agree_on_endpoint
+from rolloutd.buffer.operations.offers import agree_on_address
 from rolloutd.buffer.operations.weight_sync import WeightSync
 from rolloutd.buffer.rules import config_drift, controls, rewind, steps
 from rolloutd.buffer.state.records import MEMORY_PARTS, BatchRecord, Weights
 from rolloutd.config.steering import ConfigPatch
 from rolloutd.core import limits
 from rolloutd.errors import InvalidRequest, LimitExceeded, Stalled, WeightsRejected
-from rolloutd.v1.buffer_pb2 import BroadcastWeightsRequest, Endpoint, StartResponse, WeightsResult
+from rolloutd.v1.buffer_pb2 import Address, BroadcastWeightsRequest, StartResponse, WeightsResult
 
 log = logging.getLogger(__name__)
 
@@ -85,29 +85,29 @@ class Control:
         return await self._serial.run(update)
 
     async def broadcast_weights(
-        self, request: BroadcastWeightsRequest, on_ordered: Callable[[Endpoint], None]
+        self, request: BroadcastWeightsRequest, on_ordered: Callable[[Address], None]
     ) -> WeightsResult:
         broadcast = request.broadcast
-        endpoints = [Endpoint(host=broadcast.host, port=broadcast.port), *request.other_endpoints]
+        addresses = [Address(host=broadcast.host, port=broadcast.port), *request.other_addresses]
         if not (broadcast.first_ranks and broadcast.buckets and broadcast.group_name):
             raise InvalidRequest("a broadcast needs a group name, workers and tensors")
-        if len(endpoints) > limits.BROADCAST_ENDPOINTS:
-            raise LimitExceeded(f"a broadcast may have {limits.BROADCAST_ENDPOINTS} endpoints")
+        if len(addresses) > limits.BROADCAST_ADDRESSES:
+            raise LimitExceeded(f"a broadcast may have {limits.BROADCAST_ADDRESSES} addresses")
         self._scheduler.agreement.validate(request.check_logprobs)
 
         async def update() -> WeightsResult:
             weights, commit = await self._next_weights(request.model_step, "")
             try:
-                endpoint = await agree_on_endpoint(self._scheduler, broadcast, endpoints)
+                address = await agree_on_address(self._scheduler, broadcast, addresses)
             except WeightsRejected as refusal:
                 self._scheduler.update_error = str(refusal)
                 raise
-            broadcast.host, broadcast.port = endpoint.host, endpoint.port
+            broadcast.host, broadcast.port = address.host, address.port
             return await self._weight_sync.load(
                 weights,
                 commit,
                 broadcast=broadcast,
-                on_ordered=lambda: on_ordered(endpoint),
+                on_ordered=lambda: on_ordered(address),
                 logprobs=request.check_logprobs,
                 is_abandoned=lambda: time.monotonic() > give_up_at,
             )

@@ -11,15 +11,15 @@ from rolloutd.buffer.loop.fleet import Service
 from rolloutd.buffer.loop.scheduler import Scheduler
 from rolloutd.config.services import join_address
 from rolloutd.errors import Unavailable, WeightsRejected
-from rolloutd.v1.buffer_pb2 import Broadcast, Endpoint
+from rolloutd.v1.buffer_pb2 import Address, Broadcast
 from rolloutd.v1.worker_pb2 import Offer
 
 
-async def agree_on_endpoint(
-    scheduler: Scheduler, broadcast: Broadcast, endpoints: Sequence[Endpoint]
-) -> Endpoint:
-    """Gives the first endpoint that all workers reach, if they all accept the tensors."""
-    offer = Offer(offer_id=secrets.token_hex(4), endpoints=endpoints, buckets=broadcast.buckets)
+async def agree_on_address(
+    scheduler: Scheduler, broadcast: Broadcast, addresses: Sequence[Address]
+) -> Address:
+    """Gives the first address that all workers reach, if they all accept the tensors."""
+    offer = Offer(offer_id=secrets.token_hex(4), addresses=addresses, buckets=broadcast.buckets)
     fleet, gone = scheduler.fleet, Unavailable("a worker of the process group is gone")
 
     def send() -> list[Service]:
@@ -44,11 +44,11 @@ async def agree_on_endpoint(
     if refusal := next((s.offer_reply.refusal for s in asked if s.offer_reply.refusal), ""):
         raise WeightsRejected(f"nothing was sent: {refusal}")
     causes = []
-    for index, endpoint in enumerate(endpoints):
+    for index, address in enumerate(addresses):
         if not (cut_off := [s for s in asked if s.offer_reply.unreachable[index]]):
-            return endpoint
+            return address
         causes.append(
-            f"{cut_off[0].service_id} cannot reach {join_address(endpoint.host, endpoint.port)} "
+            f"{cut_off[0].service_id} cannot reach {join_address(address.host, address.port)} "
             f"({cut_off[0].offer_reply.unreachable[index]})"
         )
     raise WeightsRejected(

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from rolloutd.buffer.datasets.catalog import Datasets
 from rolloutd.buffer.datasets.source import PromptSource
 from rolloutd.buffer.loop.scheduler import Scheduler
-from rolloutd.buffer.puts.checks import find_task
 from rolloutd.buffer.query.in_history import PROMPT_FIELDS, find_rows
 from rolloutd.buffer.query.order import parse_order
 from rolloutd.buffer.rules import prompts
@@ -88,7 +87,7 @@ class PromptAdmin:
 
     def _task(self, task_name: str) -> tuple[str, PromptSource]:
         try:
-            task = find_task(self._ledger.config, task_name)
+            task = self._ledger.config.find_task(task_name)
         except ValueError as error:
             raise NotFound(str(error)) from None
         if not task.has_dataset:

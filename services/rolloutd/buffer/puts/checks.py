@@ -6,8 +6,6 @@ from typing import NoReturn
 
 from rolloutd.buffer.puts.token_checks import check_ids, check_tokens
 from rolloutd.config import Config
-from rolloutd.config.section import suggest
-from rolloutd.config.task import Task
 from rolloutd.core import limits
 from rolloutd.core.group import FINISH_REASONS
 from rolloutd.core.sequence import wire_sequences
@@ -17,17 +15,9 @@ from rolloutd.v1 import rollout_pb2 as pb
 _JSON_KINDS = {list: "array", dict: "object", object: "value"}
 
 
-def find_task(config: Config, name: str) -> Task:
-    if not name and len(config.tasks) == 1:
-        return config.tasks[0]
-    if name not in config.task_by_name:
-        raise ValueError(f"there is no task {name!r:.100}; {suggest(name, config.task_by_name)}")
-    return config.task_by_name[name]
-
-
 def check_group(group: pb.Group, config: Config, model: ModelFiles) -> None:
     """Raises ValueError with the cause."""
-    task, count = find_task(config, group.task_name), len(group.rollouts)
+    task, count = config.find_task(group.task_name), len(group.rollouts)
     group.task_name = task.name
     if (task.has_dataset or "group_size" in task.model_fields_set) and count != task.group_size:
         raise ValueError(f"it has {count} rollouts, but the task's group_size is {task.group_size}")

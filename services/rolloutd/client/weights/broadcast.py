@@ -28,7 +28,7 @@ class Broadcaster:
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._members = pb.Broadcast()  # With no endpoint and no buckets.
+        self._members = pb.Broadcast()  # With no address and no buckets.
         self._host: str | None = None
         self._version = ""  # Of the last broadcast over the group.
         self._stores: list[TCPStore] = []  # Once there is a group, only the one that it uses.
@@ -49,7 +49,7 @@ class Broadcaster:
             if status.weights_version != self._version:
                 self.close()  # Another client may have drawn the workers into its own group.
             self._prepare([worker for worker in status.workers if worker.instance], source, host)
-            first, *others = (pb.Endpoint(host=s.host, port=s.port) for s in self._stores)
+            first, *others = (pb.Address(host=s.host, port=s.port) for s in self._stores)
             broadcast = pb.Broadcast(
                 host=first.host, port=first.port, buckets=[_bucket(source, run) for run in runs]
             )
@@ -58,13 +58,13 @@ class Broadcaster:
                 model_step=model_step,
                 broadcast=broadcast,
                 check_logprobs=logprobs,
-                other_endpoints=others,
+                other_addresses=others,
             )
 
         def read(messages: Iterator[pb.BroadcastWeightsResponse]) -> pb.WeightsResult:
-            endpoint = next(messages).endpoint
+            address = next(messages).address
             try:
-                self._send(source, runs, endpoint, timeout or _TIMEOUT_S)
+                self._send(source, runs, address, timeout or _TIMEOUT_S)
                 result = next(messages).weights
             except BaseException:
                 self.close()  # The workers may be anywhere in the sequence.
@@ -114,9 +114,9 @@ class Broadcaster:
         )
 
     def _send(
-        self, source: Source, runs: list[list[str]], endpoint: pb.Endpoint, timeout_s: float
+        self, source: Source, runs: list[list[str]], address: pb.Address, timeout_s: float
     ) -> None:
-        members, place = self._members, (endpoint.host, endpoint.port)
+        members, place = self._members, (address.host, address.port)
         self._stores = [store for store in self._stores if (store.host, store.port) == place]
         try:
             self._group = self._group or ProcessGroup(
@@ -131,7 +131,7 @@ class Broadcaster:
                 "Repeat the call: workers that got part of it serve nothing until they have whole "
                 "weights again."
                 if self._group
-                else f"If the workers cannot reach {endpoint.host}, give another address as host=."
+                else f"If the workers cannot reach {address.host}, give another address as host=."
             )
             raise WeightsRejected(f"the broadcast broke off ({brief(error)}). {advice}") from error
 
@@ -144,7 +144,7 @@ def _own_addresses(buffer_address: str, workers: Sequence[pb.WorkerStatus]) -> l
             found[own_address(peer)] = None
     if not found:
         raise InvalidRequest("this machine has no route to the workers; give its address as host=")
-    return sorted(found, key=is_loopback)[: limits.BROADCAST_ENDPOINTS]
+    return sorted(found, key=is_loopback)[: limits.BROADCAST_ADDRESSES]
 
 
 def open_store(host: str, world_size: int) -> TCPStore:

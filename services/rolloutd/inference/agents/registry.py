@@ -67,6 +67,8 @@ def load_agent(task: Task, model: ModelFiles, folder: Path) -> Agent:
             checks.check_tools_are_shown(chat, model)
             checks.check_calls_are_answered(chat, reader, model)
         case "program":
+            if unused := sorted(shared.keys() & {"tool_timeout_s", "max_reply_tokens"}):
+                raise ValueError(f"a program runs its own tools, so it takes no {unused[0]}")
             run, shared = program.build(own, folder), {"max_turns": program.MAX_TURNS} | shared
         case _:
             run, resumable = _load_own(plugin, folder)

@@ -27,7 +27,6 @@ from rolloutd.inference.interrupt import Interrupted
 from rolloutd.inference.rollouts.builder import RolloutBuilder
 from rolloutd.inference.rollouts.generation import GroupContext
 from rolloutd.inference.rollouts.recorder import Recorder
-from rolloutd.inference.teacher.pool import drop_scores
 from rolloutd.v1 import rollout_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -130,7 +129,6 @@ class Session(ProgramContext):
         if self._builder.rollout.finish_reason:
             await asyncio.to_thread(self._read_stored_response)
             return
-        drop_scores(self._builder.sequences)  # A rollout that is replayed may have been scored.
         try:
             async with isolated(lambda: self._agent.run(self)) as agent:
                 outcome = await self._wait_for(agent)

@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from rolloutd.chat import LEAD_IN, Message
+from rolloutd.chat import Message, ids_before
 from rolloutd.core import limits
 from rolloutd.core.parts import images_in
 from rolloutd.inference.endpoint import causes
@@ -156,9 +156,8 @@ class Responder:
             await self._recorder.sample(turn, request.stop, request.max_tokens)
             if not turn.length:
                 raise self._no_room(turn.finish, turn.context_end)
-            reply = await asyncio.to_thread(
-                self._codec.reply, request, turn, turn.lead_in(LEAD_IN), turn.ids
-            )
+            before = ids_before(turn.sequence.prompt_ids, turn.sequence.ids, turn.start)
+            reply = await asyncio.to_thread(self._codec.reply, request, turn, before, turn.ids)
         except Refusal:
             raise
         except Interrupted as interruption:

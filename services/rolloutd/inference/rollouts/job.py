@@ -22,11 +22,11 @@ from rolloutd.inference.interrupt import Interrupt, Interrupted
 from rolloutd.inference.rollouts.builder import RolloutBuilder, digest_of
 from rolloutd.inference.rollouts.gate import Gate
 from rolloutd.inference.rollouts.generation import GroupContext
-from rolloutd.inference.rollouts.judging import Judging
+from rolloutd.inference.rollouts.judging import Judging, take_back_score
 from rolloutd.inference.rollouts.placement import Placement
 from rolloutd.inference.rollouts.recorder import reopen
 from rolloutd.inference.rollouts.setbacks import Setbacks
-from rolloutd.inference.teacher.pool import TeacherPool
+from rolloutd.inference.teacher.pool import TeacherPool, drop_scores
 from rolloutd.inference.workers.footprint import Footprint
 from rolloutd.inference.workers.worker import Worker
 from rolloutd.model.files import ModelFiles
@@ -213,6 +213,8 @@ class Job:
         """
         builder = RolloutBuilder(stored, prompt_ids, size, self._images)
         if builder.finished and builder.journal:
+            take_back_score(builder)
+            drop_scores(builder.sequences)
             reopen(builder)
         is_begun = not builder.rollout.finish_reason and (builder.tokens or builder.journal)
         if self._agent.resumable or not is_begun:

@@ -35,7 +35,7 @@ class Judging:
             if not builder.rollout.response:
                 texts = [await self._decode(sequence.ids) for sequence in builder.sequences]
                 builder.rollout.response = "\n".join(texts)
-            _take_back(builder)
+            take_back_score(builder)
         if not self._task.judge.is_none:
             name, sampled_texts = self._task.name, await self._sampled_texts(builders)
             with metrics.JUDGE_SECONDS.labels(name).time():
@@ -73,8 +73,8 @@ class Judging:
         return group
 
 
-def _take_back(builder: RolloutBuilder) -> None:
-    """A rollout has a score already if its judge has changed, or judges its whole group again."""
+def take_back_score(builder: RolloutBuilder) -> None:
+    """Removes all that a judge gave, from a rollout that is to be judged or run again."""
     rollout = builder.rollout
     if rollout.HasField("reward") and rollout.metadata_json:
         metadata = json.loads(rollout.metadata_json)

@@ -44,13 +44,6 @@ class RecordedTurn:
         start = self.context_start - first.context_start
         return TurnSpan(place, start, start + self.length)
 
-    def lead_in(self, count: int) -> list[int]:
-        """The last ids before it."""
-        own = self.sequence
-        return [*own.prompt_ids[-count:], *own.ids[max(0, self.start - count) : self.start]][
-            -count:
-        ]
-
 
 def chains_of(kept: Sequence[RecordedTurn]) -> list[list[RecordedTurn]]:
     """The turns of each final sequence. A turn's first child stays in its chain."""

@@ -25,7 +25,7 @@ class Gauges:
         metrics.SLOTS.labels(name).set_function(lambda: admission.info.max_running)
         metrics.ROLLOUTS.labels(name).set_function(lambda: admission.rollouts)
         metrics.HELD_ROLLOUTS.labels(name).set_function(lambda: admission.held)
-        metrics.MEMORY_TOKENS.labels(name).set_function(lambda: admission.info.cache_tokens)
+        metrics.KV_CACHE_TOKENS.labels(name).set_function(lambda: admission.info.cache_tokens)
         metrics.CONTEXT_TOKENS.labels(name).set_function(lambda: admission.context_tokens)
 
     def count(self, request: Request, chunk: Chunk) -> None:
@@ -40,7 +40,7 @@ class Gauges:
         admission = self._admission
         status.slots, status.requests = admission.info.max_running, self._in_flight.count
         status.rollouts, status.held_rollouts = admission.rollouts, admission.held
-        status.memory_tokens = admission.info.cache_tokens
+        status.kv_cache_tokens = admission.info.cache_tokens
         if not admission.rollouts or time.monotonic() > self._counted_at + _COUNT_EVERY_S:
             self._context_tokens, self._counted_at = admission.context_tokens, time.monotonic()
         status.context_tokens = self._context_tokens

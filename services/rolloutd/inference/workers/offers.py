@@ -7,19 +7,19 @@ from collections.abc import Sequence
 from rolloutd.inference.engines.base import Refused
 from rolloutd.inference.workers.worker import Worker
 from rolloutd.system.addresses import is_loopback
-from rolloutd.v1.buffer_pb2 import Endpoint
+from rolloutd.v1.buffer_pb2 import Address
 from rolloutd.v1.worker_pb2 import Offer, OfferReply
 
 _CONNECT_TIMEOUT_S = 3
 
 
 async def reply_to(offer: Offer, workers: Sequence[Worker]) -> OfferReply:
-    unreachable = await asyncio.gather(*map(_why_unreachable, offer.endpoints))
+    unreachable = await asyncio.gather(*map(_why_unreachable, offer.addresses))
     # An attached server on another machine has other routes than this service has.
     elsewhere = [bool(worker.host) for worker in workers]
     in_doubt = all(elsewhere) and all(unreachable)
-    for index, endpoint in enumerate(offer.endpoints):
-        if any(elsewhere) and is_loopback(endpoint.host):
+    for index, address in enumerate(offer.addresses):
+        if any(elsewhere) and is_loopback(address.host):
             unreachable[index] = "its servers are on other machines"
         elif in_doubt:
             unreachable[index] = ""
@@ -34,10 +34,10 @@ async def reply_to(offer: Offer, workers: Sequence[Worker]) -> OfferReply:
     return reply
 
 
-async def _why_unreachable(endpoint: Endpoint) -> str:
+async def _why_unreachable(address: Address) -> str:
     try:
         async with asyncio.timeout(_CONNECT_TIMEOUT_S):
-            _, writer = await asyncio.open_connection(endpoint.host, endpoint.port)
+            _, writer = await asyncio.open_connection(address.host, address.port)
     except TimeoutError:
         return f"no answer in {_CONNECT_TIMEOUT_S} s"
     except OSError as error:

@@ -10,7 +10,7 @@ from rolloutd.plugins.judges.base import BadResult, Score, Scorer, each_rollout,
 
 
 class Options(Section):
-    unfinished: FiniteFloat = 0.0  # For an agent that was stopped before it had a reward.
+    unfinished_reward: FiniteFloat = 0.0  # For an agent that was stopped before it had a reward.
 
 
 def build(judge: Judge) -> Scorer:
@@ -20,7 +20,7 @@ def build(judge: Judge) -> Scorer:
         if "reward" in rollout.metadata:
             return read_score(rollout.metadata["reward"], rollout)
         if rollout.finish_reason != "stop" or "error" in rollout.metadata:
-            return Score(settings.unfinished)
+            return Score(settings.unfinished_reward)
         raise BadResult(
             'found no reward. A program writes {"reward": 1} to the file that ROLLOUT_RESULT '
             "names, and a Python agent sets context.metadata['reward']"

@@ -44,8 +44,9 @@ def _by_parameters(
     parameters.check(f"a judge with scope: {judge.scope} gets one argument, its context", None)
 
     async def of_group(group: Group) -> list[Score]:
-        results = await resolved(function(GroupJudgeContext(group=group, options=judge.options)))
-        return read_scores(results, group)
+        workdirs = tuple(workdir_of(rollout, group) for rollout in group.rollouts)
+        context = GroupJudgeContext(group=group, options=judge.options, workdirs=workdirs)
+        return read_scores(await resolved(function(context)), group)
 
     async def of_rollout(rollout: Rollout, group: Group) -> Score:
         context = JudgeContext(

@@ -121,7 +121,7 @@ export function showWorkers({ workers, lost_workers: lost }, isOld = false) {
     outOf(w.requests, w.slots),
     w.rollouts,
     w.held_rollouts,
-    percent(ratio(w.context_tokens, w.memory_tokens)),
+    percent(ratio(w.context_tokens, w.kv_cache_tokens)),
     percent(w.cache_hit_rate),
   ];
   const headings = ["worker", "state", "slots", "rollouts", "held", "memory", "cache hits", "weights"];

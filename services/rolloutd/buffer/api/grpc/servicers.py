@@ -40,14 +40,14 @@ class BufferServicer:
         return pb.UpdateWeightsResponse(weights=result)
 
     async def BroadcastWeights(self, request: pb.BroadcastWeightsRequest) -> AsyncGenerator[bytes]:
-        ordered: asyncio.Future[pb.Endpoint] = asyncio.Future()
+        ordered: asyncio.Future[pb.Address] = asyncio.Future()
         control = self._run.control
         update = asyncio.create_task(control.broadcast_weights(request, ordered.set_result))
         try:
             either: list[asyncio.Future[Any]] = [ordered, update]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if ordered.done():
-                yield pb.BroadcastWeightsResponse(endpoint=ordered.result()).SerializeToString()
+                yield pb.BroadcastWeightsResponse(address=ordered.result()).SerializeToString()
             yield pb.BroadcastWeightsResponse(weights=await update).SerializeToString()
         finally:
             update.cancel()
@@ -113,7 +113,8 @@ class BufferServicer:
 
     async def RetirePrompts(self, request: pb.RetirePromptsRequest) -> pb.RetirePromptsResponse:
         rows = list(request.rows)
-        await self._run.prompts.retire(request.task_name, rows, retired=not request.bring_back)
+        retired = request.retired or not request.HasField("retired")
+        await self._run.prompts.retire(request.task_name, rows, retired=retired)
         return pb.RetirePromptsResponse()
 
     async def ListEvaluations(self, request: pb.ListEvaluationsRequest) -> AsyncGenerator[bytes]:
