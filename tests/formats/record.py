@@ -13,11 +13,13 @@ from pathlib import Path
 import redis
 
 from rolloutd.model.files import load_model_files
-from tests.formats import agent_run, history_run, pieces_run
+from tests.formats import agent_run, endpoint_run, history_run, pieces_run
 from tests.formats.run import configure, contents
+from tests.support import endpoint
 from tests.support.cluster import Cluster, free_port, outside_group
 from tests.support.loop import Loop, until
 from tests.support.models import write_model
+from tests.support.vision import write_smolvlm
 
 WORK = Path("/tmp/rolloutd-format")  # Its name ends up in the files.
 
@@ -47,8 +49,8 @@ def running_tokens(cluster):
     return [rollout.get("tokens") for group in running for rollout in group["rollouts"]]
 
 
-def store(cluster, out):
-    shutil.copytree(cluster.client.save("checkpoint", train_step=1).path, out / "checkpoint")
+def store(cluster, out, train_step=1):
+    shutil.copytree(cluster.client.save("checkpoint", train_step).path, out / "checkpoint")
     with redis.Redis.from_url(cluster.redis_url) as server:
         server.save()
     shutil.copy(WORK / "dump.rdb", out)
@@ -118,9 +120,26 @@ def record_history(cluster, out):
     (out / "contents.json").write_text(json.dumps(history_run.contents(cluster)))
 
 
-def with_new_redis(record, out):
+def record_endpoint(cluster, out):
+    endpoint_run.configure(cluster, uris := endpoint_run.pictures())
+    cluster.start_buffer()
+    cluster.until_leading()
+    cluster.start_inference(simulator := endpoint.parrot(cluster.add_simulator()))
+    cluster.batch_later(1, size=1)
+    next(answers := endpoint_run.converse(endpoint.borrow(), uris))
+    simulator.faults(hold_all_at=4)
+    cluster.threads.submit(next, answers)
+    simulator.until_held(1)
+    cluster.services.pop().stop()
+    cluster.until_counts(aborted=1)
+    store(cluster, out, train_step=0)
+    (out / "contents.json").write_text(json.dumps(uris))
+
+
+def with_new_redis(record, out, *, sees=False):
     WORK.mkdir()
     port, model = free_port(), write_model(WORK / "model")
+    model = write_smolvlm(WORK / "seeing", model) if sees else model
     url, files = f"redis://127.0.0.1:{port}", load_model_files(str(model))
     command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
     with subprocess.Popen(command, cwd=WORK, stdout=subprocess.DEVNULL) as server:
@@ -138,3 +157,4 @@ if __name__ == "__main__":
     with_new_redis(record_agents, Path(sys.argv[1], "agents"))
     with_new_redis(record_pieces, Path(sys.argv[1], "pieces"))
     with_new_redis(record_history, Path(sys.argv[1], "history"))
+    with_new_redis(record_endpoint, Path(sys.argv[1], "endpoint"), sees=True)
