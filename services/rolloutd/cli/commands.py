@@ -20,6 +20,7 @@ from rolloutd.config import Config, load_config
 from rolloutd.errors import missing_extra
 from rolloutd.model.files import ModelFiles, load_model_files
 from rolloutd.system.aio import run_together
+from rolloutd.system.memory import share_heaps_between_threads
 
 log = logging.getLogger(__name__)
 
@@ -81,6 +82,7 @@ def buffer(path: ConfigFile) -> None:
         async with open_buffer(config, await _prepare(config)) as service:
             await service.run()
 
+    share_heaps_between_threads()
     _run(serve, path)
 
 
