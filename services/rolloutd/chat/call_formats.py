@@ -66,7 +66,7 @@ _PYTHON = 'written as in Python, with named arguments: f(x=1, y="a")'
 # A value ends at a closing tag only if the call goes on from there, so it may hold such a tag.
 _FUNCTION_END = r"</function>\s*(?:</tool_call>|<function=|\Z)"
 _FUNCTION_TAGS = Syntax(
-    r"(?:<tool_call>\s*)?<function=(?P<name>[^<>\n]+)>",
+    r"<(?:tool_call>\s*<)?function=(?P<name>[^<>\n]+)>",  # A fixed first letter is found faster.
     bodies.tagged_arguments(
         r"<parameter=(?P<key>[^<>\n]+)>\n?(?P<value>.*?)\n?"
         r"(?:</parameter>(?=\s*(?:<parameter=|</function>|</tool_call>|\Z))"

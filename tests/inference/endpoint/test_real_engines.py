@@ -1,6 +1,7 @@
 """A program that compacts and starts a sub-agent, on real engines, through an update and a kill."""
 
 import contextlib
+import re
 import subprocess
 import sys
 import time
@@ -98,7 +99,10 @@ def check(cluster, old, new):
     turns = [sequences[i].response_ids[start:end] for i, start, end in rollout.turns]
     assert [len(turn) for turn in turns] == [SHORT] * 3 + [LONG] * 2 + [SHORT]
     assert sum(one.response_mask.sum() for one in sequences) == 4 * SHORT + 2 * LONG
-    texts = [cluster.model.decode(turn).strip() for turn in turns]
+    # Skipping a special token while decoding would join the bytes around it into other letters.
+    special = "|".join(map(re.escape, cluster.model.tokenizer.all_special_tokens))
+    texts = [re.sub(special, "", cluster.model.decode(t, special_tokens=True)) for t in turns]
+    texts = [text.strip() for text in texts]
     assert Counter(texts) == Counter(reply.strip() for reply in rollout.metadata["replies"])
 
 
