@@ -50,7 +50,7 @@ chaos: $(INSTALLED)
 
 bench: $(INSTALLED)
 	@failed=0; for name in data experts inference endpoint scheduling agents judge_delay prompts; do \
-		$(BIN)/python -m benchmarks.$$name || failed=1; \
+		echo "== $$name, at $$(date +%T)"; $(BIN)/python -m benchmarks.$$name || failed=1; \
 	done; exit $$failed
 
 soak: $(INSTALLED)

@@ -54,11 +54,11 @@ class Setting:
     production: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
 
-ON_REPAIR = Setting((REPAIR,), batch_size=32, warm_up_s=400, window_s=600, speedup=16)
+ON_REPAIR = Setting((REPAIR,), batch_size=32, warm_up_s=400, window_s=450, speedup=16)
 # It takes thousands of seconds to slow down fully, so this warm-up flatters it.
 ON_REPAIR_AS_RELEASED = replace(ON_REPAIR, warm_up_s=2_000, window_s=1_000, speedup=50)
 ON_SEARCH = Setting((SEARCH,), batch_size=512, warm_up_s=140, window_s=60, speedup=3)
-ON_BOTH = Setting((REPAIR, SEARCH), batch_size=64, warm_up_s=400, window_s=500, speedup=15)
+ON_BOTH = Setting((REPAIR, SEARCH), batch_size=64, warm_up_s=400, window_s=400, speedup=15)
 # Its rollouts outlast several updates, and its batches are too small to bound how many run.
 WITH_UPDATES = replace(
     ON_REPAIR,

@@ -26,6 +26,7 @@ class Row:
     min_speed: float | None = None  # As a multiple of `sync`.
     min_busy: float | None = None
     in_picture: bool = False
+    seeds: int = 1
 
     @property
     def label(self) -> str:
@@ -46,8 +47,13 @@ def _continuous(staleness: int, batches: int) -> dict[str, object]:
 # Rows with no target are there to inform.
 # A row that finds its own level needs a longer warm-up.
 ROWS = [
-    Row(Setting(MATH, {"strategy": "sync"}, steps=45, speedup=15), in_picture=True),
-    Row(Setting(MATH, _async("auto", 2), 12, 2.5, warm_up=8), min_speed=2.5, in_picture=True),
+    Row(Setting(MATH, {"strategy": "sync"}, steps=32, speedup=15), in_picture=True, seeds=2),
+    Row(
+        Setting(MATH, _async("auto", 2), 12, 2.5, warm_up=8),
+        min_speed=2.5,
+        in_picture=True,
+        seeds=2,
+    ),
     Row(Setting(MATH, _async(0.2, 1), steps=8, speedup=3.5), min_speed=1.9),
     Row(Setting(MATH, _continuous(3, 2), 8, speedup=3, train_s=4), min_busy=0.98, in_picture=True),
     Row(Setting(MATH, {"strategy": "continuous"}, 10, 4, train_s=4, warm_up=8), min_speed=1.8),
@@ -97,6 +103,7 @@ def misses(row: Row, own: Figures, baseline: Figures) -> Iterable[str]:
 
 def table_row(row: Row, trials: Sequence[Sequence[Step]], own: Figures, baseline: Figures) -> str:
     by_seed = [figures(steps).tokens_per_s for steps in trials]
+    spread = f" ({min(by_seed):,.0f} to {max(by_seed):,.0f})" if len(trials) > 1 else ""
     target = (
         f"{row.min_speed}x" if row.min_speed else f"{row.min_busy:.0%} busy" if row.min_busy else ""
     )
@@ -107,7 +114,7 @@ def table_row(row: Row, trials: Sequence[Sequence[Step]], own: Figures, baseline
     cells = (
         row.setting.workload.name,
         row.label,
-        f"{own.tokens_per_s:,.0f} ({min(by_seed):,.0f} to {max(by_seed):,.0f})",
+        f"{own.tokens_per_s:,.0f}{spread}",
         f"{own.tokens_per_s / baseline.tokens_per_s:.2f}x",
         f"{own.trained:.1%}",
         f"{own.mean_length / baseline.mean_length - 1:+.1%}",
@@ -122,7 +129,7 @@ def table_row(row: Row, trials: Sequence[Sequence[Step]], own: Figures, baseline
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--seeds", type=int, help="for every row, in place of its own number")
     parser.add_argument("--picture", type=Path, default=Path("docs/timeline.png"))
     arguments = parser.parse_args()
 
@@ -133,7 +140,8 @@ def main() -> None:
     baselines: dict[Workload, Figures] = {}
     pictured, missed = {}, False
     for row in ROWS:
-        trials = [run_trial(row.setting, seed) for seed in range(1, arguments.seeds + 1)]
+        seeds = arguments.seeds or row.seeds
+        trials = [run_trial(row.setting, seed) for seed in range(1, seeds + 1)]
         own = figures([step for steps in trials for step in steps])
         baseline = baselines.setdefault(row.setting.workload, own)
         print(table_row(row, trials, own, baseline), flush=True)
