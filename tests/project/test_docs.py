@@ -6,6 +6,7 @@ import typing
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 from pydantic import BaseModel
 
@@ -36,6 +37,27 @@ def test_the_readme_example_runs(cluster, tmp_path, monkeypatch):
     exec(program, {"train": trained.append, "model": models.load(cluster.model_dir)})
 
     assert [len(tensors.input_ids) for tensors in trained] == [32] * 3
+
+
+def test_the_clients_first_example_runs(cluster, capsys):
+    cluster.start(task(judge="math"))
+
+    exec(blocks("docs/client.md", "python")[0].replace("127.0.0.1:50051", cluster.address), {})
+
+    assert len(capsys.readouterr().out.splitlines()) == 8
+
+
+def test_the_example_of_a_training_step_changes_the_model(cluster, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    buffer = cluster.start(task(judge="plugins:length"), simulator={"scores_prompts": False})
+    model = models.load(cluster.model_dir)
+    before, optimizer = model.lm_head.weight.clone(), torch.optim.SGD(model.parameters(), lr=0.1)
+    names = {"buffer": buffer, "model": model, "optimizer": optimizer, "torch": torch}
+
+    exec(blocks("docs/training.md", "python")[0], names)
+
+    assert buffer.status().model_step == 1
+    assert not torch.equal(before, model.lm_head.weight)
 
 
 def test_the_example_judge_and_filter_run(cluster, tmp_path):
