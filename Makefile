@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install sglang demo test test-browser test-clients test-sglang test-hosts test-deploy test-packages chaos bench soak lint format proto lock
+.PHONY: install sglang demo test test-slow test-browser test-clients test-sglang test-hosts test-deploy test-packages chaos bench soak lint format proto lock
 
 install: $(INSTALLED)
 
@@ -22,6 +22,10 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/python -m compileall -q services
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist worksteal $(if $(COVERAGE),-p pytest_cov --cov)
+
+test-slow: $(INSTALLED)
+	$(BIN)/python -m compileall -q services
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow -n 2 --dist worksteal
 
 test-browser: $(INSTALLED)
 	$(BIN)/pytest -m browser

@@ -16,7 +16,7 @@ jobs:
       fail-fast: false
       matrix:
         target:
-          - lint test test-browser COVERAGE=1
+          - lint test test-slow test-browser COVERAGE=1
           - test-sglang
           - test-deploy test-packages test-clients
           - chaos CHAOS_FAULTS=14

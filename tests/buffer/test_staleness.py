@@ -196,6 +196,7 @@ def test_production_stops_at_the_cap_when_the_trainer_stops_asking(cluster):
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.slow
 def test_keys_and_memory_level_off_over_500_steps(cluster, start_redis, monkeypatch):
     monkeypatch.setattr("rolloutd.buffer.rules.rejected.GROUPS_KEPT", 10)
     cluster.redis_url = start_redis()

@@ -331,6 +331,7 @@ class Run(CheckedRun):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_random_histories_keep_every_promise(start_redis, tmp_path, model, monkeypatch):
     monkeypatch.setattr("rolloutd.buffer.rules.rejected.GROUPS_KEPT", 1)
     redis_url, seen = start_redis(), Counter()

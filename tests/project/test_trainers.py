@@ -82,6 +82,7 @@ def test_a_peft_model_resumes_with_its_adapter_served_apart_or_merged(cluster, m
 
 
 @pytest.mark.timeout(240)
+@pytest.mark.slow
 def test_the_example_is_killed_half_way_and_skips_and_repeats_no_prompt(
     cluster, model_dir, tmp_path
 ):

@@ -65,6 +65,7 @@ def test_an_adapter_is_found_inside_every_wrapper_and_peft_reads_it_back(real, m
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.slow
 def test_two_fsdp2_ranks_send_one_adapter(real):
     updates.send_sharded_models(real, "lora alone broadcast", "lora alone folder")
 

@@ -9,6 +9,7 @@ from tests.support.cluster import task
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.slow
 def test_no_request_gets_a_5xx_reply(cluster, caplog):
     buffer = cluster.start(task(judge="plugins:length"), {"name": "outside", "weight": 1e-3})
     cluster.step(1, size=4)

@@ -25,6 +25,7 @@ def follow(buffer, seen):
     seen |= {group.group_id: group for group in buffer.query(limit=None).groups}
 
 
+@pytest.mark.slow
 def test_difficulty_stops_the_waste_and_finds_a_prompt_that_has_turned_hard(cluster):
     rows = rows_solved(*(1 if n % 10 < 7 else 0.5 for n in range(200)))
     rows[3]["until"] = 1

@@ -97,6 +97,7 @@ async def test_a_commit_that_does_not_fit_redis_writes_nothing(redis, config):
     assert (await store.load()).groups == {group.group_id: group for group in groups}
 
 
+@pytest.mark.slow
 async def test_20000_groups_expire_are_requeued_and_are_restored(redis, redis_url, config):
     store, ledger = await lead(redis, config)
     ledger.run.last_group_id = ledger.run.last_rollout_id = 2**53 - 30_000
