@@ -153,7 +153,7 @@ def test_a_program_that_misbehaves_fails_with_the_reason_and_leaves_nothing(clus
     ],
 )
 def test_a_crash_at_a_limit_is_still_judged_and_any_crash_can_be(cluster, body, options, reason):
-    judge = {"name": "agent", "options": {"unfinished": -1}}
+    judge = {"name": "agent", "options": {"unfinished_reward": -1}}
     start(cluster, body, spec={"judge": judge}, options=options)
 
     rollout = one_rollout(cluster)
@@ -181,6 +181,7 @@ def test_a_failing_engine_ends_the_program_with_the_engines_error(cluster):
     ("command", "words"),
     [
         (["no-such-program"], "there is no program 'no-such-program'"),
+        (["sh", "{config_dir}/slove.sh"], "there is no script '.*/slove.sh'"),
         (["sh", "-c", "solve {prompt}"], "would be run as code"),
         (["{prompt}"], "would be run as code"),
         ("python solve.py", "command"),

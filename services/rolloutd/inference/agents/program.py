@@ -30,6 +30,7 @@ MAX_TURNS = 256
 _MAX_RESULT_BYTES = 1 << 20
 _SHORTEST_WAIT_S = 0.1
 _PLACEHOLDER = re.compile(r"\{(prompt|config_dir)\}")
+_SCRIPT = re.compile(r"\{config_dir\}/[^{]+\.(py|sh|[cm]?js|ts)")
 _INTERPRETER = re.compile(r"(ba|da|z|k|a)?sh|python[\d.]*")
 # A config may take a secret from a variable of any name. So only these are passed on.
 _INHERITED = re.compile(
@@ -89,6 +90,9 @@ def build(options: Mapping[str, Any], folder: Path) -> Callable[[ProgramContext]
     if not (found := shutil.which(folder / name if "/" in name else name, path=env.get("PATH"))):
         raise ValueError(f"options.command: there is no program '{name}'")
     executable = str(Path(found).absolute())  # Not resolved: a link may be an environment's Python.
+    for script in (_filled(word, fixed) for word in settings.command if _SCRIPT.fullmatch(word)):
+        if not Path(script).is_file():
+            raise ValueError(f"options.command: there is no script '{script}'")
 
     async def run(context: ProgramContext) -> None:
         values = fixed | {"prompt": _last_question(context.group.messages)}
