@@ -72,6 +72,7 @@ def score(code, tests=None, *, options=None, **row):
         ("````python\ns = '''\n```\n'''\n````", "s = '''\n```\n'''\n"),
         ("```python\na```\n", "a"),
         ("```python\ncut off", "cut off"),
+        ("```python\na\n```\nUse it so:\n```python\nprint(", "a\n"),
         ("Use ```a``` here.\nprint(1)", None),
     ],
 )
