@@ -39,6 +39,15 @@ def test_status_and_groups_show_errors_as_plain_text(cluster, run):
     assert json.loads(run("status", "--json"))["counts"]["failed"] == 1
 
 
+def test_status_counts_the_prompts_of_a_dataset_that_has_ended(cluster, run):
+    cluster.start(task(rows=4, dataset={"epochs": 1}))
+    cluster.batch(1, size=4)
+    with pytest.raises(rolloutd.DatasetExhausted):
+        cluster.batch(2, size=4)
+
+    assert "Task sums: dataset ended, 4 prompts drawn, 4 groups delivered" in run("status")
+
+
 def test_save_inspect_and_resume(cluster, run):
     cluster.start(task(judge="plugins:length"))
     cluster.ready_groups(1, 4)

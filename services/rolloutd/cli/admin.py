@@ -15,7 +15,7 @@ from rolloutd.cli import output
 from rolloutd.cli.output import AsJson, Limit, Where
 from rolloutd.client import Client
 from rolloutd.client.progress import printable
-from rolloutd.core.results import Checkpoint, RunStatus, WorkerStatus
+from rolloutd.core.results import Checkpoint, RunStatus, TaskStatus, WorkerStatus
 from rolloutd.errors import InvalidRequest
 
 ADDRESS = "127.0.0.1:50051"
@@ -121,14 +121,8 @@ def _print_checkpoint(verb: str, checkpoint: Checkpoint, *, as_json: bool) -> No
 def _render(run: RunStatus) -> Group:
     steps = f"train_step {run.train_step}, model_step {run.model_step}"
     waited = "" if run.waiting_s is None else f" ({run.waiting_s:.0f} s so far)"
-    tasks = (
-        Text(
-            f"Task {name}: epoch {task.epoch}, {task.position} rows drawn; "
-            + (", ".join(f"{n} {status}" for status, n in task.counts.items() if n) or "no groups")
-        )
-        for name, task in run.tasks.items()
-    )
-    limit = [Text(f"The run is limited by the {run.limited_by}.")] if run.limited_by else []
+    tasks = (_task_line(name, task) for name, task in run.tasks.items())
+    limit = [Text(f"The {run.limited_by} held the last steps back most.")] if run.limited_by else []
     headings = ("worker", "state", "slots", "memory", "cache hits", "weights", "error")
     last_errors = (
         f"Last error of {n}: {t.last_error}" for n, t in run.tasks.items() if t.last_error
@@ -146,6 +140,15 @@ def _render(run: RunStatus) -> Group:
         *tasks,
         output.table(headings, map(_worker_row, run.workers)),
         *(Text(printable(line)) for line in (*undelivered, *last_errors)),
+    )
+
+
+def _task_line(name: str, task: TaskStatus) -> Text:
+    epoch = "dataset ended" if task.dataset_ended else f"epoch {task.epoch}"
+    held = ", ".join(f"{n} {status}" for status, n in task.counts.items() if n) or "no groups"
+    return Text(
+        f"Task {name}: {epoch}, {task.drawn_prompts} prompts drawn, "
+        f"{task.delivered_groups} groups delivered; holds {held}"
     )
 
 
