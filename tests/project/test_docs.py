@@ -60,6 +60,20 @@ def test_the_example_of_a_training_step_changes_the_model(cluster, tmp_path, mon
     assert not torch.equal(before, model.lm_head.weight)
 
 
+def test_the_example_of_checkpoints_goes_on_where_it_stopped(cluster, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    buffer, model, trained = cluster.start(), models.load(cluster.model_dir), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    names = {"buffer": buffer, "model": model, "optimizer": optimizer, "train": trained.append}
+    code = next(one for one in blocks("docs/training.md", "python") if "save_checkpoint" in one)
+
+    exec(code.replace("last_step=3", "last_step=2"), names)
+    exec(code, names)
+
+    assert [batch.train_step for batch in trained] == [1, 2, 3]
+    assert buffer.status().model_step == 3
+
+
 def test_the_example_judge_and_filter_run(cluster, tmp_path):
     (tmp_path / "rewards.py").write_text("\n".join(blocks("docs/judges.md", "python")))
     cluster.configure()
