@@ -95,6 +95,11 @@ def publish(buffer: rolloutd.Client, model: Any, step: int, folder: Path) -> Non
         shutil.rmtree(path)
 
 
+def model_steps(rollout: rolloutd.Rollout) -> set[int]:
+    """Those of the sampled tokens."""
+    return {step for one in rollout.sequences for step in one.response_model_steps if step >= 0}
+
+
 def describe(batch: rolloutd.Batch) -> dict[str, Any]:
     rollouts = [rollout for group in batch.groups for rollout in group.rollouts]
     sequences = [sequence for rollout in rollouts for sequence in rollout.sequences]
@@ -108,7 +113,7 @@ def describe(batch: rolloutd.Batch) -> dict[str, Any]:
         **({"kl": fmean(gaps)} if gaps else {}),
         "prompts": [(group.epoch, group.row) for group in batch.groups],
         "rollouts": len(rollouts),
-        "continued": sum(len(set(rollout.response_model_steps)) > 1 for rollout in rollouts),
+        "continued": sum(len(model_steps(rollout)) > 1 for rollout in rollouts),
         **batch.stats.as_dict(),
     }
 

@@ -1,5 +1,6 @@
 """Real trainers, on a tiny model, against the real services."""
 
+import runpy
 import shutil
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,8 @@ from tests.support import adapters, models, updates
 from tests.support.cluster import rows_of, task
 from tests.support.loop import until
 from tests.support.torchrun import read_log, torchrun
+
+ROOT = Path(__file__).parents[2]
 
 
 def learner(model_dir):
@@ -115,6 +118,19 @@ def test_the_example_is_killed_half_way_and_skips_and_repeats_no_prompt(
         6,
         8,
     ]
+
+
+def test_the_example_logs_rollouts_with_a_prompt_of_their_own_and_tool_replies(cluster):
+    arrays = {"logprobs": [0] * 3, "response_mask": [1, 0, 1], "response_model_steps": [0, -1, 0]}
+    sequence = rolloutd.Sequence(prompt_ids=[7, 8], response_ids=[1, 2, 3], **arrays)
+    rollout = rolloutd.Rollout(sequences=[sequence], reward=0)
+    buffer = cluster.start({"name": "outside"})
+    buffer.put_groups([rolloutd.Group(prompt_ids=[5], rollouts=[rollout])])
+    example = runpy.run_path(str(ROOT / "examples/grpo/train.py"))
+
+    entry = example["describe"](buffer.produce_batch(batch_size=1, train_step=1))
+
+    assert (entry["rollouts"], entry["continued"]) == (1, 0)
 
 
 @pytest.mark.filterwarnings("ignore")  # TRL's own.

@@ -39,7 +39,8 @@ class OfTheOnlySequence:
             return self
         if (sequences := rollout._sequences) is None:  # A pickle of rolloutd 0.1.0 has no columns.
             return vars(rollout).setdefault(self._name, {})
-        has = f"{len(sequences)} sequences" if len(sequences) > 1 else "a prompt of its own"
+        own_prompt = "a prompt of its own, such as one with its agent's system message"
+        has = f"{len(sequences)} sequences" if len(sequences) > 1 else own_prompt
         raise InvalidRequest(
             f"this rollout has {has}, so it has no {self._name}. Read that from each of "
             "rollout.sequences."
