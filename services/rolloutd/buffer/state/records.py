@@ -48,7 +48,7 @@ class RolloutRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     finished: bool = False  # Generation has ended, though it may still lack a reward.
     reward: float | None = None
     turns: int = 1  # `turns`, `tool_seconds` and `causes` are valid once it has finished.
-    tool_seconds: float = 0.0
+    tool_seconds: float = 0  # msgspec omits a default only if it is the same object, as 0 is.
     causes: tuple[str, ...] = ()  # The name of each cause among its sequences.
     unpenalized: float | None = None  # The reward before a length penalty, if it has one.
     has_images: bool = False  # It has images of its own, apart from those of the group's prompt.

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 OLDEST_MAJOR_VERSION = 7
 
 _POOL: dict[str, Any] = {"max_connections": 32, "timeout": 30}
+_READ_BYTES = 1 << 20  # Each read has its own timer, and redis-py's default is 64 KiB.
 
 
 class StoreError(Unavailable):
@@ -76,7 +77,8 @@ def _place(url: str) -> str:
 
 def _options() -> dict[str, Any]:
     retry = Retry(ExponentialBackoff(cap=1, base=0.1), retries=4)
-    return {"socket_connect_timeout": 2, "socket_timeout": 30, "retry": retry}
+    timeouts = {"socket_connect_timeout": 2, "socket_timeout": 30}
+    return timeouts | {"retry": retry, "socket_read_size": _READ_BYTES}
 
 
 def _direct(url: str) -> Redis:
