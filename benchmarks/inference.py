@@ -32,15 +32,16 @@ def in_flight() -> Iterator[Row]:
     )
     bodies = inference_floor.request_bodies(rollouts, _PROMPT_TOKENS, _RESPONSE_TOKENS)
     gc.disable()  # It would slow the floor down, and find nothing.
-    with open_rig(layout) as rig:
+    with open_rig(layout) as rig, ThreadPoolExecutor(1) as pool:
         before = rig.cpu_s("inference")
-        batch = rig.buffer.produce_batch(batch_size=rollouts // 8, train_step=1)
-        own = (rig.cpu_s("inference") - before) / batch.trainable_tokens
-        peak = sum(max(n for _, n in e["samples"]) for e in rig.engine_stats("samples"))
+        rig.set_faults(hold_all_at=1)  # Otherwise the first might end before the last have begun.
+        call = pool.submit(rig.buffer.produce_batch, batch_size=rollouts // 8, train_step=1)
+        rig.until(lambda: rig.generated_tokens() == rollouts)
+        rig.set_faults()
+        tokens = call.result().trainable_tokens
+        own = (rig.cpu_s("inference") - before) / tokens
         floor = uvloop.run(inference_floor.fetch_all(rig.urls, bodies))
     gc.enable()
-    if peak != rollouts:
-        raise RuntimeError(f"only {peak} rollouts were in flight at once")
     name = "An inference service's CPU a token, with 4,096 in flight"
     yield Row(name, _micro(own), f"floor: {_micro(floor)}", own / floor, 3)
 
