@@ -37,7 +37,7 @@ class Codec:
 
     def drops_any(self, request: Request, thoughts: Sequence[str]) -> bool:
         """Whether any of this earlier reasoning must leave the context."""
-        if not (self._follows_template and any(thoughts)):
+        if not self._follows_template:
             return False
         shown = self._model.decode(self.prompt_ids(request), special_tokens=True)
         return any(thought not in shown for thought in thoughts)
@@ -76,7 +76,8 @@ class Codec:
         return replace(request, messages=messages, tools=tools, prefill=prefill)
 
     def _with_prefill(self, ids: list[int], request: Request) -> list[int]:
-        ids += self._chat.continuation_ids(request.prefill)
+        if request.prefill:
+            ids += self._chat.continuation_ids(request.prefill)
         if not ids:
             raise ValueError("they give no tokens")
         self._model.check_ids(ids)

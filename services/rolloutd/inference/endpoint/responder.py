@@ -7,6 +7,7 @@ join it. A turn enters the tree, and is trained on, only once a client has been 
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 from rolloutd.chat import Message, ids_before
 from rolloutd.core import limits
@@ -20,6 +21,7 @@ from rolloutd.inference.interrupt import Interrupted
 from rolloutd.inference.rollouts.generation import GroupContext
 from rolloutd.inference.rollouts.recorder import Recorder
 from rolloutd.inference.rollouts.turns import RecordedTurn
+from rolloutd.model.files import DECODED_AT_ONCE
 
 
 @dataclass(eq=False)
@@ -157,7 +159,8 @@ class Responder:
             if not turn.length:
                 raise self._no_room(turn.finish, turn.context_end)
             before = ids_before(turn.sequence.prompt_ids, turn.sequence.ids, turn.start)
-            reply = await asyncio.to_thread(self._codec.reply, request, turn, before, turn.ids)
+            read = partial(self._codec.reply, request, turn, before, turn.ids)
+            reply = read() if turn.length <= DECODED_AT_ONCE else await asyncio.to_thread(read)
         except Refusal:
             raise
         except Interrupted as interruption:
@@ -186,13 +189,17 @@ class Responder:
         """The turn whose ids the request goes on from, if there is one, and the ids after that."""
         request, codec, node = question.request, self._codec, place.parent
         try:
-            if node and not await asyncio.to_thread(codec.drops_any, request, self._thoughts(node)):
+            if node and not await self._drops_reasoning(request, node):
                 parent = self._recorder.numbered(node.number)
                 last_id = parent.ids[-1]
                 return parent, await asyncio.to_thread(codec.gap_ids, request, place.known, last_id)
             return None, await asyncio.to_thread(codec.prompt_ids, request)
         except ValueError as error:
             raise Refusal(f"the model cannot be given these messages: {error}") from None
+
+    async def _drops_reasoning(self, request: Request, last: Node) -> bool:
+        thoughts = self._thoughts(last)
+        return any(thoughts) and await asyncio.to_thread(self._codec.drops_any, request, thoughts)
 
     def _thoughts(self, last: Node) -> list[str]:
         """The reasoning of the turns whose sampled ids lead up to the end of this one."""
