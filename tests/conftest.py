@@ -29,6 +29,8 @@ gc.set_threshold(100_000, 10, 10)
 if urllib.request.getproxies().keys() - {"no"}:
     os.environ["no_proxy"] = f"127.0.0.1,{urllib.request.getproxies().get('no', '')}"
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL's trainers would report each start to the Hub.
+
 # Fixtures import `cluster` and `models` late: they need torch, and xdist's controller does not.
 
 
