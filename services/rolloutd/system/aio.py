@@ -75,6 +75,19 @@ def keep_cancellation() -> Iterator[None]:
         raise asyncio.CancelledError
 
 
+async def finish_in_thread(function: Callable[..., T], *args: Any) -> T:
+    """Like `asyncio.to_thread`, but a cancellation is raised only once `function` has returned.
+
+    Use it if the caller goes on to close or delete what `function` works on.
+    """
+    work = asyncio.get_running_loop().run_in_executor(None, function, *args)
+    with keep_cancellation():
+        while not work.done():
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([work])
+    return work.result()
+
+
 async def wait_for_event(event: asyncio.Event, timeout: float) -> None:
     """Returns when the event is set or the time is up, and clears the event."""
     with contextlib.suppress(TimeoutError):

@@ -20,7 +20,7 @@ from rolloutd.buffer.state.prompt_table import PromptTable
 from rolloutd.buffer.state.records import Weights
 from rolloutd.core import limits
 from rolloutd.errors import CheckpointError, Conflict, LimitExceeded, Unavailable, brief
-from rolloutd.system.aio import SerialExecutor
+from rolloutd.system.aio import SerialExecutor, finish_in_thread
 from rolloutd.v1.buffer_pb2 import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -109,12 +109,12 @@ class Checkpointer:
         with contextlib.ExitStack() as undo:
             folder = await asyncio.to_thread(self._folder.begin)
             try:
-                writer = await asyncio.to_thread(tables.TableWriter, folder)
+                writer = await finish_in_thread(tables.TableWriter, folder)
                 undo.callback(writer.close)
                 await copying.write_groups(
                     self._payloads, snapshot.groups, snapshot.run.next_step, writer
                 )
-                return await asyncio.to_thread(publish)
+                return await finish_in_thread(publish)
             finally:
                 await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
 

@@ -23,6 +23,7 @@ from rolloutd.buffer.store.payloads import Payloads
 from rolloutd.core.group import STATUSES
 from rolloutd.core.payloads import split
 from rolloutd.errors import brief
+from rolloutd.system.aio import finish_in_thread
 from rolloutd.v1 import rollout_pb2 as pb
 
 _PART_BYTES, _PART_GROUPS = 4 << 20, 500
@@ -45,7 +46,7 @@ async def write_groups(
 
     slices = [own for group in groups for own in _slices(group)]
     for part in codec.in_parts(slices, _part_bytes(groups), _PART_GROUPS):
-        await asyncio.to_thread(write, part, await payloads.read_named(part))
+        await finish_in_thread(write, part, await payloads.read_named(part))
 
 
 def _part_bytes(groups: Sequence[GroupRecord]) -> int:

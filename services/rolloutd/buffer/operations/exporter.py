@@ -18,6 +18,7 @@ from rolloutd.config.services import Export
 from rolloutd.core.group import Group, read_group
 from rolloutd.errors import brief
 from rolloutd.formats.trajectories import open_trajectories
+from rolloutd.system.aio import finish_in_thread, keep_cancellation
 from rolloutd.v1 import rollout_pb2
 
 log = logging.getLogger(__name__)
@@ -35,14 +36,20 @@ async def export_batches(scheduler: Scheduler, settings: Export) -> None:
 
     while True:
         if batch := await scheduler.mailbox.until(oldest, timeout=60):
-            try:
-                await _write(scheduler, batch, settings)
-            except (OSError, pa.ArrowException, StoreError) as error:
-                if ledger.batches.get(batch.train_step) is batch:  # A rewind takes its tokens.
-                    log.error("cannot export batch %d: %s", batch.train_step, brief(error))
-                    await asyncio.sleep(RETRY_S)
-            else:
-                await scheduler.mailbox.apply(partial(delivery.mark_exported, ledger, batch))
+            with keep_cancellation():  # An error in closing the file would take its place.
+                await _export(scheduler, batch, settings)
+
+
+async def _export(scheduler: Scheduler, batch: BatchRecord, settings: Export) -> None:
+    ledger = scheduler.ledger
+    try:
+        await _write(scheduler, batch, settings)
+    except (OSError, pa.ArrowException, StoreError) as error:
+        if ledger.batches.get(batch.train_step) is batch:  # A rewind takes its tokens.
+            log.error("cannot export batch %d: %s", batch.train_step, brief(error))
+            await asyncio.sleep(RETRY_S)
+    else:
+        await scheduler.mailbox.apply(partial(delivery.mark_exported, ledger, batch))
 
 
 async def _write(scheduler: Scheduler, batch: BatchRecord, settings: Export) -> None:
@@ -68,8 +75,8 @@ async def write_groups(
 
     await asyncio.to_thread(path.parent.mkdir, parents=True, exist_ok=True)
     with ExitStack() as stack:
-        write = await asyncio.to_thread(stack.enter_context, open_trajectories(path))
+        write = await finish_in_thread(stack.enter_context, open_trajectories(path))
         for part in codec.in_parts(records, _PART_BYTES, _PART_GROUPS):
             pairs = zip(part, await scheduler.store.payloads.read(part), strict=True)
-            await asyncio.to_thread(write, (read(serialize(*p)) for p in pairs))
-        await asyncio.to_thread(stack.close)
+            await finish_in_thread(write, (read(serialize(*p)) for p in pairs))
+        await finish_in_thread(stack.close)

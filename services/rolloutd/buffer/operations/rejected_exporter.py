@@ -14,6 +14,7 @@ from rolloutd.buffer.store import codec
 from rolloutd.buffer.store.connection import StoreError
 from rolloutd.config.services import Export
 from rolloutd.errors import brief
+from rolloutd.system.aio import keep_cancellation
 
 log = logging.getLogger(__name__)
 
@@ -42,13 +43,14 @@ async def export_rejected(scheduler: Scheduler, settings: Export) -> None:
         if not groups:
             continue
         name = f"rejected/{groups[0].export_number:09}"
-        try:
-            serialize = partial(codec.serialized, train_step=step)
-            await write_groups(scheduler, settings, name, groups, serialize)
-        except (OSError, pa.ArrowException, StoreError) as error:
-            if all(ledger.groups.get(group.group_id) is group for group in groups):
-                log.error("cannot export %d rejected groups: %s", len(groups), brief(error))
-                await asyncio.sleep(RETRY_S)
-        else:
-            await scheduler.mailbox.apply(partial(rejected.mark_exported, ledger, groups))
-            written_at = step - 1
+        with keep_cancellation():  # An error in closing the file would take its place.
+            try:
+                serialize = partial(codec.serialized, train_step=step)
+                await write_groups(scheduler, settings, name, groups, serialize)
+            except (OSError, pa.ArrowException, StoreError) as error:
+                if all(ledger.groups.get(group.group_id) is group for group in groups):
+                    log.error("cannot export %d rejected groups: %s", len(groups), brief(error))
+                    await asyncio.sleep(RETRY_S)
+            else:
+                await scheduler.mailbox.apply(partial(rejected.mark_exported, ledger, groups))
+                written_at = step - 1
