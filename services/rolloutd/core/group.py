@@ -207,7 +207,7 @@ def read_rollout(rollout: pb.Rollout) -> Rollout:
 
 
 def read_group(group: pb.Group) -> Group:
-    messages = group.rollouts[:]
+    wire_rollouts = group.rollouts[:]
     read = Group(
         group_id=group.group_id,
         task_name=group.task_name,
@@ -222,10 +222,10 @@ def read_group(group: pb.Group) -> Group:
         staleness=group.staleness,
         attempts=group.attempts,
         train_step=group.train_step if group.HasField("train_step") else None,
-        rollouts=list(map(read_rollout, messages)),
+        rollouts=list(map(read_rollout, wire_rollouts)),
         images=[image.data for image in group.images],
     )
-    for message, rollout in zip(messages, read.rollouts, strict=True):
+    for message, rollout in zip(wire_rollouts, read.rollouts, strict=True):
         if message.image_digests or rollout._sequences:
             _read_images(message, rollout, group, read.images)
     return read

@@ -36,7 +36,7 @@ async def export_batches(scheduler: Scheduler, settings: Export) -> None:
 
     while True:
         if batch := await scheduler.mailbox.until(oldest, timeout=60):
-            with keep_cancellation():  # An error in closing the file would take its place.
+            with keep_cancellation():  # An error in closing the file would hide a cancellation.
                 await _export(scheduler, batch, settings)
 
 

@@ -43,7 +43,7 @@ async def export_rejected(scheduler: Scheduler, settings: Export) -> None:
         if not groups:
             continue
         name = f"rejected/{groups[0].export_number:09}"
-        with keep_cancellation():  # An error in closing the file would take its place.
+        with keep_cancellation():  # An error in closing the file would hide a cancellation.
             try:
                 serialize = partial(codec.serialized, train_step=step)
                 await write_groups(scheduler, settings, name, groups, serialize)

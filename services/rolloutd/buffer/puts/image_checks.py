@@ -9,9 +9,7 @@ from rolloutd.v1 import rollout_pb2 as pb
 
 def has_images(group: pb.Group) -> bool:
     return bool(group.images) or any(
-        rollout.images
-        or rollout.image_digests
-        or (rollout.sequences and any(one.image_digests for one in rollout.sequences))
+        rollout.images or any(one.image_digests for one in wire_sequences(rollout))
         for rollout in group.rollouts
     )
 

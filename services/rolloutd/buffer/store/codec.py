@@ -109,7 +109,7 @@ def _rollout(
     if stored.payload is None:
         empty = pb.Rollout(rollout_id=stored.rollout_id, session_id=stored.session_id)
         return [empty.SerializeToString()]
-    pieces = [payloads[n] for n in stored.payloads] if stored.pieces else [payloads[stored.payload]]
+    pieces = [payloads[name] for name in stored.payloads]
     has_stale_tokens = stored.oldest_step is not None and stored.oldest_step < trainable_from
     if not (stored.delta_size or has_stale_tokens):
         return pieces
