@@ -28,6 +28,10 @@ from rolloutd.config.loading import describe_problem
 from rolloutd.errors import Error, InvalidRequest, NotFound
 from rolloutd.model.files import ModelFiles
 
+_ROUTERS = [
+    routes.router
+    for routes in (run_routes, batch_routes, group_routes, prompt_routes, checkpoint_routes)
+]
 _DASHBOARD = Path(__file__).parents[1] / "dashboard"
 # Even if model output ever reached the page as markup, no script in it would run.
 _PAGE_POLICY = "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'"
@@ -40,6 +44,7 @@ def make_app(config: Config, leadership: Leadership, model: ModelFiles) -> FastA
         redoc_url=None,
         static_url="/dashboard/swagger",
         responses=ERROR_RESPONSES,
+        openapi_tags=[{"name": tag} for router in _ROUTERS for tag in router.tags],
     )
     app.state.leadership, app.state.model = leadership, model
     app.add_middleware(Guard, config=config)
@@ -48,9 +53,6 @@ def make_app(config: Config, leadership: Leadership, model: ModelFiles) -> FastA
     app.add_exception_handler(RequestValidationError, _refusal)
     # The guard checks the token. This only lets /docs offer a field for it.
     bearer = [Depends(HTTPBearer(auto_error=False))] if config.token else []
-    for routes in run_routes, batch_routes, group_routes, prompt_routes, checkpoint_routes:
-        app.include_router(routes.router, prefix="/v1", dependencies=bearer)
-    app.mount("/dashboard", StaticFiles(directory=_DASHBOARD))
 
     @app.get("/", include_in_schema=False)
     async def dashboard() -> FileResponse:
@@ -73,6 +75,10 @@ def make_app(config: Config, leadership: Leadership, model: ModelFiles) -> FastA
         text = generate_latest(BufferMetrics(leadership)) + generate_latest(REGISTRY)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
+    # These come last, since FastAPI builds a router's models when a request first passes it.
+    for router in _ROUTERS:
+        app.include_router(router, prefix="/v1", dependencies=bearer)
+    app.mount("/dashboard", StaticFiles(directory=_DASHBOARD))
     return app
 
 
