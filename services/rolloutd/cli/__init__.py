@@ -1,5 +1,6 @@
 """The `rolloutd` command."""
 
+import gc
 import io
 import os
 import sys
@@ -12,6 +13,9 @@ _SERVER_MODULES = ("typer", "pydantic", "msgspec", "aiohttp", "redis", "grpc_hea
 
 
 def main() -> None:
+    # The imports, and then thousands of requests in flight, would make the collector run all the
+    # time, and find nothing.
+    gc.set_threshold(100_000, 10, 10)
     # Other libraries' chatter would bury our one-line errors. The user's own settings win.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")

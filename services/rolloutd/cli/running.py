@@ -1,7 +1,6 @@
 """Runs a service in the foreground, until it fails or is told to stop."""
 
 import asyncio
-import gc
 import logging
 import os
 import signal
@@ -24,8 +23,6 @@ def run_until_signal(
     service: Coroutine[Any, Any, None], log_format: str = "text", level: int = logging.INFO
 ) -> None:
     set_up_logs(log_format, level)
-    # Thousands of requests in flight would make the collector run all the time, and find nothing.
-    gc.set_threshold(100_000, 10, 10)
     uvloop.run(run_together(service, _first_signal()))
 
 
