@@ -21,7 +21,7 @@ demo: $(INSTALLED)
 # The tests start many processes. Under PYTHONDONTWRITEBYTECODE, each would compile the source again.
 test: $(INSTALLED)
 	$(BIN)/python -m compileall -q services
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist worksteal $(if $(COVERAGE),-p pytest_cov --cov)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 4 --dist worksteal $(if $(COVERAGE),-p pytest_cov --cov)
 
 test-slow: $(INSTALLED)
 	$(BIN)/python -m compileall -q services
