@@ -11,7 +11,7 @@ import pytest
 import redis
 
 import rolloutd
-from rolloutd.buffer.checkpoints import tables
+from rolloutd.buffer.checkpoints import copying, tables
 from rolloutd.buffer.store.payloads import Payloads
 from rolloutd.v1.buffer_pb2 import ResumeCheckpointRequest
 from tests.support.cluster import outside_group, rollouts_of, rows_of, task
@@ -170,6 +170,33 @@ def test_the_files_are_plain_parquet_and_json(cluster, folder):
     partial = next(rollout for rollout in rollouts if rollout["status"] == "aborted")
     assert (len(partial["response_ids"]), partial["response_mask"]) == (5, [1] * 5)
     assert json.loads((folder / "mid" / "manifest.json").read_text())["format_version"] == 2
+
+
+def test_files_whose_row_groups_end_at_different_groups_are_read_whole(
+    cluster, folder, monkeypatch
+):
+    monkeypatch.setattr(copying, "_PART_BYTES", 100)
+    monkeypatch.setattr(copying, "_part_bytes", lambda _: 100)
+    monkeypatch.setattr(tables, "_WHOLE_GROUPS_BYTES", 300)
+    buffer = cluster.start({"name": "outside"}, workers=0, max_staleness=None)
+    buffer.put_groups(outside_group(rewards=[n, -n, 0.5], prompt_ids=[5] * n) for n in range(1, 10))
+    buffer.save("parts")
+    saved = cluster.batch(1, size=9)
+
+    buffer.resume("parts", replace=True)
+    parts = list(tables.read_whole_groups(folder / "parts"))
+
+    assert same_rollouts(cluster.batch(1, size=9), saved)
+    groups, rollouts = (
+        pq.read_metadata(folder / "parts" / name).num_row_groups
+        for name in (tables.GROUPS_FILE, tables.ROLLOUTS_FILE)
+    )
+    assert 1 < groups < len(parts) < rollouts
+    assert [
+        (len(group.prompt_ids) // 4, [rollout.reward for rollout in group.rollouts])
+        for part in parts
+        for group in part
+    ] == [(n, [n, -n, 0.5]) for n in range(1, 10)]
 
 
 def test_only_the_newest_are_kept_and_a_name_can_be_saved_again(cluster, folder):

@@ -22,7 +22,9 @@ def to_table(rows: Sequence[Row], types: Mapping[str, pa.DataType]) -> pa.Table:
 
 
 def to_rows(table: pa.Table) -> list[Row]:
-    return _rows({name: table[name].combine_chunks() for name in table.column_names})
+    # Each column of a row group is nearly always one array, which needs no copy.
+    batches = table.to_batches()
+    return [row for own in batches for row in _rows({name: own[name] for name in own.schema.names})]
 
 
 def _array(values: Sequence[Any], kind: Any) -> Any:

@@ -4,7 +4,8 @@ import asyncio
 import math
 import secrets
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 
 import pyarrow as pa
@@ -27,26 +28,33 @@ from rolloutd.system.aio import finish_in_thread
 from rolloutd.v1 import rollout_pb2 as pb
 
 _PART_BYTES, _PART_GROUPS = 4 << 20, 500
-_FOOTER_BYTES_A_PART = 50_000  # Parquet's writer and reader hold all of a file's footer in memory.
+_FOOTER_BYTES_A_PART = 35_000  # Parquet's writer and reader hold all of a file's footer in memory.
 _COPIES_OF_A_PART = 5
 
 
 async def write_groups(
     payloads: Payloads, groups: Sequence[GroupRecord], train_step: int, writer: tables.TableWriter
 ) -> None:
-    unwritten = {group.group_id: group for group in groups}
+    by_id = {group.group_id: group for group in groups}
 
-    def write(slices: Sequence[GroupRecord], stored: Sequence[Mapping[str, bytes]]) -> None:
-        messages = [codec.assemble(*pair, train_step) for pair in zip(slices, stored, strict=True)]
-        writer.write_rollouts(messages)
-        begun = [(whole, own) for own in messages if (whole := unwritten.pop(own.group_id, None))]
-        for whole, own in begun:
-            own.staleness = staleness(whole, train_step)
-        writer.write_groups(begun)
+    def write_prompts(messages: Sequence[pb.Group]) -> None:
+        for own in messages:
+            own.staleness = staleness(by_id[own.group_id], train_step)
+        writer.write_groups([(by_id[own.group_id], own) for own in messages])
 
-    slices = [own for group in groups for own in _slices(group)]
-    for part in codec.in_parts(slices, _part_bytes(groups), _PART_GROUPS):
-        await finish_in_thread(write, part, await payloads.read_named(part))
+    async def copy(
+        slices: Iterable[GroupRecord], write: Callable[[Sequence[pb.Group]], None]
+    ) -> None:
+        def assemble_and_write(pairs: Iterable[tuple[GroupRecord, Mapping[str, bytes]]]) -> None:
+            write([codec.assemble(*pair, train_step) for pair in pairs])
+
+        for part in codec.in_parts(slices, part_bytes, _PART_GROUPS):
+            stored = await payloads.read_named(part)
+            await finish_in_thread(assemble_and_write, zip(part, stored, strict=True))
+
+    part_bytes = _part_bytes(groups)
+    await copy((replace(group, rollouts=()) for group in groups), write_prompts)
+    await copy(chain.from_iterable(map(_slices, groups)), writer.write_rollouts)
 
 
 def _part_bytes(groups: Sequence[GroupRecord]) -> int:
@@ -79,8 +87,13 @@ async def stage_groups(payloads: Payloads, folder: Path) -> list[GroupRecord]:
                 raise damaged(folder, brief(error)) from error
             return restored.take_payloads()
 
-        while (read_payloads := await asyncio.to_thread(read)) is not None:
-            await payloads.stage(read_payloads)
+        part = await asyncio.to_thread(read)
+        while part is not None:
+            following = asyncio.create_task(asyncio.to_thread(read))  # While Redis takes this part.
+            try:
+                await payloads.stage(part)
+            finally:
+                part = await following
 
     await stage(tables.read_groups(folder), restored.add_group)
     await stage(tables.read_rollouts(folder), restored.add_rollout)

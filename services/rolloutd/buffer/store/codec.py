@@ -4,7 +4,7 @@ Serialized messages merge when they are joined end to end, and a later field win
 go to the wire as they are, with the record's few fields after them.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from rolloutd.buffer.state.records import BatchRecord, GroupRecord, RolloutRecord
@@ -29,8 +29,8 @@ def serialized(
     with still_stored(record):
         pieces = [payloads[record.prompt], _header(record, train_step).SerializeToString()]
         for stored in record.rollouts:
-            own = _rollout(stored, payloads, trainable_from)
-            pieces += packing.as_field(_ROLLOUTS, [*own, _STATUS_FIELD[stored.status]])
+            own, status = _rollout(stored, payloads, trainable_from), _STATUS_FIELD[stored.status]
+            pieces += packing.field_head(_ROLLOUTS, sum(map(len, own), len(status))), *own, status
     return pieces
 
 
@@ -68,7 +68,7 @@ def assemble(
 
 
 def in_parts(
-    records: Sequence[GroupRecord], part_bytes: int, part_groups: int
+    records: Iterable[GroupRecord], part_bytes: int, part_groups: int
 ) -> Iterator[list[GroupRecord]]:
     """Splits groups into runs of at most `part_bytes`. A larger group is a run by itself."""
     part: list[GroupRecord] = []
@@ -109,7 +109,7 @@ def _rollout(
     if stored.payload is None:
         empty = pb.Rollout(rollout_id=stored.rollout_id, session_id=stored.session_id)
         return [empty.SerializeToString()]
-    pieces = [payloads[name] for name in stored.payloads]
+    pieces = [payloads[n] for n in stored.payloads] if stored.pieces else [payloads[stored.payload]]
     has_stale_tokens = stored.oldest_step is not None and stored.oldest_step < trainable_from
     if not (stored.delta_size or has_stale_tokens):
         return pieces
