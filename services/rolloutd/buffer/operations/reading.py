@@ -7,7 +7,7 @@ from rolloutd.buffer.state.records import GroupRecord
 from rolloutd.buffer.store import codec
 from rolloutd.buffer.store.payloads import Payloads
 
-_PART_BYTES, _PART_GROUPS = 1 << 20, 256
+_PART_BYTES, _PART_GROUPS = 1 << 20, 64  # The caller parses one part while the next is read.
 
 SerializedGroups = list[list[bytes]]
 """For each group, pieces that join into a rolloutd.v1.Group. A group that is gone has none."""
