@@ -73,7 +73,8 @@ def test_reports_join_into_the_rollout(seed, monkeypatch):
         measured = summary.summarize(stored, Status.RUNNING, len(PROMPT))
         reported = summary.as_reported(measured, Status.RUNNING, own.summary)
         assert (reported.tokens, reported.lengths) == (measured.tokens, measured.lengths)
-        assert reported.trainable == tuple(sorted(measured.trainable))
+        assert reported.trainable_by_step == tuple(sorted(measured.trainable_by_step))
+        assert dict(reported.trainable_by_step) == dict(own.summary.trainable)
         if draw.random() < 0.1:  # Another service takes it over.
             builder = RolloutBuilder(stored, PROMPT, sum(map(len, pieces)))
     assert deltas > 30

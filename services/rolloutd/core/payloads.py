@@ -26,6 +26,7 @@ class TokenCounts(NamedTuple):
     oldest_step: int | None  # The model steps of the sampled tokens.
     newest_step: int | None
     trainable: dict[int, int]  # By model step: its tokens with mask 1.
+    turns: int  # The runs of tokens with mask 1, and at least 1.
 
 
 def count_tokens(sequences: Sequence[WireSequence]) -> TokenCounts:
@@ -33,8 +34,8 @@ def count_tokens(sequences: Sequence[WireSequence]) -> TokenCounts:
     if len(sequences) == 1 and sequences[0].response_mask.values[:] == [1]:
         runs = sequences[0].response_model_steps
         if len(steps := runs.values[:]) == 1:  # Most rollouts are so.
-            return TokenCounts(tokens := runs.lengths[0], steps[0], steps[0], {steps[0]: tokens})
-    tokens, sampled = 0, set()
+            return TokenCounts(tokens := runs.lengths[0], steps[0], steps[0], {steps[0]: tokens}, 1)
+    tokens, turns, sampled = 0, 0, set()
     trainable: dict[int, int] = {}
     for sequence in sequences:
         runs, mask = sequence.response_model_steps, sequence.response_mask
@@ -46,17 +47,11 @@ def count_tokens(sequences: Sequence[WireSequence]) -> TokenCounts:
         for step, count in counts:
             trainable[step] = trainable.get(step, 0) + count
         tokens += sum(lengths)
+        turns += sum(value for value, _ in groupby(mask.values))
         sampled.update(steps)
     sampled.discard(packing.NOT_SAMPLED)
-    return TokenCounts(tokens, min(sampled, default=None), max(sampled, default=None), trainable)
-
-
-def count_turns(rollout: pb.Rollout, sequences: Iterable[WireSequence]) -> int:
-    """Unless the rollout lists its turns, each run of tokens with mask 1 is one."""
-    if listed := len(rollout.turns):
-        return listed
-    masks = [one.response_mask.values[:] for one in sequences]
-    return 1 if masks == [[1]] else sum(value for own in masks for value, _ in groupby(own)) or 1
+    oldest, newest = min(sampled, default=None), max(sampled, default=None)
+    return TokenCounts(tokens, oldest, newest, trainable, turns or 1)
 
 
 def cause_names(causes: Iterable[str]) -> tuple[str, ...]:

@@ -109,7 +109,7 @@ def _describe(job: _Job, report: pb.Report) -> None:
 
 
 def _summary(before: RolloutRecord, tokens: int, step: int) -> pb.Summary:
-    trainable = dict(before.trainable)
+    trainable = dict(before.trainable_by_step)
     trainable[step] = trainable.get(step, 0) + tokens - before.tokens
     return pb.Summary(
         tokens=tokens, oldest_step=min(trainable), newest_step=step, trainable=trainable

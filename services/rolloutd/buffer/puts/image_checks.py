@@ -8,10 +8,12 @@ from rolloutd.v1 import rollout_pb2 as pb
 
 
 def has_images(group: pb.Group) -> bool:
-    return bool(group.images) or any(
-        rollout.images or any(one.image_digests for one in wire_sequences(rollout))
-        for rollout in group.rollouts
-    )
+    for rollout in group.rollouts:
+        if rollout.images or rollout.image_digests:
+            return True
+        if (sequences := rollout.sequences) and any(one.image_digests for one in sequences):
+            return True
+    return bool(group.images)
 
 
 def check_images(group: pb.Group, vision: Vision) -> None:

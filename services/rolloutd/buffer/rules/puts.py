@@ -1,9 +1,8 @@
 """Adds groups that were made elsewhere, and have passed their checks."""
 
 from collections.abc import Sequence
+from itertools import count
 from typing import NamedTuple
-
-from msgspec.structs import replace
 
 from rolloutd.buffer.rules import lifecycle
 from rolloutd.buffer.rules.sessions import session_ids
@@ -31,6 +30,8 @@ def add(
 ) -> Receipt:
     if ledger.drift:
         raise Conflict(ledger.drift)
+    first = ledger.run.last_group_id + 1
+    _give_ids(groups, first, ledger.run.last_rollout_id + 1)
     summaries = [_summaries(*pair) for pair in zip(groups, verdicts, strict=True)]
     for place, own in enumerate(summaries):
         newest = max([rollout.newest_step or 0 for rollout in own])
@@ -39,11 +40,19 @@ def add(
                 f"group {place} has tokens of model step {newest}, but the last batch taken is "
                 f"{ledger.run.train_step}, so those weights cannot exist yet"
             )
-    first = ledger.run.last_group_id + 1
     statuses = [
         _add_one(ledger, *own, now) for own in zip(groups, summaries, verdicts, strict=True)
     ]
     return Receipt(first, tuple(statuses))
+
+
+def _give_ids(groups: Sequence[pb.Group], first_group_id: int, first_rollout_id: int) -> None:
+    """The run counts an id as used only once its group is added."""
+    rollout_ids = count(first_rollout_id)
+    for group_id, group in enumerate(groups, first_group_id):
+        sessions = session_ids(f"put:{group_id}", len(rollouts := group.rollouts))
+        for rollout, session_id in zip(rollouts, sessions, strict=True):
+            rollout.rollout_id, rollout.session_id = next(rollout_ids), session_id
 
 
 def _summaries(group: pb.Group, verdict: Verdict) -> list[RolloutRecord]:
@@ -58,11 +67,8 @@ def _add_one(
     status = verdict.status
     group_id = run.last_group_id = run.last_group_id + 1
     rollouts, prompt_tokens = [], len(group.prompt_ids) // ID_BYTES
-    sessions = session_ids(f"put:{group_id}", len(summaries))
-    for rollout, summary, session_id in zip(group.rollouts, summaries, sessions, strict=True):
-        rollout.rollout_id = rollout_id = run.last_rollout_id = run.last_rollout_id + 1
-        rollout.session_id = session_id
-        record = replace(summary, rollout_id=rollout_id, session_id=session_id)
+    run.last_rollout_id = summaries[-1].rollout_id
+    for rollout, record in zip(group.rollouts, summaries, strict=True):
         rollouts.append(ledger.stage_rollout(group_id, record, split(rollout.SerializeToString())))
         tally.add_sample(record.reward)
     task_name, prompt = group.task_name, strip_to_prompt(group)

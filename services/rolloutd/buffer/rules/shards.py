@@ -42,6 +42,6 @@ def trainable_tokens(batch: BatchRecord, groups: Sequence[GroupRecord]) -> int:
         count
         for group in groups
         for rollout in group.rollouts
-        for model_step, count in rollout.trainable
+        for model_step, count in rollout.trainable_by_step
         if model_step >= batch.trainable_from[group.task_name]
     )

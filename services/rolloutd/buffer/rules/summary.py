@@ -1,6 +1,5 @@
 """What a rollout's record says about its tokens, so that no decision has to read them."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,8 +8,7 @@ from rolloutd.buffer.state.records import RolloutRecord
 from rolloutd.buffer.state.status import Status
 from rolloutd.core.group import UNPENALIZED
 from rolloutd.core.packing import ID_BYTES
-from rolloutd.core.payloads import cause_names, count_tokens, count_turns
-from rolloutd.core.sequence import WireSequence
+from rolloutd.core.payloads import cause_names, count_tokens
 from rolloutd.v1 import rollout_pb2 as pb
 from rolloutd.v1 import worker_pb2
 
@@ -22,29 +20,36 @@ _IN_THE_RECORD: tuple[Any, ...] = (
 
 def summarize(rollout: pb.Rollout, status: Status, prompt_tokens: int) -> RolloutRecord:
     """For a rollout that did not come from an inference service. The record names no bytes yet."""
-    sequences, parts = rollout.sequences[:], rollout.reward_parts
-    holders: Sequence[WireSequence] = sequences or [rollout]
-    counts = count_tokens(holders)
-    lengths = [
-        (len(one.prompt_ids) // ID_BYTES or prompt_tokens) + len(one.response_ids) // ID_BYTES
-        for one in sequences
-    ]
-    return RolloutRecord(
+    sequences, parts = rollout.sequences, rollout.reward_parts
+    counts = count_tokens(sequences or [rollout])
+    all_trainable = counts.trainable == {counts.oldest_step: counts.tokens}
+    record = RolloutRecord(
         rollout_id=rollout.rollout_id,
         session_id=rollout.session_id,
         status=status,
         tokens=counts.tokens,
-        lengths=tuple(lengths),
         oldest_step=counts.oldest_step,
         newest_step=counts.newest_step,
-        trainable=tuple(counts.trainable.items()),
+        trainable=() if all_trainable else tuple(counts.trainable.items()),
+        all_trainable=all_trainable,
         finished=bool(rollout.finish_reason),
         reward=rollout.reward if rollout.HasField("reward") else None,
-        turns=count_turns(rollout, holders),
+        turns=len(rollout.turns) or counts.turns,
         tool_seconds=rollout.tool_seconds or 0,
-        causes=cause_names(one.cause for one in sequences) if sequences else (),
         unpenalized=parts.get(UNPENALIZED) if parts else None,
-        has_images=any(one.image_digests for one in holders),
+        has_images=bool(rollout.image_digests),
+    )
+    if not sequences:
+        return record
+    lengths = (
+        (len(one.prompt_ids) // ID_BYTES or prompt_tokens) + len(one.response_ids) // ID_BYTES
+        for one in sequences
+    )
+    return replace(
+        record,
+        lengths=tuple(lengths),
+        causes=cause_names(one.cause for one in sequences),
+        has_images=any(one.image_digests for one in sequences),
     )
 
 
@@ -52,6 +57,8 @@ def as_reported(
     record: RolloutRecord, status: Status, summary: worker_pb2.Summary
 ) -> RolloutRecord:
     is_sampled = summary.HasField("oldest_step")
+    trainable = dict(summary.trainable)
+    all_trainable = is_sampled and trainable == {summary.oldest_step: summary.tokens}
     return replace(
         record,
         status=status,
@@ -59,7 +66,8 @@ def as_reported(
         lengths=tuple(summary.lengths),
         oldest_step=summary.oldest_step if is_sampled else None,
         newest_step=summary.newest_step if is_sampled else None,
-        trainable=tuple(sorted(summary.trainable.items())),
+        trainable=() if all_trainable else tuple(sorted(trainable.items())),
+        all_trainable=all_trainable,
         finished=summary.finished,
         reward=summary.reward if summary.HasField("reward") else None,
         turns=summary.turns or 1,

@@ -44,7 +44,8 @@ class RolloutRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     lengths: tuple[int, ...] = ()  # If it has `sequences`: each one's prompt and response together.
     oldest_step: int | None = None  # The model steps of its sampled tokens.
     newest_step: int | None = None
-    trainable: tuple[tuple[int, int], ...] = ()  # Model steps, each with its tokens of mask 1.
+    trainable: tuple[tuple[int, int], ...] = ()  # Read it through `trainable_by_step`.
+    all_trainable: bool = False  # All tokens have mask 1 and one step. It saves a fifth in memory.
     finished: bool = False  # Generation has ended, though it may still lack a reward.
     reward: float | None = None
     turns: int = 1  # `turns`, `tool_seconds` and `causes` are valid once it has finished.
@@ -57,6 +58,11 @@ class RolloutRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     def score(self) -> float | None:
         """What decides whether the rollout passed. None if it has no reward."""
         return self.reward if self.reward is None or self.unpenalized is None else self.unpenalized
+
+    @property
+    def trainable_by_step(self) -> tuple[tuple[int, int], ...]:
+        """Model steps, each with its tokens of mask 1."""
+        return ((self.oldest_step or 0, self.tokens),) if self.all_trainable else self.trainable
 
     @property
     def payloads(self) -> list[str]:

@@ -34,7 +34,7 @@ def last_step_of_rollout(rollout: RolloutRecord, settings: Production) -> float:
         return math.inf
     last = rollout.oldest_step + lifetime(settings.max_staleness, settings)
     if rollout.finished:  # It can gain no fresher tokens, and must keep one to train on.
-        newest = max((step for step, _ in rollout.trainable), default=rollout.newest_step)
+        newest = max((step for step, _ in rollout.trainable_by_step), default=rollout.newest_step)
         return min(last, newest + lifetime(settings.max_token_staleness, settings))
     return last
 

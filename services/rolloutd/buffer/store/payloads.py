@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 TRANSACTION_BYTES = 4 << 20
 """Redis queues a transaction in the client's query buffer, and hangs up if that overflows."""
 
+_COPIED_BYTES = 6_000  # So few are quicker to copy, as hiredis packs only commands with no view.
+
 ByGroup = Mapping[int, Mapping[str, bytes]]
 """Payloads by group id and name."""
 
@@ -32,9 +34,12 @@ def size_of(payloads: ByGroup) -> int:
     return sum(len(payload) for named in payloads.values() for payload in named.values())
 
 
-def uncopied(payloads: Mapping[str, bytes]) -> dict[Any, memoryview]:
+def uncopied(payloads: Mapping[str, bytes]) -> dict[Any, bytes | memoryview]:
     """redis-py copies bytes into a command, but hands a view to the socket as it is."""
-    return {name: memoryview(data) for name, data in payloads.items()}
+    return {
+        name: memoryview(data) if len(data) > _COPIED_BYTES else data
+        for name, data in payloads.items()
+    }
 
 
 class Payloads:

@@ -238,13 +238,12 @@ class RolloutBuilder:
             rollout.images.add(digest=digest, data=own[digest])
 
     def _summary(self) -> worker_pb2.Summary:
-        counts = payloads.count_tokens(outlines := [one.outline for one in self.sequences])
+        counts = payloads.count_tokens([one.outline for one in self.sequences])
         lengths = [len(one.prompt_ids) + len(one.ids) for one in self.sequences]
         return worker_pb2.Summary(
-            **counts._asdict(),
+            **counts._replace(turns=len(self.rollout.turns) or counts.turns)._asdict(),
             lengths=() if self._is_plain else lengths,
             finished=bool(self.rollout.finish_reason),
-            turns=payloads.count_turns(self.rollout, outlines),
             tool_seconds=self.rollout.tool_seconds,
             causes=payloads.cause_names(one.cause for one in self.sequences),
             reward=self.rollout.reward if self.rollout.HasField("reward") else None,
