@@ -28,7 +28,7 @@ from rolloutd.system.aio import finish_in_thread
 from rolloutd.v1 import rollout_pb2 as pb
 
 _PART_BYTES, _PART_GROUPS = 4 << 20, 500
-_FOOTER_BYTES_A_PART = 35_000  # Parquet's writer and reader hold all of a file's footer in memory.
+_FOOTER_BYTES_A_PART = 45_000  # Parquet's writer and reader hold all of a file's footer in memory.
 _COPIES_OF_A_PART = 5
 
 
