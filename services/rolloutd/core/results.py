@@ -1,6 +1,9 @@
 """What the client's calls return. `proto/rolloutd/v1/buffer.proto` defines each field."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
+from functools import cache
+from operator import attrgetter
 from typing import Any
 
 from google.protobuf.message import Message
@@ -373,8 +376,8 @@ _CLASSES: dict[type[Message], type[Any]] = {
 def from_wire(value: Any) -> Any:
     """Turns a message, or one of its fields, into plain values and the classes above."""
     if isinstance(value, Message):
-        cls = _CLASSES[type(value)]
-        return cls(**{f.name: _field(value, f.name) for f in fields(cls)})
+        kind: Any = type(value)
+        return _CLASSES[kind](**{name: read(value) for name, read in _readers(kind).items()})
     if isinstance(value, str | int | float):
         return value
     if hasattr(value, "items"):
@@ -382,11 +385,23 @@ def from_wire(value: Any) -> Any:
     return [from_wire(item) for item in value]
 
 
-def _field(message: Message, name: str) -> Any:
-    described = message.DESCRIPTOR.fields_by_name[name]
-    if described.has_presence and not message.HasField(name):
-        return None
-    value = from_wire(getattr(message, name))
-    if described.enum_type is Status.DESCRIPTOR:
-        return [STATUSES[item] for item in value] if isinstance(value, list) else STATUSES[value]
-    return value or None if name.endswith("error") else value
+@cache
+def _readers(kind: type[Message]) -> dict[str, Callable[[Message], Any]]:
+    described = kind.DESCRIPTOR.fields_by_name
+    return {own.name: _reader(described[own.name]) for own in fields(_CLASSES[kind])}
+
+
+def _reader(described: Any) -> Callable[[Message], Any]:
+    name, is_optional = described.name, described.has_presence
+    is_status, is_error = described.enum_type is Status.DESCRIPTOR, name.endswith("error")
+
+    def read(message: Message) -> Any:
+        if is_optional and not message.HasField(name):
+            return None
+        value = from_wire(getattr(message, name))
+        if is_status:
+            return [STATUSES[one] for one in value] if isinstance(value, list) else STATUSES[value]
+        return value or None if is_error else value
+
+    is_plain = not (is_optional or is_status or is_error or described.message_type)
+    return attrgetter(name) if is_plain and not described.is_repeated else read
