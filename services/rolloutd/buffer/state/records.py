@@ -45,7 +45,7 @@ class RolloutRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     oldest_step: int | None = None  # The model steps of its sampled tokens.
     newest_step: int | None = None
     trainable: tuple[tuple[int, int], ...] = ()  # Read it through `trainable_by_step`.
-    all_trainable: bool = False  # All tokens have mask 1 and one step. It saves a fifth in memory.
+    all_trainable: bool = False  # All tokens have mask 1 and one step. It spares two tuples.
     finished: bool = False  # Generation has ended, though it may still lack a reward.
     reward: float | None = None
     turns: int = 1  # `turns`, `tool_seconds` and `causes` are valid once it has finished.
