@@ -93,6 +93,7 @@ def test_a_repeat_goes_on_from_where_the_last_call_stopped(cluster):
     assert len(cluster.simulator.requests) == 21
 
 
+@pytest.mark.slow
 def test_two_evaluations_at_once_each_cost_what_they_cost_alone(cluster):
     tasks = [task(name, rows=300, group_size=1) for name in "ab"]
     buffer = cluster.start(eval_tasks=tasks, simulator={"speedup": 1000})
@@ -122,6 +123,7 @@ def test_another_evaluation_leaves_the_progress_of_one_that_timed_out(cluster):
 
 
 @pytest.mark.parametrize("meanwhile", ["new weights", "a fresh start"])
+@pytest.mark.slow
 def test_a_slow_reader_gets_its_whole_result_whatever_comes_next(cluster, meanwhile):
     rows = [row | {"answer": "x" * 20_000} for row in questions(800)]  # More than sockets hold.
     buffer = cluster.start(

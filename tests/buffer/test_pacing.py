@@ -20,6 +20,7 @@ def on_paper(train_s=0, sigma=0.72, **production):
     return trial.run(32, train_s, warm_up=8, measured=24)
 
 
+@pytest.mark.slow
 def test_auto_runs_as_far_ahead_as_wastes_little_and_keeps_the_long_answers():
     sync, auto = on_paper(), on_paper(strategy="async", **AUTO)
     too_little = on_paper(strategy="async", over_sample_threshold=0.1, max_staleness=2)

@@ -109,6 +109,7 @@ def record_of(row):
     return GroupRecord(**same, status=Status(row["status"]), prompt="p", rollouts=(rollout,))
 
 
+@pytest.mark.slow
 def test_both_backends_agree_with_a_plain_evaluator(redis_url, tmp_path):
     records, sizes = [record_of(row) for row in ROWS], set()
     writer = TableWriter(tmp_path)

@@ -9,6 +9,8 @@ from tests.support.cluster import free_port, outside_group, rows_of
 from tests.support.loop import until
 from tests.support.wall_clock import WallClock
 
+pytestmark = pytest.mark.slow
+
 HOUR = 3600
 EITHER_WAY = pytest.mark.parametrize("step_s", [HOUR, -HOUR], ids=["forward", "back"])
 

@@ -43,6 +43,7 @@ def command(cluster, *flags):
     return subprocess.run(words, capture_output=True, text=True, timeout=200)
 
 
+@pytest.mark.slow
 def test_sound_engines_pass_and_serve_a_run_afterwards(cluster, simulator):
     other = cluster.add_simulator(speedup=5)
     cluster.settings["inference"]["urls"].append(other.url)
@@ -104,6 +105,7 @@ def test_each_fault_of_an_engine_fails_its_check(cluster, simulator, fault, chec
     assert str(simulator.port) in failure.detail
 
 
+@pytest.mark.slow
 def test_a_hung_reload_fails_within_its_time_limit(cluster, simulator):
     simulator.faults(hang_updates=True)
 

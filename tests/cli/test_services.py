@@ -13,6 +13,8 @@ import pytest
 from tests.support.cluster import ADMIN_KEY, free_port, questions, rows_of, task
 from tests.support.loop import until
 
+pytestmark = pytest.mark.slow
+
 ROLLOUTD = [sys.executable, "-m", "rolloutd"]
 
 
@@ -44,7 +46,6 @@ def gone(processes):
     return all(map(ended, processes))
 
 
-@pytest.mark.slow
 def test_up_keeps_its_data_through_ctrl_c_and_sigkill_and_leaves_no_orphans(cluster, launch):
     cluster.configure(task(judge="plugins:constant"), lease_s=2, stall_timeout_s=600)
     cluster.write_config(redis_url=None, inference={"urls": [cluster.add_simulator().url]})
@@ -92,7 +93,6 @@ def test_sigterm_hands_the_tokens_back_long_before_the_lease_runs_out(cluster, l
     assert {r["tokens"] for group in cluster.stored().values() for r in group["rollouts"]} == {3}
 
 
-@pytest.mark.slow
 def test_buffer_inference_and_simulate_run_apart(cluster, launch):
     port = free_port()
     cluster.configure()
@@ -108,7 +108,6 @@ def test_buffer_inference_and_simulate_run_apart(cluster, launch):
         assert service.wait(30) == 0
 
 
-@pytest.mark.slow
 def test_generate_accounts_for_every_row_once_though_it_is_killed_half_way(
     cluster, launch, tmp_path
 ):
@@ -245,7 +244,6 @@ def test_the_client_needs_no_extra_and_the_command_says_how_to_get_one():
     assert result.stderr.endswith("pip install '.[server]'\n")
 
 
-@pytest.mark.slow
 def test_the_demo_prints_a_row_for_each_step(model_dir, tmp_path):
     command = [*ROLLOUTD, "demo", "--model", str(model_dir), "--steps", "3"]
 
@@ -255,7 +253,6 @@ def test_the_demo_prints_a_row_for_each_step(model_dir, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.slow
 def test_the_demo_refuses_to_empty_a_run_that_is_not_its_own(cluster):
     cluster.start()
     cluster.batch(1)

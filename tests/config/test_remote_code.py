@@ -80,6 +80,7 @@ def has_run(tmp_path):
 
 
 @pytest.mark.usefixtures("with_own_tokenizer")
+@pytest.mark.slow
 def test_a_tokenizer_with_code_of_its_own_needs_the_setting(cluster, folder, tmp_path):
     with pytest.raises(SetupError, match="set trust_remote_code: true"):
         load_model_files(str(folder))
@@ -93,6 +94,7 @@ def test_a_tokenizer_with_code_of_its_own_needs_the_setting(cluster, folder, tmp
 
 
 @pytest.mark.usefixtures("with_own_tokenizer")
+@pytest.mark.slow
 def test_a_launched_server_is_told_to_trust_it_too(cluster, folder):
     cluster.model = load_model_files(str(folder), trust_remote_code=True)
     cluster.start(task(sampling={"max_tokens": 5}), workers=0)

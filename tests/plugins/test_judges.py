@@ -267,6 +267,7 @@ async def test_three_calls_that_never_return_are_killed_and_twenty_others_are_ri
     assert not any(map(psutil.pid_exists, map(int, (tmp_path / "pids").read_text().split())))
 
 
+@pytest.mark.slow
 async def test_time_in_the_queue_does_not_count_against_a_call(tmp_path, monkeypatch):
     monkeypatch.setattr(
         "rolloutd.plugins.caller._PAUSES_S", (0,)

@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from rolloutd.config import load_config
 from tests.support.cluster import rollouts_of
 
@@ -50,6 +52,7 @@ def test_the_tool_agent(cluster):
     assert {group.label for group in batch.groups if group.rollouts[0].reward} == {312}
 
 
+@pytest.mark.slow
 def test_the_two_tasks(cluster):
     buffer = start(cluster, "two_tasks")
 

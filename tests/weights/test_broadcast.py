@@ -16,6 +16,7 @@ from tests.support.cluster import free_port, task
 from tests.support.loop import until
 
 
+@pytest.mark.slow
 def test_tensors_reach_every_worker_in_buckets_and_one_that_restarts_waits_for_the_next(
     cluster, monkeypatch
 ):

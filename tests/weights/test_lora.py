@@ -269,6 +269,7 @@ def test_two_workers_take_one_broadcast_and_their_copies_do_not_pile_up(cluster,
     assert list(copies.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_launched_server_that_dies_gets_a_broadcast_adapter_back(cluster, model_dir):
     buffer = cluster.start(workers=0, inference=LORA)
     never_ends_a_load = ["--load-s", 100_000, "--median-tokens", 10, "--speedup", 30]

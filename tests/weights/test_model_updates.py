@@ -27,6 +27,7 @@ def running(loop, tmp_path, redis_url, model_path):
     cluster.close()
 
 
+@pytest.mark.slow
 def test_a_model_is_taken_as_it_is_trained_and_is_left_as_it_was(running):
     forms = ["plain", "ddp", "compiled", "lora", "dora_with_a_trained_head"]
 

@@ -68,6 +68,7 @@ def test_a_load_past_its_time_limit_fails_and_the_server_is_restarted(cluster, r
     cluster.step(2)
 
 
+@pytest.mark.slow
 def test_a_large_model_may_take_longer_than_a_stall_to_load(cluster):
     cluster.start(workers=0, stall_timeout_s=1)
     simulator = cluster.add_simulator(load_s=2.5, speedup=1)

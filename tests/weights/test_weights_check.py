@@ -210,6 +210,7 @@ def test_a_second_run_is_refused_an_engine_until_the_first_has_left_it(cluster, 
     second.step(1)
 
 
+@pytest.mark.slow
 def test_the_engine_of_a_run_that_crashed_is_free_after_a_moment(cluster, second):
     cluster.start(workers=0)
     simulator = cluster.add_simulator()

@@ -96,6 +96,7 @@ def test_a_run_logs_each_warning_once(read, caplog):
     assert caplog.text.count("the column 'context' looks like part of the question") == 1
 
 
+@pytest.mark.slow
 def test_commands_print_any_text_in_an_ascii_locale(cluster):
     judge = {"name": "plugins:raises", "options": {"text": "Où?"}}
     buffer = cluster.start(task(rows=[{"question": "Où?"}], judge=judge), max_rejected_streak=1)

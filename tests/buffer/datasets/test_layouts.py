@@ -114,6 +114,7 @@ def test_a_continued_message_never_loses_its_tools(read):
         read([{"prompt": ANSWERED, "tools": [tool("f")]}], continue_final_message=True)
 
 
+@pytest.mark.slow
 def test_no_template_is_applied_to_its_own_output(read, with_template):
     question = "Reason in <think> tags."
     for name in set(with_template.names) - {"idefics2", "idefics3", "llava_next", "smolvlm"}:

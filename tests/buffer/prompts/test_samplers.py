@@ -66,6 +66,7 @@ def test_difficulty_revisits_every_row_within_its_promise(tmp_path, model):
 
 
 @pytest.mark.parametrize("sampler", ["shuffle", "difficulty", OWN], ids=["shuffle", "hard", "own"])
+@pytest.mark.slow
 def test_a_run_that_is_restarted_and_resumed_draws_the_same_prompts(cluster, sampler):
     rows = rows_solved(*[1, 0.5, 0, 0.5, 0.8] * 2)
     buffer = cluster.start(judged_task(rows, dataset={"sampler": sampler, "shuffle": True}), **FREE)

@@ -102,6 +102,7 @@ def test_nor_does_one_that_counts_as_online_while_it_loads(cluster, start_redis,
     assert (terms(caplog), replica_of(primary)["offset"]) == (1, 0)
 
 
+@pytest.mark.slow
 def test_a_batch_waits_for_a_replica_that_has_fallen_behind_also_in_a_new_term(
     cluster, start_redis, pair, caplog
 ):

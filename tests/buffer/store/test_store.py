@@ -306,6 +306,7 @@ def test_200_cancelled_calls_lose_no_group_and_mix_up_no_reply(cluster):
     assert len(cluster.simulator.requests) == 200
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_after_redis_was_out_of_reach(cluster):
     proxy = Proxy(int(cluster.redis_url.rpartition(":")[2]))
     port, serving = cluster.loop.enter(proxy.serve())

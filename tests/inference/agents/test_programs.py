@@ -261,6 +261,7 @@ def test_the_clock_of_a_programs_timeout_stands_still_during_a_pause(monkeypatch
     assert readings == [10, 10, 20]
 
 
+@pytest.mark.slow
 def test_a_killed_node_leaves_no_program_and_another_generates_no_finished_turn_again(cluster):
     body = f"""{LEAVES_A_CHILD}
     asked = [say("One 7") + os.getcwd()]

@@ -33,6 +33,7 @@ def failure_of(cluster, **settings):
     return str(raised.value)
 
 
+@pytest.mark.slow
 def test_one_server_runs_on_each_gpu_group_and_is_restarted_when_it_dies(cluster, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     cluster.start(workers=0)
@@ -232,6 +233,7 @@ def test_a_held_port_is_free_for_its_server_and_for_no_other_service(monkeypatch
             socket.create_connection(("127.0.0.1", port), timeout=20).close()
 
 
+@pytest.mark.slow
 def test_a_first_start_on_a_taken_port_is_tried_again_on_another(cluster, monkeypatch):
     taken = []
 
