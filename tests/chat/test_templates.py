@@ -31,6 +31,9 @@ REFUSED_TOOLS = {
     NO_TEXT: "the model cannot be shown its tools",
 }
 
+# The scope runs one template's tests together, while transformers still has it compiled.
+each_template = pytest.mark.parametrize("name", NAMES, scope="module")
+
 
 def is_one_of(names, name):
     return re.fullmatch(names, name.removesuffix("_training"))
@@ -129,7 +132,7 @@ def an_answer(dialogue):
     assert (read["content"].strip(), read.get("tool_calls")) == ("It is nine.", None)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@each_template
 def test_a_template_goes_through_calls_and_replies_or_is_refused(name):
     model = model_with(name)
     reason = next((why for names, why in REFUSED_TOOLS.items() if is_one_of(names, name)), None)
@@ -145,7 +148,7 @@ def test_a_template_goes_through_calls_and_replies_or_is_refused(name):
         calls_and_an_answer(model)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@each_template
 def test_a_template_goes_through_a_users_reply_or_is_refused(name):
     if is_one_of(NO_TEXT, name):
         with pytest.raises(ValueError, match="the model cannot be shown a reply"):
