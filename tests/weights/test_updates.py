@@ -1,5 +1,7 @@
 """Start, UpdateWeights, and trainers that load the engines themselves."""
 
+from itertools import takewhile
+
 import msgspec
 import numpy as np
 import pytest
@@ -45,9 +47,13 @@ def test_nothing_runs_during_an_update_and_no_old_prefix_is_used_after_it(cluste
     assert paths.index("/flush_cache") < paths.index("/update_weights_from_disk")
     assert paths.index("/continue_generation") < paths.index("/generate")
     # Six had cached their prompt and tokens. Now each pair shares only a prompt, computed anew.
+    # A pair may also have drawn the same first word.
     continued = [s for s in engine.held if s.input_ids[-1] >= FIRST_WORD]
-    opening, prompt = len("user: What is ") + 1, len(continued[0].input_ids) - 5
-    assert sorted(s.cached_tokens for s in continued) == [0, opening, opening, *[prompt] * 3]
+    inputs = sorted(s.input_ids.tolist() for s in continued)
+    pairs = zip(inputs[::2], inputs[1::2], strict=True)
+    shared = sorted(sum(takewhile(bool, map(int.__eq__, one, other))) for one, other in pairs)
+    opening = len("user: What is ") + 1
+    assert sorted(s.cached_tokens for s in continued) == [0, opening, opening, *shared]
 
 
 def test_a_reply_that_arrives_after_the_next_step_is_announced_keeps_its_own_step(cluster):
