@@ -2,7 +2,10 @@
 
 import contextlib
 import http.client
+import itertools
 import json
+import os
+import random
 import secrets
 import shutil
 import socket
@@ -32,12 +35,24 @@ from tests.support.models import EOS
 ADMIN_KEY = "admin-key"
 
 
+def _own_ports():
+    """Each test process has ports of its own, since a port looks free until its server binds it.
+
+    They lie below those that SGLang's launcher holds, and that Linux gives to outgoing connections.
+    """
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = range(10_000 + worker, 20_000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")))
+    return itertools.cycle(random.SystemRandom().sample(ports, len(ports)))
+
+
+_PORTS = _own_ports()
+
+
 def free_port():
-    """From below the ports that Linux gives to outgoing connections, which could take it first."""
-    for _ in range(100):
-        address = ("127.0.0.1", 10_000 + secrets.randbelow(20_000))
+    for port in itertools.islice(_PORTS, 100):
+        address = ("127.0.0.1", port)
         with contextlib.suppress(OSError), socket.create_server(address):
-            return address[1]
+            return port
     raise OSError("no port is free")
 
 
