@@ -1,4 +1,4 @@
-"""The query language, on both backends."""
+"""The query language, in the live run and in a checkpoint."""
 
 import asyncio
 import json
@@ -7,18 +7,14 @@ import operator
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from redis.asyncio import Redis
 
 import rolloutd
 from rolloutd.buffer.checkpoints.tables import TableWriter
-from rolloutd.buffer.query.in_arrow import find_in_checkpoint
-from rolloutd.buffer.query.in_redis import find_ids, plan_search
-from rolloutd.buffer.query.syntax import parse, parse_json
+from rolloutd.buffer.query.groups import find_ids, find_in_checkpoint
+from rolloutd.buffer.query.syntax import Order, parse, parse_json
 from rolloutd.buffer.state.records import GroupRecord, RolloutRecord
 from rolloutd.buffer.state.status import Status
 from rolloutd.buffer.store.codec import assemble
-from rolloutd.buffer.store.store import Store
-from rolloutd.config import Config
 from rolloutd.v1 import rollout_pb2 as pb
 from tests.support.cluster import task
 
@@ -110,7 +106,7 @@ def record_of(row):
 
 
 @pytest.mark.slow
-def test_both_backends_agree_with_a_plain_evaluator(redis_url, tmp_path):
+def test_the_run_and_a_checkpoint_agree_with_a_plain_evaluator(tmp_path):
     records, sizes = [record_of(row) for row in ROWS], set()
     writer = TableWriter(tmp_path)
     prompts = {r: pb.Group(row=r.row, epoch=r.epoch).SerializeToString() for r in records}
@@ -128,33 +124,21 @@ def test_both_backends_agree_with_a_plain_evaluator(redis_url, tmp_path):
     def agree(where):
         expected, query = [row["group_id"] for row in ROWS if holds(where, row)], parse(where)
         sizes.add(len(expected))
-        assert runner.run(find_ids(store.reader, plan_search(query, "ab", NEXT_STEP))) == expected
-        assert find_in_checkpoint(tmp_path, query)["group_id"].to_pylist() == expected
+        assert runner.run(find_ids(held, query, Order("group_id"), NEXT_STEP)) == expected
+        assert [group.group_id for group in find_in_checkpoint(tmp_path, query)] == expected
 
+    held = {record.group_id: record for record in records[::-1]}
     with asyncio.Runner() as runner:
-        redis = Redis.from_url(redis_url)
-        store = Store(redis, Config(run="queries", model="m", tasks=[{"name": "a"}]))
-        runner.run(store.lease.acquire())
-        ledger = runner.run(store.load())
-        for record in records:
-            ledger.restore(record)
-        ledger._changes.adopted = None  # There are no payloads at all, so no query can read one.
-        runner.run(store.commit(ledger))
-        try:
-            agree()
-        finally:
-            runner.run(redis.aclose())
+        agree()
 
     assert {0, len(ROWS)} < sizes
     assert len(sizes) > 20
 
 
-def test_a_query_on_task_and_status_needs_only_the_status_sets():
-    where = {"$or": [{"task_name": "a", "status": "failed"}, {"status": {"$in": ["init"]}}]}
+async def test_a_query_that_lists_ids_looks_at_no_other_group():
+    held = {1: "no record", 2: record_of(ROWS[1])}
 
-    search = plan_search(parse(where), "ab", 1)
-
-    assert (search.test, search.places) == (None, {("a", "failed"), ("a", "init"), ("b", "init")})
+    assert await find_ids(held, parse({"group_id": {"$in": [2, 3]}}), Order("row"), 1) == [2]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 
 import rolloutd
 from rolloutd import Group, Rollout, Sequence
-from rolloutd.cli.files import _read_saved
+from rolloutd.cli.held import InCheckpoint
 from rolloutd.core.group import read_group
 from rolloutd.v1 import buffer_pb2 as pb
 from rolloutd.v1.buffer_pb2_grpc import BufferServiceStub
@@ -88,7 +88,7 @@ def test_a_put_comes_back_whole_from_a_batch_a_query_and_a_checkpoint(cluster, b
     assert (batch.trainable_tokens, batch.stats.sequences_mean) == (6, 1.5)
     assert described(buffer.get_groups([group_id])[0]) == expected
     assert described(pickle.loads(pickle.dumps(batch)).groups[0]) == expected
-    (part,) = _read_saved(cluster.folder / saved.path, {group_id})
+    (part,) = InCheckpoint(cluster.folder / saved.path).read({group_id})
     assert described(part[0]) == expected
     buffer.resume("a", replace=True)
     again = cluster.batch(1, size=1)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from rolloutd.cli import admin, files
+from rolloutd.cli import admin
 from rolloutd.cli.check import check
 from rolloutd.cli.doctor import doctor
 from rolloutd.cli.generate import generate
@@ -104,7 +104,7 @@ app.command()(generate)
 app.command()(plan)
 # SGLang's --lora-target-modules takes several words.
 app.command(context_settings={"allow_extra_args": True})(simulate)
-for command in admin.status, admin.groups, admin.save, admin.resume, files.inspect, files.export:
+for command in admin.status, admin.groups, admin.save, admin.resume, admin.inspect, admin.export:
     app.command(rich_help_panel="Looking at a run")(command)
 
 

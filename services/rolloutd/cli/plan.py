@@ -8,8 +8,8 @@ import yaml
 from msgspec.structs import replace
 from typer import Option
 
-from rolloutd.cli import files, output
-from rolloutd.cli.admin import Tls, TlsCa, connect
+from rolloutd.cli import output
+from rolloutd.cli.admin import ADDRESS, Tls, TlsCa, connect
 from rolloutd.cli.output import AsJson
 from rolloutd.cli.running import ConfigFile
 from rolloutd.config import Config, load_config
@@ -19,7 +19,8 @@ from rolloutd.errors import InvalidRequest
 from rolloutd.simulator.settings import Settings
 
 if TYPE_CHECKING:
-    from rolloutd.planner import candidates, lengths
+    from rolloutd.cli.held import InCheckpoint, InRun
+    from rolloutd.planner import candidates
     from rolloutd.planner.candidates import Candidate
 
 _DEFAULT = Settings()
@@ -76,6 +77,7 @@ def plan(
     tls_ca: TlsCa = None,
 ) -> None:
     """Simulate each strategy and split of the GPUs, and print the settings to use."""
+    from rolloutd.cli.held import InCheckpoint, InRun
     from rolloutd.planner import candidates, lengths
 
     config = load_config(path)
@@ -84,11 +86,10 @@ def plan(
     if median_tokens:
         given = lengths.lognormal(prompt_tokens, median_tokens, prompt_sigma, rollout_sigma)
         by_task = dict.fromkeys(names, given)
-    elif checkpoint:
-        by_task = _lengths_of(names, files.finished_in_checkpoint(checkpoint, names, _GROUPS_READ))
     else:
-        with connect(address or "", tls, tls_ca) as buffer:
-            by_task = _lengths_of(names, files.finished_in_run(buffer, names, _GROUPS_READ))
+        with connect(address or ADDRESS, tls, tls_ca) as buffer:
+            holder = InCheckpoint(checkpoint) if checkpoint else InRun(buffer)
+            by_task = {name: lengths.as_in(_finished(holder, name)) for name in names}
     engine = replace(_DEFAULT.slowed(decode_ms / 1000 / _DEFAULT.step_s), load_s=load_s)
     engine = replace(engine, max_running_requests=slots, max_total_tokens=kv_cache_tokens)
     job = candidates.Job(config, by_task, engine, gpus, batch_size, train_s)
@@ -110,16 +111,16 @@ def _check(config: Config, names: list[str], gpus: int, sources: tuple[object, .
         raise InvalidRequest(f"one engine takes {size} GPUs, its tensor_parallel_size")
 
 
-def _lengths_of(names: list[str], groups: list[Group]) -> dict[str, "lengths.Lengths"]:
-    from rolloutd.planner import lengths
-
-    by_task = {name: [group for group in groups if group.task_name == name] for name in names}
-    if lacking := [name for name, own in by_task.items() if not own]:
+def _finished(holder: "InRun | InCheckpoint", task_name: str) -> list[Group]:
+    """The task's newest groups that are completed or delivered."""
+    where = {"task_name": task_name, "status": {"$in": ["completed", "archived"]}}
+    ids = [group.group_id for group in holder.find(where, newest=_GROUPS_READ)]
+    if not (groups := [group for part in holder.read(ids) for group in part]):
         raise InvalidRequest(
-            f"it holds no finished group of task {lacking[0]} to take lengths from. Give "
+            f"it holds no finished group of task {task_name} to take lengths from. Give "
             "--median-tokens instead."
         )
-    return {name: lengths.as_in(own) for name, own in by_task.items()}
+    return groups
 
 
 def _print(found: _Plan, job: "candidates.Job") -> None:

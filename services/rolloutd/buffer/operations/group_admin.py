@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from rolloutd.buffer.loop.scheduler import Scheduler
 from rolloutd.buffer.operations.describe import describe_group
 from rolloutd.buffer.operations.reading import SerializedGroups, read_groups
-from rolloutd.buffer.query.in_redis import Search, find_ids, find_in_order, plan_search
-from rolloutd.buffer.query.order import parse_order
-from rolloutd.buffer.query.syntax import FIELDS, Query
+from rolloutd.buffer.query.groups import find_ids, record_getter, select
+from rolloutd.buffer.query.syntax import FIELDS, Query, parse_order
 from rolloutd.buffer.rules import edits, rejected
 from rolloutd.buffer.state.records import GroupRecord
 from rolloutd.buffer.store import codec
@@ -33,16 +32,11 @@ class GroupAdmin:
         self._store = scheduler.store
 
     async def find(self, query: Query, order: str = "group_id") -> list[int]:
-        parsed, search = parse_order(order, FIELDS), self._search(query)
-        if parsed.field != "group_id":
-            return await find_in_order(
-                self._store.reader, search, parsed, self._ledger.run.next_step
-            )
-        ids = await find_ids(self._store.reader, search)
-        return ids[::-1] if parsed.descending else ids
+        groups, next_step = self._ledger.groups, self._ledger.run.next_step
+        return await find_ids(groups, query, parse_order(order, FIELDS), next_step)
 
     async def summaries(self, group_ids: Sequence[int]) -> list[buffer_pb2.GroupSummary]:
-        records = await self._store.reader.groups(group_ids)
+        records = filter(None, map(self._ledger.groups.get, group_ids))
         return [describe_group(record, self._ledger.run.next_step) for record in records]
 
     async def read(self, group_id: int) -> tuple[buffer_pb2.GroupSummary, rollout_pb2.Group]:
@@ -79,10 +73,10 @@ class GroupAdmin:
         edited = EditCounts(matched=len(group_ids))
 
         def change() -> Iterator[None]:
-            search = self._search(query)  # The run has moved on since the ids were found.
+            getter = record_getter(ledger.run.next_step)  # The run has moved on meanwhile.
             for group_id in group_ids:
                 group = ledger.groups.get(group_id)
-                if group and search.matches(group) and edits.allows(group, action):
+                if group and select(query, [group], getter) and edits.allows(group, action):
                     edited.changed += 1
                     if not dry_run:
                         edits.edit(ledger, group, action, clock(), void)
@@ -99,6 +93,3 @@ class GroupAdmin:
             f"(retain_batches), and each task's newest {rejected.GROUPS_KEPT} failed, "
             "filtered and dropped groups. A reset, a resume or a delete removes groups too."
         )
-
-    def _search(self, query: Query) -> Search:
-        return plan_search(query, self._ledger.task_names, self._ledger.run.next_step)

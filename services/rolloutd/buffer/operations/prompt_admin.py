@@ -8,8 +8,8 @@ from rolloutd.buffer.datasets.catalog import Datasets
 from rolloutd.buffer.datasets.layout import Row
 from rolloutd.buffer.datasets.source import PromptSource
 from rolloutd.buffer.loop.scheduler import Scheduler
-from rolloutd.buffer.query.in_history import PROMPT_FIELDS, find_rows
-from rolloutd.buffer.query.order import parse_order
+from rolloutd.buffer.query.rows import PROMPT_FIELDS, find_rows
+from rolloutd.buffer.query.syntax import parse_order
 from rolloutd.buffer.rules import prompts
 from rolloutd.core import limits
 from rolloutd.errors import InvalidRequest, LimitExceeded, NotFound

@@ -1,5 +1,5 @@
-"""Queries over groups. `syntax` parses JSON into a tree, and each backend has a visitor for it.
+"""Queries. `syntax` parses one, `groups` answers it, and `rows` pages through a task's rows.
 
-Arrow filters a checkpoint's columns whole. The live run has Python tests instead, because an edit
-tests each group again as it changes it, and Arrow is far slower on a single row.
+One evaluator serves the live run and checkpoints alike, since a leader holds every record in memory
+and a checkpoint has no more groups than a leader does.
 """

@@ -2,17 +2,15 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple
 
 import msgspec
 
 from rolloutd.buffer.state.status import Status
 from rolloutd.core import limits
 from rolloutd.errors import InvalidRequest, LimitExceeded
-
-T = TypeVar("T")
 
 Value = str | float | None
 """Numbers are floats, which hold every id exactly. None is a field that is unset."""
@@ -24,31 +22,18 @@ FIELDS = (
 )
 _MAY_BE_UNSET = ("reward_mean", "train_step")
 
-ORDERINGS: Mapping[str, Callable[[Any, Any], Any]] = {
-    "$gt": operator.gt,
-    "$gte": operator.ge,
-    "$lt": operator.lt,
-    "$lte": operator.le,
-}
+_ORDERINGS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
 _MEMBERSHIPS = ("$eq", "$ne", "$in", "$not_in")
 
 
 @dataclass(frozen=True)
-class Member:
-    """The field is one of `values`, or with `negated` none of them."""
+class Test:
+    """A condition on one field."""
 
     field: str
-    values: frozenset[Value]
-    negated: bool
-
-
-@dataclass(frozen=True)
-class Ordering:
-    """Never holds for an unset value."""
-
-    field: str
-    operator: str  # A key of ORDERINGS.
-    value: float
+    holds: Callable[[Value], bool]
+    among: frozenset[Value] | None = None  # The only values for which it holds, if it lists them.
+    only_asks_if_set: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,23 +46,22 @@ class Or:
     terms: tuple["Query", ...]
 
 
-Query = Member | Ordering | And | Or
+Query = Test | And | Or
 
 
-class Visitor(Protocol[T]):
-    def member(self, node: Member) -> T: ...
-    def ordering(self, node: Ordering) -> T: ...
-    def all_of(self, terms: list[T]) -> T: ...
-    def any_of(self, terms: list[T]) -> T: ...
+class Order(NamedTuple):
+    field: str
+    descending: bool = False
 
 
-def visit(query: Query, visitor: Visitor[T]) -> T:
-    if isinstance(query, Member):
-        return visitor.member(query)
-    if isinstance(query, Ordering):
-        return visitor.ordering(query)
-    terms = [visit(term, visitor) for term in query.terms]
-    return visitor.all_of(terms) if isinstance(query, And) else visitor.any_of(terms)
+def parse_order(text: str, fields: Collection[str]) -> Order:
+    """A field's name, with a "-" before it for descending."""
+    if (field := text.removeprefix("-")) not in fields:
+        raise InvalidRequest(
+            f"cannot order by {text!r:.60}; the choices are {', '.join(fields)}, "
+            "each with or without a '-' before it"
+        )
+    return Order(field, descending=field != text)
 
 
 def parse_json(text: str) -> Query:
@@ -123,10 +107,13 @@ class _Parser:
             values = _list(name, operand) if name.endswith("in") else [operand]
             self._count(len(values))
             members = frozenset(_value(field, value) for value in values)
-            return Member(field, members, negated=name in ("$ne", "$not_in"))
-        if name in ORDERINGS:
+            if name in ("$eq", "$in"):
+                return Test(field, members.__contains__, among=members)
+            return Test(field, lambda own: own not in members, only_asks_if_set=members <= {None})
+        if compare := _ORDERINGS.get(name):
             self._count(1)
-            return Ordering(field, name, _number(field, operand))
+            bound = _number(field, operand)
+            return Test(field, lambda own: own is not None and compare(own, bound))
         if len(ends := _list(name, operand)) != 2:
             raise InvalidRequest("$between takes a list of two numbers: the lowest and the highest")
         return And((self._test(field, "$gte", ends[0]), self._test(field, "$lte", ends[1])))
@@ -138,7 +125,7 @@ class _Parser:
 
 
 def _operators(field: str) -> tuple[str, ...]:
-    return _MEMBERSHIPS if field in TEXT_FIELDS else (*_MEMBERSHIPS, *ORDERINGS, "$between")
+    return _MEMBERSHIPS if field in TEXT_FIELDS else (*_MEMBERSHIPS, *_ORDERINGS, "$between")
 
 
 def _value(field: str, value: Any) -> Value:

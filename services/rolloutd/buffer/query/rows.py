@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rolloutd.buffer.query.order import Order
+from rolloutd.buffer.query.syntax import Order
 from rolloutd.buffer.state.prompt_table import PromptTable
 from rolloutd.buffer.state.row_history import RowHistory, as_array, read_row
 
