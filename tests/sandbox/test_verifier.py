@@ -6,7 +6,7 @@ from rolloutd.config.sandbox import SandboxSettings
 from rolloutd.config.script import filled_command
 from rolloutd.sandbox import verifier
 from rolloutd.sandbox.base import File, SandboxError, Spec
-from rolloutd.sandbox.pytest_watch import PytestWatch
+from rolloutd.sandbox.pytest_watch import BEGUN, ENDED, PytestWatch
 from rolloutd.sandbox.running import Running, shell_words
 from tests.sandbox.contract import sh
 
@@ -16,6 +16,7 @@ QUICK = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 RIGHT, WRONG = "def f(n): return 2 * n", "def f(n): return 7"
 PYTEST = "python -m pytest -q -p no:cacheprovider /tests"
 BY_FILE = f"{PYTEST} && r=1 || r=0; echo $r > /logs/verifier/reward.txt; exit 0"
+INDIRECT = "python -c \"import pytest; raise SystemExit(pytest.main(['/tests']))\""
 REWARD = "/logs/verifier/reward.txt"
 PLUGIN = """mkdir p-1.dist-info; printf 'Name: p\\nVersion: 1' > p-1.dist-info/METADATA
 printf '[pytest11]\\np = plug' > p-1.dist-info/entry_points.txt
@@ -77,6 +78,29 @@ async def test_what_the_code_under_test_plants_earns_nothing(start, script, lib,
     verdict = await verdict_on(start, script, lib=lib)
     assert verdict.reward == 0
     assert cause in verdict.notes["error"]
+
+
+@pytest.mark.parametrize("script", [PYTEST, BY_FILE, INDIRECT])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        f": > {ENDED}",
+        f"echo '<testsuites><testcase' > {ENDED}",
+        f"mkdir {ENDED}",
+        f"truncate -s 17M {ENDED}",
+        f"rm {BEGUN}",
+    ],
+    ids=["empty", "cut", "folder", "huge", "no-log"],
+)
+async def test_pytest_that_began_and_left_no_whole_report_earns_nothing(start, script, damage):
+    verdict = await verdict_on(start, script, lib=f"import os; os.system({damage!r}); os._exit(0)")
+    assert verdict.reward == 0
+    assert "pytest" in verdict.notes["error"]
+
+
+@pytest.mark.parametrize("script", [INDIRECT, "echo pytest is not needed"])
+async def test_right_work_passes_whether_or_not_pytest_begins(start, script):
+    assert (await verdict_on(start, script, lib=RIGHT)).reward == 1
 
 
 async def test_the_setups_own_hooks_come_back_and_kept_paths_stay(start):

@@ -2,11 +2,15 @@
 
 pytest is asked for two files: a log, which it opens as it begins, and a report of each test, which
 it writes as it ends. What is expected of them follows from the tests' own text.
+
+Code under test has pytest's own rights. If it writes a whole report of its own, nothing can tell.
 """
 
 import re
+import secrets
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import PurePosixPath
 from xml.etree import ElementTree
 
@@ -30,7 +34,17 @@ class PytestWatch:
     def variables(self) -> dict[str, str]:
         """Empty if the tests name pytest's files themselves, or may lose the variable."""
         is_blind = any(map(_SETS_THE_FILES.search, (self.script, *self.sources.values())))
-        return {} if is_blind else {"PYTEST_ADDOPTS": f"--log-file={BEGUN} --junitxml={ENDED}"}
+        flags = f"--log-file={BEGUN} -o log_file_mode=w --junitxml={ENDED}"
+        return {} if is_blind else {"PYTEST_ADDOPTS": flags}
+
+    @cached_property
+    def unopened_log(self) -> bytes | None:
+        """What the log holds until pytest begins. None, for tests that never name it, is no file.
+
+        pytest erases this secret before it imports a test, so that it began cannot be hidden.
+        """
+        is_named = any("pytest" in text for text in (self.script, *self.sources.values()))
+        return secrets.token_hex(16).encode() if is_named and self.variables else None
 
     @property
     def import_roots(self) -> list[str]:
@@ -48,7 +62,7 @@ class PytestWatch:
         try:
             cases = list(ElementTree.fromstring(report).iterfind(".//testcase[@name]"))
         except ElementTree.ParseError:
-            return "pytest's report cannot be read"
+            return "pytest's report is empty, damaged, or too large to read"
         if all(case.find("skipped") is not None for case in cases):
             return "no test of pytest's passed or failed"
         if any(map(self._is_skipped_by_another, cases)):

@@ -7,6 +7,7 @@ the model's doing, and so is a reward of 0. An error would replace the rollout, 
 import asyncio
 import json
 import math
+import posixpath
 import re
 import shlex
 from collections.abc import Mapping, Sequence
@@ -118,11 +119,11 @@ async def _run(running: Running, tests: Tests) -> tuple[Output, list[str]]:
     env = {**tests.pytest.variables, **tests.env}
     await instance.end_processes()
     await instance.replace("/tests", tests.files)
-    await instance.replace(_FOLDER, {})
+    log = tests.pytest.unopened_log
+    await instance.replace(_FOLDER, {posixpath.basename(BEGUN): File(log)} if log else {})
     restored = await instance.restore_tools(tools)
-    return await running.run(
-        Command(words=tests.words, env=env, timeout_s=tests.timeout_s)
-    ), restored
+    command = Command(words=tests.words, env=env, timeout_s=tests.timeout_s)
+    return await running.run(command), restored
 
 
 async def _reward(running: Running, tests: Tests, output: Output) -> tuple[float, dict[str, float]]:
@@ -175,15 +176,15 @@ async def _check_the_tests_wrote(running: Running, name: str) -> None:
 
 
 async def _check_pytest(running: Running, watch: PytestWatch, *, is_full_reward: bool) -> None:
-    has_begun = await _read(running, BEGUN) is not None
-    if (report := await _read(running, ENDED)) == b"":  # It is too large to read.
-        return
+    has_begun = await _read(running, BEGUN) != watch.unopened_log
+    report = await _read(running, ENDED)
     objection = partial(watch.objection, has_begun, report, is_full_reward=is_full_reward)
     if cause := await asyncio.to_thread(objection):
         raise _NoVerdict(cause)
 
 
 async def _read(running: Running, path: str) -> bytes | None:
+    """None if there is no such file. One that cannot be read counts as empty."""
     try:
         return await running.instance.read(path)
     except FileNotFoundError:
