@@ -51,11 +51,11 @@ async def open_buffer(config: Config, model: ModelFiles) -> AsyncIterator[Buffer
             embedded = embedded_redis(config.state_dir, config.redis_memory_gb)
             url, supervisor = await stack.enter_async_context(embedded)
             parts.append(supervisor)
-        redis = await stack.enter_async_context(connect(url))
+        database = await stack.enter_async_context(connect(url, config.run))
         filters = await stack.enter_async_context(
             open_plugins(config, only_filters=True, on_outage=None)
         )
-        leadership = Leadership(config, Store(redis, config), datasets, filters)
+        leadership = Leadership(config, Store(database.records, config), datasets, filters)
         grpc = await stack.enter_async_context(grpc_server(config, leadership))
         http_port = await stack.enter_async_context(http_server(config, leadership, model))
 

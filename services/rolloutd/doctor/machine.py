@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+from typing import Any
 
 import grpc
 
@@ -21,19 +22,24 @@ _STATUS_TIMEOUT_S = 3
 async def check_redis(config: Config) -> str:
     if not config.redis_url:
         return f"the buffer will run its own, with {await server_program()}"
-    async with connect(config.redis_url.get_secret_value()) as redis:
+    async with connect(config.redis_url.get_secret_value(), config.run) as database:
         with store_errors():
-            info = await redis.info()
+            primaries = await database.primaries()
+            found = {shard: await server.info() for shard, server in primaries.items()}
+    return "; ".join(_describe_redis(shard, info) for shard, info in sorted(found.items()))
+
+
+def _describe_redis(shard: str, info: dict[str, Any]) -> str:
     if info.get("role") != "master":
         raise Failed("it is a replica, which takes no writes", "Point redis_url at the primary.")
     if not survives_restart(info):
         raise Failed(
-            "it has appendonly off and no replica, so its restart would lose the run",
+            f"{shard or 'it'} has appendonly off and no replica, so its restart would lose the run",
             "Start it with --appendonly yes.",
         )
     limit = f"maxmemory {info['maxmemory_human']}" if info.get("maxmemory") else "no maxmemory"
     kept = "appendonly" if info.get("aof_enabled") else "replicated"
-    return f"version {info['redis_version']}, {kept}, noeviction, {limit}"
+    return f"{shard} version {info['redis_version']}, {kept}, noeviction, {limit}".lstrip()
 
 
 async def check_ports(config: Config) -> str:

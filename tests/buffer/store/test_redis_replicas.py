@@ -71,8 +71,8 @@ async def test_calls_through_sentinel_queue_for_a_connection(start_redis, tmp_pa
     (tmp_path / "sentinel.conf").write_text(f"sentinel monitor m 127.0.0.1 {port_of(primary)} 1\n")
     sentinel = start_redis(first=[tmp_path / "sentinel.conf", "--sentinel"])
 
-    async with connect(f"redis+sentinel://127.0.0.1:{port_of(sentinel)}/m") as client:
-        counts = await asyncio.gather(*(client.incr("calls") for _ in range(256)))
+    async with connect(f"redis+sentinel://127.0.0.1:{port_of(sentinel)}/m", "r") as database:
+        counts = await asyncio.gather(*(database.records.incr("calls") for _ in range(256)))
 
     assert sorted(counts) == list(range(1, 257))
 

@@ -1,5 +1,6 @@
 """Commits are atomic, fenced and safe to repeat."""
 
+import contextlib
 import json
 import random
 import secrets
@@ -33,9 +34,15 @@ def config():
     return Config(run=secrets.token_hex(6), **settings)
 
 
+@contextlib.asynccontextmanager
+async def records_at(url):
+    async with connect(url, "any") as database:
+        yield database.records
+
+
 @pytest.fixture
 async def redis(redis_url):
-    async with connect(redis_url) as redis:
+    async with records_at(redis_url) as redis:
         yield redis
 
 
@@ -70,7 +77,7 @@ async def test_a_process_that_lost_the_lease_changes_nothing(redis, redis_url, c
 
 async def test_a_commit_whose_reply_is_lost_is_applied_once(redis_url, config):
     proxy = Proxy(int(redis_url.rpartition(":")[2]))
-    async with proxy.serve() as port, connect(f"redis://127.0.0.1:{port}") as redis:
+    async with proxy.serve() as port, records_at(f"redis://127.0.0.1:{port}") as redis:
         store, ledger = await lead(redis, config)
         group = add(ledger)
         await store.commit(ledger)
@@ -153,7 +160,7 @@ def add_large(ledger):
 @pytest.mark.parametrize("maxmemory", ["0", "1"], ids=["with room", "full"])
 async def test_a_commit_may_be_larger_than_the_query_buffer(start_redis, config, maxmemory):
     url = start_redis("--client-query-buffer-limit", "8mb", "--maxmemory", maxmemory)
-    async with connect(url) as redis:
+    async with records_at(url) as redis:
         store, ledger = await lead(redis, config)
         groups = add_large(ledger)
 
@@ -165,7 +172,7 @@ async def test_a_commit_may_be_larger_than_the_query_buffer(start_redis, config,
 
 
 async def test_so_may_a_part_of_a_checkpoint(start_redis, config):
-    async with connect(start_redis("--client-query-buffer-limit", "8mb")) as redis:
+    async with records_at(start_redis("--client-query-buffer-limit", "8mb")) as redis:
         store, _ = await lead(redis, config)
         keys = [f"rolloutd:{{{config.run}}}:payload:{n}" for n in range(24)]
 
@@ -177,7 +184,7 @@ async def test_so_may_a_part_of_a_checkpoint(start_redis, config):
 
 
 async def test_one_payload_that_is_too_large_names_the_setting(start_redis, config):
-    async with connect(start_redis("--client-query-buffer-limit", "2mb")) as redis:
+    async with records_at(start_redis("--client-query-buffer-limit", "2mb")) as redis:
         store, ledger = await lead(redis, config)
         add(ledger, bytes(16 * MIB))
 
