@@ -1,11 +1,13 @@
 """Makes a call survive a restart of the buffer, and turns gRPC's errors into ours."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from numbers import Real
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import grpc
 from google.protobuf.message import Message
@@ -53,23 +55,43 @@ class Cancellation:
 CANCELLATION: ContextVar[Cancellation | None] = ContextVar("cancellation", default=None)
 
 
+class _Stub(BufferServiceStub):
+    def __init__(self, channel: grpc.Channel) -> None:
+        super().__init__(channel)
+        self.channel = channel
+        self.PutGroups = channel.unary_unary(  # Its requests come serialized.
+            "/rolloutd.v1.BufferService/PutGroups",
+            response_deserializer=PutGroupsResponse.FromString,
+        )
+
+
 class Connection:
     """Every RPC is safe to repeat, so a call tries each address in turn until one serves it."""
 
     def __init__(self, target: Target, connect_timeout: float, reconnect_timeout: float) -> None:
         self._target = target
         self._metadata = (*target.metadata, (VERSION_KEY, VERSION))
-        self._channels = [target.open(address) for address in target.addresses]
-        self._stubs = [_stub(channel) for channel in self._channels]
+        self._closed = False
+        self._in_use: WeakSet[_Stub] = WeakSet()
+        self._opening = threading.Lock()
+        self._stubs = [self._open(address) for address in target.addresses]
         self._leader = 0
         self._patience_s = connect_timeout
         self._reconnect_timeout = reconnect_timeout
-        self._closed = False
 
     def close(self) -> None:
-        self._closed = True
-        for channel in self._channels:
-            channel.close()
+        with self._opening:
+            self._closed = True
+            for stub in self._in_use:
+                stub.channel.close()
+
+    def _open(self, address: str) -> _Stub:
+        """gRPC closes the channel once no call has the stub any longer."""
+        with self._opening:
+            if self._closed:
+                raise errors.Unavailable(_ENDED)
+            self._in_use.add(stub := _Stub(self._target.open(address)))
+        return stub
 
     @property
     def address(self) -> str:
@@ -147,6 +169,8 @@ class Connection:
             causes[index] = (
                 f"the buffer at {self._target.addresses[index]} is not available: {error}"
             )
+            # The address may stand for several buffers, and a new channel may reach the leader.
+            self._stubs[index] = self._open(self._target.addresses[index])
             index, now = (index + 1) % len(self._stubs), time.monotonic()
             if now - attempt_began > _CONNECTED_S:
                 outage_began = now
@@ -174,14 +198,6 @@ def _result(future: Any) -> Any:
         raise errors.Unavailable(_ENDED) from None
     finally:
         future.cancel()
-
-
-def _stub(channel: grpc.Channel) -> BufferServiceStub:
-    stub = BufferServiceStub(channel)
-    stub.PutGroups = channel.unary_unary(  # Its requests come serialized.
-        "/rolloutd.v1.BufferService/PutGroups", response_deserializer=PutGroupsResponse.FromString
-    )
-    return stub
 
 
 def _translate(failure: grpc.RpcError) -> errors.Error:

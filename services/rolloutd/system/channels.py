@@ -1,5 +1,6 @@
 """How to reach a buffer: its addresses, the token and TLS."""
 
+import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -28,15 +29,20 @@ class Target:
     def metadata(self) -> tuple[tuple[str, str], ...]:
         return (("authorization", f"Bearer {self.token}"),) if self.token else ()
 
-    def open(self, address: str) -> grpc.Channel:
-        if self.tls:
-            return grpc.secure_channel(address, self._credentials(), self._options())
-        return grpc.insecure_channel(address, self._options())
+    def open(self, address: str, *, spread: bool = False) -> grpc.Channel:
+        """A name may stand for several buffers, and the channel keeps to one of them, at random.
 
-    def open_async(self, address: str) -> grpc.aio.Channel:
+        So a caller that looks for the leader opens a new channel after UNAVAILABLE. With `spread`,
+        the calls go in turn to all that are up.
+        """
         if self.tls:
-            return grpc.aio.secure_channel(address, self._credentials(), self._options())
-        return grpc.aio.insecure_channel(address, self._options())
+            return grpc.secure_channel(address, self._credentials(), self._options(spread))
+        return grpc.insecure_channel(address, self._options(spread))
+
+    def open_async(self, address: str, *, spread: bool = False) -> grpc.aio.Channel:
+        if self.tls:
+            return grpc.aio.secure_channel(address, self._credentials(), self._options(spread))
+        return grpc.aio.insecure_channel(address, self._options(spread))
 
     def _credentials(self) -> grpc.ChannelCredentials:
         try:
@@ -45,9 +51,13 @@ class Target:
             raise InvalidRequest(f"cannot read {self.tls}: {error.strerror}") from None
         return grpc.ssl_channel_credentials(trusted)
 
-    def _options(self) -> list[tuple[str, int | str]]:
+    def _options(self, spread: bool) -> list[tuple[str, int | str]]:
         half_ms = max(500, round(self.silence_s * 500))
+        policy = {"round_robin": {}} if spread else {"pick_first": {"shuffleAddressList": True}}
         options: dict[str, int | str] = {
+            "grpc.service_config": json.dumps({"loadBalancingConfig": [policy]}),
+            # A buffer that comes back may have a new IP address. The default is 30 s.
+            "grpc.dns_min_time_between_resolutions_ms": 1_000,
             # Pings find a frozen or vanished peer during a long, quiet call.
             "grpc.keepalive_time_ms": half_ms,
             "grpc.keepalive_timeout_ms": half_ms,
