@@ -4,7 +4,8 @@ import pytest
 
 import rolloutd
 from rolloutd.buffer.datasets.source import PromptSource
-from rolloutd.cli.check_columns import check_columns
+from rolloutd.cli.check.columns import check_columns
+from rolloutd.cli.check.rows import Rows
 from rolloutd.config import load_config
 from rolloutd.model.files import load_model_files
 from tests.support.cluster import task
@@ -22,7 +23,7 @@ def check(cluster, capsys):
         cluster.configure(task(rows=ROWS, agent=agent, dataset=dataset))
         config = load_config(cluster.write_config())
         model = load_model_files(config.model, False)
-        check_columns(PromptSource(config.tasks[0], model, config), rows)
+        check_columns(Rows(PromptSource(config.tasks[0], model, config), rows))
         return capsys.readouterr().out
 
     return check

@@ -10,7 +10,6 @@ from typing import Annotated, Any
 import typer
 
 from rolloutd.cli import admin
-from rolloutd.cli.check import check
 from rolloutd.cli.doctor import doctor
 from rolloutd.cli.generate import generate
 from rolloutd.cli.plan import plan
@@ -98,7 +97,27 @@ def inference(path: ConfigFile) -> None:
     _run(serve, path)
 
 
-app.command()(check)
+@app.command()
+def check(
+    path: ConfigFile,
+    show: Annotated[int, typer.Option(min=0, help="Prompts to show for each task.")] = 2,
+    rows: Annotated[
+        int | None, typer.Option(min=1, help="Check only so many of each task.")
+    ] = None,
+    sandboxes: Annotated[
+        str, typer.Option(metavar="N|all", help="Rows of each task whose sandbox is tried.")
+    ] = "3",
+) -> None:
+    """Check the config, the code that it names and every row, and show the first prompts."""
+    if sandboxes != "all" and not sandboxes.isdecimal():
+        raise typer.BadParameter("give a number, or all", param_hint="--sandboxes")
+    config = load_config(path)
+
+    from rolloutd.cli.check import check_all
+
+    check_all(config, show, rows, None if sandboxes == "all" else int(sandboxes))
+
+
 app.command()(doctor)
 app.command()(generate)
 app.command()(plan)

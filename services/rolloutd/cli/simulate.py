@@ -3,7 +3,7 @@
 import logging
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 from rolloutd.cli.running import run_until_signal
 from rolloutd.errors import Error
@@ -16,6 +16,7 @@ _DEFAULT = Settings()
 
 
 def simulate(
+    context: Context,
     model_path: Annotated[
         str | None, Option(help="The run's model, for its tokenizer. Weights are never read.")
     ] = None,
@@ -64,29 +65,9 @@ def simulate(
     ] = None,
 ) -> None:
     """Run a simulated SGLang server."""
-    settings = Settings(
-        model_path=model_path or _DEFAULT.model_path,
-        api_key=api_key,
-        admin_api_key=admin_api_key,
-        context_length=context_length,
-        max_running_requests=max_running_requests,
-        max_queued_requests=max_queued_requests,
-        max_total_tokens=max_total_tokens,
-        incremental_streaming_output=incremental_streaming_output,
-        enable_memory_saver=enable_memory_saver,
-        enable_lora=enable_lora,
-        max_lora_rank=max_lora_rank,
-        pp_size=pp_size,
-        dp_size=dp_size,
-        expert_layers=expert_layers if enable_return_routed_experts else 0,
-        median_tokens=median_tokens,
-        prompt_sigma=prompt_sigma,
-        rollout_sigma=rollout_sigma,
-        fixed_lengths=fixed_lengths,
-        load_s=load_s,
-        speedup=speedup,
-        real_time_s=real_time_s,
-    )
+    flags = context.params | {"expert_layers": expert_layers * enable_return_routed_experts}
+    names = (name for name in Settings.__struct_fields__ if flags.get(name) is not None)
+    settings = Settings(**{name: flags[name] for name in names})  # A flag has its setting's name.
 
     async def run() -> None:
         from rolloutd.simulator.server import serve

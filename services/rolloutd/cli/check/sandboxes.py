@@ -1,4 +1,4 @@
-"""The part of `rolloutd check` that starts sandboxes, and tries hidden tests with no model.
+"""Starts sandboxes, and tries hidden tests with no model.
 
 Tests that give a solution no more than an idle agent would train on nothing, or on noise.
 """
@@ -9,9 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rolloutd.buffer.datasets.layout import Row
-from rolloutd.buffer.datasets.source import PromptSource
 from rolloutd.cli import output
-from rolloutd.client.progress import printable
+from rolloutd.cli.check.rows import Rows, spread
 from rolloutd.config import Config
 from rolloutd.config.script import leaves_of
 from rolloutd.config.task import Task
@@ -38,64 +37,49 @@ class Finding:
     is_told_apart: bool = False  # The solution scored above an idle agent.
 
 
-def check_sandboxes(config: Config, sources: Mapping[str, PromptSource], rows: int | None) -> None:
+async def check_sandboxes(config: Config, tasks: list[Rows], most: int | None) -> None:
     """Tries so many rows of each task, or all. Prints warnings, and raises SetupError."""
-    if rows != 0 and any(map(uses_sandbox, config.all_tasks)):
-        faults = asyncio.run(_check(config, sources, rows))
-        if faults:
-            more = f", and of {len(faults) - 1} more" * (len(faults) > 1)
-            raise SetupError(f"the sandbox or the tests of {faults[0]}{more} fail, as shown above")
-
-
-async def _check(
-    config: Config, sources: Mapping[str, PromptSource], rows: int | None
-) -> list[str]:
+    if most == 0 or not any(map(uses_sandbox, config.all_tasks)):
+        return
     faults: list[str] = []
     async with Sandboxes(config) as sandboxes:
-        for task in filter(uses_sandbox, config.all_tasks):
-            if (source := sources.get(task.name)) is None:
-                continue
+        for rows in (rows for rows in tasks if uses_sandbox(rows.task)):
             try:
-                found = await _try_rows(_Trial(config, task, sandboxes), source, rows)
+                found = await _try_rows(_Trial(config, rows.task, sandboxes), rows, most)
             except Unavailable as error:
-                raise SetupError(f"the sandbox of task {task.name}: {error}") from None
-            faults += _report(task, source, found)
-    return faults
+                raise SetupError(f"the sandbox of task {rows.task.name}: {error}") from None
+            faults += _report(rows, found)
+    if faults:
+        more = f", and of {len(faults) - 1} more" * (len(faults) > 1)
+        raise SetupError(f"the sandbox or the tests of {faults[0]}{more} fail, as shown above")
 
 
-async def _try_rows(trial: "_Trial", source: PromptSource, rows: int | None) -> dict[int, Finding]:
-    total = len(source.files)
-    count = min(rows or total, total)
-    numbers = iter([place * total // count for place in range(count)])
+async def _try_rows(trial: "_Trial", rows: Rows, most: int | None) -> dict[int, Finding]:
+    untried = iter(numbers := spread(rows.numbers, most))
     found: dict[int, Finding] = {}
     with output.progress_bar() as bar:
-        progress = bar.add_task(f"trying the sandboxes of {trial.task.name}", total=count)
+        progress = bar.add_task(f"trying the sandboxes of {rows.task.name}", total=len(numbers))
 
         async def work() -> None:
-            for number in numbers:
-                found[number] = await trial.of(source.check_row(number, tokenize=False)[0])
+            for number in untried:
+                found[number] = await trial.of(rows.read(number))
                 bar.advance(progress)
 
         await run_side_by_side(work() for _ in range(min(usable_cores(), _MOST_AT_ONCE)))
     return dict(sorted(found.items()))
 
 
-def _report(task: Task, source: PromptSource, found: Mapping[int, Finding]) -> list[str]:
+def _report(rows: Rows, found: Mapping[int, Finding]) -> list[str]:
     """Gives the rows that have a fault."""
-    summary = f"task {task.name}: tried the sandboxes of {len(found)} of {len(source.files)} rows"
-    if task.dataset.is_harbor:
+    summary = f"tried the sandboxes of {len(found)} of {len(rows.numbers)} rows"
+    if rows.task.dataset.is_harbor:
         told = sum(finding.is_told_apart for finding in found.values())
         summary += f"; in {told}, the solution scores above an idle agent"
-    print(summary)
-    faults = []
+    rows.say(summary)
     for number, finding in found.items():
-        where = f"task {task.name} ({source.files.where(number)})"
-        if finding.warning:
-            print(_shown(f"warning: {where}: {finding.warning}"))
-        if finding.fault:
-            print(_shown(f"error: {where}: {finding.fault}"))
-            faults.append(where)
-    return faults
+        if text := finding.fault or finding.warning:
+            rows.warn(text, rows.where(number), kind="error" if finding.fault else "warning")
+    return [f"task {rows.task.name} ({rows.where(n)})" for n in found if found[n].fault]
 
 
 class _Trial:
@@ -162,7 +146,3 @@ def _told(verdict: Verdict) -> str:
     if restored := notes.get("restored"):
         text += f", after {', '.join(restored)} were put back (the judge's keep prevents that)"
     return f"{text}:\n{notes['output']}" if notes["output"] else text
-
-
-def _shown(text: str) -> str:
-    return "\n  | ".join(map(printable, text.strip().split("\n")))
