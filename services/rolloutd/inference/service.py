@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from rolloutd.config import Config
 from rolloutd.errors import SetupError
+from rolloutd.inference.agents.base import Agent, Host
 from rolloutd.inference.agents.held_folder import HeldFolder
-from rolloutd.inference.agents.outlet import Host
-from rolloutd.inference.agents.registry import Agent, load_agent
+from rolloutd.inference.agents.registry import load_agent
 from rolloutd.inference.agents.slots import Slots
 from rolloutd.inference.agents.workdirs import remove_abandoned
 from rolloutd.inference.buffer_stream import BufferStream

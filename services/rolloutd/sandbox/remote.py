@@ -9,6 +9,7 @@ from typing import Protocol
 
 import msgspec
 
+from rolloutd.core.sandbox import Sandbox
 from rolloutd.errors import Unavailable
 from rolloutd.sandbox.base import SandboxError
 from rolloutd.sandbox.running import Running
@@ -68,12 +69,10 @@ async def lending() -> AsyncIterator[Lender]:
         yield lender
 
 
-class Borrowed(SteppedSandbox):
-    def __init__(self, address: str) -> None:
-        self._address = address
+def borrowed(address: str) -> Sandbox:
+    path, _, key = address.partition("#")
 
-    async def take(self, step: Step) -> Result:
-        path, _, key = self._address.partition("#")
+    async def take(step: Step) -> Result:
         reader, writer = await asyncio.open_unix_connection(path)
         with closing(writer):
             writer.write(msgspec.json.encode((key, step)) + b"\n")
@@ -81,3 +80,5 @@ class Borrowed(SteppedSandbox):
         if isinstance(reply, str):
             raise SandboxError(reply)
         return reply
+
+    return SteppedSandbox(take)

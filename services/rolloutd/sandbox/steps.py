@@ -5,8 +5,7 @@ Steps and results lie in a rollout's journal as JSON, so they are a stored forma
 
 import errno
 import os
-from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -56,8 +55,8 @@ class Result(msgspec.Struct, omit_defaults=True):
 class SteppedSandbox(Sandbox):
     """Checks its caller's arguments, so that a mistake never looks like a lost sandbox."""
 
-    @abstractmethod
-    async def take(self, step: Step) -> Result: ...
+    def __init__(self, take: Callable[[Step], Awaitable[Result]]) -> None:
+        self._take = take
 
     async def run(
         self,
@@ -73,7 +72,7 @@ class SteppedSandbox(Sandbox):
             raise ValueError("a command needs a program, and a timeout_s must be a positive number")
         variables = {_text(name): _text(value) for name, value in (env or {}).items()}
         limit_s = timeout_s and float(timeout_s)
-        result = await self.take(Run(words, _bytes(stdin), cwd and _text(cwd), variables, limit_s))
+        result = await self._take(Run(words, _bytes(stdin), cwd and _text(cwd), variables, limit_s))
         return CommandResult(
             exit_code=result.code,
             stdout=result.stdout,
@@ -83,10 +82,10 @@ class SteppedSandbox(Sandbox):
         )
 
     async def read_bytes(self, path: str) -> bytes:
-        return _unless_refused(await self.take(Read(_text(path))), path).data
+        return _unless_refused(await self._take(Read(_text(path))), path).data
 
     async def write(self, path: str, data: str | bytes) -> None:
-        _unless_refused(await self.take(Write(_text(path), _bytes(data))), path)
+        _unless_refused(await self._take(Write(_text(path), _bytes(data))), path)
 
 
 async def perform(step: Step, running: Running) -> Result:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from rolloutd.inference.agents.program.copying import copy_out
-from rolloutd.inference.agents.program.writes import Watcher
+from rolloutd.inference.agents.result_writes import Watcher
 from tests.inference.agents.test_workdirs import dig
 
 

@@ -5,34 +5,66 @@ Each finished call is one JSON entry in the rollout's journal, which is a stored
     {"call": N, "result": ...}    {"call": N, "error": TEXT}
 
 Calls are numbered as they begin, since they may overlap and end in another order. A call that used
-the sandbox also has its steps, under "sandbox".
+the sandbox also has its steps, under "sandbox", from which a new sandbox is rebuilt when needed.
 """
 
+import asyncio
 import json
 import logging
+import time
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import msgspec
 
 from rolloutd.errors import ToolError, Unavailable, brief
-from rolloutd.inference.agents.errors import AgentError
-from rolloutd.inference.agents.isolation import isolated, leaves, with_place
-from rolloutd.inference.agents.off_loop import call_off_loop
-from rolloutd.inference.agents.registry import Agent
+from rolloutd.inference.agents.base import Agent, AgentError
+from rolloutd.inference.agents.isolation import call_off_loop, isolated, leaves, with_place
 from rolloutd.inference.interrupt import Interrupted
 from rolloutd.inference.rollouts.builder import RolloutBuilder
 from rolloutd.inference.rollouts.generation import GroupContext
 from rolloutd.inference.sandboxes.lazy import LazySandbox, Taken
-from rolloutd.inference.sandboxes.recorded import Recording, recording, take_recorded
-from rolloutd.sandbox.steps import Result, Step
+from rolloutd.sandbox.steps import Other, Result, Run, Step
 
 log = logging.getLogger(__name__)
 
 _GRACE_S = 1.0  # How long an interrupt waits for a call. The next node makes it again.
 _SHORTEST_WAIT_S = 0.01
 _MAX_RESULT_BYTES = 24 << 20  # Room for an image as a data URI.
+
+
+class Recording:
+    """The steps that one call takes in the sandbox, in the order in which they end."""
+
+    def __init__(self, sandbox: LazySandbox) -> None:
+        self._sandbox = sandbox
+        self.steps: list[Taken] = []
+        self.is_open = True
+
+    async def take(self, step: Step) -> Result:
+        await self._sandbox.running()
+        if not self.is_open:
+            raise RuntimeError("the call that was given this sandbox has ended")
+        began = time.monotonic()
+        try:
+            result = await self._sandbox.take(step)
+        except asyncio.CancelledError:  # It may have had effects until now.
+            if isinstance(step, Run):
+                step = msgspec.structs.replace(step, timeout_s=time.monotonic() - began)
+            self.steps.append(Taken(step, None))
+            raise
+        self.steps.append(Taken(step, result.code))
+        return result
+
+
+recording: ContextVar[Recording] = ContextVar("recording")  # It is set only inside a call.
+
+
+def record(kind: str, data: Any) -> None:
+    """Inside a call, stores an effect that `LazySandbox.repeaters[kind]` has in a rebuild."""
+    recording.get().steps.append(Taken(Other(kind, data), None))
 
 
 class Calls:
@@ -61,7 +93,7 @@ class Calls:
 
         async def take(steps: Recording) -> dict[str, Any]:
             async with self._group.interrupt.cutting_short(_GRACE_S):
-                result = await take_recorded(self._sandbox, step, steps)
+                result = await steps.take(step)
             return {"result": msgspec.to_builtins(result)}
 
         entry = await self._entry(take)
@@ -80,12 +112,12 @@ class Calls:
             return dict(entry)
         if self._group.interrupt.is_set or self._is_closed:
             raise Interrupted
-        current = Recording()
+        current = Recording(self._sandbox)
         try:
             entry = {"call": number} | await work(current)
         finally:
             current.is_open = False
-        if self._sandbox.failed.is_set and self._sandbox.failure:
+        if self._sandbox.failure:
             raise self._sandbox.failure
         if current.steps:
             entry["sandbox"] = msgspec.to_builtins(current.steps)

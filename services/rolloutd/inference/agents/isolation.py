@@ -5,15 +5,19 @@ asyncio stops the whole event loop when any task raises SystemExit or KeyboardIn
 """
 
 import asyncio
+import inspect
 import logging
+import threading
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from concurrent.futures import Future
 from contextlib import asynccontextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any, NamedTuple
 
 from rolloutd.core import limits
 from rolloutd.errors import brief
+from rolloutd.system.aio import resolved
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +27,7 @@ _in_users_code = ContextVar("in_users_code", default=False)
 _left_running: set[asyncio.Task[Any]] = set()  # The loop itself holds only weak references.
 
 
-class Outcome(NamedTuple):
+class Returned(NamedTuple):
     result: Any = None
     error: BaseException | None = None
 
@@ -35,13 +39,13 @@ class Isolated:
             loop.set_task_factory(_make_task)
         self.task = loop.create_task(_outcome_of(function))
 
-    async def wait(self, timeout_s: float) -> Outcome | None:
+    async def wait(self, timeout_s: float) -> Returned | None:
         """None if the code is still running."""
         await asyncio.wait([self.task], timeout=timeout_s)
         if not self.task.done():
             return None
         if self.task.cancelled():
-            return Outcome(error=asyncio.CancelledError("it cancelled its own task"))
+            return Returned(error=asyncio.CancelledError("it cancelled its own task"))
         return self.task.result()
 
     @property
@@ -70,6 +74,26 @@ async def isolated(function: Callable[[], Awaitable[Any]]) -> AsyncIterator[Isol
                 log.warning("code that ignores its cancellation is left at %s", running.place)
 
 
+async def call_off_loop(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """A sync function gets a thread of its own, so one that never returns blocks nothing else."""
+    if inspect.iscoroutinefunction(function):
+        return await function(*args, **kwargs)
+    outcome: Future[Returned] = Future()  # A future cannot hold every error, such as StopIteration.
+
+    def run() -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(Returned(function(*args, **kwargs)))
+            except BaseException as error:  # noqa: BLE001 - the caller gets it
+                outcome.set_result(Returned(error=error))
+
+    threading.Thread(target=copy_context().run, args=[run], daemon=True).start()
+    result, error = await asyncio.wrap_future(outcome)
+    if error is not None:
+        raise error
+    return await resolved(result)
+
+
 def leaves(error: BaseException | None) -> Iterator[BaseException]:
     """The error, or each that an exception group holds."""
     if isinstance(error, BaseExceptionGroup):
@@ -84,12 +108,12 @@ def with_place(error: BaseException) -> str:
     return brief(error) + "".join(f" ({at.filename}, line {at.lineno})" for at in frames[-1:])
 
 
-async def _outcome_of(function: Callable[[], Awaitable[Any]]) -> Outcome:
+async def _outcome_of(function: Callable[[], Awaitable[Any]]) -> Returned:
     _in_users_code.set(True)
     try:
-        return Outcome(await function())
+        return Returned(await function())
     except BaseException as error:  # noqa: BLE001 - the caller gets it
-        return Outcome(error=error)
+        return Returned(error=error)
 
 
 def _make_task(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> asyncio.Task[Any]:

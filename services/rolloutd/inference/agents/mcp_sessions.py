@@ -15,10 +15,11 @@ from mcp import types
 
 from rolloutd.core.parts import Content
 from rolloutd.errors import ToolError, Unavailable
-from rolloutd.inference.agents.errors import AgentError
+from rolloutd.inference.agents.base import AgentError
+from rolloutd.inference.agents.calls import record
 from rolloutd.inference.agents.held_folder import HeldFolder
+from rolloutd.inference.agents.session import Session
 from rolloutd.inference.sandboxes.lazy import Taken
-from rolloutd.inference.sandboxes.recorded import SandboxContext, record
 from rolloutd.plugins.mcp.connection import Broken, Connection, Crashed, Down, Refused
 from rolloutd.plugins.mcp.launching import InSandbox, OnNode
 from rolloutd.plugins.mcp.listing import McpServer
@@ -52,7 +53,7 @@ class Servers:
         self._breaks = Counter[tuple[int, str]]()
 
     @contextlib.asynccontextmanager
-    async def sessions(self, context: SandboxContext) -> AsyncIterator[dict[str, "McpSession"]]:
+    async def sessions(self, context: Session) -> AsyncIterator[dict[str, "McpSession"]]:
         """By the name of a tool."""
         context.lazy_sandbox.amend = self._amend
         async with contextlib.AsyncExitStack() as stack:
@@ -81,9 +82,7 @@ class Servers:
 class McpSession:
     """It connects when first needed."""
 
-    def __init__(
-        self, server: McpServer, shared: Servers, context: SandboxContext, kind: str
-    ) -> None:
+    def __init__(self, server: McpServer, shared: Servers, context: Session, kind: str) -> None:
         """`kind` names the server's steps in the sandbox's journal."""
         self._shared, self._context, self._kind = shared, context, kind
         self._server, self._settings = server, server.settings

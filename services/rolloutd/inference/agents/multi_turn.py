@@ -1,17 +1,18 @@
 """The `multi_turn` agent: an environment replies to each turn, until it returns None."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 from rolloutd.core.contexts import AgentContext, EnvironmentContext
 from rolloutd.core.nesting import MAX_DEPTH, is_too_deep
-from rolloutd.inference.agents.off_loop import call_off_loop
+from rolloutd.inference.agents.base import Run
+from rolloutd.inference.agents.isolation import call_off_loop
 from rolloutd.plugins import lookup
 
 
-def build(options: Mapping[str, Any], folder: Path) -> Callable[[AgentContext], Awaitable[None]]:
+def build(options: Mapping[str, Any], folder: Path) -> Run:
     if not isinstance(options.get("environment"), str):
         raise ValueError("options.environment must name a function, as module:function")
     environment = lookup.find(options["environment"], folder)
@@ -40,8 +41,7 @@ def build(options: Mapping[str, Any], folder: Path) -> Callable[[AgentContext], 
             if reply is None:
                 return
             await context.reply(reply)
-            messages = messages + (
-                [{"role": "user", "content": reply}] if isinstance(reply, str) else reply
-            )
+            added = [{"role": "user", "content": reply}] if isinstance(reply, str) else reply
+            messages = [*messages, *added]
 
     return run

@@ -16,9 +16,8 @@ from copy import deepcopy
 from typing import Any
 
 from rolloutd.core.contexts import Turn
+from rolloutd.inference.agents.base import Agent, AgentError
 from rolloutd.inference.agents.conversation import Conversation
-from rolloutd.inference.agents.errors import AgentError
-from rolloutd.inference.agents.registry import Agent
 from rolloutd.inference.rollouts.builder import RolloutBuilder
 from rolloutd.inference.rollouts.generation import GroupContext
 from rolloutd.inference.rollouts.recorder import Recorder

@@ -6,36 +6,33 @@ the error, and not a task that it leaves behind.
 
 import asyncio
 import logging
-import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from rolloutd.core.contexts import Endpoint, Turn
+from rolloutd.core.contexts import AgentContext, Endpoint, Turn
 from rolloutd.core.group import Group, read_group
 from rolloutd.core.nesting import shallow_json
+from rolloutd.core.parts import as_stored
 from rolloutd.core.sandbox import NO_SANDBOX, Sandbox
 from rolloutd.errors import Unavailable
-from rolloutd.inference.agents.calls import Calls
-from rolloutd.inference.agents.errors import AgentError
-from rolloutd.inference.agents.isolation import Isolated, Outcome, isolated, leaves, with_place
-from rolloutd.inference.agents.outlet import Host, Outlet
+from rolloutd.inference.agents.base import Agent, AgentError, Host
+from rolloutd.inference.agents.calls import Calls, recording
+from rolloutd.inference.agents.isolation import Isolated, Returned, isolated, leaves, with_place
 from rolloutd.inference.agents.own_turns import OwnTurns
-from rolloutd.inference.agents.program import Clock, ProgramContext
-from rolloutd.inference.agents.program.writes import Writes
-from rolloutd.inference.agents.registry import Agent
 from rolloutd.inference.agents.watchdog import Watchdog
 from rolloutd.inference.agents.workdirs import Workdir
-from rolloutd.inference.interrupt import Interrupted
+from rolloutd.inference.endpoint.codec import Codec
+from rolloutd.inference.endpoint.responder import Responder
+from rolloutd.inference.interrupt import Interrupt, Interrupted
 from rolloutd.inference.rollouts.builder import RolloutBuilder
 from rolloutd.inference.rollouts.generation import GroupContext
 from rolloutd.inference.rollouts.recorder import Recorder
 from rolloutd.inference.sandboxes.lazy import LazySandbox
-from rolloutd.inference.sandboxes.recorded import RecordedSandbox
 from rolloutd.sandbox.base import SandboxError
-from rolloutd.sandbox.steps import Result, Step
+from rolloutd.sandbox.steps import Result, Step, SteppedSandbox
 from rolloutd.v1 import rollout_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -47,8 +44,8 @@ class _Ended(BaseException):
     """Unwinds the agent when no turn can follow. `except Exception` lets it pass."""
 
 
-class Session(ProgramContext):
-    """The context that an agent gets, for one run of it on this service."""
+class Session(AgentContext):
+    """The context of one run of an agent. What `AgentContext` lacks is for the built-in agents."""
 
     def __init__(
         self,
@@ -66,13 +63,14 @@ class Session(ProgramContext):
         self.options, self.metadata = context.task.agent.options, {}
         self.session_id = builder.rollout.session_id
         self._agent, self._context, self._prompt, self._builder = agent, context, prompt, builder
-        self._workdir, self._sandbox = workdir, sandbox
-        self._recorder = Recorder(context, builder, agent.bounds.max_turns)
-        self._turns = OwnTurns(agent, context, prompt.messages_json, builder, self._recorder)
+        self._workdir, self.lazy_sandbox, self.host = workdir, sandbox, host
+        self.recorder = Recorder(context, builder, agent.bounds.max_turns)
+        self._turns = OwnTurns(agent, context, prompt.messages_json, builder, self.recorder)
         self._calls = Calls(agent, context, builder, sandbox)
-        self._outlet = Outlet(host, agent, context, self._recorder, self._break)
-        self._watchdog = Watchdog(idle_s, self._recorder)
+        self._watchdog = Watchdog(idle_s, self.recorder)
         self._broken: Exception | None = None  # Why the rollout cannot go on here.
+        self._stop = Interrupt()  # It ends a program.
+        self._at_the_end = AsyncExitStack()
         self._is_generating = self._is_over = False
         self._refusals = 0
         self._loop = asyncio.get_running_loop()
@@ -84,7 +82,21 @@ class Session(ProgramContext):
     @property
     def endpoint(self) -> Endpoint:
         self._check_it_is_running()
-        return self._outlet.endpoint
+        return self._endpoint
+
+    @cached_property
+    def _endpoint(self) -> Endpoint:
+        """Its key is made when first asked for, and dies when the agent ends."""
+        self._at_the_end.push_async_callback(self.responder.close)
+        self._context.endpoint_users.add(self)
+        self._at_the_end.callback(self._context.endpoint_users.remove, self)
+        return self._at_the_end.enter_context(self.host.server.opened(self.responder))
+
+    @cached_property
+    def responder(self) -> Responder:
+        follows = self._agent.bounds.dropped_reasoning == "follow_template"
+        codec = Codec(self._agent.chat_format, follows_template=follows)
+        return Responder(self._context, self.recorder, codec, self._agent.notices, self._break)
 
     @property
     def workdir(self) -> Path:
@@ -93,48 +105,26 @@ class Session(ProgramContext):
 
     @cached_property
     def sandbox(self) -> Sandbox:
-        is_off = self._context.task.sandbox is None
-        return NO_SANDBOX if is_off else RecordedSandbox(self._sandbox, self._take, self._loop)
-
-    @property
-    def lazy_sandbox(self) -> LazySandbox:
-        return self._sandbox
+        return SteppedSandbox(self._take) if self._context.task.sandbox else NO_SANDBOX
 
     @property
     def ran_out(self) -> bool:
-        return self._recorder.ending != "stop"
-
-    @property
-    def why_no_turn(self) -> str:
-        if self._recorder.kept:
-            return ""
-        refusal = self._recorder.refusal
-        return f"got no turn, as {refusal}" if refusal else "got no turn from the endpoint"
+        """The rollout has turns, and has run out of tokens, turns, context or time."""
+        return self.recorder.ending != "stop"
 
     def note_timeout(self) -> None:
         if not self.ran_out:
-            self._recorder.ending = "timeout"
+            self.recorder.ending = "timeout"
 
     @asynccontextmanager
-    async def slot(self) -> AsyncIterator[None]:
-        async with AsyncExitStack() as stack:
-            with self._watchdog.step():
-                await stack.enter_async_context(self._outlet.slot())
-            yield
-
-    @asynccontextmanager
-    async def program_slot(self) -> AsyncIterator[Clock]:
+    async def running_a_program(self) -> AsyncIterator[None]:
+        """One long step, which is cancelled as soon as the rollout cannot go on here."""
         try:
-            with self._watchdog.step():
-                async with self._outlet.program_slot():
-                    yield self._recorder.agent_clock
+            async with self._stop.cutting_short(grace_s=0):
+                with self._watchdog.step(), self._context.interrupt.calling(self._stop.set):
+                    yield
         except Interrupted as interruption:
             raise self._broken or interruption from None
-
-    def serving_program(
-        self, listener: socket.socket, result: Path
-    ) -> AbstractAsyncContextManager[tuple[Endpoint, Writes]]:
-        return self._outlet.serving_program(listener, result)
 
     async def generate(self) -> Turn:
         await self._check_it_may_go_on()
@@ -142,7 +132,7 @@ class Session(ProgramContext):
             await self._refuse(_Ended())
         self._is_generating = True
         try:
-            with self._watchdog.step(), self._recorder.awaiting_a_turn():
+            with self._watchdog.step(), self.recorder.awaiting_a_turn():
                 return await self._turns.generate()
         except Exception as error:
             self._break(error)
@@ -158,6 +148,12 @@ class Session(ProgramContext):
         return await self._as_a_step(self._calls.call(function, args, kwargs))
 
     async def _take(self, step: Step) -> Result:
+        """A step that the agent takes outside `call` is a call of its own."""
+        if asyncio.get_running_loop() is not self._loop:  # A sync tool has called `asyncio.run`.
+            moved = asyncio.run_coroutine_threadsafe(self._take(step), self._loop)
+            return await asyncio.wrap_future(moved)
+        if current := recording.get(None):
+            return await current.take(step)
         return await self._as_a_step(self._calls.take(step))
 
     async def _as_a_step(self, call: Awaitable[T]) -> T:
@@ -173,21 +169,24 @@ class Session(ProgramContext):
         if self._builder.rollout.finish_reason:
             await asyncio.to_thread(self._read_stored_response)
             return
-        try:
-            async with isolated(lambda: self._agent.run(self)) as agent:
-                outcome = await self._wait_for(agent)
-        finally:
-            try:
-                await self._outlet.close()
-            finally:
-                self._recorder.leave()
-        if self._sandbox.failed.is_set and self._sandbox.failure:
-            self._break(self._sandbox.failure)
+        self._at_the_end.callback(self.recorder.leave)
+        async with self._at_the_end, isolated(self._run_agent) as agent:
+            outcome = await self._wait_for(agent)
+        if failure := self.lazy_sandbox.failure:
+            self._break(failure)
         self._raise_failure(outcome.error)
-        await self._sandbox.end_agent()
+        await self.lazy_sandbox.end_agent()
         self._finish_rollout()
 
-    async def _wait_for(self, agent: Isolated) -> Outcome:
+    async def _run_agent(self) -> None:
+        async with AsyncExitStack() as stack:
+            if self._agent.takes_slot:
+                slot = self.host.slots.held(self._context, resumable=self._agent.resumable)
+                with self._watchdog.step():
+                    await stack.enter_async_context(slot)
+            await self._agent.run(self)
+
+    async def _wait_for(self, agent: Isolated) -> Returned:
         try:
             return await self._watchdog.wait_for(agent)
         except asyncio.CancelledError:
@@ -213,7 +212,7 @@ class Session(ProgramContext):
             raise AgentError(f"the agent raised {with_place(error)}")
 
     def _finish_rollout(self) -> None:
-        recorder, turns = self._recorder, self._turns
+        recorder, turns = self.recorder, self._turns
         if not turns.finish_replay() or self._is_generating or not recorder.kept:
             refusal = recorder.refusal and f": {recorder.refusal}"
             raise AgentError(f"the agent returned before its turns were generated{refusal}")
@@ -225,14 +224,9 @@ class Session(ProgramContext):
             raise AgentError(
                 f"the agent's metadata is not JSON that can be kept: {error}"
             ) from None
-        ended_at_endpoint = bool(recorder.kept[-1].digest)
-        messages = (
-            self._outlet.messages_after(self.group.messages)
-            if ended_at_endpoint
-            else turns.messages
-        )
+        messages = self._messages_at_endpoint() if recorder.kept[-1].digest else turns.messages
         # If the rollout moves before it is judged, only a replay can bring back its files.
-        replayable = self._workdir.path is not None or self._sandbox.is_used
+        replayable = self._workdir.path is not None or self.lazy_sandbox.is_used
         replayable |= self._agent.uses_sandbox
         reason = turns.limit_hit or recorder.ending
         recorder.finish(reason, metadata, messages, replayable=replayable)
@@ -240,14 +234,20 @@ class Session(ProgramContext):
             # It spares the judge's caller a second decoding, which is a tenth of a service's work.
             self._builder.rollout.response = turns.decoded_response
 
+    def _messages_at_endpoint(self) -> list[dict[str, Any]]:
+        """The last conversation there, less the group's messages if it begins so."""
+        prompt, messages = self.group.messages, list(map(as_stored, self.responder.conversation))
+        return messages[len(prompt) :] if messages[: len(prompt)] == prompt else messages
+
     def _read_stored_response(self) -> None:
         """For a rollout that has ended, and has only its tokens. The buffer lacks our reader."""
-        reader, sequence = self._agent.chat_format.reader, self._recorder.own_sequence
+        reader, sequence = self._agent.chat_format.reader, self.recorder.own_sequence
         messages = reader.read_response(sequence.ids, sequence.mask, self._context.prompt_ids)
         self._builder.set_messages(messages)
 
     def _break(self, error: Exception) -> None:
         self._broken = self._broken or error
+        self._stop.set()
 
     def _check_it_is_running(self) -> None:
         if self._is_over:

@@ -4,8 +4,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rolloutd.inference.agents.errors import AgentError
-from rolloutd.inference.agents.isolation import Isolated, Outcome
+from rolloutd.inference.agents.base import AgentError
+from rolloutd.inference.agents.isolation import Isolated, Returned
 from rolloutd.inference.rollouts.recorder import Recorder
 
 
@@ -25,7 +25,7 @@ class Watchdog:
         finally:
             self._open_steps, self._last_step_at = self._open_steps - 1, time.monotonic()
 
-    async def wait_for(self, agent: Isolated) -> Outcome:
+    async def wait_for(self, agent: Isolated) -> Returned:
         """Raises `AgentError` once the agent has been idle for the limit."""
         left_s = self._limit_s
         while (outcome := await agent.wait(left_s)) is None:

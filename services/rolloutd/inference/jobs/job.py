@@ -10,8 +10,7 @@ from functools import partial
 from rolloutd.config import Config
 from rolloutd.core import limits
 from rolloutd.core.packing import ID_BYTES, unpack_ids
-from rolloutd.inference.agents.outlet import Host
-from rolloutd.inference.agents.registry import Agent
+from rolloutd.inference.agents.base import Agent, Host
 from rolloutd.inference.agents.session import Session
 from rolloutd.inference.engines.base import Refused
 from rolloutd.inference.interrupt import Interrupt

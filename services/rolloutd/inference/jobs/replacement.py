@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from rolloutd.core.sessions import next_session
 from rolloutd.errors import ToolError, Unavailable
-from rolloutd.inference.agents.errors import AgentError
+from rolloutd.inference.agents.base import AgentError
 from rolloutd.inference.agents.isolation import with_place
 from rolloutd.inference.engines.base import EngineError
 from rolloutd.inference.interrupt import Interrupted

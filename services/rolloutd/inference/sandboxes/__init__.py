@@ -1,1 +1,1 @@
-"""Each rollout's sandbox. `lazy` starts, rebuilds and removes it. `recorded` is the agent's."""
+"""Each rollout's sandbox, which `lazy` starts, rebuilds and removes."""

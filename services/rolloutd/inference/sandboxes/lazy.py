@@ -43,7 +43,7 @@ class LazySandbox:
         self._start: asyncio.Task[Running] | None = None
         self._stack = AsyncExitStack()
         self._starting: tuple[float, float | None] | None = None  # From when, until when.
-        self._agent_has_ended = False
+        self._agent_has_ended = self._is_removed = False
 
     @property
     def is_used(self) -> bool:
@@ -57,8 +57,8 @@ class LazySandbox:
 
     async def running(self) -> Running:
         """Raises one of `FAILURES`. Cancelling one caller leaves the start to the others."""
-        if self.failure:
-            raise self.failure
+        if self.failure or self._is_removed:
+            raise self.failure or SandboxError("the rollout has ended")
         if not self._start:
             self._starting = time.monotonic(), None
             self._start = asyncio.create_task(self._started())
@@ -77,7 +77,7 @@ class LazySandbox:
                 await (await self.running()).instance.end_processes()
 
     async def remove(self) -> None:
-        self.failure = self.failure or SandboxError("the rollout has ended")
+        self._is_removed = True
         if start := self._start:
             start.cancel()
             await asyncio.wait([start])
@@ -138,4 +138,4 @@ async def unless_one_fails(sandboxes: Iterable[LazySandbox]) -> AsyncIterator[No
         if not cut.is_set:
             raise
     if cut.is_set:
-        raise next(one.failure for one in watched if one.failed.is_set and one.failure)
+        raise next(one.failure for one in watched if one.failure)

@@ -9,7 +9,7 @@ from rolloutd.core.group import Group, Rollout
 from rolloutd.core.packing import NOT_SAMPLED
 from rolloutd.core.sandbox import NO_SANDBOX, Sandbox
 from rolloutd.plugins.judges.base import BadResult
-from rolloutd.sandbox.remote import Borrowed
+from rolloutd.sandbox.remote import borrowed
 
 
 @dataclass(kw_only=True, eq=False)
@@ -31,7 +31,7 @@ def workdir_of(rollout: Rollout, group: Group) -> Path | None:
 
 def sandbox_of(rollout: Rollout, group: Group) -> Sandbox:
     address = group.sandboxes.get(rollout.rollout_id) if isinstance(group, GroupToJudge) else None
-    return Borrowed(address) if address else NO_SANDBOX
+    return borrowed(address) if address else NO_SANDBOX
 
 
 def has_replies(rollout: Rollout) -> bool:

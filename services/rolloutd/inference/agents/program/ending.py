@@ -14,8 +14,8 @@ from typing import Any
 
 from rolloutd.core.nesting import MAX_DEPTH, shallow_json
 from rolloutd.errors import brief
-from rolloutd.inference.agents.errors import AgentError
-from rolloutd.inference.agents.program.context import Clock
+from rolloutd.inference.agents.base import AgentError
+from rolloutd.inference.agents.session import Session
 
 STDERR_BYTES = 2000
 """What is kept of the end of stderr."""
@@ -44,7 +44,9 @@ class Ending:
     advice: str = ""
 
 
-async def ends_in_time(running: asyncio.Future[Any], timeout_s: float, clock: Clock) -> bool:
+async def ends_in_time(running: asyncio.Future[Any], timeout_s: float, context: Session) -> bool:
+    """The clock stands still during a pause, and while a turn is awaited."""
+    clock = context.recorder.agent_clock
     deadline = clock() + timeout_s
     while not running.done():
         if (left_s := deadline - clock()) <= 0:  # The clock may have stood still meanwhile.

@@ -16,13 +16,13 @@ from rolloutd.config.own_code import OwnFile
 from rolloutd.config.script import leaves_of
 from rolloutd.config.task import Task
 from rolloutd.core.contexts import Endpoint
-from rolloutd.inference.agents.errors import AgentError
+from rolloutd.inference.agents.base import AgentError
 from rolloutd.inference.agents.program import ending
-from rolloutd.inference.agents.program.context import Clock, ProgramContext
 from rolloutd.inference.agents.program.copying import copy_out
 from rolloutd.inference.agents.program.ending import Ending
 from rolloutd.inference.agents.program.options import INPUT, RESULT, Options
-from rolloutd.inference.agents.program.writes import Writes
+from rolloutd.inference.agents.result_writes import Writes
+from rolloutd.inference.agents.session import Session
 from rolloutd.plugins.judges.registry import BUILT_IN
 from rolloutd.sandbox.base import Command, File, Instance, Output, Spec
 from rolloutd.sandbox.network import ENDPOINT_PORT
@@ -65,7 +65,7 @@ class InSandbox:
             spec = replace(spec, network=(*(spec.network or ()), self._endpoint_host))
         return self._command.amend(spec)
 
-    async def run(self, context: ProgramContext, given: str, clock: Clock) -> Ending:
+    async def run(self, context: Session, given: str) -> Ending:
         context.lazy_sandbox.amend = self._amend
         box = await context.lazy_sandbox.running()
         instance, options = box.instance, self._options
@@ -78,7 +78,7 @@ class InSandbox:
             ending.check_arguments(words, env)
             kept = 2 * ending.STDERR_BYTES
             command = Command(words=words, env=env, timeout_s=None, output_bytes=kept)
-            output = await _run(instance, command, options.timeout_s, clock)
+            output = await _run(instance, command, options.timeout_s, context)
             stderr = output.stderr[-ending.STDERR_BYTES :].decode(errors="replace").strip()
             if output.timed_out:
                 ended = ending.overrun(options.timeout_s)
@@ -93,7 +93,7 @@ class InSandbox:
         return replace(ended, stderr=stderr)
 
     async def _watched_ending(
-        self, context: ProgramContext, instance: Instance, output: Output, writes: Writes
+        self, context: Session, instance: Instance, output: Output, writes: Writes
     ) -> Ending:
         writes.catch_up()
         if tampering := await _tampering(instance, writes):
@@ -108,7 +108,7 @@ class InSandbox:
         return self._unless_its_own(ended, is_fresh=writes.is_fresh)
 
     async def _unwatched_ending(
-        self, context: ProgramContext, instance: Instance, output: Output
+        self, context: Session, instance: Instance, output: Output
     ) -> Ending:
         if output.exit_code:
             return self._failed(output)
@@ -139,22 +139,25 @@ class InSandbox:
 
 @asynccontextmanager
 async def _served(
-    context: ProgramContext, instance: Instance
+    context: Session, instance: Instance
 ) -> AsyncIterator[tuple[Endpoint, Writes | None]]:
     if not instance.can_listen:
         yield context.endpoint, None
         return
     async with instance.folder(str(_FOLDER)) as folder:
         with await instance.listen(ENDPOINT_PORT) as listener:
-            async with context.serving_program(listener, folder / RESULT) as served:
-                yield served
+            async with context.host.server.also_on(listener) as url:
+                with context.host.results.watching(folder / RESULT) as writes:
+                    context.responder.on_turn = writes.note_turn
+                    context.responder.on_no_room = writes.note_no_room
+                    yield replace(context.endpoint, base_url=url), writes
 
 
-async def _run(instance: Instance, command: Command, timeout_s: float, clock: Clock) -> Output:
+async def _run(instance: Instance, command: Command, timeout_s: float, context: Session) -> Output:
     """No process is left when it returns."""
     running = asyncio.create_task(instance.run(command))
     try:
-        is_in_time = await ending.ends_in_time(running, timeout_s, clock)
+        is_in_time = await ending.ends_in_time(running, timeout_s, context)
         await instance.end_processes()
         # Ending the program, and not cancelling it, gives its stderr too.
         while not (await asyncio.wait([running], timeout=_AGAIN_S))[0]:

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from rolloutd.inference.agents.held_folder import HeldFolder
 from rolloutd.inference.agents.program import ending
-from rolloutd.inference.agents.program.context import Clock, ProgramContext
 from rolloutd.inference.agents.program.ending import Ending
 from rolloutd.inference.agents.program.options import INPUT, RESULT, Options
+from rolloutd.inference.agents.session import Session
 from rolloutd.sandbox.needs import find_executable
 from rolloutd.sandbox.own_command import inherited_variables
 from rolloutd.system.child import tethered
@@ -33,7 +33,7 @@ class OnNode:
         self._inherited = inherited_variables() | of_user
         self._executable = find_executable(options.command, options.env, held.original)
 
-    async def run(self, context: ProgramContext, given: str, clock: Clock) -> Ending:
+    async def run(self, context: Session, given: str) -> Ending:
         options, workdir, endpoint = self._options, context.workdir, context.endpoint
         executable, folder = self._executable, await asyncio.to_thread(self._held.current)
         if executable.is_relative_to(self._held.original):
@@ -49,7 +49,7 @@ class OnNode:
                 path.mkdir()
             await asyncio.to_thread(workdir.with_name(INPUT).write_text, given)
             async with _running(command, workdir, env) as process:
-                is_in_time = await ending.ends_in_time(process.status, options.timeout_s, clock)
+                is_in_time = await ending.ends_in_time(process.status, options.timeout_s, context)
         except (OSError, ValueError) as error:
             raise ending.not_started(error) from None
         if not is_in_time:
