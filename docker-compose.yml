@@ -116,7 +116,7 @@ services:
       - state:/state
       - cache:/cache
       - socket:/socket
-    ports:
+    ports: # These allow only one buffer. deploy/compose.replicas.yml is for more.
       - 127.0.0.1:${GRPC_PORT:-50051}:50051
       - 127.0.0.1:${HTTP_PORT:-8000}:8000
     depends_on:

@@ -1,5 +1,5 @@
-# Two buffers: one schedules the run, and the other stands by. Callers list both addresses and find
-# the leader themselves, so a standby counts as ready.
+# Scale this at any time. One buffer schedules the run, and all of them store and serve tokens, so a
+# standby counts as ready. The Service's name has an address for each, and our callers find the leader.
 apiVersion: v1
 kind: Service
 metadata:

@@ -1,7 +1,7 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 
-resources: [buffer.yaml, inference.yaml, volume.yaml]
+resources: [buffer.yaml, inference.yaml, leader.yaml, volume.yaml]
 
 # Build these from deploy/Dockerfile, push them, and name them here.
 images:
@@ -11,6 +11,8 @@ images:
 configMapGenerator:
   - name: rolloutd
     files: [run.yaml] # Add the files of your judges and agents.
+  - name: rolloutd-leader
+    files: [haproxy.cfg]
 
 secretGenerator:
   - name: rolloutd

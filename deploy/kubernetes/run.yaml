@@ -2,11 +2,11 @@ run: gsm8k
 model: Qwen/Qwen3-4B
 state_dir: /state
 redis_url: ${ROLLOUTD_REDIS_URL} # Required: a Redis inside a pod would be lost with the pod.
-checkpoints: {dir: /shared/checkpoints} # Both buffers must see them.
+checkpoints: {dir: /shared/checkpoints} # Every buffer must see them.
 buffer: {host: 0.0.0.0}
 inference:
   engine: sglang
-  buffer_address: rolloutd-buffer-0.rolloutd-buffer:50051,rolloutd-buffer-1.rolloutd-buffer:50051
+  buffer_address: rolloutd-buffer:50051
   host: 0.0.0.0
   http_port: 8001
 production: {strategy: continuous, max_staleness: 3, max_buffered_batches: 2}

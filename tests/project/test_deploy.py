@@ -257,8 +257,9 @@ def test_a_program_under_the_sandbox_file_finds_neither_the_token_nor_the_buffer
 
 
 def render(folder="deploy/kubernetes"):
-    """The objects by kind."""
-    return {o["kind"]: o for o in yaml.safe_load_all(tool("kubectl", "kustomize", folder))}
+    """The objects by kind. Those of the proxy are under "leader KIND"."""
+    found = yaml.safe_load_all(tool("kubectl", "kustomize", folder))
+    return {"leader " * ("leader" in o["metadata"]["name"]) + o["kind"]: o for o in found}
 
 
 def config_in_pod(workload, redis_url):
@@ -277,7 +278,7 @@ def test_buffers_need_an_outside_redis_and_inference_pods_do_not_get_its_passwor
     assert config_in_pod(by_kind["Deployment"], "redis://:secret@redis").redis_url is None
 
 
-@pytest.mark.parametrize("kind", ["StatefulSet", "Deployment"])
+@pytest.mark.parametrize("kind", ["StatefulSet", "Deployment", "leader Deployment"])
 def test_the_pods_meet_the_restricted_security_level(kind):
     pod = render()[kind]["spec"]["template"]["spec"]
 
@@ -303,9 +304,15 @@ def test_the_manifests_render_and_agree_with_their_config():
 
     buffers = by_kind["StatefulSet"]
     config = config_in_pod(buffers, "redis://redis")
-    service, name = by_kind["Service"]["metadata"]["name"], buffers["metadata"]["name"]
-    expected = [f"{name}-{n}.{service}:50051" for n in range(buffers["spec"]["replicas"])]
-    assert (config.inference.buffer_address.split(","), len(expected)) == (expected, 2)
+    service, name = by_kind["Service"]["spec"], by_kind["Service"]["metadata"]["name"]
+    assert (config.inference.buffer_address, service["clusterIP"]) == (f"{name}:50051", "None")
+    assert service["selector"] == buffers["spec"]["template"]["metadata"]["labels"]
+    assert buffers["spec"]["replicas"] == 2
+    proxy = by_kind["leader Deployment"]["spec"]["template"]["spec"]
+    assert proxy["containers"][0]["env"][1]["value"].startswith(f"{name}.")
+    assert (
+        proxy["volumes"][0]["configMap"]["name"] == by_kind["leader ConfigMap"]["metadata"]["name"]
+    )
     for workload, port in (
         (buffers, config.buffer.http_port),
         (by_kind["Deployment"], config.inference.http_port),
