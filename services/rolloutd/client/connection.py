@@ -57,7 +57,7 @@ CANCELLATION: ContextVar[Cancellation | None] = ContextVar("cancellation", defau
 
 class _Stub(BufferServiceStub):
     def __init__(self, channel: grpc.Channel) -> None:
-        super().__init__(channel)
+        super().__init__(channel)  # type: ignore[call-arg]
         self.channel = channel
         self.PutGroups = channel.unary_unary(  # Its requests come serialized.
             "/rolloutd.v1.BufferService/PutGroups",

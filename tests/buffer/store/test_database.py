@@ -5,10 +5,12 @@ import secrets
 import signal
 
 import pytest
+import redis
 from redis.exceptions import OutOfMemoryError, RedisError, ResponseError
 
 from rolloutd.buffer.store.connection import connect
 from rolloutd.errors import SetupError
+from tests.support.loop import until
 from tests.support.redis_cluster import PASSWORD, RedisCluster
 
 slow = pytest.mark.slow
@@ -26,6 +28,13 @@ def shards(formed):
     for port in set(formed.ports) - formed.processes.keys():
         formed.start(port)
     formed.wait_until_whole()
+
+
+@pytest.fixture
+def own(tmp_path):
+    """For a test that leaves the cluster beyond repair."""
+    with RedisCluster(tmp_path) as shards:
+        yield shards
 
 
 @pytest.fixture(params=["one server", pytest.param("cluster", marks=slow)])
@@ -117,6 +126,34 @@ async def test_calls_and_records_follow_a_failover(shards, keys):
         assert await holds(database, keys, "later")
         assert await database.records.hget("{run}:kept", "piece") == b"{run}:kept"
         assert (await database.records.info())["tcp_port"] == new
+
+
+@slow
+async def test_a_primary_that_has_not_heard_of_its_successor_swallows_no_durable_write(own, keys):
+    old, new = own.shard_of(keys[0])
+    async with connect(own.url, "run") as database:
+        own.ask(old, "CLUSTER", "FORGET", own.id_of(new))  # So it ignores the news.
+        own.ask(new, "CLUSTER", "FAILOVER", "TAKEOVER")
+        until(lambda: own.ask(old, "ROLE")[2] == [])
+
+        await database.run(writes(keys[:1]), durable=True)
+
+    assert own.ask(new, "HKEYS", keys[0]) == [b"piece"]
+
+
+async def test_nor_does_one_that_the_sentinels_have_replaced(start_redis, tmp_path, keys):
+    old, new = (start_redis().rpartition(":")[2] for _ in range(2))
+    (tmp_path / "sentinel.conf").write_text(f"sentinel monitor m 127.0.0.1 {old} 1\n")
+    sentinel = start_redis(first=[tmp_path / "sentinel.conf", "--sentinel"])
+    async with connect(sentinel.replace("://", "+sentinel://") + "/m", "run") as database:
+        with redis.Redis.from_url(sentinel) as server:
+            server.execute_command("SENTINEL", "REMOVE", "m")
+            server.execute_command("SENTINEL", "MONITOR", "m", "127.0.0.1", new, 1)
+
+        await database.run(writes(keys), durable=True)
+
+    with redis.Redis("127.0.0.1", int(new)) as server:
+        assert server.exists(*keys) == len(keys)
 
 
 @slow

@@ -34,7 +34,8 @@ class Cluster:
         self._open_server = open_server
         self._servers: dict[Address, Redis] = {}
         self._owners: list[Address | None] = []  # By slot.
-        self._members: set[Address] = set()
+        self._replicas: dict[Address, list[Address]] = {}  # By primary.
+        self._suspect: Address | None = None  # The last primary to fail a call.
         self._refreshing = asyncio.Lock()
         self._refreshed_at = 0.0
 
@@ -43,7 +44,7 @@ class Cluster:
 
     async def primaries(self) -> dict[Address, Redis]:
         await self._refresh()
-        return {address: self._server(address) for address in set(self._owners) if address}
+        return {address: self._server(address) for address in self._replicas}
 
     async def discover_master(self, key: str) -> Address:
         """The primary that holds the key now. redis-py's pool for Sentinel calls this."""
@@ -66,10 +67,13 @@ class Cluster:
                     own.append(("ASKING",))
                 places[number] = len(own)
                 own.append(commands[number])
+            server, replicas = self._server(address), self._replicas.get(address, ())
             try:
-                answers = await send(self._server(address), own, durable=durable)
+                answers = await send(
+                    server, own, durable=durable, is_replaced=lambda _: self._any_promoted(replicas)
+                )
             except UNREACHABLE as error:
-                answers = [error] * len(own)
+                answers, self._suspect = [error] * len(own), address
             for number, place in places.items():
                 replies[number] = answers[place]
 
@@ -77,7 +81,8 @@ class Cluster:
             shards = defaultdict(list)
             for number in left:
                 shards[moving.get(keys[number]) or self._owner(keys[number])].append(number)
-            await run_side_by_side(run_on(*shard) for shard in shards.items())
+            runs = [run_on(*shard) for shard in shards.items()]
+            await (runs[0] if len(runs) == 1 else run_side_by_side(runs))
             failed = {keys[n]: replies[n] for n in left if isinstance(replies[n], _PASSING)}
             if not failed or time.monotonic() > deadline:
                 return checked(replies)
@@ -90,6 +95,19 @@ class Cluster:
             await asyncio.sleep(pause)
             pause = min(0.5, 2 * pause + 0.01)
             await self._refresh()
+
+    async def _any_promoted(self, replicas: Sequence[Address]) -> bool:
+        for replica in replicas:
+            try:
+                if b"role:master" in await self._ask(replica, ("INFO", "replication")):
+                    return True
+            except UNREACHABLE:
+                await self._refresh()  # The map soon leaves a dead replica out.
+        return False
+
+    async def _ask(self, address: Address, command: Command) -> Any:
+        async with asyncio.timeout(ANSWER_S):
+            return checked(await send(self._server(address), [command]))[0]
 
     def _owner(self, key: str | bytes) -> Address:
         slot = key_slot(key.encode() if isinstance(key, str) else key)
@@ -108,15 +126,16 @@ class Cluster:
         async with self._refreshing:
             if self._refreshed_at > called_at:  # One answer does for all who waited meanwhile.
                 return
-            started_at, nodes = time.monotonic(), list({*self._seeds, *self._members})
-            for host, port in random.sample(nodes, len(nodes)):
+            started_at = time.monotonic()
+            nodes = list({*self._seeds, *self._replicas}.union(*self._replicas.values()))
+            random.shuffle(nodes)
+            for host, port in sorted(nodes, key=lambda node: node == self._suspect):
                 try:
-                    async with asyncio.timeout(ANSWER_S):
-                        answer = await send(self._server((host, port)), [("CLUSTER", "SLOTS")])
+                    ranges = await self._ask((host, port), ("CLUSTER", "SLOTS"))
                 except UNREACHABLE as error:
                     fault = f"{host}:{port}: {brief(error)}"
                     continue
-                if ranges := checked(answer)[0]:
+                if ranges:
                     self._read_map(ranges, host)
                     self._refreshed_at = started_at
                     return
@@ -124,9 +143,9 @@ class Cluster:
             raise exceptions.ConnectionError(f"no node gave the cluster's map. {fault}")
 
     def _read_map(self, ranges: list[Any], asked_host: str) -> None:
-        self._owners, self._members = [None] * REDIS_CLUSTER_HASH_SLOTS, set()
+        self._owners, self._replicas = [None] * REDIS_CLUSTER_HASH_SLOTS, {}
         for first, last, *nodes in ranges:
             # A node without a host is on the one that was asked.
             shard = [(host.decode() if host else asked_host, port) for host, port, *_ in nodes]
             self._owners[first : last + 1] = [shard[0]] * (last + 1 - first)
-            self._members.update(shard)
+            self._replicas[shard[0]] = shard[1:]

@@ -43,6 +43,10 @@ class StoreError(Unavailable):
 class _BlockingSentinelPool(SentinelConnectionPool, BlockingConnectionPool):  # type: ignore[misc]
     """Sentinel's own pool fails a call when all of its connections are busy."""
 
+    async def is_replaced(self, connection: Connection) -> bool:
+        primary: Address = await self.get_master_address()  # type: ignore[no-untyped-call]
+        return primary != (connection.host, connection.port)
+
 
 @contextmanager
 def store_errors() -> Iterator[None]:
@@ -75,7 +79,11 @@ class Database:
             return []
         if self._cluster:
             return await self._cluster.run(commands, durable=durable)
-        attempt = functools.partial(send, self.records, commands, durable=durable)
+        pool = self.records.connection_pool
+        is_replaced = pool.is_replaced if isinstance(pool, _BlockingSentinelPool) else None
+        attempt = functools.partial(
+            send, self.records, commands, durable=durable, is_replaced=is_replaced
+        )
         return checked(await _RETRY.call_with_retry(attempt, lambda _: self.reconnect()))
 
     async def scan(self, pattern: str) -> AsyncIterator[list[bytes]]:

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from redis import exceptions
@@ -14,19 +14,33 @@ log = logging.getLogger(__name__)
 Command = tuple[Any, ...]
 
 _REPLICATION = ("INFO", "replication")
+_REPLACED = "a replica has replaced the primary"
 _REPLICA_WAIT_MS = 1_000
 _REPLICA_TRIES = 90  # By default, Redis drops a replica that has been silent for 60 s.
 
 
-async def send(server: Redis, commands: Sequence[Command], *, durable: bool = False) -> list[Any]:
-    """Tries once. A command that the server refuses has the error in place of its reply."""
+async def send(
+    server: Redis,
+    commands: Sequence[Command],
+    *,
+    durable: bool = False,
+    is_replaced: Callable[[Any], Awaitable[bool]] | None = None,
+) -> list[Any]:
+    """Tries once. A command that the server refuses has the error in place of its reply.
+
+    A primary that was frozen or cut off takes writes until it hears of its successor, and then
+    forgets them. It looks like one whose replica has died, so `is_replaced` must ask others
+    about the server of the connection that it is given.
+    """
     pool = server.connection_pool
     connection = await pool.get_connection()
     try:
         if not durable:
             return await _exchange(connection, commands)
         *replies, replication = await _exchange(connection, [*commands, _REPLICATION])
-        await _wait_for_replica(connection, replication)
+        confirmed = await _wait_for_replica(connection, replication)
+        if not confirmed and is_replaced and await is_replaced(connection):
+            raise exceptions.ConnectionError(_REPLACED)
         return replies
     except BaseException:  # Replies may still be on their way, and the next caller would get them.
         await connection.disconnect(nowait=True)
@@ -55,22 +69,22 @@ async def _exchange(connection: AbstractConnection, commands: Sequence[Command])
     return replies
 
 
-async def _wait_for_replica(connection: AbstractConnection, replication: Any) -> None:
-    """Returns once a replica has this connection's writes, or no replica is in step."""
+async def _wait_for_replica(connection: AbstractConnection, replication: Any) -> bool:
+    """True once a replica has this connection's writes, and False if no replica is in step."""
     for tries in range(_REPLICA_TRIES):
         checked([replication])
         if b"role:master" not in replication:
-            raise exceptions.ConnectionError("the primary has become a replica")
+            raise exceptions.ConnectionError(_REPLACED)
         # A replica that still waits for its snapshot is not online.
         if not (offsets := re.findall(rb"state=online,offset=(\d+)", replication)):
-            return
+            return False
         wait = ("WAIT", 1, _REPLICA_WAIT_MS)
         confirmed, replication = await _exchange(connection, [wait, _REPLICATION])
         if isinstance(confirmed, exceptions.RedisError):
             continue  # A failover ends the wait so, and the role tells.
         # A replica is online, at offset 0, as it loads its snapshot.
         if confirmed or not any(map(int, offsets)):
-            return
+            return bool(confirmed)
         if tries == 1:
             log.warning("no replica has confirmed the last write yet; the run waits")
     checked([confirmed])
