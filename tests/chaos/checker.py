@@ -33,7 +33,8 @@ def read_journal(folder):
     return by_step
 
 
-def check(folder, redis_url, max_staleness):
+def check(folder, redis_urls, max_staleness):
+    redis_url = redis_urls[0]
     found, seen, journal = Findings(), Counter(), read_journal(folder)
     if (folder / "errors").exists():
         found.problems += sorted(set((folder / "errors").read_text().splitlines()))

@@ -1,4 +1,7 @@
-"""CHAOS_FAULTS and CHAOS_SEED choose the schedule. Run with -s to see the report."""
+"""CHAOS_FAULTS and CHAOS_SEED choose each run's schedule. Run with -s to see the report.
+
+However few the faults, the run on a Redis Cluster kills each kind of process.
+"""
 
 import contextlib
 import os
@@ -15,6 +18,7 @@ import rolloutd
 from tests.chaos.checker import check, read_journal
 from tests.chaos.world import LEASE_S, LOAD_TIMEOUT_S, World
 from tests.support.loop import until
+from tests.support.redis_cluster import RedisCluster
 
 pytestmark = [pytest.mark.chaos, pytest.mark.timeout(3600)]
 
@@ -22,7 +26,8 @@ FAULTS = int(os.environ.get("CHAOS_FAULTS", 100))
 SEED = int(os.environ.get("CHAOS_SEED", 1))
 RECOVERY_TIMEOUT_S = 90
 
-PROCESSES = ("worker", "inference", "buffer", "redis", "trainer")
+PROCESSES = ("worker", "inference", "buffer", "standby", "redis", "trainer")
+REDIS_NODES = ("primary of the records", "other primary", "replica")
 LINKS = ("buffer-redis", "trainer-buffer", "inference-buffer", "inference-worker")
 ENGINE_FAULTS = (
     {"fail_requests": 10**9},
@@ -41,8 +46,20 @@ KINDS = [
     *(("clock step", target) for target in ("inference", "buffer", "trainer")),
 ]
 
+CLUSTER_KILLS = [("kill", target) for target in (*PROCESSES, *REDIS_NODES) if target != "redis"]
+CLUSTER_KINDS = [
+    *(kind for kind in KINDS if kind[1] != "redis"),
+    *((action, node) for action in ("kill", "restart", "freeze") for node in REDIS_NODES),
+    ("resharding", "records"),
+    ("resharding", "pieces"),
+]
+
 
 def inject(world, action, target, draw):
+    if action == "resharding":
+        return reshard(world.shards, target, draw)
+    if target in REDIS_NODES:
+        return strike_redis_node(world.shards, action, target, draw)
     if action == "cut":
         return world.cut(target)
     if action == "half-broken engine":
@@ -55,7 +72,7 @@ def inject(world, action, target, draw):
     if action == "raising agent":
         return let_agents_raise(world)
     name = {"worker": f"worker{draw.randrange(2)}", "inference": f"inference{draw.randrange(2)}"}
-    name = world.leader() if target == "buffer" else name.get(target, target)
+    name = (name | {"buffer": world.leader(), "standby": world.standby()}).get(target, target)
     if action == "clock step":
         return world.clocks[name].step(draw.choice((-3600, 3600)))
     if action == "kill":
@@ -63,6 +80,39 @@ def inject(world, action, target, draw):
     world.signal(name, signal.SIGSTOP)
     time.sleep(draw.uniform(0.5, 2) * LEASE_S)  # Mostly for longer than its lease.
     return world.signal(name, signal.SIGCONT)
+
+
+def strike_redis_node(shards, action, target, draw):
+    """One at a time. A shard may lose writes if it fails while it has no replica in step."""
+    shards.wait_until_whole()
+    of_records, primaries = shards.shard_of("{chaos}")[0], set(shards.primaries())
+    ports = {
+        "primary of the records": {of_records},
+        "other primary": primaries - {of_records},
+        "replica": set(shards.ports) - primaries,
+    }
+    port = draw.choice(sorted(ports[target]))
+    if action == "freeze":
+        shards.processes[port].send_signal(signal.SIGSTOP)
+        time.sleep(draw.uniform(0.5, 3) * LEASE_S)  # Mostly until it has been replaced.
+        return shards.processes[port].send_signal(signal.SIGCONT)
+    shards.kill(port)
+    if action == "kill":  # Otherwise it is back before the cluster has missed it.
+        time.sleep(LEASE_S)
+        until(lambda: len(shards.primaries()) == len(primaries), RECOVERY_TIMEOUT_S)
+    return shards.start(port)
+
+
+def reshard(shards, target, draw):
+    """Moves slots that are in use, and lingers while their keys are on two shards."""
+    shards.wait_until_whole()
+    port = shards.shard_of("{chaos}")[0] if target == "records" else draw.choice(shards.primaries())
+    keys = shards.ask(port, "KEYS", "*{chaos}*" if target == "records" else "*:pieces:*")
+    for key in draw.sample(keys, min(len(keys), 1 if target == "records" else 3)):
+        ends = shards.begin_move(key)
+        shards.move_keys(*ends, key)
+        time.sleep(draw.uniform(0, 1))
+        shards.finish_move(key, *ends)
 
 
 def break_engine(world, worker, faults, seconds):
@@ -103,15 +153,31 @@ def until_next_batch(world):
 def test_no_prompt_is_lost_or_repeated_and_no_token_is_out_of_place(
     tmp_path, loop, strategy, bound
 ):
-    draw, ended = random.Random(f"{SEED} {strategy}"), defaultdict(list)
-    schedule = [
-        kind for _ in range(FAULTS // len(KINDS) + 1) for kind in draw.sample(KINDS, len(KINDS))
-    ]
-    production = {"strategy": strategy, "max_staleness": bound}
+    draw = random.Random(f"{SEED} {strategy}")
+    world = World(tmp_path, loop, {"strategy": strategy, "max_staleness": bound})
+    survive(world, strategy, bound, schedule_of(KINDS, FAULTS, draw), draw)
 
-    with contextlib.closing(World(tmp_path, loop, production)) as world:
+
+def test_nor_on_a_redis_cluster(tmp_path, loop):
+    draw = random.Random(f"{SEED} cluster")
+    schedule = draw.sample(CLUSTER_KILLS, len(CLUSTER_KILLS))
+    schedule += schedule_of(CLUSTER_KINDS, FAULTS - len(schedule), draw)
+
+    with RedisCluster(tmp_path, node_timeout_ms=LEASE_S * 1000) as shards:
+        world = World(tmp_path, loop, {"strategy": "continuous", "max_staleness": 2}, shards=shards)
+        survive(world, "continuous, on a cluster", 2, schedule, draw)
+
+
+def schedule_of(kinds, count, draw):
+    rounds = (draw.sample(kinds, len(kinds)) for _ in range(count // len(kinds) + 1))
+    return [kind for one in rounds for kind in one][:count]
+
+
+def survive(world, title, bound, schedule, draw):
+    folder, ended = world.folder, defaultdict(list)
+    with contextlib.closing(world):
         until_next_batch(world)
-        for action, target in schedule[:FAULTS]:
+        for action, target in schedule:
             time.sleep(draw.uniform(0, 1))  # Any moment of a step.
             inject(world, action, target, draw)
             if draw.random() < 0.7:  # Otherwise the next fault strikes during the recovery.
@@ -121,13 +187,14 @@ def test_no_prompt_is_lost_or_repeated_and_no_token_is_out_of_place(
             until_next_batch(world)
             until(world.requeue_misbehaved, RECOVERY_TIMEOUT_S)
         world.wind_down()
-        found, generated = check(tmp_path, world.redis_url, bound), world.generated_tokens()
+        found, generated = check(folder, world.redis_urls(), bound), world.generated_tokens()
 
-    arrivals = [min(copy["at"] for copy in copies) for copies in read_journal(tmp_path).values()]
+    arrivals = [min(copy["at"] for copy in copies) for copies in read_journal(folder).values()]
     lost = max(0, generated - found.accounted_tokens)
-    print(f"\n{strategy}: {FAULTS} faults, {found.batches} batches, {len(found.problems)} problems")
+    faults = len(schedule)
+    print(f"\n{title}: {faults} faults, {found.batches} batches, {len(found.problems)} problems")
     print(f"  {lost:,} of {generated:,} tokens were generated again ({lost / generated:.1%})")
-    logs = "".join(log.read_text() for log in tmp_path.glob("[bi]*.log"))
+    logs = "".join(log.read_text() for log in folder.glob("[bi]*.log"))
     set_aside = logs.count("is set aside")
     print(f"  {set_aside} workers were set aside, and {len(world.misbehaved)} groups requeued")
     print(f"  {world.replacements()} rollouts were replaced, as their agent raised")
@@ -159,7 +226,7 @@ def test_the_checker_fails_when_fencing_is_broken(tmp_path, loop):
         with rolloutd.Client(world.addresses[old]) as deposed:
             deposed.pause_produce()  # A commit, which fencing would refuse.
         world.wind_down()
-        found = check(tmp_path, world.redis_url, max_staleness=1)
+        found = check(tmp_path, world.redis_urls(), max_staleness=1)
 
     print("\nwith fencing broken:", *found.problems[:8], sep="\n  ")
     assert any("Redis has lost the batches" in problem for problem in found.problems)

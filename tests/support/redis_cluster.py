@@ -101,6 +101,10 @@ class RedisCluster:
         [nodes] = [nodes for first, last, *nodes in ranges if first <= slot <= last]
         return [node[1] for node in nodes]
 
+    def cut_clients(self):
+        for port in self.processes:
+            self.ask(port, "CLIENT", "KILL", "TYPE", "normal")
+
     def primaries(self):
         return [port for port in self.processes if self.ask(port, "ROLE")[0] == b"master"]
 
