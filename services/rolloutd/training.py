@@ -7,7 +7,6 @@ DDP. A set is a folder `step-N`, which records the name of the buffer's checkpoi
 import json
 import logging
 import os
-import re
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from numbers import Integral
@@ -29,16 +28,14 @@ from rolloutd.client.checkpoint_sets import (
 )
 from rolloutd.client.weights.folders import has_tensors_of, write_folder
 from rolloutd.client.weights.models import ModelWeights
-from rolloutd.client.weights.sources import is_weight, non_finite, require_numbers
-from rolloutd.client.weights.unwrapping import runnable
+from rolloutd.client.weights.sources import non_finite, require_numbers
+from rolloutd.client.weights.unwrapping import plain_name, runnable
 from rolloutd.core.results import RunStatus
 from rolloutd.errors import CheckpointError, Conflict, Error, InvalidRequest, NotFound, brief
 
 __all__ = ["resume_checkpoint", "save_checkpoint"]
 
 log = logging.getLogger(__name__)
-
-_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 def save_checkpoint(
@@ -80,7 +77,7 @@ def save_checkpoint(
                 f"cannot save step {step}: the run is at model_step {run.model_step} and "
                 f"train_step {run.train_step}"
             )
-        _check_numbers(_unwrapped(model))
+        require_numbers(non_finite(_unwrapped(model).state_dict()))
         needed = [sets.buffer_name(own) for own in sets.steps()]
         path, owner = sets.path(step), sets.owner()
         with sets.writing(step, run.weights_paths) as staging:
@@ -184,13 +181,6 @@ def _must_load(run: RunStatus, step: int, path: Path) -> bool:
     return not all(has_tensors_of(path, Path(served)) for served in run.weights_paths)
 
 
-def _check_numbers(model: Any) -> None:
-    tensors = model.state_dict().items()
-    require_numbers(
-        non_finite((k, v) for k, v in tensors if torch.is_tensor(v) and is_weight(k, v))
-    )
-
-
 def _candidates(sets: CheckpointSets, asked: int | None, buffer: Client) -> list[int]:
     """The steps to try, in order. There are none only if the run may begin at step 1."""
     steps = sets.steps()
@@ -280,8 +270,7 @@ def _trained(model: Any) -> dict[str, torch.Tensor]:
 
 
 def _by_plain_name(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """A layer that is compiled or checkpointed by itself adds its wrapper to its tensors' names."""
-    return {_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}
+    return {plain_name(name): tensor for name, tensor in tensors.items()}
 
 
 def _save_optimizer(optimizer: Any, path: Path) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rolloutd.buffer.api.grpc.grpc_server import grpc_server
-from rolloutd.buffer.api.rest.server import http_server
+from rolloutd.buffer.api.rest.app import http_server
 from rolloutd.buffer.datasets.catalog import Datasets
 from rolloutd.buffer.folders import check_writable
 from rolloutd.buffer.leadership import Leadership

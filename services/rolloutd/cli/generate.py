@@ -42,7 +42,7 @@ class Marker:
     size: int = 0  # Of the output, in bytes, after those batches.
     counts: dict[str, int] = field(default_factory=dict)
     finished: bool = False
-    checksum: int | None = None  # The CRC-32 of those bytes. Release 0.2.0 stored none.
+    checksum: int | None = None  # The CRC-32 of those bytes, if it is known.
     inputs: str = ""  # A digest of the tasks and their files, once it has finished.
 
 

@@ -36,7 +36,7 @@ _EDITABLE = "config.json", "generation_config.json"
 
 
 class Mark(NamedTuple):
-    """What `complete` holds. Release 0.2.0 left that file empty."""
+    """What `complete` holds. A field that the file lacks has its default."""
 
     number: int = 0  # It rises with each save or resume in the folder.
     weights_version: str | None = None  # That of the buffer's checkpoint.
@@ -224,7 +224,7 @@ def _weights_in(folder: Path) -> set[str]:
 def _written(path: Path) -> set[str]:
     if (files := _read_mark(path).files) is not None:
         return set(files)
-    # Release 0.2.0 kept no list. It wrote either an adapter or a model.
+    # A set with no list holds either an adapter or a model, under their usual names.
     weights = _weights_in(path)
     of_adapter = {"adapter_config.json", "adapter_model.safetensors"}
     of_model = weights - of_adapter

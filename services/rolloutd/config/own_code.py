@@ -21,10 +21,9 @@ from rolloutd.config.task import Plugin
 from rolloutd.core.nesting import texts_in
 
 _LARGEST_FILE_BYTES = 16 << 20
+_SCRIPT_SUFFIXES = {".sh", ".bash", ".js", ".cjs", ".mjs", ".ts"}
 # Other files, such as logs and results, may be what the code writes.
-_SUFFIXES = frozenset(
-    {".py", ".sh", ".bash", ".js", ".cjs", ".mjs", ".ts", ".yaml", ".yml", ".toml", ".j2", ".jinja"}
-)
+_SUFFIXES = {".py", *_SCRIPT_SUFFIXES, ".yaml", ".yml", ".toml", ".j2", ".jinja"}
 _FUNCTION = re.compile(r"(?P<module>[^:\n]+\.py|[^\W\d][\w.]*):[^\W\d]\w*")
 _PATH = re.compile(r"[\w./@+-]+")
 _MODULE_FLAG = re.compile(r"(?<!\S)-m\s+([^\W\d][\w.]*)")
@@ -108,14 +107,7 @@ class _Search:
         self.found[path] = OwnFile(os.path.relpath(path, root), path, text, is_opened)
         if path.suffix == ".py":
             self._follow_python(path, text)
-        elif text.startswith(b"#!") or path.suffix in (
-            ".sh",
-            ".bash",
-            ".js",
-            ".cjs",
-            ".mjs",
-            ".ts",
-        ):
+        elif text.startswith(b"#!") or path.suffix in _SCRIPT_SUFFIXES:
             self.add_mentioned(text.decode(errors="replace"), path.parent)
 
     def _add_module(self, module: str, *beside: Path) -> None:

@@ -11,13 +11,13 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
+from rolloutd.config.section import words_of
 from rolloutd.config.task import Dataset
 from rolloutd.core.messages import text_of
 
 Place = tuple[str, ...]
 """The keys that lead to a value. A list adds none, so one place names a key in all its items."""
 
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _ANY_WORD = re.compile(
     r"\b(answer(key)?|ans|label|solution|sol|(ground)?truth|gt|gold(en)?|oracle|expected|correct"
     r"|rationale|explanation|cot|proof|rubric|verifier|verification|checker|(unit)?test(case)?"
@@ -64,7 +64,7 @@ def place_of(path: str) -> Place:
 
 
 def is_private_name(name: str) -> bool:
-    words = _words(name)
+    words = words_of(name)
     return bool((_ANY_WORD.search(words) or _LAST_WORD.search(words)) and not _ABOUT.search(words))
 
 
@@ -136,7 +136,7 @@ class _Sieve:
             return True
         value = value_in(value) if isinstance(value, str) else value
         return _holds_a_reply(value) or (
-            not _OPTION.search(_words(name)) and self._gives_the_label(value)
+            not _OPTION.search(words_of(name)) and self._gives_the_label(value)
         )
 
     def _gives_the_label(self, value: Any) -> bool:
@@ -147,10 +147,6 @@ class _Sieve:
             or (isinstance(value, str) and _marks(text, label))
         )
         return bool(gives) and not any(text in text_of(message) for message in self._row.messages)
-
-
-def _words(name: str) -> str:
-    return " ".join(_WORD.findall(name)).lower()
 
 
 def _as_text(value: Any) -> str:

@@ -7,11 +7,10 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, SecretStr, ValidationInfo, field_validator, model_validator
 
-from rolloutd.config.access import Tls, Token
 from rolloutd.config.own_code import OwnFile, own_files
 from rolloutd.config.production import Production
 from rolloutd.config.section import ConfigPath, Name, Section, config_folder, suggest
-from rolloutd.config.services import Buffer, Checkpoints, Export, Inference
+from rolloutd.config.services import Buffer, Checkpoints, Export, Inference, Tls, Token
 from rolloutd.config.task import Task
 from rolloutd.config.variables import Place
 from rolloutd.core import limits
@@ -185,26 +184,18 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
-    def _long_rollouts_can_finish(self) -> Self:
+    def _sections_agree(self) -> Self:
         for name, production in self.task_production.items():
             if production.restarts_rollouts and production.on_stale != "expire":
                 raise ValueError(
                     f"task {name}: on_stale: {production.on_stale} needs enable_partial_rollout, "
                     "as each interruption would otherwise discard the longest answers"
                 )
-        return self
-
-    @model_validator(mode="after")
-    def _cache_can_be_kept(self) -> Self:
         if self.production.keep_cache and self.inference.lora:
             raise ValueError(
                 "production.keep_cache cannot work with inference.lora, as SGLang has a separate "
                 "cache for each adapter"
             )
-        return self
-
-    @model_validator(mode="after")
-    def _read_token_is_the_weaker(self) -> Self:
         if self.read_token and self.token in (None, self.read_token):
             raise ValueError("read_token needs a token too, and must differ from it")
         return self

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
+from rolloutd.config.section import words_of
 from rolloutd.redaction import HIDDEN
 
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _SECRET_ENDING = re.compile(
     r"(^| )((api|access|auth|secret|private)?(key|token)|(api|access|auth) ?(keys|tokens)|secrets?"
     r"|password|passwd|passphrase|auth|authorization|credentials?|cookies?|headers|sig|signature)$"
@@ -35,7 +35,7 @@ _QUERY = re.compile(r"(?<=\?)[^\s=]+=\S*")
 
 def is_secret(name: str, value: Any) -> bool:
     """By the last words of its name, as in `openai_api_key`, `accessToken` or `--hf-token`."""
-    words = _words(name)
+    words = words_of(name)
     can_be_one = value is not None and not isinstance(value, bool)
     return can_be_one and bool(_SECRET_ENDING.search(words)) and not _PLAIN_ENDING.search(words)
 
@@ -108,7 +108,7 @@ def named_items(value: Any, name: str) -> Iterator[tuple[Any, str, Any]]:
 def _is_hidden(name: str, value: Any) -> bool:
     """Hiding too much costs nothing. `is_secret` is narrower, as it also lets a value change."""
     is_login = name in ("-u", "--user") and isinstance(value, str) and ":" in value
-    is_suspect = is_login or (isinstance(value, str) and _SUSPECT_ENDING.search(_words(name)))
+    is_suspect = is_login or (isinstance(value, str) and _SUSPECT_ENDING.search(words_of(name)))
     return is_secret(name, value) or bool(is_suspect)
 
 
@@ -116,10 +116,6 @@ def _is_only_variables(value: Any) -> bool:
     if isinstance(value, dict):
         return bool(value) and all(map(_is_only_variables, value.values()))
     return isinstance(value, str) and bool(_UNFILLED.fullmatch(value))
-
-
-def _words(name: str) -> str:
-    return " ".join(_WORD.findall(name)).lower()
 
 
 def _walk(value: Any, name: str, *, for_display: bool) -> Any:

@@ -1,6 +1,7 @@
 """What every part of the config has in common."""
 
 import difflib
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any
@@ -38,6 +39,11 @@ def _distinct_http_urls(urls: tuple[str, ...]) -> tuple[str, ...]:
 
 
 ServerUrls = Annotated[tuple[str, ...], AfterValidator(_distinct_http_urls)]
+
+
+def words_of(name: str) -> str:
+    """Both `hfToken` and `HF_TOKEN` give "hf token"."""
+    return " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)).lower()
 
 
 def suggest(word: str, choices: Collection[str]) -> str:

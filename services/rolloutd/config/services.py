@@ -1,11 +1,20 @@
-"""Where the two services listen, and what they run on."""
+"""Where the two services listen, who may call them, and what they run on."""
 
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, SecretStr, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
 
 from rolloutd.config.section import ConfigPath, Seconds, Section, ServerUrls
+from rolloutd.system.channels import is_token
 
 Port = Annotated[int, Field(ge=0, le=65535)]
 
@@ -22,6 +31,24 @@ def join_address(host: str, port: int) -> str:
 
 def _reachable(host: str) -> str:
     return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+
+
+def _fits_a_header(token: SecretStr) -> SecretStr:
+    if not token or not is_token(token.get_secret_value()):
+        raise ValueError("must be visible ASCII characters, with no spaces")
+    return token
+
+
+Token = Annotated[SecretStr, AfterValidator(_fits_a_header)]
+
+
+class Tls(Section):
+    """PEM files. Whatever listens reads `cert` and `key`, and inference services read `ca`."""
+
+    cert: ConfigPath
+    key: ConfigPath
+    ca: ConfigPath | None = None
+    server_name: str | None = None
 
 
 class Buffer(Section):

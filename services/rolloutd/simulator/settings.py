@@ -73,12 +73,8 @@ class Faults(Struct, kw_only=True, forbid_unknown_fields=True):
     fail_updates: int = 0  # A weight update breaks half-way.
     spoil_updates: int = 0  # A weight update reports success, and leaves garbage.
     miss_updates: int = 0  # A load from a folder reports success, and changes nothing.
-    hang_updates: bool = (
-        False  # A weight update, from disk or a broadcast, waits while this is set.
-    )
-    skip_tensors: bool = (
-        False  # A broadcast or an adapter's load reports success, and changes nothing.
-    )
+    hang_updates: bool = False  # An update, from disk or a broadcast, waits while this is set.
+    skip_tensors: bool = False  # A broadcast or an adapter's load succeeds, and changes nothing.
     fail_restores: int = 0  # Released memory cannot be taken back.
 
     def fires(self, name: str) -> bool:

@@ -1,7 +1,8 @@
 """The buffer's Prometheus metrics, read from the run at each scrape. Labels are bounded."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -49,6 +50,17 @@ class BufferMetrics(Collector):
             yield from _of_evaluations(run.newest_evaluations())
 
 
+def _labelled(
+    name: str, meaning: str, labels: str, values: Mapping[Any, Any], kind: Any = GaugeMetricFamily
+) -> Metric:
+    """A key of `values` is a label's value, or a tuple of them. A value of None is left out."""
+    family = kind(f"rolloutd_{name}", meaning, labels=labels.split())
+    for key, value in values.items():
+        if value is not None:
+            family.add_metric(key if isinstance(key, tuple) else [key], value)
+    return family  # type: ignore[no-any-return]
+
+
 def _of_status(status: GetStatusResponse) -> Iterator[Metric]:
     yield GaugeMetricFamily("rolloutd_train_step", "The last batch taken.", status.train_step)
     yield GaugeMetricFamily("rolloutd_model_step", "The step of the weights.", status.model_step)
@@ -56,70 +68,43 @@ def _of_status(status: GetStatusResponse) -> Iterator[Metric]:
     yield GaugeMetricFamily(
         "rolloutd_waiting_seconds", "How long the trainer has waited so far.", status.waiting_s
     )
-    groups = GaugeMetricFamily("rolloutd_groups", "Groups held.", labels=["task", "status"])
-    suspended = GaugeMetricFamily(
-        "rolloutd_suspended", "1 if a task is suspended.", labels=["task"]
-    )
-    for name, task in status.tasks.items():
-        suspended.add_metric([name], task.suspended)
-        for state, count in task.counts.items():
-            groups.add_metric([name, state], count)
-    workers = GaugeMetricFamily("rolloutd_workers", "Workers by state.", labels=["state"])
-    states = Counter(worker.state for worker in status.workers)
-    for state in "starting", "loading", "ready", "released", "failed":
-        workers.add_metric([state], states[state])
-    limit = GaugeMetricFamily("rolloutd_limited_by", "1 for what limits the run.", labels=["part"])
-    for part in LIMITING_PARTS:
-        limit.add_metric([part], part == status.limited_by)
-    yield from (groups, suspended, workers, limit)
+    tasks = status.tasks.items()
+    groups = {(name, state): n for name, task in tasks for state, n in task.counts.items()}
+    yield _labelled("groups", "Groups held.", "task status", groups)
+    suspended = {name: task.suspended for name, task in tasks}
+    yield _labelled("suspended", "1 if a task is suspended.", "task", suspended)
+    states = Counter(dict.fromkeys(("starting", "loading", "ready", "released", "failed"), 0))
+    states.update(worker.state for worker in status.workers)
+    yield _labelled("workers", "Workers by state.", "state", states)
+    parts = {part: part == status.limited_by for part in LIMITING_PARTS}
+    yield _labelled("limited_by", "1 for what limits the run.", "part", parts)
 
 
 def _of_counters(run: Run) -> Iterator[Metric]:
     yield GaugeMetricFamily("rolloutd_redis_full", "1 if Redis has no room.", run.redis_full)
+    tasks = run.config.task_by_name
     for field, meaning in _TALLIES.items():
-        counter = CounterMetricFamily(f"rolloutd_{field}", meaning, labels=["task"])
-        for name in run.config.task_by_name:
-            counter.add_metric([name], run.lifetime_tally(name, field))
-        yield counter
-    prompts = GaugeMetricFamily(
-        "rolloutd_undelivered_prompts",
-        "Prompts that no batch will deliver in their epoch.",
-        labels=["task", "cause"],
-    )
-    for name in run.config.task_by_name:
-        for cause, count in run.undelivered_prompts(name).items():
-            prompts.add_metric([name, cause], count)
-    yield prompts
-    last = run.last_batch
-    stats = from_wire(BatchStats.FromString(last.stats if last else b""))
+        tallies = {name: run.lifetime_tally(name, field) for name in tasks}
+        yield _labelled(field, meaning, "task", tallies, CounterMetricFamily)
+    prompts = {(t, cause): n for t in tasks for cause, n in run.undelivered_prompts(t).items()}
+    meaning = "Prompts that no batch will deliver in their epoch."
+    yield _labelled("undelivered_prompts", meaning, "task cause", prompts)
+    stats = from_wire(BatchStats.FromString(run.last_batch.stats if run.last_batch else b""))
     for metric, (field, meaning) in _OF_LAST_BATCH.items():
-        gauge = GaugeMetricFamily(
-            f"rolloutd_batch_{metric}", f"{meaning}, in the last batch.", labels=["task"]
-        )
-        for name, own in stats.task_results.items():
-            if (value := getattr(own, field)) is not None:
-                gauge.add_metric([name], value)
-        yield gauge
+        figures = {name: getattr(own, field) for name, own in stats.task_results.items()}
+        yield _labelled(f"batch_{metric}", f"{meaning}, in the last batch.", "task", figures)
 
 
 def _of_evaluations(newest: list[PastEvaluation]) -> Iterator[Metric]:
-    def gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
-        text = f"{meaning}, in the newest evaluation."
-        return GaugeMetricFamily(f"rolloutd_eval_{name}", text, labels=["task", *labels])
+    def gauge(name: str, meaning: str, labels: str, values: Mapping[Any, Any]) -> Metric:
+        return _labelled(f"eval_{name}", f"{meaning}, in the newest evaluation.", labels, values)
 
-    figures = {field: gauge(field, meaning) for field, meaning in _OF_EVALUATION.items()}
-    steps = gauge("model_step", "The step of the weights")
-    passes = gauge("pass_at_k", "The chance that one of k rollouts passes", "k")
-    sources = gauge("source_accuracy", "The accuracy on one data_source", "source")
-    for result in map(from_wire, newest):
-        name = result.task_name
-        steps.add_metric([name], result.model_step)
-        for field, family in figures.items():
-            if (value := getattr(result.metrics, field)) is not None:
-                family.add_metric([name], value)
-        for k, value in result.metrics.pass_at_k.items():
-            passes.add_metric([name, str(k)], value)
-        for source, own in result.by_source.items():
-            if own.accuracy is not None:
-                sources.add_metric([name, source], own.accuracy)
-    yield from (*figures.values(), steps, passes, sources)
+    results = {result.task_name: from_wire(result) for result in newest}.items()
+    for field, meaning in _OF_EVALUATION.items():
+        yield gauge(field, meaning, "task", {t: getattr(own.metrics, field) for t, own in results})
+    steps = {task: own.model_step for task, own in results}
+    yield gauge("model_step", "The step of the weights", "task", steps)
+    passes = {(t, str(k)): rate for t, own in results for k, rate in own.metrics.pass_at_k.items()}
+    yield gauge("pass_at_k", "The chance that one of k rollouts passes", "task k", passes)
+    sources = {(t, name): its.accuracy for t, own in results for name, its in own.by_source.items()}
+    yield gauge("source_accuracy", "The accuracy on one data_source", "task source", sources)

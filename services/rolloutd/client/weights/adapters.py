@@ -2,18 +2,15 @@
 
 import json
 import math
-import re
 from typing import Any
 
 import safetensors.torch
 import torch
 
-from rolloutd.client.weights.unwrapping import whole
+from rolloutd.client.weights.unwrapping import plain_name, whole
 from rolloutd.core.weights_check import WRITTEN_BY_CLIENT
 from rolloutd.errors import InvalidRequest
 from rolloutd.model import adapters
-
-_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 class Adapter:
@@ -25,8 +22,7 @@ class Adapter:
         self._matrices: dict[str, torch.Tensor] = {}
         targets = set()
         for key, parameter in plain.named_parameters():
-            stored = _WRAPPERS.sub("", f"base_model.model.{key}")
-            stored = stored.replace(f".{name}.weight", ".weight")
+            stored = plain_name(f"base_model.model.{key}").replace(f".{name}.weight", ".weight")
             if module := adapters.module_of(stored):
                 self._matrices[stored] = parameter
                 targets.add(module.rpartition(".")[2])

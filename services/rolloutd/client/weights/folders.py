@@ -32,9 +32,7 @@ def write_folder(weights: ModelWeights, folder: Path, *, lora: bool = False) -> 
         shutil.rmtree(staging, ignore_errors=True)  # A trainer that was killed leaves it.
         staging.mkdir(parents=True)
         (_write_adapter if lora else _write_model)(weights, staging)
-        for earlier in _earlier_weights(
-            folder, lora=lora
-        ):  # An engine could mix them with the new.
+        for earlier in _earlier_weights(folder, lora=lora):  # An engine could mix old and new.
             earlier.unlink()
         for file in sorted(staging.iterdir(), key=lambda file: file.suffix != ".safetensors"):
             file.replace(folder / file.name)

@@ -18,13 +18,7 @@ from torch.distributed.tensor import DTensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from rolloutd.client.weights.adapters import Adapter
-from rolloutd.client.weights.sources import (
-    first_values,
-    is_weight,
-    non_finite,
-    require_numbers,
-    sampled_names,
-)
+from rolloutd.client.weights.sources import first_values, non_finite, require_numbers, sampled_names
 from rolloutd.client.weights.unwrapping import plain_model, runnable, weights_of
 from rolloutd.errors import Error, InvalidRequest, brief
 from rolloutd.model.scores import score
@@ -124,11 +118,7 @@ class ModelWeights:
         return dict(revert_weight_conversion(self.plain, self._together("_gather", index)))
 
     def _find_non_finite(self, _: None) -> list[str]:
-        names = non_finite(
-            (name, own.to_local() if isinstance(own, DTensor) else own)
-            for name, own in self.plain.state_dict().items()
-            if isinstance(own, torch.Tensor) and is_weight(name, own)
-        )
+        names = non_finite(self.plain.state_dict())
         if not self.is_sharded:
             return names
         by_rank: list[Any] = [None] * dist.get_world_size()

@@ -1,9 +1,10 @@
 """What a broadcast or a folder is made from: whole tensors, named as in a checkpoint."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from rolloutd.core import samples
 from rolloutd.core.weights_check import may_be_infinite, not_numbers
@@ -31,7 +32,7 @@ class GivenTensors:
             raise InvalidRequest(
                 "tensors must map names to whole torch tensors; pass a sharded model as model="
             )
-        require_numbers(non_finite((n, t) for n, t in tensors.items() if is_weight(n, t)))
+        require_numbers(non_finite(tensors))
         self.outline: Mapping[str, torch.Tensor] = dict(tensors)
         self.device = next((t.device for t in tensors.values() if t.is_cuda), torch.device("cpu"))
 
@@ -51,18 +52,17 @@ def first_values(tensor: torch.Tensor) -> list[float]:
     return tensor.detach().flatten()[: samples.SAMPLE_VALUES].tolist()
 
 
-def is_weight(name: str, tensor: torch.Tensor) -> bool:
-    """Whether all of the tensor's values must be finite."""
-    return tensor.is_floating_point() and not may_be_infinite(name, tensor.numel())
-
-
-def non_finite(tensors: Iterable[tuple[str, torch.Tensor]]) -> list[str]:
-    """The extremes show any NaN or infinity, and take no memory to find."""
-    extremes = {
-        name: torch.stack((own.bfloat16() if own.itemsize == 1 else own).detach().aminmax())
-        for name, own in tensors
-        if own.numel()
-    }
+def non_finite(state: Mapping[str, Any]) -> list[str]:
+    """Of a sharded tensor it sees this rank's part. Finding the extremes takes no memory."""
+    extremes = {}
+    for name, tensor in state.items():
+        is_weight = torch.is_tensor(tensor) and tensor.is_floating_point()
+        if is_weight and not may_be_infinite(name, tensor.numel()):
+            own = (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+            if own.numel():
+                extremes[name] = torch.stack(
+                    (own.bfloat16() if own.itemsize == 1 else own).aminmax()
+                )
     return [name for name, pair in extremes.items() if not pair.isfinite().all()]
 
 

@@ -13,6 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from rolloutd.errors import InvalidRequest
 
+_WRAPPERS = "_orig_mod", "_checkpoint_wrapped_module"
+
 
 @dataclass(frozen=True)
 class Weight:
@@ -26,10 +28,15 @@ def runnable(module: Any) -> Any:
     """The module with no wrapper whose forward pass would wait for other ranks, or compile."""
     if isinstance(module, DistributedDataParallel | DataParallel):
         return runnable(module.module)
-    for name in "_orig_mod", "_checkpoint_wrapped_module":
+    for name in _WRAPPERS:
         if name in module._modules:
             return runnable(module._modules[name])
     return module
+
+
+def plain_name(name: str) -> str:
+    """A layer that is compiled or checkpointed by itself adds its wrapper to its tensors' names."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
 def plain_model(model: Any) -> Any:

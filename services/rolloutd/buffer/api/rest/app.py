@@ -1,7 +1,11 @@
-"""The FastAPI application: the routes, the probes, the metrics and the dashboard."""
+"""The HTTP server: the routes, the probes, the metrics and the dashboard."""
 
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
+import uvicorn
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse
@@ -27,6 +31,7 @@ from rolloutd.config.loading import describe_problem
 from rolloutd.core.version import VERSION
 from rolloutd.errors import Error, InvalidRequest, NotFound
 from rolloutd.model.files import ModelFiles
+from rolloutd.serving.listening import listen
 
 _ROUTERS = [
     routes.router
@@ -37,7 +42,38 @@ _DASHBOARD = Path(__file__).parents[1] / "dashboard"
 _PAGE_POLICY = "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'"
 
 
-def make_app(config: Config, leadership: Leadership, model: ModelFiles) -> FastAPI:
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # Signals belong to the command, which stops the services in order.
+
+
+@contextlib.asynccontextmanager
+async def http_server(
+    config: Config, leadership: Leadership, model: ModelFiles
+) -> AsyncIterator[int]:
+    """Serves in the running event loop for as long as the block runs, and gives the port."""
+    options = uvicorn.Config(
+        _make_app(config, leadership, model),
+        log_config=None,
+        log_level="warning",
+        lifespan="off",
+        ws="none",
+        timeout_graceful_shutdown=1,
+        ssl_certfile=config.tls.cert if config.tls else None,
+        ssl_keyfile=config.tls.key if config.tls else None,
+    )
+    server = _Server(options)
+    with listen(config.buffer.host, config.buffer.http_port, "buffer.http_port") as socket:
+        serving = asyncio.create_task(server.serve([socket]))
+        try:
+            yield socket.getsockname()[1]
+        finally:
+            server.should_exit = True
+            await serving
+
+
+def _make_app(config: Config, leadership: Leadership, model: ModelFiles) -> FastAPI:
     app = FastAPIOffline(
         title="rolloutd",
         version=VERSION,

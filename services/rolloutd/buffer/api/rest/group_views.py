@@ -1,12 +1,16 @@
-"""A group and its rollouts as JSON for people: text, cut where the weights changed."""
+"""A group and its rollouts as JSON for people: text, cut where the weights changed.
+
+A view takes each field from the attribute of the same name, unless `_view` is given its value.
+"""
 
 import json
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, TypeVar
 
 import numpy as np
 
-from rolloutd.core.columns import FIELDS, as_lists
+from rolloutd.core.columns import as_lists
 from rolloutd.core.group import Group, Rollout, read_group
 from rolloutd.core.images import data_uri, digest_of
 from rolloutd.core.results import GroupSummary, from_wire
@@ -14,6 +18,8 @@ from rolloutd.core.sequence import Sequence
 from rolloutd.errors import Conflict
 from rolloutd.model.files import ModelFiles
 from rolloutd.v1 import buffer_pb2, rollout_pb2
+
+View = TypeVar("View")
 
 
 @dataclass
@@ -123,63 +129,54 @@ class GroupTokens:
 def view_group_tokens(pieces: list[bytes]) -> GroupTokens:
     """Every rollout's tokens are in its `sequences`, each of which has its own prompt."""
     group = read_group(rollout_pb2.Group.FromString(b"".join(pieces)))
-    of_group = ("group_id", "task_name", "row", "epoch", "data_source", "staleness")
-    of_rollout = ("rollout_id", "status", "finish_reason", "reward", "reward_parts", "response")
-    return GroupTokens(
-        **{name: getattr(group, name) for name in of_group},
-        label=_strict_json(group.label),
-        metadata=_strict_json(group.metadata),
-        images=_images_of(group),
-        rollouts=[
-            TrainedRollout(
-                **{name: getattr(rollout, name) for name in of_rollout},
-                turns=[TurnView(*turn) for turn in rollout.turns],
-                sequences=view_sequences(rollout),
-            )
-            for rollout in group.rollouts
-        ],
-    )
+    rollouts = [_view(TrainedRollout, one, sequences=view_sequences(one)) for one in group.rollouts]
+    return _view(GroupTokens, group, images=_images_of(group), rollouts=rollouts)
 
 
 def view_group(
     summary: buffer_pb2.GroupSummary, message: rollout_pb2.Group, model: ModelFiles
 ) -> GroupView:
     group = read_group(message)
-    return GroupView(
-        **asdict(from_wire(summary)),
-        data_source=group.data_source,
-        messages=_strict_json(group.messages),
-        label=_strict_json(group.label),
-        metadata=_strict_json(group.metadata),
-        images=_images_of(group),
-        prompt=model.decode(group.prompt_ids.tolist(), special_tokens=True),
-        rollouts=[
-            RolloutView(
-                **_shared(rollout, model),
-                messages=_strict_json(rollout.messages),
-                sequences=[_text_of(one, group, model) for one in rollout.sequences],
-            )
-            for rollout in group.rollouts
-        ],
+    prompt = model.decode(group.prompt_ids.tolist(), special_tokens=True)
+    rollouts = []
+    for rollout in group.rollouts:
+        texts = [_text_of(one, group, model) for one in rollout.sequences]
+        segments = _segments(rollout, model)
+        rollouts.append(_view(RolloutView, rollout, segments=segments, sequences=texts))
+    known = asdict(from_wire(summary))
+    return _view(
+        GroupView, group, **known, prompt=prompt, rollouts=rollouts, images=_images_of(group)
     )
 
 
 def view_tokens(rollout: Rollout, model: ModelFiles) -> RolloutTokens:
     if rollout._sequences is not None:
         raise Conflict("this rollout's tokens are in sequences. Add /sequences to the path.")
-    return RolloutTokens(**_shared(rollout, model), **_lists(rollout.sequences[0]))
+    return _view(RolloutTokens, rollout, segments=_segments(rollout, model))
 
 
 def view_sequences(rollout: Rollout) -> list[SequenceTokens]:
     return [
-        SequenceTokens(
-            prompt_ids=one.prompt_ids.tolist(),
-            cause=one.cause,
-            image_digests=list(map(digest_of, one.images)),
-            **_lists(one),
-        )
+        _view(SequenceTokens, one, image_digests=list(map(digest_of, one.images)))
         for one in rollout.sequences
     ]
+
+
+def _view(kind: Callable[..., View], source: object, **given: Any) -> View:
+    names = (own.name for own in fields(kind) if own.name not in given)  # type: ignore[arg-type]
+    return kind(**{name: _plain(name, getattr(source, name)) for name in names}, **given)
+
+
+def _plain(name: str, value: Any) -> Any:
+    match name:
+        case "label" | "metadata" | "messages":
+            # A dataset's row may hold half a surrogate pair, and a reply may not.
+            return json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
+        case "turns":
+            return [TurnView(*turn) for turn in value]
+        case "columns":
+            return as_lists(value)
+    return value.tolist() if isinstance(value, np.ndarray) else value
 
 
 def _images_of(group: Group) -> dict[str, str]:
@@ -188,43 +185,21 @@ def _images_of(group: Group) -> dict[str, str]:
     return {digest_of(image): data_uri(image) for image in distinct}
 
 
-def _lists(sequence: Sequence) -> dict[str, Any]:
-    lists = {name: getattr(sequence, name).tolist() for name in FIELDS}
-    return lists | {"columns": as_lists(sequence.columns)}
-
-
 def _text_of(sequence: Sequence, group: Group, model: ModelFiles) -> SequenceText:
     ids = sequence.prompt_ids
     own = None if ids is group.prompt_ids else model.decode(ids.tolist(), special_tokens=True)
     return SequenceText(own, sequence.cause)
 
 
-def _shared(rollout: Rollout, model: ModelFiles) -> dict[str, Any]:
-    plain = ("rollout_id", "session_id", "status", "finish_reason", "reward", "reward_parts")
-    plain_too = ("error", "response", "answer", "tool_seconds")
-    return {name: getattr(rollout, name) for name in (*plain, *plain_too)} | {
-        "metadata": _strict_json(rollout.metadata),
-        "turns": [TurnView(*turn) for turn in rollout.turns],
-        "segments": [
-            segment
-            for place, sequence in enumerate(rollout.sequences)
-            for segment in _segments(place, sequence, model)
-        ],
-    }
-
-
-def _segments(place: int, sequence: Sequence, model: ModelFiles) -> list[Segment]:
-    steps = sequence.response_model_steps
-    cuts = np.flatnonzero(np.diff(steps)) + 1
-    return [
-        Segment(int(own[0]), len(ids), model.decode(ids.tolist(), special_tokens=True), place)
+def _segments(rollout: Rollout, model: ModelFiles) -> list[Segment]:
+    segments = []
+    for place, sequence in enumerate(rollout.sequences):
+        steps = sequence.response_model_steps
+        cuts = np.flatnonzero(np.diff(steps)) + 1
         for ids, own in zip(
             np.split(sequence.response_ids, cuts), np.split(steps, cuts), strict=True
-        )
-        if len(ids)
-    ]
-
-
-def _strict_json(value: Any) -> Any:
-    """A dataset's row may hold half a surrogate pair, and a reply may not."""
-    return json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
+        ):
+            if len(ids):
+                text = model.decode(ids.tolist(), special_tokens=True)
+                segments.append(Segment(int(own[0]), len(ids), text, place))
+    return segments

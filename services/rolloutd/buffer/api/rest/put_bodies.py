@@ -12,12 +12,8 @@ from rolloutd.errors import InvalidRequest
 
 ForeignId = int | str | None
 
-_NOT_XTUNERS = (
-    "sequences",
-    "columns",
-    "turns",
-    "tool_seconds",
-)  # It may mean other things by them.
+# XTuner may mean other things by these.
+_NOT_XTUNERS = ("sequences", "columns", "turns", "tool_seconds")
 _GROUP_KEYS = ("task_name", "prompt_ids", "messages", "message", "label", "group_id", "message_uid")
 
 
