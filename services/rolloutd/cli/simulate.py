@@ -65,7 +65,8 @@ def simulate(
     ] = None,
 ) -> None:
     """Run a simulated SGLang server."""
-    flags = context.params | {"expert_layers": expert_layers * enable_return_routed_experts}
+    flags = dict(context.params)
+    flags["expert_layers"] = expert_layers if enable_return_routed_experts else 0
     names = (name for name in Settings.__struct_fields__ if flags.get(name) is not None)
     settings = Settings(**{name: flags[name] for name in names})  # A flag has its setting's name.
 

@@ -73,8 +73,8 @@ def _of_status(status: GetStatusResponse) -> Iterator[Metric]:
     yield _labelled("groups", "Groups held.", "task status", groups)
     suspended = {name: task.suspended for name, task in tasks}
     yield _labelled("suspended", "1 if a task is suspended.", "task", suspended)
-    states = Counter(dict.fromkeys(("starting", "loading", "ready", "released", "failed"), 0))
-    states.update(worker.state for worker in status.workers)
+    found = Counter(worker.state for worker in status.workers)
+    states = {one: found[one] for one in ("starting", "loading", "ready", "released", "failed")}
     yield _labelled("workers", "Workers by state.", "state", states)
     parts = {part: part == status.limited_by for part in LIMITING_PARTS}
     yield _labelled("limited_by", "1 for what limits the run.", "part", parts)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
@@ -36,8 +37,12 @@ def select(query: Query, groups: list[T], getter: Getter[T]) -> list[T]:
 
 
 def record_getter(next_step: int) -> Getter[GroupRecord]:
-    own = {"staleness": lambda g: staleness(g, next_step), "response_tokens": attrgetter("tokens")}
-    return lambda field: own.get(field) or attrgetter(field)
+    def getter(field: str) -> Callable[[GroupRecord], Any]:
+        if field == "staleness":
+            return lambda group: staleness(group, next_step)
+        return attrgetter("tokens" if field == "response_tokens" else field)
+
+    return getter
 
 
 async def find_ids(
@@ -49,7 +54,7 @@ async def find_ids(
     groups = (
         list(records.values()) if named is None else list(filter(None, map(records.get, named)))
     )
-    get, values = getter(order.field), {}
+    get, values = getter(order.field), dict[int, Any]()
     for start in range(0, len(groups), _GROUPS_A_TURN):
         found = select(query, groups[start : start + _GROUPS_A_TURN], getter)
         values |= {group.group_id: get(group) for group in found}
@@ -68,8 +73,8 @@ def _named_ids(query: Query) -> frozenset[Any] | None:
 def find_in_checkpoint(folder: Path, query: Query) -> list[GroupSummary]:
     """In the order of their ids."""
     table = pq.read_table(folder / GROUPS_FILE, columns=[*FIELDS, "error"]).sort_by("group_id")
-    saved = [GroupSummary(**row | {"error": row["error"] or None}) for row in table.to_pylist()]
-    return select(query, saved, attrgetter)
+    saved = [GroupSummary(**row) for row in table.to_pylist()]
+    return [replace(one, error=one.error or None) for one in select(query, saved, attrgetter)]
 
 
 def selects_step(query: Query, step: int | None) -> bool | None:
