@@ -28,7 +28,7 @@ from typing import Any
 from rolloutd.buffer.datasets.layout import read_row
 from rolloutd.config.task import Dataset, Judge
 from rolloutd.plugins.judges.code import open_grader
-from rolloutd.plugins.judges.code.forms import BadTests, Code
+from rolloutd.plugins.judges.code.forms import BadTests
 from rolloutd.plugins.judges.code.grader import Grader
 from rolloutd.plugins.judges.code.suite import read_suite
 from rolloutd.sandbox.base import Command, Spec
@@ -178,7 +178,7 @@ async def agreement(grader: Grader, folder: Path, names: list[str], most: int | 
 def _is_code(columns: Columns) -> bool:
     row = read_row(columns, Dataset())
     try:
-        return isinstance(read_suite(row.label, row.metadata, row.messages), Code)
+        return read_suite(row.label, row.metadata, row.messages).kind == "script"
     except BadTests:
         return False
 

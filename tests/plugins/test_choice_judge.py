@@ -2,11 +2,14 @@
 
 # ruff: noqa: RUF001
 
+from pathlib import Path
+
 import pytest
 
 from rolloutd import Group, Rollout
 from rolloutd.config.task import Judge
-from rolloutd.plugins.judges.choice import build, chosen
+from rolloutd.plugins.judges.choice import chosen
+from rolloutd.plugins.judges.registry import build_judge
 
 
 @pytest.mark.parametrize(
@@ -81,7 +84,7 @@ async def test_the_judge_reads_the_options_in_the_prompt():
     messages = [{"role": "user", "content": OPTIONS}]
     group = Group(prompt_ids=[1], messages=messages, rollouts=[rollout], label="A")
 
-    (score,) = await build(Judge(name="choice")).score(group)
+    (score,) = await build_judge(Judge(name="choice"), Path()).score(group)
 
     assert score.reward == 1
 

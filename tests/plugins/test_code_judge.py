@@ -20,7 +20,7 @@ from rolloutd.config.task import Judge
 from rolloutd.core.group import write_group
 from rolloutd.errors import SetupError, Unavailable
 from rolloutd.plugins.judges.code.blocks import find_program
-from rolloutd.plugins.judges.code.suite import BadTests
+from rolloutd.plugins.judges.code.forms import BadTests
 from rolloutd.plugins.pool import open_plugins
 from rolloutd.v1 import rollout_pb2 as pb
 from tests.plugins.code_rows import (

@@ -10,7 +10,7 @@ import pytest
 from rolloutd.buffer.datasets.layout import read_row
 from rolloutd.config.task import Dataset
 from rolloutd.plugins.judges.code.compare import is_same_output
-from rolloutd.plugins.judges.code.forms import BadTests, Calls, Code
+from rolloutd.plugins.judges.code.forms import BadTests
 from rolloutd.plugins.judges.code.harness.values import decode, encode
 from rolloutd.plugins.judges.code.suite import read_suite
 from tests.plugins.code_rows import CASE, PRINTS_THE_SUM, RIGHT, WRONG, needs_bubblewrap, score
@@ -299,18 +299,18 @@ def test_a_librarys_name_is_the_programs_only_if_the_tests_are_about_it(tests, n
 @pytest.mark.parametrize(
     ("tests", "form"),
     [
-        ("assert f([1]) == 4711\nassert not f(2) \nassert sorted(f(3)) == [4711]", Calls),
-        ("def test():\n    xs = [1]\n    want = 4711\n    assert want == f(xs)", Calls),
-        ("def test():\n    xs = [1]\n    f(xs)\n    assert xs == [4711]", Code),
-        ("def test():\n    xs = [1]\n    assert f(xs) == 1\n    assert f(xs) == 4711", Code),
-        ("assert abs(f(1) - 4711) == 0", Code),
+        ("assert f([1]) == 4711\nassert not f(2) \nassert sorted(f(3)) == [4711]", "calls"),
+        ("def test():\n    xs = [1]\n    want = 4711\n    assert want == f(xs)", "calls"),
+        ("def test():\n    xs = [1]\n    f(xs)\n    assert xs == [4711]", "script"),
+        ("def test():\n    xs = [1]\n    assert f(xs) == 1\n    assert f(xs) == 4711", "script"),
+        ("assert abs(f(1) - 4711) == 0", "script"),
     ],
 )
 def test_plain_assertions_become_calls_without_their_results(tests, form):
     suite = read_suite(tests, {}, [])
 
-    assert type(suite) is form
-    assert form is Code or "4711" not in repr([suite.calls, suite.frame])
+    assert suite.kind == form
+    assert form == "script" or "4711" not in repr([suite.readings, suite.frame])
 
 
 @pytest.mark.parametrize(
@@ -388,7 +388,7 @@ def test_the_tolerance_is_an_option():
 def test_the_row_alone_decides_whether_its_results_are_wrapped(starter, result):
     tests = {"fn_name": "wrap", "inputs": [[1]], "outputs": [[1]]}
 
-    assert read_suite(tests, {"starter_code": starter}, []).results == [result]
+    assert read_suite(tests, {"starter_code": starter}, []).expected == [result]
 
 
 @pytest.mark.parametrize(

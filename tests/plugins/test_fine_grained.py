@@ -10,8 +10,9 @@ import rolloutd
 from rolloutd.config.task import Judge
 from rolloutd.core.columns import unpack_columns
 from rolloutd.plugins.judges import own
-from rolloutd.plugins.judges.base import BadResult, RowFormat, read_score
+from rolloutd.plugins.judges.base import Place
 from rolloutd.plugins.judges.registry import assemble
+from rolloutd.plugins.judges.results import BadResult, read_score
 from rolloutd.v1 import rollout_pb2 as pb
 from tests.plugins.test_judges import named
 from tests.project.test_docs import blocks
@@ -41,10 +42,10 @@ def group_of(*rollouts):
 
 
 def judged(judge, rollout=None, **functions):
-    def build_leaf(leaf, place):
-        return own.build(functions[leaf.name], leaf, RowFormat(), in_a_sum=place.in_a_sum)
+    def build_leaf(leaf, place, _):
+        return own.build(functions[leaf.name], leaf, place)
 
-    scorer = assemble(Judge.model_validate(judge), build_leaf)
+    scorer = assemble(Judge.model_validate(judge), build_leaf, Place())
     return asyncio.run(scorer.score(group_of(rollout or several())))[0]
 
 

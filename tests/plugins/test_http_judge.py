@@ -6,7 +6,7 @@ import socket
 import pytest
 from aiohttp import test_utils, web
 
-from rolloutd.plugins.judges.base import BadResult
+from rolloutd.plugins.judges.results import BadResult
 from tests.plugins.test_judges import named, score
 from tests.support.cluster import rollouts_of, task
 

@@ -11,9 +11,9 @@ from aiohttp import test_utils, web
 import rolloutd
 from rolloutd.config import Config
 from rolloutd.config.task import Judge
-from rolloutd.plugins.judges.base import BadResult
 from rolloutd.plugins.judges.math import is_correct
 from rolloutd.plugins.judges.registry import build_judge
+from rolloutd.plugins.judges.results import BadResult
 from rolloutd.plugins.pool import open_plugins
 from rolloutd.v1 import rollout_pb2
 from tests.support.cluster import rollouts_of, rows_of, task

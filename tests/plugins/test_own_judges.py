@@ -7,8 +7,8 @@ import pytest
 
 import rolloutd
 from rolloutd.config.task import Judge
-from rolloutd.plugins.judges.base import BadResult, read_score
 from rolloutd.plugins.judges.registry import build_judge
+from rolloutd.plugins.judges.results import BadResult, read_score
 from tests.plugins.test_judges import named
 from tests.support.cluster import rollouts_of, rows_of, task
 from tests.support.loop import until

@@ -7,16 +7,15 @@ import asyncio
 import random
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
+from dataclasses import dataclass, field
 
 import msgspec
-import numpy as np
 
 from rolloutd.config.own_code import OwnFile
-from rolloutd.core.group import Group, Rollout, write_group
 from rolloutd.plugins import host
-from rolloutd.plugins.process import PluginError
-from rolloutd.plugins.protocol import Call, Outcome, overran
+from rolloutd.plugins.judges.base import Evidence, Traits
+from rolloutd.plugins.process import PluginError, ServerError
+from rolloutd.plugins.protocol import Call, Outcome, Spec, overran
 from rolloutd.v1 import rollout_pb2 as pb
 
 Ask = Callable[[Call], Awaitable[Outcome]]
@@ -24,20 +23,35 @@ Ask = Callable[[Call], Awaitable[Outcome]]
 _PAUSES_S = (0, 0.05, 0.25)  # The pause before each try of a call.
 _FIRST_BACK_OFF_S, _LONGEST_BACK_OFF_S = 0.5, 10
 _LONGEST_ASKED_S = 600  # Of a pause that a server asks for.
+_STUCK_S = 6000  # For a judge that counts its own CPU time, and may get little of a busy node's.
 
 
-class ServerError(PluginError):
-    """A judge that asks a server gave no result."""
+@dataclass
+class Caller:
+    """Of a filter, or of a judge that has no parts. The pool sets `ask`, once it has the traits."""
 
+    number: int
+    spec: Spec
+    timeout_s: float
+    concurrency: int | None
+    traits: Traits = field(default_factory=Traits)
+    ask: Ask = field(init=False)
 
-async def with_retries(ask: Ask, call: Call, *, accepts_timeout: bool) -> Outcome:
-    for pause_s in _PAUSES_S:
-        if pause_s:
-            await asyncio.sleep(pause_s)
-        outcome = await ask(call)
-        if not outcome.error or (outcome.timed_out and accepts_timeout):
-            break
-    return outcome
+    async def call(
+        self, group: pb.Group, evidence: dict[int, Evidence], *, accepts_timeout: bool = False
+    ) -> Outcome:
+        """Raises PluginError after the last try."""
+        traits = self.traits
+        timeout_s = max(_STUCK_S, 20 * self.timeout_s) if traits.keeps_time else self.timeout_s
+        call = Call(self.number, group.SerializeToString(), evidence, timeout_s, traits.is_async)
+        for pause_s in _PAUSES_S:
+            if pause_s:
+                await asyncio.sleep(pause_s)
+            outcome = await self.ask(call)
+            if not outcome.error or (outcome.timed_out and accepts_timeout):
+                return outcome
+        failure = ServerError if traits.only_waits else PluginError
+        raise failure(f"the {self.spec.kind} '{self.spec.plugin['name']}' {outcome.error}")
 
 
 def in_this_process(serve: host.Serve) -> Ask:
@@ -48,9 +62,7 @@ def in_this_process(serve: host.Serve) -> Ask:
             async with asyncio.timeout(call.timeout_s):
                 return await host.run(serve, call)
         except TimeoutError:
-            outcome = overran(call.timeout_s)
-            outcome.server_failed = True
-            return outcome
+            return msgspec.structs.replace(overran(call.timeout_s), server_failed=True)
 
     return ask
 
@@ -138,10 +150,10 @@ class OutageGuard:
 
 def _with_short_answers(call: Call) -> Call:
     group = pb.Group.FromString(call.group)
-    ids, logprobs = np.zeros(1, np.int32), np.zeros(1, np.float32)
-    short = partial(Rollout, response="I cannot tell.", response_ids=ids, logprobs=logprobs)
-    rollouts = [short(rollout_id=one.rollout_id, model_step=0) for one in group.rollouts]
-    made_up = Group(prompt_ids=np.array([], np.int32), rollouts=rollouts)
+    ids = [rollout.rollout_id for rollout in group.rollouts]
     del group.rollouts[:]
-    group.rollouts.extend(pb.Group.FromString(b"".join(write_group(made_up))).rollouts)
-    return msgspec.structs.replace(call, group=group.SerializeToString(), sampled_texts={})
+    for one in ids:
+        group.rollouts.add(
+            rollout_id=one, response="I cannot tell.", finish_reason="FINISH_REASON_STOP"
+        )
+    return msgspec.structs.replace(call, group=group.SerializeToString(), evidence={})

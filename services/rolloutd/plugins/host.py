@@ -12,26 +12,16 @@ from typing import IO, NoReturn
 
 import numpy as np
 
-from rolloutd.config.task import Judge, Plugin
+from rolloutd.config.task import Judge
 from rolloutd.core.contexts import FilterContext
 from rolloutd.core.group import Group, read_group
 from rolloutd.errors import Unavailable, brief
-from rolloutd.plugins import lookup, mixed_rewards
-from rolloutd.plugins.judges.base import BadResult, ServerBusy, ServerFailed, Traits
+from rolloutd.plugins import lookup, mixed_rewards, protocol
+from rolloutd.plugins.judges.base import GroupToJudge, ServerBusy, ServerFailed, Traits
 from rolloutd.plugins.judges.labels import BadLabel
 from rolloutd.plugins.judges.registry import build_judge
-from rolloutd.plugins.judges.sampled import GroupToJudge
-from rolloutd.plugins.protocol import (
-    Answer,
-    Call,
-    Outcome,
-    Ready,
-    Setup,
-    Spec,
-    frame,
-    overran,
-    receive,
-)
+from rolloutd.plugins.judges.results import BadResult
+from rolloutd.plugins.protocol import Answer, Call, Outcome, Ready, Setup, Spec
 from rolloutd.system.aio import resolved
 from rolloutd.v1 import rollout_pb2
 
@@ -54,11 +44,10 @@ def load(spec: Spec, folder: Path) -> tuple[Serve, Traits]:
             raise BadResult(f"returned {result!r:.200}, not True or False")
         return Outcome(keep=bool(result))
 
+    plugin = Judge.model_validate(spec.plugin)  # A filter has only some of its keys.
     if spec.kind == "judge":
-        settings = Judge.model_validate(spec.plugin)
-        scorer = build_judge(settings, folder, spec.row_format, in_a_sum=spec.in_a_sum)
+        scorer = build_judge(plugin, folder, spec.place)
         return judge, scorer.traits
-    plugin = Plugin.model_validate(spec.plugin)
     function = FILTERS.get(plugin.name) or lookup.find(plugin.name, folder, [*FILTERS, "none"])
     return keep, Traits()
 
@@ -66,32 +55,22 @@ def load(spec: Spec, folder: Path) -> tuple[Serve, Traits]:
 async def run(serve: Serve, call: Call) -> Outcome:
     try:
         group = read_group(rollout_pb2.Group.FromString(call.group))
-        if call.sampled_texts or call.workdirs or call.sandboxes:
-            group = GroupToJudge(
-                **vars(group),
-                sampled_texts=call.sampled_texts,
-                workdirs=call.workdirs,
-                sandboxes=call.sandboxes,
-            )
+        if call.evidence:
+            group = GroupToJudge(**vars(group), evidence=call.evidence)
         return await serve(group)
     except ServerBusy as error:
-        return Outcome(_encodable(str(error)), retry_after_s=error.retry_after_s)
+        return Outcome(str(error), retry_after_s=error.retry_after_s)
     except ServerFailed as error:
-        return Outcome(_encodable(str(error)), server_failed=True, refused=error.is_refusal)
+        return Outcome(str(error), server_failed=True, refused=bool(error.refusal))
     except Unavailable as error:
-        return Outcome(_encodable(f"is unavailable: {error}"), retry_after_s=0)
+        return Outcome(f"is unavailable: {error}", retry_after_s=0)
     except BadResult as error:
-        text = str(error)
+        return Outcome(str(error))
     except BadLabel as error:
-        text = f"cannot score this row: {error}"
+        return Outcome(f"cannot score this row: {error}")
     except Exception as error:  # noqa: BLE001 - the error becomes the rollout's
         place = traceback.extract_tb(error.__traceback__)[-1]
-        text = f"raised {brief(error)} ({place.filename}, line {place.lineno})"
-    return Outcome(_encodable(text))
-
-
-def _encodable(text: str) -> str:
-    return text.encode(errors="replace").decode()
+        return Outcome(f"raised {brief(error)} ({place.filename}, line {place.lineno})")
 
 
 class _Host:
@@ -109,13 +88,13 @@ class _Host:
             try:
                 self._plugins[number], ready.traits[number] = load(spec, Path(setup.folder))
             except ValueError as error:
-                ready = Ready(_encodable(f"the {spec.kind} of task {spec.task_name}: {error}"))
+                ready = Ready(f"the {spec.kind} of task {spec.task_name}: {error}")
                 break
         self._send(ready)
 
     async def serve(self, calls: asyncio.StreamReader) -> NoReturn:
         while True:
-            call = await receive(calls, Call)
+            call = await protocol.receive(calls, Call)
             self._unanswered[call.id] = call
             self._set_alarm()
             running = self._keep(asyncio.create_task(self._run(call)))
@@ -133,7 +112,7 @@ class _Host:
         except BaseException as error:  # noqa: BLE001 - the error becomes the rollout's
             if os.getpid() != self._pid:  # A fork of the judge's has called sys.exit().
                 os._exit(0 if isinstance(error, SystemExit) and not error.code else 1)
-            outcome = Outcome(_encodable(f"raised {brief(error)}"))
+            outcome = Outcome(f"raised {brief(error)}")
         self._answer(call, outcome)
 
     async def _watch(self, call: Call, running: asyncio.Task[None]) -> None:
@@ -148,7 +127,7 @@ class _Host:
             await asyncio.wait([running], timeout=call.timeout_s / ticks)
             if running.done():
                 return
-        self._answer(call, overran(call.timeout_s))
+        self._answer(call, protocol.overran(call.timeout_s))
         running.cancel()
 
     def _answer(self, call: Call, outcome: Outcome) -> None:
@@ -159,7 +138,7 @@ class _Host:
         if os.getpid() != self._pid:  # A fork of the judge's must not answer too.
             os._exit(0)
         self._set_alarm()
-        self._answers.write(frame(message))
+        self._answers.write(protocol.frame(message))
         self._answers.flush()
 
     def _set_alarm(self) -> None:
@@ -175,11 +154,11 @@ def main() -> None:
     os.dup2(2, 1)
     loop = asyncio.new_event_loop()
     calls = asyncio.StreamReader(loop=loop)
-    protocol = asyncio.StreamReaderProtocol(calls, loop=loop)
-    loop.run_until_complete(loop.connect_read_pipe(lambda: protocol, pipe))
+    reading = asyncio.StreamReaderProtocol(calls, loop=loop)
+    loop.run_until_complete(loop.connect_read_pipe(lambda: reading, pipe))
     with contextlib.suppress(asyncio.IncompleteReadError):  # The service has closed the pipe.
         # Modules load outside the loop, since one may call asyncio.run() as it is imported.
-        host.set_up(loop.run_until_complete(receive(calls, Setup)))
+        host.set_up(loop.run_until_complete(protocol.receive(calls, Setup)))
         asyncio.set_event_loop(loop)
         loop.run_until_complete(host.serve(calls))
 

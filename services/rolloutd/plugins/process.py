@@ -27,6 +27,10 @@ class PluginError(Error):
     """A judge or filter gave no result."""
 
 
+class ServerError(PluginError):
+    """A judge that asks a server gave no result."""
+
+
 class Process:
     """Takes a call whenever none of its calls is computing, and is killed if it falls silent."""
 

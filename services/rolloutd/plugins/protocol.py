@@ -6,11 +6,10 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from rolloutd.plugins.judges.base import RowFormat, Score, Traits
+from rolloutd.plugins.judges.base import Evidence, Place, Traits
+from rolloutd.plugins.judges.results import Score
 
 T = TypeVar("T")
-
-Kind = Literal["judge", "filter"]
 
 _HEADER = struct.Struct("<Q")
 
@@ -18,11 +17,10 @@ _HEADER = struct.Struct("<Q")
 class Spec(msgspec.Struct):
     """A filter, or a judge that has no parts."""
 
-    kind: Kind
+    kind: Literal["judge", "filter"]
     task_name: str
     plugin: dict[str, Any]  # As in the config.
-    row_format: RowFormat = RowFormat()
-    in_a_sum: bool = False
+    place: Place = Place()
 
 
 class Setup(msgspec.Struct):
@@ -33,22 +31,26 @@ class Setup(msgspec.Struct):
     sources: dict[str, bytes]  # The user's files as the service first read them, by path.
 
 
-class Ready(msgspec.Struct):
+class _MayFail(msgspec.Struct):
+    error: str = ""
+
+    def __post_init__(self) -> None:
+        self.error = self.error.encode(errors="replace").decode()  # msgpack takes no surrogate.
+
+
+class Ready(_MayFail):
     """The answer to a Setup."""
 
-    error: str = ""
     traits: dict[int, Traits] = {}
 
 
 class Call(msgspec.Struct):
     plugin: int
     group: bytes  # A rolloutd.v1.Group.
-    sampled_texts: dict[int, str]  # The model's own turns, by id of a rollout with replies.
+    evidence: dict[int, Evidence]  # By rollout id.
     timeout_s: float
     is_async: bool = False  # The process times the call itself, and may take others meanwhile.
     id: int = 0
-    workdirs: dict[int, str] = {}  # By id of a rollout that has a folder on this node.
-    sandboxes: dict[int, str] = {}  # Likewise, the address at which it is lent.
 
     @property
     def silence_s(self) -> float:
@@ -56,12 +58,9 @@ class Call(msgspec.Struct):
         return 1.1 * self.timeout_s + 1 if self.is_async else self.timeout_s
 
 
-class Outcome(msgspec.Struct):
-    error: str = ""
+class Outcome(_MayFail):
     timed_out: bool = False
-    retry_after_s: float | None = (
-        None  # Set in an outage. It is the pause that was asked for, or 0.
-    )
+    retry_after_s: float | None = None  # In an outage: the pause that was asked for, or 0.
     server_failed: bool = False  # The fault may be the server's, or due to this call alone.
     refused: bool = False  # The server found fault with the request.
     scores: list[Score] = []

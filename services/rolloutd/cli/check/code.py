@@ -14,13 +14,14 @@ from rolloutd.client.progress import printable
 from rolloutd.config import Config
 from rolloutd.config.task import Task
 from rolloutd.errors import SetupError, Unavailable
-from rolloutd.plugins.judges.code import hiding, open_grader
+from rolloutd.plugins.judges.code import open_grader
 from rolloutd.plugins.judges.code.blocks import find_program
 from rolloutd.plugins.judges.code.columns import find_solutions, flattened
 from rolloutd.plugins.judges.code.forms import BadTests, Suite
 from rolloutd.plugins.judges.code.grader import Grader
 from rolloutd.plugins.judges.code.suite import read_suite
 from rolloutd.plugins.judges.label_check import LabelCheck
+from rolloutd.sandbox.specs import hidden_paths
 
 _SAMPLED_ROWS = 20  # Unless `--rows` says how many.
 _SOLUTIONS_TRIED = 3  # Of a row's. Scraped datasets have some in Python 2.
@@ -44,7 +45,7 @@ def check_code(config: Config, rows: Rows, numbers: list[int]) -> None:
     judges = {row.data_source: check.judges(row.data_source)["code"] for row in sample.values()}
     try:
         distinct = {judge.model_dump_json(): judge for judge in judges.values()}
-        opened = {key: open_grader(hiding(judge, config)) for key, judge in distinct.items()}
+        opened = {key: open_grader(judge, hidden_paths(config)) for key, judge in distinct.items()}
         graders = {source: opened[judge.model_dump_json()] for source, judge in judges.items()}
         found = asyncio.run(_try_all(graders, sample))
     except (ValueError, Unavailable) as error:

@@ -14,7 +14,7 @@ from rolloutd.inference import metrics
 from rolloutd.inference.rollouts.builder import RolloutBuilder
 from rolloutd.inference.sandboxes.lazy import LazySandbox, unless_one_fails
 from rolloutd.model.files import DECODED_AT_ONCE, ModelFiles
-from rolloutd.plugins.judges.base import Score
+from rolloutd.plugins.judges.results import Score
 from rolloutd.plugins.pool import PluginError, PluginPool
 from rolloutd.v1 import rollout_pb2 as pb
 

@@ -1,1 +1,1 @@
-"""Judges, one to a file. `registry` builds the one that a config names."""
+"""The judges. `registry` builds the one that a config names."""

@@ -9,13 +9,10 @@ from collections.abc import Iterator, Mapping
 from string import ascii_uppercase
 from typing import Any
 
-from rolloutd.config.loading import read_options
-from rolloutd.config.section import Section
-from rolloutd.config.task import Judge
 from rolloutd.core.group import Group, Rollout
 from rolloutd.core.messages import text_of
 from rolloutd.plugins.judges import labels
-from rolloutd.plugins.judges.base import Score, Scorer, each_rollout
+from rolloutd.plugins.judges.base import BuiltIn
 from rolloutd.plugins.judges.marks import around_last_box, last_tagged, markers
 
 _DECORATION = re.compile(r"\\(?:text|math)[a-z]*|\\[][()]|[*${}`\"]")
@@ -60,18 +57,10 @@ _MENTIONED = re.compile(
 _LONGEST_LINE = 2_000
 
 
-class Options(Section):
-    pass
-
-
-def build(judge: Judge) -> Scorer:
-    read_options(Options, judge.options)
-
-    async def score(rollout: Rollout, group: Group) -> Score:
+class ChoiceJudge(BuiltIn):
+    def score(self, rollout: Rollout, group: Group) -> bool:
         asked = [text_of(message) for message in group.messages if message.get("role") == "user"]
-        return Score(float(is_correct(rollout.answer, group.label, "".join(asked[-1:]))))
-
-    return each_rollout(score)
+        return is_correct(rollout.answer, group.label, "".join(asked[-1:]))
 
 
 def is_correct(answer: str, label: Any, question: str = "") -> bool:

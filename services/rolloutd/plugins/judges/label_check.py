@@ -7,9 +7,11 @@ from typing import Any
 from rolloutd.config.loading import read_options
 from rolloutd.config.task import Judge
 from rolloutd.core.group import to_json
-from rolloutd.plugins.judges import by_source, labels, regex, weighted
-from rolloutd.plugins.judges.base import BadResult
+from rolloutd.plugins.judges import labels
 from rolloutd.plugins.judges.code.suite import read_suite
+from rolloutd.plugins.judges.composite import COMPOSITE
+from rolloutd.plugins.judges.regex import RegexJudge
+from rolloutd.plugins.judges.results import BadResult
 
 _READERS: dict[str, Callable[[Any], list[str]]] = {
     "math": labels.formulas,
@@ -51,16 +53,10 @@ class LabelCheck:
 
 
 def _label_users(judge: Judge, data_source: str) -> Iterator[Judge]:
-    match judge.name:
-        case "weighted":
-            for part in read_options(weighted.Options, judge.options).parts.values():
-                yield from _label_users(part.judge, data_source)
-        case "by_source":
-            judges = by_source.judges(judge.options)
-            yield from _label_users(by_source.choose(judges, data_source), data_source)
-        case "regex" if not read_options(regex.Options, judge.options).pattern.groups:
-            pass
-        case "agent" | "script":  # They read only what the agent has left.
-            pass
-        case _ if not judge.is_none:
-            yield judge
+    if kind := COMPOSITE.get(judge.name):
+        for part in read_options(kind, judge.options).judges_of(data_source):
+            yield from _label_users(part, data_source)
+    elif judge.name == "regex":
+        yield from [judge] if read_options(RegexJudge, judge.options).pattern.groups else []
+    elif judge.name not in ("agent", "script", "none"):  # These read nothing of the row's label.
+        yield judge

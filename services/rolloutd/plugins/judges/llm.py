@@ -4,18 +4,25 @@ import logging
 import random
 import re
 from dataclasses import dataclass
+from http import HTTPStatus
 from typing import Any, Self
 
 from pydantic import Field, HttpUrl, model_validator
 
-from rolloutd.config.loading import read_options
-from rolloutd.config.section import Section
 from rolloutd.config.task import Judge
 from rolloutd.core.group import Group, Rollout
 from rolloutd.core.images import data_uri, digest_of
 from rolloutd.plugins.judges import transcript, verdicts
-from rolloutd.plugins.judges.base import BadResult, Score, Scorer, ServerFailed, each_rollout
-from rolloutd.plugins.judges.server import BadRequest, Server
+from rolloutd.plugins.judges.base import (
+    BuiltIn,
+    Place,
+    Scorer,
+    ServerFailed,
+    each_rollout,
+    whole_group,
+)
+from rolloutd.plugins.judges.results import BadResult, Score
+from rolloutd.plugins.judges.server import Server
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +33,7 @@ _RANK = (
     "You rank several numbered candidates for the assistant's part of a conversation by this "
     "rubric:"
 )
+_NOT_UNDERSTOOD = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY)
 _ABOUT_SCHEMAS = re.compile(r"response.format|json.schema|structured|grammar|guided", re.I)
 
 
@@ -58,7 +66,7 @@ class _Question:
         return {"type": "json_schema", "json_schema": named}
 
 
-class Options(Section):
+class LlmJudge(BuiltIn):
     url: HttpUrl
     model: str
     rubric: str = Field(min_length=1)
@@ -78,9 +86,14 @@ class Options(Section):
             raise ValueError(f"request may not set {taken.pop()}")
         return self
 
+    def build(self, judge: Judge, place: Place) -> Scorer:
+        if judge.scope == "group":
+            return whole_group(_Grader(self).rank, only_waits=True)
+        return each_rollout(_Grader(self).grade, only_waits=True)
+
 
 class _Grader:
-    def __init__(self, settings: Options) -> None:
+    def __init__(self, settings: LlmJudge) -> None:
         self._settings = settings
         base, mark, query = str(settings.url).partition("?")
         url = HttpUrl(base.rstrip("/").removesuffix(_ROUTE) + _ROUTE + mark + query)
@@ -134,7 +147,7 @@ class _Grader:
         try:
             return await self._reply(question, content, structured=True)
         except ServerFailed as error:
-            if not (isinstance(error, BadRequest) or _ABOUT_SCHEMAS.search(str(error))):
+            if not (error.refusal in _NOT_UNDERSTOOD or _ABOUT_SCHEMAS.search(str(error))):
                 raise
             # Only if the same request works without the schema was the schema at fault.
             reply = await self._reply(question, content, structured=False)
@@ -175,10 +188,3 @@ def _with_images(text: str, rollouts: list[Rollout]) -> str | list[dict[str, Any
         parts.append({"type": "text", "text": f"The image {digest_of(image)}:"})
         parts.append({"type": "image_url", "image_url": {"url": data_uri(image)}})
     return parts if len(parts) > 1 else text
-
-
-def build(judge: Judge) -> Scorer:
-    grader = _Grader(read_options(Options, judge.options))
-    if judge.scope == "group":
-        return Scorer(grader.rank).having(only_waits=True, needs_whole_group=True)
-    return each_rollout(grader.grade).having(only_waits=True)

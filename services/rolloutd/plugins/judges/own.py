@@ -1,66 +1,44 @@
-"""The user's own judge. Its parameters say whether it takes a context, or which trainer it was
-written for. A function that could never be called is refused when it is loaded.
-"""
+"""The user's own judge. A function that could never be called is refused when it is loaded."""
 
 import inspect
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from rolloutd.config.task import Judge
 from rolloutd.core.contexts import GroupJudgeContext, JudgeContext
 from rolloutd.core.group import Group, Rollout
-from rolloutd.plugins.judges import for_slime, for_trl, for_verl
-from rolloutd.plugins.judges.base import (
-    RowFormat,
-    Score,
-    Scorer,
-    each_rollout,
-    read_score,
-    read_scores,
-)
-from rolloutd.plugins.judges.parameters import Parameters
-from rolloutd.plugins.judges.sampled import sandbox_of, workdir_of
-from rolloutd.system.aio import resolved
+from rolloutd.core.sandbox import NO_SANDBOX, Sandbox
+from rolloutd.plugins.judges.base import Place, Scorer, each_rollout, evidence_of, whole_group
+from rolloutd.plugins.judges.other_trainers import Parameters, for_its_trainer
+from rolloutd.sandbox.remote import borrowed
 
 
-def build(
-    function: Callable[..., Any], judge: Judge, row_format: RowFormat, *, in_a_sum: bool
-) -> Scorer:
-    scorer = _by_parameters(function, judge, row_format, in_a_sum=in_a_sum)
-    callees = function, inspect.unwrap(function), type(function).__call__
-    return scorer.having(is_async=any(map(inspect.iscoroutinefunction, callees)))
-
-
-def _by_parameters(
-    function: Callable[..., Any], judge: Judge, row_format: RowFormat, *, in_a_sum: bool
-) -> Scorer:
-    parameters = Parameters(inspect.signature(function), judge)
-    if for_trl.fits(parameters):
-        return for_trl.build(function, parameters, row_format, in_a_sum=in_a_sum)
-    if for_slime.fits(parameters):
-        return for_slime.build(function, parameters)
-    if judge.scope == "rollout" and for_verl.fits(parameters):
-        return for_verl.build(function, parameters)
-    parameters.check(f"a judge with scope: {judge.scope} gets one argument, its context", None)
-
-    async def of_group(group: Group) -> list[Score]:
-        workdirs = tuple(workdir_of(rollout, group) for rollout in group.rollouts)
-        sandboxes = tuple(sandbox_of(rollout, group) for rollout in group.rollouts)
+def build(function: Callable[..., Any], judge: Judge, place: Place) -> Scorer:
+    def of_group(group: Group) -> Any:
+        workdirs, sandboxes = zip(*(_left_by(one, group) for one in group.rollouts), strict=True)
         context = GroupJudgeContext(
             group=group, options=judge.options, workdirs=workdirs, sandboxes=sandboxes
         )
-        return read_scores(await resolved(function(context)), group)
+        return function(context)
 
-    async def of_rollout(rollout: Rollout, group: Group) -> Score:
+    def of_rollout(rollout: Rollout, group: Group) -> Any:
+        workdir, sandbox = _left_by(rollout, group)
         context = JudgeContext(
-            rollout=rollout,
-            group=group,
-            options=judge.options,
-            workdir=workdir_of(rollout, group),
-            sandbox=sandbox_of(rollout, group),
+            rollout=rollout, group=group, options=judge.options, workdir=workdir, sandbox=sandbox
         )
-        return read_score(await resolved(function(context)), rollout)
+        return function(context)
 
-    if judge.scope == "group":
-        return Scorer(of_group).having(needs_whole_group=True)
-    return each_rollout(of_rollout)
+    parameters = Parameters(function, judge)
+    if not (scorer := for_its_trainer(function, parameters, place)):
+        parameters.check(f"a judge with scope: {judge.scope} gets one argument, its context", None)
+        scorer = whole_group(of_group) if judge.scope == "group" else each_rollout(of_rollout)
+    callees = function, inspect.unwrap(function), type(function).__call__
+    scorer.traits.is_async = any(map(inspect.iscoroutinefunction, callees))
+    return scorer
+
+
+def _left_by(rollout: Rollout, group: Group) -> tuple[Path | None, Sandbox]:
+    known = evidence_of(rollout, group)
+    workdir = Path(known.workdir) if known.workdir else None
+    return workdir, borrowed(known.sandbox) if known.sandbox else NO_SANDBOX

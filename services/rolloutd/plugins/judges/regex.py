@@ -2,29 +2,24 @@
 
 import re
 
-from rolloutd.config.loading import read_options
-from rolloutd.config.section import Section
-from rolloutd.config.task import Judge
 from rolloutd.core.group import Group, Rollout
-from rolloutd.plugins.judges.base import Score, Scorer, each_rollout
-from rolloutd.plugins.judges.exact import equals
-from rolloutd.plugins.judges.sampled import sampled_text
+from rolloutd.plugins.judges.base import evidence_of, has_replies
+from rolloutd.plugins.judges.exact import ExactJudge
+from rolloutd.plugins.judges.results import BadResult
 
 
-class Options(Section):
+class RegexJudge(ExactJudge):
     pattern: re.Pattern[str]
-    ignore_case: bool = False
 
-
-def build(judge: Judge) -> Scorer:
-    settings = read_options(Options, judge.options)
-    pattern = re.compile(settings.pattern.pattern, re.DOTALL | re.IGNORECASE * settings.ignore_case)
-
-    async def score(rollout: Rollout, group: Group) -> Score:
-        matches = list(pattern.finditer(sampled_text(rollout, group)))
-        if not matches or not pattern.groups:
-            return Score(float(bool(matches)))
-        found = matches[-1][1] or ""
-        return Score(float(equals(found, group.label, ignore_case=settings.ignore_case)))
-
-    return each_rollout(score)
+    def score(self, rollout: Rollout, group: Group) -> bool:
+        """It reads the model's reasoning and calls too, but no reply to them."""
+        text = (
+            evidence_of(rollout, group).sampled_text if has_replies(rollout) else rollout.response
+        )
+        if text is None:
+            raise BadResult("cannot tell the model's words from the replies to them")
+        flags = re.DOTALL | re.IGNORECASE * self.ignore_case
+        matches = list(re.finditer(self.pattern.pattern, text, flags))
+        if matches and self.pattern.groups:
+            return self.equals(matches[-1][1] or "", group.label)
+        return bool(matches)

@@ -11,14 +11,39 @@ from rolloutd.config.loading import read_options
 from rolloutd.config.private_columns import Row
 from rolloutd.config.script import ScriptOptions, filled, filled_command
 from rolloutd.config.task import Judge, Task
+from rolloutd.core.group import Group
 from rolloutd.core.messages import text_of
+from rolloutd.plugins.judges.base import WAITING_CALLS, BuiltIn, GroupToJudge, Scorer
+from rolloutd.plugins.judges.results import BadResult, Score
 from rolloutd.sandbox import harbor_task_files
 from rolloutd.sandbox.base import File, SandboxError
 from rolloutd.sandbox.harbor_task import TEST_SCRIPT
+from rolloutd.sandbox.remote import Lendable
 from rolloutd.sandbox.running import Running, shell_words
 from rolloutd.sandbox.verifier import Tests, Verdict, verify
+from rolloutd.system.aio import run_side_by_side
 
 _MOST_BYTES = 256 << 20  # Of one row's files.
+
+
+class ScriptJudge(BuiltIn):
+    @classmethod
+    def build_in_service(cls, judge: Judge, task: Task, folder: Path) -> Scorer:
+        script = Script(judge, task, folder)
+        free = asyncio.Semaphore(judge.concurrency or WAITING_CALLS)
+
+        async def score_in(sandbox: Lendable, row: Row) -> Score:
+            async with free:
+                verdict = await script.verdict(await sandbox.running(), row)
+            return Score(verdict.reward, verdict.parts, verdict.notes, verdict.timed_out)
+
+        async def score(group: Group) -> list[Score]:
+            if not (isinstance(group, GroupToJudge) and group.sandboxes):
+                raise BadResult("needs a rollout's sandbox")
+            sandboxes = [group.sandboxes[rollout.rollout_id] for rollout in group.rollouts]
+            return await run_side_by_side(score_in(sandbox, group) for sandbox in sandboxes)
+
+        return Scorer(score)
 
 
 class Script:

@@ -18,11 +18,6 @@ from rolloutd.redaction import redact
 from rolloutd.system.addresses import is_loopback
 
 _BUSY = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
-_NOT_UNDERSTOOD = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY)
-
-
-class BadRequest(ServerFailed):
-    """The server refused something in the request's body."""
 
 
 class Server:
@@ -58,8 +53,8 @@ class Server:
             asked = reply.headers.get("Retry-After", "")
             if asked or reply.status in _BUSY:
                 raise ServerBusy(cause, _seconds(asked))
-            failure = BadRequest if reply.status in _NOT_UNDERSTOOD else ServerFailed
-            raise failure(cause, is_refusal=reply.status < HTTPStatus.INTERNAL_SERVER_ERROR)
+            is_refusal = reply.status < HTTPStatus.INTERNAL_SERVER_ERROR
+            raise ServerFailed(cause, reply.status if is_refusal else None)
         try:
             return json.loads(text)
         except json.JSONDecodeError:

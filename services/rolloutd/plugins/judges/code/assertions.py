@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from rolloutd.plugins.judges.code import source
-from rolloutd.plugins.judges.code.forms import NOT_PYTHON
 from rolloutd.plugins.judges.code.harness.job import MODULE, Call
 from rolloutd.plugins.judges.code.harness.values import encode
 from rolloutd.plugins.judges.code.layout import Tests, is_test
@@ -38,7 +37,7 @@ def as_data(tests: Tests, names: set[str], given: set[str]) -> list[tuple[Call, 
     """
     try:
         found = [_case(test, names) for body in _bodies(tests) for test in _claims(body)]
-    except (_NotPlain, *NOT_PYTHON, TypeError):
+    except (_NotPlain, *source.NOT_PYTHON, TypeError):
         return None
     usable = {*names, *given, *vars(builtins)}
     is_closed = all(source.globals_read(call.expression) <= usable for call, _ in found)

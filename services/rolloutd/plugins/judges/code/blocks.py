@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rolloutd.plugins.judges.code import source
-from rolloutd.plugins.judges.code.forms import Frame
-from rolloutd.plugins.judges.code.pieces import completed, is_sketch, parsed
+from rolloutd.plugins.judges.code.forms import Suite
+from rolloutd.plugins.judges.code.pieces import completed, is_sketch
+from rolloutd.plugins.judges.code.source import parsed
 
 # A fence opens at the end of a line. It closes at the end of one, or before closing tags.
 _OPENING = re.compile(
@@ -116,17 +117,17 @@ def _as_script(code: str, *, is_marked: bool = True) -> float:
     return _WHOLE_SCRIPT if prints and not only_defines else 1
 
 
-def whole_program(code: str, frame: Frame) -> str:
+def whole_program(code: str, suite: Suite) -> str:
     """Puts the starter's signature before a block that is only a body.
 
     A class that the block only repeats from the starter is taken out. The tests and the program
     then share one class, so that `isinstance` and `except` work.
     """
-    if frame.stub and _INDENTED.match(code):
-        code = f"{frame.stub}\n{code}"
-    if "class " not in frame.preamble:
+    if suite.stub and _INDENTED.match(code):
+        code = f"{suite.stub}\n{code}"
+    if "class " not in suite.frame.preamble:
         return code
-    given = {_shape(one) for one in parsed(frame.preamble) if isinstance(one, ast.ClassDef)}
+    given = {_shape(one) for one in parsed(suite.frame.preamble) if isinstance(one, ast.ClassDef)}
     lines = re.split(r"\r\n|\r|\n", code)
     with contextlib.suppress(RecursionError):
         for one in parsed(code):

@@ -11,7 +11,8 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from rolloutd.plugins.judges.code.forms import NOT_PYTHON, BadTests
+from rolloutd.plugins.judges.code.forms import BadTests
+from rolloutd.plugins.judges.code.source import NOT_PYTHON
 
 _TESTS = ("tests", "test", "test_code", "test_list", "test_cases", "unit_tests", "input_output")
 _PARTS = (  # CodeContests' and LiveCodeBench's. All of them count.

@@ -2,11 +2,23 @@
 
 import math
 import re
+import reprlib
 from typing import Any
+
+from rolloutd.plugins.judges.code.harness.job import Call
 
 _DECIMAL = re.compile(r"[-+]?\d*+\.(\d++)(?:[eE][-+]?\d++)?", re.ASCII)
 _NUMBER = re.compile(r"[-+]?(?:\d++\.?\d*+|\.\d++)(?:[eE][-+]?\d++)?", re.ASCII)
 _MOST_ROUNDED_OFF = 0.01
+
+
+def difference(case: str | Call, given: Any, wanted: Any, tolerance: float) -> str:
+    """In words, or an empty text if there is none."""
+    if isinstance(case, str):
+        is_same = is_same_output(printed := str(given), wanted, tolerance)
+        return "" if is_same else f"printed {printed[:100]!r}, not {wanted[:100]!r}"
+    is_same = _is_close(given, wanted, tolerance if case.reading == "json" else 0)
+    return "" if is_same else f"gave {reprlib.repr(given)}, not {reprlib.repr(wanted)}"
 
 
 def is_same_output(printed: str, expected: str, tolerance: float) -> bool:
@@ -38,7 +50,7 @@ def _is_near(result: float, expected: float, tolerance: float, *, is_relative: b
     return math.isclose(result, expected, rel_tol=tolerance * is_relative, abs_tol=tolerance)
 
 
-def is_close(result: Any, expected: Any, tolerance: float) -> bool:
+def _is_close(result: Any, expected: Any, tolerance: float) -> bool:
     """For values in the form of JSON. Only an expected float has a tolerance."""
     if not tolerance:
         return bool(result == expected)
@@ -48,7 +60,7 @@ def is_close(result: Any, expected: Any, tolerance: float) -> bool:
             and _is_near(float(result), expected, tolerance, is_relative=not expected.is_integer())
         )
     if isinstance(expected, list) and isinstance(result, list) and len(result) == len(expected):
-        return all(is_close(*pair, tolerance) for pair in zip(result, expected, strict=True))
+        return all(_is_close(*pair, tolerance) for pair in zip(result, expected, strict=True))
     if isinstance(expected, dict) and isinstance(result, dict) and result.keys() == expected.keys():
-        return all(is_close(result[key], expected[key], tolerance) for key in expected)
+        return all(_is_close(result[key], expected[key], tolerance) for key in expected)
     return bool(result == expected)

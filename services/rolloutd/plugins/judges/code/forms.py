@@ -1,12 +1,11 @@
-"""The three forms that a row's tests take once they are read."""
+"""A row's tests, once they are read."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from rolloutd.plugins.judges.code.harness.job import Call, Script
+from rolloutd.plugins.judges.code.harness.job import Frame, Kind
 from rolloutd.plugins.judges.labels import BadLabel
 
-NOT_PYTHON = (SyntaxError, ValueError, RecursionError, MemoryError)
 FORMS = "a list of assertions, a test program, or pairs of input and output"
 
 
@@ -15,47 +14,22 @@ class BadTests(BadLabel):
         ValueError.__init__(self, f"its tests {cause}")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Frame:
-    """What the row puts around the program."""
+class Suite(NamedTuple):
+    """Only the frame and the cases enter the program's sandbox.
 
-    names: list[str] = field(default_factory=list)  # The program is to define these.
-    preamble: str = ""  # It runs before the program, and before the tests.
-    stub: str = ""  # Code that ends in a definition, of which the program may be only the body.
-    imports: str = ""  # What the tests use without importing it.
-    needs: list[str] = field(default_factory=list)  # The packages that the row's own code imports.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Inputs:
-    """The program runs once for each input, and prints the output."""
-
-    inputs: list[str]
-    outputs: list[str]
-    checker: str = ""
-    frame: Frame = field(default_factory=Frame)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Calls:
-    """Calls of the program's functions, and their results as `values.encode` gives them.
-
-    Some datasets have lost the types of their arguments. Then `calls` holds each way to read those
-    of the whole row, and a program must pass under one of them. `may_be_wrapped` says that each
-    result is a list of one, and that nothing tells whether the list is a part of the result.
+    Attributes:
+        readings: Each is a list of all the cases. Some datasets have lost the types of their
+            arguments. Then there are several ways to read them, and a program must pass under one.
+        expected: For each case, the output, or the result as `values.encode` gives it.
+        stub: Code that ends in a definition, of which the program may be only the body.
+        may_be_wrapped: Each result is a list of one, and nothing tells whether the list is a part
+            of the result.
     """
 
-    calls: list[list[Call]]
-    results: list[Any]
-    frame: Frame
+    kind: Kind
+    readings: list[list[Any]]
+    expected: Sequence[Any] = ()
+    frame: Frame = Frame()
+    stub: str = ""
     checker: str = ""
     may_be_wrapped: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class Code:
-    script: Script
-    frame: Frame
-
-
-Suite = Inputs | Calls | Code

@@ -2,25 +2,17 @@
 
 import hashlib
 import json
-import reprlib
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rolloutd.core.nesting import is_too_deep
 from rolloutd.errors import Unavailable
-from rolloutd.plugins.judges.base import BadResult, Score
 from rolloutd.plugins.judges.code import source
 from rolloutd.plugins.judges.code.blocks import find_program, whole_program
-from rolloutd.plugins.judges.code.compare import is_close, is_same_output
-from rolloutd.plugins.judges.code.forms import BadTests, Calls, Code, Frame, Inputs, Suite
-from rolloutd.plugins.judges.code.harness.job import CALLED, Call, Job
-from rolloutd.plugins.judges.code.runner import Options, Run, Runner
-
-TOTAL_S = 300
-"""The time for all of a row's tests, unless the judge has a `timeout_s`."""
+from rolloutd.plugins.judges.code.compare import difference
+from rolloutd.plugins.judges.code.forms import BadTests, Suite
+from rolloutd.plugins.judges.code.harness.job import CALLED, Call, Frame, Job
+from rolloutd.plugins.judges.code.runner import Run, Runner
+from rolloutd.plugins.judges.results import BadResult, Score
 
 _TRIES = 3  # A program can kill its own process, so a kill must lead to a score in the end.
 _REMEMBERED_TRIALS = 10_000
@@ -28,11 +20,9 @@ _EMPTY = f"""def {{}}(*arguments, **named):
     globals()["{CALLED}"] = True
     raise NameError("the program is empty")
 """
-_TRIAL_S = 60
 
 
-@dataclass
-class _Verdict:
+class _Verdict(NamedTuple):
     errors: list[str]  # For each test: why it failed, or an empty text.
     run: Run
 
@@ -49,23 +39,14 @@ class _Verdict:
 class Grader:
     """Its methods raise BadTests for a fault of the row's, and Unavailable for an outage."""
 
-    def __init__(self, options: Options, timeout_s: float | None, hidden: list[Path]) -> None:
-        self._runner = Runner(options, timeout_s or TOTAL_S, hidden)
-        # The row's own code must not fail for limits that are meant for the model's.
-        patient = options.model_copy(
-            update={"test_timeout_s": max(_TRIAL_S, options.test_timeout_s)}
-        )
-        self._patient = Runner(patient, max(TOTAL_S, timeout_s or 0), hidden)
-        self._tolerance = options.tolerance
+    def __init__(self, runner: Runner, tolerance: float) -> None:
+        self._runner, self._tolerance = runner, tolerance
         self._trials: dict[bytes, list[str] | BadTests] = {}
 
     async def open(self) -> None:
         """Raises SetupError too."""
         await self._runner.open()
-        await self._patient.open()
-        verdict = await self._judge(
-            self._patient, "print(input())", Inputs(inputs=["1"], outputs=["1"])
-        )
+        verdict = await self._judge("print(input())", Suite("inputs", [["1"]], ["1"]))
         if verdict.first_error:
             raise Unavailable(f"it could not run a right program: {verdict.first_error}")
 
@@ -77,14 +58,14 @@ class Grader:
 
     async def score(self, code: str, suite: Suite) -> Score:
         suite = await self.tried(suite)
-        verdict = await self._judge(self._runner, whole_program(code, suite.frame), suite)
+        verdict = await self._judge(whole_program(code, suite), suite, is_the_models=True)
         notes = {"error": error} if (error := verdict.first_error) else {}
         timed_out = bool(error) and verdict.run.timed_out
         return Score(float(not error), {"passed": verdict.passed}, notes, timed_out)
 
     async def tried(self, suite: Suite) -> Suite:
         """Runs the tests against an empty program, once. Gives them without those they skip."""
-        if isinstance(suite, Inputs) and not suite.checker:  # Reading them has shown enough.
+        if suite.kind == "inputs" and not suite.checker:  # Reading them has shown enough.
             return suite
         key = hashlib.sha256(ascii(suite).encode()).digest()
         if key not in self._trials:
@@ -96,129 +77,94 @@ class Grader:
                 self._trials[key] = error
         if isinstance(found := self._trials[key], BadTests):
             raise found.with_traceback(None)
-        if isinstance(suite, Code):
-            return replace(suite, script=suite.script._replace(left_out=found))
+        if suite.kind == "script":
+            return suite._replace(readings=[[suite.readings[0][0]._replace(left_out=found)]])
         return suite
 
     async def _trial(self, suite: Suite) -> list[str]:
         """No code of the model's runs here, so only this may blame the row."""
-        if not isinstance(suite, Code) and suite.checker:
-            await self._try_checker(suite)
+        if suite.checker:
+            own = list(zip(suite.readings[0], suite.expected, suite.expected, strict=True))
+            verdict = await self._check(suite.checker, own, is_trial=True)
+            if verdict.first_error:
+                cause = verdict.first_error
+                raise BadTests(f"have a checker that fails their own outputs: {cause}")
         empty = "".join(map(_EMPTY.format, suite.frame.names))
-        verdict = await self._judge(self._patient, empty, suite, is_trial=True)
-        run = _sound(verdict.run)
-        if not isinstance(suite, Inputs) and not run.has_begun:
+        errors, run = await self._judge(empty, suite, is_trial=True)
+        if suite.kind != "inputs" and not run.has_begun:
             raise BadTests(f"cannot start: their own code {run.cause}")
-        marked = [test.marked for test in run.tests if test.marked]
+        marked = [test for test in run.tests if test.marked]
         if run.count == len(marked):
             raise BadTests("hold nothing that pytest collects and does not skip")
-        if sum(map(bool, verdict.errors)) == sum(bool(t.marked and t.error) for t in run.tests):
+        if sum(map(bool, errors)) == sum(bool(test.error) for test in marked):
             raise BadTests("pass an empty program, so they can judge nothing")
-        return marked
-
-    async def _try_checker(self, suite: Inputs | Calls) -> None:
-        given, wanted = _checkers_view(suite)
-        cases = list(zip(given, wanted, wanted, strict=True))
-        verdict = await self._check(suite.checker, cases, is_trial=True)
-        _sound(verdict.run)
-        if verdict.first_error:
-            raise BadTests(f"have a checker that fails their own outputs: {verdict.first_error}")
+        return [test.marked for test in marked]
 
     async def _judge(
-        self, runner: Runner, code: str, suite: Suite, *, is_trial: bool = False
+        self, code: str, suite: Suite, *, is_the_models: bool = False, is_trial: bool = False
     ) -> _Verdict:
-        if isinstance(suite, Code):
-            job = _job("script", code, suite.frame, is_trial)
-            return await _until_not_killed(partial(self._run_script, runner, job, suite))
-        if isinstance(suite, Inputs):
-            job = _job("inputs", code, suite.frame, is_trial)
-            return await _until_not_killed(partial(self._run_inputs, runner, job, suite))
-        job, verdicts = _job("calls", code, suite.frame, is_trial), []
-        for calls in suite.calls[: 1 if is_trial else None]:
-            verdict = await _until_not_killed(partial(self._run_calls, runner, job, suite, calls))
+        job = Job(suite.kind, code, suite.frame if is_trial else suite.frame._replace(needs=()))
+        expected_bytes, verdicts = len(json.dumps(suite.expected)), []
+        for cases in suite.readings[: 1 if is_trial else None]:
+            for _ in range(_TRIES):
+                run = await self._runner.run(job, cases, expected_bytes, patient=not is_the_models)
+                verdict = await self._verdict(suite, cases, run)
+                # A test that has failed stays failed, so a kill buys a program no second chance.
+                if not run.was_killed or any(verdict.errors[: len(run.tests)]):
+                    break
             verdicts.append(verdict)
-            if not verdict.first_error or verdict.run.cause:
+            if not verdict.first_error or run.cause:
                 break
+        if is_trial:
+            _check_it_is_sound(run)
         return max(verdicts, key=lambda verdict: verdict.passed)
 
-    async def _run_script(self, runner: Runner, job: Job, suite: Code) -> _Verdict:
-        run = await runner.run(job, [suite.script])
-        return _Verdict(_errors(run, run.count or 1), run)
-
-    async def _run_inputs(self, runner: Runner, job: Job, suite: Inputs) -> _Verdict:
-        run = await runner.run(job, suite.inputs, len(json.dumps(suite.outputs)))
-        errors = _errors(run, len(suite.inputs))
+    async def _verdict(self, suite: Suite, cases: list[Any], run: Run) -> _Verdict:
+        count = (run.count or 1) if suite.kind == "script" else len(cases)
+        errors = [test.error or "" for test in run.tests[:count]]
+        errors += [run.cause or "exited before the tests had ended"] * (count - len(errors))
+        if suite.kind == "script":  # pytest has compared.
+            return _Verdict(errors, run)
+        # By place, what the program gave in each test that it got through.
+        given = {place: run.tests[place].value for place, error in enumerate(errors) if not error}
         if suite.checker:
-            return _Verdict(await self._checked(suite, suite.inputs, run, errors), run)
-        for place, (test, wanted) in enumerate(zip(run.tests, suite.outputs, strict=False)):
-            printed = str(test.value)
-            if not (errors[place] or is_same_output(printed, wanted, self._tolerance)):
-                errors[place] = f"printed {printed[:100]!r}, not {wanted[:100]!r}"
-        return _Verdict(errors, run)
+            options = [await self._refusals(suite, cases, given)]
+        else:
+            unwrapped = [[one for (one,) in suite.expected]] if suite.may_be_wrapped else []
+            options = [
+                {n: difference(cases[n], given[n], wanted[n], self._tolerance) for n in given}
+                for wanted in (suite.expected, *unwrapped)
+            ]
+        found = min(options, key=lambda faults: sum(map(bool, faults.values())))
+        return _Verdict([error or found[place] for place, error in enumerate(errors)], run)
 
-    async def _run_calls(
-        self, runner: Runner, job: Job, suite: Calls, calls: list[Call]
-    ) -> _Verdict:
-        run = await runner.run(job, calls, len(json.dumps(suite.results)))
-        errors = _errors(run, len(calls))
-        if suite.checker:
-            given = [call.arguments for call in calls]
-            return _Verdict(await self._checked(suite, given, run, errors), run)
-        verdicts = []
-        unwrapped = [[one for (one,) in suite.results]] if suite.may_be_wrapped else []
-        for results in suite.results, *unwrapped:
-            verdicts.append(verdict := _Verdict(list(errors), run))
-            for place, (test, wanted) in enumerate(zip(run.tests, results, strict=False)):
-                tolerance = self._tolerance if calls[place].reading == "json" else 0
-                if not (errors[place] or is_close(test.value, wanted, tolerance)):
-                    gave = reprlib.repr(test.value)
-                    verdict.errors[place] = f"gave {gave}, not {reprlib.repr(wanted)}"
-        return max(verdicts, key=lambda verdict: verdict.passed)
-
-    async def _checked(
-        self, suite: Inputs | Calls, given: list[Any], run: Run, errors: list[str]
-    ) -> list[str]:
-        _, wanted = _checkers_view(suite)
-        for place, test in enumerate(run.tests[: len(errors)]):
-            if is_too_deep(test.value):  # Passing it on could exhaust this process's stack.
-                errors[place] = "gave a value that is nested too deeply"
-        places = [place for place, error in enumerate(errors) if not error]
-        cases = [(given[place], run.tests[place].value, wanted[place]) for place in places]
-        refusals = (await self._check(suite.checker, cases)).errors if cases else []
-        found = dict(zip(places, refusals, strict=True))
-        return [
-            error or (found[place] and f"the checker refuses it ({found[place]})")
-            for place, error in enumerate(errors)
-        ]
+    async def _refusals(
+        self, suite: Suite, cases: list[Any], given: dict[int, Any]
+    ) -> dict[int, str]:
+        """By place: why the checker does not take what the program gave, or an empty text."""
+        # Passing on a deep value could exhaust this process's stack.
+        found = dict.fromkeys(given, "gave a value that is nested too deeply")
+        if places := [place for place, value in given.items() if not is_too_deep(value)]:
+            asked = [(cases[place], given[place], suite.expected[place]) for place in places]
+            errors, _ = await self._check(suite.checker, asked)
+            for place, error in zip(places, errors, strict=True):
+                found[place] = error and f"the checker refuses it ({error})"
+        return found
 
     async def _check(
-        self, checker: str, cases: list[tuple[Any, Any, Any]], *, is_trial: bool = False
+        self, checker: str, asked: list[tuple[Any, Any, Any]], *, is_trial: bool = False
     ) -> _Verdict:
         """The checker has a sandbox of its own, since it gets the expected outputs."""
-        calls = [Call("check(*arguments)", "truth", list(case)) for case in cases]
+        calls = [
+            Call("check(*arguments)", "truth", [getattr(case, "arguments", case), given, wanted])
+            for case, given, wanted in asked
+        ]
         frame = Frame(names=["check"], needs=source.packages_in(checker))
-        suite = Calls(calls=[calls], results=[True] * len(calls), frame=frame)
-        return await self._judge(self._patient, checker, suite, is_trial=is_trial)
+        suite = Suite("calls", [calls], [True] * len(calls), frame)
+        return await self._judge(checker, suite, is_trial=is_trial)
 
 
-def _checkers_view(suite: Inputs | Calls) -> tuple[list[Any], list[Any]]:
-    if isinstance(suite, Inputs):
-        return suite.inputs, suite.outputs
-    return [call.arguments for call in suite.calls[0]], suite.results
-
-
-def _job(kind: Any, code: str, frame: Frame, is_trial: bool) -> Job:
-    needs = frame.needs if is_trial else []
-    return Job(kind, code, frame.preamble, frame.imports, frame.names, needs)
-
-
-def _errors(run: Run, count: int) -> list[str]:
-    """A test that did not run has failed."""
-    errors = [test.error or "" for test in run.tests[:count]]
-    return errors + [run.cause or "exited before the tests had ended"] * (count - len(errors))
-
-
-def _sound(run: Run) -> Run:
+def _check_it_is_sound(run: Run) -> None:
     if run.was_killed:
         raise BadResult("had its trial of this row's tests killed three times")
     if run.missing:
@@ -226,13 +172,3 @@ def _sound(run: Run) -> Run:
         raise BadTests(f"need the module {names}; install that beside rolloutd")
     if run.lacks:
         raise BadTests(f"need {run.lacks}")
-    return run
-
-
-async def _until_not_killed(judge: Callable[[], Awaitable[_Verdict]]) -> _Verdict:
-    """A test that has failed stays failed, so that a kill buys a program no second chance."""
-    for _ in range(_TRIES):
-        verdict = await judge()
-        if not verdict.run.was_killed or any(verdict.errors[: len(verdict.run.tests)]):
-            break
-    return verdict

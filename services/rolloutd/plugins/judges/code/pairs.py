@@ -9,7 +9,7 @@ from typing import Any
 
 from rolloutd.plugins.judges.code import source
 from rolloutd.plugins.judges.code.columns import value_in
-from rolloutd.plugins.judges.code.forms import FORMS, NOT_PYTHON, BadTests, Calls, Inputs
+from rolloutd.plugins.judges.code.forms import FORMS, BadTests, Suite
 from rolloutd.plugins.judges.code.harness.job import Call
 from rolloutd.plugins.judges.code.harness.values import encode
 from rolloutd.plugins.judges.code.starter import Starter
@@ -33,7 +33,7 @@ _NO_VALUE = object()
 Pair = dict[str, Any]  # It has `input` and `output`, and may have `fn_name` and `testtype`.
 
 
-def read_pairs(cells: list[Any], columns: Mapping[str, Any], starter: Starter) -> Inputs | Calls:
+def read_pairs(cells: list[Any], columns: Mapping[str, Any], starter: Starter) -> Suite:
     """Raises BadTests."""
     if not (pairs := [pair for cell in cells for pair in _pairs(cell)]):
         raise BadTests("are missing: their lists are empty")
@@ -48,7 +48,7 @@ def read_pairs(cells: list[Any], columns: Mapping[str, Any], starter: Starter) -
     inputs, outputs = ([_text(pair[key]) for pair in pairs] for key in ("input", "output"))
     if not (checker or any(map(str.strip, outputs))):
         raise BadTests("pass an empty program, since no output holds anything")
-    return Inputs(inputs=inputs, outputs=outputs, checker=checker)
+    return Suite("inputs", [inputs], outputs, checker=checker)
 
 
 def _pairs(cell: Any) -> Iterator[Pair]:
@@ -80,7 +80,7 @@ def _text(value: Any) -> str:
 
 def _checker(columns: Mapping[str, Any]) -> str:
     checker = columns.get("checker") or ""
-    with contextlib.suppress(*NOT_PYTHON, TypeError):
+    with contextlib.suppress(*source.NOT_PYTHON, TypeError):
         if not checker or "check" in source.globals_bound(checker):
             return checker
     raise BadTests("have a checker that is not Python with a check(input, output, expected)")
@@ -102,7 +102,7 @@ def _parameters(function: ast.FunctionDef | ast.AsyncFunctionDef) -> list[ast.ar
     return [one for one in (*function.args.posonlyargs, *function.args.args) if one.arg != "self"]
 
 
-def _calls(pairs: list[Pair], name: str, starter: Starter, checker: str) -> Calls:
+def _calls(pairs: list[Pair], name: str, starter: Starter, checker: str) -> Suite:
     inputs, outputs = ([pair[key] for pair in pairs] for key in ("input", "output"))
     method = f"__method__({name!r})"
     are_texts = all(isinstance(given, str) for given in inputs)
@@ -123,13 +123,9 @@ def _calls(pairs: list[Pair], name: str, starter: Starter, checker: str) -> Call
     else:
         calls = [[Call(f"{method}(*arguments)", "json", encode(a)) for a in r] for r in readings]
     targets = {name, "Solution"}
-    return Calls(
-        calls=calls,
-        results=[encode(wanted, as_json=True) for wanted in outputs],
-        frame=starter.frame(targets, _PRELUDE + starter.given(targets)),
-        checker=checker,
-        may_be_wrapped=wrapped is None,
-    )
+    results = [encode(wanted, as_json=True) for wanted in outputs]
+    frame = starter.frame(targets, _PRELUDE + starter.given(targets))
+    return Suite("calls", calls, results, frame, starter.stub, checker, wrapped is None)
 
 
 def _are_wrapped(
@@ -158,7 +154,7 @@ def _value_or_text(text: str) -> Any:
 def _are_keywords(text: str) -> bool:
     """As LeetCode's `nums = [2, 7], target = 9`."""
     if re.match(r"\s*[A-Za-z_]\w* = ", text):
-        with contextlib.suppress(*NOT_PYTHON, TypeError):
+        with contextlib.suppress(*source.NOT_PYTHON, TypeError):
             call = ast.parse(f"f({text}\n)", mode="eval").body
             return isinstance(call, ast.Call) and bool(
                 [ast.literal_eval(keyword.value) for keyword in call.keywords]

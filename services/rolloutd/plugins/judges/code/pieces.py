@@ -7,17 +7,10 @@ import warnings
 from collections.abc import Sequence
 
 from rolloutd.plugins.judges.code import source
-from rolloutd.plugins.judges.code.forms import NOT_PYTHON
+from rolloutd.plugins.judges.code.source import NOT_PYTHON, parsed
 
 _BINDINGS = (*source.DEFINITIONS, *source.IMPORTS, ast.Assign, ast.AnnAssign)
 _MOST_ROUNDS = 10  # A helper may need another, and so on.
-
-
-def parsed(code: str) -> list[ast.stmt]:
-    """Empty if it is not Python."""
-    with contextlib.suppress(*NOT_PYTHON), warnings.catch_warnings(action="ignore"):
-        return ast.parse(code).body
-    return []
 
 
 def is_sketch(definition: ast.stmt) -> bool:

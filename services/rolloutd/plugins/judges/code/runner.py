@@ -12,7 +12,7 @@ import signal
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from subprocess import PIPE
 from typing import Any
@@ -41,6 +41,8 @@ _ENVIRONMENT = {
     "MALLOC_ARENA_MAX": "1",
 }
 _DISK_MB = 128
+_TOTAL_S = 300  # For all of a row's tests, unless the judge has a `timeout_s`.
+_PATIENT_TEST_S = 60
 _SETUP_S = 30  # The harness keeps its own time. This is for one that a program has stopped.
 _BUSY_NODE = 10  # How many times slower a run may be, where only the wall clock can bound it.
 
@@ -80,8 +82,8 @@ class Run:
 
 
 class Runner:
-    def __init__(self, options: Options, total_s: float, hidden: list[Path]) -> None:
-        self._options, self._total_s, self._hidden = options, total_s, hidden
+    def __init__(self, options: Options, total_s: float | None, hidden: Sequence[Path]) -> None:
+        self._options, self._total_s, self._hidden = options, total_s or _TOTAL_S, hidden
         self._provider = Bubblewrap() if options.sandbox else None
         self._files = {
             _INSIDE / "harness" / path.name: path.read_bytes() for path in _HARNESS.glob("*.py")
@@ -92,21 +94,22 @@ class Runner:
         if self._provider:
             await self._provider.open()
 
-    async def run(self, job: Job, cases: Sequence[Any], expected_bytes: int = 0) -> Run:
-        """Raises Unavailable."""
-        options = self._options
+    async def run(self, job: Job, cases: list[Any], expected_bytes: int, *, patient: bool) -> Run:
+        """Raises Unavailable. `patient` is for the row's own code, which has wider limits."""
+        options, test_s, total_s = self._options, self._options.test_timeout_s, self._total_s
+        if patient:
+            test_s, total_s = max(_PATIENT_TEST_S, test_s), max(_TOTAL_S, total_s)
         # The program can learn this limit, so it is too coarse to tell what is expected.
         report_bytes = (4 + 8 * (expected_bytes >> 20) + len(cases) // 1000) * 2 << 20
         processes = options.processes if self._provider else None
-        limits = Limits(
-            options.test_timeout_s, self._total_s, options.memory_mb, processes, report_bytes
-        )
-        tests_s = math.inf if job.kind == "script" else (len(cases) + 1) * options.test_timeout_s
+        limits = Limits(test_s, total_s, options.memory_mb, processes, report_bytes)
+        tests_s = math.inf if job.kind == "script" else (len(cases) + 1) * test_s
+        folder = _INSIDE if self._provider else _HARNESS.parent
         command = Command(
-            words=[sys.executable, "-s", "-P", "-c", _MAIN],
+            words=[sys.executable, "-s", "-P", "-c", _MAIN, str(folder)],
             stdin="".join(json.dumps(line) + "\n" for line in (limits, job, *cases)).encode(),
             env=_ENVIRONMENT,
-            timeout_s=min(tests_s, self._total_s) + _SETUP_S,
+            timeout_s=min(tests_s, total_s) + _SETUP_S,
             output_bytes=report_bytes + (1 << 20),
         )
         output = await (self._in_sandbox(command) if self._provider else _bare(command))
@@ -125,13 +128,9 @@ class Runner:
         )
         instance = await self._provider.start(spec)
         try:
-            return await instance.run(_with_folder(command, _INSIDE))
+            return await instance.run(command)
         finally:
             await instance.stop()
-
-
-def _with_folder(command: Command, folder: Path) -> Command:
-    return replace(command, words=[*command.words, str(folder)])
 
 
 async def _bare(command: Command) -> Output:
@@ -139,7 +138,7 @@ async def _bare(command: Command) -> Output:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         try:
             process = await asyncio.create_subprocess_exec(
-                *_with_folder(command, _HARNESS.parent).words,
+                *command.words,
                 stdin=PIPE,
                 stdout=PIPE,
                 stderr=PIPE,

@@ -1,12 +1,22 @@
 """Questions about Python source. Nothing here runs it."""
 
 import ast
+import contextlib
 import symtable
+import warnings
 from collections.abc import Iterable, Iterator
 
+NOT_PYTHON = (SyntaxError, ValueError, RecursionError, MemoryError)
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 DEFINITIONS = (*FUNCTIONS, ast.ClassDef)
 IMPORTS = (ast.Import, ast.ImportFrom)
+
+
+def parsed(code: str) -> list[ast.stmt]:
+    """Empty if it is not Python."""
+    with contextlib.suppress(*NOT_PYTHON), warnings.catch_warnings(action="ignore"):
+        return ast.parse(code).body
+    return []
 
 
 def text_of(statements: Iterable[ast.AST]) -> str:
@@ -14,21 +24,22 @@ def text_of(statements: Iterable[ast.AST]) -> str:
 
 
 def globals_read(source: str) -> set[str]:
-    tables, names = [symtable.symtable(source, "tests", "exec")], set()
-    for table in tables:
-        tables += table.get_children()
-        used = [symbol for symbol in table.get_symbols() if symbol.is_referenced()]
-        names |= {symbol.get_name() for symbol in used if symbol.is_global()}
-    return names
+    return {one.get_name() for one in _globals(source) if one.is_referenced()}
 
 
 def globals_bound(source: str) -> set[str]:
-    tables, names = [symtable.symtable(source, "tests", "exec")], set()
-    for table in tables:
+    return {one.get_name() for one in _globals(source) if one.is_assigned() or one.is_imported()}
+
+
+def _globals(source: str) -> Iterator[symtable.Symbol]:
+    """Each scope's own view of each global that it names."""
+    for table in (tables := [symtable.symtable(source, "tests", "exec")]):
         tables += table.get_children()
-        bound = [one for one in table.get_symbols() if one.is_assigned() or one.is_imported()]
-        names |= {one.get_name() for one in bound if table is tables[0] or one.is_declared_global()}
-    return names
+        for one in table.get_symbols():
+            # `is_global` alone also holds for the locals of a function that is named `top`.
+            is_own = table is not tables[0] and one.is_local() and not one.is_declared_global()
+            if one.is_global() and not is_own:
+                yield one
 
 
 def names_in(node: ast.AST) -> set[str]:

@@ -1,15 +1,13 @@
 """Reads the code that a row gives the model to start from."""
 
 import ast
-import contextlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from rolloutd.plugins.judges.code import source
-from rolloutd.plugins.judges.code.forms import NOT_PYTHON, Frame
-from rolloutd.plugins.judges.code.harness.job import MODULE
+from rolloutd.plugins.judges.code.harness.job import MODULE, Frame
 
 _COLUMNS = ("import_statement", "prompt", "code_prompt", "starter_code", "skeleton")
 _GENERIC = re.compile(r"\b(List|Dict|Set|Tuple|Optional|Union|Callable|Iterable|Sequence|Deque)\[")
@@ -37,13 +35,7 @@ class Starter:
         absent = sorted(names - source.globals_bound(preamble))
         preamble += "".join(f"globals().pop({name!r}, None)\n" for name in absent)
         needs = set(source.packages_in(preamble + imports + tests))
-        return Frame(
-            names=sorted(names),
-            preamble=preamble,
-            stub=self.stub,
-            imports=imports,
-            needs=sorted(needs - {MODULE, "__main__"}),
-        )
+        return Frame(sorted(names), preamble, imports, sorted(needs - {MODULE, "__main__"}))
 
 
 def read_starter(columns: Mapping[str, Any], prompt: str) -> Starter:
@@ -68,10 +60,7 @@ def _joined(cell: Any) -> str:
 def _parsed(text: str) -> list[ast.stmt]:
     """Empty if it is not Python. It may stop after a line that opens a definition."""
     indent = re.findall(r"(?m)^([ \t]*)\S", text)[-1:] or [""]
-    for ending in "", f"\n{indent[0]} pass":
-        with contextlib.suppress(*NOT_PYTHON):
-            return ast.parse(text + ending).body
-    return []
+    return source.parsed(text) or source.parsed(f"{text}\n{indent[0]} pass")
 
 
 def _is_kept(statement: ast.stmt) -> bool:

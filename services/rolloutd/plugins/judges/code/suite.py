@@ -9,14 +9,12 @@ from typing import Any
 from rolloutd.plugins.judges.code import source
 from rolloutd.plugins.judges.code.assertions import as_data
 from rolloutd.plugins.judges.code.columns import find_solutions, find_tests, flattened
-from rolloutd.plugins.judges.code.forms import NOT_PYTHON, BadTests, Calls, Code, Suite
+from rolloutd.plugins.judges.code.forms import BadTests, Suite
 from rolloutd.plugins.judges.code.harness.job import MODULE, Script
 from rolloutd.plugins.judges.code.layout import lay_out, take_plain_classes
 from rolloutd.plugins.judges.code.names import divide_names
 from rolloutd.plugins.judges.code.pairs import read_pairs
 from rolloutd.plugins.judges.code.starter import Starter, read_starter
-
-__all__ = ["BadTests", "read_suite"]
 
 _SETUP_COLUMNS = ("test_imports", "test_setup_code")  # MBPP's.
 
@@ -37,7 +35,7 @@ def read_suite(
             return read_pairs(cells, columns, starter)
         except BadTests:
             raise
-        except NOT_PYTHON as error:
+        except source.NOT_PYTHON as error:
             raise BadTests(f"are not Python: {error}") from None
 
 
@@ -46,9 +44,7 @@ def _texts(cell: Any) -> list[str]:
     return texts if all(isinstance(text, str) for text in texts) else []
 
 
-def _read_code(
-    texts: list[str], columns: Mapping[str, Any], starter: Starter, hints: str
-) -> Calls | Code:
+def _read_code(texts: list[str], columns: Mapping[str, Any], starter: Starter, hints: str) -> Suite:
     entry_point = str(columns.get("entry_point") or "")
     setup = "\n".join(line for key in _SETUP_COLUMNS for line in _texts(columns.get(key)))
     tests = lay_out(texts, setup, entry_point)
@@ -65,16 +61,15 @@ def _read_code(
     given = source.globals_bound(preamble + imports)
     if cases := as_data(tests, names, given):
         calls, results = map(list, zip(*cases, strict=True))
-        return Calls(calls=[calls], results=results, frame=frame)
+        return Suite("calls", [calls], results, frame, starter.stub)
     everything = ast.parse(preamble + imports + re.sub(r"(?m)^from __future__ .*", "", text))
     script = Script(
         module=source.text_of(tests.module),
         steps=[source.text_of(step) for step in tests.steps],
         uses=sorted(set(_library_names(everything))),
         rebinds=sorted(set(_rebinds(tests.tree))),
-        left_out=[],
     )
-    return Code(script=script, frame=frame)
+    return Suite("script", [[script]], (), frame, starter.stub)
 
 
 def _library_names(tree: ast.Module) -> Iterator[str]:

@@ -70,7 +70,7 @@ def absent_file(error: BaseException | None) -> str:
 
 
 def has_modules(job: Job, reply: Reply) -> bool:
-    missing = [name for name in job.needs if not importlib.util.find_spec(name)]
+    missing = [name for name in job.frame.needs if not importlib.util.find_spec(name)]
     if missing:
         reply(missing=missing)
     return not missing
@@ -79,7 +79,9 @@ def has_modules(job: Job, reply: Reply) -> bool:
 class _Builtins(dict[str, Any]):
     """The tests' own built-ins, and behind them the current values of the program's names."""
 
-    def __init__(self, program: dict[str, Any], names: list[str], shared: Collection[str]) -> None:
+    def __init__(
+        self, program: dict[str, Any], names: Collection[str], shared: Collection[str]
+    ) -> None:
         own = vars(builtins).keys() - {*names, *shared} | {"__import__"}
         super().__init__({name: vars(builtins)[name] for name in own})
         self._places = dict.fromkeys(shared, vars(builtins)) | dict.fromkeys(names, program)
@@ -89,7 +91,7 @@ class _Builtins(dict[str, Any]):
 
 
 class Program:
-    """The program's module, and the tests' globals, in which it can set only `job.names`."""
+    """The program's module, and the tests' globals, in which it can set only the frame's names."""
 
     def __init__(
         self,
@@ -106,16 +108,16 @@ class Program:
         vars(sys.modules[TESTS])["__getattr__"] = self._class_of_the_tests
         self.tests = ModuleType(TESTS)
         self.scope = vars(self.tests)
-        self.scope["__builtins__"] = _Builtins(self._globals, job.names, mocked)
+        self.scope["__builtins__"] = _Builtins(self._globals, job.frame.names, mocked)
         self.scope.update(helpers or {}, __file__=f"{TESTS}.py", __method__=self._method)
         # A starter's annotations often name types that it does not import.
         lazily = __future__.annotations.compiler_flag
-        exec(_compiled(job.preamble, lazily), self._globals)
-        exec((compile_tests or _compiled)(job.preamble, lazily), self.scope)
+        exec(_compiled(job.frame.preamble, lazily), self._globals)
+        exec((compile_tests or _compiled)(job.frame.preamble, lazily), self.scope)
         # Each side has its own copy of a function, but a class must be the same one for both.
         self.scope |= {key: one for key, one in self._globals.items() if isinstance(one, type)}
-        exec(job.imports, self.scope)
-        for name in job.names:
+        exec(job.frame.imports, self.scope)
+        for name in job.frame.names:
             self.scope.pop(name, None)
 
     def load(self) -> None:
@@ -127,8 +129,8 @@ class Program:
                 f"the program {act} while it was imported. Its top-level code runs, such as a "
                 "unittest.main(), but a block under `if __name__ == '__main__'` does not"
             ) from error
-        if self._job.names and not self._globals.keys() & self._job.names:
-            raise NameError(f"the program does not define {' or '.join(self._job.names)}")
+        if (names := self._job.frame.names) and not self._globals.keys() & names:
+            raise NameError(f"the program does not define {' or '.join(names)}")
 
     def _class_of_the_tests(self, name: str) -> type:
         if not isinstance(found := self.scope.get(name), type):

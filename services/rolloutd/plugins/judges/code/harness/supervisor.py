@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from .child import ADOPTS_ORPHANS, DUMPABLE, Child, Killed, set_option
-from .job import Call, Job, Limits, Reply, Script, brief
+from .job import Call, Frame, Job, Limits, Reply, Script, brief
 from .meter import Meter, Overrun
 from .program import run_as_script, run_calls
 
@@ -68,7 +68,8 @@ def _run_script(job: Job, script: Script, reply: Reply) -> int:
 
 
 def _run(lines: Iterator[Any]) -> str:
-    supervisor, job = _Supervisor(Limits(*next(lines))), Job(*next(lines))
+    supervisor, (kind, code, frame) = _Supervisor(Limits(*next(lines))), next(lines)
+    job = Job(kind, code, Frame(*frame))
     if job.kind == "inputs":
         return supervisor.run_inputs(job.code, lines)
     if job.kind == "calls":
@@ -78,9 +79,8 @@ def _run(lines: Iterator[Any]) -> str:
 
 def main() -> None:
     sys.set_int_max_str_digits(0)
-    set_option(
-        DUMPABLE, 0
-    )  # The program has the same user, and must not reach our memory or pipes.
+    # The program has the same user, and must not reach our memory or pipes.
+    set_option(DUMPABLE, 0)
     set_option(ADOPTS_ORPHANS, 1)
     _write(b"{}")
     last: dict[str, Any]

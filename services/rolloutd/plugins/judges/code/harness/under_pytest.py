@@ -28,7 +28,12 @@ class _Session:
     """A plugin of pytest's. A test passes only if each of its reports says so."""
 
     def __init__(self, job: Job, script: Script, reply: Reply) -> None:
-        self._job, self._script, self._reply, self._leave = job, script, reply, os._exit
+        self._names, self._script, self._reply, self._leave = (
+            job.frame.names,
+            script,
+            reply,
+            os._exit,
+        )
         self._everything = guard.Snapshot(script.rebinds)
         self._asserts = guard.Snapshot(script.rebinds)
         helpers = comparisons.helpers(self._stop, self._check_asserts, script.uses)
@@ -76,7 +81,7 @@ class _Session:
     @pytest.hookimpl(tryfirst=True)
     def pytest_pycollect_makeitem(self, collector: Any, name: str) -> list[Any] | None:
         """A function of the program's is no test, whatever its name."""
-        return [] if isinstance(collector, pytest.Module) and name in self._job.names else None
+        return [] if isinstance(collector, pytest.Module) and name in self._names else None
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
