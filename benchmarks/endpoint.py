@@ -20,7 +20,7 @@ def added_time() -> Iterator[Row]:
     own, floor = (median(s for one in results for s in one[key]) for key in ("own", "floor"))
     name = f"A turn at {_SHORT:,} tokens, with {_AGENTS} agents at once"
     against = f"the engine: {duration(floor)}"
-    yield Row(name, duration(own), against, 1000 * (own - floor), 10, " ms more")
+    yield Row(name, duration(own), against, 1000 * (own - floor), 8, " ms more")
 
 
 def growth() -> Iterator[Row]:

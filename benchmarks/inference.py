@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
 import uvloop
+from tokenizers import Tokenizer
 
 import rolloutd
 from benchmarks import inference_floor
@@ -98,6 +99,10 @@ def services() -> Iterator[Row]:
     for name, own in many.items():
         label = f"10 inference services: {name} CPU a token"
         yield Row(label, _micro(own), f"1 service: {_micro(few[name])}", own / few[name], 1.1)
+    own, floor = many["inference"], _paced_floor()
+    yield Row(
+        "... an inference service's", _micro(own), f"floor: {_micro(floor)}", own * 1e6, 3, " µs"
+    )
     own, released = many["buffer"], _cpu_a_token(10, _RELEASE)["buffer"]
     against = f"release 0.1.0: {_micro(released)}"
     yield Row("... the buffer's", _micro(own), against, own / released, 0.333)
@@ -118,6 +123,14 @@ def _cpu_a_token(count: int, commit: str = "") -> dict[str, float]:
         ]
     (tokens, cpu), (last_tokens, last_cpu) = marks[0], marks[-1]
     return {name: (last_cpu[name] - cpu[name]) / (last_tokens - tokens) for name in cpu}
+
+
+def _paced_floor() -> float:
+    """At an engine's real pace, each chunk wakes a process whose caches have gone cold."""
+    bodies = inference_floor.request_bodies(1_024, 150, max_tokens=4_096)
+    with open_rig(Layout(_NO_BOUND, prompt_tokens=1, prompts=1, engines=1)) as rig:
+        tokenizer = Tokenizer.from_file(str(rig.folder / "model" / "tokenizer.json"))
+        return uvloop.run(inference_floor.keep_busy(rig.urls[0], bodies, tokenizer))
 
 
 def _micro(seconds: float) -> str:

@@ -19,7 +19,7 @@ from typing import Any
 import psutil
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 
 import rolloutd
 from benchmarks.report import timed
@@ -236,6 +236,7 @@ def write_model(folder: Path) -> Path:
     vocabulary = {f"w{index}": index for index in range(VOCAB_SIZE)}
     tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="w0"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_special_tokens([AddedToken("w2", single_word=True)])  # As any end token is.
     tokenizer.save(str(path / "tokenizer.json"))
     (path / "chat_template.jinja").write_text(_TEMPLATE)
     (path / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')

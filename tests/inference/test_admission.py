@@ -8,7 +8,7 @@ import pytest
 import rolloutd
 from rolloutd.config.task import Task
 from rolloutd.inference.engines.base import ServerInfo
-from rolloutd.inference.workers.admission import Admission, Seat
+from rolloutd.inference.workers.admission import Admission, Allocation
 from rolloutd.inference.workers.footprint import Footprint, TurnCost
 from tests.support import long_agents
 from tests.support.cluster import rollouts_of, task
@@ -99,7 +99,7 @@ def agents_on_paper(kv_cache_tokens):
     footprint.turn = TurnCost(request_s=60)
     admission = Admission([footprint], max_concurrency=None)
     admission.info = ServerInfo("", 1_000, max_running=100, cache_tokens=kv_cache_tokens)
-    seats = [Seat(footprint, group_id, own_tokens=10) for group_id in range(6)]
+    seats = [Allocation(footprint, group_id, own_tokens=10) for group_id in range(6)]
     for seat in seats:
         admission.join(seat)
     return admission, seats

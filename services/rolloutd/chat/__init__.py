@@ -5,18 +5,8 @@ message that a sampled turn holds, by the model's `reasoning` markers and `call_
 `checks` tries a template before any rollout depends on it.
 """
 
-from rolloutd.chat.chat_format import ChatFormat
-from rolloutd.chat.reader import LEAD_IN, TurnReader, ids_before
+from rolloutd.chat.reader import ChatFormat, TurnReader, ids_before
 from rolloutd.chat.rendering import Chat, TooLong
 from rolloutd.chat.template import Message, tool_call
 
-__all__ = [
-    "LEAD_IN",
-    "Chat",
-    "ChatFormat",
-    "Message",
-    "TooLong",
-    "TurnReader",
-    "ids_before",
-    "tool_call",
-]
+__all__ = ["Chat", "ChatFormat", "Message", "TooLong", "TurnReader", "ids_before", "tool_call"]

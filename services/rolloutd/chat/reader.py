@@ -1,15 +1,16 @@
 """Reads the chat message that a sampled turn holds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, Self
 
 from rolloutd.chat.arguments import parameters_by_tool, typed
-from rolloutd.chat.call_bodies import Call
+from rolloutd.chat.call_bodies import Call, call_from
 from rolloutd.chat.call_formats import HINTED, format_of
 from rolloutd.chat.reasoning import reasoning_of
-from rolloutd.chat.response_template import parse_turn
+from rolloutd.chat.rendering import Chat
 from rolloutd.chat.scanning import Parts, Scanner
 from rolloutd.chat.template import TRIAL_NAME, Message, Template, call_id, tool_call
 from rolloutd.config.task import Dataset
@@ -17,6 +18,8 @@ from rolloutd.model.files import ModelFiles
 
 LEAD_IN = 64
 """So many tokens before a turn hold all that a template writes to open it."""
+
+_UNREADABLE = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 
 def ids_before(prompt_ids: Sequence[int], response_ids: Sequence[int], start: int) -> list[int]:
@@ -66,7 +69,7 @@ class TurnReader:
         if not self._template.trial_turn:
             return "tool_calls" in self._model.tokenizer.response_template["fields"]
         prompt, turn = self._template.trial_turn
-        parts = parse_turn(self._model.tokenizer, turn, prompt) or Parts()
+        parts = _parse_turn(self._model.tokenizer, turn, prompt) or Parts()
         return [call.name for call in parts.calls] == [TRIAL_NAME]
 
     def read(
@@ -104,7 +107,7 @@ class TurnReader:
         # indentation. So a call in a known format stays as it was scanned.
         if self._has_response_template and not (parts.calls or parts.open_reasoning):
             whole = text + model.decode(ending, special_tokens=True)
-            parts = self._corrected(parse_turn(model.tokenizer, whole, lead_in), parts)
+            parts = self._corrected(_parse_turn(model.tokenizer, whole, lead_in), parts)
 
         content, reasoning = parts.content, parts.reasoning
         for number in special | (model.added_tokens.keys() & set(ending)):
@@ -159,3 +162,29 @@ class TurnReader:
         if is_unknown and (self._own or self._ignores_calls):
             return scanned
         return scanned if scanned.reasoning and not (parsed.reasoning or parsed.calls) else parsed
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    """How a task's model reads and writes. It is chosen once, at start-up."""
+
+    model: ModelFiles
+    chat: Chat
+    reader: TurnReader
+    tools: Sequence[Message]
+
+
+def _parse_turn(tokenizer: Any, text: str, before: str) -> Parts | None:
+    """None if the text does not fit the response template, as when a call's JSON is broken."""
+    try:
+        # If `before` lacks the template's anchor, all of it would be read as the model's words.
+        leaks = tokenizer.parse_response("", prefix=before).get("content", "").strip()
+    except _UNREADABLE:
+        leaks = False  # The template has a field that an empty turn lacks.
+    try:
+        message: Mapping[str, Any] = tokenizer.parse_response(text, prefix="" if leaks else before)
+        calls = [call_from(call.get("function", call)) for call in message.get("tool_calls") or ()]
+    except _UNREADABLE:
+        return None
+    reasoning = message.get("reasoning_content") or message.get("thinking") or ""
+    return Parts(str(message.get("content") or ""), str(reasoning).strip(), calls)

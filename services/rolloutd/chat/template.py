@@ -109,24 +109,17 @@ class Template:
 
     def _apply(self, messages: Sequence[Message], tools: Sequence[Message], next_turn: bool) -> str:
         render: Any = self._tokenizer.apply_chat_template
-        fixed = {
-            "tools": list(tools) or None,
-            "add_generation_prompt": next_turn,
-            "tokenize": False,
-        }
+        fixed = {"tools": list(tools) or None, "add_generation_prompt": next_turn}
         try:
-            return str(render(list(messages), **self._arguments | fixed))
+            return str(render(list(messages), **self._arguments | fixed | {"tokenize": False}))
         except Exception as error:  # noqa: BLE001 - a template is a program, and can raise anything
             raise ValueError(f"the chat template refuses it: {brief(error)}") from None
 
 
 def _with_parts(message: Message) -> Message:
     text = message.get("content")
-    return (
-        {**message, "content": [{"type": "text", "text": text}]}
-        if isinstance(text, str)
-        else message
-    )
+    parts = [{"type": "text", "text": text}]
+    return {**message, "content": parts} if isinstance(text, str) else message
 
 
 def _with_json_text(message: Message) -> Message:

@@ -11,6 +11,7 @@ import secrets
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import takewhile
+from operator import eq
 from typing import Any
 
 from rolloutd.chat.abridging import abridged, switches_of
@@ -63,7 +64,7 @@ class TurnGaps:
 
     def _gap_start(self, as_last: str, going_on: str, last_id: int, has_calls: bool) -> int:
         """How much of `going_on` the model has written itself."""
-        shared = _shared_length(as_last, going_on)  # The turn's closing ends here.
+        shared = shared_length(as_last, going_on)  # The turn's closing ends here.
         last = self._model.decode([last_id], special_tokens=True)
         is_end_token = last_id in self._model.eos_ids
         is_marker = is_end_token or last_id in self._model.added_tokens
@@ -103,7 +104,7 @@ class TurnGaps:
         """What closes a turn without calls, and the token in it that takes an end token's place."""
         turn = {"role": "assistant", "content": f"{_MARK}."}
         as_last, going_on = self._after_mark([TRIAL_QUESTION, turn], [TRIAL_QUESTION], ())
-        closing = as_last[: _shared_length(as_last, going_on)]
+        closing = as_last[: shared_length(as_last, going_on)]
         place = self._first_end_token(len(closing), as_last)
         tokens = (token.content for token in self._model.added_tokens.values())
         found = [
@@ -141,8 +142,8 @@ class TurnGaps:
         return {"role": "assistant", "content": "", "tool_calls": shown}
 
 
-def _shared_length(one: str, other: str) -> int:
-    return sum(takewhile(bool, map(str.__eq__, one, other)))
+def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
+    return sum(takewhile(bool, map(eq, one, other)))
 
 
 def _alternating(conversation: Sequence[Message]) -> list[Message]:

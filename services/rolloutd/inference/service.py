@@ -81,9 +81,9 @@ async def run_inference(config: Config, model: ModelFiles, buffer_address: str) 
 
 async def _reach_one(workers: Sequence[Worker], timeout_s: float) -> None:
     deadline = time.monotonic() + timeout_s
-    while not any(worker.info or worker.tenancy.in_use_since for worker in workers):
+    while not any(worker.server.info or worker.server.in_use_since for worker in workers):
         if time.monotonic() > deadline:
-            cause = workers[0].error or "no answer"
+            cause = workers[0].server.error or "no answer"
             raise SetupError(f"none of inference.urls answered within {timeout_s:g} s: {cause}")
         await asyncio.sleep(0.1)
 

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 
 NEEDS_TRUST = "it needs its own code. If you trust that, set trust_remote_code: true in the config."
 
-DECODED_AT_ONCE = 1024
-"""Fewer tokens take less time to decode than to hand to a thread."""
+DECODED_AT_ONCE = 4096
+"""So many tokens take a millisecond or two to decode, which is not worth a thread."""
 
 
 @dataclass(frozen=True)
@@ -65,9 +65,7 @@ def load_model_files(model: str, trust_remote_code: bool = False) -> ModelFiles:
         )
 
     try:
-        config = _read_json(model, "config.json")
-        if not config:
-            raise FileNotFoundError("no folder or hub model of that name has a config.json")
+        config = _read_config(model)
         generation = _read_json(model, "generation_config.json")
         tokenizer = _load_tokenizer(model, trust_remote_code)
         of_processor = _read_json(model, "chat_template.json").get("chat_template")
@@ -89,6 +87,12 @@ def load_model_files(model: str, trust_remote_code: bool = False) -> ModelFiles:
         trusts_code=trust_remote_code,
         vision=vision,
     )
+
+
+def text_config(model: str) -> dict[str, Any]:
+    """The config of a folder or a hub model, with its text model's settings at the top level."""
+    config = _read_config(model)
+    return {**config.get("text_config", {}), **config}
 
 
 def own_class(model: str, file: str, auto_class: str) -> str | None:
@@ -118,6 +122,12 @@ def _load_tokenizer(model: str, trusts_code: bool) -> "PreTrainedTokenizerBase":
             raise ValueError(NEEDS_TRUST) from error
         raise
     return tokenizer
+
+
+def _read_config(model: str) -> dict[str, Any]:
+    if not (config := _read_json(model, "config.json")):
+        raise FileNotFoundError("no folder or hub model of that name has a config.json")
+    return config
 
 
 def _read_json(model: str, name: str) -> dict[str, Any]:

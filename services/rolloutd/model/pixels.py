@@ -28,8 +28,8 @@ def model_inputs(
             padding=True,
             return_tensors="pt",
         )
-        is_image = _image_tokens(ids, processor)
-        if not is_image[rows].sum(1).equal(_image_tokens(made["input_ids"], processor).sum(1)):
+        is_image = ids == processor.image_token_id
+        if not is_image[rows].sum(1).equal((made["input_ids"] == processor.image_token_id).sum(1)):
             raise InvalidRequest(
                 "this processor makes another number of tokens of an image than the run's did. "
                 "Load it from the run's model, with no other settings."
@@ -37,8 +37,3 @@ def model_inputs(
         inputs |= {name: made[name] for name in made if name not in inputs}
         inputs |= {name: is_image.long() for name in _OF_EACH_TOKEN if name in made}
     return {name: tensor.to(device) for name, tensor in inputs.items()}
-
-
-def _image_tokens(ids: torch.Tensor, processor: Any) -> torch.Tensor:
-    is_image: torch.Tensor = ids == processor.image_token_id
-    return is_image

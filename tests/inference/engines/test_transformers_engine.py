@@ -141,7 +141,7 @@ def test_tokens_are_drawn_with_the_right_frequencies(sampling, expected):
     logits = torch.tensor([0.1, 0.5, 0.15, 0.25]).log()
 
     def draw(seed):
-        return sample(logits, Request("", [0], 1, Sampling(**sampling), 1, 0, seed, None), [0], ())
+        return sample(logits, Request([0], 1, Sampling(**sampling), 1, seed=seed), [0], ())
 
     tokens, logprobs, *_ = zip(*map(draw, range(3000)), strict=True)
     assert np.allclose(np.bincount(tokens, minlength=4) / 3000, expected, atol=0.03)

@@ -23,6 +23,7 @@ from rolloutd.errors import ToolError, Unavailable, brief
 from rolloutd.inference.agents.base import Agent, AgentError
 from rolloutd.inference.agents.isolation import call_off_loop, isolated, leaves, with_place
 from rolloutd.inference.interrupt import Interrupted
+from rolloutd.inference.rollouts import journal
 from rolloutd.inference.rollouts.builder import RolloutBuilder
 from rolloutd.inference.rollouts.generation import GroupContext
 from rolloutd.inference.sandboxes.lazy import LazySandbox, Taken
@@ -72,8 +73,8 @@ class Calls:
         self, agent: Agent, group: GroupContext, builder: RolloutBuilder, sandbox: LazySandbox
     ) -> None:
         self._agent, self._group, self._builder, self._sandbox = agent, group, builder, sandbox
-        entries = map(json.loads, builder.journal)
-        self._stored = {entry["call"]: entry for entry in entries if "call" in entry}
+        entries = journal.read(builder.journal)
+        self._stored = {entry["call"]: entry for entry in entries if isinstance(entry, dict)}
         sandbox.earlier = [taken for entry in self._stored.values() for taken in _steps_of(entry)]
         self._count = 0
         self._is_closed = False

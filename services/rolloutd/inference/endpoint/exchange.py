@@ -12,7 +12,7 @@ from rolloutd.chat import Message
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class ChatRequest:
     messages: Sequence[Message]
     tools: Sequence[Message] = ()
     deferred_tools: Sequence[Message] = ()  # They may be called, but only a message shows them.
@@ -28,7 +28,7 @@ class Request:
     ignored: Mapping[str, Any] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Reply:
     message: Message
     finish: str  # "stop", "length" or "context_limit".

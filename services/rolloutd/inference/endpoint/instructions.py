@@ -10,13 +10,13 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from rolloutd.chat import Message
-from rolloutd.inference.endpoint.exchange import Refusal, Request
+from rolloutd.inference.endpoint.exchange import ChatRequest, Refusal
 
 _FENCED = re.compile(r"```(?:json)?\n(.*)```", re.DOTALL | re.IGNORECASE)
 
 
 def format_rule(schema: Mapping[str, Any] | None, description: str | None = None) -> str:
-    """For `Request.format_rule`."""
+    """For `ChatRequest.format_rule`."""
     rule = "Give your final answer as JSON, with nothing around it."
     matching = f"It must match this schema: {json.dumps(schema, ensure_ascii=False)}"
     return " ".join(filter(None, (rule, description, matching if schema else "")))
@@ -25,7 +25,7 @@ def format_rule(schema: Mapping[str, Any] | None, description: str | None = None
 def tool_rule(
     offered: Collection[str], *, required: bool, among: Sequence[str] = (), parallel: bool = True
 ) -> str:
-    """For `Request.tool_rule`. Raises `Refusal` if the `offered` tools cannot meet it."""
+    """For `ChatRequest.tool_rule`. Raises `Refusal` if the `offered` tools cannot meet it."""
     if unknown := [name for name in among if name not in offered]:
         raise Refusal(f"tool_choice names {unknown[0]!r:.100}, which is none of the functions")
     if required and not offered:
@@ -42,7 +42,7 @@ def tool_rule(
     return " ".join(rules)
 
 
-def with_rules(messages: Sequence[Message], request: Request) -> Sequence[Message]:
+def with_rules(messages: Sequence[Message], request: ChatRequest) -> Sequence[Message]:
     """The rules go last, so that one that changes from turn to turn begins no new sequence.
 
     They join the last message, since some templates take no user's message after a tool's.

@@ -2,17 +2,13 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from itertools import takewhile
-from operator import eq
 from typing import Any, Generic, TypeVar
+
+from rolloutd.chat.turn_gaps import shared_length
 
 T = TypeVar("T")
 
 _CONVERSATIONS = 4  # An agent and its sub-agents may take turns.
-
-
-def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
-    return sum(takewhile(bool, map(eq, one, other)))
 
 
 class PrefixCache(Generic[T]):

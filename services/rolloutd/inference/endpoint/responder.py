@@ -7,22 +7,19 @@ join it. A turn enters the tree, and is trained on, only once a client has been 
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
 
-from rolloutd.chat import Message, TooLong, ids_before
+from rolloutd.chat import Message, TooLong
 from rolloutd.core import limits
 from rolloutd.core.parts import images_in
-from rolloutd.inference.endpoint import causes
 from rolloutd.inference.endpoint.codec import Codec
-from rolloutd.inference.endpoint.exchange import NoRoom, Refusal, Reply, Request
-from rolloutd.inference.endpoint.notices import Notices
+from rolloutd.inference.endpoint.exchange import ChatRequest, NoRoom, Refusal, Reply
+from rolloutd.inference.endpoint.notices import BRANCH, REASONING, Cause, Notices, cause_of
 from rolloutd.inference.endpoint.prefixes import PrefixCache
 from rolloutd.inference.endpoint.tree import Form, Node, Place, Question, Tree, encoded_form_of
 from rolloutd.inference.interrupt import Interrupted
 from rolloutd.inference.rollouts.generation import GroupContext
 from rolloutd.inference.rollouts.recorder import Recorder
 from rolloutd.inference.rollouts.turns import RecordedTurn
-from rolloutd.model.files import DECODED_AT_ONCE
 
 
 @dataclass(eq=False)
@@ -65,7 +62,7 @@ class Responder:
 
     @property
     def context_limit(self) -> int:
-        lengths = (worker.info.max_length for worker in self._group.workers if worker.info)
+        lengths = (w.server.info.max_length for w in self._group.workers if w.server.info)
         return max(lengths, default=limits.ROLLOUT_TOKENS)
 
     @property
@@ -73,7 +70,7 @@ class Responder:
         return self._group.task.sampling.max_tokens
 
     async def ask(
-        self, request: Request, *, is_retry: bool, idempotency_key: str | None
+        self, request: ChatRequest, *, is_retry: bool, idempotency_key: str | None
     ) -> list[Reply]:
         """A reply for each of the request's choices that the rollout has room for.
 
@@ -98,7 +95,7 @@ class Responder:
                     call.clients -= 1
             return self._give_all(calls)
 
-    async def count_tokens(self, request: Request) -> int:
+    async def count_tokens(self, request: ChatRequest) -> int:
         """An estimate, if they are far more than the context holds."""
         question = self._question(request)
         try:
@@ -119,7 +116,7 @@ class Responder:
                 work.cancel()
             await asyncio.gather(*running, return_exceptions=True)
 
-    def _question(self, request: Request, choice: int = 0) -> Question:
+    def _question(self, request: ChatRequest, choice: int = 0) -> Question:
         forms = self._forms.map(lambda _, message: encoded_form_of(message), request.messages)
         return Question(request, forms, choice)
 
@@ -175,22 +172,20 @@ class Responder:
         if question := call.question:
             call.question = None
             cause = self._cause_of(turn, question, call.place)
-            self._tree.add(turn.number, question, call.place, reply)
+            self._tree.add(turn, question, call.place, reply)
             self._recorder.keep(turn, str(cause or ""))
             self.on_turn()
             if cause:
                 self._notices.of_new_sequence(cause)
         return reply
 
-    def _cause_of(
-        self, turn: RecordedTurn, question: Question, place: Place
-    ) -> causes.Cause | None:
+    def _cause_of(self, turn: RecordedTurn, question: Question, place: Place) -> Cause | None:
         """None if the turn goes on with its parent's sequence, or is the rollout's first."""
         if turn.parent:
-            return causes.BRANCH if turn.parent.is_continued else None
+            return BRANCH if turn.parent.is_continued else None
         if place.parent:
-            return causes.REASONING
-        return causes.cause_of(question, self._tree) if self._recorder.kept else None
+            return REASONING
+        return cause_of(question, self._tree) if self._recorder.kept else None
 
     async def _answer(self, question: Question, place: Place) -> tuple[RecordedTurn, Reply]:
         request = question.request
@@ -199,9 +194,7 @@ class Responder:
             await self._recorder.sample(turn, request.stop, request.max_tokens)
             if not turn.length:
                 raise self._no_room(turn.finish, turn.context_end)
-            before = ids_before(turn.sequence.prompt_ids, turn.sequence.ids, turn.start)
-            read = partial(self._codec.reply, request, turn, before, turn.ids)
-            reply = read() if turn.length <= DECODED_AT_ONCE else await asyncio.to_thread(read)
+            return turn, await self._codec.reply(request, turn)
         except Refusal:
             raise
         except Interrupted as interruption:
@@ -210,7 +203,6 @@ class Responder:
         except Exception as error:  # noqa: BLE001 - the rollout fails with it
             self._on_failure(error)
             raise Refusal(f"the rollout has failed: {error}", 500) from None
-        return turn, reply
 
     async def _new_turn(self, question: Question, place: Place) -> RecordedTurn:
         self._check_budget()
@@ -232,35 +224,29 @@ class Responder:
         used = 0
         try:
             if not node or await self._drops_reasoning(request, node):
-                return None, await asyncio.to_thread(codec.prompt_ids, request, self.context_limit)
+                return None, await codec.prompt_ids(request, self.context_limit)
             has_only_results = all(form.role == "tool" for form in question.forms[place.known :])
             if has_only_results and request.format_rule == node.format_rule:
                 request = replace(request, format_rule="")  # It was given with the user's question.
-            parent = self._recorder.numbered(node.number)
-            used, gap_ids = parent.context_end, partial(codec.gap_ids, request, place.known)
-            return parent, await asyncio.to_thread(
-                gap_ids, parent.ids[-1], self.context_limit - used
-            )
+            used, last_id = node.turn.context_end, node.turn.ids[-1]
+            room = self.context_limit - used
+            return node.turn, await codec.gap_ids(request, place.known, last_id, room)
         except TooLong as error:
             raise self._no_room("context_limit", used + error.tokens) from None
         except ValueError as error:
             raise Refusal(f"the model cannot be given these messages: {error}") from None
 
-    async def _drops_reasoning(self, request: Request, last: Node) -> bool:
-        thoughts = self._thoughts(last) if self._codec.follows_template else []
-        return any(thoughts) and await asyncio.to_thread(self._codec.drops_any, request, thoughts)
-
-    def _thoughts(self, last: Node) -> list[str]:
-        """The reasoning of the turns whose sampled ids lead up to the end of this one."""
+    async def _drops_reasoning(self, request: ChatRequest, last: Node) -> bool:
+        """Of the turns whose sampled ids lead up to the end of this one."""
         thoughts = []
-        for node in reversed(last.lineage):
+        for node in reversed(last.lineage) if self._codec.follows_template else ():
             thoughts.append(node.reply.reasoning)
-            if not self._recorder.numbered(node.number).parent:
+            if not node.turn.parent:
                 break
-        return thoughts[::-1]
+        return any(thoughts) and await self._codec.drops_any(request, thoughts[::-1])
 
     def _check_budget(self) -> None:
-        if reason := self._recorder.exhausted:
+        if reason := self._recorder.why_exhausted():
             raise self._no_room(reason, 0)
 
     def _no_room(self, reason: str, tokens: int, detail: str = "") -> NoRoom:

@@ -12,7 +12,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from rolloutd.chat import Message
-from rolloutd.inference.endpoint.exchange import Reply, Request
+from rolloutd.inference.endpoint.exchange import ChatRequest, Reply
+from rolloutd.inference.rollouts.turns import RecordedTurn
 
 
 class Form(NamedTuple):
@@ -39,7 +40,9 @@ def encoded_form_of(message: Message) -> tuple[Form, bytes]:
 class Question:
     """One of the turns that a request asks for, ready to be compared."""
 
-    def __init__(self, request: Request, forms: Sequence[tuple[Form, bytes]], choice: int) -> None:
+    def __init__(
+        self, request: ChatRequest, forms: Sequence[tuple[Form, bytes]], choice: int
+    ) -> None:
         """`forms` has `encoded_form_of` each message."""
         self.request, self._choice = request, choice
         self.forms, self._encoded = map(list, zip(*forms, strict=True))
@@ -61,14 +64,16 @@ class Question:
 class Node:
     """A turn that a client has been given."""
 
-    number: int
+    turn: RecordedTurn
     parent: "Node | None"
+    before: "Prefix"  # All the messages that it followed.
     tools: str
     format_rule: str
     asked: Sequence[Form]  # The messages between the parent and this turn.
     messages: Sequence[Message]  # Those, and then this turn as it was sampled.
     reply: Reply
     spellings: list[Form]  # The forms in which the client may send the turn back.
+    call_ids: list[str]
     was_sent_back: bool = False
     children: list["Node"] = field(default_factory=list)
 
@@ -80,17 +85,13 @@ class Node:
             nodes.append(parent)
         return nodes[::-1]
 
-    @cached_property
-    def _call_ids(self) -> list[str]:
-        return _call_ids(self.reply.message)
-
     def likeness(self, message: Message, form: Form) -> int:
         """0 if the message is not this turn. Among turns of the same words, the highest wins.
 
         Some clients tidy a turn's arguments or drop its words. So the first time that the turn
         comes back, the ids of its calls are proof enough. A change after that is an edit.
         """
-        has_ids = bool(self._call_ids) and _call_ids(message) == self._call_ids
+        has_ids = bool(self.call_ids) and _call_ids(message) == self.call_ids
         if form not in self.spellings and (self.was_sent_back or not has_ids):
             return 0
         has_reasoning = message.get("reasoning_content") == self.reply.reasoning
@@ -125,24 +126,25 @@ class Tree:
     def __init__(self) -> None:
         self.nodes: list[Node] = []  # In the order in which they were given out.
         self._start = Prefix()
-        self._before: dict[Node, Prefix] = {}  # What each turn followed.
 
-    def add(self, number: int, question: Question, place: Place, reply: Reply) -> None:
+    def add(self, turn: RecordedTurn, question: Question, place: Place, reply: Reply) -> None:
         message, prefill = reply.message, question.request.prefill
         # A client may join the turn to its prefill, and may put the stop string back.
         spellings = [form_of(message, prefill, after) for after in ("", reply.stop_string or "")]
+        start = place.parent.before if place.parent else self._start
+        before = start.extended(question.forms[max(0, place.known - 1) :])
         node = Node(
-            number=number,
+            turn=turn,
             parent=place.parent,
+            before=before,
             tools=place.parent.tools if place.parent else question.tools,
             format_rule=question.request.format_rule,
             asked=question.forms[place.known :],
             messages=[*question.request.messages[place.known :], message],
             reply=reply,
             spellings=spellings,
+            call_ids=_call_ids(message),
         )
-        start = self._before[place.parent] if place.parent else self._start
-        before = self._before[node] = start.extended(question.forms[max(0, place.known - 1) :])
         before.extended(spellings[:1])
         (place.parent.children if place.parent else before.roots).append(node)
         self.nodes.append(node)
@@ -168,7 +170,7 @@ class Tree:
         ]
         found = [
             # Among turns that are alike in every way, each is continued once before any is twice.
-            ((likeness, not node.was_sent_back, node.number), node)
+            ((likeness, not node.was_sent_back, node.turn.number), node)
             for node, end, likeness in _matches(roots, question)
             if end == known
         ]

@@ -1,5 +1,6 @@
 """What the service needs from a model server."""
 
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -30,10 +31,6 @@ class EngineError(Exception):
 
 class Unreachable(EngineError):
     """The server did not answer. It may have died, so this says nothing about what was asked."""
-
-
-class Busy(EngineError):
-    """The server has no room for the request now."""
 
 
 class Refused(EngineError):
@@ -68,21 +65,20 @@ class ServerInfo:
 
 @dataclass(frozen=True)
 class Request:
-    request_id: str
     input_ids: list[int]  # The prompt, then the response so far.
     prompt_length: int
     sampling: Sampling
     max_new_tokens: int
-    min_new_tokens: int
-    seed: int | None
-    experts_from: int | None  # The first row of routed experts to return. None for no rows.
+    min_new_tokens: int = 0
+    seed: int | None = None
+    experts_from: int | None = None  # The first row of routed experts to return. None for no rows.
     cache_salt: str = ""  # Only requests with the same salt share cached tokens.
     images: Sequence[bytes] = ()  # In `input_ids`, in order.
-    collapsed_ids: list[int] | None = (
-        None  # With images: one placeholder for each, as SGLang takes.
-    )
+    collapsed_ids: list[int] | None = None  # With images: one placeholder for each.
     banned_ids: Sequence[int] = ()  # They are never sampled.
     dp_rank: int | None = None  # The data-parallel rank to run on. None leaves it to the server.
+    # A server may abort by prefix and remember old aborts, so ids are of one length, and all new.
+    request_id: str = field(default_factory=lambda: secrets.token_hex(16))
 
 
 class Top(NamedTuple):
@@ -106,7 +102,7 @@ class Chunk:
     finish: Literal["stop", "length", "abort"] | None  # Set in the last chunk only.
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    versions: frozenset[str] = frozenset()  # Every weight version that the reply names.
+    versions: frozenset[str] = frozenset()  # Of the weights, as far as the reply names any.
     experts: NDArray[np.int32] | None = None  # Flat, and in the last chunk only.
     top: Top | None = None  # For each of `ids`, if the request sets `sampling.top_logprobs`.
     cached_tokens: int | None = None  # Of the request's input, if the engine has a prefix cache.
@@ -115,8 +111,14 @@ class Chunk:
 
 Take = Callable[[Chunk], None]
 
-CHUNK_TOKENS = 128
-"""A few seconds of decoding, which is what a worker that dies takes with it."""
+CHUNK_TOKENS = 512
+"""About ten seconds of decoding, which is what a worker that dies takes with it.
+
+A service's CPU goes with the number of chunks far more than with their size.
+"""
+
+SHORT_TOKENS = 128
+"""A request for no more than these is over so soon that its tokens are not worth streaming."""
 
 
 class Scorer(ABC):

@@ -5,7 +5,6 @@ very ids that were sampled, and the rollout ends as an unbroken one would.
 """
 
 import asyncio
-import secrets
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from functools import cached_property
 
 from rolloutd.config.task import Task
 from rolloutd.inference.engines.base import (
-    CHUNK_TOKENS,
+    SHORT_TOKENS,
     Chunk,
     ContextFull,
     EngineError,
@@ -27,7 +26,7 @@ from rolloutd.inference.rollouts.gate import Gate
 from rolloutd.inference.rollouts.placement import Placement
 from rolloutd.inference.rollouts.sequence_builder import SequenceBuilder
 from rolloutd.inference.rollouts.setbacks import Failures, Setbacks
-from rolloutd.inference.workers.admission import Seat
+from rolloutd.inference.workers.admission import Allocation
 from rolloutd.inference.workers.footprint import Footprint, TurnCost
 from rolloutd.inference.workers.worker import Worker
 from rolloutd.model.files import ModelFiles
@@ -86,7 +85,7 @@ class Generation:
     def __init__(self, group: GroupContext) -> None:
         self._group = group
         self._worker: Worker | None = None
-        self._seat = Seat(group.footprint, group.group_id)
+        self._allocation = Allocation(group.footprint, group.group_id)
         self._turn_ended_at: float | None = None  # On the gate's clock.
         self._failures = Failures(group.setbacks, group.gate)
 
@@ -104,7 +103,7 @@ class Generation:
         self._goal, self._sequence, self._has_ended = goal, goal.sequence, False
         self._sampling, self._stops = sampling, Stops(sampling, self._group.model)
         tool_s = 0 if self._turn_ended_at is None else gate.clock() - self._turn_ended_at
-        self._request_s, before = 0.0, self._seat.own_tokens
+        self._request_s, before = 0.0, self._allocation.own_tokens
         while not self._has_ended:
             if gate.is_closed:
                 self.leave()  # The workers' loads will be others when the gate opens.
@@ -115,7 +114,7 @@ class Generation:
                     gate.close()  # If one rollout cannot go on here, the whole group is parked.
         self._turn_ended_at, sampled = gate.clock(), len(goal.sequence.ids) - goal.start
         if self._group.footprint.has_turns:
-            size = self._seat.own_tokens
+            size = self._allocation.own_tokens
             cost = TurnCost(size, max(0, size - before), sampled, self._request_s, tool_s)
             self._group.footprint.add_turn(cost)
 
@@ -139,17 +138,17 @@ class Generation:
 
     async def _request_if_admitted(self, worker: Worker) -> None:
         """After a hold it only returns, as the worker may no longer be the one to choose."""
-        seat, sequence = self._seat, self._sequence
-        seat.prompt_tokens = 0 if sequence.own_prompt else len(sequence.prompt_ids)
-        seat.own_tokens = len(sequence.prompt_ids) - seat.prompt_tokens + len(sequence.ids)
-        if worker.admission.may_go(seat):
+        allocation, sequence = self._allocation, self._sequence
+        allocation.prompt_tokens = shared = 0 if sequence.own_prompt else len(sequence.prompt_ids)
+        allocation.own_tokens = len(sequence.prompt_ids) - shared + len(sequence.ids)
+        if worker.admission.may_go(allocation):
             began = time.monotonic()
-            with worker.admission.requesting(seat):
+            with worker.admission.requesting(allocation):
                 await self._request_once(worker, self._sampling.max_tokens)
             self._request_s += time.monotonic() - began
         else:
             async with self._group.gate.closing.cutting_short(grace_s=0):
-                await worker.admission.hold(seat)
+                await worker.admission.hold(allocation)
 
     def _awaits_a_load(self) -> bool:
         """Otherwise all pinned groups would crowd onto the first worker to finish loading."""
@@ -184,9 +183,9 @@ class Generation:
         if worker is self._worker:
             return
         if self._worker:
-            self._worker.admission.leave(self._seat)
+            self._worker.admission.leave(self._allocation)
         if worker:
-            worker.admission.join(self._seat)
+            worker.admission.join(self._allocation)
         self._worker = worker
 
     async def _request_on_probation(self) -> None:
@@ -200,9 +199,9 @@ class Generation:
                 await worker.health.examine()
                 if not worker.serves(group.gate.version):
                     return
-                instance, length = worker.instance, len(self._sequence.ids)
-                await self._request_once(worker, CHUNK_TOKENS)
-            if worker.instance != instance:
+                instance, length = worker.server.instance, len(self._sequence.ids)
+                await self._request_once(worker, SHORT_TOKENS)
+            if worker.server.instance != instance:
                 setbacks.is_convicted = True
                 raise EngineError(
                     f"its prompt seems to crash the engine: {crashes + 1} workers died while they "
@@ -213,7 +212,7 @@ class Generation:
 
     async def _request_once(self, worker: Worker, most_tokens: int) -> None:
         group, sent_at, length = self._group, time.monotonic(), len(self._sequence.ids)
-        instance = worker.instance
+        instance = worker.server.instance
         try:
             request = self._request(worker, most_tokens)
             await worker.generate(request, group.gate.version, self._take, group.gate.closing)
@@ -224,7 +223,7 @@ class Generation:
                 raise  # The row can never be answered.
             self._end_turn("context_limit")
         except QueueFull:
-            if not worker.in_flight:  # Then it is not full of this service's requests.
+            if not worker.in_flight.count:  # Then it is not full of this service's requests.
                 worker.health.note_failure()
             await self._wait(_QUEUE_FULL_BACKOFF_S)  # The buffer's stall timeout bounds this.
         except EngineError as error:
@@ -238,33 +237,27 @@ class Generation:
     def _request(self, worker: Worker, most_tokens: int) -> Request:
         group, prompt, response = self._group, self._sequence.prompt_ids, self._sequence.ids
         length = len(prompt) + len(response)
-        max_length = worker.info.max_length if worker.info else 0
+        max_length = worker.server.info.max_length if worker.server.info else 0
         if length >= max_length:
             raise ContextFull(f"{length} tokens leave no room in a context of {max_length}")
         budget = min(self._goal.room(), max_length - length, most_tokens)
         if self._stops.may_straddle(response[self._goal.start :]):
             budget = min(budget, self._stops.span)  # The engine would run past this stop.
         budget = max(budget, 1)  # Another turn may have taken the room during a probation.
-        input_ids, images, vision = (
-            prompt + response.tolist(),
-            self._sequence.images,
-            group.model.vision,
-        )
+        input_ids, images = prompt + response.tolist(), self._sequence.images
         try:
-            collapsed_ids = vision.collapse(input_ids, images) if images else None
+            collapsed_ids = group.model.vision.collapse(input_ids, images) if images else None
         except ValueError as error:
             raise Refused(f"the request was not sent: {error}") from None
         # `_take` looks for every stop string, so the engine needs only as many as it takes.
-        sampling, stop = self._sampling, self._sampling.stop[: worker.max_stop_strings]
+        sampling, stop = self._sampling, self._sampling.stop[: worker.engine.max_stop_strings]
         self._has_hidden_stops = len(stop) < len(sampling.stop)
+        if self._has_hidden_stops:
+            sampling = sampling.model_copy(update={"stop": stop})
         return Request(
-            # SGLang aborts by prefix and remembers old aborts: ids are of one length, and all new.
-            request_id=secrets.token_hex(16),
             input_ids=input_ids,
             prompt_length=len(prompt),
-            sampling=sampling.model_copy(update={"stop": stop})
-            if self._has_hidden_stops
-            else sampling,
+            sampling=sampling,
             max_new_tokens=budget,
             min_new_tokens=min(max(0, self._sampling.min_tokens - len(response)), budget),
             seed=self._goal.seed if self._sampling.seeded else None,
@@ -272,8 +265,8 @@ class Generation:
             cache_salt=group.placement.cache_salt(self._sequence, worker),
             images=tuple(images),
             collapsed_ids=collapsed_ids,
-            banned_ids=vision.media_ids,
-            dp_rank=worker.admission.dp_rank(self._seat),
+            banned_ids=group.model.vision.media_ids,
+            dp_rank=worker.admission.dp_rank(self._allocation),
         )
 
     def _take(self, chunk: Chunk) -> None:
@@ -296,13 +289,8 @@ class Generation:
             self._take_experts(chunk, keep)
         top, step = chunk.top, group.gate.model_step
         columns = {"top_ids": top.ids[:keep], "top_logprobs": top.logprobs[:keep]} if top else {}
-        kept = (
-            chunk
-            if keep == len(chunk.ids)
-            else Chunk(None, chunk.ids[:keep], chunk.logprobs[:keep])
-        )
-        sequence.add_sampled(kept.ids, kept.logprobs, step, columns)
-        self._seat.own_tokens += keep
+        sequence.add_sampled(chunk.ids[:keep], chunk.logprobs[:keep], step, columns)
+        self._allocation.own_tokens += keep
         self._failures.clear()
         if end == len(seen) + keep or (chunk.finish == "stop" and keep == len(chunk.ids)):
             self._end_turn("stop")
@@ -320,7 +308,7 @@ class Generation:
         top_k = group.model.experts_per_token or 1
         if chunk.experts is None or chunk.experts.size % (rows * top_k):
             raise Refused(
-                "the reply lacks its routed experts; start SGLang with "
+                "the reply lacks its routed experts; start the server with "
                 "--enable-return-routed-experts"
             )
         sequence.add_experts(chunk.experts.reshape(rows, -1, top_k)[: rows - len(chunk.ids) + keep])
@@ -328,7 +316,7 @@ class Generation:
     async def _count_failure(self, worker: Worker, instance: str, error: EngineError) -> None:
         group = self._group
         await self._wait(self._failures.backoff_s)  # The worker is probed meanwhile.
-        if worker.instance != instance:
+        if worker.server.instance != instance:
             group.setbacks.note_crash(instance)
         elif worker.serves(group.gate.version):
             async with group.gate.closing.cutting_short(grace_s=0):

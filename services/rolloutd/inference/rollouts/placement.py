@@ -29,10 +29,10 @@ class Placement:
 
     def cache_salt(self, sequence: SequenceBuilder, worker: Worker) -> str:
         """A sequence keeps its salt through updates, so it alone goes on with an older cache."""
-        if not worker.cache_salt:
+        if not worker.loader.cache_salt:
             return ""
         if self.home_of(sequence) is not worker:
-            self._kept[sequence] = worker, worker.cache_salt
+            self._kept[sequence] = worker, worker.loader.cache_salt
         return self._kept[sequence][1]
 
     def choose(self, ready: Sequence[Worker], *, has_tokens: bool, together: bool) -> Worker:

@@ -1,24 +1,21 @@
 """Samples and records the turns of one rollout, for every kind of agent, within one budget.
 
 An agent's own `generate` calls grow the first sequence, which follows the group's prompt. A turn
-that is asked for at the endpoint goes on with its parent's sequence, or begins another. It has two
-entries in the rollout's journal, which are a stored format:
-
-    {"asked": N, "digest": ..., "after": N or null, "sequence": PLACE, "start": START}
-    {"answered": N, "end": END, "finish": REASON}
+that is asked for at the endpoint goes on with its parent's sequence, or begins another.
 
 A turn counts only if the agent is given it on the node that finishes the rollout.
 """
 
-import json
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import count
 from typing import Any
 
 from rolloutd.core import limits
 from rolloutd.core.sequence import TurnSpan
+from rolloutd.inference.rollouts import journal
 from rolloutd.inference.rollouts.builder import RolloutBuilder
 from rolloutd.inference.rollouts.generation import Generation, Goal, GroupContext
 from rolloutd.inference.rollouts.turns import RecordedTurn, chains_of, sequence_of
@@ -31,30 +28,34 @@ class Recorder:
         self._group, self._builder, self._max_turns = group, builder, max_turns
         self.own_sequence = builder.sequences[0]
         self.kept: list[RecordedTurn] = []  # In the order in which the agent got them.
-        self.asked: list[RecordedTurn] = []  # At the endpoint, in this run of the agent.
+        self._asked = 0  # Turns at the endpoint, in this run of the agent.
         self.ending = "stop"  # The rollout's finish reason, as far as the endpoint decides it.
         self.refusal = ""  # Why the last request that got no turn got none.
         self._own: list[RecordedTurn] = []
         self._open: set[RecordedTurn] = set()  # Those that were asked for, and have not ended.
         self._ended_tokens = 0  # In the others.
-        self._numbered = _read_journal(builder)
-        self._unclaimed = list(self._numbered.values())
+        self._unclaimed = _asked_before(builder)
+        self._numbers = count(max((turn.number for turn in self._unclaimed), default=-1) + 1)
         self._idle: Generation | None = None  # It holds the rollout's place on a worker.
         self._awaited = 0  # Turns.
         self._between_turns_since: float | None = None
         self._tool_seconds = 0.0
         self._awaited_s = self._awaited_since = 0.0  # On the gate's clock.
 
-    @property
-    def asked_tokens(self) -> int:
-        return self._ended_tokens + sum(turn.length for turn in self._open)
+    def room(self, own_tokens: int | None = None) -> int:
+        """In tokens. The first sequence counts with its replies, the others by what was sampled.
 
-    @property
-    def exhausted(self) -> str:
+        A replay gives `own_tokens`, to leave out the stored tokens that it has yet to reach.
+        """
+        used = len(self.own_sequence.ids) if own_tokens is None else own_tokens
+        used += self._ended_tokens + sum([turn.length for turn in self._open])
+        return self._group.task.sampling.max_tokens - used
+
+    def why_exhausted(self, own_tokens: int | None = None) -> str:
         """Why no further turn may begin, or nothing if one may."""
-        if len(self._own) + len(self.asked) >= self._max_turns:
+        if len(self._own) + self._asked >= self._max_turns:
             return "max_turns"
-        return "length" if self._room() <= 0 else ""
+        return "length" if self.room(own_tokens) <= 0 else ""
 
     @property
     def idle_s(self) -> float:
@@ -65,9 +66,8 @@ class Recorder:
 
     def agent_clock(self) -> float:
         """In seconds. It stands still while the agent awaits a turn, and during a pause."""
-        return (
-            self._awaited_since if self._awaited else self._group.gate.clock()
-        ) - self._awaited_s
+        now = self._awaited_since if self._awaited else self._group.gate.clock()
+        return now - self._awaited_s
 
     @contextmanager
     def awaiting_a_turn(self) -> Iterator[None]:
@@ -85,25 +85,22 @@ class Recorder:
                 self._awaited_s += self._group.gate.clock() - self._awaited_since
             self._between_turns_since = None if self._awaited else time.monotonic()
 
-    async def own_turn(self, start: int, stored: Mapping[str, Any] | None) -> RecordedTurn:
+    async def own_turn(self, start: int, stored: journal.OwnTurn | None) -> RecordedTurn:
         """The next turn of the first sequence. `stored` is its journal entry, if it has ended."""
         turn = RecordedTurn(self.own_sequence, start, self._own[-1] if self._own else None)
         if stored:
-            turn.end, turn.finish = stored["turn"], stored["finish"]
+            turn.end, turn.finish = stored.end, stored.finish
         await self.sample(turn)
         if turn.length:
             self._own.append(turn)
             self.keep(turn)
         return turn
 
-    def numbered(self, number: int) -> RecordedTurn:
-        return self._numbered[number]
-
     def claim(self, digest: str) -> RecordedTurn | None:
         """A turn, whole or begun, that an earlier run of the agent asked for in the same words."""
         for turn in self._unclaimed:
             is_due = turn.digest == digest and (turn.parent is None or turn.parent.is_kept)
-            if is_due and not self.exhausted and turn.length <= self._room():
+            if is_due and not self.why_exhausted() and turn.length <= self.room():
                 self._unclaimed.remove(turn)
                 self._add_asked(turn)
                 return turn
@@ -128,12 +125,9 @@ class Recorder:
             seen = seen[: self._group.model.vision.count_in(earlier, seen)]
             sequence = self._builder.new_sequence(earlier + ids, seen + images)
             self._builder.sequences.append(sequence)
-        number = max(self._numbered, default=-1) + 1
-        turn = self._numbered[number] = RecordedTurn(
-            sequence, len(sequence.ids), parent, number, digest
-        )
+        turn = RecordedTurn(sequence, len(sequence.ids), parent, next(self._numbers), digest)
         self._add_asked(turn)
-        self._builder.note(_asking(turn, self._builder.sequences.index(sequence), turn.start))
+        self.note(_asking(turn, self._builder.sequences.index(sequence), turn.start))
         return turn
 
     async def sample(
@@ -148,7 +142,7 @@ class Recorder:
             start=turn.start,
             stop=tuple(stop),
             seed=(self._builder.rollout.session_id ^ place * _SEED_STRIDE) % 2**53,
-            room=lambda: min(self._room(), (max_tokens or limits.ROLLOUT_TOKENS) - turn.length),
+            room=lambda: min(self.room(), (max_tokens or limits.ROLLOUT_TOKENS) - turn.length),
             on_end=lambda reason: self._end(turn, reason),
         )
         generation, self._idle = self._idle or Generation(self._group), None
@@ -164,8 +158,11 @@ class Recorder:
             turn.parent.is_continued = True
         self.kept.append(turn)
         if turn.digest and self.ending in ("stop", "context_limit"):
-            is_the_agents_limit = turn.finish == "length" and self._room() > 0
+            is_the_agents_limit = turn.finish == "length" and self.room() > 0
             self.ending = "stop" if is_the_agents_limit else turn.finish
+
+    def note(self, entry: journal.Entry) -> None:
+        self._builder.journal.append(journal.line(entry))
 
     def note_refusal(self, reason: str, detail: str) -> None:
         self.ending, self.refusal = reason, detail
@@ -187,71 +184,65 @@ class Recorder:
             for place, chain in enumerate(chains)
             for turn in chain
         }
-        journal = self._journal_of(spans) if replayable else []
+        entries = self._journal_of(spans) if replayable else []
         builder.rollout.tool_seconds = self._tool_seconds
         builder.finish(reason, metadata_json, messages, [spans[turn] for turn in self.kept])
         for sequence in builder.sequences:
             sequence.drop_unseen_images(self._group.model.vision)
-        builder.journal += journal
+        builder.journal += map(journal.line, entries)
 
     def _add_asked(self, turn: RecordedTurn) -> None:
-        self.asked.append(turn)
+        self._asked += 1
         if turn.finish:
             self._ended_tokens += turn.length
         else:
             self._open.add(turn)
-
-    def _room(self) -> int:
-        """The first sequence counts with its replies, and the others by what was sampled."""
-        used = len(self.own_sequence.ids) + self.asked_tokens
-        return self._group.task.sampling.max_tokens - used
 
     def _end(self, turn: RecordedTurn, reason: str) -> None:
         turn.end, turn.finish = len(turn.sequence.ids), reason
         if turn.digest:
             self._open.remove(turn)
             self._ended_tokens += turn.length
-            self._builder.note({"answered": turn.number, "end": turn.end, "finish": reason})
+            self.note(journal.Answered(turn.number, turn.end, reason))
             self._builder.is_urgent = True
             self._group.on_change()
         else:
-            self._builder.note({"turn": turn.end, "finish": reason})
+            self.note(journal.OwnTurn(turn.end, reason))
 
-    def _journal_of(self, spans: Mapping[RecordedTurn, TurnSpan]) -> list[str]:
+    def _journal_of(self, spans: Mapping[RecordedTurn, TurnSpan]) -> list[journal.Entry]:
         """For the final sequences, behind a first one that is empty if the agent never used it."""
         length = self._own[-1].end if self._own else 0
-        entries = [
+        entries: list[journal.Entry] = [
             entry
-            for entry in map(json.loads, self._builder.journal)
-            if "call" in entry or entry.get("turn", entry.get("reply", math.inf)) <= length
+            for entry in journal.read(self._builder.journal)
+            if isinstance(entry, dict) or (isinstance(entry, journal.Own) and entry.end <= length)
         ]
         for turn in (turn for turn in self.kept if turn.digest):
             place, start, end = spans[turn]
             entries.append(_asking(turn, place + (not self._own), start))
-            entries.append({"answered": turn.number, "end": end, "finish": turn.finish})
-        return list(map(json.dumps, entries))
+            entries.append(journal.Answered(turn.number, end, turn.finish))
+        return entries
 
 
 def reopen(builder: RolloutBuilder) -> None:
     """Makes a finished rollout a running one again, for its agent to replay."""
-    if not any("turn" in json.loads(entry) for entry in builder.journal):
+    if not any(isinstance(entry, journal.OwnTurn) for entry in journal.read(builder.journal)):
         builder.sequences.insert(0, builder.new_sequence(()))
     builder.unfinish()
 
 
-def _asking(turn: RecordedTurn, place: int, start: int) -> dict[str, Any]:
+def _asking(turn: RecordedTurn, place: int, start: int) -> journal.Asked:
     after = turn.parent.number if turn.parent else None
-    head = {"asked": turn.number, "digest": turn.digest, "after": after}
-    return head | {"sequence": place, "start": start}
+    return journal.Asked(turn.number, turn.digest, after, place, start)
 
 
-def _read_journal(builder: RolloutBuilder) -> dict[int, RecordedTurn]:
-    turns: dict[int, RecordedTurn] = {}
-    for entry in map(json.loads, builder.journal):
-        if (number := entry.get("asked")) is not None:
-            sequence = builder.sequences[entry["sequence"]]
-            parent = turns.get(entry["after"])
-            turns[number] = RecordedTurn(sequence, entry["start"], parent, number, entry["digest"])
-        elif turn := turns.get(entry.get("answered", -1)):
-            turn.end, turn.finish = entry["end"], entry["finish"]
-    return turns
+def _asked_before(builder: RolloutBuilder) -> list[RecordedTurn]:
+    turns: dict[int | None, RecordedTurn] = {}
+    for entry in journal.read(builder.journal):
+        match entry:
+            case journal.Asked(number, digest, after, place, start):
+                sequence = builder.sequences[place]
+                turns[number] = RecordedTurn(sequence, start, turns.get(after), number, digest)
+            case journal.Answered(number, end, finish):
+                turns[number].end, turns[number].finish = end, finish
+    return list(turns.values())

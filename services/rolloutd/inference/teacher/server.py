@@ -10,7 +10,7 @@ import aiohttp
 
 from rolloutd.config.teacher import Teacher
 from rolloutd.errors import SetupError
-from rolloutd.inference.engines.base import Busy, EngineError, Refused, Top
+from rolloutd.inference.engines.base import EngineError, QueueFull, Refused, Top
 from rolloutd.inference.engines.selection import scorer_at
 from rolloutd.inference.teacher.vocabulary import OtherVocabulary, check_vocabulary
 from rolloutd.model.files import ModelFiles
@@ -74,7 +74,7 @@ class TeacherServer:
         except Refused:
             raise
         except EngineError as error:
-            if not isinstance(error, Busy) and await self._can_score(ids[:1] * 3):
+            if not isinstance(error, QueueFull) and await self._can_score(ids[:1] * 3):
                 raise SequenceFailed(str(error)) from None
             if self.is_usable:
                 self._rest_s = min(2 * self._rest_s or _PROBE_INTERVAL_S / 2, _LONGEST_REST_S)

@@ -66,9 +66,8 @@ class AdapterLoader(Loader):
         if held == UNLABELLED:
             self._has_base = self._is_as_launched = self._engine.initial_weights == self._model
         elif held in ("", RELEASED, MIXED) and not self._is_as_launched:
-            self._has_base = (
-                False  # One as launched is spared: a quantized model cannot load twice.
-            )
+            # One as launched is spared, since a quantized model cannot load twice.
+            self._has_base = False
         if self._is_sent_to(order, instance):
             self._inbox.keep_only(order.base.version)  # It returns if this update is rejected.
             with self._receiving(order):

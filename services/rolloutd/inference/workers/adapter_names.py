@@ -49,9 +49,7 @@ def _read(folder: Path) -> tuple[dict[str, Any], Contents]:
         raise Refused(
             f"inference.lora is set, and {folder} is no adapter: it has no {min(lacking)}"
         )
-    if others := {name for name in files if name.endswith(".safetensors")} - {
-        adapters.WEIGHTS_FILE
-    }:
+    if others := {n for n in files if n.endswith(".safetensors") and n != adapters.WEIGHTS_FILE}:
         raise Refused(f"an engine would read {min(others)} in {folder} as a part of the adapter")
     config = json.loads((folder / adapters.CONFIG_FILE).read_bytes())
     if not isinstance(config, dict):

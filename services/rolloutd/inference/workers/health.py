@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 _SUSPECT_AFTER = 5  # Failed requests in a row.
 _SLOW_FOR_S = 2.0  # A shorter lag may be the network's, or this process's own.
-_CHECK_EVERY_S = 0.25
+_CHECK_EVERY_S = 0.5
 _FIRST_REST_S, _LONGEST_REST_S = 1.0, 120.0
 
 Trial = Callable[[], Awaitable[bool]]

@@ -17,7 +17,7 @@ _CONNECT_TIMEOUT_S = 3
 async def reply_to(offer: Offer, workers: Sequence[Worker]) -> OfferReply:
     unreachable = await asyncio.gather(*map(_why_unreachable, offer.addresses))
     # An attached server on another machine has other routes than this service has.
-    elsewhere = [bool(worker.host) for worker in workers]
+    elsewhere = [bool(worker.engine.host) for worker in workers]
     in_doubt = all(elsewhere) and all(unreachable)
     for index, address in enumerate(offer.addresses):
         if any(elsewhere) and is_loopback(address.host):
@@ -25,16 +25,17 @@ async def reply_to(offer: Offer, workers: Sequence[Worker]) -> OfferReply:
         elif in_doubt:
             unreachable[index] = ""
     reply = OfferReply(offer_id=offer.offer_id, unreachable=unreachable)
-    if unfit := next((worker for worker in workers if worker.broadcast_obstacle), None):
-        reply.refusal = f"worker {unfit.name} {unfit.broadcast_obstacle}. Give path=."
-        return reply
+    for worker in workers:
+        if (info := worker.server.info) and (obstacle := worker.loader.broadcast_obstacle(info)):
+            reply.refusal = f"worker {worker.name} {obstacle}. Give path=."
+            return reply
     try:
-        await workers[0].check_buckets(offer.buckets)
+        await asyncio.to_thread(workers[0].loader.check_buckets, offer.buckets)
     except Refused as refusal:
         reply.refusal = str(refusal)
         return reply
     contents = Contents.of_broadcast(offer.buckets)
-    faults = [worker.base_fault(contents, offer.base) for worker in workers]
+    faults = [w.loader.base_fault(contents, offer.base, w.server.sound_version) for w in workers]
     reply.lacking = faults[0] if all(faults) else ""
     return reply
 

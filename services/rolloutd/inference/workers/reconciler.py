@@ -9,15 +9,18 @@ import math
 import secrets
 import time
 from collections.abc import Callable
+from typing import Literal
 
 from rolloutd.config.services import Inference
 from rolloutd.core.weights_check import fault
+from rolloutd.errors import SetupError
 from rolloutd.inference.engines.base import (
     MIXED,
     RELEASED,
     UNLABELLED,
     Engine,
     EngineError,
+    Refused,
     ServerInfo,
     Stuck,
     Unreachable,
@@ -25,10 +28,11 @@ from rolloutd.inference.engines.base import (
 from rolloutd.inference.workers.in_flight import InFlight
 from rolloutd.inference.workers.loader import Loader, folder_fault
 from rolloutd.inference.workers.movement import Movement
-from rolloutd.inference.workers.tenancy import Tenancy
 from rolloutd.v1 import buffer_pb2, worker_pb2
 
 log = logging.getLogger(__name__)
+
+WorkerState = Literal["starting", "loading", "ready", "released", "failed"]
 
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 1.0, 60.0
 _RESTART_AFTER_SILENT_S = 60.0
@@ -43,21 +47,20 @@ class Reconciler:
         settings: Inference,
         loader: Loader,
         in_flight: InFlight,
-        tenancy: Tenancy,
         *,
         on_change: Callable[[], None],
         on_probed: Callable[[ServerInfo], None],
         on_loaded: Callable[[], None],
     ) -> None:
         self.order = worker_pb2.WeightsOrder()
-        self.info: ServerInfo | None = None
-        self.instance = ""
+        self.info: ServerInfo | None = None  # From the last probe that was answered.
+        self.instance = ""  # New whenever it may have restarted, and empty while it is down.
         self.error = ""  # The last failure of a probe, an order or an abort.
+        self.in_use_since: float | None = None  # When another service was first found holding it.
         self._engine = engine
         self._settings = settings
         self._loader = loader
         self._in_flight = in_flight
-        self._tenancy = tenancy
         self._on_change, self._on_probed, self._on_loaded = on_change, on_probed, on_loaded
         self._silent_since = math.inf
         self._scored_version, self._scores = "", list[float]()
@@ -106,7 +109,7 @@ class Reconciler:
         return "" if self._disagreement else self.version
 
     @property
-    def state(self) -> str:
+    def state(self) -> WorkerState:
         """The worker's state, leaving aside its health."""
         if not self.instance:
             return "failed" if self.info else "starting"
@@ -193,7 +196,7 @@ class Reconciler:
         asked_at = time.monotonic()
         try:
             info = await self._engine.probe()
-            await self._tenancy.secure(info.version, self.order.version)
+            await self._reserve(info.version)
         except EngineError as error:
             await self._lose(error, asked_at)
             return
@@ -210,6 +213,21 @@ class Reconciler:
         self._on_probed(info)
         self._silent_since = math.inf
         self._compare_scores()
+
+    async def _reserve(self, held: str) -> None:
+        """Waits out another service's reservation, and gives up on one that is renewed."""
+        # A server with this run's weights is the run's, whoever reserved it before a crash.
+        if await self._engine.reserve(by_force=held == self.order.version):
+            return
+        self.in_use_since = self.in_use_since or time.monotonic()
+        run = held.partition(".")[2].rpartition("-")[0]
+        trouble = f"the run '{run}' is using it" if run else "another run is using it"
+        if time.monotonic() - self.in_use_since > 1.5 * self._engine.reservation_lapse_s:
+            raise SetupError(
+                f"cannot attach to {self._engine.name}: {trouble}. Stop that run's inference "
+                "service, or take the server out of inference.urls."
+            )
+        raise Refused(trouble)
 
     async def _lose(self, error: EngineError, asked_at: float) -> None:
         if self.instance or not self.error:
@@ -266,12 +284,8 @@ class Reconciler:
 
     async def _load(self, order: worker_pb2.WeightsOrder) -> None:
         loader, movement, held = self._loader, self._movement, self.sound_version
-        is_checked = bool(order.check.ids)
-        if (
-            is_checked
-            and held == UNLABELLED
-            and self._engine.initial_weights not in ("", order.path)
-        ):
+        is_checked, initial = bool(order.check.ids), self._engine.initial_weights
+        if is_checked and held == UNLABELLED and initial not in ("", order.path):
             movement.note_load(held, await loader.initial_sample(), await loader.checksum())
         assert self.info
         contents = await loader.take_weights(order, self.instance, self.info, held)

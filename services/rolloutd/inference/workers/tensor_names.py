@@ -19,7 +19,7 @@ from rolloutd.inference.engines.base import Refused
 from rolloutd.inference.workers.contents import Contents
 from rolloutd.inference.workers.folders import Tensor, Tensors, read_folder, read_headers
 from rolloutd.model import adapters
-from rolloutd.model.architecture import text_config
+from rolloutd.model.files import text_config
 
 _INDEX = "model.safetensors.index.json"
 _SHARD = re.compile(r"-\d+-of-(\d+)\.safetensors$")
@@ -58,12 +58,7 @@ class TensorNames:
         """With no digest, as the config's model is the user's to replace."""
         try:
             return Contents(sample=Contents.of_files(_local_files(self._model)).sample)
-        except (
-            OSError,
-            SafetensorError,
-            ValueError,
-            KeyError,
-        ):  # The engine will say what is amiss.
+        except (OSError, SafetensorError, ValueError, KeyError):  # The engine will name the fault.
             return Contents()
 
     def final_norm(self) -> tuple[str, tuple[int, ...]] | None:

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from contextlib import closing
 
 from rolloutd.config import Config
@@ -21,18 +21,16 @@ from rolloutd.inference.engines.base import (
 from rolloutd.inference.interrupt import Interrupt
 from rolloutd.inference.workers.adapter_loader import AdapterLoader
 from rolloutd.inference.workers.admission import Admission
-from rolloutd.inference.workers.contents import Contents
 from rolloutd.inference.workers.footprint import Footprint
 from rolloutd.inference.workers.gauges import Gauges
 from rolloutd.inference.workers.health import Health
 from rolloutd.inference.workers.in_flight import InFlight
 from rolloutd.inference.workers.loader import Loader
-from rolloutd.inference.workers.reconciler import Reconciler
-from rolloutd.inference.workers.tenancy import Tenancy
+from rolloutd.inference.workers.reconciler import Reconciler, WorkerState
 from rolloutd.inference.workers.tensor_names import TensorNames
 from rolloutd.inference.workers.trial import trial_request
 from rolloutd.system.aio import run_together, wait_for_event
-from rolloutd.v1 import buffer_pb2, worker_pb2
+from rolloutd.v1 import worker_pb2
 
 _PROBE_INTERVAL_S, _PROBE_INTERVAL_WHILE_DOWN_S = 1.0, 0.2
 _RESTART_AFTER_FAILING_S = 60.0
@@ -42,8 +40,8 @@ class Worker:
     """Supervises one engine.
 
     It serves only a version that the server itself reports and whose logprobs have passed the
-    check, and it passes on no token of another version. Its `Reconciler` loads the weights, its
-    `Health` judges what it generates, and its `Admission` decides how many rollouts it takes.
+    check, and it passes on no token of another version. `server` has the weights loaded,
+    `health` judges what it generates, and `admission` decides how many rollouts it takes.
     """
 
     def __init__(
@@ -57,83 +55,51 @@ class Worker:
     ) -> None:
         settings = config.inference
         self.name = engine.name
-        self.host = engine.host
-        self.max_stop_strings = engine.max_stop_strings
         self.admission = Admission(footprints, settings.max_concurrency)
         self.probation = asyncio.Lock()  # Held by a group that is suspected of crashing servers.
         self.health = Health(
             self.name, settings.slow_worker_factor, self._try_out, self._on_health_change
         )
-        self.tenancy = Tenancy(engine)
-        self._engine = engine
+        self.engine = engine
         self._on_change = on_change
-        self._in_flight = InFlight(engine, settings)
-        self._loader = (AdapterLoader if settings.lora else Loader)(
-            engine, config, names, on_change
-        )
-        self._reconciler = Reconciler(
+        self.in_flight = InFlight(engine, settings)
+        kind_of_loader = AdapterLoader if settings.lora else Loader
+        self.loader = kind_of_loader(engine, config, names, on_change)
+        self.server = Reconciler(
             engine,
             settings,
-            self._loader,
-            self._in_flight,
-            self.tenancy,
+            self.loader,
+            self.in_flight,
             on_change=on_change,
             on_probed=self._on_probed,
             on_loaded=self.health.try_soon,
         )
         self._trial_prompt = trial_prompt
         self._wake = asyncio.Event()
-        self._gauges = Gauges(self.name, self.admission, self._in_flight)
+        self._gauges = Gauges(self.name, self.admission, self.in_flight)
 
     async def run(self) -> None:
-        with closing(self._loader):
+        with closing(self.loader):
             await run_together(
-                self._engine.run(), self._in_flight.run(), self._supervise(), self.health.run()
+                self.engine.run(), self.in_flight.run(), self._supervise(), self.health.run()
             )
 
     def follow(self, order: worker_pb2.WeightsOrder) -> None:
-        if order != self._reconciler.order:
-            self._reconciler.follow(order)
+        if order != self.server.order:
+            self.server.follow(order)
             self._wake.set()
 
     @property
-    def info(self) -> ServerInfo | None:
-        """From the last probe that was answered."""
-        return self._reconciler.info
-
-    @property
-    def instance(self) -> str:
-        """New whenever the server may have restarted, and empty while it is down."""
-        return self._reconciler.instance
-
-    @property
-    def error(self) -> str:
-        return self._reconciler.error
-
-    @property
-    def in_flight(self) -> int:
-        return self._in_flight.count
-
-    @property
-    def cache_salt(self) -> str:
-        """For a sequence that is new here. It changes with each load under `keep_cache`."""
-        return self._loader.cache_salt
-
-    @property
-    def broadcast_obstacle(self) -> str:
-        return self._loader.broadcast_obstacle(self.info) if self.info else ""
-
-    @property
-    def state(self) -> str:
-        return "failed" if self._is_set_aside else self._reconciler.state
+    def state(self) -> WorkerState:
+        return "failed" if self._is_set_aside else self.server.state
 
     @property
     def _is_set_aside(self) -> bool:
         """Only its health keeps the worker from serving."""
-        return bool(self.health.fault) and self._reconciler.state == "ready"
+        return bool(self.health.fault) and self.server.state == "ready"
 
     def serves(self, version: str) -> bool:
-        return self._reconciler.version == version and self.state == "ready"
+        return self.server.version == version and self.state == "ready"
 
     def claim(self) -> worker_pb2.WorkerClaim:
         claim = self._steady_claim()
@@ -144,24 +110,17 @@ class Worker:
 
     def _steady_claim(self) -> worker_pb2.WorkerClaim:
         """The claim without the load, which changes all the time and is costly to measure."""
-        claim = self._reconciler.claim()
-        claim.status.name, claim.status.host = self.name, self.host
+        claim = self.server.claim()
+        claim.status.name, claim.status.host = self.name, self.engine.host
         if self._is_set_aside:
             claim.set_aside = True
             claim.status.state, claim.status.error = "failed", self.health.fault
         return claim
 
-    async def check_buckets(self, buckets: Sequence[buffer_pb2.Bucket]) -> None:
-        await asyncio.to_thread(self._loader.check_buckets, buckets)
-
-    def base_fault(self, contents: Contents, base: worker_pb2.Base) -> str:
-        """Why these checked tensors would leave the worker with wrong weights, or nothing."""
-        return self._loader.base_fault(contents, base, self._reconciler.sound_version)
-
     async def generate(
         self, request: Request, version: str, take: Take, interrupt: Interrupt
     ) -> None:
-        """Passes on only tokens that the server says were sampled by `version`."""
+        """Passes on no tokens that the server says were sampled by other weights than `version`."""
 
         def check(chunk: Chunk) -> None:
             if chunk.ids:
@@ -171,47 +130,45 @@ class Worker:
                 self._gauges.count(request, chunk)
             take(chunk)
 
-        sizes = len(request.input_ids), self._engine.chunk_tokens(request)
+        sizes = len(request.input_ids), self.engine.chunk_tokens(request)
         try:
             with self.health.speedometer.watching(*sizes) as count:
-                await self._in_flight.generate(request, check, interrupt)
+                await self.in_flight.generate(request, check, interrupt)
         except EngineError as error:
             self._gauges.errors.inc()
             if isinstance(error, Stuck) and interrupt.is_set:  # The server was meant to be idle.
-                self._reconciler.note_stuck(error)
+                self.server.note_stuck(error)
             self._wake.set()
             raise
 
     async def _supervise(self) -> None:
         while True:
             before = self._steady_claim()
-            await self._reconciler.reconcile()
+            await self.server.reconcile()
             if time.monotonic() - self.health.failing_since > _RESTART_AFTER_FAILING_S:
                 self.health.failing_since = math.inf
-                self._engine.restart()
+                self.engine.restart()
             if self._steady_claim() != before:
                 self._on_change()
-            interval_s = _PROBE_INTERVAL_S if self.instance else _PROBE_INTERVAL_WHILE_DOWN_S
+            interval_s = _PROBE_INTERVAL_S if self.server.instance else _PROBE_INTERVAL_WHILE_DOWN_S
             await wait_for_event(self._wake, interval_s)
 
     async def _try_out(self) -> bool:
         """Sends the trial request, unless the server has other things to do."""
-        reconciler = self._reconciler
-        version, tokens = reconciler.version, list[int]()
+        server = self.server
+        version, tokens = server.version, list[int]()
 
         def is_free() -> bool:
-            is_current = reconciler.order.version == reconciler.version == version
-            return is_current and reconciler.state == "ready"
+            is_current = server.order.version == server.version == version
+            return is_current and server.state == "ready"
 
         if not is_free():
             return False
+        request = trial_request(self._trial_prompt)
         try:
-            request = trial_request(self._trial_prompt)
-            await self.generate(
-                request, version, lambda chunk: tokens.extend(chunk.ids), Interrupt()
-            )
+            await self.generate(request, version, lambda one: tokens.extend(one.ids), Interrupt())
         except QueueFull:
-            if not self.in_flight:
+            if not self.in_flight.count:
                 raise
             return False  # It is full of this service's own requests.
         except EngineError:
@@ -226,12 +183,12 @@ class Worker:
 
     def _on_health_change(self) -> None:
         if self.health.fault:
-            self._in_flight.stop_all()  # Its rollouts move to other workers, with their tokens.
+            self.in_flight.stop_all()  # Its rollouts move to other workers, with their tokens.
         self._on_change()
 
 
 def _check_chunk(chunk: Chunk, request: Request, version: str) -> None:
-    if chunk.versions != {version}:
+    if chunk.versions - {version}:
         found = ", ".join(sorted(chunk.versions))
         raise EngineError(f"discarded a reply from weights {found}; expected {version}")
     if request.images and chunk.input_tokens not in (None, len(request.input_ids)):

@@ -14,7 +14,7 @@ import msgspec
 from rolloutd.chat import Message
 from rolloutd.core import limits, parts
 from rolloutd.core.nesting import MAX_DEPTH, is_too_deep
-from rolloutd.inference.endpoint.exchange import NoRoom, Refusal, Reply, Request
+from rolloutd.inference.endpoint.exchange import ChatRequest, NoRoom, Refusal, Reply
 from rolloutd.inference.endpoint.instructions import format_rule
 from rolloutd.inference.endpoint.prefixes import PrefixCache
 
@@ -52,7 +52,7 @@ class ApiCall(ABC):
 
     id_prefix: ClassVar[str]
     messages_key: ClassVar[str] = "messages"
-    request: Request
+    request: ChatRequest
     model: str  # Any name is taken, and given back.
     streams: bool
 
@@ -201,7 +201,7 @@ def assistant(content: str, reasoning: str, calls: Sequence[Message]) -> Json:
 
 
 def ignored_in(body: Json, not_honoured: NotHonoured, other_tools: Sequence[str]) -> Json:
-    """For `Request.ignored`. `other_tools` has the type of each tool that the model is not shown.
+    """For `ChatRequest.ignored`. `other_tools` has the type of each tool that is not shown.
 
     Raises `Refusal` for one without which the agent would be another agent.
     """

@@ -9,7 +9,7 @@ from rolloutd.chat import Message, tool_call
 from rolloutd.inference.endpoint.apis import base
 from rolloutd.inference.endpoint.apis.base import Json
 from rolloutd.inference.endpoint.apis.conversations import conversation
-from rolloutd.inference.endpoint.exchange import Refusal, Reply, Request
+from rolloutd.inference.endpoint.exchange import ChatRequest, Refusal, Reply
 from rolloutd.inference.endpoint.instructions import tool_rule
 
 _NOT_HONOURED: base.NotHonoured = {
@@ -104,7 +104,7 @@ class ChatCompletions(base.ApiCall):
         others = [tool.type for tool in given.tools or () if not tool.function]
         self.model, self.streams = given.model, bool(given.stream)
         self._streams_usage = bool(given.stream_options and given.stream_options.include_usage)
-        self.request = Request(
+        self.request = ChatRequest(
             messages=conversation(self._read_each(given.messages, _read_message)),
             tools=[base.function_tool(f.name, f.description, f.parameters) for f in functions],
             may_call=given.tool_choice != "none",

@@ -12,7 +12,7 @@ from rolloutd.inference.endpoint.apis import base
 from rolloutd.inference.endpoint.apis.base import Json
 from rolloutd.inference.endpoint.apis.conversations import conversation
 from rolloutd.inference.endpoint.apis.message_blocks import read_message
-from rolloutd.inference.endpoint.exchange import NoRoom, Refusal, Reply, Request
+from rolloutd.inference.endpoint.exchange import ChatRequest, NoRoom, Refusal, Reply
 from rolloutd.inference.endpoint.instructions import tool_rule
 
 _NOT_HONOURED: base.NotHonoured = {
@@ -86,7 +86,7 @@ class Messages(base.ApiCall):
         choice, output = given.tool_choice or _ToolChoice(), given.output_config or _OutputConfig()
         form = output.format or given.output_format
         self.model, self.streams = given.model, bool(given.stream)
-        self.request = Request(
+        self.request = ChatRequest(
             messages=conversation([*system, *messages]),
             tools=shown,
             deferred_tools=deferred,

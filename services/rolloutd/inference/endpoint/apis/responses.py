@@ -8,6 +8,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from rolloutd.chat import Message, tool_call
+from rolloutd.chat.turn_gaps import shared_length
 from rolloutd.inference.endpoint.apis import base
 from rolloutd.inference.endpoint.apis.base import Json
 from rolloutd.inference.endpoint.apis.conversations import conversation
@@ -18,8 +19,7 @@ from rolloutd.inference.endpoint.apis.response_tools import (
     Toolset,
     full_name,
 )
-from rolloutd.inference.endpoint.exchange import Refusal, Reply, Request
-from rolloutd.inference.endpoint.prefixes import shared_length
+from rolloutd.inference.endpoint.exchange import ChatRequest, Refusal, Reply
 
 _NOT_HONOURED: base.NotHonoured = {
     "temperature": (),
@@ -123,7 +123,7 @@ class Responses(base.ApiCall):
         system = [{"role": "system", "content": given.instructions}] if given.instructions else []
         wishes = body | {"verbosity": text.verbosity}
         self.model, self.streams = given.model, bool(given.stream)
-        self.request = Request(
+        self.request = ChatRequest(
             messages=conversation([*system, *self._history]),
             tools=self._tools.functions,
             may_call=given.tool_choice != "none",
@@ -244,10 +244,8 @@ def _as_message(item: _Item) -> Message:
         case _Reasoning():
             return base.assistant("", base.text_of(item.content or item.summary), ())
         case _FunctionCall():
-            name, arguments = (
-                full_name(item.namespace, item.name),
-                base.arguments_of(item.arguments),
-            )
+            name = full_name(item.namespace, item.name)
+            arguments = base.arguments_of(item.arguments)
             return base.assistant("", "", [tool_call(item.call_id, name, arguments)])
         case _CustomCall():
             name, arguments = full_name(item.namespace, item.name), {CUSTOM_ARGUMENT: item.input}

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import aiohttp
 import msgspec
 
+from rolloutd.config.services import Inference
 from rolloutd.errors import brief
 from rolloutd.inference.engines.base import (
     MIXED,
@@ -28,7 +29,7 @@ from rolloutd.inference.engines.base import (
     Take,
     Unreachable,
 )
-from rolloutd.inference.engines.sglang import labels, lora, wire
+from rolloutd.inference.engines.sglang import lora, wire
 from rolloutd.v1.buffer_pb2 import Broadcast
 
 log = logging.getLogger(__name__)
@@ -51,20 +52,14 @@ class SGLang(Engine):
     kind = "SGLang"
     max_stop_strings = 32
 
-    def __init__(
-        self,
-        name: str,
-        url: str,
-        *,
-        api_key: str | None,
-        admin_api_key: str | None,
-        abort_timeout_s: float,
-    ) -> None:
+    def __init__(self, name: str, url: str, settings: Inference, spare_key: str = "") -> None:
+        """`spare_key` is the admin's key if the settings have none."""
         self.name = name
         self._url = url
-        self._user = wire.headers_for(api_key)
-        self._admin = wire.headers_for(admin_api_key or api_key)
-        self._abort_timeout_s = abort_timeout_s
+        self._admin_key = wire.key_in(settings.admin_api_key) or spare_key
+        self._user = wire.headers_for(wire.key_in(settings.api_key))
+        self._admin = wire.headers_for(self._admin_key) if self._admin_key else self._user
+        self._abort_timeout_s = settings.abort_timeout_s
         self._settings: wire.ServerSettings | None = None
         self._incremental = False
         self._adapter: str | None = None  # The name that every request must give.
@@ -101,7 +96,7 @@ class SGLang(Engine):
         # One more than the longest input, so that a response can be continued at any length.
         max_length = known.max_req_input_len + 1
         return ServerInfo(
-            labels.version_of(label),
+            lora.version_of(label),
             max_length,
             known.max_running or _DEFAULT_MAX_RUNNING,
             known.tp_size,
@@ -151,15 +146,13 @@ class SGLang(Engine):
         # Each GPU hashes its own shards. Experts are most of a large model, and are left out.
         body = {"action": "checksum", "skip_tensor_list": ["experts"], **_NO_DRAFT}
         try:
-            reply = await self._send(
-                "/weights_checker", self._admin, msgspec.json.encode(body), None
-            )
+            reply = await self._post("/weights_checker", body, None)
         except Refused as refusal:  # It cannot hash some quantized formats.
             if self._gives_checksums:
                 log.warning("worker %s is checked by its logprobs alone: %s", self.name, refusal)
             self._gives_checksums = False
             return ""
-        return wire.decode_checksum(reply)
+        return wire.read(reply, wire.Checksum).per_engine_checksum
 
     async def abort(self, request_ids: Collection[str] | None) -> None:
         if request_ids is None:
@@ -171,7 +164,8 @@ class SGLang(Engine):
         deadline = time.monotonic() + self._abort_timeout_s
         while True:
             try:
-                return await self._post("/flush_cache", {})
+                await self._post("/flush_cache", {})
+                return
             except Refused as refusal:  # It is busy, or else the abort will be refused too.
                 await self.abort(None)
                 if time.monotonic() > deadline:
@@ -198,7 +192,7 @@ class SGLang(Engine):
         settings = await self._known_settings()
         if settings.adapter_obstacle:
             raise Refused(f"inference.lora is set, but SGLang {settings.adapter_obstacle}")
-        label = labels.new_adapter_name(version) if path else version
+        label = lora.new_adapter_name(version) if path else version
         if path:
             # With data-parallel attention, SGLang takes only pinned adapters.
             body = {"lora_name": label, "lora_path": path, "pinned": settings.attn_dp_size > 1}
@@ -206,7 +200,7 @@ class SGLang(Engine):
         await self.relabel(label)
         # This also finds those that an earlier service or a failed call has left behind.
         for model in (await self._get("/v1/models", wire.Models)).data:
-            if labels.names_adapter(model.id) and model.id != label:
+            if lora.names_adapter(model.id) and model.id != label:
                 await self._unload_adapter(model.id)
 
     def adapter_fault(self, adapted: Collection[str], others: Collection[str]) -> str:
@@ -260,7 +254,7 @@ class SGLang(Engine):
         return self._settings or await self._get("/server_info", wire.ServerSettings)
 
     def _note_label(self, label: str) -> None:
-        self._adapter = label if labels.names_adapter(label) else None
+        self._adapter = label if lora.names_adapter(label) else None
 
     async def _unload_adapter(self, name: str) -> None:
         try:
@@ -284,16 +278,12 @@ class SGLang(Engine):
                 log.info("worker %s was no longer in its process group: %s", self.name, refusal)
 
     async def _get(self, path: str, shape: type[T]) -> T:
-        body = await self._send(path, self._user, None, _CONTROL_TIMEOUT_S)
-        try:
-            return msgspec.json.decode(body, type=shape)
-        except msgspec.DecodeError as error:
-            raise EngineError(f"{self._url}{path} does not answer like SGLang: {error}") from None
+        return wire.read(await self._send(path, self._user, None, _CONTROL_TIMEOUT_S), shape)
 
     async def _post(
         self, path: str, body: Any, timeout_s: float | None = _CONTROL_TIMEOUT_S
-    ) -> None:
-        await self._send(path, self._admin, msgspec.json.encode(body), timeout_s)
+    ) -> bytes:
+        return await self._send(path, self._admin, msgspec.json.encode(body), timeout_s)
 
     async def _send(
         self, path: str, headers: Mapping[str, str], body: bytes | None, timeout_s: float | None

@@ -18,7 +18,7 @@ from rolloutd.inference.engines.sglang import lora
 from rolloutd.inference.engines.sglang.engine import SGLang
 from rolloutd.inference.engines.sglang.flags import Layout, for_other_node
 from rolloutd.inference.engines.sglang.ports import hold_port
-from rolloutd.model.architecture import text_config
+from rolloutd.model.files import text_config
 from rolloutd.system.aio import keep_cancellation, run_together
 from rolloutd.system.child import Child
 
@@ -33,22 +33,15 @@ class LaunchedSGLang(SGLang):
     def __init__(self, config: Config, layout: Layout, gpus: Sequence[str]) -> None:
         self._ports = hold_port(), hold_port()  # For HTTP, and for NCCL.
         settings, port = config.inference, self._ports[0].getsockname()[1]
-        given = settings.admin_api_key
-        admin_key = given.get_secret_value() if given else secrets.token_urlsafe()
-        super().__init__(
-            f"{socket.gethostname()}:{port}",
-            f"http://127.0.0.1:{port}",
-            api_key=settings.api_key.get_secret_value() if settings.api_key else None,
-            admin_api_key=admin_key,
-            abort_timeout_s=settings.abort_timeout_s,
-        )
+        name, url = f"{socket.gethostname()}:{port}", f"http://127.0.0.1:{port}"
+        super().__init__(name, url, settings, spare_key=secrets.token_urlsafe())
         self.initial_weights = config.model
         self._sets_nccl_port = layout.replicas == 1 and not layout.names_nccl_port
         program = settings.sglang_command or (sys.executable, "-m", "sglang.launch_server")
         flags, variables = _flags(config, layout), _variables(config)
         self._command = [*program, *flags]
         # The key goes in the environment, as every user of the machine can read a command line.
-        self._env = {"SGLANG_ADMIN_API_KEY": admin_key} | _loopback_without_proxy()
+        self._env = {"SGLANG_ADMIN_API_KEY": self._admin_key} | _loopback_without_proxy()
         self._env |= showing_only(gpus) | variables
         for node in range(1, layout.nodes):
             _ask_to_start(node, [*program, *for_other_node(flags, node)], variables)

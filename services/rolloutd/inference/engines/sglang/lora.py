@@ -1,9 +1,14 @@
-"""Which modules SGLang can adapt, and the flags that make room for adapters.
+"""SGLang's adapters: their names, the modules that they can adapt, and the flags that make room.
 
 SGLang accepts some adapters with tensors that it has no place for. It then skips them, or dies at
 the first request.
+
+Loading an adapter leaves the server's `weight_version` alone, and a request that names no adapter
+gets the base model. So a server with an adapter is labelled with the adapter's name, which begins
+with the version. The label alone then tells any service what its requests must name.
 """
 
+import secrets
 from collections.abc import Collection, Mapping
 from importlib import metadata
 from typing import Any
@@ -11,6 +16,7 @@ from typing import Any
 from rolloutd.model.adapters import MERGE_IT
 
 ALL = "all"
+_MARK = "+lora-"  # No version holds a plus sign.
 
 # SGLang joins these modules of a checkpoint into one of its own.
 JOINED = {
@@ -33,6 +39,19 @@ _NEEDS = {
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 # For the base model, the old adapter and the new one. Each of SGLang's eight takes GPU memory.
 _SLOTS = "3"
+
+
+def new_adapter_name(version: str) -> str:
+    """It is new for each load, since SGLang refuses a name that it has."""
+    return f"{version}{_MARK}{secrets.token_hex(4)}"
+
+
+def names_adapter(label: str) -> bool:
+    return _MARK in label
+
+
+def version_of(label: str) -> str:
+    return label.partition(_MARK)[0]
 
 
 def launch_flags(model_config: Mapping[str, Any], *, is_installed_here: bool) -> list[str]:

@@ -1,27 +1,24 @@
 """An SGLang server that only scores. Other runs may share it, so nothing here reconfigures it."""
 
 import asyncio
-from typing import TypeVar
 
 import aiohttp
 import msgspec
 
 from rolloutd.config.teacher import Teacher
 from rolloutd.errors import brief
-from rolloutd.inference.engines.base import Busy, EngineError, Refused, Scorer, Top
+from rolloutd.inference.engines.base import EngineError, QueueFull, Refused, Scorer, Top
 from rolloutd.inference.engines.sglang import wire
-
-T = TypeVar("T")
 
 
 class SGLangScorer(Scorer):
     def __init__(self, url: str, settings: Teacher, session: aiohttp.ClientSession) -> None:
         self._url, self._settings, self._session = url, settings, session
-        key = settings.api_key
-        self._headers = wire.headers_for(key.get_secret_value() if key else None)
+        self._headers = wire.headers_for(wire.key_in(settings.api_key))
 
     async def model(self, timeout_s: float) -> str:
-        return _read(await self._call("/model_info", None, timeout_s), wire.ModelInfo).model_path
+        reply = await self._call("/model_info", None, timeout_s)
+        return wire.read(reply, wire.ModelInfo).model_path
 
     async def score(self, ids: list[int], start: int) -> tuple[list[float], Top | None]:
         k = self._settings.top_k
@@ -32,7 +29,7 @@ class SGLangScorer(Scorer):
     async def decode(self, runs: list[list[int]]) -> list[str]:
         body = msgspec.json.encode({"tokens": runs, "skip_special_tokens": False})
         reply = await self._call("/v1/detokenize", body, self._settings.timeout_s)
-        if len(texts := _read(reply, wire.Texts).text) != len(runs):
+        if len(texts := wire.read(reply, wire.Texts).text) != len(runs):
             raise EngineError("it did not decode the ids that it was sent")
         return texts
 
@@ -50,12 +47,5 @@ class SGLangScorer(Scorer):
         if response.status == 200:
             return reply
         hint = " (check teacher.api_key)" if response.status in (401, 403) else ""
-        kind = {400: Refused, 429: Busy, 503: Busy}.get(response.status, EngineError)
+        kind = {400: Refused, 429: QueueFull, 503: QueueFull}.get(response.status, EngineError)
         raise kind(f"it answered {response.status} to {path}: {wire.error_message(reply)}{hint}")
-
-
-def _read(reply: bytes, shape: type[T]) -> T:
-    try:
-        return msgspec.json.decode(reply, type=shape)
-    except msgspec.DecodeError as error:
-        raise EngineError(f"it does not answer like SGLang: {error}") from None

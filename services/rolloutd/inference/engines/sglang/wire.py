@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any, Literal, TypeVar
 
 import msgspec
 import numpy as np
+from pydantic import SecretStr
 
 from rolloutd.core.images import data_uri
 from rolloutd.inference.engines.base import (
     CHUNK_TOKENS,
+    SHORT_TOKENS,
     Chunk,
     ContextFull,
     EngineError,
@@ -19,7 +20,7 @@ from rolloutd.inference.engines.base import (
     Request,
     Top,
 )
-from rolloutd.inference.engines.sglang.labels import version_of
+from rolloutd.inference.engines.sglang.lora import version_of
 
 T = TypeVar("T")
 
@@ -94,7 +95,7 @@ class Models(msgspec.Struct):
     data: list[_Model]
 
 
-class _Checksum(msgspec.Struct):
+class Checksum(msgspec.Struct):
     per_engine_checksum: str = ""
 
 
@@ -155,12 +156,16 @@ class ServerSettings(msgspec.Struct):
         return ""
 
 
-_decode_reply = msgspec.json.Decoder(_Reply).decode
+def read(body: bytes | bytearray, shape: type[T]) -> T:
+    try:
+        return msgspec.json.decode(body, type=shape)
+    except msgspec.DecodeError as error:
+        raise EngineError(f"the server does not answer like SGLang: {error}") from None
 
 
 def streams(request: Request) -> bool:
     """Routed experts come only at the end, and tokens are of no use without them."""
-    return request.experts_from is None and request.max_new_tokens > CHUNK_TOKENS
+    return request.experts_from is None and request.max_new_tokens > SHORT_TOKENS
 
 
 def chunk_tokens(request: Request, *, incremental: bool) -> int:
@@ -223,14 +228,11 @@ def decode_reply(body: bytes | bytearray, taken: int, top_k: int = 0) -> Chunk:
 
     An event may repeat earlier tokens, but it always ends with the newest and gives their total.
     """
-    try:
-        reply = _decode_reply(body)
-        meta = reply.meta_info
-        experts = None
-        if meta.routed_experts:
-            experts = np.frombuffer(meta.routed_experts, np.int32)
-    except (msgspec.DecodeError, ValueError) as error:
-        raise EngineError(f"cannot read SGLang's reply: {error}") from None
+    reply = read(body, _Reply)
+    meta = reply.meta_info
+    if len(meta.routed_experts or b"") % 4:
+        raise EngineError("SGLang's routed experts are cut short")
+    experts = np.frombuffer(meta.routed_experts, np.int32) if meta.routed_experts else None
     if reply.error:
         raise error_for(reply.error.code or 400, reply.error.message)
     reason = meta.finish_reason
@@ -240,28 +242,17 @@ def decode_reply(body: bytes | bytearray, taken: int, top_k: int = 0) -> Chunk:
     finish, count = reason.type if reason else None, meta.completion_tokens - taken
     if count <= 0:
         return Chunk(finish)
-    ids, scored = _last(reply.output_ids, count), _last(meta.output_token_logprobs, count)
-    top = _top(_last(meta.output_top_logprobs, count), count, top_k) if top_k else None
+    ids, scored = (reply.output_ids or [])[-count:], (meta.output_token_logprobs or [])[-count:]
+    top = _top((meta.output_top_logprobs or [])[-count:], count, top_k) if top_k else None
     if len(ids) < count or [entry.token_id for entry in scored] != ids or (top_k and not top):
         if finish == "abort":
             return Chunk("abort")  # Tokens without their logprobs cannot be trained on.
         raise EngineError("SGLang's logprobs do not match its tokens")
-    versions = _versions(
-        meta.weight_version, *[span.version for span in meta.weight_versions or ()]
-    )
-    logprobs = [entry.logprob for entry in scored]
+    labels = meta.weight_version, *[span.version for span in meta.weight_versions or ()]
+    logprobs, versions = [entry.logprob for entry in scored], frozenset(map(version_of, labels))
     return Chunk(
         finish, ids, logprobs, versions, experts, top, meta.cached_tokens, meta.prompt_tokens
     )
-
-
-def _last(values: list[T] | None, count: int) -> list[T]:
-    return (values or []) if values is None or len(values) <= count else values[-count:]
-
-
-@lru_cache(maxsize=64)
-def _versions(*labels: str) -> frozenset[str]:
-    return frozenset(map(version_of, labels))
 
 
 def encode_scoring(
@@ -283,23 +274,13 @@ def decode_scores(
     body: bytes, ids: Sequence[int], *, start: int = 1, top_k: int = 0
 ) -> tuple[list[float], Top | None]:
     """The logprobs are empty if the server does not score."""
-    try:
-        meta = _decode_reply(body).meta_info
-    except msgspec.DecodeError as error:
-        raise EngineError(f"cannot read SGLang's reply: {error}") from None
+    meta = read(body, _Reply).meta_info
     scored = meta.input_token_logprobs or []
     was_aborted = meta.finish_reason and meta.finish_reason.type == "abort"
     if was_aborted or (scored and [entry.token_id for entry in scored] != list(ids[start - 1 :])):
         raise EngineError("SGLang did not score the ids that it was sent")
     logprobs = [math.nan if entry.logprob is None else entry.logprob for entry in scored[1:]]
     return logprobs, _top((meta.input_top_logprobs or [])[1:], len(ids) - start, top_k)
-
-
-def decode_checksum(body: bytes) -> str:
-    try:
-        return msgspec.json.decode(body, type=_Checksum).per_engine_checksum
-    except msgspec.DecodeError as error:
-        raise EngineError(f"cannot read SGLang's reply: {error}") from None
 
 
 def _top(rows: list[list[_Score] | None], count: int, k: int) -> Top | None:
@@ -311,7 +292,11 @@ def _top(rows: list[list[_Score] | None], count: int, k: int) -> Top | None:
     return Top.of([[entry.token_id for entry in row] for row in whole], logprobs)
 
 
-def headers_for(key: str | None) -> dict[str, str]:
+def key_in(secret: SecretStr | None) -> str:
+    return secret.get_secret_value() if secret else ""
+
+
+def headers_for(key: str) -> dict[str, str]:
     authorization = {"Authorization": f"Bearer {key}"} if key else {}
     return {"Content-Type": "application/json"} | authorization
 

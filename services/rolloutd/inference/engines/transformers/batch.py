@@ -65,10 +65,8 @@ class Batch:
     def _keep(self, rows: list[int]) -> None:
         if rows != list(range(len(self._mask))):
             index = self._tensor(rows)
-            self._mask, self._last_positions = (
-                self._mask[index],
-                self._last_positions[..., index, :],
-            )
+            self._mask = self._mask[index]
+            self._last_positions = self._last_positions[..., index, :]
             self._cache.reorder_cache(index)
 
     def _forward(self, inputs: dict[str, Any], positions: torch.Tensor) -> None:

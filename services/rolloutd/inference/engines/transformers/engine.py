@@ -4,15 +4,16 @@ import asyncio
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 from torch.utils.hooks import RemovableHandle
 
 from rolloutd.errors import brief
 from rolloutd.inference.engines.base import (
-    CHUNK_TOKENS,
     MIXED,
     RELEASED,
+    SHORT_TOKENS,
     UNLABELLED,
     Chunk,
     Engine,
@@ -24,14 +25,8 @@ from rolloutd.inference.engines.base import (
     Top,
 )
 from rolloutd.inference.engines.stopping import Stops
-from rolloutd.inference.engines.transformers.adapter import attach_adapter
+from rolloutd.inference.engines.transformers import loading
 from rolloutd.inference.engines.transformers.batch import Batch, Context
-from rolloutd.inference.engines.transformers.loading import (
-    checksum,
-    free_memory,
-    load_model,
-    with_tensors,
-)
 from rolloutd.inference.engines.transformers.sampling import Pick, sample
 from rolloutd.model.files import ModelFiles
 from rolloutd.model.scores import score
@@ -65,6 +60,7 @@ class Transformers(Engine):
         self.name = name
         self._files = files
         self._first_weights = first_weights
+        self._load_model = partial(loading.load_model, files=files, first_weights=first_weights)
         self._group: ProcessGroup | None = None
         self._model: Any = None  # Loaded when the buffer names the run's weights.
         self._adapter: list[RemovableHandle] = []
@@ -113,7 +109,7 @@ class Transformers(Engine):
             raise EngineError(f"cannot score with the weights: {brief(error)}") from error
 
     async def checksum(self) -> str:
-        return await self._in_thread(checksum, self._model)
+        return await self._in_thread(loading.checksum, self._model)
 
     async def abort(self, request_ids: Collection[str] | None) -> None:
         for sequence in self._unfinished():
@@ -125,7 +121,7 @@ class Transformers(Engine):
 
     async def load(self, path: str, version: str, *, keep_cache: bool = False) -> None:
         try:
-            self._model = await self._in_thread(load_model, path, self._files, self._first_weights)
+            self._model = await self._in_thread(self._load_model, path)
         except Exception as error:  # transformers and safetensors raise many unrelated types.
             raise Refused(f"cannot load {path}: {brief(error)}") from error
         self._version = version
@@ -150,7 +146,7 @@ class Transformers(Engine):
             for bucket in broadcast.buckets:
                 tensors |= await self._in_thread(self._receive, group, bucket, broadcast.backend)
                 on_bucket()
-            self._model = await self._in_thread(with_tensors, self._model, tensors)
+            self._model = await self._in_thread(loading.with_tensors, self._model, tensors)
         except Exception as error:  # torch raises many unrelated types.
             raise EngineError(f"cannot receive the weights: {brief(error)}") from error
         self._version = version
@@ -158,20 +154,21 @@ class Transformers(Engine):
     async def release(self, parts: Collection[str]) -> None:
         if "weights" in parts:
             self._model, self._version = None, RELEASED
-        await self._in_thread(free_memory)
+        await self._in_thread(loading.free_memory)
 
     async def restore(self, parts: Collection[str]) -> None:
         """Loading takes the memory back."""
 
     def _change_adapter(self, path: str) -> None:
-        old, self._adapter = self._adapter, attach_adapter(self._model, path) if path else []
+        new = loading.attach_adapter(self._model, path) if path else []
+        old, self._adapter = self._adapter, new
         for hook in old:
             hook.remove()
 
     def _join(self, broadcast: Broadcast, rank: int) -> ProcessGroup:
         self._group = ProcessGroup.stay_or_join(self._group, broadcast, rank)
         if self._model is None:
-            self._model = load_model(self._first_weights, self._files, self._first_weights)
+            self._model = self._load_model(self._first_weights)
         return self._group
 
     def _receive(self, group: ProcessGroup, bucket: Bucket, backend: str) -> dict[str, Any]:
@@ -203,7 +200,7 @@ class Transformers(Engine):
             self._give(sequence, "stop")
         elif len(sequence.ids) - len(sequence.request.input_ids) >= sequence.request.max_new_tokens:
             self._give(sequence, "length")
-        elif len(sequence.picks) == CHUNK_TOKENS:
+        elif len(sequence.picks) == SHORT_TOKENS:  # This engine is slow, and a chunk is cheap.
             self._give(sequence, None)
 
     def _give(self, sequence: _Sequence, finish: Literal["stop", "length", "abort"] | None) -> None:

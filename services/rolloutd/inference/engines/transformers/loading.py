@@ -1,11 +1,16 @@
-"""Loads the transformers engine's model, from a folder or from tensors."""
+"""Loads the transformers engine's model, from a folder or from tensors, and its LoRA adapter."""
 
 import gc
+import json
 import zlib
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load
+from torch.nn.functional import linear
+from torch.utils.hooks import RemovableHandle
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
@@ -14,6 +19,7 @@ from transformers import (
 )
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+from rolloutd.model import adapters
 from rolloutd.model.files import NEEDS_TRUST, ModelFiles, own_class
 
 
@@ -39,11 +45,10 @@ def load_model(path: str, files: ModelFiles, first_weights: str) -> Any:
         if "trust_remote_code" in str(error) and not files.trusts_code:
             raise ValueError(NEEDS_TRUST) from error
         raise
-    vocab_size = files.vocab_size
     if report["missing_keys"]:  # transformers would fill them with random numbers.
         raise ValueError(f"it lacks {', '.join(sorted(report['missing_keys'])[:3])}")
-    if (rows := model.get_input_embeddings().num_embeddings) != vocab_size:
-        raise ValueError(f"its vocabulary has {rows} tokens, and the run's has {vocab_size}")
+    if (rows := model.get_input_embeddings().num_embeddings) != files.vocab_size:
+        raise ValueError(f"its vocabulary has {rows} tokens, and the run's has {files.vocab_size}")
     if on_gpu:
         return model.to("cuda").eval()
     for parameter in model.parameters():
@@ -71,6 +76,25 @@ def with_tensors(old: Any, tensors: dict[str, torch.Tensor]) -> Any:
     kept = old.state_dict()
     model.load_state_dict({name: kept[name] for name in report["missing_keys"]}, strict=False)
     return model.to(old.device).eval()
+
+
+def attach_adapter(model: Any, path: str) -> list[RemovableHandle]:
+    """Gives what takes it off again. The model's weights stay as they are, also on an error."""
+    config = json.loads(Path(path, adapters.CONFIG_FILE).read_bytes())
+    tensors = load(Path(path, adapters.WEIGHTS_FILE).read_bytes())  # Unmapped: it may be deleted.
+    scale, hooks = config["lora_alpha"] / config["r"], {}
+    for name in set(map(adapters.module_of, tensors)):
+        if name is None or not isinstance(module := model.get_submodule(name), torch.nn.Linear):
+            raise ValueError("it holds more than the matrices of linear modules")
+        down, up = (tensors[own].to(module.weight) for own in adapters.tensor_names(name))
+        hooks[module] = partial(_add_update, down, scale * up)
+    return [module.register_forward_hook(hook) for module, hook in hooks.items()]
+
+
+def _add_update(
+    down: torch.Tensor, up: torch.Tensor, _: Any, inputs: tuple[torch.Tensor], output: torch.Tensor
+) -> torch.Tensor:
+    return output + linear(linear(inputs[0], down), up)
 
 
 def checksum(model: Any) -> str:
