@@ -18,21 +18,16 @@ _MEMORY_TAGS = ("weights", "kv_cache", "cuda_graph")
 
 
 async def pause_generation(state: State, request: web.Request) -> web.Response:
-    state.pause_mode = (await request.json()).get("mode", "abort")
+    if (await request.json()).get("mode", "abort") != "abort":
+        return outcome("The simulator pauses only in the mode abort.")
     state.admitting.clear()
-    state.engine.advance()
-    state.engine.frozen = True
-    if state.pause_mode == "abort":
-        state.abort_all()
-    elif state.pause_mode == "retract":
-        for sequence in state.engine.running:
-            state.engine.retract(sequence)
+    state.abort_all()
+    state.paused = True
     return json_response({"message": "Generation paused successfully.", "status": "ok"})
 
 
 async def continue_generation(state: State, _: web.Request) -> web.Response:
-    state.engine.advance()
-    state.pause_mode, state.engine.frozen = None, False
+    state.paused = False
     state.admitting.set()
     return json_response({"message": "Generation continued successfully.", "status": "ok"})
 
@@ -56,12 +51,11 @@ async def update_weights_from_disk(state: State, request: web.Request) -> web.Re
         state.abort_all()
     state.admitting.clear()  # New requests wait behind the update.
     try:
-        if not state.pause_mode:
-            await _becomes_idle(state, deadline=float("inf"))
+        await _becomes_idle(state, deadline=float("inf"))
         await asyncio.sleep(state.settings.load_s / state.settings.speedup)
         await state.may_update.wait()
     finally:
-        if not state.pause_mode:
+        if not state.paused:
             state.admitting.set()
     if state.faults.fires("fail_updates"):
         engine.weights = f"half of {path}"
@@ -70,8 +64,6 @@ async def update_weights_from_disk(state: State, request: web.Request) -> web.Re
         engine.weights = "garbage" if state.faults.fires("spoil_updates") else path
         state.written_at = _written_at(path)
     if body.get("flush_cache", True):
-        if engine.running:  # Paused in place. As SGLang does, it fails after loading the weights.
-            return outcome("The cache could not be flushed.")
         engine.flush_cache()
     engine.relabel(body.get("weight_version") or engine.version)
     return outcome(None)
@@ -126,13 +118,13 @@ async def close_session(state: State, request: web.Request) -> web.Response:
 
 
 async def health(state: State, _: web.Request) -> web.Response:
-    if state.pause_mode:
+    if state.paused:
         await asyncio.sleep(_PAUSED_HEALTH_S / state.settings.speedup)
     return await ready(state, _)
 
 
 async def ready(state: State, _: web.Request) -> web.Response:
-    return web.Response(status=503 if state.pause_mode else 200)
+    return web.Response(status=503 if state.paused else 200)
 
 
 async def model_info(state: State, _: web.Request) -> web.Response:
@@ -203,9 +195,8 @@ async def stats(state: State, request: web.Request) -> web.Response:
 
 
 async def _becomes_idle(state: State, deadline: float) -> bool:
-    """Retracted requests hold no memory, so under that pause they do not count."""
     state.engine.advance()
-    while state.engine.running or (state.engine.waiting and state.pause_mode != "retract"):
+    while state.engine.busy:
         if time.monotonic() >= deadline:
             return False
         await asyncio.sleep(_IDLE_CHECK_S)

@@ -41,7 +41,6 @@ class Sequence:
     logprobs: list[float] = field(default_factory=list)
     spans: list[dict[str, Any]] = field(default_factory=list)
     cached_tokens: int | None = None  # None until it has run.
-    retractions: int = 0
     finish_reason: dict[str, Any] | None = None
     finished: asyncio.Event = field(default_factory=asyncio.Event)
     news: asyncio.Event = field(default_factory=asyncio.Event)  # For a stream to look again.
@@ -67,7 +66,6 @@ class Engine:
         self.weights = settings.model_path
         self.adapters: dict[str, str] = {}  # Each one's path, by its name.
         self.version = "default"
-        self.frozen = False  # Paused, or loading weights.
         self.slowdown = 1.0
         self.waiting: deque[Sequence] = deque()
         self.held: list[Sequence] = []  # Stopped by a fault. They still count as running.
@@ -120,7 +118,7 @@ class Engine:
         while True:
             self.advance()
             sleep_s = _LONGEST_SLEEP_S
-            if self._running and not self.frozen:
+            if self._running:
                 due = self._played + (min(self._ends) - self._step) * self._step_cost()
                 sleep_s = min(
                     sleep_s, max(0.001, (due - self.clock.now()) / self._settings.speedup)
@@ -137,7 +135,7 @@ class Engine:
     def advance(self) -> None:
         now = self.clock.now()
         self._admit()
-        while self._running and not self.frozen and self._played + self._step_cost() <= now:
+        while self._running and self._played + self._step_cost() <= now:
             self._spend(self._step_cost())
             self._step += 1
             self._context_tokens += len(self._running)
@@ -146,10 +144,10 @@ class Engine:
             for sequence in list(self._ends.get(self._step, ())):
                 self._reach_end(sequence)
             while self.used_tokens > self._settings.max_total_tokens and len(self._running) > 1:
-                self.retract(next(reversed(self._running)))
+                self._retract(next(reversed(self._running)))
             self._evict()
             self._admit()
-        if self.frozen or not self._running:
+        if not self._running:
             self._played = max(self._played, now)
             self._sample(0)
 
@@ -177,12 +175,10 @@ class Engine:
                 self._short_of_memory = False
             self._finish(sequence, ABORTED_IN_QUEUE)
 
-    def retract(self, sequence: Sequence) -> None:
+    def _retract(self, sequence: Sequence) -> None:
         """Frees a running sequence's memory, and puts it at the head of the queue."""
-        if sequence in self._running:
-            self._stop_running(sequence, keep_output=False)
-            sequence.retractions += 1
-            self.waiting.appendleft(sequence)
+        self._stop_running(sequence, keep_output=False)
+        self.waiting.appendleft(sequence)
 
     def release_held(self) -> None:
         for sequence in [s for s in self._running if s.hold_at is not None]:  # Not yet at its hold.
@@ -203,7 +199,7 @@ class Engine:
 
     def _admit(self) -> None:
         settings = self._settings
-        while self.waiting and not (self.frozen or self._short_of_memory):
+        while self.waiting and not self._short_of_memory:
             if len(self._running) + len(self.held) >= settings.max_running_requests:
                 return
             sequence = self.waiting[0]

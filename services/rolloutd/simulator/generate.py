@@ -205,7 +205,6 @@ def _reply(state: State, body: _Body, sequence: Sequence, sent: int) -> dict[str
             meta["output_top_logprobs"] = _top(body, ids, sequence.logprobs[sent:])
     if sequence.cached_tokens is not None:
         meta["prompt_tokens"], meta["cached_tokens"] = len(body.input_ids), sequence.cached_tokens
-        meta["num_retractions"] = sequence.retractions
     if finish and sequence.spans:
         meta["weight_versions"] = sequence.spans
     if finish and sequence.ids and body.return_routed_experts and state.settings.expert_layers:

@@ -22,7 +22,7 @@ class State:
         self.max_req_input_len = min(settings.context_length, settings.max_total_tokens) - 6
         self.open: dict[str, Sequence] = {}
         self.early_aborts: dict[str, float] = {}
-        self.pause_mode: str | None = None
+        self.paused = False
         self.admitting = asyncio.Event()
         self.admitting.set()
         self.may_update = asyncio.Event()
