@@ -20,6 +20,7 @@ from rolloutd.core.contexts import (
     Turn,
 )
 from rolloutd.core.group import Group, Rollout
+from rolloutd.core.ragged import Ragged
 from rolloutd.core.results import (
     AddedPrompts,
     BatchStats,
@@ -94,6 +95,7 @@ __all__ = [
     "PromptPage",
     "PutResult",
     "QueryResult",
+    "Ragged",
     "Rollout",
     "RunStatus",
     "SamplerContext",

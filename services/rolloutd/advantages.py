@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rolloutd.core import estimators
 from rolloutd.core.group import UNPENALIZED, Group
 from rolloutd.core.rewards import passes
+from rolloutd.core.table import Table
 from rolloutd.errors import InvalidRequest
 
 __all__ = ["dr_grpo", "grpo", "opo", "pass_at_k", "reverse_kl", "rloo"]
-
-_TEACHER = "teacher_logprobs"
 
 Floats = NDArray[np.float64]
 Estimator = Callable[[Group], Iterable[Any]]
@@ -25,25 +25,22 @@ Estimator = Callable[[Group], Iterable[Any]]
 
 def grpo(group: Group) -> Floats:
     """(r - mean) / (std + 1e-6), with the sample std. Shao et al. 2024, "DeepSeekMath"."""
-    centred = dr_grpo(group)
-    return centred / (float(centred.std(ddof=1)) + 1e-6) if centred.any() else centred
+    return _by_rollout(estimators.grpo, group)
 
 
 def dr_grpo(group: Group) -> Floats:
     """r - mean. Liu et al. 2025, "Understanding R1-Zero-Like Training"."""
-    return _less_baseline(group, np.ones(len(group.rollouts)))
+    return _by_rollout(estimators.dr_grpo, group)
 
 
 def rloo(group: Group) -> Floats:
     """r - the mean of the other rollouts. Ahmadian et al. 2024, "Back to Basics"."""
-    size = len(group.rollouts)
-    return dr_grpo(group) * (size / max(1, size - 1))
+    return _by_rollout(estimators.rloo, group)
 
 
 def opo(group: Group) -> Floats:
     """r - the mean weighted by trainable tokens. Hao et al. 2025, "Optimal Reward Baseline"."""
-    tokens = [sum(one.response_mask.sum() for one in r.sequences) for r in group.rollouts]
-    return _less_baseline(group, np.array(tokens, float))
+    return _by_rollout(estimators.opo, group)
 
 
 def pass_at_k(group: Group, k: int, pass_reward: float = 1.0) -> Floats:
@@ -54,7 +51,7 @@ def pass_at_k(group: Group, k: int, pass_reward: float = 1.0) -> Floats:
     """
     if k < 1:
         raise InvalidRequest(f"k must be at least 1, not {k}")
-    pairs = zip(group.rollouts, _rewards(group), strict=True)
+    pairs = zip(group.rollouts, _by_rollout(estimators.rewards_of, group), strict=True)
     passed = np.array(
         [passes(r.reward_parts.get(UNPENALIZED, own), pass_reward) for r, own in pairs]
     )
@@ -71,25 +68,10 @@ def reverse_kl(group: Group) -> list[list[NDArray[np.float32]]]:
 
     Its mean estimates -KL(student || teacher), the objective of Gu et al. 2023, "MiniLLM".
     """
-    sequences = [rollout.sequences for rollout in group.rollouts]
-    if not all(_TEACHER in one.columns for own in sequences for one in own):
-        raise InvalidRequest(
-            f"group {group.group_id} has no column {_TEACHER}; give its task a teacher"
-        )
-    return [
-        [np.where(one.response_mask, one.columns[_TEACHER] - one.logprobs, 0) for one in own]
-        for own in sequences
-    ]
+    arrays = iter(estimators.reverse_kl(Table.of_groups([group])))
+    return [[next(arrays) for _ in rollout.sequences] for rollout in group.rollouts]
 
 
-def _less_baseline(group: Group, weights: Floats) -> Floats:
-    rewards = _rewards(group)
-    if np.ptp(rewards) == 0:  # The mean of equal numbers can differ from them by rounding.
-        return np.zeros(len(rewards))
-    return rewards - float(np.average(rewards, weights=weights))
-
-
-def _rewards(group: Group) -> Floats:
-    if any(rollout.reward is None for rollout in group.rollouts):
-        raise InvalidRequest(f"group {group.group_id} was not judged, so it has no advantages")
-    return np.array([rollout.reward for rollout in group.rollouts], dtype=np.float64)
+def _by_rollout(estimate: Callable[[Table], Floats], group: Group) -> Floats:
+    table = Table.of_groups([group])
+    return estimate(table)[estimators.firsts(table)]

@@ -55,13 +55,14 @@ def finish(cluster, step):
 
 def same_rollouts(one, other):
     def described(batch):
+        rollouts = rollouts_of(batch)
         return [
             {
                 key: np.asarray(value).tolist()
                 for key, value in vars(thing).items()
-                if key != "rollouts"
+                if key not in ("rollouts", "_sequences")
             }
-            for thing in (*batch.groups, *rollouts_of(batch))
+            for thing in (*batch.groups, *rollouts, *(s for r in rollouts for s in r.sequences))
         ]
 
     return described(one) == described(other)

@@ -1,5 +1,6 @@
 """Rollouts with several sequences and with columns, from a put to every place that shows them."""
 
+import copy
 import dataclasses
 import json
 import pickle
@@ -10,10 +11,12 @@ import pyarrow.parquet as pq
 import pytest
 
 import rolloutd
-from rolloutd import Group, Rollout, Sequence
+from rolloutd import Group, Ragged, Rollout, Sequence
 from rolloutd.cli.held import InCheckpoint
-from rolloutd.core.group import read_group
+from rolloutd.core.group import read_group, read_rollout, write_group
+from rolloutd.inference.rollouts.builder import RolloutBuilder
 from rolloutd.v1 import buffer_pb2 as pb
+from rolloutd.v1 import rollout_pb2
 from rolloutd.v1.buffer_pb2_grpc import BufferServiceStub
 from tests.support.cluster import outside_group
 from tests.support.loop import until
@@ -38,6 +41,7 @@ def forked(step=0):
         columns={"value": [3.5, 4.5], "top": np.array(TOP, np.int16)},
         routed_experts=np.full((4, 2, 1), 300),
         cause="compacted",
+        role="referee",
     )
     turns = [(0, 0, 1), (0, 1, 2), (1, 0, 2), (0, 3, 4)]
     plain = Rollout(
@@ -55,7 +59,7 @@ def forked(step=0):
 def described(group):
     def plain(value):
         if isinstance(value, dict):
-            return {name: (own.dtype.name, own.tolist()) for name, own in value.items()}
+            return {name: (type(own), own.dtype.name, own.tolist()) for name, own in value.items()}
         return value.tolist() if isinstance(value, np.ndarray) else value
 
     names = [field.name for field in dataclasses.fields(Sequence)]
@@ -233,6 +237,80 @@ def test_a_plain_rollout_and_its_sequence_are_one():
     assert (shorter.sequences[0].response_ids.tolist(), shorter.turns) == ([7], [(0, 0, 1)])
 
 
+def test_a_copy_of_a_plain_rollout_keeps_its_role_and_changes_alone():
+    (rollout,) = with_roles_and_lists().rollouts[:1]
+
+    copied, replaced = copy.copy(rollout), dataclasses.replace(rollout, reward=5)
+    copied.response_mask = replaced.response_mask = np.array([0, 0, 1])
+
+    assert rollout.response_mask.tolist() == [1, 1, 1]
+    assert [own.sequences[0].role for own in (copied, replaced)] == ["solver"] * 2
+
+
+KEPT = [[7, 3, 90], [], [9]]
+
+
+def with_roles_and_lists():
+    """One plain rollout, and one of two sequences of which the first lacks the column."""
+    arrays = {"response_ids": [7, 8, 9], "logprobs": [-1, -1, -1], "model_step": 0}
+    columns = {"kept": Ragged(np.int32([7, 3, 90, 9]), [3, 0, 1])}
+    solver = Sequence(**arrays, role="solver", columns=columns)
+    proposer = Sequence(**arrays, role="proposer", prompt_ids=[4])
+    rollouts = [Rollout(sequences=own, reward=1) for own in ([solver], [proposer, solver])]
+    return Group(prompt_ids=[5, 6], rollouts=rollouts)
+
+
+def test_roles_and_ragged_columns_reach_checkpoints_tensors_and_exports(cluster, buffer):
+    buffer.put_groups([with_roles_and_lists()])
+    buffer.save("a")
+    buffer.resume("a", replace=True)
+
+    batch = cluster.batch(1, size=1)
+
+    assert batch.packed().columns["kept"].tolist() == [[], [], *KEPT, *[[]] * 6, *KEPT]
+    kept = batch.padded().to_torch().columns["kept"]
+    assert kept.lengths.tolist() == [[0, 0, 3, 0, 1], [0] * 5, [0, 0, 3, 0, 1]]
+    assert kept.values.tolist() == [7, 3, 90, 9] * 2
+    parts = [part.columns["kept"].values.tolist() for part in batch.micro_batches(5)]
+    assert sorted(parts) == [[], [7, 3, 90, 9], [7, 3, 90, 9]]
+    assert described(batch.groups[0]) == described(with_roles_and_lists())
+    until((path := cluster.folder / "out" / cluster.run / "step-000001.parquet").exists)
+    plain, several = pq.read_table(path).to_pylist()
+    assert (plain["role"], json.loads(plain["columns_json"])) == ("solver", {"kept": KEPT})
+    assert [own["role"] for own in several["sequences"]] == ["proposer", "solver"]
+
+
+def test_a_node_keeps_roles_and_ragged_columns_as_a_rollout_grows():
+    group = rollout_pb2.Group.FromString(b"".join(write_group(with_roles_and_lists())))
+
+    for stored, roles in zip(group.rollouts, (["solver"], ["proposer", "solver"]), strict=True):
+        builder = RolloutBuilder(stored, [5, 6])
+        builder.sequences[-1].add_unsampled([1])
+        builder.sequences[-1].add_sampled([2], [-1], 0, {"kept": Ragged([2, 4], [2])})
+        builder.write(written := rollout_pb2.Rollout())
+
+        sequences = read_rollout(written).sequences
+        assert [one.role for one in sequences] == roles
+        assert sequences[-1].columns["kept"].tolist() == [*KEPT, [], [2, 4]]
+
+
+@pytest.mark.parametrize("advantages", ["grpo", "dr_grpo", "rloo", "opo"])
+def test_tensors_need_no_rollout_objects_and_are_the_same_with_them(
+    cluster, buffer, monkeypatch, advantages
+):
+    buffer.put_groups([forked(), outside_group([0, 1, 0.25])])
+
+    with monkeypatch.context() as patch:
+        patch.delattr("rolloutd.core.group.read_rollout")
+        batch = pickle.loads(pickle.dumps(cluster.batch(1, size=2)))
+        before = batch.padded(advantages=advantages), batch.trainable_tokens
+    again = dataclasses.replace(batch, short=True)
+    after = again.padded(advantages=getattr(rolloutd.advantages, advantages))
+
+    assert again.groups is batch.groups
+    np.testing.assert_equal((vars(before[0]), before[1]), (vars(after), again.trainable_tokens))
+
+
 def test_bad_sequences_and_columns_are_refused_by_name(buffer):
     def sequence(**fields):
         return Sequence(**{"response_ids": [7, 8], "logprobs": [-1, -1], "model_step": 0} | fields)
@@ -244,6 +322,10 @@ def test_bad_sequences_and_columns_are_refused_by_name(buffer):
         ({"sequences": [sequence(columns={"a": [1]})]}, "column 'a' has 1 entries"),
         ({"sequences": [sequence(columns={"": [1, 2]})]}, "a name of its own"),
         ({"sequences": [sequence(columns={str(n): [1, 2] for n in range(33)})]}, "limit of 32"),
+        ({"sequences": [sequence(columns={"a": Ragged([1], [1])})]}, "column 'a' has 1 entries"),
+        ({"sequences": [sequence(columns={"a": Ragged([1], [1, 1])})]}, "lengths add up to 2"),
+        ({"sequences": [sequence(columns={"a": Ragged([1], [2, -1])})]}, "0 to 4096 numbers"),
+        ({"sequences": [sequence(columns={"a": Ragged([1] * 4097, [4097, 0])})]}, "0 to 4096"),
         ({"sequences": [sequence()] * 1025}, "limit of 1024"),
         ({"sequences": [sequence()], "turns": [(0, 1, 3)]}, "turn 0 must lie inside"),
         ({"sequences": [sequence()], "turns": [(0, 0, 2), (0, 1, 2)]}, "turn 1 must lie inside"),

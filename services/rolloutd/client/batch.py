@@ -1,26 +1,47 @@
 """A batch, and the ways from it to a gradient."""
 
+import threading
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
-from rolloutd import advantages as estimators
 from rolloutd.advantages import Estimator
 from rolloutd.client.splitting import split
-from rolloutd.client.tensors import Layout, Sample, Tensors, layout_of, samples_of, to_tensors
-from rolloutd.core.group import Group
+from rolloutd.client.tensors import Tensors, to_tensors
+from rolloutd.core.estimators import BY_NAME
+from rolloutd.core.group import Group, read_group
 from rolloutd.core.results import BatchStats
-from rolloutd.core.sequence import Sequence
+from rolloutd.core.sequence import Sequence, by_sequence, is_array
+from rolloutd.core.table import Table
 from rolloutd.errors import InvalidRequest
 
-_BY_NAME: Mapping[str, Estimator] = {
-    name: getattr(estimators, name) for name in ("grpo", "dr_grpo", "rloo", "opo", "reverse_kl")
-}
-
 _MOST_REPLACED = 0.05
+_READING = threading.Lock()
+
+
+@dataclass
+class HeldGroups:
+    """They stay messages until someone asks for objects. From then on the objects count."""
+
+    items: list[Any] = field(default_factory=list)
+    are_read: bool = False
+
+    def read(self) -> list[Group]:
+        with _READING:
+            for place, item in enumerate(() if self.are_read else self.items):
+                if not isinstance(item, Group):  # Ctrl-C may have ended an earlier reading.
+                    self.items[place] = read_group(item)  # It frees the message.
+            self.are_read = True
+        return self.items
+
+    def table(self) -> Table:
+        with _READING:
+            if not (self.are_read or any(isinstance(item, Group) for item in self.items[:1])):
+                return Table.of_messages(self.items)
+        return Table.of_groups(self.read())
 
 
 @dataclass(frozen=True)
@@ -33,18 +54,22 @@ class Shard:
     lengths_by_rank: list[list[int]]
 
     @classmethod
-    def of(cls, groups: list[Group], lengths_by_rank: Iterable[list[int]]) -> Self:
-        lengths = [len(one.prompt_ids) + len(one.response_ids) for one in _sequences(groups)]
-        return cls(len(lengths), sum(lengths), _count_trainable(groups), list(lengths_by_rank))
+    def of(cls, table: Table, lengths_by_rank: Iterable[list[int]]) -> Self:
+        lengths, trainable = table.lengths, _count(table.response_mask)
+        return cls(len(lengths), sum(lengths), trainable, list(lengths_by_rank))
 
 
 class _TrainableTokens:
-    """Counts at each reading, as a trainer may have added, dropped or masked rollouts."""
+    """Counts at each reading, once a trainer may have added, dropped or masked rollouts."""
 
     def __get__(self, batch: "Batch | None", owner: type) -> int:
         if batch is None:
             return 0
-        own = _count_trainable(batch.groups)
+        delivered: int = vars(batch)["_delivered_total"]
+        if not _held(batch).are_read:
+            return delivered
+        rollouts = (rollout for group in batch.groups for rollout in group.rollouts)
+        own = _count(one.response_mask for rollout in rollouts for one in rollout.sequences)
         if batch._shard is None:
             return own
         if own != batch._shard.trainable_tokens:
@@ -52,7 +77,6 @@ class _TrainableTokens:
                 f"this shard came with {batch._shard.trainable_tokens} trainable tokens and now "
                 f"has {own}, so no rank knows the batch's total. Sum loss_mask over the ranks."
             )
-        delivered: int = vars(batch)["_delivered_total"]
         return delivered
 
     def __set__(self, batch: "Batch", total: int) -> None:
@@ -69,6 +93,7 @@ class Batch:
         replayed: The batch had been taken before this call.
         short: The datasets ended, so there are fewer groups than asked for.
         groups: Task by task, each in the order of its replay policy. With `shard`, only its own.
+            They are made when first read, so a trainer that needs only tensors pays for none.
         stats: Timing, leftovers and counters, of the whole batch.
         trainable_tokens: Those with mask 1 in the whole batch. Divide a summed loss by this. It
             follows changes to `groups`. In a shard, such a change makes it raise `InvalidRequest`.
@@ -91,11 +116,11 @@ class Batch:
                 None. A function gives each rollout a number, or an array for each sequence.
             pad_id: Any id that the model has. No loss falls on it.
         """
-        return to_tensors(*self._samples(advantages, pad_id, packed=False))
+        return self._whole(advantages, packed=False, pad_id=pad_id)
 
     def packed(self, *, advantages: str | Estimator | None = "grpo", pad_id: int = 0) -> Tensors:
         """All rollouts in order, end to end in one row. The arguments are those of `padded`."""
-        return to_tensors(*self._samples(advantages, pad_id, packed=True))
+        return self._whole(advantages, packed=True, pad_id=pad_id)
 
     def micro_batches(
         self,
@@ -114,8 +139,8 @@ class Batch:
             InvalidRequest: A sequence, in any shard, is longer than `max_tokens`; or this shard has
                 grown, which the other ranks cannot know.
         """
-        samples, layout = self._samples(advantages, pad_id, packed=packed)
-        lengths, shard = [sample.length for sample in samples], self._shard
+        table, values = self._table(advantages)
+        lengths, shard = table.lengths, self._shard
         by_rank = shard.lengths_by_rank if shard else []
         count = max((len(split(own, max_tokens, packed=packed)) for own in by_rank), default=0)
         parts = split(lengths, max_tokens, packed=packed, at_least=count)
@@ -127,30 +152,68 @@ class Batch:
                 "numbers of micro-batches. Add rollouts to a batch that was taken without shard=, "
                 "or send whole groups through put_groups."
             )
-        return [to_tensors([samples[i] for i in part], layout) for part in parts]
+        return to_tensors(table, values, parts, packed=packed, pad_id=pad_id)
 
-    def _samples(
-        self, advantages: str | Estimator | None, pad_id: int, *, packed: bool
-    ) -> tuple[list[Sample], Layout]:
-        if isinstance(advantages, str) and advantages not in _BY_NAME:
-            raise InvalidRequest(f"no advantages {advantages!r}; there are {', '.join(_BY_NAME)}")
-        estimate = _BY_NAME[advantages] if isinstance(advantages, str) else advantages
-        samples = []
+    def _whole(self, advantages: str | Estimator | None, *, packed: bool, pad_id: int) -> Tensors:
+        table, values = self._table(advantages)
+        rows = list(range(len(table.rollout)))
+        return to_tensors(table, values, [rows], packed=packed, pad_id=pad_id)[0]
+
+    def _table(self, advantages: str | Estimator | None) -> tuple[Table, Any]:
+        """Its sequences, and the advantage of each: a number, or an array."""
+        if isinstance(advantages, str):
+            if advantages not in BY_NAME:
+                raise InvalidRequest(
+                    f"no advantages {advantages!r}; there are {', '.join(BY_NAME)}"
+                )
+            table = _held(self).table()
+            values = BY_NAME[advantages](table)
+            if isinstance(values, list):
+                values = list(map(_for_each_token, values, table.response_mask))
+            return table, values
+        if not advantages:
+            return _held(self).table(), None
+        values = []
         for group in self.groups:
             group._share_prompt()  # A trainer may have changed the prompt, or added a rollout.
-            own = estimate(group) if estimate else np.zeros(len(group.rollouts))
-            for rollout, advantage in zip(group.rollouts, own, strict=True):
-                samples += samples_of(rollout, advantage)
-        layout = layout_of(samples, packed=packed, pad_id=pad_id, with_advantages=bool(advantages))
-        return samples, layout
+            for rollout, own in zip(group.rollouts, advantages(group), strict=True):
+                values += _for_each_sequence(own, rollout.sequences)
+        return _held(self).table(), values
 
 
-def _sequences(groups: list[Group]) -> Iterator[Sequence]:
-    return (one for group in groups for rollout in group.rollouts for one in rollout.sequences)
+def _held(batch: Batch) -> HeldGroups:
+    held: HeldGroups = vars(batch)["_held"]
+    return held
 
 
-def _count_trainable(groups: list[Group]) -> int:
-    return sum(int(np.count_nonzero(one.response_mask)) for one in _sequences(groups))
+def _hold(batch: Batch, groups: list[Group] | HeldGroups) -> None:
+    vars(batch)["_held"] = groups if isinstance(groups, HeldGroups) else HeldGroups(groups, True)
+
+
+# In the class's body, this would become its argument's default.
+Batch.groups = property(lambda batch: _held(batch).read(), _hold)  # type: ignore[assignment,misc]
+
+
+def _for_each_sequence(given: Any, sequences: list[Sequence]) -> list[Any]:
+    """Takes what a trainer's function gave one rollout."""
+    if getattr(given, "shape", None) == (1,):  # A row of a result with the shape [rollouts, 1].
+        given = given[0]
+    if not is_array(given):
+        return [float(given)] * len(sequences)
+    arrays = by_sequence(given, sequences, "an advantage that is not a number")
+    return list(map(_for_each_token, arrays, [one.response_mask for one in sequences]))
+
+
+def _for_each_token(given: Any, mask: Any) -> Any:
+    own = np.array(given, np.float32)
+    own[np.asarray(mask) == 0] = 0
+    if own.ndim > 1 or not np.isfinite(own).all():
+        raise InvalidRequest("an advantage must be one finite number for each trainable token")
+    return own
+
+
+def _count(masks: Iterable[Any]) -> int:
+    return sum(int(np.count_nonzero(mask)) for mask in masks)
 
 
 def warn_of_replacements(stats: BatchStats) -> None:

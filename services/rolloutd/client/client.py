@@ -440,7 +440,8 @@ class Client(PromptCalls):
         """Reads whole groups, in the order of their ids. Those no longer held are left out."""
         where = as_json({"group_id": {"$in": listed(group_ids, "group_ids")}})
         request = build(pb.QueryGroupsRequest, where_json=where, whole=True)
-        return self._connection.stream("QueryGroups", request, streams.receive, timeout).groups
+        received = self._connection.stream("QueryGroups", request, streams.receive, timeout)
+        return received.groups.read()
 
     def status(self, *, timeout: float | None = None) -> RunStatus:
         """Describes the run, and says in words what the next batch waits for."""

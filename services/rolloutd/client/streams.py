@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from rolloutd.client.batch import Batch, Shard
-from rolloutd.core.group import Group, read_group
+from rolloutd.client.batch import Batch, HeldGroups, Shard
 from rolloutd.core.packing import unpack_ids
 from rolloutd.core.results import Evaluation, from_wire
 from rolloutd.errors import Unavailable
@@ -14,7 +13,7 @@ from rolloutd.v1 import buffer_pb2, rollout_pb2
 
 @dataclass
 class Received:
-    groups: list[Group] = field(default_factory=list)
+    groups: HeldGroups = field(default_factory=HeldGroups)
     summary: Any = None
     shard_lengths: dict[int, list[int]] = field(default_factory=dict)
 
@@ -28,12 +27,11 @@ def receive(
             case "progress" if on_progress:
                 on_progress(message.progress)
             case "groups":
-                received.groups += map(read_group, message.groups.groups)
+                received.groups.items += message.groups.groups
             case "group_fragment":
                 fragments.append(message.group_fragment.data)
                 if message.group_fragment.last:
-                    whole = rollout_pb2.Group.FromString(b"".join(fragments))
-                    received.groups.append(read_group(whole))
+                    received.groups.items.append(rollout_pb2.Group.FromString(b"".join(fragments)))
                     fragments.clear()
             case "shard_lengths":
                 own = received.shard_lengths.setdefault(message.shard_lengths.rank, [])
@@ -47,13 +45,13 @@ def as_batch(received: Received, *, is_shard: bool = False) -> Batch:
     plain = _fields(
         received, "train_step", "model_step", "replayed", "short", "stats", "trainable_tokens"
     )
-    shard = Shard.of(received.groups, received.shard_lengths.values()) if is_shard else None
-    return Batch(groups=received.groups, _shard=shard, **plain)
+    shard = Shard.of(received.groups.table(), received.shard_lengths.values()) if is_shard else None
+    return Batch(_shard=shard, **plain | {"groups": received.groups})
 
 
 def as_evaluation(received: Received) -> Evaluation:
     plain = _fields(received, "task_name", "model_step", "skipped_prompts", "metrics", "by_source")
-    return Evaluation(groups=received.groups, **plain)
+    return Evaluation(groups=received.groups.read(), **plain)
 
 
 def _fields(received: Received, *names: str) -> dict[str, Any]:

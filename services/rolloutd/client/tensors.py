@@ -1,15 +1,16 @@
 """Rollouts as the arrays that a model and a loss take."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from rolloutd.core.columns import Columns, filled
-from rolloutd.core.group import Rollout
+from rolloutd.core.columns import Columns, filled, joined
+from rolloutd.core.group import Group, Rollout
 from rolloutd.core.packing import NOT_SAMPLED
-from rolloutd.core.sequence import Sequence, TurnSpan, by_sequence, is_array
+from rolloutd.core.ragged import Ragged
+from rolloutd.core.table import Table
 from rolloutd.errors import InvalidRequest
 
 
@@ -35,7 +36,7 @@ class Tensors:
         rollout_ids: For each sequence, its rollout's; 0 in a micro-batch that is only padding.
         turn_ids: The place of the token's turn in `rollout.turns`; -1 outside the model's turns.
         columns: Every column of the batch, by name. It is 0 on prompts, on padding, and in a
-            sequence that lacks it.
+            sequence that lacks it. A `Ragged` has empty lists there.
         images: For each sequence, its images as they came. `model_inputs` makes their pixels.
     """
 
@@ -78,138 +79,125 @@ class Tensors:
         def convert(value: Any) -> Any:
             if isinstance(value, dict):
                 return {name: convert(own) for name, own in value.items()}
+            if isinstance(value, Ragged):
+                return Ragged(convert(value.values), convert(value.lengths))
             return (
                 value if isinstance(value, list | None) else torch.as_tensor(value, device=device)
             )
 
-        return type(self)(**{f.name: convert(getattr(self, f.name, None)) for f in fields(self)})
+        return type(self)(**{f.name: convert(getattr(self, f.name)) for f in fields(self)})
 
 
-class Sample(NamedTuple):
-    """One sequence of a rollout."""
+def to_tensors(
+    table: Table, advantages: Any, parts: Iterable[list[int]], *, packed: bool, pad_id: int
+) -> list[Tensors]:
+    """Each part is some rows of the table. `advantages` is None, or has an entry for each row.
 
-    rollout: Rollout
-    sequence: Sequence
-    turns: list[tuple[int, TurnSpan]]  # Its own, each with its place among the rollout's.
-    advantage: float | NDArray[np.float32]  # For all its tokens, or for each.
-
-    @property
-    def length(self) -> int:
-        return len(self.sequence.prompt_ids) + len(self.sequence.response_ids)
-
-
-def samples_of(rollout: Rollout, advantage: Any) -> list[Sample]:
-    sequences = rollout.sequences
-    samples = [
-        Sample(rollout, sequence, [], own)
-        for sequence, own in zip(sequences, _advantages(advantage, sequences), strict=True)
-    ]
-    for place, turn in enumerate(rollout.turns):
-        samples[turn.sequence].turns.append((place, turn))
-    return samples
+    A part with no rows gets two tokens of padding, so that a model has something to run.
+    """
+    kinds, made = _kinds_of_columns(table), []
+    for rows in parts:
+        own = table.take(rows) if rows else _padding(table, pad_id)
+        values = None if advantages is None else [advantages[row] for row in rows] or [0]
+        made.append(_tensors(own, values, kinds, packed=packed, pad_id=pad_id))
+    return made
 
 
-def _advantages(given: Any, sequences: list[Sequence]) -> list[Any]:
-    if getattr(given, "shape", None) == (1,):  # A row of a result with the shape [rollouts, 1].
-        given = given[0]
-    if not is_array(given):
-        return [float(given)] * len(sequences)
-    what = "an advantage that is not a number"
-    arrays = [np.array(own, np.float32) for own in by_sequence(given, sequences, what)]
-    for own, sequence in zip(arrays, sequences, strict=True):
-        own[sequence.response_mask == 0] = 0
-        if own.ndim > 1 or not np.isfinite(own).all():
-            raise InvalidRequest("an advantage must be one finite number for each trainable token")
-    return arrays
+def _tensors(
+    table: Table, advantages: Any, kinds: Columns, *, packed: bool, pad_id: int
+) -> Tensors:
+    lengths = np.array(table.lengths)
+    edges = np.cumsum([0, *lengths], dtype=np.int32)
+    shape = (1, int(edges[-1])) if packed else (len(lengths), int(lengths.max()))
+    # These are places in an array whose rows lie end to end.
+    starts = edges[:-1] if packed else np.arange(len(lengths)) * shape[1]
+    middles, ends = starts + list(map(len, table.prompt_ids)), starts + lengths
+    prompts, responses = _spans(starts, middles), _spans(middles, ends)
+    wholes = _spans(starts, ends)
 
+    def lay(values: Iterable[Any], spans: list[slice], dtype: Any, fill: int = 0) -> Any:
+        # Zeros cost nothing until they are written.
+        return _laid(np.full(shape, fill, dtype) if fill else np.zeros(shape, dtype), values, spans)
 
-class Layout(NamedTuple):
-    """What all parts of one batch have in common."""
+    def column(name: str, like: Any) -> Any:
+        own = [columns[name] for columns in table.columns if name in columns]
+        spans = [s for s, columns in zip(responses, table.columns, strict=True) if name in columns]
+        if isinstance(like, Ragged):
+            counts = lay([one.lengths for one in own], spans, np.int32)
+            return Ragged(joined([like, *own]).values, counts)
+        return _laid(filled(shape, like), own, spans)
 
-    packed: bool
-    pad_id: int
-    with_advantages: bool
-    first: Sequence | None  # Padding gets routed experts if this has them.
-    columns: Columns  # An empty array of each one's type and shape.
-
-
-def layout_of(samples: list[Sample], *, packed: bool, pad_id: int, with_advantages: bool) -> Layout:
-    columns: Columns = {}
-    for sample in samples:
-        for name, own in sample.sequence.columns.items():
-            known = columns.get(name, own[:0])
-            if known.shape[1:] != own.shape[1:]:
-                raise InvalidRequest(
-                    f"the column {name!r} has entries shaped both {known.shape[1:]} and "
-                    f"{own.shape[1:]} in this batch"
-                )
-            columns[name] = known.astype(np.result_type(known, own), copy=False)
-    first = samples[0].sequence if samples else None
-    return Layout(packed, pad_id, with_advantages, first, columns)
-
-
-def to_tensors(samples: list[Sample], layout: Layout) -> Tensors:
-    """With no samples it gives two tokens of padding, so that a model has something to run."""
-    samples, packed = samples or [_padding(layout)], layout.packed
-    lengths = [sample.length for sample in samples]
-    starts = np.cumsum([0, *lengths], dtype=np.int32)
-    shape = (1, int(starts[-1])) if packed else (len(samples), max(lengths))
-    ids = np.full(shape, layout.pad_id, np.int64)
-    positions, attention = np.zeros((2, *shape), np.int64)
-    mask, logprobs, advantages = np.zeros((3, *shape), np.float32)
-    steps, turn_ids = np.full(shape, NOT_SAMPLED, np.int32), np.full(shape, -1, np.int32)
-    experts = _room_for_experts(samples, shape)
-    columns = {name: filled(name, shape, like) for name, like in layout.columns.items()}
-    for index, (_, sequence, turns, advantage) in enumerate(samples):
-        row, start = (0, int(starts[index])) if packed else (index, 0)
-        middle, end = start + len(sequence.prompt_ids), start + lengths[index]
-        ids[row, start:middle], ids[row, middle:end] = sequence.prompt_ids, sequence.response_ids
-        positions[row, start:end], attention[row, start:end] = np.arange(end - start), 1
-        mask[row, middle:end] = sequence.response_mask
-        logprobs[row, middle:end] = sequence.logprobs
-        steps[row, middle:end] = sequence.response_model_steps
-        advantages[row, middle:end] = advantage * sequence.response_mask
+    ids = lay(table.prompt_ids + table.response_ids, prompts + responses, np.int64, pad_id)
+    mask, positions = lay(table.response_mask, responses, np.float32), np.arange(lengths.max())
+    if advantages is not None:
+        advantages = lay(advantages, responses, np.float32)
+        advantages *= mask
+    turn_ids = np.full(shape, -1, np.int32)
+    for turns, response in zip(table.turns, responses, strict=True):
         for place, turn in turns:
-            turn_ids[row, middle:end][turn.start : turn.end] = place
-        for name, values in sequence.columns.items():
-            columns[name][row, middle:end] = values
-        if experts is not None:
-            experts[row, start : end - 1] = sequence.routed_experts
+            turn_ids.reshape(-1)[response][turn.start : turn.end] = place
     return Tensors(
         input_ids=ids,
-        position_ids=positions,
-        attention_mask=None if packed else attention,
-        cu_seqlens=starts if packed else None,
+        position_ids=lay([positions[:length] for length in lengths], wholes, np.int64),
+        attention_mask=None if packed else lay([1] * len(wholes), wholes, np.int64),
+        cu_seqlens=edges if packed else None,
         loss_mask=mask,
-        old_logprobs=logprobs,
-        model_steps=steps,
-        advantages=advantages if layout.with_advantages else None,
-        routed_experts=experts,
-        rewards=np.array([sample.rollout.reward for sample in samples], np.float32),
-        rollout_ids=np.array([sample.rollout.rollout_id for sample in samples], np.int64),
+        old_logprobs=lay(table.logprobs, responses, np.float32),
+        model_steps=lay(table.response_model_steps, responses, np.int32, NOT_SAMPLED),
+        advantages=advantages,
+        routed_experts=_experts(table.routed_experts, shape, _spans(starts, ends - 1)),
+        rewards=np.array(table.reward, np.float32),
+        rollout_ids=np.array(table.rollout_id, np.int64),
         turn_ids=turn_ids,
-        columns=columns,
-        images=[sample.sequence.images for sample in samples],
+        columns={name: column(name, like) for name, like in kinds.items()},
+        images=table.images,
     )
 
 
-def _room_for_experts(samples: list[Sample], shape: tuple[int, int]) -> Any:
-    chosen = [s.sequence.routed_experts for s in samples if s.sequence.routed_experts is not None]
-    if len(chosen) < len(samples):
+def _spans(starts: Any, ends: Any) -> list[slice]:
+    return list(map(slice, starts.tolist(), ends.tolist()))
+
+
+def _laid(array: Any, values: Iterable[Any], spans: list[slice]) -> Any:
+    flat = array.reshape(-1, *array.shape[2:])
+    for own, span in zip(values, spans, strict=True):
+        flat[span] = own
+    return array
+
+
+def _experts(chosen: list[Any], shape: tuple[int, int], spans: list[slice]) -> Any:
+    if any(own is None for own in chosen):
         return None
-    dtype = np.result_type(*{experts.dtype for experts in chosen})
     # torch can hardly compute with unsigned types wider than a byte.
-    return np.zeros((*shape, *chosen[0].shape[1:]), dtype if dtype == np.uint8 else np.int32)
+    dtype = np.uint8 if all(own.dtype == np.uint8 for own in chosen) else np.int32
+    return _laid(np.zeros((*shape, *chosen[0].shape[1:]), dtype), chosen, spans)
 
 
-def _padding(layout: Layout) -> Sample:
-    token = np.array([layout.pad_id], np.int32)
-    like = layout.first.routed_experts if layout.first else None
-    sequence = Sequence(
-        prompt_ids=token,
-        response_ids=token,
+def _kinds_of_columns(table: Table) -> Columns:
+    """An empty column of each one's type and shape, so that all parts of a batch have the same."""
+
+    def entry(column: Any) -> Any:
+        return "as lists" if isinstance(column, Ragged) else column.shape[1:]
+
+    kinds: Columns = {}
+    for name, own in (pair for columns in table.columns for pair in columns.items()):
+        known = kinds.get(name, own[:0])
+        if entry(known) != entry(own):
+            raise InvalidRequest(
+                f"the column {name!r} has entries shaped both {entry(known)} and {entry(own)} in "
+                "this batch"
+            )
+        kinds[name] = known.astype(np.result_type(known.dtype, own.dtype), copy=False)
+    return kinds
+
+
+def _padding(table: Table, pad_id: int) -> Table:
+    like = table.routed_experts[0] if table.routed_experts else None
+    rollout = Rollout(
+        response_ids=np.array([pad_id]),
         logprobs=np.zeros(1, np.float32),
         model_step=NOT_SAMPLED,
+        reward=0,
         routed_experts=None if like is None else like[:1] * 0,
     )
-    return Sample(Rollout(sequences=[sequence], reward=0), sequence, [], 0)
+    return Table.of_groups([Group(prompt_ids=rollout.response_ids, rollouts=[rollout])])

@@ -1,46 +1,36 @@
 """The per-token arrays of a sequence: the four that all have, and named columns.
 
 A column describes itself on the wire, so storing, joining, checking, Parquet and tensors take any
-name. `FILLS` needs an entry only for a column whose neutral value is not 0.
+name. Where a column has no value, as on a prompt or a tool's tokens, it is 0 or an empty list.
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from rolloutd.core import limits, packing
+from rolloutd.core.ragged import Ragged
 from rolloutd.errors import InvalidRequest
 from rolloutd.v1 import rollout_pb2 as pb
 
-Columns = dict[str, NDArray[Any]]
+Columns = dict[str, Any]
+"""By name: a numpy array, or a `Ragged`."""
 
-
-class Field(NamedTuple):
-    dtype: np.dtype[Any]
-    pack: Callable[[ArrayLike], Any]
-    unpack: Callable[[Any], NDArray[Any]]
-
-
-FIELDS: Mapping[str, Field] = {
-    "response_ids": Field(np.dtype("int32"), packing.pack_ids, packing.unpack_ids),
-    "logprobs": Field(np.dtype("float32"), packing.pack_logprobs, packing.unpack_logprobs),
-    "response_mask": Field(np.dtype("int32"), packing.pack_runs, packing.unpack_runs),
-    "response_model_steps": Field(np.dtype("int32"), packing.pack_runs, packing.unpack_runs),
-}
-
-FILLS: Mapping[str, float] = {}
-"""By column: its value where it has none, as on a prompt, on padding or on a tool's tokens."""
+FIELDS = ("response_ids", "logprobs", "response_mask", "response_model_steps")
 
 DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
 _LONGEST_NAME = 100
 _MOST_AXES = 4
+_LONGEST_LIST = 4_096
 
 
-def as_column(name: str, values: ArrayLike) -> NDArray[Any]:
+def as_column(name: str, values: ArrayLike | Ragged) -> Any:
     """An array keeps its type. A list of floats becomes float32, as logprobs do."""
+    if isinstance(values, Ragged):
+        return Ragged(as_column(name, values.values), np.asarray(values.lengths))
     try:
         array = np.asarray(values)
     except ValueError:
@@ -55,27 +45,40 @@ def as_column(name: str, values: ArrayLike) -> NDArray[Any]:
         raise InvalidRequest(f"the column {name!r} has a number too large for float32") from None
 
 
-def filled(name: str, shape: tuple[int, ...], like: NDArray[Any]) -> NDArray[Any]:
-    """The column's fill, for tokens in this shape."""
-    return np.full((*shape, *like.shape[1:]), FILLS.get(name, 0), like.dtype)
+def filled(shape: tuple[int, ...], like: Any) -> Any:
+    """A column with no values, for tokens in this shape."""
+    if isinstance(like, Ragged):
+        return Ragged(like.values[:0], np.zeros(shape, np.int32))
+    return np.zeros((*shape, *like.shape[1:]), like.dtype)
 
 
-def pack_columns(columns: Mapping[str, ArrayLike]) -> list[pb.Column]:
+def joined(parts: Sequence[Any]) -> Any:
+    """The parts of one column, end to end."""
+    if isinstance(parts[0], Ragged):
+        return Ragged(joined([one.values for one in parts]), joined([one.lengths for one in parts]))
+    return np.concatenate(parts)
+
+
+def pack_columns(columns: Mapping[str, ArrayLike | Ragged]) -> list[pb.Column]:
     packed = []
     for name, values in columns.items():
-        array = as_column(name, values)
+        array, lengths = as_column(name, values), None
+        if isinstance(array, Ragged):
+            array, lengths = array.values, packing.pack_ids(array.lengths)
         data = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
-        packed.append(
-            pb.Column(name=name, data=data, dtype=array.dtype.name, shape=array.shape[1:])
-        )
+        dtype, shape = array.dtype.name, array.shape[1:]
+        packed.append(pb.Column(name=name, data=data, dtype=dtype, shape=shape, lengths=lengths))
     return packed
 
 
 def unpack_columns(columns: Iterable[pb.Column]) -> Columns:
-    return {
-        column.name: np.frombuffer(column.data, _dtype(column)).reshape(-1, *column.shape)
-        for column in columns
-    }
+    unpacked: Columns = {}
+    for column in columns:
+        array = np.frombuffer(column.data, _dtype(column)).reshape(-1, *column.shape)
+        is_ragged = column.HasField("lengths")
+        lengths = packing.unpack_ids(column.lengths)
+        unpacked[column.name] = Ragged(array, lengths) if is_ragged else array
+    return unpacked
 
 
 def check_columns(given: Collection[pb.Column], length: int) -> None:
@@ -91,21 +94,33 @@ def check_columns(given: Collection[pb.Column], length: int) -> None:
             raise ValueError(f"the dtype of {name} must be one of {', '.join(DTYPES)}")
         if 0 in column.shape or len(column.shape) > _MOST_AXES:
             raise ValueError(f"an entry of {name} may have {_MOST_AXES} axes, and no empty one")
-        if (own := len(column.data) / entry_bytes(column)) != length:
-            raise ValueError(f"{name} has {own:g} entries, but response_ids has {length}")
+        entries = len(column.data) / (math.prod(column.shape) * _dtype(column).itemsize)
+        if column.HasField("lengths"):
+            entries = _count_lists(column, name, entries)
+        if entries != length:
+            raise ValueError(f"{name} has {entries:g} entries, but response_ids has {length}")
+
+
+def _count_lists(column: pb.Column, name: str, numbers: float) -> int:
+    if column.shape or len(column.lengths) % packing.ID_BYTES:
+        raise ValueError(f"{name} has lengths, which take 4 bytes each and leave it no shape")
+    lengths = packing.unpack_ids(column.lengths)
+    if lengths.min(initial=0) < 0 or lengths.max(initial=0) > _LONGEST_LIST:
+        raise ValueError(f"each list of {name} must have 0 to {_LONGEST_LIST} numbers")
+    if (total := lengths.sum(dtype=np.int64)) != numbers:
+        raise ValueError(f"{name} has {numbers:g} numbers, but its lengths add up to {total}")
+    return len(lengths)
 
 
 def as_lists(columns: Columns) -> dict[str, list[Any]]:
     """For JSON, which has no NaN or infinity: those become None."""
-    return {
-        name: np.where(np.isfinite(own), own.astype(object), np.array(None)).tolist()
-        for name, own in columns.items()
-    }
 
+    def finite(own: Any) -> Any:
+        if isinstance(own, Ragged):
+            return Ragged(finite(own.values), own.lengths)
+        return np.where(np.isfinite(own), own.astype(object), np.array(None))
 
-def entry_bytes(column: pb.Column) -> int:
-    """The size of one token's entry."""
-    return math.prod(column.shape) * _dtype(column).itemsize
+    return {name: finite(own).tolist() for name, own in columns.items()}
 
 
 def _dtype(column: pb.Column) -> np.dtype[Any]:

@@ -4,29 +4,29 @@ import json
 from collections.abc import Callable
 from dataclasses import InitVar, dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rolloutd.core import packing
 from rolloutd.core.columns import Columns
-from rolloutd.core.images import as_bytes, by_digest, wire_images
+from rolloutd.core.images import as_bytes, wire_images
 from rolloutd.core.messages import MessagesField, WithMessages, pack_messages
 from rolloutd.core.sequence import (
     ARRAYS,
+    READERS,
     UNSET,
     Sequence,
     TurnSpan,
     integers,
     only_step,
-    own_prompt,
-    read_arrays,
-    read_sequence,
+    read_prompt,
+    turns_in,
     wire_sequences,
-    write_arrays,
+    write_sequence,
 )
-from rolloutd.core.with_sequences import OfTheOnlySequence, WithSequences
+from rolloutd.core.shortcuts import Sequences, as_sequences, shortcut
 from rolloutd.errors import InvalidRequest
 from rolloutd.v1 import rollout_pb2 as pb
 
@@ -42,8 +42,24 @@ TURN_REWARDS = "turn_rewards"
 """The key of those in a judge's result, and so in a rollout's `metadata["judge"]`."""
 
 
+class _FoundTurns(list[TurnSpan]):
+    """`dataclasses.replace` passes these back, perhaps beside other arrays than they came from."""
+
+
+class _WithSequences(WithMessages):
+    sequences: list[Sequence]  # `Rollout` makes these two into properties.
+    turns: list[TurnSpan]
+    _turns: list[TurnSpan] | None = None  # None if each run of the model's tokens is a turn.
+
+    def _all_turns(self) -> list[TurnSpan]:
+        if self._turns is not None:
+            return self._turns
+        masks = [one.response_mask for one in self._sequences]
+        return _FoundTurns(turns_in(masks, [one.response_model_steps for one in self._sequences]))
+
+
 @dataclass(kw_only=True, eq=False)
-class Rollout(WithMessages, WithSequences):
+class Rollout(_WithSequences):
     """One answer to a prompt.
 
     The per-token arrays have one length. In a batch they are read-only; copy one to change it. They
@@ -113,7 +129,16 @@ class Rollout(WithMessages, WithSequences):
     def __post_init__(
         self, model_step: int | None, sequences: list[Sequence], turns: list[TurnSpan]
     ) -> None:
-        self._take(model_step, sequences, turns)
+        arrays = {name: value for name in ARRAYS if (value := vars(self).pop(name)) is not None}
+        self._sequences = as_sequences(sequences, arrays, model_step)
+        if turns is not UNSET and not isinstance(turns, _FoundTurns):
+            self._turns = [TurnSpan(*turn) for turn in turns]
+
+    def __copy__(self) -> Self:
+        """Giving the copy another array leaves this rollout as it is."""
+        own = object.__new__(type(self))
+        vars(own).update(vars(self), _sequences=self._sequences.copied())
+        return own
 
     @property
     def turn_rewards(self) -> list[float] | None:
@@ -126,9 +151,9 @@ class Rollout(WithMessages, WithSequences):
 # In the class's body, each of these would become its argument's default.
 for _name, _property in {
     "model_step": property(lambda rollout: only_step(rollout.sequences)),
-    "sequences": property(Rollout._all_sequences),
+    "sequences": property(lambda rollout: rollout._sequences),
     "turns": property(Rollout._all_turns),
-    **{name: OfTheOnlySequence(name) for name in ARRAYS},
+    **{name: shortcut(name) for name in ARRAYS},
 }.items():
     setattr(Rollout, _name, _property)
 
@@ -181,10 +206,11 @@ class Group:
     def _share_prompt(self) -> None:
         for rollout in self.rollouts:
             rollout._prompt = self.messages
-            rollout._follow(self.prompt_ids, self.images)
+            rollout._sequences.follow(self.prompt_ids, self.images)
 
 
-def read_rollout(rollout: pb.Rollout) -> Rollout:
+def read_rollout(rollout: pb.Rollout, prompt_ids: Any = UNSET, images: Any = ()) -> Rollout:
+    """`prompt_ids` and `images` are the group's."""
     read = object.__new__(Rollout)  # It needs none of the checks, and a batch has thousands.
     read.rollout_id = rollout.rollout_id
     read.session_id = rollout.session_id
@@ -198,21 +224,27 @@ def read_rollout(rollout: pb.Rollout) -> Rollout:
     read.error = rollout.error or None
     read.tool_seconds = rollout.tool_seconds
     read.replaced = list(causes) if (causes := rollout.replaced) else []
-    if sequences := rollout.sequences:
-        read._sequences = [read_sequence(sequence) for sequence in sequences]
-    else:
-        read_arrays(rollout, read)
-    if turns := rollout.turns:
-        read._turns = [TurnSpan(turn.sequence, turn.start, turn.end) for turn in turns]
+    read._turns = read_turns(rollout)
+    read._sequences = sequences = Sequences()
+    sequences.prompt_ids, sequences.images = prompt_ids, images
+    for message in wire_sequences(rollout):
+        sequences.append(one := object.__new__(Sequence))
+        one.__dict__ = {name: reader(message) for name, reader in READERS.items()}
+        one.prompt_ids, one.images = read_prompt(message, rollout, prompt_ids, images)
     return read
 
 
+def read_turns(rollout: pb.Rollout) -> list[TurnSpan] | None:
+    turns = rollout.turns
+    return [TurnSpan(turn.sequence, turn.start, turn.end) for turn in turns] if turns else None
+
+
 def read_group(group: pb.Group) -> Group:
-    wire_rollouts = group.rollouts[:]
-    read = Group(
+    prompt_ids, images = packing.unpack_ids(group.prompt_ids), [one.data for one in group.images]
+    return Group(
         group_id=group.group_id,
         task_name=group.task_name,
-        prompt_ids=packing.unpack_ids(group.prompt_ids),
+        prompt_ids=prompt_ids,
         messages=json.loads(text) if (text := group.messages_json) else [],
         label=json.loads(text) if (text := group.label_json) else None,
         data_source=group.data_source,
@@ -223,23 +255,9 @@ def read_group(group: pb.Group) -> Group:
         staleness=group.staleness,
         attempts=group.attempts,
         train_step=group.train_step if group.HasField("train_step") else None,
-        rollouts=list(map(read_rollout, wire_rollouts)),
-        images=[image.data for image in group.images],
+        rollouts=[read_rollout(rollout, prompt_ids, images) for rollout in group.rollouts[:]],
+        images=images,
     )
-    for message, rollout in zip(wire_rollouts, read.rollouts, strict=True):
-        if message.image_digests or rollout._sequences:
-            _read_images(message, rollout, group, read.images)
-    return read
-
-
-def _read_images(
-    message: pb.Rollout, rollout: Rollout, group: pb.Group, of_prompt: list[bytes]
-) -> None:
-    known = dict(zip((image.digest for image in group.images), of_prompt, strict=True))
-    known |= by_digest(message.images)
-    for own, sequence in zip(wire_sequences(message), rollout.sequences, strict=True):
-        first = [] if own_prompt(own) else of_prompt
-        sequence.images = [*first, *(known[digest] for digest in own.image_digests)]
 
 
 def write_group(group: Group) -> list[bytes]:
@@ -282,11 +300,12 @@ def _write_rollout(rollout: Rollout, group: Group) -> list[bytes]:
     )
     for turn in rollout._turns or ():
         head.turns.add(**turn._asdict())
-    rollout._follow(group.prompt_ids, group.images)
-    if rollout._sequences is None:
-        if vars(rollout).get("_images"):
-            head.image_digests.extend(_add_images(head, rollout.sequences[0], group, follows=True))
-        return write_arrays(rollout, head)
+    rollout._sequences.follow(group.prompt_ids, group.images)
+    if rollout._sequences.is_plain:
+        (only,) = rollout._sequences
+        if only.images is not group.images:
+            head.image_digests.extend(_add_images(head, only, group, follows=True))
+        return write_sequence(only, head)
     pieces = []
     for sequence in rollout._sequences:
         follows = np.array_equal(sequence.prompt_ids, group.prompt_ids)
@@ -297,7 +316,7 @@ def _write_rollout(rollout: Rollout, group: Group) -> list[bytes]:
             if not len(sequence.prompt_ids):
                 raise ValueError("a sequence's prompt_ids are empty")
             own.prompt_ids = packing.pack_ids(sequence.prompt_ids)
-        pieces += packing.as_field(pb.Rollout.SEQUENCES_FIELD_NUMBER, write_arrays(sequence, own))
+        pieces += packing.as_field(pb.Rollout.SEQUENCES_FIELD_NUMBER, write_sequence(sequence, own))
     return [head.SerializeToString(), *pieces]
 
 

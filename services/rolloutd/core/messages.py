@@ -9,10 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import dropwhile
 from typing import Any, Self, overload
 
-import numpy as np
-from numpy.typing import NDArray
-
-from rolloutd.core.packing import NOT_SAMPLED
+from rolloutd.core.sequence import by_the_model
+from rolloutd.core.shortcuts import Sequences
 from rolloutd.errors import InvalidRequest
 
 Messages = list[dict[str, Any]]
@@ -25,8 +23,7 @@ class WithMessages:
     """Gives a rollout its `answer` and `messages`, when they are read: most trainers never do."""
 
     response: str
-    response_mask: NDArray[np.int32]
-    response_model_steps: NDArray[np.int32]
+    _sequences: Sequences
     _prompt: Sequence[dict[str, Any]] = ()  # The group's messages.
     _given: Messages | None = None  # The whole conversation, if a caller gave it.
     _stored: tuple[str, str] | None = None  # `messages_json`, and the response that it points into.
@@ -38,10 +35,11 @@ class WithMessages:
     def _own_messages(self) -> Messages:
         if known := self._known_messages(self._prompt):
             return known
-        if (
-            not self.response
-            or "response_mask" not in vars(self)  # It has sequences.
-            or not by_the_model(self.response_mask, self.response_model_steps).all()
+        first = self._sequences[0]
+        if not (
+            self.response
+            and self._sequences.is_plain
+            and by_the_model(first.response_mask, first.response_model_steps).all()
         ):
             return []  # Only a tokenizer could tell the model's words from the others.
         return [_as_one_turn(self.response)]
@@ -68,17 +66,6 @@ class MessagesField:
             rollout._given = list(messages)
         elif messages is not None and messages is not self:
             raise InvalidRequest("a rollout's messages must be a list of dicts")
-
-
-def by_the_model(mask: NDArray[np.int32], model_steps: NDArray[np.int32]) -> NDArray[np.bool_]:
-    """Which tokens the model wrote.
-
-    An outside producer may give a tool's tokens a model step, and mark them by the mask alone. But
-    the mask also hides stale tokens, which come before all that can be trained on.
-    """
-    is_stale = np.cumsum(mask) == 0
-    own: NDArray[np.bool_] = (model_steps != NOT_SAMPLED) & ((mask == 1) | is_stale)
-    return own
 
 
 def pack_messages(messages: Iterable[Mapping[str, Any]], response: str) -> Messages:

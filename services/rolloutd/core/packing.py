@@ -32,14 +32,24 @@ def unpack_logprobs(data: bytes) -> NDArray[np.float32]:
 
 
 def pack_runs(values: ArrayLike) -> pb.Runs:
+    return pb.Runs.FromString(serialized_runs(values))
+
+
+def serialized_runs(values: ArrayLike) -> bytes:
     array = np.asarray(values, dtype=np.int32)
     if not array.size:
-        return pb.Runs()
+        return b""
     # Nearly always, all values are equal. Then the array ends with itself shifted by one value.
     if (data := array.tobytes()).endswith(data[:-ID_BYTES]):
-        return pb.Runs(values=[array.item(0)], lengths=[array.size])
+        return _one_run(array.item(0), array.size)
     edges = [0, *(np.flatnonzero(array[1:] != array[:-1]) + 1).tolist(), array.size]
-    return pb.Runs(values=array[edges[:-1]].tolist(), lengths=np.diff(edges).tolist())
+    runs = pb.Runs(values=array[edges[:-1]].tolist(), lengths=np.diff(edges).tolist())
+    return runs.SerializeToString()
+
+
+@lru_cache(maxsize=1 << 14)
+def _one_run(value: int, length: int) -> bytes:
+    return pb.Runs(values=[value], lengths=[length]).SerializeToString()
 
 
 def unpack_runs(runs: pb.Runs) -> NDArray[np.int32]:

@@ -163,7 +163,9 @@ def add_deltas(rollout: pb.Rollout, deltas: Sequence[pb.Rollout]) -> None:
         rollout.images.extend(delta.images)
         for begun in delta.sequences[len(rollout.sequences) :]:
             empty = [pb.Column(name=c.name, dtype=c.dtype, shape=c.shape) for c in begun.columns]
-            rollout.sequences.add(prompt_ids=begun.prompt_ids, cause=begun.cause, columns=empty)
+            rollout.sequences.add(
+                prompt_ids=begun.prompt_ids, cause=begun.cause, role=begun.role, columns=empty
+            )
     _extend(rollout, deltas)
     for place, sequence in enumerate(rollout.sequences):
         _extend(sequence, [d.sequences[place] for d in deltas if place < len(d.sequences)])
@@ -180,6 +182,8 @@ def _extend(whole: WireSequence, deltas: Sequence[WireSequence]) -> None:
             whole.response_model_steps.MergeFrom(delta.response_model_steps)
     for place, column in enumerate(whole.columns):  # A delta has the same, in the same order.
         column.data = b"".join([part.columns[place].data for part in parts])
+        if any(part.columns[place].HasField("lengths") for part in parts):
+            column.lengths = b"".join([part.columns[place].lengths for part in parts])
     if experts := [part.routed_experts for part in parts if part.HasField("routed_experts")]:
         rows = np.concatenate([packing.unpack_experts(own) for own in experts])
         whole.routed_experts.CopyFrom(packing.pack_experts(rows))

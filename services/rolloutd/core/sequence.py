@@ -1,6 +1,6 @@
 """A sequence: what the model saw and wrote in one context. Most rollouts have exactly one."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import InitVar, dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,13 +9,18 @@ from numpy.typing import ArrayLike, NDArray
 
 from rolloutd.core import packing
 from rolloutd.core.columns import FIELDS, Columns, as_column, pack_columns, unpack_columns
+from rolloutd.core.images import by_digest, wire_images
 from rolloutd.errors import InvalidRequest
 from rolloutd.v1 import rollout_pb2 as pb
 
 UNSET: Any = None
 
 ARRAYS = (*FIELDS, "routed_experts", "columns")
-"""The fields that a sequence shares with a rollout of one sequence, here and on the wire."""
+"""The fields of a sequence for which a rollout of one sequence has shortcuts."""
+
+_OF_A_ROLLOUT = pb.Rollout.DESCRIPTOR.fields_by_name
+SHARED = tuple(name for name in pb.Sequence.DESCRIPTOR.fields_by_name if name in _OF_A_ROLLOUT)
+"""The fields that a rollout of one sequence holds itself on the wire."""
 
 WireSequence = pb.Rollout | pb.Sequence
 
@@ -45,6 +50,7 @@ class Sequence:
         routed_experts: A row for each token of prompt and response but the last, or None.
         columns: Further arrays by name, each with an entry for every token of the response.
         cause: Why this sequence began, if it could not continue an earlier one.
+        role: Whose turns it holds, where several roles take part in a rollout. Otherwise "".
         images: All that it holds, in order, each encoded as it came. Leave it out if those are
             just the group's.
     """
@@ -57,30 +63,26 @@ class Sequence:
     routed_experts: NDArray[np.integer[Any]] | None = field(default=None, repr=False)
     columns: Columns = field(default_factory=dict, repr=False)
     cause: str = ""
+    role: str = ""
     images: list[bytes] = field(default_factory=list, repr=False)
     model_step: InitVar[int | None] = None
 
     def __post_init__(self, model_step: int | None) -> None:
         if self.prompt_ids is not UNSET:
             self.prompt_ids = integers(self.prompt_ids, "prompt_ids")
-        complete_arrays(self, model_step)
-
-
-def complete_arrays(holder: Any, model_step: int | None) -> None:
-    """Makes arrays of what a user gave a sequence or a rollout, and fills in the rest."""
-    holder.response_ids = integers(holder.response_ids, "response_ids")
-    holder.logprobs = np.asarray(holder.logprobs, dtype=np.float32)
-    if holder.response_model_steps is UNSET:
-        if model_step is None:
-            raise InvalidRequest("a rollout needs one of model_step and response_model_steps")
-        holder.response_model_steps = np.full(len(holder.response_ids), model_step)
-    elif model_step not in (None, only_step([holder])):
-        raise InvalidRequest("model_step and response_model_steps disagree; give one of them")
-    holder.response_model_steps = integers(holder.response_model_steps, "response_model_steps")
-    if holder.response_mask is UNSET:
-        holder.response_mask = (holder.response_model_steps != packing.NOT_SAMPLED).astype(np.int32)
-    holder.response_mask = integers(holder.response_mask, "response_mask")
-    holder.columns = {name: as_column(name, own) for name, own in (holder.columns or {}).items()}
+        self.response_ids = integers(self.response_ids, "response_ids")
+        self.logprobs = np.asarray(self.logprobs, dtype=np.float32)
+        if self.response_model_steps is UNSET:
+            if model_step is None:
+                raise InvalidRequest("a rollout needs one of model_step and response_model_steps")
+            self.response_model_steps = np.full(len(self.response_ids), model_step)
+        elif model_step not in (None, only_step([self])):
+            raise InvalidRequest("model_step and response_model_steps disagree; give one of them")
+        self.response_model_steps = integers(self.response_model_steps, "response_model_steps")
+        if self.response_mask is UNSET:
+            self.response_mask = (self.response_model_steps != packing.NOT_SAMPLED).astype(np.int32)
+        self.response_mask = integers(self.response_mask, "response_mask")
+        self.columns = {name: as_column(name, own) for name, own in (self.columns or {}).items()}
 
 
 def only_step(sequences: Iterable[Sequence]) -> int | None:
@@ -111,6 +113,26 @@ def runs_as_turns(sampled: Iterable[NDArray[np.bool_]]) -> list[TurnSpan]:
         for place, own in enumerate(sampled)
         for start, end in np.flatnonzero(np.diff(own, prepend=0, append=0)).reshape(-1, 2).tolist()
     ]
+
+
+def by_the_model(mask: NDArray[np.int32], model_steps: NDArray[np.int32]) -> NDArray[np.bool_]:
+    """Which tokens the model wrote.
+
+    An outside producer may give a tool's tokens a model step, and mark them by the mask alone. But
+    the mask also hides stale tokens, which come before all that can be trained on.
+    """
+    is_stale = np.cumsum(mask) == 0
+    own: NDArray[np.bool_] = (model_steps != packing.NOT_SAMPLED) & ((mask == 1) | is_stale)
+    return own
+
+
+def turns_in(masks: list[Any], model_steps: list[Any]) -> list[TurnSpan]:
+    """The turns of a rollout that names none, from the arrays of each of its sequences."""
+    mask, steps = np.asarray(masks[0]), np.asarray(model_steps[0])
+    # Most rollouts are one turn, which this finds ten times as fast.
+    if len(masks) == 1 and 0 < np.count_nonzero(mask) == len(mask) and steps[steps.argmin()] >= 0:
+        return [TurnSpan(0, 0, len(mask))]
+    return runs_as_turns(map(by_the_model, masks, model_steps))
 
 
 def is_array(value: Any) -> bool:
@@ -144,37 +166,54 @@ def own_prompt(message: WireSequence) -> bytes:
     return message.prompt_ids if isinstance(message, pb.Sequence) else b""
 
 
-def read_arrays(message: WireSequence, holder: Any) -> None:
-    holder.response_ids = packing.unpack_ids(message.response_ids)
-    holder.logprobs = packing.unpack_logprobs(message.logprobs)
-    holder.response_mask = packing.unpack_runs(message.response_mask)
-    holder.response_model_steps = packing.unpack_runs(message.response_model_steps)
-    has_experts = message.HasField("routed_experts")
-    holder.routed_experts = packing.unpack_experts(message.routed_experts) if has_experts else None
-    holder.columns = unpack_columns(columns) if (columns := message.columns) else {}
+READERS: Mapping[str, Callable[[WireSequence], Any]] = {
+    "response_ids": lambda one: packing.unpack_ids(one.response_ids),
+    "logprobs": lambda one: packing.unpack_logprobs(one.logprobs),
+    "response_mask": lambda one: packing.unpack_runs(one.response_mask),
+    "response_model_steps": lambda one: packing.unpack_runs(one.response_model_steps),
+    "routed_experts": lambda one: (
+        packing.unpack_experts(one.routed_experts) if one.HasField("routed_experts") else None
+    ),
+    "columns": lambda one: unpack_columns(columns) if (columns := one.columns) else {},
+    "cause": lambda one: one.cause if isinstance(one, pb.Sequence) else "",
+    "role": lambda one: one.role,
+}
+"""Each field of a `Sequence` that its message alone gives. `read_prompt` gives the others."""
 
 
-def read_sequence(message: pb.Sequence) -> Sequence:
-    read = object.__new__(Sequence)
-    read.prompt_ids = packing.unpack_ids(ids) if (ids := message.prompt_ids) else UNSET
-    read.cause, read.images = message.cause, []
-    read_arrays(message, read)
-    return read
+def read_prompt(
+    message: WireSequence,
+    rollout: pb.Rollout,
+    prompt_ids: NDArray[np.int32],
+    images: list[bytes],
+) -> tuple[NDArray[np.int32], list[bytes]]:
+    """A sequence's `prompt_ids` and `images`, given those of its group."""
+    own_ids, own_images = own_prompt(message), []
+    if digests := message.image_digests:
+        known = by_digest(rollout.images)
+        if not all(digest in known for digest in digests):
+            known |= by_digest(wire_images(images))
+        own_images = [known[digest] for digest in digests]
+    if own_ids:
+        return packing.unpack_ids(own_ids), own_images
+    return prompt_ids, images + own_images if own_images else images
 
 
-def write_arrays(holder: Any, head: WireSequence) -> list[bytes]:
+def write_sequence(sequence: Sequence, head: WireSequence) -> list[bytes]:
     """Pieces that join into `head` with these arrays. Protobuf would copy each token thrice."""
-    head.response_mask.CopyFrom(packing.pack_runs(holder.response_mask))
-    head.response_model_steps.CopyFrom(packing.pack_runs(holder.response_model_steps))
-    if holder.routed_experts is not None:
-        head.routed_experts.CopyFrom(packing.pack_experts(np.asarray(holder.routed_experts)))
-    if holder.columns:
-        head.columns.extend(pack_columns(holder.columns))
-    ids, logprobs = packing.pack_ids(holder.response_ids), packing.pack_logprobs(holder.logprobs)
+    head.role = sequence.role
+    if sequence.routed_experts is not None:
+        head.routed_experts.CopyFrom(packing.pack_experts(np.asarray(sequence.routed_experts)))
+    if sequence.columns:
+        head.columns.extend(pack_columns(sequence.columns))
+    ids = packing.pack_ids(sequence.response_ids)
+    logprobs = packing.pack_logprobs(sequence.logprobs)
+    mask = packing.serialized_runs(sequence.response_mask)
+    steps = packing.serialized_runs(sequence.response_model_steps)
     return [
         head.SerializeToString(),
-        packing.field_head(pb.Rollout.RESPONSE_IDS_FIELD_NUMBER, len(ids)),
-        ids,
-        packing.field_head(pb.Rollout.LOGPROBS_FIELD_NUMBER, len(logprobs)),
-        logprobs,
+        *(packing.field_head(pb.Sequence.RESPONSE_IDS_FIELD_NUMBER, len(ids)), ids),
+        *(packing.field_head(pb.Sequence.LOGPROBS_FIELD_NUMBER, len(logprobs)), logprobs),
+        packing.field_head(pb.Sequence.RESPONSE_MASK_FIELD_NUMBER, len(mask)) + mask,
+        packing.field_head(pb.Sequence.RESPONSE_MODEL_STEPS_FIELD_NUMBER, len(steps)) + steps,
     ]

@@ -1,1 +1,1 @@
-"""The files that rollouts are exported to."""
+"""Groups and rollouts as Arrow columns, and as the files that they are exported to."""

@@ -9,52 +9,38 @@ from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from google.protobuf.message import Message
 
-from rolloutd.core.columns import FIELDS, as_lists
+from rolloutd.core.columns import as_lists
 from rolloutd.core.group import Group, Rollout
 from rolloutd.core.images import data_uri
-from rolloutd.core.sequence import Sequence, TurnSpan
+from rolloutd.core.sequence import Sequence
 from rolloutd.errors import InvalidRequest
+from rolloutd.formats import arrow
 from rolloutd.system.disk import sync
+from rolloutd.v1 import rollout_pb2 as pb
 
-_INTEGERS = pa.list_(pa.int32())
-_JSON = None  # Their shape differs from row to row, so Parquet holds them as text, in NAME_json.
-_OF_GROUP: dict[str, pa.DataType | None] = {
-    "group_id": pa.int64(),
-    "task_name": pa.string(),
-    "row": pa.int64(),
-    "epoch": pa.int64(),
-    "data_source": pa.string(),
-    "train_step": pa.int64(),
-    "staleness": pa.int64(),
-    "attempts": pa.int64(),
-    "messages": _JSON,
-    "label": _JSON,
-    "prompt_ids": _INTEGERS,
-}
-_OF_ROLLOUT: dict[str, pa.DataType | None] = {
-    "rollout_id": pa.int64(),
-    "session_id": pa.int64(),
-    "status": pa.string(),
-    "response": pa.string(),
+
+def _types(kind: type[Message], *left_out: str) -> dict[str, pa.DataType]:
+    return {name: own for name, own in arrow.types_of(kind).items() if name not in left_out}
+
+
+# An export is read with no rolloutd at hand, so it has columns as JSON, and images as they came.
+_PACKED = ("routed_experts", "columns", "image_digests")
+_UNPACKED = {"columns_json": pa.string(), "images": pa.list_(pa.large_binary())}
+_OF_SEQUENCE = _types(pb.Sequence, *_PACKED) | _UNPACKED
+_OF_PLAIN = [name for name in _OF_SEQUENCE if name not in ("prompt_ids", "cause")]
+_OF_GROUP = _types(pb.Group, "rollouts", "images", "status", "metadata_json")
+_OF_ROLLOUT = _types(pb.Rollout, *_PACKED, *_OF_PLAIN, "journal", "messages_json", "sequences")
+_TYPES = {
+    **_OF_GROUP,
+    **dict.fromkeys(("group_status", "group_metadata_json"), pa.string()),
+    **_OF_ROLLOUT,
     "answer": pa.string(),
-    "finish_reason": pa.string(),
-    "reward": pa.float64(),
-    "reward_parts": pa.map_(pa.string(), pa.float64()),
-    "metadata": _JSON,
-    "error": pa.string(),
-    "tool_seconds": pa.float64(),
-    "replaced": pa.list_(pa.string()),
+    "conversation_json": pa.string(),  # The rollout's `messages`. That name is the group's.
+    **{name: _OF_SEQUENCE[name] for name in _OF_PLAIN},  # Either these are null, or `sequences` is.
+    "sequences": pa.list_(arrow.struct(_OF_SEQUENCE)),
 }
-_ARRAYS = {name: pa.list_(pa.from_numpy_dtype(field.dtype)) for name, field in FIELDS.items()}
-_IMAGES = {"images": pa.list_(pa.large_binary())}  # In JSONL, each is a data URI.
-_SEQUENCE = {"prompt_ids": _INTEGERS, "cause": pa.string(), **_ARRAYS, "columns_json": pa.string()}
-_SEQUENCE |= _IMAGES
-_TYPES = _OF_GROUP | {"group_status": pa.string(), "group_metadata": _JSON} | _OF_ROLLOUT
-_TYPES |= _ARRAYS | _IMAGES | {"columns": _JSON}  # Either these are null, or `sequences` is.
-_TYPES["sequences"] = pa.list_(pa.struct(_SEQUENCE.items()))
-_TYPES["turns"] = pa.list_(pa.struct([(name, pa.int32()) for name in TurnSpan._fields]))
-_TYPES["conversation_json"] = pa.string()  # The rollout's `messages`. That name is the group's.
 
 Write = Callable[[Iterable[Group]], None]
 
@@ -70,7 +56,7 @@ def open_trajectories(path: Path) -> Iterator[Write]:
             if path.suffix == ".jsonl":
                 yield lambda groups: write_jsonl(file, groups)
             else:
-                with pq.ParquetWriter(file, _table([]).schema) as writer:
+                with pq.ParquetWriter(file, pa.schema(_TYPES)) as writer:
                     yield lambda groups: writer.write_table(_table(groups))
             file.flush()
             os.fsync(file.fileno())
@@ -81,7 +67,7 @@ def open_trajectories(path: Path) -> Iterator[Write]:
 
 
 def write_jsonl(file: IO[bytes], groups: Iterable[Group]) -> None:
-    for row in _rows(groups):
+    for row in _rows(groups, as_text=False):
         # Escaping all but ASCII keeps U+2028 from looking like the end of a line.
         file.write(json.dumps(row, default=_as_json).encode() + b"\n")
 
@@ -90,41 +76,30 @@ def _as_json(value: Any) -> Any:
     return data_uri(value) if isinstance(value, bytes) else value.tolist()
 
 
-def _rows(groups: Iterable[Group]) -> Iterator[dict[str, Any]]:
-    for group in groups:
-        shared = {name: getattr(group, name) for name in _OF_GROUP}
-        shared |= {"group_status": group.status, "group_metadata": group.metadata}
-        for rollout in group.rollouts:
-            own = {name: getattr(rollout, name) for name in _OF_ROLLOUT}
-            own["conversation_json"] = json.dumps(rollout.messages)
-            yield shared | own | _tokens(rollout)
-
-
-def _tokens(rollout: Rollout) -> dict[str, Any]:
-    turns = {"turns": [turn._asdict() for turn in rollout.turns]}
-    if rollout._sequences is None:
-        return _arrays(rollout.sequences[0]) | {"sequences": None} | turns
-    sequences = [
-        {"prompt_ids": one.prompt_ids, "cause": one.cause} | _arrays(one)
-        for one in rollout.sequences
-    ]
-    return dict.fromkeys([*FIELDS, "columns", "images"]) | {"sequences": sequences} | turns
-
-
-def _arrays(sequence: Sequence) -> dict[str, Any]:
-    arrays = {name: getattr(sequence, name) for name in FIELDS}
-    return arrays | {"columns": as_lists(sequence.columns), "images": sequence.images}
-
-
 def _table(groups: Iterable[Group]) -> pa.Table:
-    rows = list(_rows(groups))
-    for row in rows:
-        for sequence in row["sequences"] or ():
-            sequence["columns_json"] = json.dumps(sequence.pop("columns"))
-    columns: dict[str, Any] = {}
-    for name, kind in _TYPES.items():
-        if kind is _JSON:
-            columns[f"{name}_json"] = pa.array([json.dumps(row[name]) for row in rows], pa.string())
-        else:
-            columns[name] = pa.array([row[name] for row in rows], kind)
-    return pa.table(columns)
+    rows = list(_rows(groups, as_text=True))
+    return arrow.to_table({name: [row[name] for row in rows] for name in _TYPES}, _TYPES)
+
+
+def _rows(groups: Iterable[Group], *, as_text: bool) -> Iterator[dict[str, Any]]:
+    """A value whose shape differs from row to row is NAME_json as text, and otherwise NAME."""
+
+    def fields(owner: Group | Rollout | Sequence | None, names: Iterable[str]) -> dict[str, Any]:
+        row = {}
+        for name in names:
+            bare = name.removesuffix("_json")
+            value = owner and getattr(owner, bare)
+            value = as_lists(value) if bare == "columns" and value else value
+            row |= {name: json.dumps(value)} if as_text and name != bare else {bare: value}
+        return row
+
+    for group in groups:
+        renamed = fields(group, ("status", "metadata_json"))
+        shared = fields(group, _OF_GROUP) | {f"group_{name}": own for name, own in renamed.items()}
+        for rollout in group.rollouts:
+            row = shared | fields(rollout, (*_OF_ROLLOUT, "answer"))
+            row["turns"] = [turn._asdict() for turn in row["turns"]]
+            row["conversation_json"] = json.dumps(rollout.messages)
+            only = rollout.sequences[0] if rollout._sequences.is_plain else None
+            several = None if only else [fields(one, _OF_SEQUENCE) for one in rollout.sequences]
+            yield row | fields(only, _OF_PLAIN) | {"sequences": several}

@@ -179,11 +179,16 @@ class Column(_message.Message):
     DATA_FIELD_NUMBER: _builtins.int
     DTYPE_FIELD_NUMBER: _builtins.int
     SHAPE_FIELD_NUMBER: _builtins.int
+    LENGTHS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     data: _builtins.bytes
     """The array in C order, little-endian."""
     dtype: _builtins.str
     """"bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32" or "float64"."""
+    lengths: _builtins.bytes
+    """Set if each token's entry is a list of its own length, from 0 to 4,096 numbers: those lengths,
+    as little-endian int32. `data` then holds the lists end to end, and `shape` is empty.
+    """
     @_builtins.property
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The shape of one token's entry. Empty for a single number."""
@@ -195,12 +200,15 @@ class Column(_message.Message):
         data: _builtins.bytes = ...,
         dtype: _builtins.str = ...,
         shape: _abc.Iterable[_builtins.int] | None = ...,
+        lengths: _builtins.bytes | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_lengths", b"_lengths", "lengths", b"lengths"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "dtype", b"dtype", "name", b"name", "shape", b"shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lengths", b"_lengths", "data", b"data", "dtype", b"dtype", "lengths", b"lengths", "name", b"name", "shape", b"shape"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__lengths: _TypeAlias = _typing.Literal["lengths"]  # noqa: Y015
+    _WhichOneofArgType__lengths: _TypeAlias = _typing.Literal["_lengths", b"_lengths"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__lengths) -> _WhichOneofReturnType__lengths | None: ...
 
 Global___Column: _TypeAlias = Column  # noqa: Y015
 
@@ -246,12 +254,14 @@ class Sequence(_message.Message):
     ROUTED_EXPERTS_FIELD_NUMBER: _builtins.int
     COLUMNS_FIELD_NUMBER: _builtins.int
     IMAGE_DIGESTS_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
     prompt_ids: _builtins.bytes
     """Little-endian int32. Empty if the prompt is the group's."""
     cause: _builtins.str
     """Why this sequence began, if it could not continue an earlier one: `NAME: DETAIL`."""
     response_ids: _builtins.bytes
     logprobs: _builtins.bytes
+    role: _builtins.str
     @_builtins.property
     def response_mask(self) -> Global___Runs: ...
     @_builtins.property
@@ -274,10 +284,11 @@ class Sequence(_message.Message):
         routed_experts: Global___RoutedExperts | None = ...,
         columns: _abc.Iterable[Global___Column] | None = ...,
         image_digests: _abc.Iterable[_builtins.str] | None = ...,
+        role: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["response_mask", b"response_mask", "response_model_steps", b"response_model_steps", "routed_experts", b"routed_experts"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "columns", b"columns", "image_digests", b"image_digests", "logprobs", b"logprobs", "prompt_ids", b"prompt_ids", "response_ids", b"response_ids", "response_mask", b"response_mask", "response_model_steps", b"response_model_steps", "routed_experts", b"routed_experts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "columns", b"columns", "image_digests", b"image_digests", "logprobs", b"logprobs", "prompt_ids", b"prompt_ids", "response_ids", b"response_ids", "response_mask", b"response_mask", "response_model_steps", b"response_model_steps", "role", b"role", "routed_experts", b"routed_experts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -364,6 +375,7 @@ class Rollout(_message.Message):
     IMAGE_DIGESTS_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
     REPLACED_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
     rollout_id: _builtins.int
     """Unique within the run, across tasks and restarts, and below 2^53."""
     session_id: _builtins.int
@@ -393,6 +405,8 @@ class Rollout(_message.Message):
     """
     tool_seconds: _builtins.float
     """The time that the agent spent between the model's turns."""
+    role: _builtins.str
+    """Whose turns the sequence holds, where several roles take part in a rollout. Otherwise empty."""
     @_builtins.property
     def reward_parts(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """Named parts of the reward, as the judge gave them."""
@@ -463,10 +477,11 @@ class Rollout(_message.Message):
         image_digests: _abc.Iterable[_builtins.str] | None = ...,
         images: _abc.Iterable[Global___Image] | None = ...,
         replaced: _abc.Iterable[_builtins.str] | None = ...,
+        role: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "response_mask", b"response_mask", "response_model_steps", b"response_model_steps", "reward", b"reward", "routed_experts", b"routed_experts"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "columns", b"columns", "error", b"error", "finish_reason", b"finish_reason", "image_digests", b"image_digests", "images", b"images", "journal", b"journal", "logprobs", b"logprobs", "messages_json", b"messages_json", "metadata_json", b"metadata_json", "replaced", b"replaced", "response", b"response", "response_ids", b"response_ids", "response_mask", b"response_mask", "response_model_steps", b"response_model_steps", "reward", b"reward", "reward_parts", b"reward_parts", "rollout_id", b"rollout_id", "routed_experts", b"routed_experts", "sequences", b"sequences", "session_id", b"session_id", "status", b"status", "tool_seconds", b"tool_seconds", "turns", b"turns"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "columns", b"columns", "error", b"error", "finish_reason", b"finish_reason", "image_digests", b"image_digests", "images", b"images", "journal", b"journal", "logprobs", b"logprobs", "messages_json", b"messages_json", "metadata_json", b"metadata_json", "replaced", b"replaced", "response", b"response", "response_ids", b"response_ids", "response_mask", b"response_mask", "response_model_steps", b"response_model_steps", "reward", b"reward", "reward_parts", b"reward_parts", "role", b"role", "rollout_id", b"rollout_id", "routed_experts", b"routed_experts", "sequences", b"sequences", "session_id", b"session_id", "status", b"status", "tool_seconds", b"tool_seconds", "turns", b"turns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__reward: _TypeAlias = _typing.Literal["reward"]  # noqa: Y015
     _WhichOneofArgType__reward: _TypeAlias = _typing.Literal["_reward", b"_reward"]  # noqa: Y015

@@ -12,7 +12,6 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from rolloutd.buffer.checkpoints import tables
-from rolloutd.buffer.checkpoints.arrow import Row
 from rolloutd.buffer.checkpoints.manifest import damaged
 from rolloutd.buffer.rules.summary import strip_to_prompt, summarize
 from rolloutd.buffer.state.lanes import Origin
@@ -22,6 +21,7 @@ from rolloutd.buffer.state.status import Status
 from rolloutd.buffer.store import codec
 from rolloutd.buffer.store.payloads import Payloads
 from rolloutd.core.group import STATUSES
+from rolloutd.core.packing import ID_BYTES
 from rolloutd.core.payloads import split
 from rolloutd.errors import brief
 from rolloutd.system.aio import finish_in_thread
@@ -113,7 +113,7 @@ class _Restored:
         self._rollouts: dict[int, list[RolloutRecord]] = defaultdict(list)
         self._payloads: dict[int, dict[str, bytes]] = defaultdict(dict)
 
-    def add_group(self, row: Row, group: pb.Group) -> None:
+    def add_group(self, row: tables.Row, group: pb.Group) -> None:
         kept = ("group_id", "task_name", "attempts", "created_at", "generation_s", "train_step")
         prompt = strip_to_prompt(group)
         record = self._groups[row["group_id"]] = GroupRecord(
@@ -122,7 +122,7 @@ class _Restored:
             status=Status(row["status"]),
             origin=Origin(row["origin"]),
             prompt=f"prompt:{self._write}",
-            prompt_tokens=len(row["prompt_ids"]),
+            prompt_tokens=len(group.prompt_ids) // ID_BYTES,
             prompt_size=len(prompt),
             rollouts=(),
         )

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rolloutd.core import columns, limits, packing
-from rolloutd.core.sequence import ARRAYS, WireSequence, wire_sequences
+from rolloutd.core.sequence import SHARED, WireSequence, wire_sequences
 from rolloutd.model.files import ModelFiles
 from rolloutd.v1 import rollout_pb2 as pb
 
@@ -27,7 +27,7 @@ def check_tokens(rollout: pb.Rollout, prompt_ids: bytes, model: ModelFiles) -> N
 
 
 def _check_sequences(rollout: pb.Rollout, prompt_ids: bytes, model: ModelFiles) -> None:
-    if beside := [f.name for f, _ in rollout.ListFields() if f.name in (*ARRAYS, "image_digests")]:
+    if beside := [f.name for f, _ in rollout.ListFields() if f.name in SHARED]:
         raise ValueError(f"it has sequences, so it takes no {' or '.join(beside)}")
     if (count := len(rollout.sequences)) > limits.SEQUENCES:
         raise ValueError(f"it has {count} sequences, over the limit of {limits.SEQUENCES}")
@@ -40,8 +40,8 @@ def _check_sequences(rollout: pb.Rollout, prompt_ids: bytes, model: ModelFiles) 
         if own == prompt_ids and not sequence.image_digests:
             sequence.ClearField("prompt_ids")
     if count == 1 and not (only := rollout.sequences[0]).prompt_ids:
-        arrays: dict[str, Any] = {f.name: own for f, own in only.ListFields() if f.name in ARRAYS}
-        rollout.MergeFrom(pb.Rollout(**arrays, image_digests=only.image_digests))
+        arrays: dict[str, Any] = {f.name: own for f, own in only.ListFields() if f.name in SHARED}
+        rollout.MergeFrom(pb.Rollout(**arrays))
         rollout.ClearField("sequences")
 
 

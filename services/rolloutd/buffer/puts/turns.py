@@ -3,8 +3,8 @@
 from rolloutd.chat import TurnReader
 from rolloutd.core import packing
 from rolloutd.core.group import to_json
-from rolloutd.core.messages import by_the_model, pack_messages
-from rolloutd.core.sequence import own_prompt, wire_sequences
+from rolloutd.core.messages import pack_messages
+from rolloutd.core.sequence import by_the_model, own_prompt, wire_sequences
 from rolloutd.v1 import rollout_pb2 as pb
 
 

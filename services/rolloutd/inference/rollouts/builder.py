@@ -11,19 +11,12 @@ import numpy as np
 from rolloutd.core import images, packing, payloads
 from rolloutd.core.group import to_json, wire_finish_reason
 from rolloutd.core.messages import pack_messages, unpack_messages
-from rolloutd.core.sequence import ARRAYS, TurnSpan, own_prompt, runs_as_turns, wire_sequences
+from rolloutd.core.sequence import SHARED, TurnSpan, own_prompt, runs_as_turns, wire_sequences
 from rolloutd.inference.rollouts.sequence_builder import Mark, SequenceBuilder
 from rolloutd.v1 import rollout_pb2 as pb
 from rolloutd.v1 import worker_pb2
 
-_HELD_APART: tuple[Any, ...] = (
-    *ARRAYS,
-    "sequences",
-    "journal",
-    "messages_json",
-    "images",
-    "image_digests",
-)
+_HELD_APART: tuple[Any, ...] = (*SHARED, "sequences", "journal", "messages_json", "images")
 
 
 def digest_of(rollout: pb.Rollout) -> bytes:

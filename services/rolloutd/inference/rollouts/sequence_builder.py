@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rolloutd.core import packing
-from rolloutd.core.columns import as_column, filled, pack_columns, unpack_columns
+from rolloutd.core.columns import as_column, filled, joined, pack_columns, unpack_columns
 from rolloutd.core.images import digest_of
 from rolloutd.core.payloads import TokenCounts, count_tokens
 from rolloutd.core.sequence import WireSequence, own_prompt
@@ -38,6 +38,7 @@ class SequenceBuilder:
         self.own_prompt = own_prompt(stored)
         self.prompt_ids: list[int] = packing.unpack_ids(self.own_prompt).tolist() or group_prompt
         self.cause = stored.cause if isinstance(stored, pb.Sequence) else ""
+        self.role = stored.role
         self.images, self.image_digests = list(images), list(stored.image_digests)
         # The stored bytes are little-endian, as is every machine that torch runs on.
         self.ids = array("i", stored.response_ids)
@@ -177,6 +178,7 @@ class SequenceBuilder:
         start, first_row = (since.tokens, since.expert_rows) if since else (0, 0)
         if isinstance(message, pb.Sequence) and since is None:
             message.prompt_ids, message.cause = self.own_prompt, self.cause
+        message.role = "" if since else self.role
         message.image_digests.extend(self.image_digests[since.images if since else 0 :])
         message.response_ids = self.ids[start:].tobytes()
         message.logprobs = self._logprobs[start:].tobytes()
@@ -198,13 +200,13 @@ class SequenceBuilder:
         arrays = {name: _with_length(name, values, count) for name, values in given.items()}
         for name, values in arrays.items():
             if name not in self._columns:
-                self.set_column(name, filled(name, (len(self.ids),), values))
+                self.set_column(name, filled((len(self.ids),), values))
         for name, rows in self._columns.items():
-            own = arrays[name] if name in arrays else filled(name, (count,), rows.first)
+            own = arrays[name] if name in arrays else filled((count,), rows.first)
             rows.extend(own.astype(rows.first.dtype, copy=False))
 
 
-def _with_length(name: str, values: ArrayLike, tokens: int) -> NDArray[Any]:
+def _with_length(name: str, values: ArrayLike, tokens: int) -> Any:
     if len(column := as_column(name, values)) != tokens:
         raise ValueError(f"the column {name!r} has {len(column)} entries for {tokens} tokens")
     return column
@@ -225,12 +227,12 @@ class _Rows:
         self._parts.append(rows)
         self.count += len(rows)
 
-    def since(self, start: int) -> NDArray[Any]:
+    def since(self, start: int) -> Any:
         parts = []
         for part in self._parts:
             parts.append(part[start:])
             start = max(0, start - len(part))
-        return np.concatenate(parts)
+        return joined(parts)
 
 
 class _Runs:

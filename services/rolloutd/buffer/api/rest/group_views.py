@@ -150,7 +150,7 @@ def view_group(
 
 
 def view_tokens(rollout: Rollout, model: ModelFiles) -> RolloutTokens:
-    if rollout._sequences is not None:
+    if not rollout._sequences.is_plain:
         raise Conflict("this rollout's tokens are in sequences. Add /sequences to the path.")
     return _view(RolloutTokens, rollout, segments=_segments(rollout, model))
 
