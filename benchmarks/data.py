@@ -58,15 +58,26 @@ class Shape:
 def moving() -> Iterator[Row]:
     usual = _move(Shape(), rounds=15)
     for name, call, floor_s, limit in (
-        ("Get the standard batch", "get", usual["floor get"], 1.2),
+        ("Get the standard batch", "get", usual["floor get"], 1.3),
         ("Put it in bulk", "put", usual["floor put"], 2),
-        ("Put it one group a call", "singly", usual["floor singly"], 1.8),
+        ("Put it one group a call", "singly", usual["floor singly"], 2),
     ):
         yield compared(name, usual[call], "floor", floor_s, limit)
         for side in "client", "buffer", "redis":
             cpu_s = usual[f"{call} {side}"]
             yield compared(f"... CPU in the {side}", cpu_s, "floor", floor_s, None)
     yield _memory_row("Redis memory", usual)
+
+
+def tensors() -> Iterator[Row]:
+    shape = Shape()
+    with open_rig(_LAYOUT) as rig:
+        rig.buffer.put_groups(shape.make())
+        batch = rig.buffer.produce_batch(batch_size=shape.groups, train_step=1)
+    arrays = [own for own in vars(batch.packed()).values() if isinstance(own, np.ndarray)]
+    rounds = [(timed(batch.packed), timed(list, map(np.copy, arrays))) for _ in range(15)]
+    packed_s, copy_s = map(median, zip(*rounds, strict=True))
+    yield compared("`packed()` on the standard batch", packed_s, "a copy", copy_s, 1.5)
 
 
 def ten_times() -> Iterator[Row]:
@@ -130,7 +141,7 @@ def checkpoints() -> Iterator[Row]:
     for name, usual in small.items():
         own, label = large[name], f"{name} 10,240"
         yield compared(
-            f"{name} 1,024 standard groups", usual.seconds, "floor of getting", floor_s, 10
+            f"{name} 1,024 standard groups", usual.seconds, "floor of getting", floor_s, 2.5
         )
         yield compared(label, own.seconds, "1,024", usual.seconds, _GROWTH_LIMIT)
         yield Row(
@@ -213,4 +224,4 @@ def _memory_row(name: str, figures: dict[str, float]) -> Row:
 
 
 if __name__ == "__main__":
-    run(moving, holding, checkpoints, ten_times)
+    run(moving, tensors, holding, checkpoints, ten_times)

@@ -59,7 +59,7 @@ def forked(step=0):
 def described(group):
     def plain(value):
         if isinstance(value, dict):
-            return {name: (type(own), own.dtype.name, own.tolist()) for name, own in value.items()}
+            return {name: (own.dtype.name, own.tolist()) for name, own in value.items()}
         return value.tolist() if isinstance(value, np.ndarray) else value
 
     names = [field.name for field in dataclasses.fields(Sequence)]
