@@ -13,7 +13,7 @@ import pytest
 import rolloutd
 from rolloutd import Group, Ragged, Rollout, Sequence
 from rolloutd.cli.held import InCheckpoint
-from rolloutd.core.group import read_group, read_rollout, write_group
+from rolloutd.core.group import read_group, write_group
 from rolloutd.inference.rollouts.builder import RolloutBuilder
 from rolloutd.v1 import buffer_pb2 as pb
 from rolloutd.v1 import rollout_pb2
@@ -289,7 +289,7 @@ def test_a_node_keeps_roles_and_ragged_columns_as_a_rollout_grows():
         builder.sequences[-1].add_sampled([2], [-1], 0, {"kept": Ragged([2, 4], [2])})
         builder.write(written := rollout_pb2.Rollout())
 
-        sequences = read_rollout(written).sequences
+        sequences = read_group(rollout_pb2.Group(rollouts=[written])).rollouts[0].sequences
         assert [one.role for one in sequences] == roles
         assert sequences[-1].columns["kept"].tolist() == [*KEPT, [], [2, 4]]
 
@@ -301,7 +301,7 @@ def test_tensors_need_no_rollout_objects_and_are_the_same_with_them(
     buffer.put_groups([forked(), outside_group([0, 1, 0.25])])
 
     with monkeypatch.context() as patch:
-        patch.delattr("rolloutd.core.group.read_rollout")
+        patch.delattr("rolloutd.core.group._read_rollout")
         batch = pickle.loads(pickle.dumps(cluster.batch(1, size=2)))
         before = batch.padded(advantages=advantages), batch.trainable_tokens
     again = dataclasses.replace(batch, short=True)

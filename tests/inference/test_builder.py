@@ -8,7 +8,7 @@ import pytest
 from rolloutd.buffer.rules import summary
 from rolloutd.buffer.state.status import Status
 from rolloutd.core import payloads
-from rolloutd.core.group import read_rollout
+from rolloutd.core.group import read_group
 from rolloutd.inference.rollouts.builder import RolloutBuilder, digest_of
 from rolloutd.v1 import rollout_pb2 as pb
 from rolloutd.v1 import worker_pb2
@@ -39,7 +39,7 @@ def change(builder, draw):
 
 
 def plain(rollout):
-    read = read_rollout(rollout)
+    (read,) = read_group(pb.Group(rollouts=[rollout])).rollouts
     return list(rollout.journal), [
         {
             name: {key: own.tolist() for key, own in value.items()}

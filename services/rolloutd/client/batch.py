@@ -59,32 +59,15 @@ class Shard:
         return cls(len(lengths), sum(lengths), trainable, list(lengths_by_rank))
 
 
-class _TrainableTokens:
-    """Counts at each reading, once a trainer may have added, dropped or masked rollouts."""
+class _Delivered:
+    """What stands behind the properties of a `Batch`, and is none of its fields."""
 
-    def __get__(self, batch: "Batch | None", owner: type) -> int:
-        if batch is None:
-            return 0
-        delivered: int = vars(batch)["_delivered_total"]
-        if not _held(batch).are_read:
-            return delivered
-        rollouts = (rollout for group in batch.groups for rollout in group.rollouts)
-        own = _count(one.response_mask for rollout in rollouts for one in rollout.sequences)
-        if batch._shard is None:
-            return own
-        if own != batch._shard.trainable_tokens:
-            raise InvalidRequest(
-                f"this shard came with {batch._shard.trainable_tokens} trainable tokens and now "
-                f"has {own}, so no rank knows the batch's total. Sum loss_mask over the ranks."
-            )
-        return delivered
-
-    def __set__(self, batch: "Batch", total: int) -> None:
-        vars(batch)["_delivered_total"] = total
+    _held: HeldGroups
+    _delivered_total: int
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Batch:
+class Batch(_Delivered):
     """The groups of one training step.
 
     Attributes:
@@ -105,7 +88,7 @@ class Batch:
     short: bool
     groups: list[Group] = field(repr=False)
     stats: BatchStats
-    trainable_tokens: _TrainableTokens = field(default=_TrainableTokens(), repr=False)
+    trainable_tokens: int = field(default=0, repr=False)
     _shard: Shard | None = field(default=None, repr=False)
 
     def padded(self, *, advantages: str | Estimator | None = "grpo", pad_id: int = 0) -> Tensors:
@@ -166,32 +149,46 @@ class Batch:
                 raise InvalidRequest(
                     f"no advantages {advantages!r}; there are {', '.join(BY_NAME)}"
                 )
-            table = _held(self).table()
+            table = self._held.table()
             values = BY_NAME[advantages](table)
             if isinstance(values, list):
                 values = list(map(_for_each_token, values, table.response_mask))
             return table, values
         if not advantages:
-            return _held(self).table(), None
+            return self._held.table(), None
         values = []
         for group in self.groups:
             group._share_prompt()  # A trainer may have changed the prompt, or added a rollout.
             for rollout, own in zip(group.rollouts, advantages(group), strict=True):
                 values += _for_each_sequence(own, rollout.sequences)
-        return _held(self).table(), values
+        return self._held.table(), values
+
+    def _hold(self, groups: list[Group] | HeldGroups) -> None:
+        vars(self)["_held"] = groups if isinstance(groups, HeldGroups) else HeldGroups(groups, True)
+
+    def _note_total(self, total: int) -> None:
+        vars(self)["_delivered_total"] = total
+
+    def _total(self) -> int:
+        """Counts at each reading, once a trainer may have added, dropped or masked rollouts."""
+        if not self._held.are_read:
+            return self._delivered_total
+        rollouts = (rollout for group in self.groups for rollout in group.rollouts)
+        own = _count(one.response_mask for rollout in rollouts for one in rollout.sequences)
+        if self._shard and own != self._shard.trainable_tokens:
+            raise InvalidRequest(
+                f"this shard came with {self._shard.trainable_tokens} trainable tokens and now "
+                f"has {own}, so no rank knows the batch's total. Sum loss_mask over the ranks."
+            )
+        return self._delivered_total if self._shard else own
 
 
-def _held(batch: Batch) -> HeldGroups:
-    held: HeldGroups = vars(batch)["_held"]
-    return held
-
-
-def _hold(batch: Batch, groups: list[Group] | HeldGroups) -> None:
-    vars(batch)["_held"] = groups if isinstance(groups, HeldGroups) else HeldGroups(groups, True)
-
-
-# In the class's body, this would become its argument's default.
-Batch.groups = property(lambda batch: _held(batch).read(), _hold)  # type: ignore[assignment,misc]
+# In the class's body, each of these would become its argument's default.
+for _name, _property in {
+    "groups": property(lambda batch: batch._held.read(), Batch._hold),
+    "trainable_tokens": property(Batch._total, Batch._note_total),
+}.items():
+    setattr(Batch, _name, _property)
 
 
 def _for_each_sequence(given: Any, sequences: list[Sequence]) -> list[Any]:

@@ -12,16 +12,18 @@ from numpy.typing import NDArray
 from rolloutd.core import packing
 from rolloutd.core.columns import Columns
 from rolloutd.core.images import as_bytes, wire_images
-from rolloutd.core.messages import MessagesField, WithMessages, pack_messages
+from rolloutd.core.messages import Messages, WithMessages, pack_messages
 from rolloutd.core.sequence import (
     ARRAYS,
     READERS,
     UNSET,
+    Prompt,
     Sequence,
     TurnSpan,
     integers,
     only_step,
-    read_prompt,
+    prompt_of,
+    read_prompts,
     turns_in,
     wire_sequences,
     write_sequence,
@@ -113,7 +115,7 @@ class Rollout(_WithSequences):
     reward_parts: dict[str, float] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
-    messages: MessagesField = field(default=MessagesField(), repr=False)
+    messages: Messages = field(default=UNSET, repr=False)
     response_ids: NDArray[np.int32] = field(default=UNSET, repr=False)
     logprobs: NDArray[np.float32] = field(default=UNSET, repr=False)
     response_mask: NDArray[np.int32] = field(default=UNSET, repr=False)
@@ -150,6 +152,7 @@ class Rollout(_WithSequences):
 
 # In the class's body, each of these would become its argument's default.
 for _name, _property in {
+    "messages": property(Rollout._all_messages, Rollout._give_messages),
     "model_step": property(lambda rollout: only_step(rollout.sequences)),
     "sequences": property(lambda rollout: rollout._sequences),
     "turns": property(Rollout._all_turns),
@@ -209,8 +212,7 @@ class Group:
             rollout._sequences.follow(self.prompt_ids, self.images)
 
 
-def read_rollout(rollout: pb.Rollout, prompt_ids: Any = UNSET, images: Any = ()) -> Rollout:
-    """`prompt_ids` and `images` are the group's."""
+def _read_rollout(rollout: pb.Rollout, group: pb.Group, of_group: Prompt) -> Rollout:
     read = object.__new__(Rollout)  # It needs none of the checks, and a batch has thousands.
     read.rollout_id = rollout.rollout_id
     read.session_id = rollout.session_id
@@ -226,11 +228,12 @@ def read_rollout(rollout: pb.Rollout, prompt_ids: Any = UNSET, images: Any = ())
     read.replaced = list(causes) if (causes := rollout.replaced) else []
     read._turns = read_turns(rollout)
     read._sequences = sequences = Sequences()
-    sequences.prompt_ids, sequences.images = prompt_ids, images
-    for message in wire_sequences(rollout):
+    sequences.prompt_ids, sequences.images = of_group
+    prompts = read_prompts(rollout, group, of_group)
+    for message, prompt in zip(wire_sequences(rollout), prompts, strict=True):
         sequences.append(one := object.__new__(Sequence))
         one.__dict__ = {name: reader(message) for name, reader in READERS.items()}
-        one.prompt_ids, one.images = read_prompt(message, rollout, prompt_ids, images)
+        one.prompt_ids, one.images = prompt
     return read
 
 
@@ -240,11 +243,11 @@ def read_turns(rollout: pb.Rollout) -> list[TurnSpan] | None:
 
 
 def read_group(group: pb.Group) -> Group:
-    prompt_ids, images = packing.unpack_ids(group.prompt_ids), [one.data for one in group.images]
+    prompt = prompt_of(group)
     return Group(
         group_id=group.group_id,
         task_name=group.task_name,
-        prompt_ids=prompt_ids,
+        prompt_ids=prompt.ids,
         messages=json.loads(text) if (text := group.messages_json) else [],
         label=json.loads(text) if (text := group.label_json) else None,
         data_source=group.data_source,
@@ -255,8 +258,8 @@ def read_group(group: pb.Group) -> Group:
         staleness=group.staleness,
         attempts=group.attempts,
         train_step=group.train_step if group.HasField("train_step") else None,
-        rollouts=[read_rollout(rollout, prompt_ids, images) for rollout in group.rollouts[:]],
-        images=images,
+        rollouts=[_read_rollout(rollout, group, prompt) for rollout in group.rollouts[:]],
+        images=prompt.images,
     )
 
 

@@ -7,7 +7,7 @@ Nearly all their text is in the rollout's `response` already. So a message's `co
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import dropwhile
-from typing import Any, Self, overload
+from typing import Any
 
 from rolloutd.core.sequence import by_the_model
 from rolloutd.core.shortcuts import Sequences
@@ -32,6 +32,15 @@ class WithMessages:
     def answer(self) -> str:
         return _last_answer(self._own_messages())
 
+    def _all_messages(self) -> Messages:
+        return [*self._prompt, *self._own_messages()]
+
+    def _give_messages(self, messages: Messages | None) -> None:
+        if isinstance(messages, list | tuple) and all(isinstance(m, dict) for m in messages):
+            self._given = list(messages)
+        elif messages is not None:
+            raise InvalidRequest("a rollout's messages must be a list of dicts")
+
     def _own_messages(self) -> Messages:
         if known := self._known_messages(self._prompt):
             return known
@@ -49,23 +58,6 @@ class WithMessages:
         if self._given:
             return _after_prompt(self._given, prompt)
         return unpack_messages(*self._stored) if self._stored else []
-
-
-class MessagesField:
-    """`Rollout.messages`. As the field's default, it stands for none given."""
-
-    @overload
-    def __get__(self, rollout: None, owner: type) -> Self: ...
-    @overload
-    def __get__(self, rollout: WithMessages, owner: type) -> Messages: ...
-    def __get__(self, rollout: WithMessages | None, owner: type) -> Messages | Self:
-        return self if rollout is None else [*rollout._prompt, *rollout._own_messages()]
-
-    def __set__(self, rollout: WithMessages, messages: "Messages | MessagesField | None") -> None:
-        if isinstance(messages, list | tuple) and all(isinstance(m, dict) for m in messages):
-            rollout._given = list(messages)
-        elif messages is not None and messages is not self:
-            raise InvalidRequest("a rollout's messages must be a list of dicts")
 
 
 def pack_messages(messages: Iterable[Mapping[str, Any]], response: str) -> Messages:

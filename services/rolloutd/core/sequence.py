@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from rolloutd.core import packing
 from rolloutd.core.columns import FIELDS, Columns, as_column, pack_columns, unpack_columns
-from rolloutd.core.images import by_digest, wire_images
+from rolloutd.core.images import by_digest
 from rolloutd.errors import InvalidRequest
 from rolloutd.v1 import rollout_pb2 as pb
 
@@ -178,25 +178,34 @@ READERS: Mapping[str, Callable[[WireSequence], Any]] = {
     "cause": lambda one: one.cause if isinstance(one, pb.Sequence) else "",
     "role": lambda one: one.role,
 }
-"""Each field of a `Sequence` that its message alone gives. `read_prompt` gives the others."""
+"""Each field of a `Sequence` that its message alone gives. `read_prompts` gives the others."""
 
 
-def read_prompt(
-    message: WireSequence,
-    rollout: pb.Rollout,
-    prompt_ids: NDArray[np.int32],
-    images: list[bytes],
-) -> tuple[NDArray[np.int32], list[bytes]]:
-    """A sequence's `prompt_ids` and `images`, given those of its group."""
-    own_ids, own_images = own_prompt(message), []
-    if digests := message.image_digests:
-        known = by_digest(rollout.images)
-        if not all(digest in known for digest in digests):
-            known |= by_digest(wire_images(images))
-        own_images = [known[digest] for digest in digests]
-    if own_ids:
-        return packing.unpack_ids(own_ids), own_images
-    return prompt_ids, images + own_images if own_images else images
+class Prompt(NamedTuple):
+    """What a sequence begins with."""
+
+    ids: NDArray[np.int32]
+    images: list[bytes]  # All that the sequence holds.
+
+
+def read_prompts(rollout: pb.Rollout, group: pb.Group, of_group: Prompt) -> list[Prompt]:
+    """One for each of the rollout's sequences. They share the bytes of their images."""
+    if not (rollout.sequences or rollout.image_digests):
+        return [of_group]
+    digests = (image.digest for image in group.images)
+    known = dict(zip(digests, of_group.images, strict=True)) | by_digest(rollout.images)
+    prompts = []
+    for one in wire_sequences(rollout):
+        images = [known[digest] for digest in one.image_digests]
+        if ids := own_prompt(one):
+            prompts.append(Prompt(packing.unpack_ids(ids), images))
+        else:
+            prompts.append(Prompt(of_group.ids, of_group.images + images) if images else of_group)
+    return prompts
+
+
+def prompt_of(group: pb.Group) -> Prompt:
+    return Prompt(packing.unpack_ids(group.prompt_ids), [image.data for image in group.images])
 
 
 def write_sequence(sequence: Sequence, head: WireSequence) -> list[bytes]:

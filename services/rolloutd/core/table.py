@@ -10,10 +10,16 @@ from typing import Any, Self
 
 from numpy.typing import NDArray
 
-from rolloutd.core import packing
 from rolloutd.core.columns import Columns
 from rolloutd.core.group import Group, read_turns
-from rolloutd.core.sequence import READERS, TurnSpan, read_prompt, turns_in, wire_sequences
+from rolloutd.core.sequence import (
+    READERS,
+    TurnSpan,
+    prompt_of,
+    read_prompts,
+    turns_in,
+    wire_sequences,
+)
 from rolloutd.v1 import rollout_pb2 as pb
 
 
@@ -56,10 +62,10 @@ class Table:
     def of_messages(cls, groups: Iterable[pb.Group]) -> Self:
         rollouts, sequences, prompts = [], [], []
         for place, group in enumerate(groups):
-            shared = packing.unpack_ids(group.prompt_ids), [image.data for image in group.images]
+            of_group = prompt_of(group)
             for rollout in group.rollouts[:]:
                 sequences += (own := wire_sequences(rollout))
-                prompts += [read_prompt(one, rollout, *shared) for one in own]
+                prompts += read_prompts(rollout, group, of_group)
                 reward = rollout.reward if rollout.HasField("reward") else None
                 head = place, group.group_id, len(rollouts), rollout.rollout_id, reward
                 rollouts.append((head, len(own), read_turns(rollout)))
