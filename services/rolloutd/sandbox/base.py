@@ -138,10 +138,6 @@ class Instance(ABC):
         """Returns once nothing runs that any command has started."""
 
     @abstractmethod
-    async def check(self) -> None:
-        """Raises `SandboxLost` unless the sandbox is alive."""
-
-    @abstractmethod
     async def stop(self) -> None:
         """Removes the sandbox, also a lost one. It never raises, and may be repeated."""
 

@@ -11,14 +11,13 @@ import time
 import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from rolloutd.config.harbor_folders import TASK_FILE, task_folders
-from rolloutd.config.harbor_toml import Healthcheck, Network, TaskToml
+from rolloutd.config.harbor_toml import Healthcheck, TaskToml
 from rolloutd.config.loading import describe_problem
 from rolloutd.config.task import Task
 from rolloutd.core.trees import tree_digest
@@ -33,7 +32,6 @@ TEST_SCRIPT, SOLUTION_SCRIPT = "test.sh", "solve.sh"
 _VARIABLE = re.compile(r"\$\{(?P<name>[^}:]+)(?::-(?P<default>.*))?\}")
 
 
-@dataclass(frozen=True, kw_only=True)
 class HarborTask:
     """None stands for what the task does not state. The methods raise `SandboxError`.
 
@@ -43,30 +41,42 @@ class HarborTask:
         metadata: The author's own table, which may describe the solution.
     """
 
-    folder: Path
-    instruction: str
-    image: str | Path | None
-    workdir: str | None
-    env: Mapping[str, str] = field(repr=False)
-    network: Network | None
-    memory_mb: int | None
-    disk_mb: int | None
-    build_timeout_s: float | None
-    agent_timeout_s: float | None
-    verifier_timeout_s: float | None
-    verifier_env: Mapping[str, str] = field(repr=False)
-    solution_env: Mapping[str, str] = field(repr=False)
-    healthcheck: Healthcheck | None
-    tests: Path
-    solution: Path | None
-    metadata: Mapping[str, Any]
-    _workdir_files: dict[str, Path]
-    _beyond_all: tuple[str, ...]
-    _beyond_bubblewrap: tuple[str, ...]
+    def __init__(self, folder: Path, toml: TaskToml, variables: Mapping[str, str]) -> None:
+        environment, home = toml.environment, folder / "environment"
+        self.folder, self.metadata, self.workdir = folder, toml.metadata, environment.workdir
+        self.memory_mb, self.disk_mb = environment.memory_mb, environment.storage_mb
+        self.network = environment.network if toml.agent.network is None else toml.agent.network
+        self.build_timeout_s = environment.build_timeout_sec
+        self.agent_timeout_s = toml.agent.timeout_sec
+        self.verifier_timeout_s = toml.verifier.timeout_sec
+        self._healthcheck = environment.healthcheck
+        solution = folder / "solution"
+        self.solution = solution if (solution / SOLUTION_SCRIPT).exists() else None
+
+        self._lacking = list(needs.beyond_every_provider(folder, toml))
+        self.instruction = "" if self._lacking else _checked_instruction(folder)
+
+        has_dockerfile = (home / "Dockerfile").exists()
+        is_built = has_dockerfile or (home / needs.COMPOSE_FILE).exists()
+        self.image = environment.docker_image or (home if is_built else None)
+        dockerfile = files.read_text(folder, "environment/Dockerfile") if has_dockerfile else ""
+        self._beyond_bubblewrap = list(needs.beyond_bubblewrap(folder, self.network, dockerfile))
+        # Harbor copies the folder to the working folder if nothing is built from it.
+        self._workdir_files = {} if is_built else files.files_under(folder, "environment")
+        self._lacking += [
+            f"a file of over {FILE_BYTES >> 20} MiB outside an image (environment/{name})"
+            for name, path in self._workdir_files.items()
+            if path.stat().st_size > FILE_BYTES
+        ]
+
+        self.env = _filled(environment.env, variables, self._lacking)
+        self.verifier_env = _filled(toml.verifier.env, variables, self._lacking)
+        self.solution_env = _filled(toml.solution.env, variables, [])  # Training needs no solution.
 
     def unsupported(self, provider: str) -> list[str]:
         """Names each feature of this task that we cannot give it under the provider."""
-        return [*self._beyond_all, *(self._beyond_bubblewrap if provider == "bubblewrap" else ())]
+        more = self._beyond_bubblewrap if provider == "bubblewrap" else []
+        return list(dict.fromkeys(self._lacking + more))
 
     def digest(self) -> str:
         """Covers all that a rollout meets, and so not the solution or a README."""
@@ -94,8 +104,8 @@ class HarborTask:
             await _must_run(instance, "mkdir", "-p", "/logs/agent", "/logs/artifacts")
             if self._workdir_files:
                 await _copy_in(instance, await asyncio.to_thread(files.load, self._workdir_files))
-            if self.healthcheck:
-                await _wait_until_healthy(instance, self.healthcheck)
+            if self._healthcheck:
+                await _wait_until_healthy(instance, self._healthcheck)
 
 
 def harbor_task_of(task: Task, metadata: Mapping[str, Any] | None) -> HarborTask | None:
@@ -145,49 +155,7 @@ def read_harbor_task(folder: Path, variables: Mapping[str, str] | None = None) -
     """`variables` are all that `${NAME}` can stand for. Raises `SandboxError` for a broken task."""
     with _reading(folder):
         toml = TaskToml.model_validate(tomllib.loads(files.read_text(folder, TASK_FILE)))
-        environment, home = toml.environment, folder / "environment"
-        lacking = list(needs.beyond_every_provider(folder, toml))
-        instruction = "" if lacking else _checked_instruction(folder)
-
-        has_dockerfile = (home / "Dockerfile").exists()
-        is_built = has_dockerfile or (home / needs.COMPOSE_FILE).exists()
-        image = environment.docker_image or (home if is_built else None)
-        # Harbor copies the folder to the working folder if nothing is built from it.
-        workdir_files = {} if is_built else files.files_under(folder, "environment")
-        lacking += [
-            f"a file of over {FILE_BYTES >> 20} MiB outside an image (environment/{name})"
-            for name, path in workdir_files.items()
-            if path.stat().st_size > FILE_BYTES
-        ]
-        dockerfile = files.read_text(folder, "environment/Dockerfile") if has_dockerfile else ""
-
-        network = environment.network if toml.agent.network is None else toml.agent.network
-        given = variables or {}
-        env, verifier_env = (_filled(t.env, given, lacking) for t in (environment, toml.verifier))
-        return HarborTask(
-            folder=folder,
-            instruction=instruction,
-            image=image,
-            workdir=environment.workdir,
-            env=env,
-            network=network,
-            memory_mb=environment.memory_mb,
-            disk_mb=environment.storage_mb,
-            build_timeout_s=environment.build_timeout_sec,
-            agent_timeout_s=toml.agent.timeout_sec,
-            verifier_timeout_s=toml.verifier.timeout_sec,
-            verifier_env=verifier_env,
-            solution_env=_filled(toml.solution.env, given, []),  # Training needs no solution.
-            healthcheck=environment.healthcheck,
-            tests=folder / "tests",
-            solution=path.parent
-            if (path := folder / "solution" / SOLUTION_SCRIPT).exists()
-            else None,
-            metadata=toml.metadata,
-            _workdir_files=workdir_files,
-            _beyond_all=tuple(dict.fromkeys(lacking)),
-            _beyond_bubblewrap=tuple(needs.beyond_bubblewrap(folder, network, dockerfile)),
-        )
+        return HarborTask(folder, toml, variables or {})
 
 
 _listed = functools.lru_cache(maxsize=64)(task_folders)

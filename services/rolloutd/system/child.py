@@ -3,9 +3,10 @@
 import asyncio
 import os
 import sys
+from asyncio.subprocess import PIPE
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import IO, Any, Self
 
 from rolloutd.errors import SetupError
 
@@ -16,6 +17,29 @@ def tethered(command: Sequence[str], grace_s: float, *, share_input: bool = Fals
     """A command line that runs `command` for as long as its own standard input stays open."""
     flags = ["--share-input"] * share_input
     return [sys.executable, "-I", "-S", str(_TETHER), str(grace_s), *flags, *command]
+
+
+async def start_tethered(
+    command: Sequence[str], grace_s: float, *, share_input: bool = False, **options: Any
+) -> asyncio.subprocess.Process:
+    """In a session of its own, so Ctrl-C reaches only the parent, which stops in order."""
+    words, options = tethered(command, grace_s, share_input=share_input), {"stdin": PIPE} | options
+    return await asyncio.create_subprocess_exec(*words, start_new_session=True, **options)
+
+
+def open_log(log: Path) -> IO[bytes]:
+    """It is private, since a child may print its keys. Raises SetupError."""
+    try:
+        log.parent.mkdir(parents=True, exist_ok=True)
+        return os.fdopen(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "ab")
+    except OSError as error:
+        raise SetupError(f"cannot write the log {log}: {error.strerror}") from None
+
+
+def end_of_log(log: Path, most_bytes: int) -> str:
+    with log.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - most_bytes))
+        return file.read().decode(errors="replace").strip()
 
 
 class Child:
@@ -38,21 +62,10 @@ class Child:
         When stopped, it has `grace_s` between SIGTERM and SIGKILL. `keep_fds` stay open until it
         has exited.
         """
-        try:
-            log.parent.mkdir(parents=True, exist_ok=True)
-            # The log is private, since a server may print its keys.
-            private = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        except OSError as error:
-            raise SetupError(f"cannot write the log {log}: {error.strerror}") from None
-        with os.fdopen(private, "ab") as output:
-            process = await asyncio.create_subprocess_exec(
-                *tethered(command, grace_s),
-                stdin=asyncio.subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                env={**os.environ, **(env or {})},
-                pass_fds=keep_fds,
-                start_new_session=True,  # Ctrl-C reaches only the parent, which stops in order.
+        env = {**os.environ, **(env or {})}
+        with open_log(log) as output:
+            process = await start_tethered(
+                command, grace_s, stdout=output, stderr=output, env=env, pass_fds=keep_fds
             )
         return cls(process, log)
 
@@ -74,8 +87,6 @@ class Child:
         await self._process.wait()
 
     def describe_exit(self) -> str:
-        with self._log.open("rb") as log:
-            log.seek(max(0, self._log.stat().st_size - 4096))
-            lines = log.read().decode(errors="replace").strip().splitlines()
+        lines = end_of_log(self._log, 4096).splitlines()
         last_words = " | ".join(line.strip() for line in lines[-2:])[-500:]
         return f"exited with status {self._process.returncode}: {last_words} (see {self._log})"

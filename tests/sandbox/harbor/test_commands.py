@@ -170,7 +170,7 @@ async def test_a_sandbox_whose_shell_is_deleted_fails_its_commands_and_is_not_lo
     await sandbox.end_processes()
     await sandbox.replace("/tests", {"test.sh": File(b"")})
     assert (await sh(sandbox, "true")).exit_code == 137
-    await sandbox.check()
+    await sandbox._channel.check()
 
 
 async def test_a_kill_from_outside_is_never_a_result(start, engine):
@@ -178,7 +178,7 @@ async def test_a_kill_from_outside_is_never_a_result(start, engine):
     running = asyncio.create_task(sh(sandbox, "sleep 600"))
     await until_prints(sandbox, SLEEPERS, b"1")
     engine.kill_containers()
-    for call in running, sandbox.read("a"), sandbox.replace("/tests", {}), sandbox.check():
+    for call in running, sandbox.read("a"), sandbox.replace("/tests", {}), sandbox._channel.check():
         with pytest.raises(SandboxLost, match="is not running"):
             await call
 

@@ -108,7 +108,7 @@ async def test_open_removes_what_the_dead_have_left(service, make, start, engine
 
     assert theirs not in engine.projects()
     assert len(owners(tmp_path)) == 1
-    await ours.check()
+    await ours._channel.check()
 
 
 async def test_a_sandbox_that_could_not_be_removed_is_removed_later(make, provider, start, engine):

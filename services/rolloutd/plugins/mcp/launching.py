@@ -2,7 +2,6 @@
 
 import asyncio
 import socket
-from collections.abc import Mapping
 from pathlib import Path
 
 from rolloutd.config import Config
@@ -11,14 +10,10 @@ from rolloutd.config.task import Plugin, Task
 from rolloutd.plugins.mcp.settings import McpSettings
 from rolloutd.plugins.mcp.stdio import Launch
 from rolloutd.sandbox.base import Command, Output
-from rolloutd.sandbox.needs import find_executable
-from rolloutd.sandbox.own_command import OwnCommand, inherited_variables
+from rolloutd.sandbox.own_command import NodeCommand, OwnCommand, running_on_node
 from rolloutd.sandbox.running import Running
-from rolloutd.system.child import tethered
 
-_GRACE_S = 2  # Between SIGTERM and SIGKILL.
 _STDERR_BYTES = 4000
-_READ_PAUSE_S = 0.005  # A flood of output slows its server, and not the event loop.
 
 
 class InSandbox:
@@ -46,19 +41,21 @@ class InSandbox:
 class OnNode:
     def __init__(self, settings: McpSettings, folder: Path) -> None:
         """Raises ValueError."""
-        self._settings, self._folder = settings, folder.absolute()
-        self._executable = find_executable(settings.command, settings.env, self._folder)
-        self._inherited = inherited_variables()
+        self._settings = settings
+        self._command = NodeCommand(settings.command, settings.env, folder.absolute())
 
     def launch(self, config_dir: Path, workdir: Path) -> Launch:
         """`config_dir` may be a copy of the config's folder. `HOME` is made beside `workdir`."""
-        executable = self._executable
-        if executable.is_relative_to(self._folder):
-            executable = config_dir / executable.relative_to(self._folder)
         arguments, env = _filled(self._settings, config_dir)
         (home := workdir.with_name("home")).mkdir(exist_ok=True)
-        env = {"HOME": str(home), "TMPDIR": str(home), **self._inherited, **env}
-        return lambda stream: _run([str(executable), *arguments], workdir, env, stream)
+        env = {"HOME": str(home), "TMPDIR": str(home), **self._command.inherited, **env}
+        words = [self._command.executable(config_dir), *arguments]
+
+        async def run(stream: socket.socket) -> Output:
+            async with running_on_node(words, workdir, env, stream) as running:
+                return await asyncio.shield(running)
+
+        return run
 
 
 def _own_paths(settings: McpSettings, folder: Path) -> set[Path]:
@@ -73,31 +70,3 @@ def _filled(settings: McpSettings, config_dir: Path) -> tuple[list[str], dict[st
 
     env = {name: filled(value) for name, value in settings.env.items()}
     return list(map(filled, settings.command[1:])), env
-
-
-async def _run(
-    words: list[str], workdir: Path, env: Mapping[str, str], stream: socket.socket
-) -> Output:
-    """The tether ends the server, and all that it started, once the socket's other end closes."""
-    tether = await asyncio.create_subprocess_exec(
-        *tethered(words, _GRACE_S, share_input=True),
-        stdin=stream.fileno(),
-        stdout=stream.fileno(),
-        stderr=asyncio.subprocess.PIPE,
-        cwd=workdir,
-        env=env,
-        start_new_session=True,  # Ctrl-C reaches only the service, which stops in order.
-    )
-
-    async def to_the_end() -> Output:
-        stderr = b""
-        while tether.stderr and (data := await tether.stderr.read(1 << 16)):
-            stderr = (stderr + data)[-_STDERR_BYTES:]
-            await asyncio.sleep(_READ_PAUSE_S)
-        return Output(await tether.wait(), b"", stderr)
-
-    try:
-        return await to_the_end()
-    except asyncio.CancelledError:
-        await asyncio.wait_for(to_the_end(), 2 * _GRACE_S)
-        raise

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rolloutd.sandbox.base import SandboxError, SandboxUnavailable
-from rolloutd.system.child import Child
+from rolloutd.system.child import Child, end_of_log
 
 _CALL_S = 300  # For all but the build.
 _LOG_BYTES = 2000
@@ -61,9 +61,8 @@ async def build(
     try:
         await asyncio.wait_for(child.wait(), timeout_s)
     except TimeoutError:
-        raise SandboxError(
-            f"the image {source} was not built within {timeout_s:g} s:\n{_log_end(scratch)}"
-        ) from None
+        late = f"the image {source} was not built within {timeout_s:g} s"
+        raise SandboxError(f"{late}:\n{end_of_log(scratch / 'log', _LOG_BYTES)}") from None
     finally:
         await child.stop()
     if child.exit_code:
@@ -85,7 +84,7 @@ async def forget(scratch: Path) -> None:
 
 def _failure(source: str | Path, scratch: Path, exit_code: int) -> Exception:
     """Tells the image's own fault from an outage by buildah's last error."""
-    log_end = _log_end(scratch)
+    log_end = end_of_log(scratch / "log", _LOG_BYTES)
     # A command may print anything, and buildah ends with that command's status.
     of_a_command = _OF_A_COMMAND.search(log_end)
     error = "" if of_a_command else log_end.rpartition("Error: ")[2].lower()
@@ -131,12 +130,6 @@ def _registries(scratch: Path) -> Path:
         text = f'unqualified-search-registries = ["docker.io"]\n{text}'
     (path := scratch / "registries.conf").write_text(text)
     return path
-
-
-def _log_end(scratch: Path) -> str:
-    with (scratch / "log").open("rb") as log:
-        log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_BYTES))
-        return log.read().decode(errors="replace").strip()
 
 
 async def _buildah(*words: str, unless: str | None = None) -> str:

@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Sequence
 from pathlib import Path
+from subprocess import DEVNULL
 from typing import Any
 
 from rolloutd.sandbox.base import SandboxLost
@@ -38,25 +39,13 @@ class _Launcher:
             return self._running[1]
 
     def _start(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
+        command = [sys.executable, "-I", "-S", "-Xutf8", "-c", _MAIN, str(Path(__file__).parent)]
+        # A Python that was built as a shared library may need this one variable.
+        env = {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
         ours, theirs = control_pair()
         with theirs:
-            command = [
-                sys.executable,
-                "-I",
-                "-S",
-                "-Xutf8",
-                "-c",
-                _MAIN,
-                str(Path(__file__).parent),
-            ]
-            # A Python that was built as a shared library may need this one variable.
-            env = {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
             process = subprocess.Popen(
-                command,
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                env=env,
-                start_new_session=True,
+                command, stdin=theirs.fileno(), stdout=DEVNULL, env=env, start_new_session=True
             )
         return process, ours
 

@@ -31,7 +31,7 @@ from rolloutd.sandbox.base import (
 )
 from rolloutd.sandbox.bubblewrap import view
 from rolloutd.sandbox.bubblewrap.images import Image, image_for, remove_leftovers
-from rolloutd.sandbox.bubblewrap.keeper.commands import Request
+from rolloutd.sandbox.bubblewrap.keeper.commands import RunRequest
 from rolloutd.sandbox.bubblewrap.launcher import ask, control_pair, launcher, readable
 from rolloutd.system import conda
 
@@ -91,11 +91,10 @@ class BubblewrapInstance(Instance):
     def __init__(self, spec: Spec, image: Image | None, control: socket.socket, pid: int) -> None:
         self.workdir, self.keeper_pid = view.workdir_of(spec, image), pid
         self._env, self._control = view.variables(spec, image), control
-        self._layers = view.writable_folders(spec, image) | ({"upper": "/"} if image else {})
         self._is_stopped = False
 
     async def run(self, command: Command) -> Output:
-        request = Request(
+        request = RunRequest(
             words=list(map(str, command.words)),
             stdin=command.stdin,
             cwd=self._absolute(command.cwd or self.workdir),
@@ -125,17 +124,11 @@ class BubblewrapInstance(Instance):
         except OSError as error:
             raise SandboxLost(f"the sandbox is stuck: {error.strerror}") from None
 
-    async def check(self) -> None:
-        await self._ask("check")
-
     async def remember_tools(self) -> None:
         await self._ask_of_tools("remember_tools")
 
     async def restore_tools(self, tools: Tools) -> list[str]:
-        restored: list[str] = await self._ask_of_tools(
-            "restore_tools", FRESH_FOLDERS, *map(list, tools)
-        )
-        return restored
+        return list(await self._ask_of_tools("restore_tools", FRESH_FOLDERS, *map(list, tools)))
 
     async def listen(self, port: int) -> socket.socket:
         return socket.socket(fileno=(await self._ask("listen", port))[1][0])
@@ -157,11 +150,9 @@ class BubblewrapInstance(Instance):
             async with asyncio.timeout(_STOP_S):
                 await readable(self._control)  # The keeper closes it once all has ended.
 
-    async def _ask_of_tools(self, operation: str, *more: Any) -> Any:
+    async def _ask_of_tools(self, *request: Any) -> Any:
         try:
-            return (
-                await self._ask(operation, self._layers, self.workdir, self._env["PATH"], *more)
-            )[0]
+            return (await self._ask(*request))[0]
         except OSError as error:
             raise SandboxError(f"the sandbox's files cannot be searched: {error}") from None
 

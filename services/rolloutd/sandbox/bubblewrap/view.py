@@ -47,7 +47,7 @@ def variables(spec: Spec, image: Image | None) -> dict[str, str]:
     return {"PATH": path, "HOME": _HOME, "USER": "agent", "LANG": "C.UTF-8", **spec.env}
 
 
-def writable_folders(spec: Spec, image: Image | None) -> dict[str, str]:
+def _writable_folders(spec: Spec, image: Image | None) -> dict[str, str]:
     """By their names on the sandbox's disk. One that holds another comes before it."""
     own = [] if image else ["/tmp", "/var/tmp", _HOME, WORKDIR, workdir_of(spec, image)]
     paths = sorted({*own, "/dev/shm", "/logs", *FRESH_FOLDERS} - {"/"})
@@ -56,7 +56,7 @@ def writable_folders(spec: Spec, image: Image | None) -> dict[str, str]:
 
 def plan_for(spec: Spec, image: Image | None, bwrap: Path) -> Plan:
     """It looks at the node's files, so call it in a thread. Raises SandboxError."""
-    view, writable = _View(), writable_folders(spec, image)
+    view, writable = _View(), _writable_folders(spec, image)
     user = str(0 if image else _USER)
     flags = ["--unshare-user", "--disable-userns", "--uid", user, "--gid", user]
     flags += ["--unshare-net", "--unshare-ipc", "--unshare-uts", "--hostname", "sandbox"]
@@ -96,7 +96,9 @@ def plan_for(spec: Spec, image: Image | None, bwrap: Path) -> Plan:
     return Plan(
         command=[program, *flags],
         owner=owner(),
-        folders=[*writable, *(["upper", "work"] if image else [])],
+        layers=writable | ({"upper": "/"} if image else {}),
+        workdir=workdir_of(spec, image),
+        path=variables(spec, image)["PATH"],
         image=str(image.root) if image else None,
         sources=view.sources,
         files=view.files,

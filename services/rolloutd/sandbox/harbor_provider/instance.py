@@ -175,9 +175,6 @@ class HarborInstance(Instance):
                     return
             self._channel.ruin("its processes cannot be ended")
 
-    async def check(self) -> None:
-        await self._channel.check()
-
     async def stop(self) -> None:
         """The removal takes seconds, and goes on after this returns."""
         self._channel.close()

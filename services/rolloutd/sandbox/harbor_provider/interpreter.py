@@ -14,6 +14,7 @@ from rolloutd.errors import SetupError
 from rolloutd.sandbox.harbor_provider.blame import summary
 from rolloutd.sandbox.harbor_provider.options import Options
 from rolloutd.system import conda
+from rolloutd.system.child import Child
 
 log = logging.getLogger(__name__)
 
@@ -62,15 +63,11 @@ async def _installed(environment: str) -> str:
 
 
 async def _run(*words: str | Path) -> None:
-    pipes = asyncio.subprocess
-    process = await asyncio.create_subprocess_exec(
-        *words, stdin=pipes.DEVNULL, stdout=pipes.PIPE, stderr=pipes.STDOUT
-    )
+    log_file = conda.cache_folder() / "harbor-install.log"
+    child = await Child.start(list(map(str, words)), log=log_file, grace_s=0)
     try:
-        printed, _ = await process.communicate()
-    except asyncio.CancelledError:
-        process.kill()
-        await process.wait()
-        raise
-    if process.returncode:
-        raise OSError(printed.decode(errors="replace"))
+        await child.wait()
+    finally:
+        await child.stop()
+    if child.exit_code:
+        raise OSError(f"it {child.describe_exit()}")

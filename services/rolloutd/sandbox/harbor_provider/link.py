@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from rolloutd.sandbox.harbor_provider import worker
-from rolloutd.system.child import tethered
+from rolloutd.system.child import open_log, start_tethered
 
 _GRACE_S = 150  # For the worker to remove its sandboxes.
 _NO_TELEMETRY = {
@@ -56,17 +56,16 @@ class Link:
     @classmethod
     async def start(cls, python: str, *, scratch: Path, log: Path, lock: int) -> Self:
         """`lock` stays open until the worker has ended."""
-        # The log is private, since a library may print its keys.
-        with os.fdopen(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "ab") as output:
-            process = await asyncio.create_subprocess_exec(
-                *tethered([python, "-E", "-P", worker.__file__], _GRACE_S, share_input=True),
-                stdin=asyncio.subprocess.PIPE,
+        with open_log(log) as output:
+            process = await start_tethered(
+                [python, "-E", "-P", worker.__file__],
+                _GRACE_S,
+                share_input=True,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=output,
                 env=worker_env(os.environ) | {"TMPDIR": str(scratch)},
                 limit=worker.LINE_BYTES,
                 pass_fds=[lock],
-                start_new_session=True,  # Ctrl-C reaches only the service, which stops in order.
             )
         return cls(process, log)
 

@@ -2,27 +2,25 @@
 
 import asyncio
 import contextlib
-import errno
 import json
-import os
 import signal
-import stat
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from rolloutd.core.nesting import MAX_DEPTH, shallow_json
 from rolloutd.errors import brief
 from rolloutd.inference.agents.base import AgentError
 from rolloutd.inference.agents.session import Session
+from rolloutd.sandbox.base import Output
 
 STDERR_BYTES = 2000
 """What is kept of the end of stderr."""
 
-_MAX_RESULT_BYTES = 1 << 20
+RESULT_BYTES = 1 << 20
+NO_RESULT_FILE = f"it must be a file of at most {RESULT_BYTES} bytes"
+
 _SHORTEST_WAIT_S = 0.1
-_NO_RESULT_FILE = f"it must be a file of at most {_MAX_RESULT_BYTES} bytes"
 
 
 @dataclass(kw_only=True)
@@ -55,6 +53,10 @@ async def ends_in_time(running: asyncio.Future[Any], timeout_s: float, context: 
     return True
 
 
+def stderr_of(output: Output) -> str:
+    return output.stderr[-STDERR_BYTES:].decode(errors="replace").strip()
+
+
 def overrun(timeout_s: float) -> Ending:
     return Ending(failure=f"did not end within {timeout_s:g} s, its timeout_s", timed_out=True)
 
@@ -85,38 +87,14 @@ def not_started(error: Exception) -> AgentError:
 
 
 def unreadable(error: Exception) -> Ending:
-    return Ending(failure=f"wrote a ROLLOUT_RESULT that cannot be read: {error}")
-
-
-def with_result(path: Path) -> Ending:
-    """For a program that has succeeded. It follows no link, which could lead out of a sandbox."""
-    try:
-        return Ending(result=_read_result(path))
-    except (OSError, ValueError) as error:
-        return unreadable(error)
-
-
-def _read_result(path: Path) -> dict[str, Any]:
-    try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
-    except FileNotFoundError:
-        return {}
-    except OSError as error:
-        raise ValueError(
-            _NO_RESULT_FILE if error.errno == errno.ELOOP else error.strerror
-        ) from None
-    try:
-        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-            raise ValueError(_NO_RESULT_FILE)
-        return parse_result(os.read(descriptor, _MAX_RESULT_BYTES + 1))
-    finally:
-        os.close(descriptor)
+    cause = getattr(error, "strerror", None) or error  # A path would make each error another.
+    return Ending(failure=f"wrote a ROLLOUT_RESULT that cannot be read: {cause}")
 
 
 def parse_result(data: bytes) -> dict[str, Any]:
     """Raises ValueError."""
-    if len(data) > _MAX_RESULT_BYTES:
-        raise ValueError(_NO_RESULT_FILE)
+    if len(data) > RESULT_BYTES:
+        raise ValueError(NO_RESULT_FILE)
     try:
         result = json.loads(data)
     except RecursionError:

@@ -79,53 +79,40 @@ class InSandbox:
             kept = 2 * ending.STDERR_BYTES
             command = Command(words=words, env=env, timeout_s=None, output_bytes=kept)
             output = await _run(instance, command, options.timeout_s, context)
-            stderr = output.stderr[-ending.STDERR_BYTES :].decode(errors="replace").strip()
+            stderr = ending.stderr_of(output)
             if output.timed_out:
                 ended = ending.overrun(options.timeout_s)
             elif output.exit_code == _CANNOT_RUN and "Argument list too long" in stderr:
                 raise ending.not_started(OSError(stderr))
-            elif writes:
-                ended = await self._watched_ending(context, instance, output, writes)
             else:
-                ended = await self._unwatched_ending(context, instance, output)
+                ended = await self._ending(context, instance, output, writes)
         if self._is_copied_out and instance.can_listen:
             await _copy_out(instance, context.workdir)
         return replace(ended, stderr=stderr)
 
-    async def _watched_ending(
-        self, context: Session, instance: Instance, output: Output, writes: Writes
+    async def _ending(
+        self, context: Session, instance: Instance, output: Output, writes: Writes | None
     ) -> Ending:
-        writes.catch_up()
-        if tampering := await _tampering(instance, writes):
+        """`writes` is None in a sandbox elsewhere, whose folder cannot be watched."""
+        if writes and (tampering := await _tampering(instance, writes)):
             return Ending(failure=f"has no result, as {tampering}", is_models_doing=True)
         if output.exit_code:
             return self._failed(output)
-        if writes.is_unknown:
+        if writes and writes.is_unknown:
             raise AgentError("another sandbox's flood of writes hid those to ROLLOUT_RESULT")
-        if context.ran_out and not writes.is_fresh and writes.path.exists():
-            return Ending(failure="wrote no ROLLOUT_RESULT after its budget was used up")
-        ended = await finish_in_thread(ending.with_result, writes.path)
-        return self._unless_its_own(ended, is_fresh=writes.is_fresh)
-
-    async def _unwatched_ending(
-        self, context: Session, instance: Instance, output: Output
-    ) -> Ending:
-        if output.exit_code:
-            return self._failed(output)
         try:
             data = await instance.read(str(_FOLDER / RESULT))
-            if context.ran_out:
+            if context.ran_out and not writes:
                 return Ending(failure="may have left ROLLOUT_RESULT to the model, as it ran out")
-            return Ending(result=ending.parse_result(data))
+            if context.ran_out and writes and not writes.is_fresh:
+                return Ending(failure="wrote no ROLLOUT_RESULT after its budget was used up")
+            return Ending(result=await asyncio.to_thread(ending.parse_result, data))
         except FileNotFoundError:
             return Ending()
         except (OSError, ValueError) as error:
-            return self._unless_its_own(ending.unreadable(error), is_fresh=True)
-
-    def _unless_its_own(self, ended: Ending, *, is_fresh: bool) -> Ending:
-        """Where the program need write no result, a bad one may well be the model's."""
-        is_its_own = self._owes_a_result and is_fresh
-        return replace(ended, is_models_doing=bool(ended.failure) and not is_its_own)
+            # Where the program need write no result, a bad one may well be the model's.
+            is_its_own = self._owes_a_result and (not writes or writes.is_fresh)
+            return replace(ending.unreadable(error), is_models_doing=not is_its_own)
 
     def _failed(self, output: Output) -> Ending:
         failure = ending.exit_words(output.exit_code)
@@ -170,6 +157,7 @@ async def _run(instance: Instance, command: Command, timeout_s: float, context: 
 
 async def _tampering(instance: Instance, writes: Writes) -> str:
     """What shows that another process has written the result, or has kept the program from it."""
+    writes.catch_up()
     if writes.count > 1:
         return "ROLLOUT_RESULT was written more than once after the last turn"
     if writes.is_flooded:

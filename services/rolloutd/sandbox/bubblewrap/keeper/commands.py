@@ -21,7 +21,7 @@ _OPEN_FILES = 4096
 _NICENESS = 5  # The service and its engines come first.
 
 
-class Request(TypedDict):
+class RunRequest(TypedDict):
     words: list[str]
     stdin: bytes
     cwd: str
@@ -49,7 +49,7 @@ class _Kept:
 
 def run(
     sandbox: Namespaces,
-    request: Request,
+    request: RunRequest,
     connection: socket.socket,
     stream: int | None,
     memory_kills: mmap.mmap,
@@ -86,7 +86,7 @@ def run(
 
 
 def _start(
-    request: Request, most_processes: int, stream: int | None, stdout: int, stderr: int
+    request: RunRequest, most_processes: int, stream: int | None, stdout: int, stderr: int
 ) -> subprocess.Popen[bytes]:
     def confine() -> None:
         os.nice(_NICENESS)

@@ -90,7 +90,7 @@ def _handle(
                 sandbox.enter("mnt", "user")
                 descriptors = [os.open(arguments[0], os.O_RDONLY | os.O_DIRECTORY)]
             case "remember_tools":
-                tools.remember(sandbox, *arguments)
+                tools.remember(sandbox)
             case "restore_tools":
                 value = tools.restore(sandbox, *arguments)
             case "listen":

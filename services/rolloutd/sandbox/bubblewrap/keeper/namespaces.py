@@ -35,7 +35,9 @@ _KINDS = ("net", "ipc", "uts", "mnt", "pid", "user")  # In the order in which th
 class Plan(TypedDict):
     command: list[str]  # bubblewrap and its flags.
     owner: tuple[int, int]  # The sandbox's user and group, as the node knows them.
-    folders: list[str]
+    layers: dict[str, str]  # By the name of each folder on the disk: its path inside.
+    workdir: str
+    path: str  # The sandbox's PATH.
     image: str | None
     sources: list[str]
     files: list[bytes]
@@ -129,7 +131,7 @@ def _lay_out(plan: Plan) -> None:
         Path(name).mkdir()
     os.chown("kept", user, group)
     linux.mount("tmpfs", "disk", f"mode=755,{disk_limits(plan['disk_mb'])}")
-    for name in plan["folders"]:
+    for name in *plan["layers"], "work":  # An overlay needs the last for itself.
         Path("disk", name).mkdir()
         os.chown(f"disk/{name}", user, group)
     if image is not None:

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from . import linux
-from .namespaces import STAGE, Namespaces, disk_limits
+from .namespaces import STAGE, Namespaces, Plan, disk_limits
 
 _SYSTEM = re.compile(r"(/usr)?/(s?bin|lib\w*)(/|$)|/etc/alternatives/")
 _PYTHON = re.compile(
@@ -36,22 +36,18 @@ _SPARE_MB = 256
 _STANDARD = {*sys.stdlib_module_names, "org", "exceptiongroup", "tomli", "py"} - {"test"}
 
 
-def remember(sandbox: Namespaces, layers: Mapping[str, str], workdir: str, path: str) -> None:
-    """`layers` has the path inside of each folder on the disk, and `path` is the sandbox's PATH."""
+def remember(sandbox: Namespaces) -> None:
     _enter(sandbox)
-    written = list(_written(layers))
+    written = list(_written(sandbox.plan["layers"]))
     names = {str(one) for inner in written for one in (inner, *inner.parents)}
     Path(_NAMES).write_bytes(marshal.dumps(names))
     for inner in written:
-        if _is_plugin(inner) or _is_guarded(inner, inner, workdir, path):
+        if _is_plugin(inner) or _is_guarded(inner, inner, sandbox.plan):
             _copy(inner, Path(_KEPT + str(inner)))
 
 
 def restore(
     sandbox: Namespaces,
-    layers: Mapping[str, str],
-    workdir: str,
-    path: str,
     fresh: Sequence[str],
     keep: Sequence[str],
     import_roots: Sequence[str],
@@ -60,6 +56,7 @@ def restore(
     linux.resize(f"{STAGE}/disk", disk_limits(sandbox.plan["disk_mb"] + _SPARE_MB))
     _enter(sandbox)
     names = marshal.loads(Path(_NAMES).read_bytes()) if Path(_NAMES).exists() else set()
+    workdir, path = sandbox.plan["workdir"], sandbox.plan["path"]
     roots = [Path(os.path.normpath(Path(workdir, root))) for root in import_roots]
     taken = (_STANDARD | _installed(path)) - set(own_modules) if roots else set()
 
@@ -73,14 +70,14 @@ def restore(
         return shadows or _is_plugin(inner) or (is_new(inner) and _leads_into(inner, fresh))
 
     restored = []
-    for inner in list(_written(layers)):
+    for inner in list(_written(sandbox.plan["layers"])):
         places = (Path(top + str(inner)) for top in (_KEPT, _IMAGE))
         original = next(filter(os.path.lexists, places), None)
         is_kept = any(inner.is_relative_to(PurePosixPath(workdir, one)) for one in keep)
         is_ours = any(map(inner.is_relative_to, fresh))  # A new folder has covered it.
         if is_kept or is_ours:
             continue
-        is_suspect = _is_guarded(inner, original, workdir, path) or is_planted(inner)
+        is_suspect = _is_guarded(inner, original, sandbox.plan) or is_planted(inner)
         if not is_suspect or _is_as(inner, original):
             continue
         with contextlib.suppress(OSError):  # Then it stays missing, and the tests fail.
@@ -112,8 +109,8 @@ def _written(layers: Mapping[str, str]) -> Iterator[Path]:
                     yield inner / entry.name
 
 
-def _is_guarded(inner: Path, original: Path | None, workdir: str, path: str) -> bool:
-    text, folders = str(inner), path.split(":")
+def _is_guarded(inner: Path, original: Path | None, plan: Plan) -> bool:
+    text, folders = str(inner), plan["path"].split(":")
     if inner.is_symlink() and any(f"{folder}/".startswith(f"{text}/") for folder in folders):
         return True  # It would put any folder on the PATH.
     if _HOOK.search(text):
@@ -122,7 +119,7 @@ def _is_guarded(inner: Path, original: Path | None, workdir: str, path: str) -> 
         is_systems = bool(_SYSTEM.match(text)) and not _OWN_PACKAGES.search(text)
         return is_systems or bool(_PYTHON.search(text) or _RUNNER.search(text))
     # A new file does harm only if it is found before the real one.
-    rest = text.removeprefix(workdir.rstrip("/"))
+    rest = text.removeprefix(plan["workdir"].rstrip("/"))
     if _RUNNER.match(rest) or ("/.local/lib/" in text and _RUNNER.search(text)):
         return True
     if "/__pycache__/" in text:
