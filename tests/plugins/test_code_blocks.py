@@ -74,3 +74,35 @@ def test_a_right_draft_does_not_save_a_wrong_last_one(blocks):
 )
 def test_the_error_says_how_top_level_code_ended_the_program(end, cause):
     assert cause in score(RIGHT + end, ASSERTIONS).notes["error"]
+
+
+@pytest.mark.parametrize(
+    ("answer", "code"),
+    [
+        ("```python\na\n```\nor\n```\nb\n```", "b\n"),
+        ("```Python\na\n```\nIt prints\n```text\n3\n```", "a\n"),
+        ("Like so: ```py\r\na\r\n```", "a\n"),
+        ("1. Step\n   ```python\n   if a:\n       b\n   ```", "if a:\n    b\n"),
+        ("````python\ns = '''\n```\n'''\n````", "s = '''\n```\n'''\n"),
+        ("```python\na```\n", "a"),
+        ("```python\ncut off", "cut off"),
+        ("```python\na\n```\nUse it so:\n```python\nprint(", "a\n"),
+        ("<answer>```python\na\n```</answer>\nSo.", "a\n"),
+        ("```python\ninput()\n```\nIt prints\n```\n3\n```", "input()\n"),
+        ("```python\ninput()\n```\nRun\n```\necho 1 | python a.py < /dev/stdin\n```", "input()\n"),
+        ("```python\ninput()\n```\n```python\nsys.stdin = io.StringIO('1')\n```", "input()\n"),
+        ("Use ```a``` here.\nprint(1)", None),
+    ],
+)
+def test_the_program_is_the_last_block_of_python(answer, code):
+    assert find_program(answer) == code
+
+
+@pytest.mark.parametrize(
+    "after",
+    ["print(add(1, 2))", "3", ">>> add(1, 2)\n3", "def test_it():\n    assert add(1, 1) == 2"],
+)
+def test_a_block_that_only_uses_the_solution_is_not_the_program(after):
+    answer = f"```python\ndef add(): pass\n```\n```python\n{RIGHT}```\n```python\n{after}\n```"
+
+    assert find_program(answer, ["add"]) == RIGHT
