@@ -67,18 +67,6 @@ def in_this_process(serve: host.Serve) -> Ask:
     return ask
 
 
-def unless_changed(ask: Ask, files: Sequence[OwnFile]) -> Ask:
-    """For files that a judge opens itself. While one differs from the run's, that is an outage."""
-
-    async def checked(call: Call) -> Outcome:
-        if changed := await asyncio.to_thread(lambda: [f.name for f in files if f.has_changed]):
-            remedy = "put it back, or restart the services and accept the change"
-            return Outcome(f"uses {changed[0]}, which has changed: {remedy}", retry_after_s=0)
-        return await ask(call)
-
-    return checked if files else ask
-
-
 class OutageGuard:
     """Holds a judge's calls back while what it depends on is down or busy, for as long as that is.
 
@@ -87,10 +75,12 @@ class OutageGuard:
     none yet. In an outage that fails too.
     """
 
-    def __init__(self, ask: Ask, most_calls: int, on_change: Callable[[], None]) -> None:
-        self._ask = ask
+    def __init__(
+        self, ask: Ask, most_calls: int, opened: Sequence[OwnFile], on_change: Callable[[], None]
+    ) -> None:
+        """The judge opens `opened` itself. While one differs from the run's, that is an outage."""
+        self._ask, self._opened, self._on_change = ask, opened, on_change
         self._free = asyncio.Semaphore(most_calls)
-        self._on_change = on_change
         self._put_off: dict[int, str] = {}  # Why each call waits.
         self._resume_at = self._worked_at = self._down_at = 0.0
         self._good_call: Call | None = None
@@ -121,6 +111,10 @@ class OutageGuard:
             self._note(call, "")
 
     async def _ask_once(self, call: Call) -> Outcome:
+        changed = (file.name for file in self._opened if file.has_changed)
+        if self._opened and (name := await asyncio.to_thread(next, changed, None)):
+            remedy = "put it back, or restart the services and accept the change"
+            return Outcome(f"uses {name}, which has changed: {remedy}", retry_after_s=0)
         if not (outcome := await self._ask(call)).error:
             self._good_call, self._worked_at = call, time.monotonic()
         return outcome

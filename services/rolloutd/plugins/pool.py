@@ -22,7 +22,7 @@ from rolloutd.config.task import Judge, Task
 from rolloutd.core.group import Group, read_group
 from rolloutd.errors import SetupError
 from rolloutd.plugins import host
-from rolloutd.plugins.caller import Ask, Caller, OutageGuard, in_this_process, unless_changed
+from rolloutd.plugins.caller import Ask, Caller, OutageGuard, in_this_process
 from rolloutd.plugins.judges.base import WAITING_CALLS, Evidence, GroupToJudge, Place, Scorer
 from rolloutd.plugins.judges.registry import assemble, class_of
 from rolloutd.plugins.judges.results import BadResult, Score, check_size
@@ -179,10 +179,8 @@ class PluginPool:
     def _connect(self, caller: Caller, ask: Ask, most_calls: int) -> None:
         if self._on_outage:
             files = self._config.own_code[caller.spec.task_name, caller.spec.kind]
-            ask = unless_changed(ask, [file for file in files if file.is_opened])
-            self._guards.append(
-                (caller.spec, guard := OutageGuard(ask, most_calls, self._on_outage))
-            )
+            guard = OutageGuard(ask, most_calls, [f for f in files if f.is_opened], self._on_outage)
+            self._guards.append((caller.spec, guard))
             ask = guard.ask
         caller.ask = ask
 

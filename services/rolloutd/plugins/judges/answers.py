@@ -7,7 +7,7 @@ rewards a wrong answer. The other judges use this module too, so it does not imp
 
 import re
 
-from rolloutd.plugins.judges.marks import last_boxed, last_tagged, markers
+from rolloutd.plugins.judges.marks import MARKER, last_boxed, last_tagged
 from rolloutd.plugins.judges.notation import FUNCTIONS, as_latex, undelimited
 
 _DISPLAY = r"\$\$(?s:.{1,2000}?)\$\$|\\\[(?s:(?!(?<!\\)\\\[).){1,2000}?\\\]"
@@ -43,13 +43,13 @@ def final_answer(text: str, *, strict: bool = False) -> str:
     if boxed := last_boxed(tagged or text):
         return as_latex(boxed)
     text = as_latex(tagged or text)
-    marked = [marker for marker in markers(text) if not (strict and marker.in_words)]
+    marked = [marker for marker in MARKER.finditer(text) if not (strict and marker["in_words"])]
     for marker in reversed(marked[-5:]):  # This passes over "I hope this answer is helpful".
-        line = _line_at(text, marker.end)
-        if (formula := _stated_in(line)) or not marker.in_words:
+        line = _line_at(text, marker.end())
+        if (formula := _stated_in(line)) or not marker["in_words"]:
             return formula or line
-    if marked and not _MATHEMATICS.search(text, marked[-1].end):
-        return _line_at(text, marked[-1].end)  # "The answer is Evelyn."
+    if marked and not _MATHEMATICS.search(text, marked[-1].end()):
+        return _line_at(text, marked[-1].end())  # "The answer is Evelyn."
     if tagged and "\n" not in text:
         return _stated_in(text) or text
     if strict and not tagged:

@@ -13,7 +13,7 @@ from rolloutd.core.group import Group, Rollout
 from rolloutd.core.messages import text_of
 from rolloutd.plugins.judges import labels
 from rolloutd.plugins.judges.base import BuiltIn
-from rolloutd.plugins.judges.marks import around_last_box, last_tagged, markers
+from rolloutd.plugins.judges.marks import MARKER, around_last_box, last_tagged
 
 _DECORATION = re.compile(r"\\(?:text|math)[a-z]*|\\[][()]|[*${}`\"]")
 _SPACE = re.compile(r"(?:\\[ ,;:]|\\q?quad|[^\S\n]|~)+")
@@ -108,7 +108,7 @@ def _options_in(question: str) -> dict[str, str]:
 
 def _marked(text: str) -> Iterator[tuple[str, bool]]:
     """What follows each mark of an answer, in order, and whether the mark is more than words."""
-    marks = {marker.end: not marker.in_words for marker in markers(text)}
+    marks = {m.end(): not m["in_words"] for m in MARKER.finditer(text)}
     marks |= {m.end(): bool(m["colon"]) for m in _ANSWER_IN_OTHER_LANGUAGES.finditer(text)}
     return ((_line_at(text, start), marks[start]) for start in sorted(marks))
 

@@ -1,5 +1,6 @@
 """Reads a row's label as the task's built-in judges will, without any answer to score."""
 
+import functools
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -23,15 +24,10 @@ _READERS: dict[str, Callable[[Any], list[str]]] = {
 
 class LabelCheck:
     def __init__(self, judge: Judge) -> None:
-        self._judge = judge
-        self._by_source: dict[str, dict[str, Judge]] = {}
-
-    def judges(self, data_source: str) -> dict[str, Judge]:
-        """By name, those that get the label of a row from this source. Raises BadResult."""
-        if data_source not in self._by_source:
-            users = _label_users(self._judge, data_source)
-            self._by_source[data_source] = {judge.name: judge for judge in users}
-        return self._by_source[data_source]
+        # By name, the judges that get the label of a row from a source. It raises BadResult.
+        self.judges: Callable[[str], dict[str, Judge]] = functools.cache(
+            lambda source: {one.name: one for one in _label_users(judge, source)}
+        )
 
     def read(
         self, label: Any, data_source: str, metadata: Mapping[str, Any], messages: Sequence[Any]

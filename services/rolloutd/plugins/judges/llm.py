@@ -3,9 +3,8 @@
 import logging
 import random
 import re
-from dataclasses import dataclass
 from http import HTTPStatus
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from pydantic import Field, HttpUrl, model_validator
 
@@ -37,8 +36,7 @@ _NOT_UNDERSTOOD = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY)
 _ABOUT_SCHEMAS = re.compile(r"response.format|json.schema|structured|grammar|guided", re.I)
 
 
-@dataclass(frozen=True)
-class _Question:
+class _Question(NamedTuple):
     task: str
     key: str  # The verdict's name.
     example: str
@@ -136,25 +134,22 @@ class _Grader:
         self, question: _Question, group: Group, rollouts: list[Rollout]
     ) -> tuple[str, str]:
         """Gives the reply, and the text that it is about."""
-        settings = self._settings
-        data = transcript.render(group, rollouts, group.label if settings.show_label else None)
-        content = _with_images(data, rollouts) if settings.show_images else data
-        return verdicts.without_reasoning(await self._best_reply(question, content), data), data
-
-    async def _best_reply(self, question: _Question, content: Any) -> str:
-        if not self._is_structured:
-            return await self._reply(question, content, structured=False)
+        label = group.label if self._settings.show_label else None
+        data = transcript.render(group, rollouts, label)
+        content = _with_images(data, rollouts) if self._settings.show_images else data
+        structured = self._is_structured
         try:
-            return await self._reply(question, content, structured=True)
+            reply = await self._reply(question, content, structured=structured)
         except ServerFailed as error:
-            if not (error.refusal in _NOT_UNDERSTOOD or _ABOUT_SCHEMAS.search(str(error))):
+            is_suspect = error.refusal in _NOT_UNDERSTOOD or _ABOUT_SCHEMAS.search(str(error))
+            if not (structured and is_suspect):
                 raise
             # Only if the same request works without the schema was the schema at fault.
             reply = await self._reply(question, content, structured=False)
             if self._is_structured:
                 log.warning("the grader takes no schema, so it is asked for text: %s", error)
             self._is_structured = False
-            return reply
+        return verdicts.without_reasoning(reply, data), data
 
     async def _reply(self, question: _Question, content: Any, *, structured: bool) -> str:
         settings = self._settings

@@ -1,7 +1,6 @@
 """The marks that say where an answer stands: a box, `<answer>` tags, `####` or `Answer:`."""
 
 import re
-from dataclasses import dataclass
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{(?!\s*\})")  # An empty one quotes the instruction.
 _BARE_BOX = re.compile(r"\\boxed +(-?\d+(?:\.\d+)?)(?![\w^/])")
@@ -11,21 +10,12 @@ _BETWEEN_BOXES = re.compile(
     rf"{_FILLER}(?:(?:[,;]|(?:,{_FILLER})?(?:and|or)){_FILLER}(?:\w(?:_\{{?\w\}}?)?\s*=\s*)?)?"
 )
 # Four hashes are also a Markdown heading, so they mark an answer only where no word follows.
-_MARKER = re.compile(
+# The group `in_words` is for "the answer is", which a sentence may also say in passing.
+MARKER = re.compile(
     r"(?:####(?![#\s]*[^\W\d]{2})|(?i:answer)\**\s*:|^[#* ]*(?i:final answer)\**[ \t]*$"
     r"|(?P<in_words>(?i:\banswers?(?: to [\w ]{1,30}?)? (?:is|are)\b))\**:?)[\s*]*",
     re.MULTILINE,
 )
-
-
-@dataclass(frozen=True)
-class Marker:
-    end: int  # Where the text that follows it starts.
-    in_words: bool  # "The answer is", which a sentence may also say in passing.
-
-
-def markers(text: str) -> list[Marker]:
-    return [Marker(found.end(), bool(found["in_words"])) for found in _MARKER.finditer(text)]
 
 
 def last_tagged(text: str) -> str | None:

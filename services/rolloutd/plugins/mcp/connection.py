@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import signal
-import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from http import HTTPStatus
 from typing import Any, TypeVar
@@ -33,6 +32,8 @@ _MAYBE_THE_CALLS = (
 )
 # The SDK reports a reply that is no MCP, such as a proxy's page, under these codes.
 _NO_REPLY = (types.CONNECTION_CLOSED, types.INVALID_REQUEST, types.PARSE_ERROR)
+# Each rollout has a client of its own, and reading the certificates is slow.
+_trusted = functools.cache(httpx2.create_ssl_context)
 
 
 class Broken(Exception):
@@ -173,12 +174,6 @@ class Connection:
             ) as streams,
         ):
             yield streams
-
-
-@functools.cache
-def _trusted() -> ssl.SSLContext:
-    """Each rollout has a client of its own, and reading the certificates is slow."""
-    return httpx2.create_ssl_context()
 
 
 def _leaves(error: BaseException) -> Iterator[BaseException]:
