@@ -13,7 +13,7 @@ import numpy as np
 import redis
 
 import rolloutd
-from benchmarks import data_floor
+from benchmarks import data_bare, data_floor
 from benchmarks.report import Row, compared, duration, megabytes, run, timed
 from benchmarks.rig import VOCAB_SIZE, Layout, Rig, Watched, free_ports, open_rig
 
@@ -74,10 +74,18 @@ def tensors() -> Iterator[Row]:
     with open_rig(_LAYOUT) as rig:
         rig.buffer.put_groups(shape.make())
         batch = rig.buffer.produce_batch(batch_size=shape.groups, train_step=1)
-    arrays = [own for own in vars(batch.packed()).values() if isinstance(own, np.ndarray)]
-    rounds = [(timed(batch.packed), timed(list, map(np.copy, arrays))) for _ in range(15)]
-    packed_s, copy_s = map(median, zip(*rounds, strict=True))
+    made, messages = batch.packed(), batch._held.items
+    arrays = [own for own in vars(made).values() if isinstance(own, np.ndarray)]
+    others = [made.position_ids, made.loss_mask, made.model_steps, made.advantages, made.turn_ids]
+    calls: list[Callable[[], object]] = [
+        batch.packed,
+        partial(data_bare.packed, messages, others),
+        lambda: [array.copy() for array in arrays],
+    ]
+    rounds = [list(map(timed, calls)) for _ in range(15)]
+    packed_s, bare_s, copy_s = map(median, zip(*rounds, strict=True))
     yield compared("`packed()` on the standard batch", packed_s, "a copy", copy_s, 1.5)
+    yield compared("... bare protobuf and numpy", bare_s, "a copy", copy_s, None)
 
 
 def ten_times() -> Iterator[Row]:
@@ -137,12 +145,15 @@ def checkpoints() -> Iterator[Row]:
     with open_rig(_LAYOUT) as rig:
         floor = _floor(rig, shape)
         floor_s = median(floor.measure()["get"] for _ in range(5))
+        bare = [data_bare.checkpoint(shape.make(), rig.redis_port) for _ in range(3)]
     small, large = _save_and_resume(shape, times=1), _save_and_resume(shape, times=10)
     for name, usual in small.items():
         own, label = large[name], f"{name} 10,240"
         yield compared(
             f"{name} 1,024 standard groups", usual.seconds, "floor of getting", floor_s, 2.5
         )
+        bare_s = median(seconds[name] for seconds in bare)
+        yield compared("... bare Redis, pyarrow and SHA-256", bare_s, "that floor", floor_s, None)
         yield compared(label, own.seconds, "1,024", usual.seconds, _GROWTH_LIMIT)
         yield Row(
             f"{label}: the buffer's peak memory",

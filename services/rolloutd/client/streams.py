@@ -46,7 +46,8 @@ def as_batch(received: Received, *, is_shard: bool = False) -> Batch:
         received, "train_step", "model_step", "replayed", "short", "stats", "trainable_tokens"
     )
     shard = Shard.of(received.groups.table(), received.shard_lengths.values()) if is_shard else None
-    return Batch(_shard=shard, **plain | {"groups": received.groups})
+    held: Any = received.groups  # `Batch` takes these in place of a list.
+    return Batch(groups=held, _shard=shard, **plain)
 
 
 def as_evaluation(received: Received) -> Evaluation:

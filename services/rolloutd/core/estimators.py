@@ -77,4 +77,5 @@ def _less_baseline(table: Table, weights: NDArray[Any]) -> Floats:
 def _group_sums(table: Table, values: Any) -> Floats:
     """For each sequence, the sum over its group."""
     groups = np.array(table.group, int)
-    return np.bincount(groups, values).astype(np.float64)[groups]
+    sums: Floats = np.bincount(groups, values)[groups].astype(np.float64)
+    return sums

@@ -47,7 +47,8 @@ class Table:
 
     @classmethod
     def of_groups(cls, groups: Iterable[Group]) -> Self:
-        rollouts, sequences, prompts = [], [], []
+        rollouts: list[Any] = []
+        sequences, prompts = [], []
         for place, group in enumerate(groups):
             group._share_prompt()  # A trainer may have changed the prompt, or added a rollout.
             for rollout in group.rollouts:
@@ -60,7 +61,8 @@ class Table:
 
     @classmethod
     def of_messages(cls, groups: Iterable[pb.Group]) -> Self:
-        rollouts, sequences, prompts = [], [], []
+        rollouts: list[Any] = []
+        sequences, prompts = [], []
         for place, group in enumerate(groups):
             of_group = prompt_of(group)
             for rollout in group.rollouts[:]:

@@ -85,7 +85,7 @@ def _rows(groups: Iterable[Group], *, as_text: bool) -> Iterator[dict[str, Any]]
     """A value whose shape differs from row to row is NAME_json as text, and otherwise NAME."""
 
     def fields(owner: Group | Rollout | Sequence | None, names: Iterable[str]) -> dict[str, Any]:
-        row = {}
+        row: dict[str, Any] = {}
         for name in names:
             bare = name.removesuffix("_json")
             value = owner and getattr(owner, bare)
