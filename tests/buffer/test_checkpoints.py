@@ -8,11 +8,11 @@ import threading
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-import redis
 
 import rolloutd
 from rolloutd.buffer.checkpoints import copying, tables
-from rolloutd.buffer.store.payloads import Payloads
+from rolloutd.buffer.loop.sweeper import Sweeper
+from rolloutd.buffer.store.pieces import Pieces
 from rolloutd.v1.buffer_pb2 import ResumeCheckpointRequest
 from tests.support.cluster import outside_group, rollouts_of, rows_of, task
 from tests.support.loop import until
@@ -170,7 +170,7 @@ def test_the_files_are_plain_parquet_and_json(cluster, folder):
     ]
     partial = next(rollout for rollout in rollouts if rollout["status"] == "aborted")
     assert (len(partial["response_ids"]), partial["response_mask"]) == (5, [1] * 5)
-    assert json.loads((folder / "mid" / "manifest.json").read_text())["format_version"] == 2
+    assert json.loads((folder / "mid" / "manifest.json").read_text())["format_version"] == 3
 
 
 def test_files_whose_row_groups_end_at_different_groups_are_read_whole(
@@ -288,7 +288,7 @@ def flip_a_bit(data):
         ("groups.parquet", None, "cannot read groups.parquet"),
         ("manifest.json", lambda data: data[:200], "manifest.json: .*truncated"),
         ("manifest.json", lambda d: d.replace(b'"position": 2', b'"position": 3'), "checksum"),
-        ("manifest.json", lambda d: d.replace(b'version": 2', b'version": 3'), "in format 3"),
+        ("manifest.json", lambda d: d.replace(b'version": 3', b'version": 4'), "in format 4"),
     ],
 )
 def test_a_damaged_checkpoint_changes_nothing(cluster, folder, file, damage, words):
@@ -360,21 +360,22 @@ def test_a_crash_in_the_middle_of_a_resume_leaves_the_old_state(cluster, monkeyp
     cluster.ready_groups(1, 2)
     buffer.save("a")
     cluster.step(1)
-    before, stage = cluster.stored(), Payloads.stage
+    before, write = cluster.stored(), Pieces.write
 
-    async def stage_and_lose_the_run(self, payloads):
-        await stage(self, payloads)
-        if await self._redis.scard(self._keys.staged) == 2:  # Only the prompts so far.
-            return
-        await self._redis.delete(self._keys.owner)  # From here on, it is as good as dead.
-        raise rolloutd.Error("crashed")
+    async def write_and_lose_the_run(self, pieces, **options):
+        await write(self, pieces, **options)
+        if any(name != "prompt" for named in pieces.values() for name in named):
+            await self._database.records.delete(f"rolloutd:{{{cluster.run}}}:owner")
+            raise rolloutd.Error("crashed")
 
-    monkeypatch.setattr(Payloads, "stage", stage_and_lose_the_run)
-    with pytest.raises(rolloutd.Error, match="crashed"):
-        buffer.resume("a", replace=True)
-    with redis.Redis.from_url(cluster.redis_url) as client:
-        assert client.scard(f"rolloutd:{{{cluster.run}}}:staged") == 6
+    with monkeypatch.context() as patch:
+        patch.setattr(Pieces, "write", write_and_lose_the_run)
+        patch.setattr(Sweeper, "_discard", lambda *_: None)  # It is as good as dead.
+        with pytest.raises(rolloutd.Error, match="crashed"):
+            buffer.resume("a", replace=True)
+        assert sum(map(len, cluster.unnamed().values())) == 6
     cluster.restart_buffer()
 
     assert buffer.status().train_step == 1
     assert cluster.stored() == before
+    until(lambda: not cluster.unnamed())

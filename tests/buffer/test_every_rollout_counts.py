@@ -89,8 +89,8 @@ class World:
                 self.advance(group, self.random.randint(1, 6))
 
     def advance(self, group, most):
-        prompt, step = (group.task_name, group.row), group.lease.model_step
-        report = worker_pb2.Report(lease=lease_of(group), final=True)
+        prompt, step = (group.task_name, group.row), self.ledger.run.weights.model_step
+        report = worker_pb2.Report(lease=lease_of(group), number=group.lease.report + 1, final=True)
         for record, length in zip(group.rollouts, self.lengths[prompt], strict=True):
             if gained := min(most, length - record.tokens):
                 self.sampled[prompt] += gained
@@ -103,12 +103,15 @@ class World:
                     finished=record.tokens + gained == length,
                 )
                 done = rollout_pb2.STATUS_COMPLETED if summary.finished else None
-                report.rollouts.add(rollout_id=record.rollout_id, status=done, summary=summary)
+                own = report.rollouts.add(
+                    rollout_id=record.rollout_id, status=done, summary=summary
+                )
+                own.stored.name = "piece"
                 report.final &= summary.finished
         report.filtered = report.final and self.fates[prompt] == "filter"
         if report.final and self.fates[prompt] == "fail":
             report.rollouts[0].status, report.error = rollout_pb2.STATUS_FAILED, "played"
-        reports.apply_report(self.ledger, report, [[b"-"]] * len(report.rollouts), 0)
+        reports.apply_report(self.ledger, report, 0)
 
     def ask(self):
         asked = delivery.BatchRequest(self.ledger.run.next_step, self.size)

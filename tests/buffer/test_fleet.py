@@ -43,7 +43,7 @@ def test_the_roomiest_service_is_the_least_loaded_one_with_room(ledger, seed):
         greet(fleet, name, capacity)
 
     for _ in range(5):
-        fleet.absorb(0)
+        fleet.listen(0)
         for group in chance.sample(ledger.running(), len(ledger.running()) // 2):
             lifecycle.release(ledger, group, 0)
         while usage := {n: ledger.load[n] / c for n, c in capacities.items() if ledger.load[n] < c}:
@@ -58,7 +58,7 @@ def test_a_hello_takes_back_only_the_leases_that_its_service_has_lost(ledger):
     fleet = Fleet(ledger, 0)
 
     greet(fleet, "a", 1, [lease_of(kept)])
-    fleet.absorb(0)
+    fleet.listen(0)
 
     assert ledger.running() == [kept, others]
     assert (ledger.leased_to("a"), ledger.leased_to("b")) == ([kept], [others])

@@ -358,6 +358,7 @@ def test_random_histories_keep_every_promise(start_redis, tmp_path, model, monke
         *("delivered after expiry or restart", "delivered from outside", "evaluations", "resumes"),
         *(
             "leases held through a rewind",
+            "leases held through an update",
             "prompts drawn again by start",
             "exhausted with prompts undelivered",
             *Status,

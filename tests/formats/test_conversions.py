@@ -53,7 +53,7 @@ def stored_journals(cluster):
     keys = Keys(cluster.run)
     with Redis.from_url(cluster.redis_url) as redis:
         found = [
-            redis.hget(keys.payload(group["group_id"]), rollout["payload"])
+            redis.hget(keys.pieces + group["key"], rollout["payload"])
             for group in cluster.records().values()
             if group["status"] == "aborted"
             for rollout in group["rollouts"]
@@ -67,7 +67,7 @@ def test_journals_in_redis_are_converted_as_the_run_is_opened(cluster, start_red
     agent_run.configure(cluster)
     (group,) = (group for group in cluster.records().values() if group["status"] == "aborted")
     with Redis.from_url(cluster.redis_url) as redis:
-        key = Keys(cluster.run).payload(group["group_id"])
+        key = f"{Keys(cluster.run).prefix}payload:{group['group_id']}"
         for own in group["rollouts"]:
             rollout = pb.Rollout.FromString(redis.hget(key, own["payload"]))
             rollout.journal[:] = map(json.dumps, REPLIES)

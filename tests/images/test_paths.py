@@ -28,7 +28,7 @@ def images_of(group):
 
 def copies_in_redis(cluster, image):
     with redis.Redis.from_url(cluster.redis_url) as store:
-        keys = store.scan_iter(f"rolloutd:{{{cluster.run}}}:payload:*")
+        keys = store.scan_iter(f"rolloutd:{cluster.run}:pieces:*")
         return sum(value.count(image) for key in keys for value in store.hvals(key))
 
 

@@ -9,11 +9,16 @@ from rolloutd.buffer.rules import summary
 from rolloutd.buffer.state.status import Status
 from rolloutd.core import payloads
 from rolloutd.core.group import read_group
-from rolloutd.inference.rollouts.builder import RolloutBuilder, digest_of
+from rolloutd.inference.jobs.reporter import Reporter
+from rolloutd.inference.rollouts.builder import RolloutBuilder
 from rolloutd.v1 import rollout_pb2 as pb
 from rolloutd.v1 import worker_pb2
 
 PROMPT = [1, 2, 3]
+
+
+def reporter_of(token):
+    return Reporter(worker_pb2.Assignment(lease={"token": token}))
 
 
 def change(builder, draw):
@@ -55,36 +60,38 @@ def plain(rollout):
 def test_reports_join_into_the_rollout(seed, monkeypatch):
     monkeypatch.setattr(payloads, "PIECE_BYTES", 50)
     draw, builder = random.Random(seed), RolloutBuilder(pb.Rollout(rollout_id=1), PROMPT)
-    pieces, delta_size, deltas = [], 0, 0
+    reporter, redis, deltas = reporter_of("first"), {}, 0
     for _ in range(60):
         builder.note({})
         for _ in range(draw.randint(0, 2)):
             change(builder, draw)
-        new = builder.report(report := worker_pb2.Report())
-        (own,) = report.rollouts
-        assert own.after_bytes in (0, sum(map(len, pieces)))
-        pieces, delta_size = (pieces + new, delta_size + own.size) if own.after_bytes else (new, 0)
-        deltas += bool(own.after_bytes)
+        new = reporter.add([builder])
+        assert not new.keys() & redis.keys(), "no name is used twice"
+        redis |= new
+        (own,) = reporter.report.rollouts
+        pieces = [redis[name] for name in payloads.piece_names(own.stored.name, own.stored.more)]
+        assert own.stored.size == sum(map(len, pieces))
+        deltas += bool(own.stored.delta_size)
 
-        stored = payloads.read_stored(pieces, delta_size)
+        stored = payloads.read_stored(pieces, own.stored.delta_size)
         builder.write(whole := pb.Rollout())
         assert plain(stored) == plain(whole)
-        assert digest_of(stored) == builder.digest
         measured = summary.summarize(stored, Status.RUNNING, len(PROMPT))
-        reported = summary.as_reported(measured, Status.RUNNING, own.summary)
+        reported = summary.as_reported(measured, own)
         assert (reported.tokens, reported.lengths) == (measured.tokens, measured.lengths)
         assert reported.trainable_by_step == tuple(sorted(measured.trainable_by_step))
         assert dict(reported.trainable_by_step) == dict(own.summary.trainable)
         if draw.random() < 0.1:  # Another service takes it over.
-            builder = RolloutBuilder(stored, PROMPT, sum(map(len, pieces)))
+            builder, reporter = RolloutBuilder(stored, PROMPT), reporter_of(f"lease{len(redis)}")
     assert deltas > 30
 
 
 def test_a_turn_reports_only_its_own_experts():
     builder, sizes = RolloutBuilder(pb.Rollout(rollout_id=1), PROMPT), []
+    reporter = reporter_of("first")
     for _ in range(20):
         builder.sequences[0].add_experts(np.ones((100, 60, 8), np.int32))
         builder.sequences[0].add_sampled([5] * 100, [-1] * 100, 0)
-        sizes.append(sum(map(len, builder.report(worker_pb2.Report()))))
+        sizes.append(sum(map(len, reporter.add([builder]).values())))
 
     assert 100 * 60 * 8 < min(sizes) <= max(sizes) < 100 * (60 * 8 + 10)

@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
+from rolloutd.buffer.api.grpc.piece_servicer import PieceServicer
 from rolloutd.buffer.operations.service_stream import ServiceStream
 from rolloutd.core import limits, payloads
+from rolloutd.inference import piece_client
 from tests.support.cluster import rollouts_of, task
 from tests.support.loop import until
 
@@ -15,29 +17,33 @@ MIXTURE = {"median_tokens": 10**6, "expert_layers": 60, "speedup": 100}
 
 @pytest.fixture
 def sizes(monkeypatch):
-    """The bytes in each message between the services, by direction."""
-    sizes, receive, responses = (
-        {"in": [], "out": []},
-        ServiceStream.receive,
-        ServiceStream.responses,
-    )
+    """The bytes in each message: those that the scheduler gets and sends, and those of writes."""
+    sizes = {"scheduler": [], "written": []}
+    receive, responses = ServiceStream.receive, ServiceStream.responses
+    write = PieceServicer.WritePieces
 
     def receiving(stream, message):
-        sizes["in"].append(message.ByteSize())
+        sizes["scheduler"].append(message.ByteSize())
         receive(stream, message)
 
     async def responding(stream):
         async for message in responses(stream):
-            sizes["out"].append(message.ByteSize())
+            sizes["scheduler"].append(message.ByteSize())
             yield message
+
+    async def writing(servicer, request):
+        sizes["written"].append(request.ByteSize())
+        return await write(servicer, request)
 
     monkeypatch.setattr(ServiceStream, "receive", receiving)
     monkeypatch.setattr(ServiceStream, "responses", responding)
+    monkeypatch.setattr(PieceServicer, "WritePieces", writing)
     return sizes
 
 
 def test_a_large_group_is_reported_and_continued_in_pieces(cluster, sizes, monkeypatch):
     monkeypatch.setattr(payloads, "PIECE_BYTES", piece := 50_000)
+    monkeypatch.setattr(piece_client, "CALL_BYTES", piece)
     cluster.start(LARGE, simulator=MIXTURE)
     cluster.simulator.faults(hold_all_at=TOKENS - 10)
     call = cluster.batch_later(1, size=1)
@@ -48,9 +54,9 @@ def test_a_large_group_is_reported_and_continued_in_pieces(cluster, sizes, monke
     batch = call.result()
 
     assert other.state.engine.generated_tokens == 4 * 10
-    for own in sizes.values():
-        assert sum(own) > 10 * piece
-        assert max(own) < piece + 5_000
+    assert sum(sizes["written"]) > 10 * piece
+    assert max(sizes["written"]) < 2 * piece + 5_000
+    assert max(sizes["scheduler"]) < 5_000
     cluster.check_tokens(batch)
     cluster.client.start(fresh=True)
     for broken, whole in zip(rollouts_of(batch), rollouts_of(cluster.batch(1, 1)), strict=True):

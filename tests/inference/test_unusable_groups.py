@@ -23,7 +23,7 @@ def test_a_calls_prompts_are_forgotten_when_their_task_is_renamed(cluster):
     assert group.task_name == "new"
 
 
-@pytest.mark.parametrize("method", ["__init__", "report"])
+@pytest.mark.parametrize("method", ["__init__", "summary"])
 def test_a_group_that_the_service_cannot_handle_fails_alone(cluster, monkeypatch, method):
     real, broken = getattr(RolloutBuilder, method), [True]
 

@@ -13,7 +13,7 @@ from rolloutd.buffer.state.lanes import Origin
 from rolloutd.buffer.state.status import UNDELIVERED
 from rolloutd.client import streams
 from rolloutd.v1 import buffer_pb2 as pb
-from tests.support.audit import audit
+from tests.support.audit import audit, unnamed
 
 ROWS = 6
 TALLIES = ("produced_tokens", "produced_samples", "failed_samples", "filtered_samples")
@@ -118,6 +118,9 @@ class CheckedRun(RuleBasedStateMachine):
             i: g.status for i, g in self.ledger.groups.items()
         }
         self.seen.update({group["status"] for group in stored.values()})
+        if unnamed(self.redis_url, self.config.run):  # A void lease has left them.
+            self.buffer.collect()
+        assert not unnamed(self.redis_url, self.config.run)
 
     @invariant()
     def each_lease_is_held_by_its_service_alone(self):

@@ -28,7 +28,7 @@ from rolloutd.simulator.settings import Faults, Settings
 from rolloutd.simulator.state import State
 from rolloutd.v1.buffer_pb2 import ProduceBatchRequest
 from rolloutd.v1.buffer_pb2_grpc import BufferServiceStub
-from tests.support.audit import audit
+from tests.support.audit import audit, collect, unnamed
 from tests.support.loop import until
 from tests.support.models import EOS
 
@@ -374,6 +374,9 @@ class Cluster:
     def stored(self):
         return audit(self.redis_url, self.run)
 
+    def unnamed(self):
+        return unnamed(self.redis_url, self.run)
+
     def close(self):
         self.client.close()
         self.threads.shutdown(cancel_futures=True)
@@ -387,4 +390,6 @@ class Cluster:
                 failures.append(failure)
         if failures:
             raise failures[0]
-        self.stored()
+        if self.unnamed():  # The services were stopped in the middle of their work.
+            self.loop.run(collect(self.redis_url, self.run))
+        assert not self.unnamed()

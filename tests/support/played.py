@@ -7,15 +7,16 @@ import asyncio
 import contextlib
 from collections import Counter
 
-from redis.asyncio import Redis
-
 from rolloutd.buffer.datasets.catalog import Datasets
 from rolloutd.buffer.loop.mailbox import Mailbox
 from rolloutd.buffer.loop.scheduler import Scheduler
 from rolloutd.buffer.operations.service_stream import ServiceStream
 from rolloutd.buffer.run import Run
+from rolloutd.buffer.store.connection import connect
 from rolloutd.buffer.store.store import Store
 from rolloutd.core import packing, payloads
+from rolloutd.inference.jobs.reporter import Reporter
+from rolloutd.inference.piece_client import fill_in
 from rolloutd.v1 import buffer_pb2, rollout_pb2, worker_pb2
 from tests.support.reports import report_of
 
@@ -59,7 +60,8 @@ class Service:
         self.name, self._buffer = name, buffer
         self.jobs = {}  # Lease token -> assignment, as this service has advanced it.
         self.void = []  # Reports under leases that have ended, to send later.
-        self._weights = worker_pb2.WeightsOrder()
+        self._reporters = {}  # By lease token.
+        self._weights, self._in_force = worker_pb2.WeightsOrder(), worker_pb2.InForce()
 
     def connect(self):
         self._stream = ServiceStream(self._buffer.scheduler, self.name)
@@ -79,17 +81,15 @@ class Service:
         self._buffer.scheduler.fleet.receive(self.name, self._outbox, request)
         self._buffer.scheduler.mailbox.wake()
 
-    async def _responses(self):
-        queue = payloads.PieceQueue()
-        while not self._outbox.empty() and (whole := self._outbox.get_nowait()):
-            async for message in self._stream.with_groups(whole):
-                queue.extend(message.pieces)
-                for assignment in message.assignments:
-                    payloads.fill_in(assignment, queue)
-                yield message
+    async def _fetch(self, job):
+        stored = (job.prompt, *job.rollouts)
+        names = [payloads.piece_names(one.name, one.more) for one in stored]
+        get = self._buffer.scheduler.store.pieces.get
+        fill_in(job, [(await get([(job.key, own)]))[0] if own else [] for own in names])
 
     async def obey(self):
-        async for message in self._responses():
+        while not self._outbox.empty() and (message := self._outbox.get_nowait()):
+            assert not message.unstored
             for lease in message.settled:
                 if lease.token in self.jobs:
                     self._buffer.seen["voided leases"] += 1
@@ -100,38 +100,45 @@ class Service:
                 for token in recalled:
                     self.work(token, "partly", final=True)
             if message.weights.version not in ("", self._weights.version):
-                assert not self.jobs, "an update recalls everything"
                 self._weights = message.weights
                 self.send()
-            for job in (job for job in message.assignments if not job.void):
-                assert job.weights_version == self._weights.version
+            if message.HasField("in_force") and message.in_force != self._in_force:
+                for token in [token for token, job in self.jobs.items() if job.fixed_weights]:
+                    self.work(token, "partly", final=True)
+                if message.in_force.version:
+                    self._buffer.seen["leases held through an update"] += len(self.jobs)
+                    self._in_force, self._path = message.in_force, self._weights.path
+            for job in message.assignments:
+                assert self._in_force.version == self._weights.version
+                self._reporters[job.lease.token] = Reporter(job)
+                await self._fetch(job)
                 self.jobs[job.lease.token] = job
 
     def work(self, token, outcome, *, final=False):
         """`outcome` is "partly", "complete", "filter" or "fail"."""
         group = self.jobs[token].group
         outcome = "complete" if outcome == "filter" and self.jobs[token].skip_filter else outcome
-        report, pieces = self._report(token, outcome, final=final or outcome != "partly")
+        rollouts, report = self._report(token, outcome, final=final or outcome != "partly")
         made = self._buffer.made[group.task_name]
-        made["produced_tokens"] += len(report.rollouts)
-        made["produced_samples"] += sum(r.summary.HasField("reward") for r in report.rollouts)
+        made["produced_tokens"] += len(rollouts)
+        made["produced_samples"] += sum(r.HasField("reward") for r in rollouts)
         made["failed_samples"] += len(group.rollouts) * (outcome == "fail")
         made["filtered_samples"] += len(group.rollouts) * (outcome == "filter")
-        self.send_reports([(report, pieces)])
+        self.send_reports([report])
 
     def send_reports(self, pairs):
-        """Takes reports, each with the pieces of its rollouts."""
-        pieces = [piece for _, rollouts in pairs for own in rollouts for piece in own]
-        self.send(reports=[report for report, _ in pairs], pieces=pieces)
+        """Takes reports, each with its pieces. Those are written before the next tick."""
+        self._buffer.unwritten += [pieces for _, pieces in pairs]
+        self.send(reports=[report for report, _ in pairs])
 
     def _report(self, token, outcome, *, final):
         job = self.jobs[token]
-        step = int(job.weights_version.partition(".")[0])
+        step = self._in_force.model_step
         rollouts = [r for r in job.group.rollouts if r.status != rollout_pb2.STATUS_COMPLETED]
         for rollout in rollouts:
             steps = [*packing.unpack_runs(rollout.response_model_steps), step]
             rollout.response_ids = packing.pack_ids([rollout.rollout_id] * len(steps))
-            rollout.logprobs += packing.pack_logprobs([logprob_of(self._weights.path)])
+            rollout.logprobs += packing.pack_logprobs([logprob_of(self._path)])
             rollout.response_model_steps.CopyFrom(packing.pack_runs(steps))
             rollout.response_mask.CopyFrom(packing.pack_runs([1] * len(steps)))
             if outcome == "fail":
@@ -139,11 +146,12 @@ class Service:
             elif outcome != "partly" or rollout is not rollouts[-1]:
                 rollout.status = rollout_pb2.STATUS_COMPLETED
                 rollout.finish_reason, rollout.reward = rollout_pb2.FINISH_REASON_STOP, 1
-        report = report_of(job.lease, rollouts, final=final, filtered=outcome == "filter")
+        reporter = self._reporters[token]
+        report = report_of(reporter, rollouts, final=final, filtered=outcome == "filter")
         if final:
             del self.jobs[token]
             self.void.append(report)
-        return report
+        return rollouts, report
 
 
 class Buffer:
@@ -151,11 +159,13 @@ class Buffer:
         self.wait, self.seen, self.now = runner.run, seen, 0.0
         self.made = {task.name: Counter() for task in config.all_tasks}  # Under valid leases.
         self.services = [Service("first", self)]
-        self._redis = Redis.from_url(redis_url)
-        self._store, self._inputs = Store(self._redis, config), Datasets(config, model)
+        self.unwritten = []
+        self._stack = contextlib.AsyncExitStack()
+        database = self.wait(self._stack.enter_async_context(connect(redis_url, config.run)))
+        self._store, self._inputs = Store(database, config), Datasets(config, model)
 
     def close(self):
-        self.wait(self._redis.aclose())
+        self.wait(self._stack.aclose())
 
     @property
     def ledger(self):
@@ -192,6 +202,10 @@ class Buffer:
             self.seen["leases held through a rewind"] += len(service.jobs)
             service.connect()
         self.settle()
+
+    def collect(self):
+        self.call(self.scheduler.sweeper.collect())
+        self.wait(self.scheduler.sweeper.sweep())
 
     def settle(self):
         """Ticks until nothing more happens by itself."""
@@ -230,7 +244,10 @@ class Buffer:
             if not mailbox.woken:
                 return
             mailbox.woken = False
+            while self.unwritten:
+                await self._store.pieces.write(self.unwritten.pop(0))
             await self.scheduler.tick()
+            await self.scheduler.sweeper.sweep()
             for service in self.services:
                 await service.obey()
         raise AssertionError("the scheduler never comes to rest")

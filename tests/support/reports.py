@@ -2,15 +2,25 @@
 
 from copy import deepcopy
 
+from rolloutd.buffer.loop.fleet import lease_of
+from rolloutd.buffer.store import codec
+from rolloutd.inference.jobs.reporter import Reporter
 from rolloutd.inference.rollouts.builder import RolloutBuilder
 from rolloutd.v1 import worker_pb2
 
 
-def report_of(lease, rollouts, **fields):
-    """A report of these whole rollouts, and the pieces of each."""
-    report, pieces = worker_pb2.Report(lease=lease, **fields), []
-    for rollout in rollouts:
-        builder = RolloutBuilder(deepcopy(rollout), prompt_ids=[])
+def reporter_for(group):
+    """Takes the record of a leased group."""
+    codec.describe(group, 1, assignment := worker_pb2.Assignment(lease=lease_of(group)))
+    return Reporter(assignment)
+
+
+def report_of(reporter, rollouts, **fields):
+    """The next report, with these whole rollouts. Also gives what to store, by key and name."""
+    builders = [RolloutBuilder(deepcopy(rollout), prompt_ids=[]) for rollout in rollouts]
+    for builder in builders:
         builder.report_in_full()
-        pieces.append(builder.report(report))
-    return report, pieces
+    named = reporter.add(builders)
+    reporter.report.MergeFrom(worker_pb2.Report(**fields))
+    named[reporter.lease.token] = reporter.report.SerializeToString()
+    return deepcopy(reporter.report), {reporter.key: named}

@@ -60,7 +60,7 @@ class Leadership:
             if await self._store.lease.acquire(alone=self._config.redis_url is None):
                 await run_together(self._keep_lease(), self._lead())
         except StoreError as error:
-            await self._store.reconnect()
+            await self._store.database.reconnect()
             return str(error)
         return f"standing by: another buffer holds the run '{self._config.run}'"
 
@@ -84,7 +84,7 @@ class Leadership:
         self._why_not = "the buffer has stopped scheduling this run"
         self.changed.set()
         try:
-            jobs = [scheduler.run(), self._current.follow_schedule()]
+            jobs = [scheduler.run(), scheduler.sweeper.run(), self._current.follow_schedule()]
             if exporter := self._current.exporter:
                 jobs += [exporter.export_batches(), exporter.export_rejected()]
             await run_together(*jobs)

@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import nullcontext
+from contextlib import aclosing, nullcontext
 from functools import partial
 
 from rolloutd.buffer.datasets.catalog import Datasets
@@ -24,7 +24,7 @@ from rolloutd.buffer.rules.delivery import BatchRequest, Delivery, delivery_of
 from rolloutd.buffer.state.records import BatchRecord, GroupRecord
 from rolloutd.buffer.store import codec
 from rolloutd.config import Config
-from rolloutd.errors import NotFound
+from rolloutd.errors import Conflict, NotFound
 from rolloutd.plugins.pool import PluginPool
 from rolloutd.v1 import buffer_pb2 as pb
 from rolloutd.v1 import worker_pb2
@@ -142,9 +142,22 @@ class Run:
         """Checks and tokenizes the prompts that a call has brought."""
         return await asyncio.to_thread(self._datasets.prompts_of, request)
 
-    def read_batch(
+    async def read_batch(
         self, batch: BatchRecord, groups: Sequence[GroupRecord]
     ) -> AsyncGenerator[SerializedGroups]:
         """Reads some or all of a batch's groups, masked as that batch delivers them."""
-        payloads = self._scheduler.store.payloads
-        return read_groups(payloads, groups, partial(codec.as_delivered, batch))
+        parts = read_groups(
+            self._scheduler.store.pieces, groups, partial(codec.as_delivered, batch)
+        )
+        try:
+            async with aclosing(parts):
+                async for part in parts:
+                    yield part
+        except codec.Missing as error:
+            kept = self._ledger.batches.get(batch.train_step)
+            if not kept or kept.taken_at != batch.taken_at:
+                raise  # It left meanwhile, as the caller's next try will be told.
+            raise Conflict(
+                f"batch {batch.train_step} is damaged: {error}. Redis has lost data. Call "
+                "resume(name, replace=True), or start(model_step=..., path=...)."
+            ) from None

@@ -55,8 +55,9 @@ async def open_buffer(config: Config, model: ModelFiles) -> AsyncIterator[Buffer
         filters = await stack.enter_async_context(
             open_plugins(config, only_filters=True, on_outage=None)
         )
-        leadership = Leadership(config, Store(database.records, config), datasets, filters)
-        grpc = await stack.enter_async_context(grpc_server(config, leadership))
+        store = Store(database, config)
+        leadership = Leadership(config, store, datasets, filters)
+        grpc = await stack.enter_async_context(grpc_server(config, leadership, store))
         http_port = await stack.enter_async_context(http_server(config, leadership, model))
 
         grpc_address, http_address = map(config.buffer.local_address, (grpc.port, http_port))

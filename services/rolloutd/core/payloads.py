@@ -3,7 +3,6 @@
 The bytes are a serialized Rollout, and then the serialized Deltas that it gained while it ran.
 """
 
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from operator import mul
@@ -16,7 +15,7 @@ from rolloutd.core.sequence import WireSequence
 from rolloutd.v1 import rollout_pb2 as pb
 from rolloutd.v1 import worker_pb2
 
-PROTOCOL = 3
+PROTOCOL = 4
 """The version of the stream between the services."""
 
 PIECE_BYTES = 1 << 20
@@ -111,41 +110,9 @@ def split(data: bytes) -> list[bytes]:
     return [data[start : start + PIECE_BYTES] for start in range(0, len(data), PIECE_BYTES)]
 
 
-def in_messages(pieces: Iterable[bytes]) -> list[list[bytes]]:
-    """Deals pieces out to one or more messages, each with at most `PIECE_BYTES`."""
-    messages: list[list[bytes]] = [[]]
-    size = 0
-    for piece in pieces:
-        if size + len(piece) > PIECE_BYTES:
-            messages.append([])
-            size = 0
-        messages[-1].append(piece)
-        size += len(piece)
-    return messages
-
-
-class PieceQueue(deque[bytes]):
-    """The pieces that a stream has brought, and that no report or assignment has taken yet."""
-
-    def take(self, size: int) -> list[bytes]:
-        """A sender never puts the bytes of two payloads into one piece."""
-        taken = []
-        while size > 0:
-            taken.append(self.popleft())
-            size -= len(taken[-1])
-        return taken
-
-
-def fill_in(assignment: worker_pb2.Assignment, queue: PieceQueue) -> None:
-    """Gives an assignment's group its prompt and its rollouts."""
-    group, prompt = assignment.group, queue.take(assignment.prompt_size)
-    # All pieces are taken first, so that a damaged one spoils no other assignment.
-    pieces = [queue.take(stored.size) for stored in assignment.rollout_sizes]
-    group.MergeFromString(b"".join(prompt))
-    for rollout, stored, own in zip(group.rollouts, assignment.rollout_sizes, pieces, strict=True):
-        status = rollout.status
-        rollout.MergeFrom(read_stored(own, stored.delta_size))
-        rollout.status = status
+def piece_names(name: str | None, more: int) -> list[str]:
+    """The names of a rollout's first piece, and of so many after it."""
+    return [name, *[f"{name}+{number}" for number in range(more)]] if name else []
 
 
 def read_stored(pieces: Iterable[bytes], delta_size: int) -> pb.Rollout:

@@ -17,7 +17,9 @@ from rolloutd.config.fingerprint import fingerprint, flat, node_settings
 from rolloutd.core import payloads
 from rolloutd.errors import SetupError, brief
 from rolloutd.inference.jobs.held import Jobs
-from rolloutd.inference.jobs.job import Job, Resources
+from rolloutd.inference.jobs.job import Resources
+from rolloutd.inference.jobs.uploads import Uploads
+from rolloutd.inference.piece_client import PieceClient, fill_in
 from rolloutd.inference.workers.admission import with_queue
 from rolloutd.inference.workers.offers import reply_to
 from rolloutd.plugins.tools import server_settings
@@ -33,11 +35,7 @@ Stream = grpc.aio.StreamStreamCall[Any, Any]
 
 _RECONNECT_S = 0.2
 _FAILURES_WORTH_A_WARNING = 5  # Fewer are normal while the buffer starts.
-_REPORT_DELAY_S = 0.1  # Rollouts that complete within this time share one message.
-_PROGRESS_EVERY_S = 5.0  # The tokens of running rollouts are stored at least this often.
-# With more groups than this, a rollout that ends is reported with its group's next progress, which
-# halves the buffer's work. The room that it leaves is announced after so many changes.
-_FEW_GROUPS = _CHANGES_UNANNOUNCED = 16
+_LAST = 2**32 - 1  # The number of a report that no other follows.
 _HAND_BACK_S = 5
 _REFUSALS = ("INVALID_ARGUMENT", "UNIMPLEMENTED", "UNAUTHENTICATED", "PERMISSION_DENIED")
 
@@ -70,14 +68,16 @@ class BufferStream:
         self._resources = resources
         self._dirty = dirty
         self._service_id = f"{socket.gethostname()}-{secrets.token_hex(4)}"
-        self._jobs = Jobs(resources, self._note)
-        self._changed: dict[Job, bool] = {}  # True if its running rollouts are due too.
+        self._pieces = PieceClient(self._target, config.run)
+        self._jobs = Jobs(resources, lambda job: self._uploads.note(job))
+        self._uploads: Uploads = Uploads(
+            self._pieces, self._jobs.leased, self._failing_alone, dirty.set
+        )
         self._running: set[asyncio.Task[None]] = set()
         self._refusals: list[pb.Report] = []  # If one is lost, its group is leased again.
         self._offer_replies: list[pb.OfferReply] = []
         self._all_settled = asyncio.Event()
         self._greeted = asyncio.Event()  # The buffer has answered on the current stream.
-        self._unannounced = 0
         self._failures = 0  # Streams in a row.
         self._leaving = False
 
@@ -86,15 +86,10 @@ class BufferStream:
         return self._greeted.is_set()
 
     async def run(self) -> None:
-        target = self._target
+        lease_s = self._resources.config.shortest_lease_s
         try:
-            for address in itertools.cycle(target.addresses):
-                # A new channel each time, as a load balancer may now point at another buffer.
-                async with target.open_async(address) as channel:
-                    stream = WorkerServiceStub(channel).Work(metadata=target.metadata)
-                    with keep_cancellation():
-                        await self._run_stream(stream, address)
-                await asyncio.sleep(_RECONNECT_S / len(target.addresses))
+            async with self._pieces.connected():
+                await run_together(self._uploads.run(lease_s), self._stay_connected())
         finally:
             for task in self._running:
                 task.cancel()
@@ -111,11 +106,19 @@ class BufferStream:
         if self._jobs.leased:
             log.warning("leaving %d groups for their leases to run out", len(self._jobs.leased))
 
+    async def _stay_connected(self) -> None:
+        target = self._target
+        for address in itertools.cycle(target.addresses):
+            # A new channel each time, as a load balancer may now point at another buffer.
+            async with target.open_async(address) as channel:
+                stream = WorkerServiceStub(channel).Work(metadata=target.metadata)
+                with keep_cancellation():
+                    await self._run_stream(stream, address)
+            await asyncio.sleep(_RECONNECT_S / len(target.addresses))
+
     async def _run_stream(self, stream: Stream, address: str) -> None:
         try:
-            await run_together(
-                self._receive_loop(stream, address), self._send_loop(stream), self._note_progress()
-            )
+            await run_together(self._receive_loop(stream, address), self._send_loop(stream))
         except grpc.aio.AioRpcError as error:
             trouble = error.details() or error.code().name
             if error.code().name in _REFUSALS:
@@ -128,16 +131,14 @@ class BufferStream:
             stream.cancel()
 
     async def _receive_loop(self, stream: Stream, address: str) -> None:
-        queue = payloads.PieceQueue()
         async for message in stream:
             if not self._greeted.is_set():
                 log.info("working for the buffer at %s", address)
                 self._greeted.set()
-                self._failures = 0
-            queue.extend(message.pieces)
-            self._handle(message, queue)
+                self._failures, self._pieces.leader = 0, address
+            await self._handle(message)
 
-    def _handle(self, message: pb.WorkResponse, queue: payloads.PieceQueue) -> None:
+    async def _handle(self, message: pb.WorkResponse) -> None:
         if message.HasField("weights"):
             for worker in self._resources.workers:
                 worker.follow(deepcopy(message.weights))
@@ -147,15 +148,25 @@ class BufferStream:
                 worker.health.typical_pace = deepcopy(message.typical_pace)
         for lease in message.settled:
             self._jobs.settle(lease)
+            self._uploads.forget(lease)
         for lease in message.recalled:
             self._jobs.recall(lease)
         for lease in message.dropped:
             self._jobs.drop(lease)
-        for assignment in message.assignments:
+        for lease in message.unstored:
+            if job := self._jobs.leased.get(lease.token):
+                self._uploads.forget(lease)
+                job.write_again()
+        if message.HasField("reports_per_s"):
+            self._uploads.reports_per_s = message.reports_per_s
+        if message.HasField("in_force"):
+            self._jobs.follow(message.in_force)
+            self._uploads.store_progress()
+        new = [one for one in message.assignments if not self._jobs.resume(one)]
+        for assignment, pieces in zip(new, await self._pieces.read(new), strict=True):
             with self._failing_alone(assignment.lease):
-                payloads.fill_in(assignment, queue)
-                if job := self._jobs.assign(assignment):
-                    self._start(job.run())
+                fill_in(assignment, pieces)
+                self._start(self._jobs.add(assignment).run())
         if self._leaving:
             self._jobs.interrupt_all()
         for offer in message.offers:
@@ -172,7 +183,8 @@ class BufferStream:
             cause = f"an inference service cannot handle the group: {brief(error)}"
             log.exception("group %d failed: %s", lease.group_id, cause)
             self._jobs.abandon(lease)
-            self._refusals.append(pb.Report(lease=lease, final=True, error=cause))
+            self._uploads.forget(lease)
+            self._refusals.append(pb.Report(lease=lease, number=_LAST, final=True, error=cause))
             self._dirty.set()
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
@@ -184,25 +196,6 @@ class BufferStream:
         reply = await reply_to(offer, self._resources.workers)
         self._offer_replies.append(reply)
         self._dirty.set()
-
-    def _note(self, job: Job) -> None:
-        if len(self._jobs.leased) > _FEW_GROUPS and not (job.is_final or job.is_urgent):
-            self._unannounced += 1
-            if self._unannounced == _CHANGES_UNANNOUNCED:
-                asyncio.get_running_loop().call_later(_REPORT_DELAY_S, self._dirty.set)
-            return
-        if not self._changed:
-            asyncio.get_running_loop().call_later(_REPORT_DELAY_S, self._dirty.set)
-        self._changed.setdefault(job, False)
-        if job.is_final:
-            self._dirty.set()
-
-    async def _note_progress(self) -> None:
-        every_s = min(_PROGRESS_EVERY_S, self._resources.config.shortest_lease_s / 3)
-        while True:
-            await asyncio.sleep(every_s)
-            self._changed |= {job: True for job in self._jobs.leased.values() if job.is_dirty}
-            self._dirty.set()
 
     async def _send_loop(self, stream: Stream) -> None:
         config = self._resources.config
@@ -219,20 +212,13 @@ class BufferStream:
         with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
             await stream.write(pb.WorkRequest(hello=hello))
             await self._greeted.wait()  # Writing into a refusal would hide its reason.
-            for job in self._jobs.leased.values():
-                job.report_again()
+            self._uploads.send_again()
             while True:
-                message, pieces = self._next_message()
-                *ahead, last = payloads.in_messages(pieces)
-                for some in ahead:
-                    await stream.write(pb.WorkRequest(workers=message.workers, pieces=some))
-                message.pieces.extend(last)
-                await stream.write(message)
-                del pieces, ahead
+                await stream.write(self._next_message())
                 await wait_for_event(self._dirty, min(1, config.shortest_lease_s / 5))
         await asyncio.Future()
 
-    def _next_message(self) -> tuple[pb.WorkRequest, list[bytes]]:
+    def _next_message(self) -> pb.WorkRequest:
         workers = () if self._leaving else self._resources.workers
         message = pb.WorkRequest(workers=[worker.claim() for worker in workers])
         message.offer_replies.extend(self._offer_replies)
@@ -240,21 +226,11 @@ class BufferStream:
         for claim in message.workers:
             claim.status.error = redact(claim.status.error)
         message.outages.update({name: redact(text) for name, text in self._outages().items()})
-        pieces: list[bytes] = []
-        size = 0
-        for job in list(self._changed):
-            if size > payloads.PIECE_BYTES:
-                self._dirty.set()
-                break
-            progress = self._changed.pop(job)
-            if job.lease.token in self._jobs.leased:
-                with self._failing_alone(job.lease):
-                    pieces += job.report(report := pb.Report(), progress=progress)
-                    message.reports.append(report)
-                    size += report.ByteSize() + sum(rollout.size for rollout in report.rollouts)
+        message.reports.extend(self._uploads.take_reports())
         message.reports.extend(self._refusals)
         self._refusals.clear()
-        jobs, counts, self._unannounced = self._jobs.leased.values(), message.rollouts, 0
+        jobs = [job for job in self._jobs.leased.values() if not self._uploads.has_returned(job)]
+        counts = message.rollouts
         counts.in_tools = sum([job.in_tools for job in jobs])
         counts.in_judges = sum([job.in_judges for job in jobs])
         counts.ended = sum([job.ended for job in jobs])
@@ -262,7 +238,7 @@ class BufferStream:
             counts.capped_tasks.extend(capped)
             counts.cap = with_queue(self._resources.host.slots.count)
             counts.capped_ended = sum([job.ended for job in jobs if job.task_name in capped])
-        return message, pieces
+        return message
 
     def _outages(self) -> dict[str, str]:
         teachers = self._resources.teachers.items()

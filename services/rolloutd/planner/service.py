@@ -18,7 +18,6 @@ from rolloutd.v1 import rollout_pb2
 from rolloutd.v1 import worker_pb2 as pb
 
 _NAME = "planned"
-_BYTES = b"-"  # For a rollout's tokens, which the buffer never reads.
 
 
 @dataclass
@@ -56,8 +55,7 @@ class PaperService:
             service.pending.Clear()
         message = pb.WorkRequest()
         for job in self._end(self._engines.remove(leaving)):
-            _describe(job, report := message.reports.add())
-            message.pieces.extend([_BYTES] * len(report.rollouts))
+            _describe(job, message.reports.add())
         slots = self._engines.count * self._engines.settings.max_running_requests
         message.rollouts.ended = self._unreported.total()
         claim = message.workers.add(capacity=with_queue(slots))
@@ -96,16 +94,16 @@ class PaperService:
 
 def _describe(job: _Job, report: pb.Report) -> None:
     report.lease.CopyFrom(lease_of(job.group))
-    report.final, step = True, job.group.lease.model_step if job.group.lease else 0
+    report.number, report.final = 1, True
+    step = job.group.lease.model_step if job.group.lease else 0
     for rollout in job.group.rollouts:
         tokens, has_ended = job.results.get(rollout.rollout_id, (0, False))
         if tokens > rollout.tokens:
             status = rollout_pb2.STATUS_COMPLETED if has_ended else rollout_pb2.STATUS_RUNNING
             summary = _summary(rollout, tokens, step)
             summary.finished = has_ended
-            report.rollouts.add(
-                rollout_id=rollout.rollout_id, status=status, summary=summary, size=len(_BYTES)
-            )
+            own = report.rollouts.add(rollout_id=rollout.rollout_id, status=status, summary=summary)
+            own.stored.name = _NAME
 
 
 def _summary(before: RolloutRecord, tokens: int, step: int) -> pb.Summary:

@@ -97,24 +97,25 @@ class Trial:
                 self._now += self._engines.decode(end - self._now)
 
     def _update_weights(self, step: int) -> None:
+        """A recall stands for the abort of every request, whose cache the update empties."""
         while self._ledger.total(Status.RUNNING):
-            self._dispatch(loading=True)
+            self._dispatch(recalling=True)
             self._absorb()
         self._now += self._engines.settings.load_s
         steps.commit_weights(self._ledger, Weights.new(self._ledger.config.run, step, ""))
 
     def _absorb(self) -> None:
         self._service.report()
-        self._fleet.absorb(self._now)
+        self._fleet.absorb(self._fleet.listen(self._now)[0], self._now, {})
         lifecycle.expire(self._ledger)
         self._ledger.take_commit()
 
-    def _dispatch(self, *, loading: bool = False) -> bool:
+    def _dispatch(self, *, recalling: bool = False) -> bool:
         """Gives whether time may pass: it may not while a recall is unanswered."""
         has_more = True
         while has_more:
             leased, has_more = dispatch.produce(
-                self._ledger, self._fleet, self._prompts, self._now, loading=loading
+                self._ledger, self._fleet, self._prompts, self._now, recalling=recalling
             )
             self._service.start([group for _, group in leased])
         return not self._fleet.is_recalling

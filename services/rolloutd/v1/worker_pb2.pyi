@@ -21,6 +21,127 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class Pieces(_message.Message):
+    """Some pieces of one group."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    NAMES_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    key: _builtins.str
+    """Where the group's pieces lie."""
+    @_builtins.property
+    def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def data(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """For each name. Empty in a request to read."""
+
+    def __init__(
+        self,
+        *,
+        key: _builtins.str = ...,
+        names: _abc.Iterable[_builtins.str] | None = ...,
+        data: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "key", b"key", "names", b"names"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pieces: _TypeAlias = Pieces  # noqa: Y015
+
+@_typing.final
+class WritePiecesRequest(_message.Message):
+    """Pieces to store."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
+    run: _builtins.str
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___Pieces]: ...
+    def __init__(
+        self,
+        *,
+        run: _builtins.str = ...,
+        groups: _abc.Iterable[Global___Pieces] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "run", b"run"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WritePiecesRequest: _TypeAlias = WritePiecesRequest  # noqa: Y015
+
+@_typing.final
+class WritePiecesResponse(_message.Message):
+    """They are stored."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WritePiecesResponse: _TypeAlias = WritePiecesResponse  # noqa: Y015
+
+@_typing.final
+class ReadPiecesRequest(_message.Message):
+    """Pieces to fetch."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
+    run: _builtins.str
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___Pieces]: ...
+    def __init__(
+        self,
+        *,
+        run: _builtins.str = ...,
+        groups: _abc.Iterable[Global___Pieces] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "run", b"run"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadPiecesRequest: _TypeAlias = ReadPiecesRequest  # noqa: Y015
+
+@_typing.final
+class ReadPiecesResponse(_message.Message):
+    """The pieces, in the order of the request."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def data(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        data: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadPiecesResponse: _TypeAlias = ReadPiecesResponse  # noqa: Y015
+
+@_typing.final
 class WorkRequest(_message.Message):
     """From the service: on every change, and several times in each `lease_s`."""
 
@@ -50,7 +171,6 @@ class WorkRequest(_message.Message):
     WORKERS_FIELD_NUMBER: _builtins.int
     REPORTS_FIELD_NUMBER: _builtins.int
     OFFER_REPLIES_FIELD_NUMBER: _builtins.int
-    PIECES_FIELD_NUMBER: _builtins.int
     OUTAGES_FIELD_NUMBER: _builtins.int
     ROLLOUTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
@@ -64,8 +184,6 @@ class WorkRequest(_message.Message):
     @_builtins.property
     def offer_replies(self) -> _containers.RepeatedCompositeFieldContainer[Global___OfferReply]: ...
     @_builtins.property
-    def pieces(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
-    @_builtins.property
     def outages(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """By task: what its work waits for on this service, as in "the teacher of task sums (...)"."""
 
@@ -78,13 +196,12 @@ class WorkRequest(_message.Message):
         workers: _abc.Iterable[Global___WorkerClaim] | None = ...,
         reports: _abc.Iterable[Global___Report] | None = ...,
         offer_replies: _abc.Iterable[Global___OfferReply] | None = ...,
-        pieces: _abc.Iterable[_builtins.bytes] | None = ...,
         outages: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         rollouts: Global___RolloutCounts | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "rollouts", b"rollouts"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "offer_replies", b"offer_replies", "outages", b"outages", "pieces", b"pieces", "reports", b"reports", "rollouts", b"rollouts", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "offer_replies", b"offer_replies", "outages", b"outages", "reports", b"reports", "rollouts", b"rollouts", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -107,7 +224,7 @@ class RolloutCounts(_message.Message):
     in_judges: _builtins.int
     """Waiting for a judge or a teacher."""
     ended: _builtins.int
-    """They need no more room, though no report has said so yet."""
+    """They were open when their lease was granted, and need no more room."""
     cap: _builtins.int
     capped_ended: _builtins.int
     @_builtins.property
@@ -270,7 +387,7 @@ Global___Hello: _TypeAlias = Hello  # noqa: Y015
 @_typing.final
 class Parked(_message.Message):
     """A group whose lease the service has returned, but whose agents it keeps alive. They go on if the
-    group is leased to it again with its tokens unchanged. The buffer keeps this in memory only.
+    group is leased to it again with the same pieces. The buffer keeps this in memory only.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -450,11 +567,17 @@ Global___Setbacks: _TypeAlias = Setbacks  # noqa: Y015
 
 @_typing.final
 class Report(_message.Message):
-    """What became of a leased group."""
+    """All that has become of a group under one lease, so only the newest report matters.
+
+    The service stores each report beside its pieces, under the lease's token. It sends the leading
+    buffer every final report, and others at `reports_per_s`. The buffer reads the stored one when it
+    takes a lease back, or saves a checkpoint.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     LEASE_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
     ROLLOUTS_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     FINAL_FIELD_NUMBER: _builtins.int
@@ -462,6 +585,8 @@ class Report(_message.Message):
     ABANDONED_TOKENS_FIELD_NUMBER: _builtins.int
     SETBACKS_FIELD_NUMBER: _builtins.int
     PARKED_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    """Rises with each report under this lease, from 1."""
     error: _builtins.str
     """Why the first of them to have failed did so, or empty."""
     final: _builtins.bool
@@ -471,11 +596,13 @@ class Report(_message.Message):
     filtered: _builtins.bool
     """The task's filter rejected the group."""
     abandoned_tokens: _builtins.int
-    """Stored tokens that this report empties, as their agent cannot be resumed from them."""
+    """Stored tokens that were emptied under this lease, as their agent cannot be resumed from them."""
     @_builtins.property
     def lease(self) -> Global___Lease: ...
     @_builtins.property
-    def rollouts(self) -> _containers.RepeatedCompositeFieldContainer[Global___RolloutReport]: ...
+    def rollouts(self) -> _containers.RepeatedCompositeFieldContainer[Global___RolloutReport]:
+        """Those that have changed under this lease."""
+
     @_builtins.property
     def setbacks(self) -> Global___Setbacks:
         """Set in a final report."""
@@ -488,6 +615,7 @@ class Report(_message.Message):
         self,
         *,
         lease: Global___Lease | None = ...,
+        number: _builtins.int = ...,
         rollouts: _abc.Iterable[Global___RolloutReport] | None = ...,
         error: _builtins.str = ...,
         final: _builtins.bool = ...,
@@ -498,7 +626,7 @@ class Report(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease", "parked", b"parked", "setbacks", b"setbacks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned_tokens", b"abandoned_tokens", "error", b"error", "filtered", b"filtered", "final", b"final", "lease", b"lease", "parked", b"parked", "rollouts", b"rollouts", "setbacks", b"setbacks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned_tokens", b"abandoned_tokens", "error", b"error", "filtered", b"filtered", "final", b"final", "lease", b"lease", "number", b"number", "parked", b"parked", "rollouts", b"rollouts", "setbacks", b"setbacks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -506,39 +634,31 @@ Global___Report: _TypeAlias = Report  # noqa: Y015
 
 @_typing.final
 class RolloutReport(_message.Message):
-    """A rollout that has changed. The buffer stores its bytes without reading them."""
+    """A rollout as it is now."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     ROLLOUT_ID_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
     SUMMARY_FIELD_NUMBER: _builtins.int
-    SIZE_FIELD_NUMBER: _builtins.int
-    AFTER_BYTES_FIELD_NUMBER: _builtins.int
+    STORED_FIELD_NUMBER: _builtins.int
     rollout_id: _builtins.int
     status: _rollout_pb2.Status.ValueType
-    size: _builtins.int
-    """How many bytes to take from the queue."""
-    after_bytes: _builtins.int
-    """If 0, the bytes are a Rollout that replaces what is stored. Otherwise they are Deltas, which
-    count only if exactly this many bytes are stored.
-    """
     @_builtins.property
-    def summary(self) -> Global___Summary:
-        """Of the whole rollout, even if the bytes are a delta."""
-
+    def summary(self) -> Global___Summary: ...
+    @_builtins.property
+    def stored(self) -> Global___Stored: ...
     def __init__(
         self,
         *,
         rollout_id: _builtins.int = ...,
         status: _rollout_pb2.Status.ValueType = ...,
         summary: Global___Summary | None = ...,
-        size: _builtins.int = ...,
-        after_bytes: _builtins.int = ...,
+        stored: Global___Stored | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["summary", b"summary"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["stored", b"stored", "summary", b"summary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_bytes", b"after_bytes", "rollout_id", b"rollout_id", "size", b"size", "status", b"status", "summary", b"summary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["rollout_id", b"rollout_id", "status", b"status", "stored", b"stored", "summary", b"summary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -697,29 +817,39 @@ class Deltas(_message.Message):
 Global___Deltas: _TypeAlias = Deltas  # noqa: Y015
 
 @_typing.final
-class StoredSize(_message.Message):
-    """The size of a stored rollout: a serialized Rollout, and then serialized Deltas."""
+class Stored(_message.Message):
+    """The pieces of a rollout. They join into a serialized Rollout, and then serialized Deltas."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    NAME_FIELD_NUMBER: _builtins.int
+    MORE_FIELD_NUMBER: _builtins.int
     SIZE_FIELD_NUMBER: _builtins.int
     DELTA_SIZE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Of the first piece, or empty if there is none. The next are `NAME+0`, `NAME+1` and so on. A
+    service begins each name with its lease's token.
+    """
+    more: _builtins.int
+    """How many pieces follow the first."""
     size: _builtins.int
     delta_size: _builtins.int
     """How much of `size` the Deltas take."""
     def __init__(
         self,
         *,
+        name: _builtins.str = ...,
+        more: _builtins.int = ...,
         size: _builtins.int = ...,
         delta_size: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["delta_size", b"delta_size", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["delta_size", b"delta_size", "more", b"more", "name", b"name", "size", b"size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___StoredSize: _TypeAlias = StoredSize  # noqa: Y015
+Global___Stored: _TypeAlias = Stored  # noqa: Y015
 
 @_typing.final
 class WorkResponse(_message.Message):
@@ -731,10 +861,14 @@ class WorkResponse(_message.Message):
     SETTLED_FIELD_NUMBER: _builtins.int
     RECALLED_FIELD_NUMBER: _builtins.int
     DROPPED_FIELD_NUMBER: _builtins.int
+    UNSTORED_FIELD_NUMBER: _builtins.int
+    IN_FORCE_FIELD_NUMBER: _builtins.int
     ASSIGNMENTS_FIELD_NUMBER: _builtins.int
     OFFERS_FIELD_NUMBER: _builtins.int
     TYPICAL_PACE_FIELD_NUMBER: _builtins.int
-    PIECES_FIELD_NUMBER: _builtins.int
+    REPORTS_PER_S_FIELD_NUMBER: _builtins.int
+    reports_per_s: _builtins.float
+    """How many reports that are not final the service may send in a second. Set when it has changed."""
     @_builtins.property
     def weights(self) -> Global___WeightsOrder:
         """Set in the first message of a stream, and whenever it changes."""
@@ -752,6 +886,14 @@ class WorkResponse(_message.Message):
         """Leases, held or parked, whose groups the service will not get again. It stops their agents."""
 
     @_builtins.property
+    def unstored(self) -> _containers.RepeatedCompositeFieldContainer[Global___Lease]:
+        """Leases whose report named a piece that Redis lacks. The service writes their rollouts again."""
+
+    @_builtins.property
+    def in_force(self) -> Global___InForce:
+        """Set in the first message of a stream, and whenever it changes."""
+
+    @_builtins.property
     def assignments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Assignment]: ...
     @_builtins.property
     def offers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Offer]: ...
@@ -759,8 +901,6 @@ class WorkResponse(_message.Message):
     def typical_pace(self) -> Global___Pace:
         """The pace of the run's median worker. Set when it has changed, at most twice a second."""
 
-    @_builtins.property
-    def pieces(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     def __init__(
         self,
         *,
@@ -768,18 +908,49 @@ class WorkResponse(_message.Message):
         settled: _abc.Iterable[Global___Lease] | None = ...,
         recalled: _abc.Iterable[Global___Lease] | None = ...,
         dropped: _abc.Iterable[Global___Lease] | None = ...,
+        unstored: _abc.Iterable[Global___Lease] | None = ...,
+        in_force: Global___InForce | None = ...,
         assignments: _abc.Iterable[Global___Assignment] | None = ...,
         offers: _abc.Iterable[Global___Offer] | None = ...,
         typical_pace: Global___Pace | None = ...,
-        pieces: _abc.Iterable[_builtins.bytes] | None = ...,
+        reports_per_s: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["typical_pace", b"typical_pace", "weights", b"weights"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_reports_per_s", b"_reports_per_s", "in_force", b"in_force", "reports_per_s", b"reports_per_s", "typical_pace", b"typical_pace", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignments", b"assignments", "dropped", b"dropped", "offers", b"offers", "pieces", b"pieces", "recalled", b"recalled", "settled", b"settled", "typical_pace", b"typical_pace", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reports_per_s", b"_reports_per_s", "assignments", b"assignments", "dropped", b"dropped", "in_force", b"in_force", "offers", b"offers", "recalled", b"recalled", "reports_per_s", b"reports_per_s", "settled", b"settled", "typical_pace", b"typical_pace", "unstored", b"unstored", "weights", b"weights"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__reports_per_s: _TypeAlias = _typing.Literal["reports_per_s"]  # noqa: Y015
+    _WhichOneofArgType__reports_per_s: _TypeAlias = _typing.Literal["_reports_per_s", b"_reports_per_s"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__reports_per_s) -> _WhichOneofReturnType__reports_per_s | None: ...
+
+Global___WorkResponse: _TypeAlias = WorkResponse  # noqa: Y015
+
+@_typing.final
+class InForce(_message.Message):
+    """The only weights that may sample. When they change, the service aborts its requests, and sends
+    them again under the new weights. No lease ends for that, unless it has `fixed_weights`.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: _builtins.int
+    MODEL_STEP_FIELD_NUMBER: _builtins.int
+    version: _builtins.str
+    """Empty while an update is being loaded."""
+    model_step: _builtins.int
+    def __init__(
+        self,
+        *,
+        version: _builtins.str = ...,
+        model_step: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_step", b"model_step", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___WorkResponse: _TypeAlias = WorkResponse  # noqa: Y015
+Global___InForce: _TypeAlias = InForce  # noqa: Y015
 
 @_typing.final
 class WeightsOrder(_message.Message):
@@ -924,56 +1095,57 @@ class Assignment(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     LEASE_FIELD_NUMBER: _builtins.int
-    WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
     GROUP_FIELD_NUMBER: _builtins.int
-    PROMPT_SIZE_FIELD_NUMBER: _builtins.int
-    ROLLOUT_SIZES_FIELD_NUMBER: _builtins.int
-    VOID_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    PROMPT_FIELD_NUMBER: _builtins.int
+    ROLLOUTS_FIELD_NUMBER: _builtins.int
+    OPEN_ROLLOUTS_FIELD_NUMBER: _builtins.int
     SKIP_FILTER_FIELD_NUMBER: _builtins.int
+    FIXED_WEIGHTS_FIELD_NUMBER: _builtins.int
     SETBACKS_FIELD_NUMBER: _builtins.int
     MAY_HAND_BACK_FIELD_NUMBER: _builtins.int
-    MODEL_STEP_FIELD_NUMBER: _builtins.int
-    PINNED_FIELD_NUMBER: _builtins.int
-    weights_version: _builtins.str
-    """Only these weights may sample its tokens."""
-    prompt_size: _builtins.int
-    void: _builtins.bool
-    """The lease ended before the group could be sent. The service only forgets any parked agents."""
+    key: _builtins.str
+    """Where those lie."""
+    open_rollouts: _builtins.int
+    """The rollouts that need room on a worker."""
     skip_filter: _builtins.bool
+    fixed_weights: _builtins.bool
+    """Its rollouts may not go on under other weights, so an update ends the lease."""
     may_hand_back: _builtins.bool
     """Another service could try the group, if this one's workers keep failing on it."""
-    model_step: _builtins.int
-    """Of `weights_version`."""
-    pinned: _builtins.bool
-    """The service gets the group for having pinned it, so it may have to wait for a worker to load."""
     @_builtins.property
     def lease(self) -> Global___Lease: ...
     @_builtins.property
     def group(self) -> _rollout_pb2.Group:
-        """Only ids and statuses. The rest is in the queue: the prompt, and then each rollout."""
+        """Only ids and statuses. The rest is in its pieces."""
 
     @_builtins.property
-    def rollout_sizes(self) -> _containers.RepeatedCompositeFieldContainer[Global___StoredSize]: ...
+    def prompt(self) -> Global___Stored:
+        """One piece: a Group without its rollouts."""
+
+    @_builtins.property
+    def rollouts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Stored]:
+        """For each rollout of `group`."""
+
     @_builtins.property
     def setbacks(self) -> Global___Setbacks: ...
     def __init__(
         self,
         *,
         lease: Global___Lease | None = ...,
-        weights_version: _builtins.str = ...,
         group: _rollout_pb2.Group | None = ...,
-        prompt_size: _builtins.int = ...,
-        rollout_sizes: _abc.Iterable[Global___StoredSize] | None = ...,
-        void: _builtins.bool = ...,
+        key: _builtins.str = ...,
+        prompt: Global___Stored | None = ...,
+        rollouts: _abc.Iterable[Global___Stored] | None = ...,
+        open_rollouts: _builtins.int = ...,
         skip_filter: _builtins.bool = ...,
+        fixed_weights: _builtins.bool = ...,
         setbacks: Global___Setbacks | None = ...,
         may_hand_back: _builtins.bool = ...,
-        model_step: _builtins.int = ...,
-        pinned: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "lease", b"lease", "setbacks", b"setbacks"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "lease", b"lease", "prompt", b"prompt", "setbacks", b"setbacks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "lease", b"lease", "may_hand_back", b"may_hand_back", "model_step", b"model_step", "pinned", b"pinned", "prompt_size", b"prompt_size", "rollout_sizes", b"rollout_sizes", "setbacks", b"setbacks", "skip_filter", b"skip_filter", "void", b"void", "weights_version", b"weights_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fixed_weights", b"fixed_weights", "group", b"group", "key", b"key", "lease", b"lease", "may_hand_back", b"may_hand_back", "open_rollouts", b"open_rollouts", "prompt", b"prompt", "rollouts", b"rollouts", "setbacks", b"setbacks", "skip_filter", b"skip_filter"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -54,9 +54,7 @@ class WorkerServiceServicer:
         reconnecting it sends again whatever was not settled; a repeated report changes nothing, and
         neither does a report under a void lease.
 
-        Prompts and rollouts travel as their stored bytes, in pieces of at most 1 MiB, so that no
-        message grows with a group. Each side queues the pieces that it gets. A report or an assignment
-        comes with or after its last piece, and takes its bytes from the front of that queue.
+        The stream carries no tokens, only the names of their pieces. See PieceService.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -99,6 +97,135 @@ class WorkerService:
             '/rolloutd.v1.WorkerService/Work',
             rolloutd_dot_v1_dot_worker__pb2.WorkRequest.SerializeToString,
             rolloutd_dot_v1_dot_worker__pb2.WorkResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class PieceServiceStub:
+    """Stores and serves tokens. Every buffer process offers it, whether it leads or stands by.
+
+    A piece is written once, under a name that is never used again, and counts once a group's record
+    has that name. Both calls are safe to repeat, at any process.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.WritePieces = channel.unary_unary(
+                '/rolloutd.v1.PieceService/WritePieces',
+                request_serializer=rolloutd_dot_v1_dot_worker__pb2.WritePiecesRequest.SerializeToString,
+                response_deserializer=rolloutd_dot_v1_dot_worker__pb2.WritePiecesResponse.FromString,
+                _registered_method=True)
+        self.ReadPieces = channel.unary_unary(
+                '/rolloutd.v1.PieceService/ReadPieces',
+                request_serializer=rolloutd_dot_v1_dot_worker__pb2.ReadPiecesRequest.SerializeToString,
+                response_deserializer=rolloutd_dot_v1_dot_worker__pb2.ReadPiecesResponse.FromString,
+                _registered_method=True)
+
+
+class PieceServiceServicer:
+    """Stores and serves tokens. Every buffer process offers it, whether it leads or stands by.
+
+    A piece is written once, under a name that is never used again, and counts once a group's record
+    has that name. Both calls are safe to repeat, at any process.
+    """
+
+    def WritePieces(self, request, context):
+        """Returns once Redis has the pieces, and a replica of Redis too if there is one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadPieces(self, request, context):
+        """A piece that is not in Redis comes back empty.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_PieceServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'WritePieces': grpc.unary_unary_rpc_method_handler(
+                    servicer.WritePieces,
+                    request_deserializer=rolloutd_dot_v1_dot_worker__pb2.WritePiecesRequest.FromString,
+                    response_serializer=rolloutd_dot_v1_dot_worker__pb2.WritePiecesResponse.SerializeToString,
+            ),
+            'ReadPieces': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadPieces,
+                    request_deserializer=rolloutd_dot_v1_dot_worker__pb2.ReadPiecesRequest.FromString,
+                    response_serializer=rolloutd_dot_v1_dot_worker__pb2.ReadPiecesResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'rolloutd.v1.PieceService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('rolloutd.v1.PieceService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class PieceService:
+    """Stores and serves tokens. Every buffer process offers it, whether it leads or stands by.
+
+    A piece is written once, under a name that is never used again, and counts once a group's record
+    has that name. Both calls are safe to repeat, at any process.
+    """
+
+    @staticmethod
+    def WritePieces(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolloutd.v1.PieceService/WritePieces',
+            rolloutd_dot_v1_dot_worker__pb2.WritePiecesRequest.SerializeToString,
+            rolloutd_dot_v1_dot_worker__pb2.WritePiecesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadPieces(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolloutd.v1.PieceService/ReadPieces',
+            rolloutd_dot_v1_dot_worker__pb2.ReadPiecesRequest.SerializeToString,
+            rolloutd_dot_v1_dot_worker__pb2.ReadPiecesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,9 +41,7 @@ class WorkerServiceStub:
     reconnecting it sends again whatever was not settled; a repeated report changes nothing, and
     neither does a report under a void lease.
 
-    Prompts and rollouts travel as their stored bytes, in pieces of at most 1 MiB, so that no
-    message grows with a group. Each side queues the pieces that it gets. A report or an assignment
-    comes with or after its last piece, and takes its bytes from the front of that queue.
+    The stream carries no tokens, only the names of their pieces. See PieceService.
     """
 
 @_typing.type_check_only
@@ -59,9 +57,7 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     reconnecting it sends again whatever was not settled; a repeated report changes nothing, and
     neither does a report under a void lease.
 
-    Prompts and rollouts travel as their stored bytes, in pieces of at most 1 MiB, so that no
-    message grows with a group. Each side queues the pieces that it gets. A report or an assignment
-    comes with or after its last piece, and takes its bytes from the front of that queue.
+    The stream carries no tokens, only the names of their pieces. See PieceService.
     """
 
 class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -80,9 +76,62 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         reconnecting it sends again whatever was not settled; a repeated report changes nothing, and
         neither does a report under a void lease.
 
-        Prompts and rollouts travel as their stored bytes, in pieces of at most 1 MiB, so that no
-        message grows with a group. Each side queues the pieces that it gets. A report or an assignment
-        comes with or after its last piece, and takes its bytes from the front of that queue.
+        The stream carries no tokens, only the names of their pieces. See PieceService.
         """
 
 def add_WorkerServiceServicer_to_server(servicer: WorkerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
+class PieceServiceStub:
+    """Stores and serves tokens. Every buffer process offers it, whether it leads or stands by.
+
+    A piece is written once, under a name that is never used again, and counts once a group's record
+    has that name. Both calls are safe to repeat, at any process.
+    """
+
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> PieceServiceAsyncStub: ...
+    WritePieces: _grpc.UnaryUnaryMultiCallable[_worker_pb2.WritePiecesRequest, _worker_pb2.WritePiecesResponse]
+    """Returns once Redis has the pieces, and a replica of Redis too if there is one."""
+    ReadPieces: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ReadPiecesRequest, _worker_pb2.ReadPiecesResponse]
+    """A piece that is not in Redis comes back empty."""
+
+@_typing.type_check_only
+class PieceServiceAsyncStub(PieceServiceStub):
+    """Stores and serves tokens. Every buffer process offers it, whether it leads or stands by.
+
+    A piece is written once, under a name that is never used again, and counts once a group's record
+    has that name. Both calls are safe to repeat, at any process.
+    """
+
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    WritePieces: _aio.UnaryUnaryMultiCallable[_worker_pb2.WritePiecesRequest, _worker_pb2.WritePiecesResponse]  # type: ignore[assignment]
+    """Returns once Redis has the pieces, and a replica of Redis too if there is one."""
+    ReadPieces: _aio.UnaryUnaryMultiCallable[_worker_pb2.ReadPiecesRequest, _worker_pb2.ReadPiecesResponse]  # type: ignore[assignment]
+    """A piece that is not in Redis comes back empty."""
+
+class PieceServiceServicer(metaclass=_abc_1.ABCMeta):
+    """Stores and serves tokens. Every buffer process offers it, whether it leads or stands by.
+
+    A piece is written once, under a name that is never used again, and counts once a group's record
+    has that name. Both calls are safe to repeat, at any process.
+    """
+
+    @_abc_1.abstractmethod
+    def WritePieces(
+        self,
+        request: _worker_pb2.WritePiecesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.WritePiecesResponse, _abc.Awaitable[_worker_pb2.WritePiecesResponse]]:
+        """Returns once Redis has the pieces, and a replica of Redis too if there is one."""
+
+    @_abc_1.abstractmethod
+    def ReadPieces(
+        self,
+        request: _worker_pb2.ReadPiecesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.ReadPiecesResponse, _abc.Awaitable[_worker_pb2.ReadPiecesResponse]]:
+        """A piece that is not in Redis comes back empty."""
+
+def add_PieceServiceServicer_to_server(servicer: PieceServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

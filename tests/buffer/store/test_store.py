@@ -1,6 +1,5 @@
 """Commits are atomic, fenced and safe to repeat."""
 
-import contextlib
 import json
 import random
 import secrets
@@ -8,8 +7,10 @@ import time
 
 import grpc
 import pytest
+from msgspec.structs import replace
 from redis import Redis as SyncRedis
 
+from rolloutd.buffer.loop.sweeper import Sweeper
 from rolloutd.buffer.rules import lifecycle, reports, snapshots
 from rolloutd.buffer.state.prompt_table import Staged
 from rolloutd.buffer.state.records import Prompt
@@ -18,13 +19,13 @@ from rolloutd.buffer.store.connection import StoreError, connect
 from rolloutd.buffer.store.store import Store
 from rolloutd.config import Config
 from rolloutd.errors import SetupError
-from rolloutd.v1 import rollout_pb2, worker_pb2
+from rolloutd.v1 import rollout_pb2
 from rolloutd.v1.buffer_pb2 import ProduceBatchRequest
 from rolloutd.v1.buffer_pb2_grpc import BufferServiceStub
-from tests.support.audit import audit
+from tests.support.audit import Idle, audit
 from tests.support.cluster import rows_of, task
 from tests.support.loop import Proxy, until
-from tests.support.reports import report_of
+from tests.support.reports import report_of, reporter_for
 
 
 @pytest.fixture
@@ -34,20 +35,19 @@ def config():
     return Config(run=secrets.token_hex(6), **settings)
 
 
-@contextlib.asynccontextmanager
-async def records_at(url):
-    async with connect(url, "any") as database:
-        yield database.records
+@pytest.fixture
+async def database(redis_url, config):
+    async with connect(redis_url, config.run) as database:
+        yield database
 
 
 @pytest.fixture
-async def redis(redis_url):
-    async with records_at(redis_url) as redis:
-        yield redis
+def redis(database):
+    return database.records
 
 
-async def lead(redis, config):
-    store = Store(redis, config)
+async def lead(database, config):
+    store = Store(database, config)
     assert await store.lease.acquire()
     return store, await store.load()
 
@@ -56,11 +56,11 @@ def add(ledger, prompt=b"prompt"):
     return lifecycle.add(ledger, "default", Prompt(prompt, [1, 2]), now=0)
 
 
-async def test_a_process_that_lost_the_lease_changes_nothing(redis, redis_url, config):
-    old, old_ledger = await lead(redis, config)
-    assert not await Store(redis, config).lease.acquire()
+async def test_a_process_that_lost_the_lease_changes_nothing(database, redis, redis_url, config):
+    old, old_ledger = await lead(database, config)
+    assert not await Store(database, config).lease.acquire()
     await redis.delete(f"rolloutd:{{{config.run}}}:owner")
-    new, ledger = await lead(redis, config)
+    new, ledger = await lead(database, config)
     group = add(ledger, b"the new owner's")
     await new.commit(ledger)
 
@@ -71,14 +71,14 @@ async def test_a_process_that_lost_the_lease_changes_nothing(redis, redis_url, c
         await old.lease.renew()
 
     assert (await new.load()).groups == {1: group}
-    assert (await new.payloads.read([group]))[0][group.prompt] == b"the new owner's"
+    assert (await new.pieces.read([group]))[0][group.prompt] == b"the new owner's"
     assert list(audit(redis_url, config.run)) == [1]
 
 
 async def test_a_commit_whose_reply_is_lost_is_applied_once(redis_url, config):
     proxy = Proxy(int(redis_url.rpartition(":")[2]))
-    async with proxy.serve() as port, records_at(f"redis://127.0.0.1:{port}") as redis:
-        store, ledger = await lead(redis, config)
+    async with proxy.serve() as port, connect(f"redis://127.0.0.1:{port}", config.run) as database:
+        store, ledger = await lead(database, config)
         group = add(ledger)
         await store.commit(ledger)
         lifecycle.lease(ledger, group, "service", now=0)
@@ -90,8 +90,8 @@ async def test_a_commit_whose_reply_is_lost_is_applied_once(redis_url, config):
         assert audit(redis_url, config.run)[1]["status"] == "running"
 
 
-async def test_a_commit_that_does_not_fit_redis_writes_nothing(redis, config):
-    store, ledger = await lead(redis, config)
+async def test_a_commit_that_does_not_fit_redis_writes_nothing(database, redis, config):
+    store, ledger = await lead(database, config)
     groups = [add(ledger), add(ledger)]
     await store.commit(ledger)
     await redis.zrem(f"rolloutd:{{{config.run}}}:status:default:init", 2)
@@ -105,9 +105,12 @@ async def test_a_commit_that_does_not_fit_redis_writes_nothing(redis, config):
 
 
 @pytest.mark.slow
-async def test_20000_groups_expire_are_requeued_and_are_restored(redis, redis_url, config):
-    store, ledger = await lead(redis, config)
+async def test_20000_groups_expire_are_requeued_and_are_restored(
+    database, redis, redis_url, config
+):
+    store, ledger = await lead(database, config)
     ledger.run.last_group_id = ledger.run.last_rollout_id = 2**53 - 30_000
+    pieces = {}
     for _ in range(20_000):
         group = lifecycle.lease(
             ledger, lifecycle.add(ledger, "default", Prompt(b"", [1]), 0), "s", now=0
@@ -117,8 +120,11 @@ async def test_20000_groups_expire_are_requeued_and_are_restored(redis, redis_ur
             response_ids=b"four",
             response_model_steps={"values": [0], "lengths": [1]},
         )
-        lease = worker_pb2.Lease(group_id=group.group_id, token=group.lease.token)
-        reports.apply_report(ledger, *report_of(lease, [rollout], final=True), 0)
+        report, written = report_of(reporter_for(group), [rollout], final=True)
+        reports.apply_report(ledger, report, 0)
+        pieces |= written
+
+    await store.pieces.write(pieces)
 
     async def stored_as(status):
         await store.commit(ledger)
@@ -132,10 +138,8 @@ async def test_20000_groups_expire_are_requeued_and_are_restored(redis, redis_ur
     for group in cut.groups:
         lifecycle.requeue(ledger, group)
     assert await stored_as(Status.INIT) == 20_000
-    async with store.payloads.pin():
-        await store.payloads.stage({group.group_id: {group.prompt: b""} for group in cut.groups})
-        list(snapshots.restore(ledger, cut, Staged(), ledger.run.weights, ""))
-        assert await stored_as(Status.EXPIRED) == 20_000
+    list(snapshots.restore(ledger, cut, Staged(), ledger.run.weights, ""))
+    assert await stored_as(Status.EXPIRED) == 20_000
 
     assert (await store.load()).groups == {group.group_id: group for group in cut.groups}
     assert max(audit(redis_url, config.run)) == 2**53 - 10_000
@@ -148,118 +152,99 @@ def add_large(ledger):
     """24 MiB, in one group of 12 and twelve groups of 1."""
     small = [add(ledger, bytes([n]) * MIB) for n in range(12)]
     group = lifecycle.add(ledger, "default", Prompt(b"", list(range(1, 13))), now=0)
-    group = lifecycle.lease(ledger, group, "service", now=0)
-    rollouts = [rollout_pb2.Rollout(rollout_id=r.rollout_id) for r in group.rollouts]
-    for rollout in rollouts:
-        rollout.response = "x" * MIB
-    lease = worker_pb2.Lease(group_id=group.group_id, token=group.lease.token)
-    reports.apply_report(ledger, *report_of(lease, rollouts), 0)
-    return [*small, ledger.groups[group.group_id]]
+    rollouts = tuple(ledger.stage_rollout(group.key, r, bytes(MIB)) for r in group.rollouts)
+    return [*small, ledger.put(replace(group, rollouts=rollouts))]
 
 
 @pytest.mark.parametrize("maxmemory", ["0", "1"], ids=["with room", "full"])
 async def test_a_commit_may_be_larger_than_the_query_buffer(start_redis, config, maxmemory):
     url = start_redis("--client-query-buffer-limit", "8mb", "--maxmemory", maxmemory)
-    async with records_at(url) as redis:
-        store, ledger = await lead(redis, config)
+    async with connect(url, config.run) as database:
+        store, ledger = await lead(database, config)
         groups = add_large(ledger)
 
         await store.commit(ledger)
 
         assert audit(url, config.run).keys() == ledger.groups.keys()
-        stored = await store.payloads.read(groups)
+        stored = await store.pieces.read(groups)
         assert [sum(map(len, own.values())) // MIB for own in stored] == [1] * 12 + [12]
 
 
-async def test_so_may_a_part_of_a_checkpoint(start_redis, config):
-    async with records_at(start_redis("--client-query-buffer-limit", "8mb")) as redis:
-        store, _ = await lead(redis, config)
-        keys = [f"rolloutd:{{{config.run}}}:payload:{n}" for n in range(24)]
-
-        async with store.payloads.pin():
-            await store.payloads.stage({n: {"prompt": bytes(MIB)} for n in range(24)})
-            assert await redis.exists(*keys) == 24
-
-        assert await redis.exists(*keys) == 0
-
-
-async def test_one_payload_that_is_too_large_names_the_setting(start_redis, config):
-    async with records_at(start_redis("--client-query-buffer-limit", "2mb")) as redis:
-        store, ledger = await lead(redis, config)
+async def test_one_piece_that_is_too_large_names_the_setting(start_redis, config):
+    async with connect(start_redis("--client-query-buffer-limit", "2mb"), config.run) as database:
+        store, ledger = await lead(database, config)
         add(ledger, bytes(16 * MIB))
 
         with pytest.raises(StoreError, match=r"16 MiB.*client-query-buffer-limit"):
             await store.commit(ledger)
 
 
-@pytest.mark.parametrize("mishap", ["death", "lost lease", "lost write"])
-async def test_a_large_commit_is_still_all_or_nothing(redis, redis_url, config, mishap):
-    store, ledger = await lead(redis, config)
+async def test_a_process_that_lost_the_lease_collects_nothing(database, redis, redis_url, config):
+    old, old_ledger = await lead(database, config)
+    await old.commit(old_ledger)
+    await redis.delete(f"rolloutd:{{{config.run}}}:owner")
+    new, ledger = await lead(database, config)
+    add(ledger)
+    await new.commit(ledger)
+    sweeper = Sweeper(old, old_ledger, Idle())
+
+    with pytest.raises(StoreError, match="ran out"):
+        await sweeper.collect()
+    await sweeper.sweep()
+
+    assert list(audit(redis_url, config.run)) == [1]
+
+
+async def test_pieces_stay_for_a_reader_who_saw_their_record(database, redis_url, config):
+    store, ledger = await lead(database, config)
+    sweeper, (early, late) = Sweeper(store, ledger, Idle()), (add(ledger), add(ledger))
     await store.commit(ledger)
-    add_large(ledger)
-    prefix, write_ahead = f"rolloutd:{{{config.run}}}:", store.payloads.write_ahead
 
-    async def write_ahead_and_suffer(*arguments, **options):
-        await write_ahead(*arguments, **options)
-        if mishap == "death":
-            raise StoreError("the process dies")
-        if mishap == "lost lease":
-            await redis.delete(f"{prefix}owner")
-        else:  # A replica that lacks the last write is promoted.
-            group_id, name = (await redis.spop(f"{prefix}pending")).split()
-            await redis.hdel(f"{prefix}payload:{group_id.decode()}", name)
+    async def delete(group):
+        ledger.delete(group.group_id)
+        sweeper.note_commit(await store.commit(ledger), {})
 
-    store.payloads.write_ahead = write_ahead_and_suffer
-    with pytest.raises(StoreError, match=r"dies|no longer holds|lost payloads"):
-        await store.commit(ledger)
-    if mishap == "death":
-        assert await store.lease.acquire()
-        await store.load()
-
-    assert audit(redis_url, config.run) == {}
+    await delete(early)
+    with sweeper.hold():
+        await delete(late)
+        await sweeper.sweep()
+        assert await store.pieces.keys() == {late.key}
+    await sweeper.sweep()
+    assert not await store.pieces.keys()
 
 
-async def test_a_write_that_arrives_again_after_its_commit_costs_no_tokens(
-    redis, redis_url, config
+async def test_a_dead_holders_lease_ends_on_time_after_the_clock_of_redis_went_back(
+    database, redis, config
 ):
-    store, ledger = await lead(redis, config)
-    group = add(ledger)
-    await store.commit(ledger)
-    await store.payloads.write_ahead({group.group_id: {group.prompt: b"prompt"}})
-
-    await store.load()
-
-    assert list(audit(redis_url, config.run)) == [group.group_id]
-
-
-async def test_a_dead_holders_lease_ends_on_time_after_the_clock_of_redis_went_back(redis, config):
-    patient = Store(redis, config)
+    patient = Store(database, config)
     assert await patient.lease.acquire()
     owner = f"rolloutd:{{{config.run}}}:owner"
     await redis.pexpire(owner, 4_200_000)  # An expiry is a moment on the wall clock of Redis.
     hasty = config.replaced(production=config.production.model_copy(update={"lease_s": 1}))
 
-    assert not await Store(redis, hasty).lease.acquire()
+    assert not await Store(database, hasty).lease.acquire()
 
     assert 300 < await redis.ttl(owner) <= 600
 
 
-async def test_the_lease_in_an_embedded_redis_depends_on_no_clock(redis, config):
-    store, owner = Store(redis, config), f"rolloutd:{{{config.run}}}:owner"
+async def test_the_lease_in_an_embedded_redis_depends_on_no_clock(database, redis, config):
+    store, owner = Store(database, config), f"rolloutd:{{{config.run}}}:owner"
     assert await store.lease.acquire(alone=True)
     await store.lease.renew()
     assert await redis.ttl(owner) == -1
 
-    assert not await Store(redis, config).lease.acquire()  # Its data has moved to a shared Redis.
+    assert not await Store(
+        database, config
+    ).lease.acquire()  # Its data has moved to a shared Redis.
 
     assert 0 < await redis.ttl(owner) <= 600
 
 
-async def test_a_newer_format_is_refused(redis, config):
-    await redis.set(f"rolloutd:{{{config.run}}}:run", json.dumps({"format_version": 3}))
+async def test_a_newer_format_is_refused(database, redis, config):
+    await redis.set(f"rolloutd:{{{config.run}}}:run", json.dumps({"format_version": 4}))
 
-    with pytest.raises(SetupError, match="in format 3"):
-        await lead(redis, config)
+    with pytest.raises(SetupError, match="in format 4"):
+        await lead(database, config)
 
 
 def test_a_batch_is_on_the_replica_before_the_trainer_has_it(cluster, start_redis):
@@ -272,7 +257,7 @@ def test_a_batch_is_on_the_replica_before_the_trainer_has_it(cluster, start_redi
 
         cluster.batch(1)
 
-        assert primary.info("commandstats")["cmdstat_wait"]["calls"] == 1
+        assert primary.info("commandstats")["cmdstat_wait"]["calls"] >= 1
     assert [group["status"] for group in audit(replica, cluster.run).values()] == ["archived"] * 2
 
 

@@ -269,10 +269,10 @@ def test_max_programs_bounds_a_node_and_parked_programs_make_way(cluster, monkey
 def test_the_clock_of_a_programs_timeout_stands_still_during_a_pause(monkeypatch):
     monkeypatch.setattr(gate, "time", time := SimpleNamespace(monotonic=lambda: time.now, now=0))
     own = gate.Gate(Interrupt(), lambda: None)
-    own.open("first", 0)
+    own.resume("first", 0)
     readings = []
 
-    for step in own.close, lambda: own.open("second", 1), own.close:
+    for step in own.close, lambda: own.resume("second", 1), own.close:
         time.now += 10
         readings.append(own.clock())
         step()

@@ -19,11 +19,11 @@ from rolloutd.buffer.state.records import GroupRecord, RolloutRecord
 from rolloutd.buffer.state.staleness import staleness
 from rolloutd.buffer.state.status import Status
 from rolloutd.buffer.store import codec
-from rolloutd.buffer.store.payloads import Payloads
+from rolloutd.buffer.store.pieces import Pieces
 from rolloutd.core.group import STATUSES
 from rolloutd.core.packing import ID_BYTES
 from rolloutd.core.payloads import split
-from rolloutd.errors import brief
+from rolloutd.errors import LimitExceeded, brief
 from rolloutd.system.aio import finish_in_thread
 from rolloutd.v1 import rollout_pb2 as pb
 
@@ -36,7 +36,7 @@ Convert = Callable[[str, pb.Rollout], object]
 
 
 async def write_groups(
-    payloads: Payloads, groups: Sequence[GroupRecord], train_step: int, writer: tables.TableWriter
+    pieces: Pieces, groups: Sequence[GroupRecord], train_step: int, writer: tables.TableWriter
 ) -> None:
     by_id = {group.group_id: group for group in groups}
 
@@ -52,7 +52,7 @@ async def write_groups(
             write([codec.assemble(*pair, train_step) for pair in pairs])
 
         for part in codec.in_parts(slices, part_bytes, _PART_GROUPS):
-            stored = await payloads.read_named(part)
+            stored = await pieces.read(part)
             await finish_in_thread(assemble_and_write, zip(part, stored, strict=True))
 
     part_bytes = _part_bytes(groups)
@@ -73,14 +73,19 @@ def _slices(group: GroupRecord) -> list[GroupRecord]:
     return [replace(group, rollouts=(rollout,)) for rollout in group.rollouts]
 
 
-async def stage_groups(payloads: Payloads, folder: Path, convert: Convert) -> list[GroupRecord]:
-    """Writes the checkpoint's tokens to Redis beside the run's own, and gives its records."""
+async def stage_groups(
+    pieces: Pieces, folder: Path, convert: Convert, staged: set[str]
+) -> list[GroupRecord]:
+    """Writes the checkpoint's tokens to Redis beside the run's own, and gives its records.
+
+    Each key is added to `staged` before anything is written under it.
+    """
     restored = _Restored(convert)
 
     async def stage(
         parts: Iterator[Sequence[tuple[object, object]]], add: Callable[..., None]
     ) -> None:
-        def read() -> dict[int, dict[str, bytes]] | None:
+        def read() -> dict[str, dict[str, bytes]] | None:
             try:
                 if (part := next(parts, None)) is None:
                     return None
@@ -94,13 +99,22 @@ async def stage_groups(payloads: Payloads, folder: Path, convert: Convert) -> li
         while part is not None:
             following = asyncio.create_task(asyncio.to_thread(read))  # While Redis takes this part.
             try:
-                await payloads.stage(part)
+                staged.update(part)
+                await pieces.write(part, overdraw=False)
+            except LimitExceeded:
+                raise LimitExceeded(
+                    "Redis has no room for the checkpoint beside what the run holds. Raise its "
+                    "maxmemory, or call start(fresh=True) first."
+                ) from None
             finally:
                 part = await following
 
     await stage(tables.read_groups(folder), restored.add_group)
     await stage(tables.read_rollouts(folder), restored.add_rollout)
-    return await asyncio.to_thread(restored.records)
+    records = await asyncio.to_thread(restored.records)
+    for start in range(0, len(records), _PART_GROUPS):
+        await pieces.check(records[start : start + _PART_GROUPS])
+    return records
 
 
 class _Restored:
@@ -108,10 +122,10 @@ class _Restored:
 
     def __init__(self, convert: Convert) -> None:
         self._convert = convert
-        self._write = secrets.token_hex(4)  # It makes the payloads' names unique.
+        self._write = secrets.token_hex(4)  # It makes the keys unique.
         self._groups: dict[int, GroupRecord] = {}
         self._rollouts: dict[int, list[RolloutRecord]] = defaultdict(list)
-        self._payloads: dict[int, dict[str, bytes]] = defaultdict(dict)
+        self._payloads: dict[str, dict[str, bytes]] = defaultdict(dict)
 
     def add_group(self, row: tables.Row, group: pb.Group) -> None:
         kept = ("group_id", "task_name", "attempts", "created_at", "generation_s", "train_step")
@@ -121,24 +135,25 @@ class _Restored:
             **{name: row.get(name, 0) for name in ("export_number", "start_rank")},
             status=Status(row["status"]),
             origin=Origin(row["origin"]),
-            prompt=f"prompt:{self._write}",
+            key=f"{row['group_id']}-{self._write}",
+            prompt="prompt",
             prompt_tokens=len(group.prompt_ids) // ID_BYTES,
             prompt_size=len(prompt),
             rollouts=(),
         )
-        self._payloads[record.group_id][record.prompt] = prompt
+        self._payloads[record.key][record.prompt] = prompt
 
     def add_rollout(self, group_id: int, rollout: pb.Rollout) -> None:
         status, group = Status(STATUSES[rollout.status]), self._groups[group_id]
         self._convert(group.task_name, rollout)
         record = RolloutRecord(rollout.rollout_id, rollout.session_id, status)
         if rollout.response_ids or rollout.sequences or rollout.journal or rollout.error:
-            pieces, name = split(rollout.SerializeToString()), f"{record.rollout_id}:{self._write}"
+            pieces, name = split(rollout.SerializeToString()), f"r{record.rollout_id}"
             record = summarize(rollout, status, group.prompt_tokens).stored_as(name, pieces)
-            self._payloads[group_id].update(zip(record.payloads, pieces, strict=True))
+            self._payloads[group.key].update(zip(record.payloads, pieces, strict=True))
         self._rollouts[group_id].append(record)
 
-    def take_payloads(self) -> dict[int, dict[str, bytes]]:
+    def take_payloads(self) -> dict[str, dict[str, bytes]]:
         taken, self._payloads = self._payloads, defaultdict(dict)
         return taken
 

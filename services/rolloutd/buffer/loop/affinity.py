@@ -19,7 +19,7 @@ class Affinity:
     """Knows where a group's agents are still alive, and which service has given up on it.
 
     Both facts are only hints for the next lease. A service resumes a parked group only if its
-    assignment has the tokens that it parked, so a wrong hint costs work and never a wrong token.
+    assignment names the pieces that it parked, so a wrong hint costs work and never a wrong token.
     """
 
     def __init__(self, ledger: Ledger) -> None:

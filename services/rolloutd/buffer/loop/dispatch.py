@@ -34,14 +34,20 @@ def produce(
     now: float,
     *,
     loading: bool = False,
+    recalling: bool = False,
     evaluating: str = "",
 ) -> tuple[Leased, bool]:
-    """Recalls, draws and leases one round. Also gives whether another round should follow."""
-    plan, may_generate = plan_batch(ledger), admission.may_generate(ledger) and not loading
+    """Recalls, draws and leases one round. Also gives whether another round should follow.
+
+    While weights are `loading`, nothing is leased. `recalling` asks for every lease back.
+    """
+    plan, may_generate = plan_batch(ledger), admission.may_generate(ledger) and not recalling
     if not (plan and may_generate and admission.is_producing(ledger, plan)):
         plan = None
     is_evaluating = may_generate and bool(evaluating)
     recall_unwanted(ledger, fleet, plan, evaluating=is_evaluating)
+    if loading:
+        return [], False
     leased = lease_evaluation(ledger, evaluating, fleet, now) if is_evaluating else []
     drew = False
     if plan and not leased and fleet.roomiest():

@@ -3,7 +3,7 @@
 import asyncio
 import heapq
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -11,13 +11,14 @@ from rolloutd.buffer.loop.affinity import Affinity
 from rolloutd.buffer.rules import lifecycle, reports
 from rolloutd.buffer.state.ledger import Ledger
 from rolloutd.buffer.state.records import GroupRecord
+from rolloutd.buffer.store import codec
 from rolloutd.core import limits, pace
-from rolloutd.core.payloads import PieceQueue
 from rolloutd.v1 import worker_pb2 as pb
 
 log = logging.getLogger(__name__)
 
 _PACE_EVERY_S = 0.5
+_REPORTS_PER_S = 50  # Of running groups, from all services together. The rest are only stored.
 
 Outbox = asyncio.Queue[pb.WorkResponse | None]
 """The messages for one stream. None ends the stream."""
@@ -32,14 +33,12 @@ class Service:
     workers: list[pb.WorkerClaim] = field(default_factory=list)  # The same, after the vote.
     outages: dict[str, str] = field(default_factory=dict)  # By task.
     rollouts: pb.RolloutCounts = field(default_factory=pb.RolloutCounts)
-    order: pb.WeightsOrder | None = None  # The last one sent on this stream.
-    typical_pace: pb.Pace | None = None  # The last one sent on this stream.
+    told: dict[str, bytes] = field(default_factory=dict)  # The standing fields sent on this stream.
     # By lease token: the task whose statistics count the recall, or None for an evaluation.
     recalled: dict[str, str | None] = field(default_factory=dict)
     due: dict[str, float] = field(default_factory=dict)  # When each recalled lease must be back.
     pending: pb.WorkResponse = field(default_factory=pb.WorkResponse)  # Sent after the commit.
     offer_reply: pb.OfferReply = field(default_factory=pb.OfferReply)  # To the latest offer.
-    pieces: PieceQueue = field(default_factory=PieceQueue)  # From this stream.
 
     def capacity(self, version: str) -> int:
         return sum(worker.capacity for worker in self.workers if serves(worker, version))
@@ -47,10 +46,9 @@ class Service:
     def hang_up(self) -> None:
         if self.outbox:
             self.outbox.put_nowait(None)
-        self.outbox, self.order, self.outages = None, None, {}
+        self.outbox, self.outages = None, {}
         self.claims = self.workers = []
         self.rollouts = pb.RolloutCounts()
-        self.pieces.clear()
 
 
 def serves(worker: pb.WorkerClaim, version: str) -> bool:
@@ -80,6 +78,7 @@ class Fleet:
     - Every service that holds a lease in the ledger is in `services`, connected or not, until its
       silence has lasted `lease_s` and its groups are taken back.
     - Only a service's newest stream counts, and a report under a void lease changes no record.
+    - A tick calls `listen`, and then `absorb`. In between, it asks Redis about what `listen` gave.
     - Messages collect in `Service.pending`, and `flush` sends them after the tick's commit.
     """
 
@@ -87,6 +86,8 @@ class Fleet:
         self._ledger = ledger
         self._inbox: list[tuple[str, Outbox, pb.WorkRequest | None]] = []
         self._affinity = Affinity(ledger)
+        self._lapsed: list[Service] = []
+        self._overdue: list[GroupRecord] = []
         self._typical_pace, self._paced_at = pb.Pace(), now
         self._rooms: dict[str, list[tuple[float, int, Service]]] = {}  # By task. See `roomiest`.
         # Services that hold leases from before a restart get the usual time to come back.
@@ -123,11 +124,11 @@ class Fleet:
         """Takes a stream's next message, or None when the stream has ended."""
         self._inbox.append((service_id, outbox, message))
 
-    def absorb(self, now: float) -> bool:
-        """Applies the inbox and drops silent services. Returns whether any work advanced."""
+    def listen(self, now: float) -> tuple[list[pb.Report], list[GroupRecord]]:
+        """Takes the inbox's claims. Gives its reports, and the groups that will be taken back."""
         inbox, self._inbox = self._inbox, []
         self._rooms.clear()
-        advanced = False
+        heard: list[pb.Report] = []
         for service_id, outbox, message in inbox:
             if message is not None and message.HasField("hello"):
                 self._greet(message.hello, outbox, now)
@@ -142,17 +143,35 @@ class Fleet:
             service.outages = dict(message.outages)
             if message.offer_replies:
                 service.offer_reply = message.offer_replies[-1]
-            service.pieces.extend(message.pieces)
             for report in message.reports:
-                advanced |= self._apply_report(service, report, now)
-        for service in list(self.services.values()):
-            if self._has_lapsed(service, now - service.last_seen):
-                self._forget(service, now)
-            else:
-                self._take_back_overdue(service, now)
+                if lifecycle.leased(self._ledger, report.lease):
+                    heard.append(report)
+                else:
+                    self._settle(service, report)
         if now - self._paced_at >= _PACE_EVERY_S:
             self._typical_pace, self._paced_at = _typical_pace(self.workers), now
-        return advanced
+        services = self.services.values()
+        self._lapsed = [one for one in services if self._has_lapsed(one, now - one.last_seen)]
+        self._overdue = [g for one in services if one.recalled for g in self._overdue_of(one, now)]
+        lost = [group for one in self._lapsed for group in self._ledger.leased_to(one.service_id)]
+        return heard, lost + self._overdue
+
+    def absorb(
+        self, heard: Iterable[pb.Report], now: float, stored: Mapping[str, Container[str]]
+    ) -> bool:
+        """Applies reports, and takes back what is lost. Returns whether any work advanced.
+
+        `stored` has, by a group's key, the names of its pieces in Redis.
+        """
+        advanced = [self._apply_report(report, now, stored) for report in heard]
+        for group in self._overdue:
+            if (held := lifecycle.leased(self._ledger, lease_of(group))) is not None:
+                log.warning("group %d was not returned in time; taking it back", group.group_id)
+                self.void_lease(held)
+                lifecycle.release(self._ledger, held, now)
+        for service in self._lapsed:
+            self._forget(service, now)
+        return any(advanced)
 
     def hold_vote(self, vote: Callable[[list[pb.WorkerClaim]], list[pb.WorkerClaim]]) -> None:
         """`vote` gives each claim back as the rest of the buffer should see it."""
@@ -191,18 +210,18 @@ class Fleet:
         return self._home_of(group) or roomiest
 
     def assign(self, service: Service, group: GroupRecord) -> None:
-        """The service's stream adds the group itself, when it is ready to send it."""
-        weights, setbacks = self._ledger.run.weights, self._affinity.setbacks(group.group_id)
+        ledger, setbacks = self._ledger, self._affinity.setbacks(group.group_id)
+        goes_on = ledger.settings(group.task_name).enable_partial_rollout
         has_others = any(other is not service for other in self._serving())
-        service.pending.assignments.add(
+        assignment = service.pending.assignments.add(
             lease=lease_of(group),
-            weights_version=weights.version,
-            model_step=weights.model_step,
+            open_rollouts=group.lease.open_rollouts if group.lease else 0,
             skip_filter=not group.policy.filtered,
+            fixed_weights=group.policy.of_call or not goes_on,
             setbacks=setbacks,
             may_hand_back=has_others and not setbacks.handed_back,
-            pinned=self._home_of(group) is service,
         )
+        codec.describe(group, ledger.run.next_step, assignment)
 
     def drop_outlived(self, changed_group_ids: Iterable[int]) -> None:
         """Tells the services to stop the parked agents whose groups have moved on."""
@@ -228,19 +247,23 @@ class Fleet:
         if group.lease is not None:
             self._tell_lease_ended(self.services[group.lease.service_id], lease_of(group))
 
-    def flush(self, order: pb.WeightsOrder) -> None:
+    def flush(self, order: pb.WeightsOrder, in_force: pb.InForce) -> None:
+        standing = {
+            "weights": pb.WorkResponse(weights=order),
+            "in_force": pb.WorkResponse(in_force=in_force),
+            "pace": pb.WorkResponse(typical_pace=self._typical_pace),
+            "reports": pb.WorkResponse(reports_per_s=_REPORTS_PER_S / (len(self.services) or 1)),
+        }
+        fields = {name: own.SerializeToString(deterministic=True) for name, own in standing.items()}
         for service in self.services.values():
-            message, service.pending = service.pending, pb.WorkResponse()
-            if service.outbox is None:
-                continue
-            if service.order != order:
-                service.order = order
-                message.weights.CopyFrom(order)
-            if service.typical_pace != self._typical_pace:
-                service.typical_pace = self._typical_pace
-                message.typical_pace.CopyFrom(self._typical_pace)
-            if message.ListFields():
-                service.outbox.put_nowait(message)
+            if service.told != fields:
+                for name in [name for name in fields if service.told.get(name) != fields[name]]:
+                    service.pending.MergeFromString(fields[name])
+                service.told = fields
+            if service.pending.ByteSize():
+                message, service.pending = service.pending, pb.WorkResponse()
+                if service.outbox:
+                    service.outbox.put_nowait(message)
 
     def close(self) -> None:
         for service in self.services.values():
@@ -273,16 +296,28 @@ class Fleet:
         states = {worker.status.state for worker in home.workers} if home else set()
         return home if states & {"ready", "loading"} else None
 
-    def _apply_report(self, service: Service, report: pb.Report, now: float) -> bool:
-        if report.final and lifecycle.leased(self._ledger, report.lease):
-            self._affinity.note_setbacks(service.service_id, report)
-        pieces = [service.pieces.take(rollout.size) for rollout in report.rollouts]
-        advanced = reports.apply_report(self._ledger, report, pieces, now)
+    def _apply_report(
+        self, report: pb.Report, now: float, stored: Mapping[str, Container[str]]
+    ) -> bool:
+        group = lifecycle.leased(self._ledger, report.lease)
+        if not (group and group.lease):
+            return False  # Its final report has come twice.
+        service = self.services[group.lease.service_id]
+        try:
+            advanced = reports.apply_report(self._ledger, report, now, stored.get(group.key))
+        except reports.Unstored:
+            log.warning("Redis has lost tokens of group %d, which is still running", group.group_id)
+            service.pending.unstored.append(report.lease)
+            return False
         if lifecycle.leased(self._ledger, report.lease) is None:
-            self._tell_lease_ended(service, report.lease)
-            if report.HasField("parked"):
-                self._park(service, report.parked)
+            self._affinity.note_setbacks(service.service_id, report)
+            self._settle(service, report)
         return advanced
+
+    def _settle(self, service: Service, report: pb.Report) -> None:
+        self._tell_lease_ended(service, report.lease)
+        if report.HasField("parked"):
+            self._park(service, report.parked)
 
     def _park(self, service: Service, parked: pb.Parked) -> None:
         if not self._affinity.park(service.service_id, parked):
@@ -326,20 +361,14 @@ class Fleet:
         self._affinity.forget(service.service_id)
         del self.services[service.service_id]
 
-    def _take_back_overdue(self, service: Service, now: float) -> None:
+    def _overdue_of(self, service: Service, now: float) -> list[GroupRecord]:
         """A service may keep reporting while one of its groups is stuck."""
         allowed_s = self._ledger.config.inference.abort_timeout_s
         allowed_s += limits.CLEAN_UP_S + limits.UNWIND_S + limits.REPORT_S
         service.due = {token: service.due.get(token, now + allowed_s) for token in service.recalled}
-        if overdue := {token for token, due in service.due.items() if due < now}:
-            held = self._ledger.leased_to(service.service_id)
-            for group in [group for group in held if lease_of(group).token in overdue]:
-                log.warning(
-                    "inference service %s did not return group %d within %g s; taking it back",
-                    *(service.service_id, group.group_id, allowed_s),
-                )
-                self._tell_lease_ended(service, lease_of(group))
-                lifecycle.release(self._ledger, group, now)
+        overdue = {token for token, due in service.due.items() if due < now}
+        held = self._ledger.leased_to(service.service_id) if overdue else []
+        return [group for group in held if lease_of(group).token in overdue]
 
     def _tell_lease_ended(self, service: Service, lease: pb.Lease) -> None:
         service.recalled.pop(lease.token, None)

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 
@@ -14,6 +14,7 @@ from rolloutd.buffer.loop.fleet import Fleet, Outbox, holds
 from rolloutd.buffer.loop.mailbox import LATER, Mailbox
 from rolloutd.buffer.loop.read_ahead import ReadAhead
 from rolloutd.buffer.loop.roster import Roster
+from rolloutd.buffer.loop.sweeper import Sweeper
 from rolloutd.buffer.loop.weight_sync import WeightSync
 from rolloutd.buffer.rules import (
     admission,
@@ -29,6 +30,7 @@ from rolloutd.buffer.rules.plan import plan_batch
 from rolloutd.buffer.rules.stats import Stopwatch, log_line
 from rolloutd.buffer.state.lanes import TRAINER_LANE, task_lane
 from rolloutd.buffer.state.ledger import Ledger
+from rolloutd.buffer.state.records import GroupRecord
 from rolloutd.buffer.state.status import Status
 from rolloutd.buffer.store.store import Store
 from rolloutd.core.results import from_wire
@@ -40,6 +42,7 @@ log = logging.getLogger(__name__)
 _TIMEOUT_CHECK_S = 0.25  # Events wake the loop. The timer finds lost leases and stalls.
 # Ticks that nobody waits for are this far apart, so that the services' reports share a commit.
 _CALM_S_A_SERVICE, _LONGEST_CALM_S = 0.01, 0.1
+_REPORTS_A_TICK, _CATCH_UP_S = 500, 120
 
 
 @dataclass(eq=False)
@@ -77,6 +80,7 @@ class Scheduler:
         self.weight_sync = WeightSync(
             ledger, self.fleet, self.mailbox, check or worker_pb2.WeightsCheck()
         )
+        self.sweeper = Sweeper(store, ledger, self.mailbox)
         self.roster = Roster()
         self.bottleneck = Bottleneck(ledger, self.fleet, self.clock())
         self.sources = sources
@@ -88,6 +92,7 @@ class Scheduler:
         self._calls: list[BatchCall] = []
         self._evaluating = ""  # The eval task that is being generated.
         self._unevaluated: dict[str, str] = {}  # By eval task: the version under which it failed.
+        self._stored_reports: list[worker_pb2.Report] = []  # They wait for the next tick.
         self._groups_ended = 0  # By the reports that wait for the next tick.
         self._last_progress = self._unserved_since = self._ticked_at = self.clock()
 
@@ -120,6 +125,13 @@ class Scheduler:
         else:
             self._wake_calmly()
         self.fleet.receive(service_id, outbox, message)
+
+    async def catch_up(self, running: Sequence[GroupRecord]) -> None:
+        """Gives these groups' records all the tokens that their services have stored."""
+        for start in range(0, len(running), _REPORTS_A_TICK):
+            found = await self._reports_of(running[start : start + _REPORTS_A_TICK])
+            self._stored_reports += found
+            await self.mailbox.until(lambda: not self._stored_reports, _CATCH_UP_S)
 
     def abort_all(self, reason: str) -> None:
         """Voids all leases and ends all waiting calls. Use it inside a tick, before a rewind."""
@@ -161,7 +173,8 @@ class Scheduler:
         milestones = (ledger.run.train_step, ledger.run.weights)
         self._stopwatch.advance(now)
         self._ticked_at, self._groups_ended = now, 0
-        advanced = self.fleet.absorb(now) or self.fleet.is_in_bounded_work
+        heard, stored = await self._listen(now)
+        advanced = self.fleet.absorb(heard, now, stored) or self.fleet.is_in_bounded_work
         if advanced or self.weight_sync.are_coming(now) or self._awaits_first_worker(now):
             self._last_progress = now
         self.weight_sync.review_workers()
@@ -179,13 +192,25 @@ class Scheduler:
         self._describe_progress()
 
         replicate = milestones != (ledger.run.train_step, ledger.run.weights)
-        changed_group_ids = ledger.changed_group_ids
-        await self.store.commit(ledger, replicate=replicate)
+        changes = await self.store.commit(ledger, replicate=replicate)
+        self.sweeper.note_commit(changes, stored)
         for service, group in leased:
             self.fleet.assign(service, group)
-        self.fleet.drop_outlived(changed_group_ids)
-        self.fleet.flush(self.weight_sync.standing_order())
+        self.fleet.drop_outlived(changes.groups)
+        self.fleet.flush(self.weight_sync.standing_order(), self.weight_sync.in_force())
         self.mailbox.send_answers()
+
+    async def _listen(self, now: float) -> tuple[list[worker_pb2.Report], dict[str, set[str]]]:
+        """Gives this tick's reports, and by key the pieces that Redis has of their groups."""
+        heard, lost = self.fleet.listen(now)
+        heard, self._stored_reports = heard + self._stored_reports, []
+        heard += await self._reports_of(lost)
+        groups = (self.ledger.groups.get(report.lease.group_id) for report in heard)
+        return heard, await self.store.pieces.names({group.key for group in groups if group})
+
+    async def _reports_of(self, groups: Sequence[GroupRecord]) -> list[worker_pb2.Report]:
+        found = await self.store.pieces.get((g.key, [g.lease.token]) for g in groups if g.lease)
+        return [worker_pb2.Report.FromString(data) for (data,) in found if data]
 
     def _wake(self) -> None:
         self.mailbox.wake()
@@ -263,6 +288,7 @@ class Scheduler:
             self.read_ahead,
             now,
             loading=bool(self.weight_sync.loading),
+            recalling=self.weight_sync.is_rewinding,
             evaluating=self._evaluating,
         )
         if len(leased) >= dispatch.GROUPS_A_ROUND or (has_more and not leased):

@@ -16,7 +16,7 @@ from rolloutd.buffer.state.records import Weights
 from rolloutd.errors import Stalled, WeightsRejected
 from rolloutd.system.aio import SerialExecutor
 from rolloutd.v1.buffer_pb2 import Address, BroadcastWeightsRequest, WeightsResult
-from rolloutd.v1.worker_pb2 import WeightsCheck, WeightsOrder
+from rolloutd.v1.worker_pb2 import InForce, WeightsCheck, WeightsOrder
 
 log = logging.getLogger(__name__)
 
@@ -28,10 +28,11 @@ class WeightSync:
 
     - Callers of its coroutines hold `serial`, which also keeps pauses, resumes and evaluations
       apart from updates. So at most one order is out at a time.
-    - While new weights are `loading`, every running group is recalled and none is leased.
+    - While new weights are `loading`, none are in force: the services hold their requests, and keep
+      their leases. Only a start or a resume recalls those.
     - Weights are committed once one worker has confirmed them, and otherwise the run stays as it
       was. Only when the workers have released their weights are they not asked.
-    - A worker gets groups only under the committed version, so one that is late or has failed
+    - A worker samples only under the committed version, so one that is late or has failed
       makes no token with other weights.
     """
 
@@ -43,12 +44,18 @@ class WeightSync:
         self._ledger, self._fleet, self._mailbox = ledger, fleet, mailbox
         self._timeout_s = ledger.config.production.stall_timeout_s
         self._order = WeightsOrder()  # What a call adds to the workers' standing order.
+        self._rewinds = False
         self._due_by = 0.0
 
     @property
     def is_updating(self) -> bool:
         """A call waits for the workers to load."""
         return self._order.awaited
+
+    @property
+    def is_rewinding(self) -> bool:
+        """The weights that are loading belong to a start or a resume."""
+        return bool(self.loading) and self._rewinds
 
     def expect(self, are_coming: bool, now: float) -> None:
         """The trainer has begun to write an update, which may take as long as loading it."""
@@ -69,6 +76,12 @@ class WeightSync:
         version = self._ledger.run.weights.version
         holders = (worker for worker in self._fleet.workers if holds(worker, version))
         steps.note_digest(self._ledger, (worker.digest for worker in holders))
+
+    def in_force(self) -> InForce:
+        own = self._ledger.run.weights
+        return (
+            InForce() if self.loading else InForce(version=own.version, model_step=own.model_step)
+        )
 
     def standing_order(self) -> WeightsOrder:
         run = self._ledger.run
@@ -115,7 +128,7 @@ class WeightSync:
 
     async def load(self, weights: Weights, commit: Commit) -> WeightsResult:
         """For a start or a resume, whose `commit` moves the steps with the weights."""
-        return await self._carry_out(Load(self._fleet, weights), commit)
+        return await self._carry_out(Load(self._fleet, weights), commit, rewinds=True)
 
     async def rewind(self, weights: Weights, commit: Commit) -> WeightsResult:
         """Like `load`, but commits at once if no worker is up or the weights have no folder."""
@@ -145,14 +158,19 @@ class WeightSync:
             await self._mailbox.apply(self._end)
 
     async def _carry_out(
-        self, load: Load, commit: Commit, on_ordered: Callable[[], None] = lambda: None
+        self,
+        load: Load,
+        commit: Commit,
+        on_ordered: Callable[[], None] = lambda: None,
+        *,
+        rewinds: bool = False,
     ) -> WeightsResult:
         """Orders every worker to load. Commits when one confirms, then waits for the rest."""
         weights = load.weights
         if "weights" in self._ledger.run.released:  # The workers load when memory is restored.
             await self._mailbox.apply(commit)
             return WeightsResult(weights_version=weights.version)
-        await self._mailbox.apply(partial(self._begin, load))
+        await self._mailbox.apply(partial(self._begin, load, rewinds))
         try:
             on_ordered()
             await self._until(load.is_decided)
@@ -163,10 +181,10 @@ class WeightSync:
         finally:
             await self._mailbox.apply(self._end)
 
-    def _begin(self, load: Load) -> None:
+    def _begin(self, load: Load, rewinds: bool) -> None:
         self._order = load.order
         if load.weights.version != self._ledger.run.weights.version:  # Otherwise it is a retry.
-            self.loading = load.weights
+            self.loading, self._rewinds = load.weights, rewinds
             self.agreement.expect(load.weights.version, load.logprobs)
 
     def _commit_if_confirmed(self, load: Load, commit: Commit) -> object:

@@ -15,7 +15,7 @@ from rolloutd.buffer.checkpoints.manifest import Manifest
 from rolloutd.buffer.old_formats import digests, groups, journals
 from rolloutd.buffer.state.branches import FIRST, branch_of
 from rolloutd.buffer.state.ledger import Ledger
-from rolloutd.buffer.state.records import FORMAT_VERSION, BatchRecord
+from rolloutd.buffer.state.records import BatchRecord
 from rolloutd.buffer.store.store import Store
 from rolloutd.v1.buffer_pb2 import BatchStats
 
@@ -23,7 +23,6 @@ from rolloutd.v1.buffer_pb2 import BatchStats
 async def convert_run(store: Store, ledger: Ledger) -> None:
     """Call it before the first tick, once the ledger has the config's fingerprints."""
     run = ledger.run
-    run.format_version = FORMAT_VERSION  # It goes with the first commit, and keeps 0.1.0 out.
     await groups.convert(store, ledger)
     await asyncio.to_thread(digests.rename, run, ledger)
     # Release 0.2.0 wrote format 2 around the journals and batches of 0.1.0, and named no branches.

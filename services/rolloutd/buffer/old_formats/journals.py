@@ -10,14 +10,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from rolloutd.buffer.old_formats.groups import PART_BYTES, PART_GROUPS
 from rolloutd.buffer.state.ledger import Ledger
 from rolloutd.buffer.state.records import GroupRecord, RolloutRecord, RunRecord
 from rolloutd.buffer.store import codec
 from rolloutd.buffer.store.store import Store
 from rolloutd.config import Config
-from rolloutd.core.payloads import read_stored, split
+from rolloutd.core.payloads import read_stored
 from rolloutd.v1 import rollout_pb2 as pb
+
+_PART_BYTES, _PART_GROUPS = 8 << 20, 500
 
 
 def convert(run: RunRecord, config: Config, task_name: str, rollout: pb.Rollout) -> bool:
@@ -60,10 +61,10 @@ async def convert_stored(store: Store, ledger: Ledger) -> None:
             rollout = read_stored([stored[name] for name in record.payloads], record.delta_size)
         if not convert(run, config, group.task_name, rollout):
             return record
-        return ledger.stage_rollout(group.group_id, record, split(rollout.SerializeToString()))
+        return ledger.stage_rollout(group.key, record, rollout.SerializeToString())
 
-    for part in codec.in_parts(begun, PART_BYTES, PART_GROUPS):
-        for group, stored in zip(part, await store.payloads.read(part), strict=True):
+    for part in codec.in_parts(begun, _PART_BYTES, _PART_GROUPS):
+        for group, stored in zip(part, await store.pieces.read(part), strict=True):
             rollouts = tuple(converted(group, record, stored) for record in group.rollouts)
             if rollouts != group.rollouts:
                 ledger.put(replace(group, rollouts=rollouts))

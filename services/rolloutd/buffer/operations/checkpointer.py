@@ -35,7 +35,7 @@ class Checkpointer:
     """Saves a run to a folder, and rewinds it to one.
 
     - One save or resume runs at a time, and each to its end even if its caller leaves.
-    - A save copies the records of one committed state, and pins their tokens in Redis until they
+    - A save copies the records of one committed state, and holds their tokens in Redis until they
       are written. Production goes on meanwhile. The folder appears whole or not at all.
     - A resume verifies the files and stages their tokens beside the run's own, and then replaces
       the records in one commit. If it fails before that commit, the run is as it was.
@@ -45,7 +45,7 @@ class Checkpointer:
         self._scheduler = scheduler
         self._rewinding = rewinding
         self._ledger = scheduler.ledger
-        self._payloads = scheduler.store.payloads
+        self._pieces, self._sweeper = scheduler.store.pieces, scheduler.sweeper
         config = scheduler.ledger.config
         self._folder = CheckpointFolder(config.checkpoint_folder, config.checkpoints.keep)
         self._serial = SerialExecutor()
@@ -91,7 +91,8 @@ class Checkpointer:
     async def _save(
         self, name: str, train_step: int | None, owner: str, needed: Collection[str]
     ) -> Checkpoint:
-        async with self._payloads.pin():
+        await self._scheduler.catch_up(self._ledger.running())
+        with self._sweeper.hold():
             now = self._scheduler.clock()
             snapshot = await self._scheduler.mailbox.until(
                 lambda: snapshots.take_snapshot(self._ledger, train_step, now), _SNAPSHOT_TIMEOUT_S
@@ -150,7 +151,7 @@ class Checkpointer:
                 writer = await finish_in_thread(tables.TableWriter, folder)
                 undo.callback(writer.close)
                 await copying.write_groups(
-                    self._payloads, snapshot.groups, snapshot.run.next_step, writer
+                    self._pieces, snapshot.groups, snapshot.run.next_step, writer
                 )
                 return await finish_in_thread(publish)
             finally:
@@ -200,8 +201,10 @@ class Checkpointer:
             await convert_manifest(manifest, self._scheduler.store, ledger)
             convert = partial(journals.convert, manifest.run, ledger.config)
             prompts = await asyncio.to_thread(_read_prompts, folder, manifest)
-            async with self._payloads.pin(), self._scheduler.store.staging(prompts) as staged:
-                records = await copying.stage_groups(self._payloads, folder, convert)
+            async with contextlib.AsyncExitStack() as stack:
+                staged = await stack.enter_async_context(self._scheduler.store.staging(prompts))
+                keys = stack.enter_context(self._sweeper.staging())
+                records = await copying.stage_groups(self._pieces, folder, convert, keys)
                 snapshot = snapshots.Snapshot(
                     manifest.train_step,
                     manifest.run,

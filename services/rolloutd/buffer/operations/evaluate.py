@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import AsyncGenerator
-from contextlib import AsyncExitStack, aclosing
+from contextlib import ExitStack, aclosing
 from dataclasses import asdict
 from functools import partial
 
@@ -35,7 +35,7 @@ class Evaluator:
     def __init__(self, scheduler: Scheduler, datasets: Datasets) -> None:
         self._scheduler = scheduler
         self._ledger = scheduler.ledger
-        self._payloads = scheduler.store.payloads
+        self._pieces = scheduler.store.pieces
         self._serial = scheduler.weight_sync.serial
         self._datasets = datasets
 
@@ -45,7 +45,7 @@ class Evaluator:
         """Gives progress, then the groups, then the summary. Close the generator to leave."""
         ledger = self._ledger
         asked = await asyncio.to_thread(self._datasets.evaluation_of, task_name)
-        async with AsyncExitStack() as sending:
+        with ExitStack() as sending:
             async with self._serial.held():  # No weight update can come between.
                 async with aclosing(self._generate(asked)) as reports:
                     async for progress in reports:
@@ -53,10 +53,10 @@ class Evaluator:
                 summary = await self._summarize(asked.task_name, pass_reward)
                 # The next operation may discard these groups while they are still being sent.
                 limit_s = ledger.config.production.stall_timeout_s
-                await sending.enter_async_context(self._payloads.hold(limit_s))
+                sending.enter_context(self._scheduler.sweeper.hold(limit_s))
                 records = ledger.lane(eval_lane(asked.task_name))
             serialize = partial(codec.serialized, train_step=summary.model_step + 1)
-            async with aclosing(read_groups(self._payloads, records, serialize)) as parts:
+            async with aclosing(read_groups(self._pieces, records, serialize)) as parts:
                 async for part in parts:
                     yield part
             yield summary
@@ -133,7 +133,7 @@ class Evaluator:
                 by_source[group.data_source].append(evaluation.scores_of(group, passing))
 
         serialize = partial(codec.serialized, train_step=model_step + 1)
-        async with aclosing(read_groups(self._payloads, records, serialize)) as parts:
+        async with aclosing(read_groups(self._pieces, records, serialize)) as parts:
             async for part in parts:
                 await asyncio.to_thread(score, part)
         skipped = set(range(len(source.files))) - {record.row for record in records}

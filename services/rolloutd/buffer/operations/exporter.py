@@ -132,6 +132,6 @@ class Exporter:
         with ExitStack() as stack:
             write = await finish_in_thread(stack.enter_context, open_trajectories(path))
             for part in codec.in_parts(records, _PART_BYTES, _PART_GROUPS):
-                pairs = zip(part, await self._scheduler.store.payloads.read(part), strict=True)
+                pairs = zip(part, await self._scheduler.store.pieces.read(part), strict=True)
                 await finish_in_thread(write, (read(serialize(*pair)) for pair in pairs))
             await finish_in_thread(stack.close)

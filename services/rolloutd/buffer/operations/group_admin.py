@@ -12,11 +12,8 @@ from rolloutd.buffer.query.syntax import FIELDS, Query, parse_order
 from rolloutd.buffer.rules import edits, rejected
 from rolloutd.buffer.state.records import GroupRecord
 from rolloutd.buffer.store import codec
-from rolloutd.buffer.store.connection import StoreError
 from rolloutd.errors import NotFound
 from rolloutd.v1 import buffer_pb2, rollout_pb2
-
-_READ_TRIES = 5
 
 
 @dataclass
@@ -40,32 +37,22 @@ class GroupAdmin:
         return [describe_group(record, self._ledger.run.next_step) for record in records]
 
     async def read(self, group_id: int) -> tuple[buffer_pb2.GroupSummary, rollout_pb2.Group]:
-        """A running group may move on between the reads of its record and of its tokens."""
-        for _ in range(_READ_TRIES):
-            records = await self._store.reader.groups([group_id])
-            if not records:
+        """A running group is given with all the tokens that its service has stored."""
+        if (group := self._ledger.groups.get(group_id)) and group.lease:
+            await self._scheduler.catch_up([group])
+        with self._scheduler.sweeper.hold():
+            if not (records := await self._store.reader.groups([group_id])):
                 raise NotFound(f"the buffer holds no group {group_id}. {self._why_gone(group_id)}")
-            (payloads,), step = await self._store.payloads.read(records), self._ledger.run.next_step
-            if (record := records[0]).payloads <= payloads.keys():
-                group = codec.assemble(record, payloads, step, self._ledger.trainable_from(record))
-                return describe_group(record, step), group
-        raise StoreError(f"the tokens of group {group_id} are not in Redis")
+            (pieces,) = await self._store.pieces.read(records)
+        whole = rollout_pb2.Group.FromString(b"".join(self._serialize(records[0], pieces)))
+        return describe_group(records[0], self._ledger.run.next_step), whole
 
     async def read_whole(self, group_ids: Sequence[int]) -> AsyncGenerator[SerializedGroups]:
-        """A group that has moved on since its record was read is given as it is now."""
-        ledger = self._ledger
-
-        def serialize(record: GroupRecord, payloads: Mapping[str, bytes]) -> list[bytes]:
-            for candidate in record, ledger.groups.get(record.group_id):
-                if candidate and candidate.payloads <= payloads.keys():
-                    step, trainable_from = ledger.run.next_step, ledger.trainable_from(candidate)
-                    return codec.serialized(candidate, payloads, step, trainable_from)
-            return []
-
-        records = await self._store.reader.groups(group_ids)
-        async with aclosing(read_groups(self._store.payloads, records, serialize)) as parts:
-            async for part in parts:
-                yield part
+        with self._scheduler.sweeper.hold(self._ledger.config.production.stall_timeout_s):
+            records = await self._store.reader.groups(group_ids)
+            async with aclosing(read_groups(self._store.pieces, records, self._serialize)) as parts:
+                async for part in parts:
+                    yield part
 
     async def edit(self, query: Query, action: edits.Action, *, dry_run: bool) -> EditCounts:
         ledger, group_ids = self._ledger, await self.find(query)
@@ -84,6 +71,10 @@ class GroupAdmin:
 
         await self._scheduler.mailbox.apply(change)
         return edited
+
+    def _serialize(self, record: GroupRecord, pieces: Mapping[str, bytes]) -> list[bytes]:
+        ledger = self._ledger
+        return codec.serialized(record, pieces, ledger.run.next_step, ledger.trainable_from(record))
 
     def _why_gone(self, group_id: int) -> str:
         if group_id > (last := self._ledger.run.last_group_id):

@@ -24,13 +24,14 @@ VoidLease = Callable[[GroupRecord], None]
 def add(
     ledger: Ledger, task_name: str, prompt: Prompt, now: float, origin: Origin = Origin.DATASET
 ) -> GroupRecord:
-    group_id = ledger.run.last_group_id = ledger.run.last_group_id + 1
+    group_id, key = ledger.new_group()
     rollouts = _new_rollouts(ledger, prompt.session_ids)
     group = GroupRecord(
         group_id=group_id,
         task_name=task_name,
         status=Status.INIT,
-        prompt=ledger.stage(group_id, "prompt", prompt.payload),
+        key=key,
+        prompt=ledger.stage(key, prompt.payload),
         created_at=ledger.run.unix_time(now),
         rollouts=rollouts,
         prompt_tokens=prompt.tokens,
@@ -46,7 +47,7 @@ def add(
         rollout_id=rollouts[0].rollout_id, session_id=rollouts[0].session_id, error=prompt.error
     )
     record = rollouts[0].emptied(Status.FAILED)
-    rollouts = (ledger.stage_rollout(group_id, record, [failed.SerializeToString()]), *rollouts[1:])
+    rollouts = (ledger.stage_rollout(key, record, failed.SerializeToString()), *rollouts[1:])
     group = replace(group, status=Status.FAILED, rollouts=rollouts, error=prompt.error)
     settle(ledger, group)
     return group
@@ -101,7 +102,8 @@ def lease(ledger: Ledger, group: GroupRecord, service_id: str, now: float) -> Gr
         r if r.status is Status.COMPLETED else replace(r, status=Status.RUNNING)
         for r in group.rollouts
     )
-    granted = Lease(secrets.token_hex(8), service_id, model_step, now)
+    unfinished = sum([not rollout.finished for rollout in rollouts])
+    granted = Lease(secrets.token_hex(8), service_id, model_step, now, unfinished)
     return ledger.put(replace(group, status=Status.RUNNING, rollouts=rollouts, lease=granted))
 
 

@@ -12,7 +12,6 @@ from rolloutd.buffer.state.records import GroupRecord, Receipt, RolloutRecord
 from rolloutd.buffer.state.staleness import last_step_of_group
 from rolloutd.buffer.state.status import Status
 from rolloutd.core.packing import ID_BYTES
-from rolloutd.core.payloads import split
 from rolloutd.core.sessions import session_ids
 from rolloutd.errors import Conflict
 from rolloutd.v1 import rollout_pb2 as pb
@@ -65,18 +64,19 @@ def _add_one(
 ) -> Status:
     run, tally = ledger.run, ledger.task(group.task_name).tally
     status = verdict.status
-    group_id = run.last_group_id = run.last_group_id + 1
+    group_id, key = ledger.new_group()
     rollouts, prompt_tokens = [], len(group.prompt_ids) // ID_BYTES
     run.last_rollout_id = summaries[-1].rollout_id
     for rollout, record in zip(group.rollouts, summaries, strict=True):
-        rollouts.append(ledger.stage_rollout(group_id, record, split(rollout.SerializeToString())))
+        rollouts.append(ledger.stage_rollout(key, record, rollout.SerializeToString()))
         tally.add_sample(record.reward)
     task_name, prompt = group.task_name, strip_to_prompt(group)
     stored = GroupRecord(
         group_id=group_id,
         task_name=task_name,
         status=status,
-        prompt=ledger.stage(group_id, "prompt", prompt),
+        key=key,
+        prompt=ledger.stage(key, prompt),
         created_at=run.unix_time(now),
         rollouts=tuple(rollouts),
         prompt_tokens=prompt_tokens,

@@ -1,6 +1,6 @@
-"""What an inference service's report does to a group. The rollouts' bytes are never read."""
+"""What an inference service's report does to a group. It has names of pieces, and no tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Container
 
 from msgspec.structs import replace
 
@@ -9,26 +9,34 @@ from rolloutd.buffer.state.ledger import Ledger
 from rolloutd.buffer.state.records import GroupRecord, RolloutRecord
 from rolloutd.buffer.state.status import Status
 from rolloutd.core import limits
-from rolloutd.v1 import rollout_pb2, worker_pb2
+from rolloutd.v1 import worker_pb2
 
-_REPORTED = {
-    rollout_pb2.STATUS_COMPLETED: Status.COMPLETED,
-    rollout_pb2.STATUS_FAILED: Status.FAILED,
-}
+
+class Unstored(Exception):
+    """The report names a piece that Redis lacks, so it has changed nothing."""
 
 
 def apply_report(
-    ledger: Ledger, report: worker_pb2.Report, pieces: Sequence[list[bytes]], now: float
+    ledger: Ledger, report: worker_pb2.Report, now: float, stored: Container[str] | None = None
 ) -> bool:
-    """Applies a report, if its lease holds. Returns whether it brought anything new.
+    """Applies a report, if its lease holds and it is the newest. Returns whether work advanced.
 
-    `pieces` has the bytes of each of its rollouts.
+    `stored` has the names of the group's pieces in Redis. With None, they are not checked.
     """
     before = lifecycle.leased(ledger, report.lease)
-    if before is None:
+    if not (before and before.lease and report.number > before.lease.report):
         return False
-    records = {record.rollout_id: record for record in before.rollouts}
-    if (size := _size_after(before, report)) > limits.GROUP_BYTES:
+    changes = _changes(before, report)
+    if stored is not None and not all(n in stored for _, new in changes for n in new.payloads):
+        raise Unstored
+    changed = {new.rollout_id: new for _, new in changes}
+    group = replace(
+        before,
+        rollouts=tuple([changed.get(one.rollout_id, one) for one in before.rollouts]),
+        lease=replace(before.lease, report=report.number, abandoned_tokens=report.abandoned_tokens),
+        error=before.error or report.error,
+    )
+    if (size := group.size) > limits.GROUP_BYTES:
         error = (
             f"the group has grown to {size >> 20} MiB, over the limit of "
             f"{limits.GROUP_BYTES >> 20} MiB. Lower its task's group_size or max_tokens."
@@ -38,57 +46,47 @@ def apply_report(
     if report.final and report.error and not report.rollouts and not before.error:
         _fail_whole(ledger, before, report.error, now)  # The service could not read the group.
         return False
-    running = {i for i, record in records.items() if record.status is Status.RUNNING}
-    completed = {r.rollout_id for r in report.rollouts if r.status == rollout_pb2.STATUS_COMPLETED}
-    # A judge of whole groups scores the earlier rollouts again, in the call that scores the last.
-    judged_again = completed & records.keys() if completed & running else set()
-    for rollout, own in zip(report.rollouts, pieces, strict=True):
-        if (i := rollout.rollout_id) in running or i in judged_again:
-            records[i] = _store(ledger, before, records[i], rollout, own)
-    group = replace(before, rollouts=tuple(records.values()), error=before.error or report.error)
-    gained = group.tokens - before.tokens
+
     tally = ledger.task_of(group).tally
-    left_out = sum([_left_out(r, records[r.rollout_id]) for r in before.rollouts])
-    lost = max(left_out, report.abandoned_tokens)
+    completed = [n for old, n in changes if n.status is Status.COMPLETED is not old.status]
+    for rollout in completed:
+        tally.add_sample(rollout.reward)
+    gained = sum([new.tokens - old.tokens for old, new in changes])
+    abandoned = report.abandoned_tokens - before.lease.abandoned_tokens
+    lost = max(abandoned, sum([_left_out(old, new) for old, new in changes]))
     tally.produced_tokens += gained + lost
     tally.discarded_tokens += lost
-    if report.abandoned_tokens:
+    if abandoned:
         group = replace(group, attempts=group.attempts + 1)
     if report.final:
         lifecycle.release(ledger, group, now, filtered=report.filtered)
     else:
         ledger.put(group)
-    return gained > 0 or any(
-        r.status is Status.COMPLETED for i, r in records.items() if i in running
-    )
+    return gained > 0 or bool(completed)
+
+
+def _changes(
+    group: GroupRecord, report: worker_pb2.Report
+) -> list[tuple[RolloutRecord, RolloutRecord]]:
+    """Each rollout that the report may change, as it was and as it is."""
+    records = {record.rollout_id: record for record in group.rollouts}
+    known = [(old, one) for one in report.rollouts if (old := records.get(one.rollout_id))]
+    changes = [(old, summary.as_reported(old, one)) for old, one in known]
+    running = [(old, new) for old, new in changes if old.status is Status.RUNNING]
+    if not any(new.status is Status.COMPLETED for _, new in running):
+        return running
+    # A judge of whole groups scores the earlier rollouts again, in the call that scores the last.
+    return running + [
+        (old, new)
+        for old, new in changes
+        if old.status is not Status.RUNNING and new.status is Status.COMPLETED
+    ]
 
 
 def _left_out(before: RolloutRecord, after: RolloutRecord) -> int:
     """A rollout that finishes leaves out the stored turns that its agent was not given."""
     is_replaced = after.session_id != before.session_id
     return before.tokens if is_replaced else max(0, before.tokens - after.tokens)
-
-
-def _store(
-    ledger: Ledger,
-    group: GroupRecord,
-    record: RolloutRecord,
-    rollout: worker_pb2.RolloutReport,
-    pieces: list[bytes],
-) -> RolloutRecord:
-    if rollout.after_bytes not in (0, record.size):
-        return record  # The delta was stored before, or what it follows is not.
-    status = _REPORTED.get(rollout.status, Status.RUNNING)
-    reported = summary.as_reported(record, status, rollout.summary)
-    if status is Status.COMPLETED and record.status is Status.RUNNING:
-        ledger.task_of(group).tally.add_sample(reported.reward)
-    stage = ledger.stage_deltas if rollout.after_bytes else ledger.stage_rollout
-    return stage(group.group_id, reported, pieces)
-
-
-def _size_after(group: GroupRecord, report: worker_pb2.Report) -> int:
-    sizes = {rollout.rollout_id: rollout.after_bytes + rollout.size for rollout in report.rollouts}
-    return group.prompt_size + sum([sizes.get(r.rollout_id, r.size) for r in group.rollouts])
 
 
 def _fail_whole(ledger: Ledger, group: GroupRecord, error: str, now: float) -> None:

@@ -15,6 +15,7 @@ from rolloutd.v1 import rollout_pb2 as pb
 from rolloutd.v1 import worker_pb2
 
 _MOST_PARTS = 32
+_REPORTED = {pb.STATUS_COMPLETED: Status.COMPLETED, pb.STATUS_FAILED: Status.FAILED}
 _IN_THE_RECORD: tuple[Any, ...] = (
     *("group_id", "task_name", "status", "staleness", "attempts", "train_step"),
     "rollouts",
@@ -57,9 +58,8 @@ def summarize(rollout: pb.Rollout, status: Status, prompt_tokens: int) -> Rollou
     )
 
 
-def as_reported(
-    record: RolloutRecord, status: Status, summary: worker_pb2.Summary
-) -> RolloutRecord:
+def as_reported(record: RolloutRecord, report: worker_pb2.RolloutReport) -> RolloutRecord:
+    summary, stored = report.summary, report.stored
     is_sampled = summary.HasField("oldest_step")
     trainable = dict(summary.trainable)
     all_trainable = is_sampled and trainable == {summary.oldest_step: summary.tokens}
@@ -69,7 +69,11 @@ def as_reported(
     return replace(
         record,
         session_id=session_id,
-        status=status,
+        status=_REPORTED.get(report.status, Status.RUNNING),
+        payload=stored.name,
+        pieces=stored.more,
+        size=stored.size,
+        delta_size=stored.delta_size,
         tokens=summary.tokens,
         lengths=tuple(summary.lengths),
         oldest_step=summary.oldest_step if is_sampled else None,

@@ -26,6 +26,7 @@ from rolloutd.buffer.state.status import TRANSITIONS, Status
 from rolloutd.config import Config
 from rolloutd.config.production import Production
 from rolloutd.config.strategy import STRATEGIES, Strategy
+from rolloutd.core.payloads import split
 
 _RECEIPTS_KEPT = 10_000
 
@@ -35,12 +36,11 @@ class Commit:
     """One atomic step. None stands for a record that does not exist."""
 
     groups: dict[int, tuple[GroupRecord | None, GroupRecord | None]] = field(default_factory=dict)
-    payloads: dict[int, dict[str, bytes]] = field(default_factory=dict)
+    pieces: dict[str, dict[str, bytes]] = field(default_factory=dict)  # By key and name.
     # By the name of a hash, and a field in it.
     entries: dict[tuple[str, str], BatchRecord | Receipt | EvalRecord | Stored | None] = field(
         default_factory=dict
     )
-    adopted: int | None = None  # The number of staged payloads that these groups name.
     prompts: Staged | None = None  # If set, it replaces the stored prompts, before `entries` apply.
 
 
@@ -78,7 +78,7 @@ class Ledger:
         for record in sorted(evaluations, key=lambda record: record.model_step):
             self.evaluations.setdefault(record.task_name, {})[record.model_step] = record
         self.prompt_tables = dict(prompts or {})  # By task.
-        self.load: Counter[str] = Counter()  # Open rollouts by inference service.
+        self.load: Counter[str] = Counter()  # By service: the open rollouts that it was given.
         self.task_load: Counter[tuple[str, str]] = Counter()  # By service and task.
         self._leased: defaultdict[str, set[int]] = defaultdict(set)  # Group ids by service.
         # The attributes below are not stored.
@@ -92,7 +92,7 @@ class Ledger:
         self._indexes = Indexes()
         self._entries: dict[int, list[tuple[Index, Entry]]] = {}  # By group id.
         self._changes = Commit()
-        self._writer = secrets.token_hex(3)
+        self._writer = secrets.token_hex(4)
         self._writes = itertools.count()
         for group in groups:
             self._index(group)
@@ -226,42 +226,30 @@ class Ledger:
         return group
 
     def restore(self, group: GroupRecord) -> None:
-        """Puts a group from a checkpoint, whose payloads the store has staged."""
+        """Puts a group from a checkpoint, whose pieces are in Redis already."""
         self._replace(group.group_id, group)
-        self._changes.adopted = (self._changes.adopted or 0) + len(group.payloads)
 
     def delete(self, group_id: int) -> None:
         self._replace(group_id, None)
 
-    def stage(self, group_id: int, owner: str, payload: bytes) -> str:
-        """Names a payload, to be written with the next commit. No name is used twice."""
-        name = f"{owner}:{self._writer}{next(self._writes):x}"
-        self._changes.payloads.setdefault(group_id, {})[name] = payload
+    def new_group(self) -> tuple[int, str]:
+        """An id and a key. A process that has lost the run may use that id too, but not the key."""
+        self.run.last_group_id += 1
+        return self.run.last_group_id, f"{self.run.last_group_id}-{self._writer}"
+
+    def stage(self, key: str, piece: bytes) -> str:
+        """Names a piece, to be written before the next commit. No name is used twice."""
+        name = f"{self._writer}{next(self._writes):x}"
+        self._changes.pieces.setdefault(key, {})[name] = piece
         return name
 
-    def stage_rollout(
-        self, group_id: int, rollout: RolloutRecord, pieces: list[bytes]
-    ) -> RolloutRecord:
+    def stage_rollout(self, key: str, rollout: RolloutRecord, data: bytes) -> RolloutRecord:
         """Replaces the rollout's bytes."""
-        stored = rollout.stored_as(self.stage(group_id, str(rollout.rollout_id), pieces[0]), pieces)
+        pieces = split(data)
+        stored = rollout.stored_as(self.stage(key, pieces[0]), pieces)
         if stored.pieces:
-            self._changes.payloads[group_id].update(zip(stored.payloads, pieces, strict=True))
+            self._changes.pieces[key].update(zip(stored.payloads, pieces, strict=True))
         return stored
-
-    def stage_deltas(
-        self, group_id: int, rollout: RolloutRecord, pieces: list[bytes]
-    ) -> RolloutRecord:
-        """Appends to the rollout's bytes."""
-        size = sum(map(len, pieces))
-        extended = replace(
-            rollout,
-            pieces=rollout.pieces + len(pieces),
-            size=rollout.size + size,
-            delta_size=rollout.delta_size + size,
-        )
-        named = zip(extended.payloads[-len(pieces) :], pieces, strict=True)
-        self._changes.payloads.setdefault(group_id, {}).update(named)
-        return extended
 
     def put_batch(self, batch: BatchRecord) -> None:
         step = batch.train_step
@@ -310,11 +298,6 @@ class Ledger:
         """`staged` is where the store has written these tables."""
         self.prompt_tables, self._changes.prompts = dict(tables), staged
 
-    @property
-    def changed_group_ids(self) -> list[int]:
-        """The groups that have changed since the last commit."""
-        return list(self._changes.groups)
-
     def take_commit(self) -> Commit:
         changes, self._changes = self._changes, Commit()
         for name, table in self.prompt_tables.items():
@@ -343,7 +326,7 @@ class Ledger:
         for queue, entry in entries:
             queue.add(entry)
         if group.lease:
-            self._add_load(group.lease.service_id, group.task_name, group.open_rollouts)
+            self._add_load(group.lease.service_id, group.task_name, group.lease.open_rollouts)
             self._leased[group.lease.service_id].add(group.group_id)
 
     def _unindex(self, group: GroupRecord) -> None:
@@ -352,7 +335,7 @@ class Ledger:
             queue.remove(entry)
         if group.lease:
             service_id = group.lease.service_id
-            self._add_load(service_id, group.task_name, -group.open_rollouts)
+            self._add_load(service_id, group.task_name, -group.lease.open_rollouts)
             self._leased[service_id].remove(group.group_id)
             if not self._leased[service_id]:
                 del self._leased[service_id], self.load[service_id]

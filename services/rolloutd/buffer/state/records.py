@@ -12,8 +12,9 @@ from msgspec.structs import replace
 from rolloutd.buffer.state.branches import Branch
 from rolloutd.buffer.state.lanes import POLICIES, Origin, Policy
 from rolloutd.buffer.state.status import REJECTED, Status
+from rolloutd.core.payloads import piece_names
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 MEMORY_PARTS = ("kv_cache", "weights")
 
@@ -67,9 +68,7 @@ class RolloutRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     @property
     def payloads(self) -> list[str]:
         """The names of its pieces, in order."""
-        if not self.pieces:
-            return [self.payload] if self.payload else []
-        return [f"{self.payload}", *(f"{self.payload}+{number}" for number in range(self.pieces))]
+        return piece_names(self.payload, self.pieces)
 
     def stored_as(self, name: str, pieces: list[bytes]) -> "RolloutRecord":
         """The record of a whole rollout in these pieces."""
@@ -83,8 +82,11 @@ class RolloutRecord(Struct, frozen=True, omit_defaults=True, gc=False):
 class Lease(Struct, frozen=True):
     token: str
     service_id: str
-    model_step: int
+    model_step: int  # When it was granted. No token that is sampled under it is older.
     since: float  # On the run's clock.
+    open_rollouts: int = 0  # When it was granted.
+    report: int = 0  # The number of the last report that was applied.
+    abandoned_tokens: int = 0  # As in that report.
 
 
 class GroupRecord(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -94,6 +96,7 @@ class GroupRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     prompt: str  # The name of its stored prompt.
     created_at: float  # Unix time.
     rollouts: tuple[RolloutRecord, ...]
+    key: str = ""  # Where its pieces lie. No other group ever has the same. See `store/keys.py`.
     prompt_tokens: int = 0
     prompt_size: int = 0  # In bytes.
     attempts: int = 0
@@ -139,18 +142,14 @@ class GroupRecord(Struct, frozen=True, omit_defaults=True, gc=False):
         return self.status.value if self.prompt_tokens else "unreadable"
 
     @property
-    def open_rollouts(self) -> int:
-        """How many rollouts still need room on a worker."""
-        return sum(not rollout.finished for rollout in self.rollouts)
-
-    @property
-    def payloads(self) -> set[str]:
-        names = {self.prompt}
+    def payloads(self) -> list[str]:
+        """The names of all its pieces, in order."""
+        names = [self.prompt]
         for rollout in self.rollouts:
             if rollout.pieces:
-                names.update(rollout.payloads)
+                names += rollout.payloads
             elif rollout.payload:
-                names.add(rollout.payload)
+                names.append(rollout.payload)
         return names
 
 

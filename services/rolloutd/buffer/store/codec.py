@@ -13,13 +13,17 @@ from rolloutd.buffer.state.status import Status
 from rolloutd.buffer.store.connection import StoreError
 from rolloutd.core import packing
 from rolloutd.core.group import wire_status
-from rolloutd.core.payloads import read_stored, split
+from rolloutd.core.payloads import read_stored
 from rolloutd.core.sequence import wire_sequences
 from rolloutd.v1 import rollout_pb2 as pb
 from rolloutd.v1 import worker_pb2
 
 _STATUS_FIELD = {s: pb.Rollout(status=wire_status(s)).SerializeToString() for s in Status}
 _ROLLOUTS = pb.Group.ROLLOUTS_FIELD_NUMBER
+
+
+class Missing(StoreError):
+    """A record names a piece that Redis does not have."""
 
 
 def serialized(
@@ -34,25 +38,19 @@ def serialized(
     return pieces
 
 
-def as_assigned(
-    record: GroupRecord,
-    payloads: Mapping[str, bytes],
-    train_step: int,
-    assignment: worker_pb2.Assignment,
-) -> list[bytes]:
-    """Describes the group in `assignment`, and gives the pieces that go with it."""
-    assignment.group.CopyFrom(_header(record, train_step))
-    assignment.prompt_size, names = record.prompt_size, [record.prompt]
-    for stored in record.rollouts:
-        assignment.group.rollouts.add(
-            rollout_id=stored.rollout_id,
-            session_id=stored.session_id,
-            status=wire_status(stored.status),
-        )
-        assignment.rollout_sizes.add(size=stored.size, delta_size=stored.delta_size)
-        names += stored.payloads
-    with still_stored(record):
-        return [piece for name in names for piece in split(payloads[name])]
+def describe(record: GroupRecord, train_step: int, assignment: worker_pb2.Assignment) -> None:
+    """Gives `assignment` the group's ids, and the names of its pieces."""
+    assignment.key, assignment.prompt.name = record.key, record.prompt
+    assignment.prompt.size, group = record.prompt_size, assignment.group
+    group.CopyFrom(_header(record, train_step))
+    for one in record.rollouts:
+        status = wire_status(one.status)
+        group.rollouts.add(rollout_id=one.rollout_id, session_id=one.session_id, status=status)
+        if one.payload:
+            sizes = {"more": one.pieces, "size": one.size, "delta_size": one.delta_size}
+            assignment.rollouts.add(name=one.payload, **sizes)
+        else:
+            assignment.rollouts.add()
 
 
 def as_delivered(
@@ -89,7 +87,7 @@ def still_stored(record: GroupRecord) -> Iterator[None]:
     try:
         yield
     except KeyError:
-        raise StoreError(f"the tokens of group {record.group_id} are no longer in Redis") from None
+        raise Missing(f"the tokens of group {record.group_id} are no longer in Redis") from None
 
 
 def _header(record: GroupRecord, train_step: int) -> pb.Group:

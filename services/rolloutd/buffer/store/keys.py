@@ -1,4 +1,6 @@
-"""Every key of a run. All start with `rolloutd:{RUN}:`; the braces keep them in one hash slot.
+"""Every key of a run.
+
+The records start with `rolloutd:{RUN}:`. The braces keep them in one hash slot, under one commit.
 
     owner                 string      the fencing token of the scheduling process; expires
     sequence              string      the number of the last commit
@@ -13,16 +15,17 @@
                                       "TASK added N" -> an Addition
     prompts:WRITE         hash        the same, for a resume that is not committed; expires
     status:TASK:STATUS    sorted set  group ids, scored by themselves
-    payload:GROUP_ID      hash        "prompt:WRITE" -> rolloutd.v1.Group, without its rollouts
-                                      "ROLLOUT_ID:WRITE" -> the first piece of a rollout's bytes
-                                      "ROLLOUT_ID:WRITE+N" -> its next pieces, from N = 0
-    trash                 set         "GROUP_ID NAME": payloads to delete once nobody reads them
-    staged                set         the same, for the payloads of a resume that is not committed
-    pending               set         the same, for the payloads that went ahead of a large commit
 
-A rollout's pieces join into a rolloutd.v1.Rollout, and then `delta_size` bytes of Deltas.
-WRITE is unique to each write, and a payload counts only once a GroupRecord names it. So a process
-that has lost the run cannot overwrite tokens.
+The tokens start with `rolloutd:RUN:`, so a cluster spreads them over its shards.
+
+    pieces:KEY            hash        a prompt's name -> rolloutd.v1.Group, without its rollouts
+                                      NAME -> the first piece of a rollout's bytes
+                                      NAME+N -> its next pieces, from N = 0
+                                      a lease's token -> the newest rolloutd.v1.Report under it
+
+A rollout's pieces join into a rolloutd.v1.Rollout, and then `delta_size` bytes of Deltas. No key or
+name is used twice, and a piece counts only once a GroupRecord names it. So any process may write
+pieces, and none can overwrite tokens.
 """
 
 from rolloutd.buffer.state.status import Status
@@ -40,15 +43,10 @@ class Keys:
         self.receipts = f"{self.prefix}receipts"
         self.evaluations = f"{self.prefix}evaluations"
         self.prompts = f"{self.prefix}prompts"
-        self.trash = f"{self.prefix}trash"
-        self.staged = f"{self.prefix}staged"
-        self.pending = f"{self.prefix}pending"
+        self.pieces = f"rolloutd:{run}:pieces:"  # A group's key follows.
 
     def status(self, task_name: str, status: Status) -> str:
         return f"{self.prefix}status:{task_name}:{status}"
-
-    def payload(self, group_id: int | str) -> str:
-        return f"{self.prefix}payload:{group_id}"
 
     def staged_prompts(self, write: str) -> str:
         return f"{self.prompts}:{write}"

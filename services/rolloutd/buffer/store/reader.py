@@ -1,15 +1,12 @@
 """Reads records for queries and charts. It never reads tokens, and never changes anything."""
 
-from collections.abc import Collection, Sequence
-from itertools import chain
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 from redis.asyncio import Redis
-from redis.exceptions import OutOfMemoryError
 
 from rolloutd.buffer.state.records import BatchRecord, GroupRecord
-from rolloutd.buffer.state.status import Status
 from rolloutd.buffer.store.connection import store_errors
 from rolloutd.buffer.store.keys import Keys
 
@@ -21,23 +18,6 @@ class Reader:
     def __init__(self, redis: Redis, keys: Keys) -> None:
         self._redis = redis
         self._keys = keys
-
-    async def group_ids(
-        self, places: Collection[tuple[str, Status]], low: float, high: float
-    ) -> list[int]:
-        """The sorted ids in these status sets at one moment, from `low` to `high`."""
-
-        async def read(*, at_one_moment: bool) -> list[int]:
-            async with self._redis.pipeline(transaction=at_one_moment) as pipe:
-                for place in places:
-                    pipe.zrangebyscore(self._keys.status(*place), low, high)
-                return sorted(set(map(int, chain.from_iterable(await pipe.execute()))))
-
-        with store_errors():
-            try:
-                return await read(at_one_moment=True)
-            except OutOfMemoryError:  # A full Redis 7.0 refuses even a transaction that only reads.
-                return await read(at_one_moment=False)
 
     async def groups(self, group_ids: Sequence[int]) -> list[GroupRecord]:
         return [_decode_group(record) for record in await self._get(self._keys.groups, group_ids)]

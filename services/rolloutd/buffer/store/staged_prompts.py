@@ -14,7 +14,7 @@ from redis.exceptions import OutOfMemoryError, RedisError
 from rolloutd.buffer.state.prompt_table import PromptTable, Staged
 from rolloutd.buffer.store.connection import store_errors
 from rolloutd.buffer.store.keys import Keys
-from rolloutd.buffer.store.payloads import TRANSACTION_BYTES
+from rolloutd.buffer.store.pieces import COMMAND_BYTES
 from rolloutd.errors import LimitExceeded, brief
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ def _in_parts(tables: Mapping[str, PromptTable]) -> Iterator[dict[Any, bytes]]:
     for task_name, table in tables.items():
         for name, stored in table.stored():
             value = msgspec.json.encode(stored)
-            if part and size + len(value) > TRANSACTION_BYTES:
+            if part and size + len(value) > COMMAND_BYTES:
                 yield part
                 part, size = {}, 0
             part[f"{task_name} {name}"] = value

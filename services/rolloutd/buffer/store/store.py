@@ -2,14 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
 from itertools import islice
 from typing import Any
 
 import msgspec
-from redis.asyncio import Redis
-from redis.exceptions import OutOfMemoryError, RedisError
 
 from rolloutd.buffer.state.ledger import Commit, Ledger
 from rolloutd.buffer.state.prompt_table import PromptTable, Staged, read_tables
@@ -24,14 +22,14 @@ from rolloutd.buffer.state.records import (
     Weights,
 )
 from rolloutd.buffer.store import scripts
-from rolloutd.buffer.store.connection import StoreError, memory_limit, store_errors
+from rolloutd.buffer.store.connection import Database, StoreError, store_errors
 from rolloutd.buffer.store.keys import Keys
 from rolloutd.buffer.store.lease import RunLease
-from rolloutd.buffer.store.payloads import TRANSACTION_BYTES, Payloads, size_of, uncopied
+from rolloutd.buffer.store.pieces import Pieces
 from rolloutd.buffer.store.reader import Reader
 from rolloutd.buffer.store.staged_prompts import staged_prompts
 from rolloutd.config import Config
-from rolloutd.errors import SetupError, brief
+from rolloutd.errors import SetupError
 
 log = logging.getLogger(__name__)
 
@@ -48,19 +46,20 @@ class Store:
 
     - A commit is one script, which checks the lease's token and the commit's number. So it is
       atomic, safe to repeat, and refused for a process that has lost the lease.
-    - A payload's name is never used twice, and the payload counts only once a record names it.
+    - The pieces that the ledger has staged are in Redis before the commit that names them.
     - After a `StoreError` nobody knows whether the last commit holds. The caller throws its ledger
       away, and calls `load` under a new lease.
     """
 
-    def __init__(self, redis: Redis, config: Config) -> None:
-        self._redis = redis
+    def __init__(self, database: Database, config: Config) -> None:
+        self.database = database
+        self._redis = redis = database.records
         self._config = config
         self._keys = Keys(config.run)
         self._sequence = 0
         self._committed_run = b""
-        self.lease = RunLease(redis, config)
-        self.payloads = Payloads(redis, self._keys, self.lease)
+        self.lease = RunLease(database, config)
+        self.pieces = Pieces(database, self._keys)
         self.reader = Reader(redis, self._keys)
         self.full = False
 
@@ -77,7 +76,7 @@ class Store:
             prompts = {k.decode(): v async for k, v in redis.hscan_iter(keys.prompts, count=1000)}
         self._sequence, self._committed_run = int(sequence or 0), b""
         await self.check()
-        ledger = await asyncio.to_thread(
+        return await asyncio.to_thread(
             Ledger,
             self._config,
             run,
@@ -87,8 +86,6 @@ class Store:
             (msgspec.json.decode(result, type=EvalRecord) for result in evaluations),
             await asyncio.to_thread(read_tables, prompts.items()),
         )
-        await self.payloads.tidy(ledger.groups)
-        return ledger
 
     def _decode_run(self, stored: bytes | str | None) -> RunRecord:
         if stored is None:
@@ -107,121 +104,71 @@ class Store:
         committed = self._sequence
         with store_errors():
             stored = int(await self._redis.get(self._keys.sequence) or 0)
-            memory = await self._redis.info("memory")
+            full = await self.database.is_full(_FULL_AT)
         if stored < committed:
             raise StoreError(f"Redis has lost commits after number {stored}")
-        used = memory["used_memory"] - memory.get("mem_not_counted_for_evict", 0)
-        self._set_full(0 < _FULL_AT * memory_limit(memory) < used)
-
-    async def reconnect(self) -> None:
-        """Drops the idle connections. After a failover they may lead to a demoted node."""
-        try:
-            await self._redis.connection_pool.disconnect(inuse_connections=False)
-        except (RedisError, OSError) as error:
-            log.warning("a connection to Redis did not close in good order: %s", brief(error))
+        if full != self.full:
+            state = "is full, so production holds back" if full else "has room again"
+            log.warning("Redis %s", state)
+        self.full = full
 
     def staging(self, tables: Mapping[str, PromptTable]) -> AbstractAsyncContextManager[Staged]:
         """Writes a checkpoint's prompt tables, for a commit in the block to swap in."""
         return staged_prompts(self._redis, self._keys, tables)
 
-    async def commit(self, ledger: Ledger, *, replicate: bool = False) -> None:
+    async def commit(self, ledger: Ledger, *, replicate: bool = False) -> Commit:
         """Writes the ledger's changes atomically. `replicate` waits for a replica, if any.
 
         The first commit after `load` always waits, as the last leader may have died in its wait.
         """
         changes, run = ledger.take_commit(), _encode(ledger.run)
         if not (changes.groups or changes.entries or changes.prompts or run != self._committed_run):
-            return
+            return changes
         replicate |= not self._committed_run
-        keep = self.payloads.held
         if len(changes.groups) > _LARGE_COMMIT:
-            lists = await asyncio.to_thread(self._describe, changes, keep)
+            arguments = await asyncio.to_thread(self._describe, changes)
         else:
-            lists = self._describe(changes, keep)
+            arguments = self._describe(changes)
+        if changes.pieces:
+            await self.pieces.write(changes.pieces)
+        keys = self._keys.owner, self._keys.sequence, self._keys.run, self._keys.groups
+        fence = self.lease.token, self._sequence + 1
         with store_errors():
-            outcome = (await self._write(changes, run, lists, keep)).decode()
-        if outcome != "ok":
-            raise StoreError(f"commit refused: {outcome}")
+            outcome = await self._redis.eval(scripts.COMMIT, 4, *keys, *fence, run, *arguments)
+        if outcome != b"ok":
+            raise StoreError(f"commit refused: {outcome.decode()}")
         self._sequence, self._committed_run = self._sequence + 1, run
-        if keep:  # The hold may have ended while the commit was on its way.
-            await self.payloads.empty_trash()
         if replicate:
-            await self.lease.wait_for_replica()
+            await self.wait_for_replica()
+        return changes
 
-    async def _write(self, changes: Commit, run: bytes, lists: list[memoryview], keep: bool) -> Any:
-        """Payloads go beside the script and not through it, since Lua would copy them.
+    async def wait_for_replica(self) -> None:
+        await self.lease.confirm(self._sequence)
 
-        Payloads that fit share the script's transaction. Larger ones are written before it, under
-        names that no record has yet.
-        """
-        keys, entries = self._keys, self._entries(changes)
-        head: dict[str, Any] = {"entries": entries, "keep": keep}
-        if staged := changes.prompts:
-            head["prompts"] = {"key": keys.prompts, "staged": staged.key, "fields": staged.fields}
-        records_size = sum(map(len, lists)) + sum(len(entry.get("record", "")) for entry in entries)
-
-        def script(*, ahead: bool) -> tuple[Any, ...]:
-            rest = {"ahead": ahead} | ({"adopted": changes.adopted} if changes.adopted else {})
-            return (
-                *(scripts.COMMIT, 7, keys.owner, keys.sequence, keys.run, keys.groups, keys.trash),
-                *(keys.staged, keys.pending, self.lease.token, self._sequence + 1, run),
-                *(_pack(head | rest), *lists),
-            )
-
-        if not changes.payloads:
-            return await self._redis.eval(*script(ahead=False))
-        try:
-            if size_of(changes.payloads) + records_size <= TRANSACTION_BYTES:
-                async with self._redis.pipeline(transaction=True) as pipe:
-                    for group_id, payloads in changes.payloads.items():
-                        pipe.hset(keys.payload(group_id), mapping=uncopied(payloads))
-                    pipe.eval(*script(ahead=False))
-                    return (await pipe.execute())[-1]
-            await self.payloads.write_ahead(changes.payloads)
-        except OutOfMemoryError:  # Redis has refused a whole transaction.
-            self._set_full(True)
-            await self.payloads.overdraw(changes.payloads)
-        return await self._redis.eval(*script(ahead=True))
-
-    def _set_full(self, full: bool) -> None:
-        if full != self.full:
-            state = "is full, so production holds back" if full else "has room again"
-            log.warning("Redis %s", state)
-        self.full = full
-
-    def _entries(self, changes: Commit) -> list[dict[str, str]]:
-        return [
-            {"key": self._keys.prefix + name, "field": field}
-            | ({"record": _encode(record).decode()} if record else {})
-            for (name, field), record in changes.entries.items()
-        ]
-
-    def _describe(self, changes: Commit, keep: bool) -> list[memoryview]:
+    def _describe(self, changes: Commit) -> list[bytes]:
         """The groups go in parts, as Redis takes no argument over 512 MB."""
-        groups = (self._describe_group(changes, group_id, keep) for group_id in changes.groups)
-        lists = []
+        head: dict[str, Any] = {
+            "entries": [
+                {"key": self._keys.prefix + name, "field": field}
+                | ({"record": _encode(record).decode()} if record else {})
+                for (name, field), record in changes.entries.items()
+            ]
+        }
+        if new := changes.prompts:
+            head["prompts"] = {"key": self._keys.prompts, "staged": new.key, "fields": new.fields}
+        groups = (self._describe_group(i, *pair) for i, pair in changes.groups.items())
+        arguments = [_pack(head)]
         while part := list(islice(groups, _GROUPS_AN_ARGUMENT)):
-            lists.append(memoryview(_pack(part)))
-        return lists
+            arguments.append(_pack(part))
+        return arguments
 
-    def _describe_group(self, changes: Commit, group_id: int, keep: bool) -> dict[str, Any]:
-        keys, (old, new) = self._keys, changes.groups[group_id]
-        written = list(changes.payloads.get(group_id, ()))
-        entry: dict[str, Any] = {"id": str(group_id), "payloads": keys.payload(group_id)}
-        entry["written"], entry["unused"] = written, ()
+    def _describe_group(
+        self, group_id: int, old: GroupRecord | None, new: GroupRecord | None
+    ) -> dict[str, str]:
+        entry = {"id": str(group_id)}
         if old:
-            entry["from"] = keys.status(old.task_name, old.status)
+            entry["from"] = self._keys.status(old.task_name, old.status)
         if new:
-            entry["to"] = keys.status(new.task_name, new.status)
+            entry["to"] = self._keys.status(new.task_name, new.status)
             entry["record"] = _encode(new).decode()
-        if new or keep:  # Otherwise the whole key goes.
-            entry["unused"] = _unused(old, new, written)
         return entry
-
-
-def _unused(
-    old: GroupRecord | None, new: GroupRecord | None, written: list[str]
-) -> Collection[str]:
-    if old and new and (old.prompt, old.rollouts) == (new.prompt, new.rollouts):
-        return written
-    return {*written, *(old.payloads if old else ())} - (new.payloads if new else set())

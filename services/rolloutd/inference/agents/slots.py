@@ -8,7 +8,7 @@ from rolloutd.inference.interrupt import Interrupted
 from rolloutd.inference.rollouts.generation import GroupContext
 
 PATIENCE_S = 2.0
-"""After an update, the groups that go on are leased again within this time of each other."""
+"""After a pause, the groups that go on are leased again within this time of each other."""
 
 _LOOK_EVERY_S = 0.1
 
@@ -40,7 +40,7 @@ class Slots:
             self._free.release()
 
     async def _acquire(self, group: GroupContext) -> bool:
-        """Gives False if the group is recalled first."""
+        """Gives False if the group's gate closes first."""
         async with group.gate.entry():
             recall = group.gate.closing
         self._waiting += 1
@@ -61,8 +61,8 @@ class Slots:
         await asyncio.sleep(PATIENCE_S)
         while True:
             holders = sorted(self._holders, key=lambda holder: holder[1])
-            parked = [group for group, _ in holders if group.gate.is_closed]
-            is_ending = any(group.interrupt.is_set for group in parked)
+            parked = [group for group, _ in holders if group.gate.is_returning]
+            is_ending = any(group.interrupt.is_set for group, _ in holders)
             if not is_ending and (old := [g for g in parked if g.gate.closed_s > PATIENCE_S]):
                 old[-1].interrupt.set()
             await asyncio.sleep(_LOOK_EVERY_S)

@@ -12,6 +12,7 @@ class Jobs:
     def __init__(self, resources: Resources, on_change: Callable[[Job], None]) -> None:
         self.leased: dict[str, Job] = {}  # By lease token, until the buffer settles the lease.
         self._parked: dict[int, Job] = {}  # By group id.
+        self._weights = pb.InForce()
         self._resources = resources
         self._on_change = on_change
 
@@ -21,19 +22,26 @@ class Jobs:
         jobs = (*self._parked.values(), *self.leased.values())
         return [job.parked for job in jobs if job.parked]
 
-    def assign(self, assignment: pb.Assignment) -> Job | None:
-        """Gives a new job to run, unless a parked one goes on."""
+    def follow(self, weights: pb.InForce) -> None:
+        self._weights = pb.InForce(version=weights.version, model_step=weights.model_step)
+        for job in self.leased.values():
+            job.follow(weights)
+
+    def resume(self, assignment: pb.Assignment) -> bool:
+        """Gives False if the group needs a new job. Any parked one is ended then."""
         parked = self._parked.pop(assignment.lease.group_id, None)
-        if parked and not assignment.void and parked.resume(assignment):
+        if parked and parked.can_resume(assignment):
             self.leased[assignment.lease.token] = parked
-            return None
+            parked.resume(assignment, self._weights)
+            return True
         if parked:
             parked.interrupt.set()
-        if assignment.void:
-            return None
-        job = self.leased[assignment.lease.token] = Job(
-            assignment, self._resources, self._on_change
-        )
+        return False
+
+    def add(self, assignment: pb.Assignment) -> Job:
+        """The assignment's group must have its prompt and its rollouts."""
+        job = Job(assignment, self._weights, self._resources, self._on_change)
+        self.leased[assignment.lease.token] = job
         return job
 
     def recall(self, lease: pb.Lease) -> None:

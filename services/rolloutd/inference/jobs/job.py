@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,8 +15,9 @@ from rolloutd.inference.engines.base import Refused
 from rolloutd.inference.interrupt import Interrupt
 from rolloutd.inference.jobs.judging import Judging
 from rolloutd.inference.jobs.replacement import blamed_on
+from rolloutd.inference.jobs.reporter import Reporter
 from rolloutd.inference.jobs.tries import Tries
-from rolloutd.inference.rollouts.builder import RolloutBuilder, digest_of
+from rolloutd.inference.rollouts.builder import RolloutBuilder
 from rolloutd.inference.rollouts.gate import Gate
 from rolloutd.inference.rollouts.generation import GroupContext
 from rolloutd.inference.rollouts.placement import Placement
@@ -53,22 +53,20 @@ class Resources:
 class Job:
     """Holds a group's agents from its first lease on this service until it ends or goes elsewhere.
 
-    A recall only closes the job's gate. Once its requests have ended, the job is parked: a final
-    report stores all its tokens and returns the lease. If the group comes back with those very
-    tokens, `resume` opens the gate under the new lease and weights. `interrupt` ends the agents.
+    An update or a recall only closes the job's gate. After a recall, once its requests have ended,
+    the job is parked: a final report stores all its tokens and returns the lease. If the group
+    comes back with those very pieces, `resume` opens the gate. `interrupt` ends the agents.
     """
 
     def __init__(
         self,
         assignment: worker_pb2.Assignment,
+        weights: worker_pb2.InForce,
         resources: Resources,
         on_change: Callable[["Job"], None],
     ) -> None:
         group = assignment.group
-        self.lease = deepcopy(assignment.lease)
         self.interrupt = Interrupt()
-        self.parked: worker_pb2.Parked | None = None  # Set once a report has said so.
-        self.ended = 0  # Rollouts that have finished since the last report.
         self._resources = resources
         self._on_change = on_change
         self._task = {task.name: task for task in resources.config.all_tasks}[group.task_name]
@@ -77,7 +75,7 @@ class Job:
         self._footprint = resources.footprints[group.task_name]
         self._gate = Gate(self.interrupt, self._park_when_quiet)
         self._context = GroupContext(
-            group_id=self.lease.group_id,
+            group_id=group.group_id,
             task=self._task,
             model=resources.model,
             workers=resources.workers,
@@ -94,15 +92,28 @@ class Job:
         run, resumable = resources.config.run, self._agent.resumable
         self._tries = Tries(assignment, self._context, run, resumable, new_sandbox)
         self._builders = self._tries.builders
+        self._open = {place for place, one in enumerate(self._builders) if not one.finished}
+        self._begin_lease(assignment, weights)
         group.ClearField("rollouts")
         self._prompt.CopyFrom(group)  # The original would keep the whole message in memory.
         self._judging = Judging(self._task, self._prompt, resources.model, resources.plugins)
         self._has_filter = not (self._task.filter.is_none or assignment.skip_filter)
-        self._filtered = self._stopped = self._may_park = False
+        self._filtered = self._stopped = False
         self._judge_calls = self._teacher_calls = 0  # In flight.
-        self._grace: asyncio.TimerHandle | None = None
-        self._parked_with: set[tuple[bytes, ...]] = set()  # Digests of what the buffer may hold.
-        self._begin_lease(assignment)
+
+    @property
+    def lease(self) -> worker_pb2.Lease:
+        return self.reporter.lease
+
+    @property
+    def parked(self) -> worker_pb2.Parked | None:
+        """Set once a report has said so."""
+        return self.reporter.report.parked if self.reporter.report.HasField("parked") else None
+
+    @property
+    def ended(self) -> int:
+        """How many of the rollouts that the lease came with need no more room."""
+        return max(0, self._granted - len(self._open))
 
     @property
     def done(self) -> bool:
@@ -156,63 +167,64 @@ class Job:
             await self._tries.clean_up(self._builders)
 
     def recall(self) -> None:
-        self._gate.close()
+        self._gate.hand_back()
 
-    def resume(self, assignment: worker_pb2.Assignment) -> bool:
-        """Gives False, and changes nothing, if the group is not as this job parked it."""
-        group = assignment.group
-        stored = tuple(map(digest_of, group.rollouts))
-        is_as_parked = stored in self._parked_with and _same_prompt(group, self._prompt)
-        if self.interrupt.is_set or not is_as_parked:
-            return False
-        sizes = (stored.size for stored in assignment.rollout_sizes)
-        for builder, rollout, size in zip(self._builders, group.rollouts, sizes, strict=True):
-            is_as_reported = builder.stored_size == size and not self._reported_too_late
-            if rollout.status != pb.STATUS_COMPLETED and not is_as_reported:
-                builder.report_in_full()
-        self._begin_lease(assignment)
+    def follow(self, weights: worker_pb2.InForce) -> None:
+        if self._has_fixed_weights and self._gate.version not in ("", weights.version):
+            self.recall()
+        self._gate.follow(weights.version, weights.model_step)
+
+    def can_resume(self, assignment: worker_pb2.Assignment) -> bool:
+        return self.reporter.is_as_reported(assignment) and not self.interrupt.is_set
+
+    def resume(self, assignment: worker_pb2.Assignment, weights: worker_pb2.InForce) -> None:
+        self._begin_lease(assignment, weights)
         self._on_change(self)
-        return True
 
-    def report(self, report: worker_pb2.Report, *, progress: bool) -> list[bytes]:
-        """Fills in what has changed, and gives the pieces that go with it.
+    def report(self, *, progress: bool) -> dict[str, bytes] | None:
+        """Brings `reporter.report` up to date, and gives the new pieces. None if it stays as it is.
 
-        Running rollouts are left out unless `progress` is set.
+        Running rollouts are left out unless `progress` is set. What changes after the final report
+        is reported under the next lease.
         """
-        report.lease.CopyFrom(self.lease)
-        report.final, report.filtered = self.is_final, self._filtered
-        report.abandoned_tokens, self.ended = self._tries.take_abandoned_tokens(), 0
+        report, final = self.reporter.report, self.is_final
+        if report.final:
+            return None
+        abandoned = self._tries.take_abandoned_tokens()
+        all_are_due = progress or final or abandoned
+        due = [
+            one
+            for one in self._builders
+            if (all_are_due or one.is_urgent or one.finished or one.rollout.error) and one.is_dirty
+        ]
+        if not (due or final):
+            return None
+        report.final, report.filtered = final, self._filtered
+        report.abandoned_tokens += abandoned
         self._context.setbacks.write(report)
-        all_are_due = progress or report.final or report.abandoned_tokens
-        pieces = []
-        for builder in self._builders:
-            if all_are_due or builder.is_urgent or builder.finished or builder.rollout.error:
-                pieces += builder.report(report)
-        self._reported_too_late |= bool(self.parked and pieces)
-        if self.parked or (report.final and not (self.done or self.interrupt.is_set)):
+        if final and not (self.done or self.interrupt.is_set):
             is_free = self._agent.resumable and not self._context.endpoint_users
             keeps_cache = self._resources.config.production.keep_cache
-            is_pinned = keeps_cache or not (is_free and self._is_quiet)
-            self.parked = worker_pb2.Parked(lease=self.lease, pinned=is_pinned)
-            self._parked_with.add(tuple(builder.digest for builder in self._builders))
-            report.parked.CopyFrom(self.parked)
-        return pieces
+            report.parked.lease.CopyFrom(self.lease)
+            report.parked.pinned = keeps_cache or not (is_free and self._is_quiet)
+        return self.reporter.add(due)
 
-    def report_again(self) -> None:
-        """Earlier reports may have been lost with their stream."""
-        for builder in self._builders:
-            if builder.tokens or builder.journal or builder.rollout.error:
-                builder.report_in_full()
+    def write_again(self) -> None:
+        """Redis has lost some of what was written under this lease."""
+        for builder in filter(self.reporter.has_written, self._builders):
+            builder.report_in_full()
+            builder.is_urgent = True
+        self.reporter.report.final = False
+        self.reporter.report.ClearField("parked")
         self._on_change(self)
 
-    def _begin_lease(self, assignment: worker_pb2.Assignment) -> None:
-        self.lease = deepcopy(assignment.lease)
-        self.parked, self._may_park, self._grace = None, False, None
-        self._parked_with.clear()
-        self._reported_too_late = False  # After parking, so the buffer may not have stored it.
+    def _begin_lease(self, assignment: worker_pb2.Assignment, weights: worker_pb2.InForce) -> None:
+        self.reporter = Reporter(assignment)
+        self._granted, self._has_fixed_weights = assignment.open_rollouts, assignment.fixed_weights
+        self._may_park = False
+        self._grace: asyncio.TimerHandle | None = None
         self._context.setbacks.read(assignment)
-        self._context.is_pinned = assignment.pinned
-        self._gate.open(assignment.weights_version, assignment.model_step)
+        self._gate.resume(weights.version, weights.model_step)
 
     @property
     def _is_quiet(self) -> bool:
@@ -221,7 +233,8 @@ class Job:
         return self._gate.waiting >= unfinished and not self._judge_calls
 
     def _park_when_quiet(self, *, or_now: bool = False) -> None:
-        if not self._gate.is_closed or self._gate.inside or self._may_park or self.interrupt.is_set:
+        gate = self._gate
+        if not gate.is_returning or gate.inside or self._may_park or self.interrupt.is_set:
             return
         if self._is_quiet or or_now:
             self._may_park = True
@@ -244,6 +257,7 @@ class Job:
     async def _answer(self, place: int, *, judge: bool) -> None:
         builder = self._builders[place]
         if not builder.finished:
+            self._open.add(place)
             if any(sequence.images for sequence in builder.sequences):
                 with blamed_on(None):
                     await asyncio.to_thread(_check_images, builder, self._resources.model)
@@ -263,7 +277,7 @@ class Job:
             self._tries.outages.pop(place, None)
             sizes = (len(one.ids) + len(one.own_prompt) // ID_BYTES for one in builder.sequences)
             self._footprint.add_rollout(builder.tokens, max(sizes, default=0))
-            self.ended += 1
+            self._open.discard(place)
             self._on_change(self)  # Its room on the worker is free, however long its judge takes.
         if teacher := self._resources.teachers.get(self._task.name):
             self._teacher_calls += 1
@@ -305,8 +319,3 @@ def _check_images(builder: RolloutBuilder, model: ModelFiles) -> None:
             model.vision.collapse([*one.prompt_ids, *one.ids], one.images)
     except ValueError as error:
         raise Refused(f"the prompt was not sent: {error}") from None
-
-
-def _same_prompt(one: pb.Group, other: pb.Group) -> bool:
-    fields = ("task_name", "prompt_ids", "messages_json", "label_json", "metadata_json", "images")
-    return all(getattr(one, name) == getattr(other, name) for name in fields)

@@ -41,8 +41,7 @@ class Tries:
         self._images = [image.data for image in assignment.group.images]
         self._abandoned_tokens = 0  # Not yet reported.
         self._logged: set[str] = set()  # The errors for which rollouts were replaced.
-        stored = zip(assignment.group.rollouts, assignment.rollout_sizes, strict=True)
-        self.builders = [self._builder_from(rollout, own.size) for rollout, own in stored]
+        self.builders = list(map(self._builder_from, assignment.group.rollouts))
         self.workdirs = {builder: self._workdir_for(builder) for builder in self.builders}
         self._new_sandbox = new_sandbox
         self.sandboxes = {builder: self._sandbox_for(builder) for builder in self.builders}
@@ -111,7 +110,7 @@ class Tries:
         for place in again:
             was_gone = self.sandboxes[self.builders[place]].is_gone
             self.builders[place].write(stored := pb.Rollout())
-            self._put(place, self._builder_from(stored, 0))
+            self._put(place, self._builder_from(stored))
             self.sandboxes[self.builders[place]].is_gone = was_gone
 
     def _may_replace(self, failed: Sequence[RolloutBuilder], failure: RolloutFailed) -> bool:
@@ -124,7 +123,7 @@ class Tries:
         stored = successor(self.builders[place].rollout, cause)
         self.outages.pop(place, None)
         self._losses.pop(place, None)
-        self._put(place, RolloutBuilder(stored, self._context.prompt_ids, 0, self._images))
+        self._put(place, RolloutBuilder(stored, self._context.prompt_ids, self._images))
 
     def _put(self, place: int, builder: RolloutBuilder) -> None:
         builder.report_in_full()
@@ -144,12 +143,12 @@ class Tries:
         builder.fail(error)
         self._context.interrupt.set()  # The group is lost, so its other rollouts would be wasted.
 
-    def _builder_from(self, stored: pb.Rollout, size: int) -> RolloutBuilder:
+    def _builder_from(self, stored: pb.Rollout) -> RolloutBuilder:
         """An agent that cannot be resumed starts again, unless it had finished.
 
         A rollout that finished but kept its journal is run again, as its judge may need its folder.
         """
-        builder = RolloutBuilder(stored, self._context.prompt_ids, size, self._images)
+        builder = RolloutBuilder(stored, self._context.prompt_ids, self._images)
         if builder.finished and builder.journal:
             take_back_score(builder)
             drop_scores(builder.sequences)
@@ -161,7 +160,7 @@ class Tries:
         ids = pb.Rollout(
             rollout_id=stored.rollout_id, session_id=stored.session_id, replaced=stored.replaced
         )
-        empty = RolloutBuilder(ids, self._context.prompt_ids, 0, self._images)
+        empty = RolloutBuilder(ids, self._context.prompt_ids, self._images)
         empty.report_in_full()
         return empty
 

@@ -1,6 +1,5 @@
 """A rollout while this service works on it."""
 
-import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
@@ -19,19 +18,6 @@ from rolloutd.v1 import worker_pb2
 _HELD_APART: tuple[Any, ...] = (*SHARED, "sequences", "journal", "messages_json", "images")
 
 
-def digest_of(rollout: pb.Rollout) -> bytes:
-    """Tells whether two copies of a rollout hold the same tokens from the same weights."""
-    digest = hashlib.blake2b(f"{rollout.rollout_id} {rollout.session_id}".encode())
-    for one in wire_sequences(rollout):
-        steps = packing.unpack_runs(one.response_model_steps).tobytes()
-        seen = " ".join(one.image_digests).encode()
-        for part in own_prompt(one), one.response_ids, one.logprobs, steps, seen:
-            digest.update(len(part).to_bytes(8))
-            digest.update(part)
-    digest.update(bytes([rollout.status == pb.STATUS_COMPLETED]))
-    return digest.digest()
-
-
 class _Extent(NamedTuple):
     """How far a rollout had got."""
 
@@ -41,7 +27,7 @@ class _Extent(NamedTuple):
 
 
 class RolloutBuilder:
-    """Holds a rollout's sequences and journal, and knows how much of them the buffer has stored.
+    """Holds a rollout's sequences and journal, and knows how much of them it has reported.
 
     - A report is a delta if the rollout has only grown since the last one. Otherwise it is whole.
     - `sequences` is never empty. Several may grow at once, and an agent may replace the list.
@@ -51,7 +37,6 @@ class RolloutBuilder:
         self,
         stored: pb.Rollout,
         prompt_ids: list[int],
-        stored_size: int = 0,
         prompt_images: Sequence[bytes] = (),
     ) -> None:
         self._prompt_ids, self._prompt_images = prompt_ids, list(prompt_images)
@@ -68,7 +53,7 @@ class RolloutBuilder:
             stored.ClearField(name)
         self.rollout = pb.Rollout()  # Everything but the arrays and the messages.
         self.rollout.CopyFrom(stored)
-        self._reported, self.stored_size = self._extent, stored_size
+        self._reported = self._extent
         self._whole_is_due = False
         self.is_urgent = False  # It goes into its job's next report, though it is still running.
 
@@ -93,15 +78,6 @@ class RolloutBuilder:
     @property
     def is_dirty(self) -> bool:
         return self._whole_is_due or self._extent != self._reported
-
-    @property
-    def digest(self) -> bytes:
-        rollout = pb.Rollout()
-        rollout.CopyFrom(self.rollout)
-        for sequence in self.sequences:  # From the last row of experts, as they do not count.
-            mark = sequence.mark._replace(tokens=0, images=0)
-            sequence.write(rollout.sequences.add(prompt_ids=sequence.own_prompt), mark)
-        return digest_of(rollout)
 
     def new_sequence(
         self, prompt_ids: Sequence[int], images: Sequence[bytes] = (), cause: str = ""
@@ -159,27 +135,16 @@ class RolloutBuilder:
     def report_in_full(self) -> None:
         self._whole_is_due = True
 
-    def report(self, report: worker_pb2.Report) -> list[bytes]:
-        """Adds its news to `report`, and gives the pieces that go with it."""
-        if not self.is_dirty:
-            return []
-        if is_delta := self._has_only_grown():
-            self._write_delta((deltas := worker_pb2.Deltas()).deltas.add())
-            data = deltas.SerializeToString()
+    def take_news(self, *, may_append: bool) -> tuple[bytes, bool]:
+        """The bytes for its next report, and whether they are Deltas to follow the earlier ones."""
+        message: pb.Rollout | worker_pb2.Deltas
+        if is_delta := may_append and self._has_only_grown():
+            self._write_delta((message := worker_pb2.Deltas()).deltas.add())
         else:
-            self.write(whole := pb.Rollout())
-            data = whole.SerializeToString()
-        own = report.rollouts.add(
-            rollout_id=self.rollout.rollout_id,
-            status=self.rollout.status,
-            summary=self._summary(),
-            size=len(data),
-            after_bytes=self.stored_size if is_delta else 0,
-        )
-        report.error = report.error or self.rollout.error
-        self._reported, self.stored_size = self._extent, own.after_bytes + own.size
+            self.write(message := pb.Rollout())
+        self._reported = self._extent
         self._whole_is_due = self.is_urgent = False
-        return payloads.split(data)
+        return message.SerializeToString(), is_delta
 
     def write(self, rollout: pb.Rollout) -> None:
         """Fills in `rollout`, in place so that large messages are not copied."""
@@ -205,8 +170,7 @@ class RolloutBuilder:
         now, then = self._extent, self._reported
         editions = [mark.edition for mark in now.marks[: len(then.marks)]]
         return (
-            self.stored_size > 0
-            and not self._whole_is_due
+            not self._whole_is_due
             and now.is_plain == then.is_plain
             and editions == [mark.edition for mark in then.marks]
         )
@@ -234,7 +198,7 @@ class RolloutBuilder:
         for digest in sorted(own.keys() - known - self._shared.keys()):
             rollout.images.add(digest=digest, data=own[digest])
 
-    def _summary(self) -> worker_pb2.Summary:
+    def summary(self) -> worker_pb2.Summary:
         counts = payloads.add_counts([one.counts for one in self.sequences])
         lengths = [len(one.prompt_ids) + len(one.ids) for one in self.sequences]
         return worker_pb2.Summary(

@@ -11,15 +11,19 @@ from rolloutd.inference.interrupt import Interrupt, Interrupted
 class Gate:
     """A rollout makes each request inside `entry`.
 
-    The gate is opened again only after every rollout has come out, so `version` and `model_step`
-    never change under a request. The job's interrupt closes it for good.
+    It is open while weights are in force and the group is not being handed back. It opens only when
+    every rollout has come out, so `version` and `model_step` never change under a request. The
+    job's interrupt closes it for good.
     """
 
     def __init__(self, interrupt: Interrupt, on_change: Callable[[], None]) -> None:
         """`on_change` is called when a closed gate's counts change."""
         self.version, self.model_step = "", 0  # The only weights that may sample.
         self.closing = Interrupt()  # Aborts the requests that are inside.
+        self.closing.set()
+        self.is_returning = False  # The group is being handed back, or is parked.
         self.inside = self.waiting = 0  # Turns. At the endpoint, a rollout can have several.
+        self._in_force = "", 0
         self._interrupt = interrupt
         self._on_change = on_change
         self._may_go = asyncio.Event()
@@ -40,18 +44,26 @@ class Gate:
         """In seconds. It stands still while the gate is closed."""
         return time.monotonic() - self._closed_before_s - self.closed_s
 
-    def open(self, version: str, model_step: int) -> None:
-        if not self._interrupt.is_set:
-            self._closed_before_s += self.closed_s
-            self.version, self.model_step, self.closing = version, model_step, Interrupt()
-            self._may_go.set()
+    def follow(self, version: str, model_step: int) -> None:
+        """Takes the weights that are in force. With no version, requests wait."""
+        self._in_force = version, model_step
+        if version != self.version:
+            self._close()
+        self._open_if_clear()
+
+    def resume(self, version: str, model_step: int) -> None:
+        self.is_returning = False
+        self.follow(version, model_step)
+
+    def hand_back(self) -> None:
+        self.is_returning = True
+        self._close()
+        self._on_change()
 
     def close(self) -> None:
+        """A rollout was interrupted. If the gate was open, it cannot go on here."""
         if not self.is_closed:
-            self._may_go.clear()
-            self._closed_at = time.monotonic()
-            self.closing.set()
-            self._on_change()
+            self.hand_back()
 
     @asynccontextmanager
     async def entry(self) -> AsyncIterator[None]:
@@ -71,7 +83,21 @@ class Gate:
         finally:
             self.inside -= 1
             if self.is_closed:
+                self._open_if_clear()
                 self._on_change()
+
+    def _close(self) -> None:
+        if not self.is_closed:
+            self._may_go.clear()
+            self._closed_at = time.monotonic()
+            self.closing.set()
+
+    def _open_if_clear(self) -> None:
+        is_held = self.inside or self.is_returning or self._interrupt.is_set
+        if self.is_closed and self._in_force[0] and not is_held:
+            self._closed_before_s += self.closed_s
+            (self.version, self.model_step), self.closing = self._in_force, Interrupt()
+            self._may_go.set()
 
     def _close_for_good(self) -> None:
         self._closed_at = time.monotonic() - self.closed_s

@@ -51,7 +51,6 @@ class GroupContext:
     footprint: Footprint
     setbacks: Setbacks
     on_change: Callable[[], None]  # Has the group reported soon.
-    is_pinned: bool = False  # The group stays on this service even while its workers load.
     endpoint_users: set[object] = field(default_factory=set)  # One for each key that is open.
 
     @cached_property
@@ -129,7 +128,7 @@ class Generation:
     async def _try_a_request(self) -> None:
         if self._goal.room() <= 0:
             self._end_turn("length")
-        elif self._group.is_pinned and self._awaits_a_load():
+        elif self._awaits_a_load():
             await self._wait(_LOAD_POLL_S)
         elif self._group.setbacks.is_suspect:
             await self._request_on_probation()
@@ -151,7 +150,7 @@ class Generation:
                 await worker.admission.hold(allocation)
 
     def _awaits_a_load(self) -> bool:
-        """Otherwise all pinned groups would crowd onto the first worker to finish loading."""
+        """Otherwise all groups would crowd onto the first worker to finish loading."""
         workers, version = self._group.workers, self._group.gate.version
         if (home := self._group.placement.home_of(self._sequence)) and home.state == "loading":
             return True  # Another worker would have to compute its tokens again.

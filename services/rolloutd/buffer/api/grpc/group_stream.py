@@ -23,7 +23,7 @@ def group_messages(serialized: Sequence[list[bytes]]) -> Iterator[bytes]:
             waiting, size = [], 0
         if length > _MAX_MESSAGE_BYTES:
             yield from _fragments(pieces, length)
-        elif pieces:
+        else:
             waiting += as_field(pb.Groups.GROUPS_FIELD_NUMBER, pieces)
             size += length
     if waiting:

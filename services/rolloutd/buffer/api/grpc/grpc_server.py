@@ -10,8 +10,10 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from rolloutd.buffer.api.grpc.handlers import add_service
+from rolloutd.buffer.api.grpc.piece_servicer import PieceServicer
 from rolloutd.buffer.api.grpc.servicers import BufferServicer, WorkerServicer
 from rolloutd.buffer.leadership import Leadership
+from rolloutd.buffer.store.store import Store
 from rolloutd.config import Config
 from rolloutd.config.services import join_address
 from rolloutd.core import limits
@@ -21,6 +23,7 @@ from rolloutd.v1 import buffer_pb2, worker_pb2
 
 _BUFFER_SERVICE = buffer_pb2.DESCRIPTOR.services_by_name["BufferService"]
 _WORKER_SERVICE = worker_pb2.DESCRIPTOR.services_by_name["WorkerService"]
+_PIECE_SERVICE = worker_pb2.DESCRIPTOR.services_by_name["PieceService"]
 
 # Far above the limit on a request, so that its sender is told of that limit in rolloutd's words.
 _MESSAGE_BYTES = 16 * limits.REQUEST_BYTES
@@ -53,12 +56,16 @@ class GrpcServer:
 
 
 @asynccontextmanager
-async def grpc_server(config: Config, leadership: Leadership) -> AsyncIterator[GrpcServer]:
+async def grpc_server(
+    config: Config, leadership: Leadership, store: Store
+) -> AsyncIterator[GrpcServer]:
     """Health checks and reflection need no token: they say nothing about the run."""
     settings, server = config.buffer, grpc.aio.server(options=_OPTIONS)
     checks = health.aio.HealthServicer()
     add_service(server, _BUFFER_SERVICE, BufferServicer(leadership), config)
     add_service(server, _WORKER_SERVICE, WorkerServicer(leadership), config)
+    add_service(server, _PIECE_SERVICE, PieceServicer(config.run, store.pieces), config)
+    await checks.set(_PIECE_SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     reflection.enable_server_reflection(
         (_BUFFER_SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME), server

@@ -153,7 +153,6 @@ class WorkerServicer:
                 for worker in message.workers:
                     worker.status.host = worker.status.host or peer_host
                 stream.receive(message)
-                await stream.keep_pace()
 
         async def write() -> None:
             async with aclosing(stream.responses()) as responses:
