@@ -37,7 +37,9 @@ class RunLease:
         # failover, that may reach a primary that has the lease and lacks the commit.
         renew = ("EVAL", scripts.LEASE, 1, self._keys.owner, "renew", self.token)
         with store_errors():
-            held, last = await self._database.run([renew, ("GET", self._keys.sequence)], durable=True)
+            held, last = await self._database.run(
+                [renew, ("GET", self._keys.sequence)], durable=True
+            )
         if not held:
             raise StoreError(_RAN_OUT)
         if int(last or 0) < commit:
@@ -45,5 +47,7 @@ class RunLease:
 
     async def _run(self, action: Literal["acquire", "seize", "renew", "release"]) -> bool:
         with store_errors():
-            held = await self._database.records.eval(scripts.LEASE, 1, self._keys.owner, action, self.token)
+            held = await self._database.records.eval(
+                scripts.LEASE, 1, self._keys.owner, action, self.token
+            )
         return bool(held)
