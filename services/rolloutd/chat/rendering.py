@@ -45,21 +45,13 @@ class Chat:
         self, messages: Sequence[Message], tools: Sequence[Message], room: int | None = None
     ) -> list[int]:
         # A template writes its own special tokens. Adding them again would double the BOS.
-        text, is_plain = self._prompt_text(messages, tools), not self._template.applies
-        ids = self._encode(text, room, special_tokens=is_plain)
+        text, is_plain = self.prompt_text(messages, tools), not self._template.applies
+        ids = self.encode(text, room, special_tokens=is_plain)
         return self._model.vision.expand(ids, images_in(messages))
 
-    def history_ids(
-        self, messages: Sequence[Message], tools: Sequence[Message], room: int | None = None
-    ) -> list[int]:
-        """As `prompt_ids`, and earlier calls are shown even if the template knows of none."""
-        return self.prompt_ids(self._with_calls_shown(messages), tools, room)
-
-    def history_text(self, messages: Sequence[Message], tools: Sequence[Message]) -> str:
-        return self._prompt_text(self._with_calls_shown(messages), tools)
-
-    def continuation_ids(self, text: str, room: int | None = None) -> list[int]:
-        return self._encode(text, room)
+    def with_calls_shown(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """Puts earlier calls in words, if the template knows of none."""
+        return messages if self._template.trial_turn else list(map(_with_calls_in_words, messages))
 
     def abridged(self, conversation: Sequence[Message]) -> Sequence[Message]:
         """As much of a conversation as `reply_ids` needs."""
@@ -82,9 +74,9 @@ class Chat:
             self._model.vision.check_it_sees()
         if not self._template.applies:
             _refuse_images(replies)
-            return self._encode("".join(f"\n\n{m['content']}" for m in replies) + "\n\n", room)
+            return self.encode("".join(f"\n\n{m['content']}" for m in replies) + "\n\n", room)
         shown = tools if self._template.shows_tools else ()
-        ids = self._encode(self._gaps.text(conversation, replies, last_id, shown), room)
+        ids = self.encode(self._gaps.text(conversation, replies, last_id, shown), room)
         return self._model.vision.expand(ids, images_in(replies))
 
     def as_plain_text(self, text: str, max_tokens: int) -> str:
@@ -92,7 +84,7 @@ class Chat:
         cut = self.without_special_tokens(text[: 64 * max_tokens])
         if len(cut.encode()) < max_tokens:  # A token has at least one byte, so none is cut.
             return cut
-        ids = self._encode(cut)
+        ids = self.encode(cut)
         if len(ids) <= max_tokens and len(text) <= 64 * max_tokens:
             return cut
         return self._model.decode(ids[:max_tokens]) + " [cut]"
@@ -118,10 +110,7 @@ class Chat:
     def _gaps(self) -> TurnGaps:
         return TurnGaps(self._model, self._template)
 
-    def _with_calls_shown(self, messages: Sequence[Message]) -> Sequence[Message]:
-        return messages if self._template.trial_turn else list(map(_with_calls_in_words, messages))
-
-    def _prompt_text(self, messages: Sequence[Message], tools: Sequence[Message]) -> str:
+    def prompt_text(self, messages: Sequence[Message], tools: Sequence[Message]) -> str:
         if images_in(messages):
             self._model.vision.check_it_sees()
         if tools and not self._template.shows_tools:
@@ -137,7 +126,7 @@ class Chat:
             )
         return "\n\n".join(m["content"] for m in messages)
 
-    def _encode(
+    def encode(
         self, text: str, room: int | None = None, *, special_tokens: bool = False
     ) -> list[int]:
         try:
@@ -152,7 +141,7 @@ class Chat:
         """A tokenizer takes seconds and hundreds of megabytes for each megabyte of text."""
         tokens = 0
         for count, start in enumerate(range(0, len(text), _PIECE), 1):
-            tokens += len(self._encode(text[start : start + _PIECE]))
+            tokens += len(self.encode(text[start : start + _PIECE]))
             if tokens - count * _CUT_TOKENS > room:
                 raise TooLong(tokens * len(text) // min(len(text), start + _PIECE))
 

@@ -31,7 +31,7 @@ class Codec:
     async def prompt_ids(self, request: ChatRequest, room: int) -> list[int]:
         def render() -> list[int]:
             messages, tools = self._plain((with_rules(request.messages, request), request.tools))
-            ids = self._chat.history_ids(messages, tools, room)
+            ids = self._chat.prompt_ids(self._chat.with_calls_shown(messages), tools, room)
             return self._finished(ids, messages, request, room)
 
         return await asyncio.to_thread(render)
@@ -55,7 +55,8 @@ class Codec:
         """Whether the model is to go without any of this earlier reasoning, which is in order."""
 
         def render() -> str:
-            return self._chat.history_text(*self._plain((request.messages, request.tools)))
+            messages, tools = self._plain((request.messages, request.tools))
+            return self._chat.prompt_text(self._chat.with_calls_shown(messages), tools)
 
         shown, place = await asyncio.to_thread(render), 0
         return any((place := shown.find(thought, place)) < 0 for thought in thoughts)
@@ -102,7 +103,7 @@ class Codec:
     ) -> list[int]:
         """Adds the prefill to the ids of the `shown` messages, and checks them."""
         if request.prefill:
-            ids += self._chat.continuation_ids(self._plain(request.prefill), room)
+            ids += self._chat.encode(self._plain(request.prefill), room)
         if len(ids) < room:  # Otherwise they are refused, and their images need no decoding.
             check_pixels(images_in(shown))
         if not ids:

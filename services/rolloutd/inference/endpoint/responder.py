@@ -76,8 +76,7 @@ class Responder:
 
         It waits through pauses and updates. Raises `Refusal`.
         """
-        if self._is_closed:
-            raise _ended()
+        self._check_it_is_open()
         with self._recorder.awaiting_a_turn():
             calls = []
             for choice in range(request.choices):
@@ -153,8 +152,7 @@ class Responder:
             self._by_key = {key: own for key, own in self._by_key.items() if own is not call}
 
     def _give_all(self, calls: list[_Call]) -> list[Reply]:
-        if self._is_closed:
-            raise _ended()
+        self._check_it_is_open()
         errors = [error for call in calls if (error := call.work.exception())]
         if other := next((error for error in errors if not isinstance(error, NoRoom)), None):
             raise other
@@ -245,6 +243,10 @@ class Responder:
                 break
         return any(thoughts) and await self._codec.drops_any(request, thoughts[::-1])
 
+    def _check_it_is_open(self) -> None:
+        if self._is_closed:
+            raise Refusal("the rollout's agent has ended", 503)
+
     def _check_budget(self) -> None:
         if reason := self._recorder.why_exhausted():
             raise self._no_room(reason, 0)
@@ -258,7 +260,3 @@ class Responder:
         }
         limit = self.context_limit
         return NoRoom(reason, detail or details[reason], tokens=max(tokens, limit + 1), limit=limit)
-
-
-def _ended() -> Refusal:
-    return Refusal("the rollout's agent has ended", 503)

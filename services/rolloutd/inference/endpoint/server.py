@@ -31,6 +31,7 @@ KEEP_ALIVE_S = 3.0
 """A stream begins only after this long without a reply, so that a refusal keeps its status."""
 
 _BACKLOG = 4096  # A node's programs may all start at once.
+_OPTIONS: Json = {"access_log": None}
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
@@ -43,34 +44,23 @@ class _Rollout:
 _Route = Callable[[type[ApiCall], _Rollout, web.Request], Awaitable[web.StreamResponse]]
 
 
-class _UntilLost(asyncio.Protocol):
-    """Passes all on to aiohttp, which tells nobody when a connection has ended."""
+class _Connection(web.RequestHandler):
+    """aiohttp's own tells nobody when it has ended."""
 
-    def __init__(self, inner: asyncio.Protocol) -> None:
-        self.lost, self._inner = asyncio.Event(), inner
+    def __init__(self, server: web.Server) -> None:
+        super().__init__(server, loop=asyncio.get_running_loop(), **_OPTIONS)
+        self.lost = asyncio.Event()
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._inner.connection_made(transport)
-
-    def data_received(self, data: bytes) -> None:
-        self._inner.data_received(data)
-
-    def pause_writing(self) -> None:
-        self._inner.pause_writing()
-
-    def resume_writing(self) -> None:
-        self._inner.resume_writing()
-
-    def connection_lost(self, error: Exception | None) -> None:
+    def connection_lost(self, exc: BaseException | None) -> None:
         self.lost.set()
-        self._inner.connection_lost(error)
+        super().connection_lost(exc)
 
 
 class Server:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._url = ""
-        self._new_protocol: Callable[[], asyncio.Protocol] | None = None
+        self._web: web.Server | None = None
         self._rollouts: dict[str, _Rollout] = {}  # By key.
         self._routes: dict[tuple[str, str], tuple[type[ApiCall] | None, _Route]] = {
             ("POST", "chat/completions"): (ChatCompletions, _answer),
@@ -86,13 +76,11 @@ class Server:
         settings = self._config.inference.endpoint
         app = web.Application(client_max_size=limits.ENDPOINT_REQUEST_BYTES)
         app.router.add_route("*", "/{path:.*}", self._handle)
-        runner = web.AppRunner(
-            app, access_log=None, shutdown_timeout=0.1, handler_cancellation=True
-        )
+        runner = web.AppRunner(app, shutdown_timeout=0.1, handler_cancellation=True, **_OPTIONS)
         with listen(settings.host, settings.port, "inference.endpoint.port") as listener:
             self._url = settings.url_at(listener.getsockname()[1])
             await runner.setup()
-            self._new_protocol = runner.server
+            self._web = runner.server
             try:
                 await web.SockSite(runner, listener, backlog=_BACKLOG).start()
                 log.info("the endpoint for agents is at %s", self._url)
@@ -108,8 +96,8 @@ class Server:
             yield url
 
     async def _serve_connection(self, connection: socket.socket) -> None:
-        assert self._new_protocol, "the server is not serving"
-        protocol, loop = _UntilLost(self._new_protocol()), asyncio.get_running_loop()
+        assert self._web, "the server is not serving"
+        protocol, loop = _Connection(self._web), asyncio.get_running_loop()
         transport, _ = await loop.connect_accepted_socket(lambda: protocol, connection)
         try:
             await protocol.lost.wait()

@@ -16,8 +16,7 @@ from rolloutd.inference.engines.base import (
 )
 from rolloutd.inference.workers import adapter_inbox
 from rolloutd.inference.workers.adapter_names import check_adapter
-from rolloutd.inference.workers.contents import Contents
-from rolloutd.inference.workers.folders import hinting_at_sharing
+from rolloutd.inference.workers.contents import Contents, hinting_at_sharing
 from rolloutd.inference.workers.loader import Loader, folder_fault, missed
 from rolloutd.inference.workers.tensor_names import TensorNames
 from rolloutd.v1.buffer_pb2 import Bucket

@@ -8,8 +8,7 @@ from typing import Any
 from rolloutd.core.samples import NOT_FOR_TEXT
 from rolloutd.core.weights_check import some
 from rolloutd.inference.engines.base import Engine, Refused
-from rolloutd.inference.workers.contents import Contents
-from rolloutd.inference.workers.folders import Tensors, read_folder
+from rolloutd.inference.workers.contents import Contents, Tensors, read_folder
 from rolloutd.inference.workers.tensor_names import TensorNames
 from rolloutd.model import adapters
 

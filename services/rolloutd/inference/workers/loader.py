@@ -18,8 +18,7 @@ from rolloutd.inference.engines.base import (
     ServerInfo,
     Stuck,
 )
-from rolloutd.inference.workers.contents import Contents
-from rolloutd.inference.workers.folders import hinting_at_sharing
+from rolloutd.inference.workers.contents import Contents, hinting_at_sharing
 from rolloutd.inference.workers.tensor_names import TensorNames
 from rolloutd.v1.buffer_pb2 import Bucket
 from rolloutd.v1.worker_pb2 import Base, WeightsOrder

@@ -16,8 +16,7 @@ from rolloutd.core.samples import COMPUTED, NOT_FOR_TEXT
 from rolloutd.core.weights_check import some
 from rolloutd.errors import brief
 from rolloutd.inference.engines.base import Refused
-from rolloutd.inference.workers.contents import Contents
-from rolloutd.inference.workers.folders import Tensor, Tensors, read_folder, read_headers
+from rolloutd.inference.workers.contents import Contents, Tensor, Tensors, read_folder, read_headers
 from rolloutd.model import adapters
 from rolloutd.model.files import text_config
 

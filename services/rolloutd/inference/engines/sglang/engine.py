@@ -40,7 +40,6 @@ _CONTROL_TIMEOUT_S = 10
 _DECODED_ON_LOOP = 1 << 18  # Bytes of a reply.
 _SCORE_S = 300  # A server's first request may compile kernels.
 _KEEP_ALIVE_S = 2  # SGLang closes idle connections after 5.
-_DEFAULT_MAX_RUNNING = 256
 # After any other failure to load, part of the new weights may be in place.
 _NOTHING_LOADED = ("Failed to get weights iterator", "Failed to get model loader", "api_key")
 _NO_DRAFT = {"selector": "target"}  # By default a call applies to a draft model too.
@@ -93,20 +92,7 @@ class SGLang(Engine):
         self._lora_targets = known.lora_target_modules or [lora.ALL]
         if known.folder_obstacle:  # It can serve the model only as it has loaded it itself.
             self.initial_weights = self.initial_weights or known.model_path
-        # One more than the longest input, so that a response can be continued at any length.
-        max_length = known.max_req_input_len + 1
-        return ServerInfo(
-            lora.version_of(label),
-            max_length,
-            known.max_running or _DEFAULT_MAX_RUNNING,
-            known.tp_size,
-            known.enable_memory_saver,
-            known.broadcast_obstacle,
-            known.cache_tokens,
-            known.folder_obstacle,
-            known.dp_ranks,
-            known.model_path,
-        )
+        return known.info(lora.version_of(label))
 
     async def generate(self, request: Request, take: Take) -> None:
         body = wire.encode_request(request, incremental=self._incremental, adapter=self._adapter)

@@ -18,6 +18,7 @@ from rolloutd.inference.engines.base import (
     QueueFull,
     Refused,
     Request,
+    ServerInfo,
     Top,
 )
 from rolloutd.inference.engines.sglang.lora import version_of
@@ -25,6 +26,7 @@ from rolloutd.inference.engines.sglang.lora import version_of
 T = TypeVar("T")
 
 _CUMULATIVE_EVENTS = 16
+_DEFAULT_MAX_RUNNING = 256
 _NEVER = -1e9  # A logit bias, which SGLang wants finite.
 
 
@@ -120,18 +122,22 @@ class ServerSettings(msgspec.Struct):
     attn_dp_size: int = 1
     internal_states: list[_SchedulerState] = []
 
-    @property
-    def max_running(self) -> int | None:
+    def info(self, version: str) -> ServerInfo:
         effective = sum(s.effective_max_running_requests_per_dp for s in self.internal_states)
-        return effective or self.max_running_requests
-
-    @property
-    def dp_ranks(self) -> int:
-        return self.dp_size * self.attn_dp_size
-
-    @property
-    def cache_tokens(self) -> int:
-        return 0 if self.disable_radix_cache else self.max_total_num_tokens * self.dp_ranks
+        dp_ranks = self.dp_size * self.attn_dp_size
+        return ServerInfo(
+            version,
+            # One more than the longest input, so that a response can be continued at any length.
+            max_length=self.max_req_input_len + 1,
+            max_running=effective or self.max_running_requests or _DEFAULT_MAX_RUNNING,
+            ranks=self.tp_size,
+            can_release=self.enable_memory_saver,
+            broadcast_obstacle=self.broadcast_obstacle,
+            cache_tokens=0 if self.disable_radix_cache else self.max_total_num_tokens * dp_ranks,
+            folder_obstacle=self.folder_obstacle,
+            dp_ranks=dp_ranks,
+            started_with=self.model_path,
+        )
 
     @property
     def folder_obstacle(self) -> str:
