@@ -1,17 +1,19 @@
 """Judges a finished run from the trainer's journal and from Redis. It asks no service."""
 
+import contextlib
 import json
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
 import redis
+from redis.exceptions import MovedError
 
 from rolloutd.simulator.model import Model, logprobs_of
 from rolloutd.simulator.settings import Settings
 from rolloutd.v1.rollout_pb2 import Group
 from tests.chaos.world import MAX_TOKENS, ROWS, TURN_TOKENS, prompt_of
-from tests.support.audit import audit
+from tests.support.audit import audit, unnamed
 
 EOS = 2
 MODEL = Model(Settings(), None)
@@ -34,7 +36,7 @@ def read_journal(folder):
 
 
 def check(folder, redis_urls, max_staleness):
-    redis_url = redis_urls[0]
+    """`redis_urls` has each primary, and first the one with the records."""
     found, seen, journal = Findings(), Counter(), read_journal(folder)
     if (folder / "errors").exists():
         found.problems += sorted(set((folder / "errors").read_text().splitlines()))
@@ -53,11 +55,26 @@ def check(folder, redis_urls, max_staleness):
                 found.problems += [f"batch {step}, prompt {group['prompt']}: {f}" for f in faults]
     found.accounted_tokens += found.delivered_tokens
     try:
-        audit(redis_url, "chaos")
+        audit(redis_urls[0], "chaos", redis_urls)
     except AssertionError as error:
         found.problems.append(f"Redis: {str(error).splitlines()[0]}")
-    _account_for_prompts(found, seen, redis_url, last_step=max(journal))
+    _account_for_prompts(found, seen, redis_urls, last_step=max(journal))
     return found
+
+
+def leaked_pieces(redis_urls):
+    """By key: what no record names. While a buffer runs, the answer may be out of date."""
+    try:
+        return unnamed(redis_urls[0], "chaos", redis_urls)
+    except AssertionError as error:
+        return {"Redis": str(error).splitlines()[0]}
+
+
+def _piece(redis_urls, record, name):
+    for url in redis_urls:
+        with redis.Redis.from_url(url) as client, contextlib.suppress(MovedError):
+            return client.hget(f"rolloutd:chaos:pieces:{record['key']}", name)
+    return None
 
 
 def _faults(folder, group, rollout, oldest):
@@ -127,9 +144,9 @@ def _checks_of_a_program(_folder, row, rollout, sequences):
     }
 
 
-def _account_for_prompts(found, seen, redis_url, last_step):
+def _account_for_prompts(found, seen, redis_urls, last_step):
     """Each prompt that was drawn has been delivered once, or is still to be."""
-    with redis.Redis.from_url(redis_url) as client:
+    with redis.Redis.from_url(redis_urls[0]) as client:
         run = json.loads(client.get(f"{PREFIX}run"))
         if run["train_step"] < last_step:
             found.problems.append(f"Redis has lost the batches after {run['train_step']}")
@@ -140,7 +157,7 @@ def _account_for_prompts(found, seen, redis_url, last_step):
         for record in map(json.loads, client.hvals(f"{PREFIX}groups")):
             if record["status"] in ("failed", "dropped"):
                 found.problems.append(f"a group was given up: {record.get('error')}")
-            stored = client.hget(f"{PREFIX}payload:{record['group_id']}", record["prompt"])
+            stored = _piece(redis_urls, record, record["prompt"])
             if record["group_id"] not in trained and stored:
                 prompt = Group.FromString(stored)
                 seen[record["task_name"], prompt.epoch, prompt.row] += 1

@@ -15,7 +15,7 @@ from collections import defaultdict
 import pytest
 
 import rolloutd
-from tests.chaos.checker import check, read_journal
+from tests.chaos.checker import check, leaked_pieces, read_journal
 from tests.chaos.world import LEASE_S, LOAD_TIMEOUT_S, World
 from tests.support.loop import until
 from tests.support.redis_cluster import RedisCluster
@@ -187,7 +187,13 @@ def survive(world, title, bound, schedule, draw):
             until_next_batch(world)
             until(world.requeue_misbehaved, RECOVERY_TIMEOUT_S)
         world.wind_down()
-        found, generated = check(folder, world.redis_urls(), bound), world.generated_tokens()
+        urls = world.redis_urls()
+        with world.one_more_term():
+            until(lambda: world.is_leading("buffer0"), RECOVERY_TIMEOUT_S)
+            deadline = time.monotonic() + RECOVERY_TIMEOUT_S
+            while (leaked := leaked_pieces(urls)) and time.monotonic() < deadline:
+                time.sleep(0.1)
+        found, generated = check(folder, urls, bound), world.generated_tokens()
 
     arrivals = [min(copy["at"] for copy in copies) for copies in read_journal(folder).values()]
     lost = max(0, generated - found.accounted_tokens)
@@ -208,6 +214,7 @@ def survive(world, title, bound, schedule, draw):
             f"  next batch after each {action}: median {median:.1f} s, longest {max(waits):.1f} s"
         )
     assert found.problems == []
+    assert leaked == {}
     assert "Traceback" not in logs
     assert not re.search("replaces a rollout: the (judge|teacher)", logs), "an outage is no failure"
 

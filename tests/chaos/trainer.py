@@ -4,7 +4,6 @@ python -m tests.chaos.trainer ADDRESSES
 """
 
 import json
-import os
 import sys
 import time
 from pathlib import Path
@@ -15,9 +14,11 @@ BATCH_SIZE = 6
 ARRAYS = ("prompt_ids", "response_ids", "logprobs", "response_mask", "response_model_steps")
 
 
-def write_down(step, content):
+def write_down(step, batch):
+    content = {"at": time.monotonic(), "discarded": batch.stats.discarded_tokens}
+    content["groups"] = describe(batch)
     Path("unfinished").write_text(json.dumps(content))
-    Path("unfinished").rename(f"journal/{step:06}-{os.getpid()}.json")
+    Path("unfinished").rename(f"journal/{step:06}-{time.monotonic_ns():020}.json")
 
 
 def describe(batch):
@@ -49,15 +50,15 @@ def update(buffer, step, weights):
 
 
 def train(buffer, step):
-    batch = buffer.produce_batch(batch_size=BATCH_SIZE, train_step=step)
-    discarded = batch.stats.discarded_tokens
-    write_down(step, {"at": time.monotonic(), "discarded": discarded, "groups": describe(batch)})
+    write_down(step, buffer.produce_batch(batch_size=BATCH_SIZE, train_step=step))
     weights = Path(f"weights-{step}")
     weights.mkdir(exist_ok=True)
     (weights / "model.safetensors").touch()
     update(buffer, step, weights)
     if step % 5 == 0:
         buffer.save(f"step-{step}")
+    # Whatever has struck since, the batch must still be there, and be the same.
+    write_down(step, buffer.produce_batch(batch_size=BATCH_SIZE, train_step=step))
 
 
 def main():

@@ -138,7 +138,10 @@ class World:
         return sum(log.read_text().count("replaces a rollout: the agent") for log in logs)
 
     def leader(self):
-        return "buffer1" if _get(self._http[1], "/readyz") else "buffer0"
+        return "buffer1" if self.is_leading("buffer1") else "buffer0"
+
+    def is_leading(self, name):
+        return bool(_get(self._http[int(name[-1])], "/readyz"))
 
     def standby(self):
         return {"buffer0": "buffer1", "buffer1": "buffer0"}[self.leader()]
@@ -163,6 +166,14 @@ class World:
         for name in "trainer", "inference0", "inference1", "buffer0", "buffer1":
             self.processes[name].terminate()
             self.processes[name].wait(60)
+
+    @contextlib.contextmanager
+    def one_more_term(self):
+        """After `wind_down`. A new leader collects what its predecessors have left behind."""
+        self.processes["buffer0"] = process = self._launch("buffer0")
+        yield
+        process.terminate()
+        process.wait(60)
 
     def close(self):
         self._ending.set()

@@ -25,14 +25,17 @@ return found
 """
 
 
-def audit(redis_url, run):
-    """Returns the group records by id. Pieces may still wait to be swept: see `unnamed`."""
-    return _audit(redis_url, run)[0]
+def audit(redis_url, run, shards=()):
+    """Returns the group records by id. Pieces may still wait to be swept: see `unnamed`.
+
+    In a cluster, `shards` has the URLs of all primaries, and the run must stand still.
+    """
+    return _audit(redis_url, run, shards)[0]
 
 
-def unnamed(redis_url, run):
+def unnamed(redis_url, run, shards=()):
     """By key: the pieces that no record names, and that no running group may yet name."""
-    return _audit(redis_url, run)[1]
+    return _audit(redis_url, run, shards)[1]
 
 
 def names_of(group):
@@ -59,9 +62,13 @@ async def collect(redis_url, run):
         await store.lease.release()
 
 
-def _audit(redis_url, run):
+def _audit(redis_url, run, shards):
+    records, tokens = f"rolloutd:{{{run}}}:", f"rolloutd:{run}:"
     with redis.Redis.from_url(redis_url, decode_responses=True) as client:
-        keys = dict(client.eval(SNAPSHOT, 0, f"rolloutd:{{{run}}}:", f"rolloutd:{run}:"))
+        keys = dict(client.eval(SNAPSHOT, 0, records, *([] if shards else [tokens])))
+    for url in shards:
+        with redis.Redis.from_url(url, decode_responses=True) as client:
+            keys |= {k.removeprefix(tokens): client.hkeys(k) for k in client.keys(f"{tokens}*")}
     flat = keys.get("groups", [])
     groups = {int(i): json.loads(group) for i, group in zip(flat[::2], flat[1::2], strict=True)}
     batches = [json.loads(batch) for batch in keys.get("batches", [])[1::2]]
