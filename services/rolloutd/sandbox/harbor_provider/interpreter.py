@@ -50,7 +50,8 @@ async def _installed(environment: str) -> str:
     """Each environment gets packages of its own, since the providers' SDKs may conflict."""
     venv = conda.cache_folder() / f"harbor-{SERIES}-{environment}"
     python = venv / "bin" / "python"
-    if not (mark := venv / "installed").exists():
+    mark = venv / "installed"
+    if not (mark.exists() and python.exists()):  # The link breaks if the cache is moved.
         base = await conda.fetched("Python-3.12", "python 3.12.*", _REMEDY)
         requirement = f"harbor[{_EXTRAS.get(environment, environment)}]=={SERIES}.*"
         log.info("installing %s into %s", requirement, venv)
