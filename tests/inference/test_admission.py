@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -130,3 +132,14 @@ async def test_an_idle_worker_makes_room_for_a_held_rollout():
     await asyncio.wait_for(admission.hold(seats[2]), 10)
 
     assert [admission.may_go(seat) for seat in seats[:3]] == [False, True, True]
+
+
+async def test_a_worker_that_has_idled_for_a_turn_already_makes_room_at_once(monkeypatch):
+    admission, seats = agents_on_paper(kv_cache_tokens=250)
+    assert [admission.may_go(seat) for seat in seats[:3]] == [True, True, False]
+    later = time.monotonic() + seats[0].footprint.turn.request_s
+    monkeypatch.setattr(f"{Admission.__module__}.time", SimpleNamespace(monotonic=lambda: later))
+
+    await asyncio.wait_for(admission.hold(seats[2]), 10)
+
+    assert admission.may_go(seats[2])

@@ -34,7 +34,7 @@ class OwnTurns:
         recorder: Recorder,
     ) -> None:
         self._bounds, self._group = agent.bounds, group
-        self._recorder, self._sequence = recorder, recorder.own_sequence
+        self._builder, self._recorder, self._sequence = builder, recorder, recorder.own_sequence
         self._conversation = Conversation(agent.chat_format, prompt_json, group.prompt_ids)
         entries = journal.read(builder.journal)
         self._to_replay = deque(entry for entry in entries if isinstance(entry, journal.Own))
@@ -117,7 +117,7 @@ class OwnTurns:
         self._position += len(ids)
         self._sequence.add_unsampled(ids)
         self._sequence.add_images(self._conversation.reply_images)
-        self._recorder.note(journal.OwnReply(self._position))
+        self._builder.note(journal.OwnReply(self._position))
         return True
 
     def _replayed(self, kind: type[Step]) -> Step | None:

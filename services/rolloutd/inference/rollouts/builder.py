@@ -1,7 +1,6 @@
 """A rollout while this service works on it."""
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from rolloutd.core import images, packing, payloads
 from rolloutd.core.group import to_json, wire_finish_reason
 from rolloutd.core.messages import pack_messages, unpack_messages
 from rolloutd.core.sequence import SHARED, TurnSpan, own_prompt, runs_as_turns, wire_sequences
+from rolloutd.inference.rollouts import journal
 from rolloutd.inference.rollouts.sequence_builder import Mark, SequenceBuilder
 from rolloutd.v1 import rollout_pb2 as pb
 from rolloutd.v1 import worker_pb2
@@ -94,8 +94,8 @@ class RolloutBuilder:
         sequence.add_images(images[len(sequence.images) :])
         return sequence
 
-    def note(self, entry: Mapping[str, Any]) -> None:
-        self.journal.append(json.dumps(entry))
+    def note(self, entry: journal.Entry) -> None:
+        self.journal.append(journal.line(entry))
 
     def finish(
         self,

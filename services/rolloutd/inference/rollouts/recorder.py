@@ -127,7 +127,7 @@ class Recorder:
             self._builder.sequences.append(sequence)
         turn = RecordedTurn(sequence, len(sequence.ids), parent, next(self._numbers), digest)
         self._add_asked(turn)
-        self.note(_asking(turn, self._builder.sequences.index(sequence), turn.start))
+        self._builder.note(_asking(turn, self._builder.sequences.index(sequence), turn.start))
         return turn
 
     async def sample(
@@ -160,9 +160,6 @@ class Recorder:
         if turn.digest and self.ending in ("stop", "context_limit"):
             is_the_agents_limit = turn.finish == "length" and self.room() > 0
             self.ending = "stop" if is_the_agents_limit else turn.finish
-
-    def note(self, entry: journal.Entry) -> None:
-        self._builder.journal.append(journal.line(entry))
 
     def note_refusal(self, reason: str, detail: str) -> None:
         self.ending, self.refusal = reason, detail
@@ -203,11 +200,11 @@ class Recorder:
         if turn.digest:
             self._open.remove(turn)
             self._ended_tokens += turn.length
-            self.note(journal.Answered(turn.number, turn.end, reason))
+            self._builder.note(journal.Answered(turn.number, turn.end, reason))
             self._builder.is_urgent = True
             self._group.on_change()
         else:
-            self.note(journal.OwnTurn(turn.end, reason))
+            self._builder.note(journal.OwnTurn(turn.end, reason))
 
     def _journal_of(self, spans: Mapping[RecordedTurn, TurnSpan]) -> list[journal.Entry]:
         """For the final sequences, behind a first one that is empty if the agent never used it."""

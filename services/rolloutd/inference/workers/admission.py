@@ -134,7 +134,9 @@ class Admission:
 
     def leave(self, rollout: Allocation) -> None:
         self._on_dp_rank[rollout.dp_ranks[self]] -= 1
-        self._counts -= Counter([rollout.footprint])
+        self._counts[rollout.footprint] -= 1
+        if not self._counts[rollout.footprint]:
+            del self._counts[rollout.footprint]
         rollout.was_resident = rollout in self._residents
         self._release(rollout)
         self._let_in()
