@@ -12,6 +12,7 @@ from pathlib import Path
 
 import redis
 
+from rolloutd.inference.engines.base import CHUNK_TOKENS
 from rolloutd.model.files import load_model_files
 from tests.formats import agent_run, endpoint_run, history_run, pieces_run
 from tests.formats.run import configure, contents
@@ -89,11 +90,11 @@ def record_pieces(cluster, out):
     cluster.start_buffer()
     cluster.until_leading()
     simulator = cluster.add_simulator(speedup=0.5, incremental_streaming_output=True)
-    simulator.faults(hold_all_at=400)
+    simulator.faults(hold_all_at=CHUNK_TOKENS + 50)
     cluster.start_inference(simulator)
     cluster.batch_later(1, size=1)
     simulator.until_held(2)
-    until(lambda: min(running_tokens(cluster)) > 400 - 128)
+    until(lambda: min(running_tokens(cluster)) > CHUNK_TOKENS)
     assert all(rollout["pieces"] >= 2 for rollout in cluster.records()[1]["rollouts"])
     with redis.Redis.from_url(cluster.redis_url) as server:
         server.save()
