@@ -10,7 +10,7 @@ from pydantic import Field, PrivateAttr, SecretStr, ValidationInfo, field_valida
 from rolloutd.config.own_code import OwnFile, own_files
 from rolloutd.config.production import Production
 from rolloutd.config.section import ConfigPath, Name, Section, config_folder, suggest
-from rolloutd.config.services import Buffer, Checkpoints, Export, Inference, Tls, Token
+from rolloutd.config.services import Buffer, Checkpoints, Export, History, Inference, Tls, Token
 from rolloutd.config.task import Task
 from rolloutd.config.variables import Place
 from rolloutd.core import limits
@@ -30,6 +30,7 @@ class Config(Section):
     tls: Tls | None = None
     buffer: Buffer = Buffer()
     checkpoints: Checkpoints = Checkpoints()
+    history: History | None = History()
     export: Export | None = None
     log_format: Literal["text", "json"] = "text"
     inference: Inference = Inference()
@@ -58,6 +59,11 @@ class Config(Section):
     @property
     def checkpoint_folder(self) -> Path:
         return (self.checkpoints.dir or self.state_dir / "checkpoints") / self.run
+
+    @property
+    def history_location(self) -> str | None:
+        """A folder or an `s3://` URL. None if no history is kept."""
+        return self.history and f"{self.history.dir or self.state_dir / 'history'}/{self.run}"
 
     @property
     def all_tasks(self) -> tuple[Task, ...]:

@@ -1,6 +1,7 @@
 """Where the two services listen, who may call them, and what they run on."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -9,11 +10,12 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     SecretStr,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
 
-from rolloutd.config.section import ConfigPath, Seconds, Section, ServerUrls
+from rolloutd.config.section import ConfigPath, Seconds, Section, ServerUrls, config_folder
 from rolloutd.system.channels import is_token
 
 Port = Annotated[int, Field(ge=0, le=65535)]
@@ -66,6 +68,21 @@ class Buffer(Section):
 class Checkpoints(Section):
     dir: ConfigPath | None = None
     keep: PositiveInt = 5
+
+
+def _folder_or_bucket(text: str, info: ValidationInfo) -> str:
+    if "://" not in text:
+        return str(config_folder(info) / Path(text).expanduser())
+    if not re.fullmatch(r"s3://[\w.-]+(/[^/?#]+)*/?", text):
+        raise ValueError("must be a folder, or s3://BUCKET/PREFIX with no credentials or options")
+    return text.rstrip("/")
+
+
+class History(Section):
+    """Every finished rollout is kept, in the folder `dir/RUN`."""
+
+    dir: Annotated[str, Field(min_length=1), AfterValidator(_folder_or_bucket)] | None = None
+    max_gb: float = Field(20, gt=0, le=1e9)
 
 
 class Export(Section):

@@ -6,7 +6,7 @@ stored format: a column that one lacks reads as the field's default, and others 
 Conversions go column by column. Arrow's own would make a Python number of every token.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import cache
 from itertools import chain, pairwise
 from typing import Any, NamedTuple, TypeVar
@@ -66,9 +66,12 @@ def struct(types: Types) -> pa.StructType:
     return pa.struct(list(types.items()))
 
 
-def columns_of(messages: Sequence[Message], kind: type[Message]) -> dict[str, list[Any]]:
+def columns_of(
+    messages: Sequence[Message], kind: type[Message], only: Container[str] | None = None
+) -> dict[str, list[Any]]:
     """The values of each field, as `to_table` takes them."""
-    return {field.name: _column(messages, field) for field in kind.DESCRIPTOR.fields}
+    fields = (field for field in kind.DESCRIPTOR.fields if only is None or field.name in only)
+    return {field.name: _column(messages, field) for field in fields}
 
 
 def to_table(columns: Mapping[str, Sequence[Any]], types: Types) -> pa.Table:

@@ -1,0 +1,1 @@
+"""Every finished rollout of a run, as Parquet files on disk or in S3. See `layout.py`."""

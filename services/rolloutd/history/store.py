@@ -1,0 +1,90 @@
+"""A history's files, in a folder or in S3. This blocks, and raises OSError."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyarrow import fs
+
+from rolloutd.history.layout import NOTES, ROLLOUTS, SUFFIXES, Note, Notes
+from rolloutd.system.disk import write_whole
+
+_CONNECT_S, _REQUEST_S = 5, 60
+
+_decode_notes = msgspec.json.Decoder(Note).decode_lines
+
+
+class File(NamedTuple):
+    number: int
+    path: str  # As `Store.filesystem` takes it: absolute, or BUCKET/KEY.
+    size: int
+    modified_ns: int
+
+
+class Store:
+    """`location` is the folder that holds `rollouts`, as a path or as `s3://BUCKET/PREFIX`.
+
+    S3 is set up by AWS's own variables and files, with `AWS_ENDPOINT_URL` for another server.
+    """
+
+    def __init__(self, location: str | Path) -> None:
+        self.location = str(location)
+        self.is_local = not self.location.startswith("s3://")
+        self.filesystem: fs.FileSystem
+        if self.is_local:
+            self.root, self.filesystem = str(Path(location).absolute()), fs.LocalFileSystem()
+        else:
+            self.root = self.location.removeprefix("s3://").rstrip("/")
+            self.filesystem = fs.S3FileSystem(
+                endpoint_override=os.getenv("AWS_ENDPOINT_URL_S3") or os.getenv("AWS_ENDPOINT_URL"),
+                connect_timeout=_CONNECT_S,
+                request_timeout=_REQUEST_S,
+            )
+
+    def path(self, kind: str, number: int) -> str:
+        return f"{self.root}/{kind}/{number:08}{SUFFIXES[kind]}"
+
+    def files(self, kind: str = ROLLOUTS) -> list[File]:
+        """Oldest first. A history that does not exist yet has none."""
+        name = re.compile(f"([0-9]{{8}}){re.escape(SUFFIXES[kind])}")
+        found = self.filesystem.get_file_info(
+            fs.FileSelector(f"{self.root}/{kind}", allow_not_found=True)
+        )
+        return sorted(
+            File(int(match[1]), one.path, one.size, one.mtime_ns or 0)
+            for one in found
+            if one.is_file and (match := name.fullmatch(one.base_name))
+        )
+
+    def read(self, file: File) -> bytes:
+        with self.filesystem.open_input_stream(file.path) as stream:
+            return bytes(stream.read())
+
+    def table(self, file: File, columns: list[str] | None = None) -> pa.Table:
+        with self.filesystem.open_input_file(file.path) as source:
+            return pq.ParquetFile(source).read(columns, use_threads=False)
+
+    def notes_in(self, file: File) -> list[Note]:
+        try:
+            return _decode_notes(self.read(file))
+        except msgspec.DecodeError as error:
+            raise OSError(f"{file.path} is damaged: {error}") from None
+
+    def notes(self) -> Notes:
+        notes = Notes()
+        for file in self.files(NOTES):
+            notes.add(self.notes_in(file))
+        return notes
+
+    def put(self, path: str, content: bytes) -> None:
+        """The file appears, or is replaced, whole or not at all."""
+        if self.is_local:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            write_whole(Path(path), content)
+        else:
+            with self.filesystem.open_output_stream(path) as stream:
+                stream.write(content)
