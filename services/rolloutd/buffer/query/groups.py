@@ -48,7 +48,10 @@ def record_getter(next_step: int) -> Getter[GroupRecord]:
 async def find_ids(
     records: Mapping[int, GroupRecord], query: Query, order: Order, next_step: int
 ) -> list[int]:
-    """Groups that lack the order's field come last, and equal ones in the order of their ids."""
+    """Groups that lack the order's field come last, and equal ones in the order of their ids.
+
+    An evaluation's groups are its own, so no query finds them, and no edit can take one from it.
+    """
     named, getter = _named_ids(query), record_getter(next_step)
     # Records are frozen, so this list is the run at one moment.
     groups = (
@@ -56,7 +59,8 @@ async def find_ids(
     )
     get, values = getter(order.field), dict[int, Any]()
     for start in range(0, len(groups), _GROUPS_A_TURN):
-        found = select(query, groups[start : start + _GROUPS_A_TURN], getter)
+        trained = [one for one in groups[start : start + _GROUPS_A_TURN] if one.policy.trained]
+        found = select(query, trained, getter)
         values |= {group.group_id: get(group) for group in found}
         await asyncio.sleep(0)
     known = sorted(group_id for group_id, value in values.items() if value is not None)
