@@ -12,6 +12,7 @@ from rolloutd.buffer.api.rest.app import http_server
 from rolloutd.buffer.datasets.catalog import Datasets
 from rolloutd.buffer.folders import check_writable
 from rolloutd.buffer.leadership import Leadership
+from rolloutd.buffer.puts.preparer import Preparer
 from rolloutd.buffer.store.connection import connect
 from rolloutd.buffer.store.embedded import embedded_redis
 from rolloutd.buffer.store.store import Store
@@ -57,7 +58,8 @@ async def open_buffer(config: Config, model: ModelFiles) -> AsyncIterator[Buffer
         )
         store = Store(database, config)
         leadership = Leadership(config, store, datasets, filters)
-        grpc = await stack.enter_async_context(grpc_server(config, leadership, store))
+        preparer = Preparer(config, model, filters)
+        grpc = await stack.enter_async_context(grpc_server(config, leadership, store, preparer))
         http_port = await stack.enter_async_context(http_server(config, leadership, model))
 
         grpc_address, http_address = map(config.buffer.local_address, (grpc.port, http_port))

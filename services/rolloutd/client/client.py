@@ -17,6 +17,7 @@ from rolloutd.client.connection import Connection
 from rolloutd.client.progress import ProgressBar
 from rolloutd.client.prompts import PromptCalls, as_json
 from rolloutd.client.puts import put_groups
+from rolloutd.client.reads import read_batch
 from rolloutd.client.requests import build, listed, wire_shard
 from rolloutd.client.weights.updates import Updates, for_workers, warn_of_failures
 from rolloutd.core.group import Group
@@ -467,6 +468,8 @@ class Client(PromptCalls):
         bar = ProgressBar(sys.stderr if self._progress else None, label)
         read = partial(streams.receive, on_progress=bar.show)
         try:
+            if isinstance(request, pb.ProduceBatchRequest):
+                return read_batch(self._connection, request, read, timeout)
             return self._connection.stream(method, request, read, timeout)
         except Timeout:
             raise Timeout(

@@ -1,11 +1,14 @@
 """Makes a call survive a restart of the buffer, and turns gRPC's errors into ours."""
 
+import itertools
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from numbers import Real
+from operator import methodcaller
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -14,8 +17,8 @@ from google.protobuf.message import Message
 
 from rolloutd import errors
 from rolloutd.core.version import VERSION, VERSION_KEY
-from rolloutd.system.channels import Target
-from rolloutd.v1.buffer_pb2 import PutGroupsResponse
+from rolloutd.system.channels import Target, hosts_behind
+from rolloutd.v1.buffer_pb2 import PutGroupsResponse, StageGroupsResponse
 from rolloutd.v1.buffer_pb2_grpc import BufferServiceStub
 
 log = logging.getLogger(__name__)
@@ -26,8 +29,10 @@ _RETRY_PAUSE_S = 0.1
 # A call that lasted this long had reached the buffer, so its failure begins a new outage.
 _CONNECTED_S = 30.0
 _WORTH_A_WARNING_S = 10.0
+_LOOK_UP_EVERY_S = 60.0
 _ENDED = "the client was closed, or the call cancelled"
 
+_RESULT = methodcaller("result")
 _BY_NAME = {cls.__name__: cls for cls in errors.Error.__subclasses__()}
 _BY_CODE = {cls.code: cls for cls in (errors.Unavailable, errors.Timeout, errors.LimitExceeded)}
 _BY_CODE[grpc.StatusCode.CANCELLED] = errors.Unavailable  # As a server that stops ends its calls.
@@ -59,10 +64,9 @@ class _Stub(BufferServiceStub):
     def __init__(self, channel: grpc.Channel) -> None:
         super().__init__(channel)  # type: ignore[call-arg]
         self.channel = channel
-        self.PutGroups = channel.unary_unary(  # Its requests come serialized.
-            "/rolloutd.v1.BufferService/PutGroups",
-            response_deserializer=PutGroupsResponse.FromString,
-        )
+        for name, kind in ("PutGroups", PutGroupsResponse), ("StageGroups", StageGroupsResponse):
+            path = f"/rolloutd.v1.BufferService/{name}"  # Their requests come serialized.
+            setattr(self, name, channel.unary_unary(path, response_deserializer=kind.FromString))
 
 
 class Connection:
@@ -76,6 +80,10 @@ class Connection:
         self._opening = threading.Lock()
         self._stubs = [self._open(address) for address in target.addresses]
         self._leader = 0
+        self._spread: list[_Stub] = []  # For each address, if they stand for several buffers.
+        self._hosts: list[frozenset[str]] = []
+        self._looked_up_at = -math.inf
+        self._turns = itertools.count()
         self._patience_s = connect_timeout
         self._reconnect_timeout = reconnect_timeout
 
@@ -85,17 +93,27 @@ class Connection:
             for stub in self._in_use:
                 stub.channel.close()
 
-    def _open(self, address: str) -> _Stub:
+    def _open(self, address: str, *, spread: bool = False) -> _Stub:
         """gRPC closes the channel once no call has the stub any longer."""
         with self._opening:
             if self._closed:
                 raise errors.Unavailable(_ENDED)
-            self._in_use.add(stub := _Stub(self._target.open(address)))
+            self._in_use.add(stub := _Stub(self._target.open(address, spread=spread)))
         return stub
 
     @property
     def address(self) -> str:
         return self._target.addresses[self._leader]
+
+    def reaches_several(self) -> bool:
+        """Whether calls can be spread. gRPC would not notice by itself that a name has grown."""
+        if (now := time.monotonic()) > self._looked_up_at + _LOOK_UP_EVERY_S:
+            self._looked_up_at, addresses = now, self._target.addresses
+            hosts = list(map(hosts_behind, addresses))
+            if hosts != self._hosts and (len(hosts) > 1 or len(hosts[0]) > 1):
+                self._hosts = hosts
+                self._spread = [self._open(address, spread=True) for address in addresses]
+        return bool(self._spread)
 
     def call(self, method: str, request: Message | bytes, timeout: float | None) -> Any:
         def attempt(stub: BufferServiceStub, seconds_left: float | None) -> Any:
@@ -105,17 +123,26 @@ class Connection:
 
         return self._retry(attempt, timeout)
 
-    def begin(self, method: str, request: bytes, timeout: float | None) -> Any:
-        """Starts one attempt, with no retry. Give it to `finish`, or cancel it."""
+    def begin(
+        self, method: str, request: Message | bytes, timeout: float | None, *, spread: bool = False
+    ) -> Any:
+        """Starts one attempt, with no retry. Give it to `finish`, or cancel it.
+
+        With `spread`, attempts go to the buffers in turn, but for a leader with its own address.
+        """
         if self._closed:
             raise errors.Unavailable(_ENDED)
         _check_timeout(timeout)
-        rpc = getattr(self._stubs[self._leader], method)
-        return rpc.future(request, timeout, self._metadata)
+        stub = self._stubs[self._leader]
+        if spread:
+            others = [one for n, one in enumerate(self._spread) if n != self._leader]
+            stub = others[next(self._turns) % len(others)] if others else self._spread[0]
+        rpc = getattr(stub, method)
+        return getattr(rpc, "future", rpc)(request, timeout, self._metadata)  # A stream has none.
 
-    def finish(self, begun: Any) -> Any:
+    def finish(self, begun: Any, read: Callable[[Any], Any] = _RESULT) -> Any:
         try:
-            result = _result(begun)
+            result = _result(begun, read)
         except grpc.RpcError as failure:
             raise _translate(failure) from None
         self._patience_s = self._reconnect_timeout
@@ -191,9 +218,9 @@ def _check_timeout(timeout: object) -> None:
         raise errors.InvalidRequest(f"timeout must be a number of seconds, not {timeout!r:.60}")
 
 
-def _result(future: Any) -> Any:
+def _result(future: Any, read: Callable[[Any], Any] = _RESULT) -> Any:
     try:
-        return (CANCELLATION.get() or Cancellation()).covering(future).result()
+        return read((CANCELLATION.get() or Cancellation()).covering(future))
     except grpc.FutureCancelledError:
         raise errors.Unavailable(_ENDED) from None
     finally:

@@ -1,4 +1,8 @@
-"""Sends an outside producer's groups, in order."""
+"""Sends an outside producer's groups, in order.
+
+With several buffers, the standbys stage the requests of a long put, and the leader only adds them.
+A request that fails on that way goes to the leader whole.
+"""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -28,6 +32,10 @@ class _Request:
         head = pb.PutGroupsRequest(request_id=self.request_id, after_request_id=after)
         return b"".join([head.SerializeToString(), *self.groups])
 
+    def for_staging(self, ticket: str) -> bytes:
+        head = pb.StageGroupsRequest(request_id=self.request_id, ticket=ticket)
+        return b"".join([head.SerializeToString(), *self.groups])
+
 
 def put_groups(
     connection: Connection, groups: Iterable[Group], request_id: str, timeout: float | None
@@ -45,6 +53,9 @@ def put_groups(
         try:
             try:
                 response = connection.finish(attempt)
+                if isinstance(response, pb.StageGroupsResponse):
+                    staged = pb.PutGroupsRequest(staged=response.staged).SerializeToString()
+                    response = connection.finish(connection.begin("PutGroups", staged, timeout))
             except Unavailable:
                 response = call(request)
         except Error as error:
@@ -54,13 +65,17 @@ def put_groups(
                 f"{len(merged.group_ids)} groups are in. Of the rest: {error}"
             ) from None
         merged.MergeFrom(response)
-        merged.replayed = response.replayed
+        merged.replayed, merged.ticket = response.replayed, response.ticket
 
     try:
         for request in _requests(groups, request_id):
             if not sent and request.size < _REQUEST_BYTES:  # It is the only one.
                 return call(request)
-            attempt = connection.begin("PutGroups", request.serialized(in_turn=False), timeout)
+            if merged.ticket and connection.reaches_several():
+                data = request.for_staging(merged.ticket)
+                attempt = connection.begin("StageGroups", data, timeout, spread=True)
+            else:
+                attempt = connection.begin("PutGroups", request.serialized(in_turn=False), timeout)
             sent.append((request, attempt))
             if len(sent) == _IN_FLIGHT:
                 finish_oldest()

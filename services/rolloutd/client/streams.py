@@ -16,6 +16,7 @@ class Received:
     groups: HeldGroups = field(default_factory=HeldGroups)
     summary: Any = None
     shard_lengths: dict[int, list[int]] = field(default_factory=dict)
+    parts: list[buffer_pb2.ReadBatchRequest] = field(default_factory=list)  # In place of groups.
 
 
 def receive(
@@ -36,6 +37,8 @@ def receive(
             case "shard_lengths":
                 own = received.shard_lengths.setdefault(message.shard_lengths.rank, [])
                 own += unpack_ids(message.shard_lengths.lengths).tolist()
+            case "part":
+                received.parts.append(message.part)
             case "summary":
                 received.summary = message.summary
     return received

@@ -2,9 +2,11 @@
 
 import json
 import os
+import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import grpc
 
@@ -80,6 +82,19 @@ class Target:
 def split_addresses(addresses: str | Sequence[str]) -> list[str]:
     listed = addresses.split(",") if isinstance(addresses, str) else addresses
     return [address.strip() for address in listed if address.strip()]
+
+
+def hosts_behind(address: str) -> frozenset[str]:
+    """The IP addresses that a name stands for now, in one family. This waits for DNS."""
+    if address.startswith(("ipv4:", "ipv6:")):  # gRPC's form for a fixed list.
+        return frozenset(address.split(","))
+    if "/" in (name := address.removeprefix("dns:///")):  # A socket, or a DNS server of its own.
+        return frozenset()
+    try:
+        found = socket.getaddrinfo(urlsplit(f"//{name}").hostname, None, type=socket.SOCK_STREAM)
+    except (OSError, ValueError):  # gRPC says what is wrong with the address, if anything is.
+        return frozenset()
+    return frozenset(str(place[0]) for family, *_, place in found if family == found[0][0])
 
 
 def is_token(text: str) -> bool:

@@ -36,6 +36,7 @@ class ProduceBatchRequest(_message.Message):
     GROUP_SIZE_FIELD_NUMBER: _builtins.int
     SHARD_FIELD_NUMBER: _builtins.int
     CHAT_TEMPLATE_KWARGS_JSON_FIELD_NUMBER: _builtins.int
+    NAMES_ONLY_FIELD_NUMBER: _builtins.int
     batch_size: _builtins.int
     """In groups."""
     train_step: _builtins.int
@@ -48,6 +49,8 @@ class ProduceBatchRequest(_message.Message):
     """With prompts: a JSON object to lay over the task's `dataset.chat_template_kwargs`, or empty. If
     it changes them, the task's agent must be `single_turn`.
     """
+    names_only: _builtins.bool
+    """Send parts for ReadBatch in place of the groups."""
     @_builtins.property
     def prompts_json(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """If any are given, the batch is exactly these prompts, in order, and `batch_size` may be 0. Each
@@ -69,14 +72,72 @@ class ProduceBatchRequest(_message.Message):
         group_size: _builtins.int = ...,
         shard: Global___Shard | None = ...,
         chat_template_kwargs_json: _builtins.str = ...,
+        names_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["shard", b"shard"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "chat_template_kwargs_json", b"chat_template_kwargs_json", "group_size", b"group_size", "prompts_json", b"prompts_json", "shard", b"shard", "task_name", b"task_name", "train_step", b"train_step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "chat_template_kwargs_json", b"chat_template_kwargs_json", "group_size", b"group_size", "names_only", b"names_only", "prompts_json", b"prompts_json", "shard", b"shard", "task_name", b"task_name", "train_step", b"train_step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ProduceBatchRequest: _TypeAlias = ProduceBatchRequest  # noqa: Y015
+
+@_typing.final
+class ReadBatchRequest(_message.Message):
+    """Some groups of a batch, in its order."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TRAIN_STEP_FIELD_NUMBER: _builtins.int
+    TAKEN_AT_FIELD_NUMBER: _builtins.int
+    GROUP_IDS_FIELD_NUMBER: _builtins.int
+    train_step: _builtins.int
+    taken_at: _builtins.float
+    """Tells the batch from another of the same step, as after a resume."""
+    @_builtins.property
+    def group_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        train_step: _builtins.int = ...,
+        taken_at: _builtins.float = ...,
+        group_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group_ids", b"group_ids", "taken_at", b"taken_at", "train_step", b"train_step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadBatchRequest: _TypeAlias = ReadBatchRequest  # noqa: Y015
+
+@_typing.final
+class ReadBatchResponse(_message.Message):
+    """One message of a part's stream."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GROUPS_FIELD_NUMBER: _builtins.int
+    GROUP_FRAGMENT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def groups(self) -> Global___Groups: ...
+    @_builtins.property
+    def group_fragment(self) -> Global___GroupFragment: ...
+    def __init__(
+        self,
+        *,
+        groups: Global___Groups | None = ...,
+        group_fragment: Global___GroupFragment | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "group_fragment", b"group_fragment", "groups", b"groups"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "group_fragment", b"group_fragment", "groups", b"groups"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["groups", "group_fragment"]  # noqa: Y015
+    _WhichOneofArgType_content: _TypeAlias = _typing.Literal["content", b"content"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_content) -> _WhichOneofReturnType_content | None: ...
+
+Global___ReadBatchResponse: _TypeAlias = ReadBatchResponse  # noqa: Y015
 
 @_typing.final
 class Shard(_message.Message):
@@ -141,6 +202,7 @@ class ProduceBatchResponse(_message.Message):
     GROUP_FRAGMENT_FIELD_NUMBER: _builtins.int
     SUMMARY_FIELD_NUMBER: _builtins.int
     SHARD_LENGTHS_FIELD_NUMBER: _builtins.int
+    PART_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def progress(self) -> Global___Progress: ...
     @_builtins.property
@@ -151,6 +213,8 @@ class ProduceBatchResponse(_message.Message):
     def summary(self) -> Global___BatchSummary: ...
     @_builtins.property
     def shard_lengths(self) -> Global___ShardLengths: ...
+    @_builtins.property
+    def part(self) -> Global___ReadBatchRequest: ...
     def __init__(
         self,
         *,
@@ -159,12 +223,13 @@ class ProduceBatchResponse(_message.Message):
         group_fragment: Global___GroupFragment | None = ...,
         summary: Global___BatchSummary | None = ...,
         shard_lengths: Global___ShardLengths | None = ...,
+        part: Global___ReadBatchRequest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "group_fragment", b"group_fragment", "groups", b"groups", "progress", b"progress", "shard_lengths", b"shard_lengths", "summary", b"summary"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "group_fragment", b"group_fragment", "groups", b"groups", "part", b"part", "progress", b"progress", "shard_lengths", b"shard_lengths", "summary", b"summary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "group_fragment", b"group_fragment", "groups", b"groups", "progress", b"progress", "shard_lengths", b"shard_lengths", "summary", b"summary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "group_fragment", b"group_fragment", "groups", b"groups", "part", b"part", "progress", b"progress", "shard_lengths", b"shard_lengths", "summary", b"summary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["progress", "groups", "group_fragment", "summary", "shard_lengths"]  # noqa: Y015
+    _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["progress", "groups", "group_fragment", "summary", "shard_lengths", "part"]  # noqa: Y015
     _WhichOneofArgType_content: _TypeAlias = _typing.Literal["content", b"content"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_content) -> _WhichOneofReturnType_content | None: ...
 
@@ -2076,12 +2141,15 @@ class PutGroupsRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     GROUPS_FIELD_NUMBER: _builtins.int
     AFTER_REQUEST_ID_FIELD_NUMBER: _builtins.int
+    STAGED_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """A repeat of one of the last 10,000 ids adds nothing, and gets the first reply. May be empty."""
     after_request_id: _builtins.str
     """Keeps the order when several requests are on their way: these groups are added only after those
     of that request. If it is not in within a second, this call ends with UNAVAILABLE.
     """
+    staged: _builtins.bytes
+    """In place of `request_id` and `groups`: what StageGroups gave."""
     @_builtins.property
     def groups(self) -> _containers.RepeatedCompositeFieldContainer[_rollout_pb2.Group]:
         """Each needs `prompt_ids`, and a `task_name` unless the run has only one task. Each rollout needs
@@ -2095,14 +2163,65 @@ class PutGroupsRequest(_message.Message):
         request_id: _builtins.str = ...,
         groups: _abc.Iterable[_rollout_pb2.Group] | None = ...,
         after_request_id: _builtins.str = ...,
+        staged: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_request_id", b"after_request_id", "groups", b"groups", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_request_id", b"after_request_id", "groups", b"groups", "request_id", b"request_id", "staged", b"staged"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PutGroupsRequest: _TypeAlias = PutGroupsRequest  # noqa: Y015
+
+@_typing.final
+class StageGroupsRequest(_message.Message):
+    """As in PutGroupsRequest, but `request_id` must be set."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.str
+    ticket: _builtins.str
+    """That of the latest PutGroupsResponse."""
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedCompositeFieldContainer[_rollout_pb2.Group]: ...
+    def __init__(
+        self,
+        *,
+        request_id: _builtins.str = ...,
+        groups: _abc.Iterable[_rollout_pb2.Group] | None = ...,
+        ticket: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "request_id", b"request_id", "ticket", b"ticket"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StageGroupsRequest: _TypeAlias = StageGroupsRequest  # noqa: Y015
+
+@_typing.final
+class StageGroupsResponse(_message.Message):
+    """Groups whose tokens are stored, and that are not in the run yet."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STAGED_FIELD_NUMBER: _builtins.int
+    staged: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        staged: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["staged", b"staged"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StageGroupsResponse: _TypeAlias = StageGroupsResponse  # noqa: Y015
 
 @_typing.final
 class PutGroupsResponse(_message.Message):
@@ -2113,8 +2232,11 @@ class PutGroupsResponse(_message.Message):
     GROUP_IDS_FIELD_NUMBER: _builtins.int
     STATUSES_FIELD_NUMBER: _builtins.int
     REPLAYED_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
     replayed: _builtins.bool
     """The request id had been seen before."""
+    ticket: _builtins.str
+    """For StageGroups. It runs out within minutes. Empty if `replayed`."""
     @_builtins.property
     def group_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -2127,10 +2249,11 @@ class PutGroupsResponse(_message.Message):
         group_ids: _abc.Iterable[_builtins.int] | None = ...,
         statuses: _abc.Iterable[_rollout_pb2.Status.ValueType] | None = ...,
         replayed: _builtins.bool = ...,
+        ticket: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["group_ids", b"group_ids", "replayed", b"replayed", "statuses", b"statuses"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group_ids", b"group_ids", "replayed", b"replayed", "statuses", b"statuses", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

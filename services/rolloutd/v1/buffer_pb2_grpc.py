@@ -52,6 +52,11 @@ class BufferServiceStub:
                 request_serializer=rolloutd_dot_v1_dot_buffer__pb2.ProduceBatchRequest.SerializeToString,
                 response_deserializer=rolloutd_dot_v1_dot_buffer__pb2.ProduceBatchResponse.FromString,
                 _registered_method=True)
+        self.ReadBatch = channel.unary_stream(
+                '/rolloutd.v1.BufferService/ReadBatch',
+                request_serializer=rolloutd_dot_v1_dot_buffer__pb2.ReadBatchRequest.SerializeToString,
+                response_deserializer=rolloutd_dot_v1_dot_buffer__pb2.ReadBatchResponse.FromString,
+                _registered_method=True)
         self.Evaluate = channel.unary_stream(
                 '/rolloutd.v1.BufferService/Evaluate',
                 request_serializer=rolloutd_dot_v1_dot_buffer__pb2.EvaluateRequest.SerializeToString,
@@ -117,6 +122,11 @@ class BufferServiceStub:
                 request_serializer=rolloutd_dot_v1_dot_buffer__pb2.PutGroupsRequest.SerializeToString,
                 response_deserializer=rolloutd_dot_v1_dot_buffer__pb2.PutGroupsResponse.FromString,
                 _registered_method=True)
+        self.StageGroups = channel.unary_unary(
+                '/rolloutd.v1.BufferService/StageGroups',
+                request_serializer=rolloutd_dot_v1_dot_buffer__pb2.StageGroupsRequest.SerializeToString,
+                response_deserializer=rolloutd_dot_v1_dot_buffer__pb2.StageGroupsResponse.FromString,
+                _registered_method=True)
         self.QueryGroups = channel.unary_stream(
                 '/rolloutd.v1.BufferService/QueryGroups',
                 request_serializer=rolloutd_dot_v1_dot_buffer__pb2.QueryGroupsRequest.SerializeToString,
@@ -181,6 +191,14 @@ class BufferServiceServicer:
         OUT_OF_RANGE         Every dataset has ended and no work is left (DatasetExhausted). The
         trailer `rolloutd-undelivered-prompts` counts the prompts that were in
         no batch, and the message says how to requeue them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadBatch(self, request, context):
+        """Gives the groups of a part that ProduceBatch has named. Any buffer serves it, a standby too.
+        After UNAVAILABLE, ask another buffer, or call ProduceBatch without `names_only`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -328,6 +346,15 @@ class BufferServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def StageGroups(self, request, context):
+        """Does the heavy part of PutGroups at any buffer, a standby too: it checks and filters the groups,
+        and stores their tokens. Give its result to PutGroups once, as `staged`. If either call ends with
+        UNAVAILABLE, call PutGroups with the groups themselves, under the same `request_id`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def QueryGroups(self, request, context):
         """Finds groups: one `total`, then a page of summaries, or of whole groups. Changes nothing.
         """
@@ -380,6 +407,11 @@ def add_BufferServiceServicer_to_server(servicer, server):
                     servicer.ProduceBatch,
                     request_deserializer=rolloutd_dot_v1_dot_buffer__pb2.ProduceBatchRequest.FromString,
                     response_serializer=rolloutd_dot_v1_dot_buffer__pb2.ProduceBatchResponse.SerializeToString,
+            ),
+            'ReadBatch': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadBatch,
+                    request_deserializer=rolloutd_dot_v1_dot_buffer__pb2.ReadBatchRequest.FromString,
+                    response_serializer=rolloutd_dot_v1_dot_buffer__pb2.ReadBatchResponse.SerializeToString,
             ),
             'Evaluate': grpc.unary_stream_rpc_method_handler(
                     servicer.Evaluate,
@@ -445,6 +477,11 @@ def add_BufferServiceServicer_to_server(servicer, server):
                     servicer.PutGroups,
                     request_deserializer=rolloutd_dot_v1_dot_buffer__pb2.PutGroupsRequest.FromString,
                     response_serializer=rolloutd_dot_v1_dot_buffer__pb2.PutGroupsResponse.SerializeToString,
+            ),
+            'StageGroups': grpc.unary_unary_rpc_method_handler(
+                    servicer.StageGroups,
+                    request_deserializer=rolloutd_dot_v1_dot_buffer__pb2.StageGroupsRequest.FromString,
+                    response_serializer=rolloutd_dot_v1_dot_buffer__pb2.StageGroupsResponse.SerializeToString,
             ),
             'QueryGroups': grpc.unary_stream_rpc_method_handler(
                     servicer.QueryGroups,
@@ -517,6 +554,33 @@ class BufferService:
             '/rolloutd.v1.BufferService/ProduceBatch',
             rolloutd_dot_v1_dot_buffer__pb2.ProduceBatchRequest.SerializeToString,
             rolloutd_dot_v1_dot_buffer__pb2.ProduceBatchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadBatch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/rolloutd.v1.BufferService/ReadBatch',
+            rolloutd_dot_v1_dot_buffer__pb2.ReadBatchRequest.SerializeToString,
+            rolloutd_dot_v1_dot_buffer__pb2.ReadBatchResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -868,6 +932,33 @@ class BufferService:
             '/rolloutd.v1.BufferService/PutGroups',
             rolloutd_dot_v1_dot_buffer__pb2.PutGroupsRequest.SerializeToString,
             rolloutd_dot_v1_dot_buffer__pb2.PutGroupsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StageGroups(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolloutd.v1.BufferService/StageGroups',
+            rolloutd_dot_v1_dot_buffer__pb2.StageGroupsRequest.SerializeToString,
+            rolloutd_dot_v1_dot_buffer__pb2.StageGroupsResponse.FromString,
             options,
             channel_credentials,
             insecure,

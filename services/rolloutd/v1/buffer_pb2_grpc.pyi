@@ -67,6 +67,10 @@ class BufferServiceStub:
                            trailer `rolloutd-undelivered-prompts` counts the prompts that were in
                            no batch, and the message says how to requeue them.
     """
+    ReadBatch: _grpc.UnaryStreamMultiCallable[_buffer_pb2.ReadBatchRequest, _buffer_pb2.ReadBatchResponse]
+    """Gives the groups of a part that ProduceBatch has named. Any buffer serves it, a standby too.
+    After UNAVAILABLE, ask another buffer, or call ProduceBatch without `names_only`.
+    """
     Evaluate: _grpc.UnaryStreamMultiCallable[_buffer_pb2.EvaluateRequest, _buffer_pb2.EvaluateResponse]
     """Runs one of the config's `eval_tasks` on the current weights: progress messages, then groups in
     the order of their rows, then one summary.
@@ -154,6 +158,11 @@ class BufferServiceStub:
     While a task is at its cap the call waits for room, and then ends with RESOURCE_EXHAUSTED
     (BufferFull): shortly before its deadline, or after `stall_timeout_s`.
     """
+    StageGroups: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.StageGroupsRequest, _buffer_pb2.StageGroupsResponse]
+    """Does the heavy part of PutGroups at any buffer, a standby too: it checks and filters the groups,
+    and stores their tokens. Give its result to PutGroups once, as `staged`. If either call ends with
+    UNAVAILABLE, call PutGroups with the groups themselves, under the same `request_id`.
+    """
     QueryGroups: _grpc.UnaryStreamMultiCallable[_buffer_pb2.QueryGroupsRequest, _buffer_pb2.QueryGroupsResponse]
     """Finds groups: one `total`, then a page of summaries, or of whole groups. Changes nothing."""
     ListPrompts: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.ListPromptsRequest, _buffer_pb2.ListPromptsResponse]
@@ -205,6 +214,10 @@ class BufferServiceAsyncStub(BufferServiceStub):
       OUT_OF_RANGE         Every dataset has ended and no work is left (DatasetExhausted). The
                            trailer `rolloutd-undelivered-prompts` counts the prompts that were in
                            no batch, and the message says how to requeue them.
+    """
+    ReadBatch: _aio.UnaryStreamMultiCallable[_buffer_pb2.ReadBatchRequest, _buffer_pb2.ReadBatchResponse]  # type: ignore[assignment]
+    """Gives the groups of a part that ProduceBatch has named. Any buffer serves it, a standby too.
+    After UNAVAILABLE, ask another buffer, or call ProduceBatch without `names_only`.
     """
     Evaluate: _aio.UnaryStreamMultiCallable[_buffer_pb2.EvaluateRequest, _buffer_pb2.EvaluateResponse]  # type: ignore[assignment]
     """Runs one of the config's `eval_tasks` on the current weights: progress messages, then groups in
@@ -293,6 +306,11 @@ class BufferServiceAsyncStub(BufferServiceStub):
     While a task is at its cap the call waits for room, and then ends with RESOURCE_EXHAUSTED
     (BufferFull): shortly before its deadline, or after `stall_timeout_s`.
     """
+    StageGroups: _aio.UnaryUnaryMultiCallable[_buffer_pb2.StageGroupsRequest, _buffer_pb2.StageGroupsResponse]  # type: ignore[assignment]
+    """Does the heavy part of PutGroups at any buffer, a standby too: it checks and filters the groups,
+    and stores their tokens. Give its result to PutGroups once, as `staged`. If either call ends with
+    UNAVAILABLE, call PutGroups with the groups themselves, under the same `request_id`.
+    """
     QueryGroups: _aio.UnaryStreamMultiCallable[_buffer_pb2.QueryGroupsRequest, _buffer_pb2.QueryGroupsResponse]  # type: ignore[assignment]
     """Finds groups: one `total`, then a page of summaries, or of whole groups. Changes nothing."""
     ListPrompts: _aio.UnaryUnaryMultiCallable[_buffer_pb2.ListPromptsRequest, _buffer_pb2.ListPromptsResponse]  # type: ignore[assignment]
@@ -347,6 +365,16 @@ class BufferServiceServicer(metaclass=_abc_1.ABCMeta):
           OUT_OF_RANGE         Every dataset has ended and no work is left (DatasetExhausted). The
                                trailer `rolloutd-undelivered-prompts` counts the prompts that were in
                                no batch, and the message says how to requeue them.
+        """
+
+    @_abc_1.abstractmethod
+    def ReadBatch(
+        self,
+        request: _buffer_pb2.ReadBatchRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_buffer_pb2.ReadBatchResponse], _abc.AsyncIterator[_buffer_pb2.ReadBatchResponse]]:
+        """Gives the groups of a part that ProduceBatch has named. Any buffer serves it, a standby too.
+        After UNAVAILABLE, ask another buffer, or call ProduceBatch without `names_only`.
         """
 
     @_abc_1.abstractmethod
@@ -512,6 +540,17 @@ class BufferServiceServicer(metaclass=_abc_1.ABCMeta):
         would be generated again. They get new ids; any that they came with go into their metadata.
         While a task is at its cap the call waits for room, and then ends with RESOURCE_EXHAUSTED
         (BufferFull): shortly before its deadline, or after `stall_timeout_s`.
+        """
+
+    @_abc_1.abstractmethod
+    def StageGroups(
+        self,
+        request: _buffer_pb2.StageGroupsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_buffer_pb2.StageGroupsResponse, _abc.Awaitable[_buffer_pb2.StageGroupsResponse]]:
+        """Does the heavy part of PutGroups at any buffer, a standby too: it checks and filters the groups,
+        and stores their tokens. Give its result to PutGroups once, as `staged`. If either call ends with
+        UNAVAILABLE, call PutGroups with the groups themselves, under the same `request_id`.
         """
 
     @_abc_1.abstractmethod

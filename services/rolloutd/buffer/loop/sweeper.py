@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import secrets
 import time
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
@@ -32,6 +33,8 @@ class Sweeper:
       failover therefore brings back no record whose pieces are gone.
     - What a commit gives up is deleted at once. What a dead process or a void lease has left behind
       is found by `collect`.
+    - Producers stage pieces under keys that begin with `ticket`. Each collection changes it, and
+      spares only the new one's keys. So a put may adopt a key for as long as its ticket is current.
     """
 
     def __init__(self, store: Store, ledger: Ledger, mailbox: Mailbox) -> None:
@@ -40,6 +43,7 @@ class Sweeper:
         self._holds: dict[object, tuple[float, float]] = {}  # When each began, and runs out.
         self._staged: set[str] = set()  # The keys that a commit is about to adopt.
         self._stirred = asyncio.Event()
+        self.ticket = secrets.token_hex(8)
 
     async def run(self) -> None:
         await run_together(self._keep_sweeping(), self._keep_collecting())
@@ -93,7 +97,8 @@ class Sweeper:
     async def collect(self) -> None:
         """Compares all that Redis holds with the records."""
         pieces, groups = self._store.pieces, self._ledger.groups
-        keys = await pieces.keys()
+        self.ticket = secrets.token_hex(8)
+        keys = {key for key in await pieces.keys() if not key.startswith(self.ticket)}
         owners = {group.key: group.group_id for group in groups.values()}
         found: dict[str, list[str] | None] = dict.fromkeys(keys - owners.keys() - self._staged)
         owned = list(keys & owners.keys())

@@ -1,8 +1,9 @@
 """Adds groups that were made elsewhere, and have passed their checks."""
 
 from collections.abc import Sequence
-from itertools import count
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from rolloutd.buffer.rules import lifecycle
 from rolloutd.buffer.rules.summary import strip_to_prompt, summarize
@@ -12,6 +13,7 @@ from rolloutd.buffer.state.records import GroupRecord, Receipt, RolloutRecord
 from rolloutd.buffer.state.staleness import last_step_of_group
 from rolloutd.buffer.state.status import Status
 from rolloutd.core.packing import ID_BYTES
+from rolloutd.core.payloads import split
 from rolloutd.core.sessions import session_ids
 from rolloutd.errors import Conflict
 from rolloutd.v1 import rollout_pb2 as pb
@@ -24,68 +26,69 @@ class Verdict(NamedTuple):
     error: str = ""
 
 
-def add(
-    ledger: Ledger, groups: Sequence[pb.Group], verdicts: Sequence[Verdict], now: float
-) -> Receipt:
+PiecesByKey = dict[str, dict[str, bytes]]
+
+
+def as_records(
+    groups: Sequence[pb.Group], verdicts: Sequence[Verdict], prefix: str
+) -> tuple[list[GroupRecord], PiecesByKey]:
+    """The records lack their ids and time, which `add` gives. Each key begins with `prefix`."""
+    records, by_key = [], PiecesByKey()
+    for group, verdict in zip(groups, verdicts, strict=True):
+        key, prompt_tokens = f"{prefix}-{len(records)}", len(group.prompt_ids) // ID_BYTES
+        own = by_key[key] = {}
+        rollouts: list[RolloutRecord] = []
+        for rollout in group.rollouts:
+            pieces = split(rollout.SerializeToString())
+            summary = summarize(rollout, verdict.status, prompt_tokens)
+            rollouts.append(summary.stored_as(f"r{len(rollouts)}", pieces))
+            own.update(zip(rollouts[-1].payloads, pieces, strict=True))
+        task_name, own["prompt"] = group.task_name, strip_to_prompt(group)
+        record = GroupRecord(
+            group_id=0,
+            task_name=task_name,
+            status=verdict.status,
+            key=key,
+            prompt="prompt",
+            created_at=0,
+            rollouts=tuple(rollouts),
+            prompt_tokens=prompt_tokens,
+            prompt_size=len(own["prompt"]),
+            error=verdict.error,
+            origin=Origin.PUT,
+            row=group.row,
+            epoch=group.epoch,
+        )
+        records.append(record)
+    return records, by_key
+
+
+def add(ledger: Ledger, groups: Sequence[GroupRecord], pieces: PiecesByKey, now: float) -> Receipt:
+    """`pieces` has those that are not in Redis yet."""
     if ledger.drift:
         raise Conflict(ledger.drift)
-    first = ledger.run.last_group_id + 1
-    _give_ids(groups, first, ledger.run.last_rollout_id + 1)
-    summaries = [_summaries(*pair) for pair in zip(groups, verdicts, strict=True)]
-    for place, own in enumerate(summaries):
-        newest = max([rollout.newest_step or 0 for rollout in own])
+    for place, group in enumerate(groups):
+        newest = max([rollout.newest_step or 0 for rollout in group.rollouts])
         if newest > ledger.run.train_step:
             raise Conflict(
                 f"group {place} has tokens of model step {newest}, but the last batch taken is "
                 f"{ledger.run.train_step}, so those weights cannot exist yet"
             )
-    statuses = [
-        _add_one(ledger, *own, now) for own in zip(groups, summaries, verdicts, strict=True)
-    ]
-    return Receipt(first, tuple(statuses))
+    first = ledger.run.last_group_id + 1
+    return Receipt(first, tuple([_add_one(ledger, group, pieces, now) for group in groups]))
 
 
-def _give_ids(groups: Sequence[pb.Group], first_group_id: int, first_rollout_id: int) -> None:
-    """The run counts an id as used only once its group is added."""
-    rollout_ids = count(first_rollout_id)
-    for group_id, group in enumerate(groups, first_group_id):
-        sessions = session_ids(f"put:{group_id}", len(rollouts := group.rollouts))
-        for rollout, session_id in zip(rollouts, sessions, strict=True):
-            rollout.rollout_id, rollout.session_id = next(rollout_ids), session_id
-
-
-def _summaries(group: pb.Group, verdict: Verdict) -> list[RolloutRecord]:
-    prompt_tokens = len(group.prompt_ids) // ID_BYTES
-    return [summarize(rollout, verdict.status, prompt_tokens) for rollout in group.rollouts]
-
-
-def _add_one(
-    ledger: Ledger, group: pb.Group, summaries: list[RolloutRecord], verdict: Verdict, now: float
-) -> Status:
-    run, tally = ledger.run, ledger.task(group.task_name).tally
-    status = verdict.status
-    group_id, key = ledger.new_group()
-    rollouts, prompt_tokens = [], len(group.prompt_ids) // ID_BYTES
-    run.last_rollout_id = summaries[-1].rollout_id
-    for rollout, record in zip(group.rollouts, summaries, strict=True):
-        rollouts.append(ledger.stage_rollout(key, record, rollout.SerializeToString()))
-        tally.add_sample(record.reward)
-    task_name, prompt = group.task_name, strip_to_prompt(group)
-    stored = GroupRecord(
-        group_id=group_id,
-        task_name=task_name,
-        status=status,
-        key=key,
-        prompt=ledger.stage(key, prompt),
-        created_at=run.unix_time(now),
-        rollouts=tuple(rollouts),
-        prompt_tokens=prompt_tokens,
-        prompt_size=len(prompt),
-        error=verdict.error,
-        origin=Origin.PUT,
-        row=group.row,
-        epoch=group.epoch,
-    )
+def _add_one(ledger: Ledger, group: GroupRecord, pieces: PiecesByKey, now: float) -> Status:
+    run, task_name, status = ledger.run, group.task_name, group.status
+    tally, (group_id, _) = ledger.task(task_name).tally, ledger.new_group()
+    rollouts, sessions = [], session_ids(f"put:{group_id}", len(group.rollouts))
+    for rollout, session_id in zip(group.rollouts, sessions, strict=True):
+        run.last_rollout_id += 1
+        rollouts.append(replace(rollout, rollout_id=run.last_rollout_id, session_id=session_id))
+        tally.add_sample(rollout.reward)
+    ledger.adopt(group.key, pieces.get(group.key, {}))
+    created_at = run.unix_time(now)
+    stored = replace(group, group_id=group_id, created_at=created_at, rollouts=tuple(rollouts))
     tally.produced_tokens += stored.tokens
     lifecycle.settle(ledger, stored)
     too_stale = last_step_of_group(stored, ledger.settings(task_name)) < run.next_step

@@ -243,6 +243,10 @@ class Ledger:
         self._changes.pieces.setdefault(key, {})[name] = piece
         return name
 
+    def adopt(self, key: str, unwritten: dict[str, bytes]) -> None:
+        """Takes over a new key, with those of its pieces that are not in Redis yet."""
+        self._changes.pieces[key] = unwritten
+
     def stage_rollout(self, key: str, rollout: RolloutRecord, data: bytes) -> RolloutRecord:
         """Replaces the rollout's bytes."""
         pieces = split(data)

@@ -7,6 +7,7 @@ go to the wire as they are, with the record's few fields after them.
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
+from rolloutd.buffer.state.lanes import Origin
 from rolloutd.buffer.state.records import BatchRecord, GroupRecord, RolloutRecord
 from rolloutd.buffer.state.staleness import staleness
 from rolloutd.buffer.state.status import Status
@@ -34,6 +35,8 @@ def serialized(
         pieces = [payloads[record.prompt], _header(record, train_step).SerializeToString()]
         for stored in record.rollouts:
             own, status = _rollout(stored, payloads, trainable_from), _STATUS_FIELD[stored.status]
+            if record.origin is Origin.PUT:  # Its bytes were stored before it got its ids.
+                status += _ids(stored)
             pieces += packing.field_head(_ROLLOUTS, sum(map(len, own), len(status))), *own, status
     return pieces
 
@@ -101,12 +104,16 @@ def _header(record: GroupRecord, train_step: int) -> pb.Group:
     )
 
 
+def _ids(stored: RolloutRecord) -> bytes:
+    ids = pb.Rollout(rollout_id=stored.rollout_id, session_id=stored.session_id)
+    return ids.SerializeToString()
+
+
 def _rollout(
     stored: RolloutRecord, payloads: Mapping[str, bytes], trainable_from: int
 ) -> list[bytes]:
     if stored.payload is None:
-        empty = pb.Rollout(rollout_id=stored.rollout_id, session_id=stored.session_id)
-        return [empty.SerializeToString()]
+        return [_ids(stored)]
     pieces = [payloads[n] for n in stored.payloads] if stored.pieces else [payloads[stored.payload]]
     has_stale_tokens = stored.oldest_step is not None and stored.oldest_step < trainable_from
     if not (stored.delta_size or has_stale_tokens):

@@ -22,6 +22,9 @@ class Reader:
     async def groups(self, group_ids: Sequence[int]) -> list[GroupRecord]:
         return [_decode_group(record) for record in await self._get(self._keys.groups, group_ids)]
 
+    async def batch(self, train_step: int) -> BatchRecord | None:
+        return next(map(_decode_batch, await self._get(self._keys.batches, [train_step])), None)
+
     async def history(self, steps: Sequence[int]) -> list[BatchRecord]:
         return [_decode_batch(record) for record in await self._get(self._keys.history, steps)]
 

@@ -10,9 +10,9 @@ _MAX_MESSAGE_BYTES = 3 << 20  # Below the 4 MiB that any client accepts.
 
 
 def group_messages(serialized: Sequence[list[bytes]]) -> Iterator[bytes]:
-    """Serialized responses for ProduceBatch, Evaluate or QueryGroups.
+    """Serialized responses for ProduceBatch, ReadBatch, Evaluate or QueryGroups.
 
-    Those three responses give `groups` and `group_fragment` the same field numbers.
+    Those responses give `groups` and `group_fragment` the same field numbers.
     """
     waiting: list[bytes] = []
     size = 0

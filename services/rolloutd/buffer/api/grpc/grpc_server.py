@@ -13,6 +13,7 @@ from rolloutd.buffer.api.grpc.handlers import add_service
 from rolloutd.buffer.api.grpc.piece_servicer import PieceServicer
 from rolloutd.buffer.api.grpc.servicers import BufferServicer, WorkerServicer
 from rolloutd.buffer.leadership import Leadership
+from rolloutd.buffer.puts.preparer import Preparer
 from rolloutd.buffer.store.store import Store
 from rolloutd.config import Config
 from rolloutd.config.services import join_address
@@ -57,12 +58,12 @@ class GrpcServer:
 
 @asynccontextmanager
 async def grpc_server(
-    config: Config, leadership: Leadership, store: Store
+    config: Config, leadership: Leadership, store: Store, preparer: Preparer
 ) -> AsyncIterator[GrpcServer]:
     """Health checks and reflection need no token: they say nothing about the run."""
     settings, server = config.buffer, grpc.aio.server(options=_OPTIONS)
     checks = health.aio.HealthServicer()
-    add_service(server, _BUFFER_SERVICE, BufferServicer(leadership), config)
+    add_service(server, _BUFFER_SERVICE, BufferServicer(leadership, store, preparer), config)
     add_service(server, _WORKER_SERVICE, WorkerServicer(leadership), config)
     add_service(server, _PIECE_SERVICE, PieceServicer(config.run, store.pieces), config)
     await checks.set(_PIECE_SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)

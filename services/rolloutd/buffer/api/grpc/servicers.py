@@ -5,20 +5,22 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
 
-from rolloutd.buffer.api.grpc.batch_stream import batch_stream
+from rolloutd.buffer.api.grpc.batch_stream import batch_stream, part_stream
 from rolloutd.buffer.api.grpc.eval_stream import eval_stream
 from rolloutd.buffer.api.grpc.handlers import seconds_left
 from rolloutd.buffer.api.grpc.query_stream import query_stream
 from rolloutd.buffer.leadership import Leadership
+from rolloutd.buffer.puts.preparer import Preparer
 from rolloutd.buffer.run import Run
+from rolloutd.buffer.store.store import Store
 from rolloutd.system.aio import run_together
 from rolloutd.v1 import buffer_pb2 as pb
 from rolloutd.v1 import worker_pb2
 
 
 class BufferServicer:
-    def __init__(self, leadership: Leadership) -> None:
-        self._leadership = leadership
+    def __init__(self, leadership: Leadership, store: Store, preparer: Preparer) -> None:
+        self._leadership, self._store, self._preparer = leadership, store, preparer
 
     @property
     def _run(self) -> Run:
@@ -26,6 +28,9 @@ class BufferServicer:
 
     def ProduceBatch(self, request: pb.ProduceBatchRequest) -> AsyncGenerator[bytes]:
         return batch_stream(self._run, request)
+
+    def ReadBatch(self, request: pb.ReadBatchRequest) -> AsyncGenerator[bytes]:
+        return part_stream(self._store, request)
 
     def Evaluate(self, request: pb.EvaluateRequest) -> AsyncGenerator[bytes]:
         return eval_stream(self._run, request)
@@ -109,6 +114,9 @@ class BufferServicer:
         # The wait for room ends a little before the call's deadline, so the caller learns why.
         wait_s = max(0.9 * seconds_left.get(), seconds_left.get() - 1)
         return await self._run.puts.put(request, wait_s)
+
+    async def StageGroups(self, request: pb.StageGroupsRequest) -> pb.StageGroupsResponse:
+        return await self._preparer.stage(request, self._store.pieces)
 
     def QueryGroups(self, request: pb.QueryGroupsRequest) -> AsyncGenerator[bytes]:
         return query_stream(self._run, request)
