@@ -9,7 +9,7 @@ import pytest
 import redis
 
 import rolloutd
-from rolloutd.buffer.api.grpc import batch_stream
+from rolloutd.buffer import replica
 from rolloutd.buffer.api.grpc.servicers import BufferServicer
 from rolloutd.buffer.loop import sweeper
 from rolloutd.core.group import write_group
@@ -85,7 +85,7 @@ def test_one_buffer_does_not_pass_for_several(address, count):
 def served(monkeypatch):
     """Counts the calls, by method and by whether the buffer leads. A part has one group."""
     counts = Counter()
-    monkeypatch.setattr(batch_stream, "_PART_GROUPS", 1)
+    monkeypatch.setattr(replica, "_PART_GROUPS", 1)
 
     def count(name, serve):
         def counted(self, request):

@@ -13,6 +13,7 @@ from rolloutd.buffer.datasets.catalog import Datasets
 from rolloutd.buffer.folders import check_writable
 from rolloutd.buffer.leadership import Leadership
 from rolloutd.buffer.puts.preparer import Preparer
+from rolloutd.buffer.replica import Replica
 from rolloutd.buffer.store.connection import connect
 from rolloutd.buffer.store.embedded import embedded_redis
 from rolloutd.buffer.store.store import Store
@@ -58,8 +59,8 @@ async def open_buffer(config: Config, model: ModelFiles) -> AsyncIterator[Buffer
         )
         store = Store(database, config)
         leadership = Leadership(config, store, datasets, filters)
-        preparer = Preparer(config, model, filters)
-        grpc = await stack.enter_async_context(grpc_server(config, leadership, store, preparer))
+        replica = Replica(store, Preparer(config, model, filters))
+        grpc = await stack.enter_async_context(grpc_server(config, leadership, replica))
         http_port = await stack.enter_async_context(http_server(config, leadership, model))
 
         grpc_address, http_address = map(config.buffer.local_address, (grpc.port, http_port))

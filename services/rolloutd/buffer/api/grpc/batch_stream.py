@@ -5,25 +5,18 @@ import time
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
-from functools import partial
-
-from msgspec import structs
 
 from rolloutd.buffer.api.grpc.group_stream import group_messages
-from rolloutd.buffer.operations.reading import read_groups
+from rolloutd.buffer.replica import Replica, parts_of
 from rolloutd.buffer.rules import shards
 from rolloutd.buffer.rules.delivery import BatchRequest, Delivery
 from rolloutd.buffer.run import Run
 from rolloutd.buffer.state.records import GroupRecord
-from rolloutd.buffer.state.status import Status
-from rolloutd.buffer.store import codec
-from rolloutd.buffer.store.store import Store
 from rolloutd.core.packing import pack_ids
-from rolloutd.errors import InvalidRequest, Unavailable
+from rolloutd.errors import InvalidRequest
 from rolloutd.v1 import buffer_pb2 as pb
 
 _LENGTHS_A_MESSAGE = 250_000
-_PART_BYTES, _PART_GROUPS = 4 << 20, 1_000
 _PROGRESS_CHECK_S = 0.2
 _PROGRESS_REPEAT_S = 5.0
 
@@ -71,11 +64,7 @@ async def delivery_messages(
         for message in _length_messages(parts):
             yield message
     if names_only:
-        for some in codec.in_parts(own, _PART_BYTES, _PART_GROUPS):
-            ids = [group.group_id for group in some]
-            part = pb.ReadBatchRequest(
-                train_step=batch.train_step, taken_at=batch.taken_at, group_ids=ids
-            )
+        for part in parts_of(batch, own):
             yield pb.ProduceBatchResponse(part=part).SerializeToString()
     else:
         async with aclosing(run.read_batch(batch, own)) as reads:
@@ -93,17 +82,8 @@ async def delivery_messages(
     yield pb.ProduceBatchResponse(summary=summary).SerializeToString()
 
 
-async def part_stream(store: Store, part: pb.ReadBatchRequest) -> AsyncGenerator[bytes]:
-    """Needs no lease. The batch is read last: if it is still there, its groups were unchanged."""
-    records = await store.reader.groups(part.group_ids)
-    batch = await store.reader.batch(part.train_step)
-    if not batch or batch.taken_at != part.taken_at or len(records) < len(part.group_ids):
-        raise Unavailable(f"Redis no longer holds this part of batch {part.train_step}")
-    if not set(part.group_ids).issubset(batch.group_ids):
-        raise InvalidRequest(f"these groups are not all in batch {part.train_step}")
-    records = [structs.replace(record, status=Status.COMPLETED) for record in records]
-    reads = read_groups(store.pieces, records, partial(codec.as_delivered, batch))
-    async with aclosing(reads):
+async def part_stream(replica: Replica, part: pb.ReadBatchRequest) -> AsyncGenerator[bytes]:
+    async with aclosing(await replica.open_part(part)) as reads:
         async for groups in reads:
             for message in group_messages(groups):
                 yield message

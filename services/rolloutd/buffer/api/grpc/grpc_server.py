@@ -13,8 +13,7 @@ from rolloutd.buffer.api.grpc.handlers import add_service
 from rolloutd.buffer.api.grpc.piece_servicer import PieceServicer
 from rolloutd.buffer.api.grpc.servicers import BufferServicer, WorkerServicer
 from rolloutd.buffer.leadership import Leadership
-from rolloutd.buffer.puts.preparer import Preparer
-from rolloutd.buffer.store.store import Store
+from rolloutd.buffer.replica import Replica
 from rolloutd.config import Config
 from rolloutd.config.services import join_address
 from rolloutd.core import limits
@@ -58,14 +57,14 @@ class GrpcServer:
 
 @asynccontextmanager
 async def grpc_server(
-    config: Config, leadership: Leadership, store: Store, preparer: Preparer
+    config: Config, leadership: Leadership, replica: Replica
 ) -> AsyncIterator[GrpcServer]:
     """Health checks and reflection need no token: they say nothing about the run."""
     settings, server = config.buffer, grpc.aio.server(options=_OPTIONS)
     checks = health.aio.HealthServicer()
-    add_service(server, _BUFFER_SERVICE, BufferServicer(leadership, store, preparer), config)
+    add_service(server, _BUFFER_SERVICE, BufferServicer(leadership, replica), config)
     add_service(server, _WORKER_SERVICE, WorkerServicer(leadership), config)
-    add_service(server, _PIECE_SERVICE, PieceServicer(config.run, store.pieces), config)
+    add_service(server, _PIECE_SERVICE, PieceServicer(config.run, replica), config)
     await checks.set(_PIECE_SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     reflection.enable_server_reflection(

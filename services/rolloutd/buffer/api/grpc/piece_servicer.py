@@ -1,13 +1,13 @@
 """The gRPC service for tokens. It needs no lease on the run, so a standby offers it too."""
 
-from rolloutd.buffer.store.pieces import Pieces
+from rolloutd.buffer.replica import Replica
 from rolloutd.errors import InvalidRequest, Unavailable
 from rolloutd.v1 import worker_pb2 as pb
 
 
 class PieceServicer:
-    def __init__(self, run: str, pieces: Pieces) -> None:
-        self._run, self._pieces = run, pieces
+    def __init__(self, run: str, replica: Replica) -> None:
+        self._run, self._pieces = run, replica.pieces
 
     async def WritePieces(self, request: pb.WritePiecesRequest) -> pb.WritePiecesResponse:
         self._check(request.run)

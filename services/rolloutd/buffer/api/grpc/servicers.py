@@ -10,17 +10,16 @@ from rolloutd.buffer.api.grpc.eval_stream import eval_stream
 from rolloutd.buffer.api.grpc.handlers import seconds_left
 from rolloutd.buffer.api.grpc.query_stream import query_stream
 from rolloutd.buffer.leadership import Leadership
-from rolloutd.buffer.puts.preparer import Preparer
+from rolloutd.buffer.replica import Replica
 from rolloutd.buffer.run import Run
-from rolloutd.buffer.store.store import Store
 from rolloutd.system.aio import run_together
 from rolloutd.v1 import buffer_pb2 as pb
 from rolloutd.v1 import worker_pb2
 
 
 class BufferServicer:
-    def __init__(self, leadership: Leadership, store: Store, preparer: Preparer) -> None:
-        self._leadership, self._store, self._preparer = leadership, store, preparer
+    def __init__(self, leadership: Leadership, replica: Replica) -> None:
+        self._leadership, self._replica = leadership, replica
 
     @property
     def _run(self) -> Run:
@@ -30,7 +29,7 @@ class BufferServicer:
         return batch_stream(self._run, request)
 
     def ReadBatch(self, request: pb.ReadBatchRequest) -> AsyncGenerator[bytes]:
-        return part_stream(self._store, request)
+        return part_stream(self._replica, request)
 
     def Evaluate(self, request: pb.EvaluateRequest) -> AsyncGenerator[bytes]:
         return eval_stream(self._run, request)
@@ -116,7 +115,7 @@ class BufferServicer:
         return await self._run.puts.put(request, wait_s)
 
     async def StageGroups(self, request: pb.StageGroupsRequest) -> pb.StageGroupsResponse:
-        return await self._preparer.stage(request, self._store.pieces)
+        return await self._replica.stage(request)
 
     def QueryGroups(self, request: pb.QueryGroupsRequest) -> AsyncGenerator[bytes]:
         return query_stream(self._run, request)
