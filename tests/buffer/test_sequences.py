@@ -296,8 +296,9 @@ def test_a_node_keeps_roles_and_ragged_columns_as_a_rollout_grows():
 
 @pytest.mark.parametrize("advantages", ["grpo", "dr_grpo", "rloo", "opo"])
 def test_tensors_need_no_rollout_objects_and_are_the_same_with_them(
-    cluster, buffer, monkeypatch, advantages
+    cluster, monkeypatch, advantages
 ):
+    buffer = cluster.start({"name": "outside"}, workers=0)
     buffer.put_groups([forked(), outside_group([0, 1, 0.25])])
 
     with monkeypatch.context() as patch:

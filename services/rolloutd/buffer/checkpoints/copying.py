@@ -5,6 +5,7 @@ import math
 import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import aclosing
 from itertools import chain
 from pathlib import Path
 
@@ -51,9 +52,11 @@ async def write_groups(
         def assemble_and_write(pairs: Iterable[tuple[GroupRecord, Mapping[str, bytes]]]) -> None:
             write([codec.assemble(*pair, train_step) for pair in pairs])
 
-        for part in codec.in_parts(slices, part_bytes, _PART_GROUPS):
-            stored = await pieces.read(part)
-            await finish_in_thread(assemble_and_write, zip(part, stored, strict=True))
+        async with aclosing(
+            pieces.read_ahead(codec.in_parts(slices, part_bytes, _PART_GROUPS))
+        ) as parts:
+            async for pairs in parts:
+                await finish_in_thread(assemble_and_write, pairs)
 
     part_bytes = _part_bytes(groups)
     await copy((replace(group, rollouts=()) for group in groups), write_prompts)

@@ -1,7 +1,7 @@
 """Reads stored groups without parsing them, one part ahead of whoever sends them."""
 
-import asyncio
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from contextlib import aclosing
 
 from rolloutd.buffer.state.records import GroupRecord
 from rolloutd.buffer.store import codec
@@ -18,13 +18,7 @@ Serialize = Callable[[GroupRecord, Mapping[str, bytes]], list[bytes]]
 async def read_groups(
     pieces: Pieces, records: Sequence[GroupRecord], serialize: Serialize
 ) -> AsyncGenerator[SerializedGroups]:
-    parts = list(codec.in_parts(records, _PART_BYTES, _PART_GROUPS))
-    reading = asyncio.ensure_future(pieces.read(parts[0] if parts else []))
-    try:
-        for part, following in zip(parts, [*parts[1:], []], strict=False):
-            stored = await reading
-            reading = asyncio.ensure_future(pieces.read(following))  # While this part is sent.
-            yield [serialize(record, own) for record, own in zip(part, stored, strict=True)]
-    finally:
-        reading.cancel()
-        await asyncio.gather(reading, return_exceptions=True)
+    parts = codec.in_parts(records, _PART_BYTES, _PART_GROUPS)
+    async with aclosing(pieces.read_ahead(parts)) as stored:
+        async for pairs in stored:
+            yield [serialize(*pair) for pair in pairs]

@@ -1,6 +1,7 @@
 """Prompts and tokens in Redis. Any buffer process reads and writes them, with no lease."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+import asyncio
+from collections.abc import AsyncGenerator, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from redis.exceptions import ConnectionError as RedisConnectionError
@@ -36,6 +37,21 @@ class Pieces:
             {name: data for name, data in zip(names, found, strict=True) if data is not None}
             for (_, names), found in zip(wanted, await self.get(wanted), strict=True)
         ]
+
+    async def read_ahead(
+        self, parts: Iterable[Sequence[GroupRecord]]
+    ) -> AsyncGenerator[Iterable[tuple[GroupRecord, dict[str, bytes]]]]:
+        """Gives each part's records with their pieces, and reads the next part meanwhile."""
+        rest = iter(parts)
+        reading = asyncio.ensure_future(self.read(part := next(rest, ())))
+        try:
+            while part:
+                pairs = zip(part, await reading, strict=True)
+                reading = asyncio.ensure_future(self.read(part := next(rest, ())))
+                yield pairs
+        finally:
+            reading.cancel()
+            await asyncio.gather(reading, return_exceptions=True)
 
     async def get(self, wanted: Iterable[tuple[str, Iterable[str]]]) -> list[list[bytes | None]]:
         return await self._run([("HMGET", self._prefix + key, *names) for key, names in wanted])
