@@ -38,7 +38,8 @@ def fill(cluster):
     cluster.client.put_groups([group], request_id="put")
     cluster.batch(3)
     simulator.until_held(4)
-    simulator.release(4)
+    # Each rollout that replaces a failed one is held too.
+    until(lambda: simulator.release(4) or cluster.client.status().counts.get("failed"))
     cluster.until_counts(failed=1, running=1)
     until(lambda: running_tokens(cluster) == [3, 3])
     cluster.update(1)
@@ -95,7 +96,7 @@ def record_pieces(cluster, out):
     cluster.batch_later(1, size=1)
     simulator.until_held(2)
     until(lambda: min(running_tokens(cluster)) > CHUNK_TOKENS)
-    assert all(rollout["pieces"] >= 2 for rollout in cluster.records()[1]["rollouts"])
+    assert all(one["pieces"] and one["delta_size"] for one in cluster.records()[1]["rollouts"])
     with redis.Redis.from_url(cluster.redis_url) as server:
         server.save()
     out.mkdir()

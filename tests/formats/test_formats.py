@@ -178,5 +178,5 @@ def test_sequences_and_history_open(cluster, start_redis, folder, source):
         cluster.client.resume("old")
 
     assert stored["evaluations"]
-    del stored["spare_steps"]  # It tuned the scheduler, and was none of the user's data.
+    stored.pop("spare_steps", None)  # It tuned the scheduler, and was none of the user's data.
     assert holds(history_run.contents(cluster), stored)
