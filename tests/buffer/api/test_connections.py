@@ -176,7 +176,7 @@ def test_a_first_call_that_has_heard_from_the_buffer_outlasts_its_restart(cluste
 
     with contextlib.closing(Connection(target, connect_timeout=0, reconnect_timeout=20)) as link:
         request = ProduceBatchRequest(batch_size=2, train_step=1)
-        assert len(link.stream("ProduceBatch", request, read, None).groups) == 2
+        assert len(link.stream("ProduceBatch", request, read, None).groups.read()) == 2
 
 
 def test_a_second_buffer_stands_by_and_takes_over(cluster):
