@@ -137,7 +137,7 @@ def _checks_of_a_program(_folder, row, rollout, sequences):
     trained = sum(one["response_mask"].sum() for one in sequences)
     return {
         "its sequences have other prompts": prompts
-        == [[3, 10 + row, EOS, 4], [3, 8, replies[1][0], EOS, 4]],
+        == [[3, 100 + row, EOS, 4], [3, 8, replies[1][0], EOS, 4]],
         "the program got other turns": replies == [turn[turn != EOS].tolist() for turn in turns],
         "a turn is cut off": all(turn[-1] == EOS or len(turn) == TURN_TOKENS for turn in turns),
         "a token is not trained on once": trained == sum(map(len, turns)),

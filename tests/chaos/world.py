@@ -202,7 +202,8 @@ class World:
             "judge": "judges:parity",
         }
         task["agent"] = {"name": "agents:moody", "options": {"rate": 0.2}}
-        write_rows(self.folder / "asks.jsonl", [{"prompt": f"w{10 + row}"} for row in range(ROWS)])
+        # No word may begin with w2, the end token, which the endpoint would break up.
+        write_rows(self.folder / "asks.jsonl", [{"prompt": f"w{100 + row}"} for row in range(ROWS)])
         programs = {"name": "programs", "dataset": "asks.jsonl", "group_size": 2, "weight": 0.2}
         programs |= {"agent": program(self.folder, PROGRAM, "{prompt}"), "judge": "agent"}
         graded = {"name": "graded", "dataset": "rows.jsonl", "group_size": 2, "weight": 0.3}
