@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -46,10 +47,12 @@ class Layout:
     inference: Mapping[str, Any] = field(default_factory=dict)
     files: Mapping[str, str] = field(default_factory=dict)  # To put beside the config.
     prompt_tokens: int = 0  # 0 for a task that has no dataset.
+    as_text: bool = False  # The prompts need the chat template and the tokenizer.
     prompts: int = 8_192
     seed: int = 1
     engines: int = 0
     services: int = 1  # They divide the engines.
+    replicas: int = 0  # Buffers beside the leading one.
     simulator: str = ""  # Its flags.
     redis: str = "--appendfsync always"
     commit: str = ""  # The services run as they were at this commit of the repository.
@@ -90,6 +93,15 @@ class Rig:
 
         self.until(lambda: _is_listening(grpc_port))
         self.buffer = stack.enter_context(rolloutd.Client(self.address, progress=False))
+        self.addresses = [self.address]
+        for number in range(layout.replicas):
+            self.buffer.status()  # The first buffer leads by now.
+            (port,) = free_ports(1)
+            own = config | {"buffer": {"grpc_port": port, "http_port": 0}}
+            name = self._write(f"replica-{number}", own)
+            self.launch("replica", sys.executable, "-m", "rolloutd", "buffer", name)
+            self.until(partial(_is_listening, port))
+            self.addresses.append(f"127.0.0.1:{port}")
         self.until(
             lambda: sum(w.state == "ready" for w in self.buffer.status().workers) == len(ports)
         )
@@ -106,6 +118,10 @@ class Rig:
         return [
             p for pid in self._tethers[name] for p in psutil.Process(pid).children(recursive=True)
         ]
+
+    def each(self, name: str) -> list[psutil.Process]:
+        """Without their children."""
+        return [psutil.Process(pid).children()[0] for pid in self._tethers[name]]
 
     def cpu_s(self, name: str) -> float:
         return sum(sum(process.cpu_times()[:4]) for process in self.processes(name))
@@ -180,7 +196,7 @@ class Rig:
         task = {"name": "bench", **own}
         if tokens := task.pop("prompt_tokens", layout.prompt_tokens):
             path = self.folder / f"{task['name']}.jsonl"
-            _write_prompts(path, layout.prompts, tokens, layout.seed)
+            _write_prompts(path, layout, tokens)
             return {"dataset": {"path": str(path), "seed": layout.seed}, "judge": "none"} | task
         return task
 
@@ -221,12 +237,13 @@ def _is_listening(port: int) -> bool:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def _write_prompts(path: Path, count: int, tokens: int, seed: int) -> None:
-    draw = random.Random(seed)
+def _write_prompts(path: Path, layout: Layout, tokens: int) -> None:
+    draw = random.Random(layout.seed)
     with path.open("w") as file:
-        for _ in range(count):
+        for _ in range(layout.prompts):
             prompt = draw.choices(range(3, VOCAB_SIZE // 2), k=tokens)
-            print(json.dumps({"prompt": prompt}), file=file)
+            text = " ".join(f"w{token}" for token in prompt) if layout.as_text else None
+            print(json.dumps({"prompt": text or prompt}), file=file)
 
 
 def write_model(folder: Path) -> Path:

@@ -79,6 +79,7 @@ class BufferStream:
         self._all_settled = asyncio.Event()
         self._greeted = asyncio.Event()  # The buffer has answered on the current stream.
         self._failures = 0  # Streams in a row.
+        self._claims: list[pb.WorkerClaim] = []  # As last sent on this stream, without the load.
         self._leaving = False
 
     @property
@@ -157,8 +158,8 @@ class BufferStream:
             if job := self._jobs.leased.get(lease.token):
                 self._uploads.forget(lease)
                 job.write_again()
-        if message.HasField("reports_per_s"):
-            self._uploads.reports_per_s = message.reports_per_s
+        if message.HasField("pacing"):
+            self._uploads.pacing.CopyFrom(message.pacing)
         if message.HasField("in_force"):
             self._jobs.follow(message.in_force)
             self._uploads.store_progress()
@@ -213,6 +214,7 @@ class BufferStream:
             await stream.write(pb.WorkRequest(hello=hello))
             await self._greeted.wait()  # Writing into a refusal would hide its reason.
             self._uploads.send_again()
+            self._claims = []
             while True:
                 await stream.write(self._next_message())
                 await wait_for_event(self._dirty, min(1, config.shortest_lease_s / 5))
@@ -220,10 +222,12 @@ class BufferStream:
 
     def _next_message(self) -> pb.WorkRequest:
         workers = () if self._leaving else self._resources.workers
-        message = pb.WorkRequest(workers=[worker.claim() for worker in workers])
+        before, self._claims = self._claims, [worker.claim() for worker in workers]
+        message = pb.WorkRequest(workers=self._claims, only_load_changed=before == self._claims)
         message.offer_replies.extend(self._offer_replies)
         self._offer_replies.clear()
-        for claim in message.workers:
+        for worker, claim in zip(workers, message.workers, strict=True):
+            worker.add_load(claim)
             claim.status.error = redact(claim.status.error)
         message.outages.update({name: redact(text) for name, text in self._outages().items()})
         message.reports.extend(self._uploads.take_reports())

@@ -169,10 +169,13 @@ class WorkRequest(_message.Message):
 
     HELLO_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
+    ONLY_LOAD_CHANGED_FIELD_NUMBER: _builtins.int
     REPORTS_FIELD_NUMBER: _builtins.int
     OFFER_REPLIES_FIELD_NUMBER: _builtins.int
     OUTAGES_FIELD_NUMBER: _builtins.int
     ROLLOUTS_FIELD_NUMBER: _builtins.int
+    only_load_changed: _builtins.bool
+    """The claims differ from those of the stream's last message only in capacity, pace and gauges."""
     @_builtins.property
     def hello(self) -> Global___Hello:
         """Set in the first message of a stream only."""
@@ -194,6 +197,7 @@ class WorkRequest(_message.Message):
         *,
         hello: Global___Hello | None = ...,
         workers: _abc.Iterable[Global___WorkerClaim] | None = ...,
+        only_load_changed: _builtins.bool = ...,
         reports: _abc.Iterable[Global___Report] | None = ...,
         offer_replies: _abc.Iterable[Global___OfferReply] | None = ...,
         outages: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
@@ -201,7 +205,7 @@ class WorkRequest(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "rollouts", b"rollouts"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "offer_replies", b"offer_replies", "outages", b"outages", "reports", b"reports", "rollouts", b"rollouts", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "offer_replies", b"offer_replies", "only_load_changed", b"only_load_changed", "outages", b"outages", "reports", b"reports", "rollouts", b"rollouts", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -570,7 +574,7 @@ class Report(_message.Message):
     """All that has become of a group under one lease, so only the newest report matters.
 
     The service stores each report beside its pieces, under the lease's token. It sends the leading
-    buffer every final report, and others at `reports_per_s`. The buffer reads the stored one when it
+    buffer every final report, and others as Pacing allows. The buffer reads the stored one when it
     takes a lease back, or saves a checkpoint.
     """
 
@@ -866,9 +870,7 @@ class WorkResponse(_message.Message):
     ASSIGNMENTS_FIELD_NUMBER: _builtins.int
     OFFERS_FIELD_NUMBER: _builtins.int
     TYPICAL_PACE_FIELD_NUMBER: _builtins.int
-    REPORTS_PER_S_FIELD_NUMBER: _builtins.int
-    reports_per_s: _builtins.float
-    """How many reports that are not final the service may send in a second. Set when it has changed."""
+    PACING_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def weights(self) -> Global___WeightsOrder:
         """Set in the first message of a stream, and whenever it changes."""
@@ -901,6 +903,10 @@ class WorkResponse(_message.Message):
     def typical_pace(self) -> Global___Pace:
         """The pace of the run's median worker. Set when it has changed, at most twice a second."""
 
+    @_builtins.property
+    def pacing(self) -> Global___Pacing:
+        """Set in the first message of a stream, and whenever it changes."""
+
     def __init__(
         self,
         *,
@@ -913,17 +919,41 @@ class WorkResponse(_message.Message):
         assignments: _abc.Iterable[Global___Assignment] | None = ...,
         offers: _abc.Iterable[Global___Offer] | None = ...,
         typical_pace: Global___Pace | None = ...,
-        reports_per_s: _builtins.float | None = ...,
+        pacing: Global___Pacing | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_reports_per_s", b"_reports_per_s", "in_force", b"in_force", "reports_per_s", b"reports_per_s", "typical_pace", b"typical_pace", "weights", b"weights"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["in_force", b"in_force", "pacing", b"pacing", "typical_pace", b"typical_pace", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reports_per_s", b"_reports_per_s", "assignments", b"assignments", "dropped", b"dropped", "in_force", b"in_force", "offers", b"offers", "recalled", b"recalled", "reports_per_s", b"reports_per_s", "settled", b"settled", "typical_pace", b"typical_pace", "unstored", b"unstored", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignments", b"assignments", "dropped", b"dropped", "in_force", b"in_force", "offers", b"offers", "pacing", b"pacing", "recalled", b"recalled", "settled", b"settled", "typical_pace", b"typical_pace", "unstored", b"unstored", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__reports_per_s: _TypeAlias = _typing.Literal["reports_per_s"]  # noqa: Y015
-    _WhichOneofArgType__reports_per_s: _TypeAlias = _typing.Literal["_reports_per_s", b"_reports_per_s"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__reports_per_s) -> _WhichOneofReturnType__reports_per_s | None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkResponse: _TypeAlias = WorkResponse  # noqa: Y015
+
+@_typing.final
+class Pacing(_message.Message):
+    """How little the service should say, so that a large fleet does not drown the buffer."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REPORTS_PER_S_FIELD_NUMBER: _builtins.int
+    GATHER_S_FIELD_NUMBER: _builtins.int
+    reports_per_s: _builtins.float
+    """Of reports that are not final."""
+    gather_s: _builtins.float
+    """While the service holds many groups, those that end within this time share one message."""
+    def __init__(
+        self,
+        *,
+        reports_per_s: _builtins.float = ...,
+        gather_s: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gather_s", b"gather_s", "reports_per_s", b"reports_per_s"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pacing: _TypeAlias = Pacing  # noqa: Y015
 
 @_typing.final
 class InForce(_message.Message):

@@ -45,7 +45,6 @@ def omissions(row: Row, task: Task, renderer: Renderer) -> Iterator[str]:
 
 
 def _in_columns(row: Row, dataset: Dataset) -> Iterator[str]:
-    shown = _squeezed(" ".join(message["content"] for message in row.messages))
     if MESSAGES_AS_TEXT.match(row.messages[-1]["content"]):
         yield "the prompt is text that looks like a list of messages. Save it as JSON."
     for name, own_name, value in _other_columns(row):
@@ -62,7 +61,7 @@ def _in_columns(row: Row, dataset: Dataset) -> Iterator[str]:
             yield f"the model does not see the column '{name}', since images go in one named images"
         elif words == {"tools"} and not row.tools and value != "[]":
             yield f"the column '{name}' is no list of tool schemas, so the prompt shows none of it"
-        elif (words & _PARTS or name in _LETTERS) and not _is_shown(value, shown):
+        elif (words & _PARTS or name in _LETTERS) and not _is_shown(value, row):
             yield (
                 f"the column '{name}' looks like part of the question, but is not in the prompt. "
                 f"{_remedy(name, words, value, row, dataset)}"
@@ -99,7 +98,8 @@ def _in_label(row: Row, task: Task) -> Iterator[str]:
         yield f"the label differs from the column '{final_key}'. Choose with dataset.label_key."
 
 
-def _is_shown(value: object, prompt: str) -> bool:
+def _is_shown(value: object, row: Row) -> bool:
+    prompt = _squeezed(" ".join(message["content"] for message in row.messages))
     items = value if isinstance(value, list) else [value]
     numbers = [str(item) for item in items if type(item) in (int, float)]
     if isinstance(value, dict) and isinstance(value.get("text"), list):

@@ -11,6 +11,7 @@ import math
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
+from statistics import fmean
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,27 +42,33 @@ def fixed_sequence(model: ModelFiles) -> list[int]:
     return list(model.tokenizer.encode(_TEXT))[: min(_TOKENS, model.context_length or _TOKENS)]
 
 
+class _Vote:
+    """What a worker's claim says of its weights."""
+
+    def __init__(self, claim: WorkerClaim) -> None:
+        self.claim = claim  # The newest that says so.
+        self.row = np.array(claim.check_logprobs[:])
+        self.changed_from, self.unchanged_from = claim.changed_from, claim.unchanged_from
+
+    def renew(self, claim: WorkerClaim) -> bool:
+        """Gives False if the claim says something else."""
+        old, self.claim = self.claim, claim
+        return old is claim or (
+            (self.changed_from, self.unchanged_from) == (claim.changed_from, claim.unchanged_from)
+            and old.check_logprobs == claim.check_logprobs
+        )
+
+
 @dataclass
 class _Version:
     check: WeightsCheck
     from_trainer: bool = False
     # By worker name. They outlive their workers, so that a lone dissenter never becomes right.
-    claims: dict[str, WorkerClaim] = field(default_factory=dict)
+    votes: dict[str, _Vote] = field(default_factory=dict)
     faults: dict[str, str] = field(default_factory=dict)
     floor: float = -math.inf  # A lower mean logprob is far below the version's before.
     # Each worker so far is unchanged or below the floor, so none serves until the rest have voted.
     is_in_doubt: bool = False
-
-
-def _differ(old: WorkerClaim | None, new: WorkerClaim) -> bool:
-    fields = "check_logprobs", "changed_from", "unchanged_from"
-    return old is None or (
-        old is not new and any(getattr(old, name) != getattr(new, name) for name in fields)
-    )
-
-
-def _mean(logprobs: Sequence[float]) -> float:
-    return sum(logprobs) / len(logprobs)
 
 
 def _may_yet_vote(worker: WorkerClaim, version: str) -> bool:
@@ -119,60 +126,64 @@ class Agreement:
         A worker comes to the same verdict by itself, but only once it has been sent the check.
         """
         self._versions = {v: self._versions.get(v) or self._new_version() for v in versions}
-        judged = list(claims)
+        judged, length = list(claims), len(self.ids) - 1
         for version, known in self._versions.items():
-            votes = {
-                place: claim
-                for place, claim in enumerate(claims)
-                if claim.status.weights_version == version
-                and 0 < len(claim.check_logprobs) == len(self.ids) - 1
-            }
-            named = {claim.status.name: claim for claim in votes.values()}
-            has_news = any(_differ(known.claims.get(name), own) for name, own in named.items())
-            known.claims |= named
+            voters, has_news = {}, False
+            for place, claim in enumerate(claims):
+                status = claim.status
+                if status.weights_version == version and 0 < len(claim.check_logprobs) == length:
+                    name = voters[place] = status.name
+                    if not (name in known.votes and known.votes[name].renew(claim)):
+                        known.votes[name], has_news = _Vote(claim), True
             if has_news:
                 self._judge(known)
-            for place, claim in votes.items():
-                if error := known.faults[claim.status.name]:
-                    judged[place] = _shown(claim, "failed", error)
-                elif claim.disagrees:  # It disagreed with a worker that is now outvoted.
-                    judged[place] = _shown(claim, "loading")
+            for place, name in voters.items():
+                if name in known.faults:
+                    judged[place] = _shown(claims[place], "failed", known.faults[name])
+                elif claims[place].disagrees:  # It disagreed with a worker that is now outvoted.
+                    judged[place] = _shown(claims[place], "loading")
             if known.is_in_doubt and any(_may_yet_vote(worker, version) for worker in judged):
-                for place in votes:
+                for place in voters:
                     if judged[place].status.state == "ready":
                         judged[place] = _shown(claims[place], "loading")
         return judged
 
     def _new_version(self) -> _Version:
         earlier = next((known.check.logprobs for known in self._versions.values()), None)
-        floor = _mean(earlier) - self._fixed.tolerance if earlier else -math.inf
+        floor = fmean(earlier) - self._fixed.tolerance if earlier else -math.inf
         return _Version(self._fixed, floor=floor)
 
     def _judge(self, known: _Version) -> None:
-        check = WeightsCheck()
-        check.CopyFrom(known.check if known.from_trainer else self._most_agreed(known.claims))
-        sound = [own for own in known.claims.values() if not fault(own.check_logprobs, check)]
-        check.differs_from[:] = sorted({own.changed_from for own in sound} - {""})
+        votes = sorted(known.votes.items(), key=lambda pair: pair[0])
+        rows = np.array([vote.row for _, vote in votes])
+        check = deepcopy(known.check if known.from_trainer else self._most_agreed(votes, rows))
+        with np.errstate(invalid="ignore"):
+            gaps = np.abs(rows - (check.logprobs[:] or rows)).mean(axis=1)
+            is_sound, is_low = gaps <= check.tolerance, rows.mean(axis=1) < known.floor
+        sound = (vote for (_, vote), agrees in zip(votes, is_sound, strict=True) if agrees)
+        check.differs_from[:] = sorted({vote.changed_from for vote in sound} - {""})
         known.check = check
         known.is_in_doubt = all(
-            own.unchanged_from or _mean(own.check_logprobs) < known.floor
-            for own in known.claims.values()
+            vote.unchanged_from or low for (_, vote), low in zip(votes, is_low, strict=True)
         )
         known.faults = {
-            name: fault(own.check_logprobs, check, own.unchanged_from)
-            for name, own in known.claims.items()
+            name: error
+            for (name, vote), agrees in zip(votes, is_sound, strict=True)
+            if (vote.unchanged_from or not agrees)
+            and (error := fault(vote.claim.check_logprobs, check, vote.unchanged_from))
         }
 
-    def _most_agreed(self, claims: dict[str, WorkerClaim]) -> WeightsCheck:
-        names = sorted(name for name, own in claims.items() if are_numbers(own.check_logprobs))
-        if not names:
+    def _most_agreed(
+        self, votes: list[tuple[str, _Vote]], rows: NDArray[np.float64]
+    ) -> WeightsCheck:
+        if not (places := np.flatnonzero(np.isfinite(rows).all(axis=1))).size:
             return self._fixed
-        rows = np.array([list(claims[name].check_logprobs) for name in names])
-        backers = count_backers(rows, self._fixed.tolerance)
+        backers = count_backers(rows[places], self._fixed.tolerance)
         # A worker that has not changed wins a tie only against garbage.
-        doubts = [GARBAGE_NATS * bool(claims[name].unchanged_from) for name in names]
-        best = max(range(len(names)), key=lambda i: (backers[i], rows[i].mean() - doubts[i]))
-        return self._with(claims[names[best]].check_logprobs, f"worker {names[best]}")
+        doubts = GARBAGE_NATS * np.array([bool(vote.unchanged_from) for _, vote in votes])[places]
+        likelihood = np.where(backers == backers.max(), rows[places].mean(axis=1) - doubts, -np.inf)
+        name, best = votes[places[likelihood.argmax()]]
+        return self._with(best.claim.check_logprobs, f"worker {name}")
 
     def _with(self, logprobs: Sequence[float], source: str) -> WeightsCheck:
         check = WeightsCheck(logprobs=logprobs, source=source)

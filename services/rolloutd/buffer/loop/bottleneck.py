@@ -9,7 +9,7 @@ from rolloutd.buffer.state.ledger import Ledger
 from rolloutd.core.results import LIMITING_PARTS
 from rolloutd.v1.buffer_pb2 import WorkerStatus
 
-_SAMPLE_EVERY_S = 0.2
+_SAMPLE_EVERY_S, _SAMPLE_S_A_WORKER = 0.2, 0.002
 _FULL = 0.9  # Of a worker's slots.
 # If generation overlaps training, the trainer is the limit only while it hardly waits at all.
 _WEIGHT_OF_OVERLAPPED_TRAINING = 0.1
@@ -31,7 +31,7 @@ class Bottleneck:
 
     def sample(self, now: float) -> None:
         ledger, elapsed = self._ledger, now - self._sampled_at
-        if elapsed < _SAMPLE_EVERY_S:
+        if elapsed < max(_SAMPLE_EVERY_S, _SAMPLE_S_A_WORKER * len(self._fleet.workers)):
             return
         if self._step != ledger.run.train_step:
             self._before, self._seconds = self._seconds, defaultdict(float)

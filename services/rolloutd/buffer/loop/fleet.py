@@ -3,9 +3,10 @@
 import asyncio
 import heapq
 import logging
+import operator
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 
 from rolloutd.buffer.loop.affinity import Affinity
 from rolloutd.buffer.rules import lifecycle, reports
@@ -17,8 +18,9 @@ from rolloutd.v1 import worker_pb2 as pb
 
 log = logging.getLogger(__name__)
 
-_PACE_EVERY_S = 0.5
+_PACE_EVERY_S, _PACE_S_A_SERVICE = 0.5, 0.04  # A large fleet's median moves slowly.
 _REPORTS_PER_S = 50  # Of running groups, from all services together. The rest are only stored.
+_GATHER_S_A_SERVICE, _LONGEST_GATHER_S = 0.004, 0.5
 
 Outbox = asyncio.Queue[pb.WorkResponse | None]
 """The messages for one stream. None ends the stream."""
@@ -40,8 +42,23 @@ class Service:
     pending: pb.WorkResponse = field(default_factory=pb.WorkResponse)  # Sent after the commit.
     offer_reply: pb.OfferReply = field(default_factory=pb.OfferReply)  # To the latest offer.
 
+    _capacity: tuple[object, str, int] = (
+        None,
+        "",
+        0,
+    )  # With the workers and the version it is for.
+
+    def take_claims(self, message: pb.WorkRequest) -> bool:
+        """Gives whether the vote must be held again."""
+        was_overruled = any(map(operator.is_not, self.claims, self.workers))
+        self.claims = self.workers = message.workers[:]
+        return was_overruled or not message.only_load_changed
+
     def capacity(self, version: str) -> int:
-        return sum(worker.capacity for worker in self.workers if serves(worker, version))
+        if self._capacity[0] is not self.workers or self._capacity[1] != version:
+            total = sum([worker.capacity for worker in self.workers if serves(worker, version)])
+            self._capacity = self.workers, version, total
+        return self._capacity[2]
 
     def hang_up(self) -> None:
         if self.outbox:
@@ -67,6 +84,11 @@ def _typical_pace(workers: list[pb.WorkerClaim]) -> pb.Pace:
     return pace.typical(worker.pace for worker in up if len(up) > 1 and not worker.set_aside)
 
 
+def pacing(services: int) -> pb.Pacing:
+    gather_s = min(_GATHER_S_A_SERVICE * (services - 1), _LONGEST_GATHER_S)
+    return pb.Pacing(reports_per_s=_REPORTS_PER_S / services, gather_s=gather_s)
+
+
 def lease_of(group: GroupRecord) -> pb.Lease:
     return pb.Lease(group_id=group.group_id, token=group.lease.token if group.lease else "")
 
@@ -86,6 +108,8 @@ class Fleet:
         self._ledger = ledger
         self._inbox: list[tuple[str, Outbox, pb.WorkRequest | None]] = []
         self._affinity = Affinity(ledger)
+        self.has_changed = True  # In this tick: a worker came or went, or its state or weights did.
+        self._workers: list[pb.WorkerClaim] | None = None
         self._lapsed: list[Service] = []
         self._overdue: list[GroupRecord] = []
         self._typical_pace, self._paced_at = pb.Pace(), now
@@ -96,7 +120,9 @@ class Fleet:
 
     @property
     def workers(self) -> list[pb.WorkerClaim]:
-        return [worker for service in self.services.values() for worker in service.workers]
+        if self._workers is None:
+            self._workers = list(chain.from_iterable(s.workers for s in self.services.values()))
+        return self._workers
 
     @property
     def outages(self) -> dict[str, str]:
@@ -128,6 +154,7 @@ class Fleet:
         """Takes the inbox's claims. Gives its reports, and the groups that will be taken back."""
         inbox, self._inbox = self._inbox, []
         self._rooms.clear()
+        self.has_changed, self._workers = False, None
         heard: list[pb.Report] = []
         for service_id, outbox, message in inbox:
             if message is not None and message.HasField("hello"):
@@ -137,9 +164,10 @@ class Fleet:
                 continue  # The stream was replaced. The service repeats its reports on the new one.
             if message is None:
                 service.hang_up()
+                self.has_changed = True
                 continue
             service.last_seen, service.rollouts = now, message.rollouts
-            service.claims = service.workers = list(message.workers)
+            self.has_changed |= service.take_claims(message)
             service.outages = dict(message.outages)
             if message.offer_replies:
                 service.offer_reply = message.offer_replies[-1]
@@ -148,7 +176,7 @@ class Fleet:
                     heard.append(report)
                 else:
                     self._settle(service, report)
-        if now - self._paced_at >= _PACE_EVERY_S:
+        if now - self._paced_at >= max(_PACE_EVERY_S, _PACE_S_A_SERVICE * len(self.services)):
             self._typical_pace, self._paced_at = _typical_pace(self.workers), now
         services = self.services.values()
         self._lapsed = [one for one in services if self._has_lapsed(one, now - one.last_seen)]
@@ -179,6 +207,7 @@ class Fleet:
         judged = iter(vote([claim for service in services for claim in service.claims]))
         for service in services:
             service.workers = list(islice(judged, len(service.claims)))
+        self._workers = None
 
     def roomiest(self, task_name: str = "") -> Service | None:
         """The least loaded service that has room for a group under the run's weights.
@@ -252,7 +281,7 @@ class Fleet:
             "weights": pb.WorkResponse(weights=order),
             "in_force": pb.WorkResponse(in_force=in_force),
             "pace": pb.WorkResponse(typical_pace=self._typical_pace),
-            "reports": pb.WorkResponse(reports_per_s=_REPORTS_PER_S / (len(self.services) or 1)),
+            "pacing": pb.WorkResponse(pacing=pacing(len(self.services) or 1)),
         }
         fields = {name: own.SerializeToString(deterministic=True) for name, own in standing.items()}
         for service in self.services.values():
@@ -326,6 +355,7 @@ class Fleet:
     def _greet(self, hello: pb.Hello, outbox: Outbox, now: float) -> None:
         if earlier := self.services.get(hello.service_id):
             earlier.hang_up()
+            self.has_changed = True
         log.info("inference service %s connected", hello.service_id)
         service = self.services[hello.service_id] = Service(hello.service_id, now, outbox)
         held = {lease.token for lease in hello.leases}
@@ -360,6 +390,7 @@ class Fleet:
         service.hang_up()
         self._affinity.forget(service.service_id)
         del self.services[service.service_id]
+        self.has_changed, self._workers = True, None
 
     def _overdue_of(self, service: Service, now: float) -> list[GroupRecord]:
         """A service may keep reporting while one of its groups is stuck."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import math
 from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -33,6 +34,7 @@ class Mailbox:
         self._answers: list[tuple[asyncio.Future[Any], Any]] = []
         self._woken = asyncio.Event()
         self._alarm: asyncio.TimerHandle | None = None
+        self._alarm_at = math.inf
         self._closed = False
 
     def wake(self) -> None:
@@ -44,8 +46,10 @@ class Mailbox:
         """A tick that begins sooner will do."""
         if seconds <= 0 or self._closed:
             self.wake()
-        elif self._alarm is None:
+        elif (moment := asyncio.get_running_loop().time() + seconds) < self._alarm_at - 0.002:
+            self._clear_alarm()
             self._alarm = asyncio.get_running_loop().call_later(seconds, self._woken.set)
+            self._alarm_at = moment
 
     def post(self, command: Callable[[], Any], outcome: asyncio.Future[Any]) -> None:
         self.wake()
@@ -76,9 +80,12 @@ class Mailbox:
 
     async def wait(self, timeout: float) -> None:
         await wait_for_event(self._woken, timeout)
+        self._clear_alarm()
+
+    def _clear_alarm(self) -> None:
         if self._alarm:
             self._alarm.cancel()
-        self._alarm = None
+        self._alarm, self._alarm_at = None, math.inf
 
     async def run_commands(self) -> None:
         for _ in range(len(self._commands)):

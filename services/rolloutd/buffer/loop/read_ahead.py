@@ -89,5 +89,5 @@ class ReadAhead:
     def _finished(self, reading: asyncio.Future[tuple[list[Prompt], Cursor]]) -> None:
         if not reading.cancelled():
             reading.exception()  # Asyncio would log an error that nobody has come to need.
-        if not self._is_closed:
+        if self._is_short and not self._is_closed:
             self._wake()

@@ -16,8 +16,6 @@ class Roster:
 
     def review(self, present: Sequence[str], now: float) -> None:
         """A worker is lost until it returns, or until one with a new name joins in its place."""
-        if present == self._present and not self._left_at:
-            return
         joined = len(set(present) - set(self._present) - set(self._left_at))
         left_at = self._left_at | dict.fromkeys(self._present, now)
         gone = [name for name in left_at if name not in present]

@@ -40,8 +40,8 @@ from rolloutd.v1 import buffer_pb2, worker_pb2
 log = logging.getLogger(__name__)
 
 _TIMEOUT_CHECK_S = 0.25  # Events wake the loop. The timer finds lost leases and stalls.
-# Ticks that nobody waits for are this far apart, so that the services' reports share a commit.
-_CALM_S_A_SERVICE, _LONGEST_CALM_S = 0.01, 0.1
+# Ticks are this far apart, so that the services' reports share a commit. If a call waits, less.
+_CALM_S_A_SERVICE, _AWAITED_S_A_SERVICE, _LONGEST_CALM_S = 0.01, 0.001, 0.1
 _REPORTS_A_TICK, _CATCH_UP_S = 500, 120
 
 
@@ -93,6 +93,7 @@ class Scheduler:
         self._evaluating = ""  # The eval task that is being generated.
         self._unevaluated: dict[str, str] = {}  # By eval task: the version under which it failed.
         self._stored_reports: list[worker_pb2.Report] = []  # They wait for the next tick.
+        self._is_recalling = False  # As of the last tick.
         self._groups_ended = 0  # By the reports that wait for the next tick.
         self._last_progress = self._unserved_since = self._ticked_at = self.clock()
 
@@ -119,11 +120,8 @@ class Scheduler:
         self._groups_ended += sum([report.final for report in message.reports])
         progress = self.progress
         may_fill = self._calls and progress.ready + self._groups_ended >= progress.needed
-        is_updating = self.weight_sync.is_updating or self.fleet.is_recalling
-        if may_fill or is_updating or not progress.running:
-            self.mailbox.wake()
-        else:
-            self._wake_calmly()
+        is_updating = self.weight_sync.is_updating or self._is_recalling
+        self._wake_calmly(awaited=bool(may_fill or is_updating or not progress.running))
         self.fleet.receive(service_id, outbox, message)
 
     async def catch_up(self, running: Sequence[GroupRecord]) -> None:
@@ -178,14 +176,14 @@ class Scheduler:
         if advanced or self.weight_sync.are_coming(now) or self._awaits_first_worker(now):
             self._last_progress = now
         self.weight_sync.review_workers()
-        self.roster.review([worker.status.name for worker in self.fleet.workers], now)
+        if self.fleet.has_changed or self.roster.lost:
+            self.roster.review([worker.status.name for worker in self.fleet.workers], now)
         self.bottleneck.sample(now)
         self._calls = [call for call in self._calls if not call.outcome.done()]
         ledger.redis_full, ledger.outages = self.store.full, self.fleet.outages
         config_drift.review(ledger)
         await self.mailbox.run_commands()
         call_prompts.drop_orphans(ledger, self.fleet.void_lease)
-        self.weight_sync.note_digest()
         lifecycle.expire(ledger)
         self._deliver(now)
         leased = self._produce(now)
@@ -198,6 +196,7 @@ class Scheduler:
             self.fleet.assign(service, group)
         self.fleet.drop_outlived(changes.groups)
         self.fleet.flush(self.weight_sync.standing_order(), self.weight_sync.in_force())
+        self._is_recalling = self.fleet.is_recalling
         self.mailbox.send_answers()
 
     async def _listen(self, now: float) -> tuple[list[worker_pb2.Report], dict[str, set[str]]]:
@@ -215,8 +214,10 @@ class Scheduler:
     def _wake(self) -> None:
         self.mailbox.wake()
 
-    def _wake_calmly(self) -> None:
-        apart_s = min(_CALM_S_A_SERVICE * len(self.fleet.services), _LONGEST_CALM_S)
+    def _wake_calmly(self, *, awaited: bool = False) -> None:
+        count = len(self.fleet.services)
+        apart_s = _AWAITED_S_A_SERVICE * (count - 1) if awaited else _CALM_S_A_SERVICE * count
+        apart_s = min(apart_s, _LONGEST_CALM_S)
         self.mailbox.wake_in(self._ticked_at + apart_s - self.clock())
 
     def _awaited_evaluation(self) -> str:

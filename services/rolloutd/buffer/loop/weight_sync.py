@@ -45,6 +45,7 @@ class WeightSync:
         self._timeout_s = ledger.config.production.stall_timeout_s
         self._order = WeightsOrder()  # What a call adds to the workers' standing order.
         self._rewinds = False
+        self._reviewed = "", ""  # The versions of the last vote.
         self._due_by = 0.0
 
     @property
@@ -67,15 +68,14 @@ class WeightSync:
         return bool(self.loading) or now < self._due_by
 
     def review_workers(self) -> None:
-        """Holds the vote on their logprobs."""
+        """Holds the vote on their logprobs, and notes the digest of the run's weights."""
         current = self._ledger.run.weights
         versions = current.version, (self.loading or current).version
-        self._fleet.hold_vote(lambda claims: self.agreement.review(claims, *versions))
-
-    def note_digest(self) -> None:
-        version = self._ledger.run.weights.version
-        holders = (worker for worker in self._fleet.workers if holds(worker, version))
-        steps.note_digest(self._ledger, (worker.digest for worker in holders))
+        if self._fleet.has_changed or versions != self._reviewed:
+            self._reviewed = versions
+            self._fleet.hold_vote(lambda claims: self.agreement.review(claims, *versions))
+            holders = (one for one in self._fleet.workers if holds(one, current.version))
+            steps.note_digest(self._ledger, (worker.digest for worker in holders))
 
     def in_force(self) -> InForce:
         own = self._ledger.run.weights

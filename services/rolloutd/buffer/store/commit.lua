@@ -2,7 +2,9 @@
 -- Applies one step of the scheduler: all of it or none of it, and at most once. It runs even when
 -- Redis is full, since taking a batch is what frees memory.
 --
--- KEYS  owner, sequence, run, groups (see keys.py)
+-- KEYS  owner, sequence, run, groups (see keys.py), and a key that never exists. That one makes a
+--       cluster refuse the script while the run's slot moves. Otherwise the script could fail
+--       half-way, at an undeclared key that has moved.
 -- ARGV  fencing token, commit number, the run's record, changes, then any number of group lists
 --
 -- The changes and the lists are MessagePack. Ids are strings, and an absent `record` deletes.

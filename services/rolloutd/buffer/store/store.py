@@ -131,10 +131,11 @@ class Store:
             arguments = self._describe(changes)
         if changes.pieces:
             await self.pieces.write(changes.pieces)
-        keys = self._keys.owner, self._keys.sequence, self._keys.run, self._keys.groups
+        own = self._keys
+        keys = own.owner, own.sequence, own.run, own.groups, f"{own.prefix}never"
         fence = self.lease.token, self._sequence + 1
         with store_errors():
-            outcome = await self._redis.eval(scripts.COMMIT, 4, *keys, *fence, run, *arguments)
+            outcome = await self._redis.eval(scripts.COMMIT, 5, *keys, *fence, run, *arguments)
         if outcome != b"ok":
             raise StoreError(f"commit refused: {outcome.decode()}")
         self._sequence, self._committed_run = self._sequence + 1, run

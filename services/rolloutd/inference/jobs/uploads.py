@@ -31,10 +31,10 @@ class Uploads:
         announce: Callable[[], None],
     ) -> None:
         """`guard` encloses the making of a report. `announce` has the next message sent."""
-        self.reports_per_s = 0.0
+        self.pacing = pb.Pacing()
         self._pieces, self._leased, self._guard, self._announce = pieces, leased, guard, announce
         self._changed: dict[Job, bool] = {}  # True if its running rollouts are due too.
-        self._due = asyncio.Event()
+        self._due, self._due_at = asyncio.Event(), 0.0
         self._stored: dict[str, pb.Report] = {}  # By lease token: the newest.
         self._unsent: dict[str, None] = {}  # Lease tokens, in the order of their waiting.
         self._unannounced = 0
@@ -44,17 +44,18 @@ class Uploads:
         await run_together(self._keep_storing(), self._keep_time(lease_s))
 
     def note(self, job: Job) -> None:
+        has_many = len(self._leased) > _FEW_GROUPS
+        gather_s = self.pacing.gather_s * has_many
         if job.is_final:
             self._changed.setdefault(job, False)
-            self._due.set()
-        elif len(self._leased) <= _FEW_GROUPS or job.is_urgent:
-            if not self._changed:
-                asyncio.get_running_loop().call_later(_DELAY_S, self._due.set)
+            self._store_in(gather_s * job.done)
+        elif job.is_urgent or not has_many:
             self._changed.setdefault(job, False)
+            self._store_in(_DELAY_S)
         else:
             self._unannounced += 1
             if self._unannounced == _CHANGES_UNANNOUNCED:
-                asyncio.get_running_loop().call_later(_DELAY_S, self._announce)
+                asyncio.get_running_loop().call_later(max(_DELAY_S, gather_s), self._announce_room)
 
     def store_progress(self) -> None:
         self._changed |= {job: True for job in self._leased.values() if job.is_dirty}
@@ -74,19 +75,31 @@ class Uploads:
         return token in self._stored and self._stored[token].final and token not in self._unsent
 
     def take_reports(self) -> list[pb.Report]:
-        """All final reports, and as many others as `reports_per_s` allows."""
+        """All final reports, and as many others as `pacing` allows."""
         now, taken = time.monotonic(), []
         self._unannounced = 0
         self._spent_until = max(self._spent_until, now - _PROGRESS_EVERY_S)
         for token in list(self._unsent):
             report = self._stored[token]
             if not report.final:
-                if not self.reports_per_s or self._spent_until > now:
+                if not self.pacing.reports_per_s or self._spent_until > now:
                     continue
-                self._spent_until += 1 / self.reports_per_s
+                self._spent_until += 1 / self.pacing.reports_per_s
             del self._unsent[token]
             taken.append(report)
         return taken
+
+    def _store_in(self, seconds: float) -> None:
+        loop = asyncio.get_running_loop()
+        if not seconds:
+            self._due.set()
+        elif not loop.time() < self._due_at <= loop.time() + seconds:
+            self._due_at = loop.time() + seconds
+            loop.call_later(seconds, self._due.set)
+
+    def _announce_room(self) -> None:
+        if self._unannounced >= _CHANGES_UNANNOUNCED:  # Otherwise a message has gone meanwhile.
+            self._announce()
 
     async def _keep_time(self, lease_s: float) -> None:
         while True:
@@ -97,13 +110,14 @@ class Uploads:
         while True:
             await self._due.wait()
             self._due.clear()
-            while self._changed:
-                await self._store_some()
+            self._due_at = 0
+            await self._store_some()
 
     async def _store_some(self) -> None:
         writes, reports, size = [], [], 0
         for job in sorted(self._changed, key=lambda job: not job.is_final):
             if size > CALL_BYTES:
+                self._due.set()
                 break
             progress = self._changed.pop(job)
             with self._guard(job.lease):
@@ -117,4 +131,5 @@ class Uploads:
         for report in reports:
             if (token := report.lease.token) in self._leased:
                 self._stored[token], self._unsent[token] = report, None
-        self._announce()
+        if any(report.final for report in reports) or self._spent_until < time.monotonic():
+            self._announce()

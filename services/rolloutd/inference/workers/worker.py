@@ -101,15 +101,13 @@ class Worker:
     def serves(self, version: str) -> bool:
         return self.server.version == version and self.state == "ready"
 
-    def claim(self) -> worker_pb2.WorkerClaim:
-        claim = self._steady_claim()
+    def add_load(self, claim: worker_pb2.WorkerClaim) -> None:
         claim.capacity = self.admission.capacity
         claim.pace.CopyFrom(self.health.speedometer.current)
         self._gauges.describe(claim.status)
-        return claim
 
-    def _steady_claim(self) -> worker_pb2.WorkerClaim:
-        """The claim without the load, which changes all the time and is costly to measure."""
+    def claim(self) -> worker_pb2.WorkerClaim:
+        """Without the load, which changes all the time and is costly to measure."""
         claim = self.server.claim()
         claim.status.name, claim.status.host = self.name, self.engine.host
         if self._is_set_aside:
@@ -143,12 +141,12 @@ class Worker:
 
     async def _supervise(self) -> None:
         while True:
-            before = self._steady_claim()
+            before = self.claim()
             await self.server.reconcile()
             if time.monotonic() - self.health.failing_since > _RESTART_AFTER_FAILING_S:
                 self.health.failing_since = math.inf
                 self.engine.restart()
-            if self._steady_claim() != before:
+            if self.claim() != before:
                 self._on_change()
             interval_s = _PROBE_INTERVAL_S if self.server.instance else _PROBE_INTERVAL_WHILE_DOWN_S
             await wait_for_event(self._wake, interval_s)
