@@ -16,7 +16,6 @@ from benchmarks.rig import Layout, open_rig
 
 _PROMPT_TOKENS, _RESPONSE_TOKENS = 512, 2_048
 _ENDLESS = "--median-tokens 1000000 --max-total-tokens 100000000"
-_RELEASE = "260db99"
 _NO_BOUND = {"max_staleness": None}
 
 
@@ -103,18 +102,14 @@ def services() -> Iterator[Row]:
     yield Row(
         "... an inference service's", _micro(own), f"floor: {_micro(floor)}", own * 1e6, 3, " µs"
     )
-    own, released = many["buffer"], _cpu_a_token(10, _RELEASE)["buffer"]
-    against = f"release 0.1.0: {_micro(released)}"
-    yield Row("... the buffer's", _micro(own), against, own / released, 0.333)
 
 
-def _cpu_a_token(count: int, commit: str = "") -> dict[str, float]:
+def _cpu_a_token(count: int) -> dict[str, float]:
     layout = Layout(
         _NO_BOUND | {"strategy": "continuous"},
         prompt_tokens=150,
         engines=count,
         services=count,
-        commit=commit,
     )
     with open_rig(layout) as rig:
         marks = [

@@ -55,7 +55,6 @@ class Layout:
     replicas: int = 0  # Buffers beside the leading one.
     simulator: str = ""  # Its flags.
     redis: str = "--appendfsync always"
-    commit: str = ""  # The services run as they were at this commit of the repository.
 
 
 @dataclass(frozen=True)
@@ -84,8 +83,6 @@ class Rig:
         for name, text in layout.files.items():
             (self.folder / name).write_text(text)
         config = self._config(layout, grpc_port)
-        if layout.commit:  # Without -P, `python -m` looks in the current folder first.
-            _check_out(layout.commit, self.folder)
         self._rolloutd("buffer", self._write("buffer", config))
         for number in range(layout.services if ports else 0):
             config["inference"]["urls"] = self.urls[number :: layout.services]
@@ -222,14 +219,6 @@ def free_ports(count: int) -> Sequence[int]:
     with ExitStack() as stack:
         held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [server.getsockname()[1] for server in held]
-
-
-def _check_out(commit: str, folder: Path) -> None:
-    command = ["git", "archive", "--prefix=rolloutd/", f"{commit}:services/rolloutd"]
-    archive = subprocess.run(
-        command, cwd=Path(__file__).parents[1], capture_output=True, check=True
-    )
-    subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
 
 
 def _is_listening(port: int) -> bool:

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import rolloutd
-from rolloutd.inference.engines.transformers import engine as in_process
+from rolloutd.inference.engines.transformers import loading
 from tests.support import adapters, models, updates
 from tests.support.cluster import task
 from tests.support.loop import until
@@ -20,9 +20,9 @@ def real(cluster):
 
 def test_the_only_worker_is_caught_however_the_step_is_sent(real, monkeypatch):
     def skip_loads(patch):
-        load = in_process.load_model
-        patch.setattr(in_process, "load_model", lambda _, *rest: load(str(real.model_dir), *rest))
-        patch.setattr(in_process, "with_tensors", lambda old, _: old)
+        load = loading.load_model
+        patch.setattr(loading, "load_model", lambda _, *rest: load(str(real.model_dir), *rest))
+        patch.setattr(loading, "with_tensors", lambda old, _: old)
 
     updates.send_small_steps(real, monkeypatch, skip_loads)
 
@@ -35,7 +35,7 @@ def test_an_adapter_that_has_no_effect_is_caught(cluster, model_dir, monkeypatch
     assert buffer.update_weights(model_step=1, model=untrained).confirmed_workers
 
     with monkeypatch.context() as patch:
-        patch.setattr(in_process, "attach_adapter", lambda *_: [])
+        patch.setattr(loading, "attach_adapter", lambda *_: [])
         with pytest.raises(rolloutd.WeightsRejected, match="same as before"):
             buffer.update_weights(model_step=1, model=trained)
 

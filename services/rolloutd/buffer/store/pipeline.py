@@ -1,6 +1,8 @@
 """Raw commands to one Redis server, in one round trip. This is the path of every token."""
 
+import asyncio
 import logging
+import math
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
@@ -58,15 +60,20 @@ def checked(replies: list[Any]) -> list[Any]:
 
 async def _exchange(connection: AbstractConnection, commands: Sequence[Command]) -> list[Any]:
     await connection.send_packed_command(connection.pack_commands(commands))
-    replies = []
-    for _ in commands:
-        try:
-            replies.append(await connection.read_response())
-        except exceptions.ReadOnlyError as error:  # A new connection may lead to the new primary.
-            raise exceptions.ConnectionError(str(error)) from error
-        except exceptions.ResponseError as error:
-            replies.append(error)
-    return replies
+    try:
+        async with asyncio.timeout(connection.socket_timeout):  # A timer for each reply is costly.
+            return [await _reply(connection) for _ in commands]
+    except TimeoutError:
+        raise exceptions.TimeoutError("Redis did not answer in time") from None
+
+
+async def _reply(connection: AbstractConnection) -> Any:
+    try:
+        return await connection.read_response(timeout=math.inf)
+    except exceptions.ReadOnlyError as error:  # A new connection may lead to the new primary.
+        raise exceptions.ConnectionError(str(error)) from error
+    except exceptions.ResponseError as error:
+        return error
 
 
 async def _wait_for_replica(connection: AbstractConnection, replication: Any) -> bool:

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, Literal, TypeVar
 
 from torch.utils.hooks import RemovableHandle
@@ -60,7 +59,6 @@ class Transformers(Engine):
         self.name = name
         self._files = files
         self._first_weights = first_weights
-        self._load_model = partial(loading.load_model, files=files, first_weights=first_weights)
         self._group: ProcessGroup | None = None
         self._model: Any = None  # Loaded when the buffer names the run's weights.
         self._adapter: list[RemovableHandle] = []
@@ -164,6 +162,9 @@ class Transformers(Engine):
         old, self._adapter = self._adapter, new
         for hook in old:
             hook.remove()
+
+    def _load_model(self, path: str) -> Any:
+        return loading.load_model(path, self._files, self._first_weights)
 
     def _join(self, broadcast: Broadcast, rank: int) -> ProcessGroup:
         self._group = ProcessGroup.stay_or_join(self._group, broadcast, rank)
