@@ -3,6 +3,7 @@ model: Qwen/Qwen3-4B
 state_dir: /state
 redis_url: ${ROLLOUTD_REDIS_URL} # Required: a Redis inside a pod would be lost with the pod.
 checkpoints: {dir: /shared/checkpoints} # Every buffer must see them.
+history: {dir: /shared/history} # Likewise. An s3:// URL does too.
 buffer: {host: 0.0.0.0}
 inference:
   engine: sglang

@@ -22,6 +22,10 @@ groups:
         expr: rolloutd_redis_full == 1
         for: 1m
         annotations: {summary: "Production holds back until Redis has room."}
+      - alert: HistoryFailing
+        expr: rolloutd_history_failing == 1 or increase(rolloutd_history_lost_rollouts_total[30m]) > 0
+        for: 1m
+        annotations: {summary: "The history misses rollouts. GET /v1/status and the log say why."}
       - alert: MostTokensDiscarded
         expr: rate(rolloutd_discarded_tokens_total[30m]) > 0.8 * rate(rolloutd_produced_tokens_total[30m])
         for: 30m

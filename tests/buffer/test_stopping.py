@@ -1,49 +1,24 @@
-"""The buffer is stopped while a thread writes one of its files."""
+"""The buffer is stopped while one of its files is being written."""
 
-import asyncio
-import contextlib
-import threading
+import os
 
-import pytest
+import psutil
 
-from rolloutd.buffer.operations import exporter
 from tests.support.cluster import outside_group
+from tests.support.history import writing_processes
 from tests.support.loop import until
 
 
-@pytest.mark.parametrize("closing_fails", [False, True])
-def test_an_export_ends_its_write_before_its_file_closes(cluster, monkeypatch, closing_fails):
-    events, may_go_on = [], threading.Event()
-
-    def write(_groups):
-        events.append("writing")
-        may_go_on.wait(20)
-        events.append("written")
-
-    @contextlib.contextmanager
-    def open_slow_file(_path):
-        try:
-            yield write
-        finally:
-            events.append("closed")
-            if closing_fails:
-                raise OSError("the disk is full")
-
-    def exporter_is_cancelled():
-        tasks = asyncio.all_tasks()
-        return any(t.cancelling() for t in tasks if t.get_coro().__name__ == "export_batches")
-
-    monkeypatch.setattr(exporter, "open_trajectories", open_slow_file)
-    monkeypatch.setattr(exporter, "RETRY_S", 0)
+def test_an_export_that_is_stuck_on_its_disk_ends_with_the_buffer_and_leaves_no_file(cluster):
+    (folder := cluster.folder / "out" / cluster.run).mkdir(parents=True)
+    os.mkfifo(folder / ".step-000001.parquet.unfinished")  # Opening it waits for a reader.
     cluster.configure({"name": "outside"}, max_staleness=None)
-    cluster.start_buffer(export={"dir": str(cluster.folder / "out")})
+    cluster.start_buffer(export={"dir": "out"})
     cluster.client.put_groups([outside_group()])
     cluster.client.produce_batch(batch_size=1, train_step=1)
-    until(lambda: events)
+    (writer,) = until(writing_processes)
 
-    stopping = cluster.threads.submit(cluster.buffers.pop().stop)
-    until(lambda: "closed" in events or cluster.loop.call(exporter_is_cancelled))
-    may_go_on.set()
+    cluster.buffers.pop().stop()
 
-    stopping.result()
-    assert events == ["writing", "written", "closed"]
+    assert not psutil.pid_exists(writer.pid)
+    assert not list(folder.glob("step-*"))

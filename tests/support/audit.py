@@ -16,6 +16,7 @@ for _, prefix in ipairs(ARGV) do
   for _, key in ipairs(redis.call("KEYS", prefix .. "*")) do
     local name, content = key:sub(#prefix + 1), {}
     if name == "groups" or name == "batches" then content = redis.call("HGETALL", key) end
+    if name == "backlog" then content = redis.call("HVALS", key) end
     if name:find("^status:") then content = redis.call("ZRANGE", key, 0, -1) end
     if name:find("^pieces:") then content = redis.call("HKEYS", key) end
     table.insert(found, { name, content })
@@ -81,6 +82,11 @@ def _audit(redis_url, run, shards):
     assert sorted(i for batch in batches for i in batch["group_ids"]) == sorted(
         i for i, group in groups.items() if group["status"] == "archived"
     ), "every archived group is in exactly one batch"
+    unwritten = [
+        e["ended"]["group"] for e in map(json.loads, keys.get("backlog", [])) if "ended" in e
+    ]
+    for group in unwritten:
+        assert names_of(group) <= pieces[f"pieces:{group['key']}"], "the history's pieces stay"
     for group in groups.values():
         assert ("lease" in group) == (group["status"] == "running")
         own, token = (
@@ -90,6 +96,8 @@ def _audit(redis_url, run, shards):
         assert names_of(group) <= own, "no piece is missing"
         own -= names_of(group) | {name for name in own if token and name.startswith(token)}
     others = {key for key in keys if not key.startswith(("status:", "pieces:"))}
-    hashes = {"groups", "batches", "history", "receipts", "evaluations", "prompts"}
+    hashes = {"groups", "batches", "history", "receipts", "evaluations", "prompts", "backlog"}
     assert others <= {"owner", "sequence", "run", *hashes}
+    for group in unwritten:
+        pieces.pop(f"pieces:{group['key']}", None)
     return groups, {key: names for key, names in pieces.items() if names}

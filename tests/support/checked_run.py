@@ -9,6 +9,7 @@ import rolloutd
 from rolloutd.buffer.api.grpc.batch_stream import delivery_messages
 from rolloutd.buffer.rules import undelivered
 from rolloutd.buffer.rules.delivery import BatchRequest
+from rolloutd.buffer.state.backlog import end_of
 from rolloutd.buffer.state.lanes import Origin
 from rolloutd.buffer.state.status import UNDELIVERED
 from rolloutd.client import streams
@@ -34,6 +35,7 @@ class CheckedRun(RuleBasedStateMachine):
         self.buffer = self.call = self.saved = None
         self.earlier_terms = Counter()  # What the counters of the metrics came to.
         self.reported = Counter()  # What the statistics of batches have told.
+        self.written, self.held_before = {}, set()  # Rollouts, by their key and payload.
 
     def teardown(self):
         if self.buffer:
@@ -121,6 +123,24 @@ class CheckedRun(RuleBasedStateMachine):
         if unnamed(self.redis_url, self.config.run):  # A void lease has left them.
             self.buffer.collect()
         assert not unnamed(self.redis_url, self.config.run)
+
+    @invariant()
+    def each_judged_rollout_is_held_or_enters_the_history_once(self):
+        def judged(groups):
+            return {(g.key, r.payload) for g in groups for r in g.rollouts if r.reward is not None}
+
+        audit(self.redis_url, self.config.run)  # The backlog's pieces are there.
+        for ended in filter(None, (one.ended for one in self.ledger.backlog.entries.values())):
+            self.seen[f"history of {ended.outcome} rollouts"] += 1
+            for rollout in judged([ended.group]):
+                assert ended.branch not in self.written.setdefault(rollout, set())
+                self.written[rollout].add(ended.branch)
+        held = judged(group for group in self.ledger.groups.values() if not end_of(group))
+        assert self.held_before - held <= self.written.keys()
+        self.held_before = held
+        if self.ledger.backlog.entries:
+            self.ledger.backlog.remove(list(self.ledger.backlog.entries))
+            self.buffer.settle()
 
     @invariant()
     def each_lease_is_held_by_its_service_alone(self):

@@ -202,6 +202,7 @@ class Cluster:
             "run": self.run,
             "model": str(self.model_dir),
             "redis_url": self.redis_url,
+            "history": None,  # Its writer is a process, which takes a second to start.
             "buffer": {"grpc_port": self.port, "http_port": 0},
             "inference": {"admin_api_key": ADMIN_KEY} | (inference or {}),
             "production": {"stall_timeout_s": 30} | production,
@@ -212,7 +213,7 @@ class Cluster:
     def write_config(self, **changes):
         settings = dict(self.settings)
         for key, value in changes.items():
-            settings[key] = settings.get(key, {}) | value if isinstance(value, dict) else value
+            settings[key] = (settings.get(key) or {}) | value if isinstance(value, dict) else value
         (self.folder / "run.yaml").write_text(yaml.safe_dump(settings))
         return self.folder / "run.yaml"
 

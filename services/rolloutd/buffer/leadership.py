@@ -7,6 +7,7 @@ from rolloutd.buffer import old_formats
 from rolloutd.buffer.datasets.catalog import Datasets
 from rolloutd.buffer.loop.agreement import fixed_check
 from rolloutd.buffer.loop.scheduler import Scheduler
+from rolloutd.buffer.operations.historian import Historian
 from rolloutd.buffer.rules import config_drift, rewind
 from rolloutd.buffer.run import Run
 from rolloutd.buffer.store.connection import StoreError
@@ -33,6 +34,7 @@ class Leadership:
         self._datasets = datasets
         self._filters = filters
         self._current: Run | None = None
+        self._historian: Historian | None = None  # It outlasts `_current` when the buffer stops.
         self._why_not = "the buffer is starting"
 
     @property
@@ -52,6 +54,8 @@ class Leadership:
                     self._stand_by(await self._try_to_lead())
                 await asyncio.sleep(min(0.5, self._config.production.lease_s / 5))
         finally:
+            if self._historian:
+                await self._historian.finish()
             await self._release()
 
     async def _try_to_lead(self) -> str:
@@ -60,6 +64,9 @@ class Leadership:
             if await self._store.lease.acquire(alone=self._config.redis_url is None):
                 await run_together(self._keep_lease(), self._lead())
         except StoreError as error:
+            if historian := self._historian:
+                self._historian = None
+                await historian.close()
             await self._store.database.reconnect()
             return str(error)
         return f"standing by: another buffer holds the run '{self._config.run}'"
@@ -86,7 +93,10 @@ class Leadership:
         try:
             jobs = [scheduler.run(), scheduler.sweeper.run(), self._current.follow_schedule()]
             if exporter := self._current.exporter:
-                jobs += [exporter.export_batches(), exporter.export_rejected()]
+                jobs.append(exporter.run())
+            if config.history:
+                self._historian = self._current.historian
+                jobs.append(self._historian.run())
             await run_together(*jobs)
         finally:
             self._current = None

@@ -14,6 +14,7 @@ from rolloutd.buffer.operations.describe import describe_run
 from rolloutd.buffer.operations.evaluate import EvalEvent, Evaluator
 from rolloutd.buffer.operations.exporter import Exporter
 from rolloutd.buffer.operations.group_admin import GroupAdmin
+from rolloutd.buffer.operations.historian import Historian
 from rolloutd.buffer.operations.prompt_admin import PromptAdmin
 from rolloutd.buffer.operations.reading import SerializedGroups, read_groups
 from rolloutd.buffer.operations.service_stream import ServiceStream, check_hello
@@ -48,6 +49,7 @@ class Run:
         self._evaluator = Evaluator(scheduler, datasets)
         export = scheduler.ledger.config.export
         self.exporter = Exporter(scheduler, export) if export else None
+        self.historian = Historian(scheduler)
         rewinding = self.exporter.rewinding if self.exporter else nullcontext
         self.control = Control(scheduler, rewinding)
         self.checkpoints = Checkpointer(scheduler, rewinding)
@@ -103,7 +105,14 @@ class Run:
         return self._ledger.batches.get(self._ledger.run.train_step)
 
     def status(self) -> pb.GetStatusResponse:
-        return describe_run(self._scheduler)
+        status = describe_run(self._scheduler)
+        status.history_error = self.historian.error
+        status.history_lost_rollouts = self.historian.lost_rollouts
+        return status
+
+    async def history_written(self, timeout_s: float) -> None:
+        """Waits until the history has all that has ended so far, or fails, or the time is up."""
+        await self.historian.catch_up(timeout_s)
 
     def held_groups(self) -> dict[str, int]:
         """Counts by status, with the groups of evaluations."""

@@ -176,6 +176,8 @@ def _render(run: RunStatus) -> Group:
     last_errors = (
         f"Last error of {n}: {t.last_error}" for n, t in run.tasks.items() if t.last_error
     )
+    lost = run.history_lost_rollouts
+    history = filter(None, (run.history_error, lost and f"The history has lost {lost} rollouts."))
     undelivered = (
         f"Prompts of {name} that were never delivered: "
         + ", ".join(f"{n} {cause}" for cause, n in task.undelivered_prompts.items())
@@ -188,7 +190,7 @@ def _render(run: RunStatus) -> Group:
         *limit,
         *tasks,
         output.table(headings, map(_worker_row, run.workers)),
-        *(Text(printable(line)) for line in (*undelivered, *last_errors)),
+        *(Text(printable(line)) for line in (*undelivered, *last_errors, *history)),
     )
 
 

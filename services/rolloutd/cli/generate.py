@@ -90,7 +90,7 @@ def _one_pass(config: Config, state: Path) -> Config:
             include={"stall_timeout_s", "lease_s", "max_rejected_streak"}
         ),
     )
-    alone = dict.fromkeys(("redis_url", "tls", "export", "read_token"))
+    alone = dict.fromkeys(("redis_url", "tls", "history", "export", "read_token"))
     return config.replaced(
         **alone,
         state_dir=state,

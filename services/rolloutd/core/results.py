@@ -352,6 +352,8 @@ class RunStatus:
         evaluated_at: When the newest evaluation ended, in Unix time, or None.
         limited_by: What has held the run back most in this step and the last: "engines", "tools",
             "judges" or "trainer". Empty until that is known.
+        history_error: Why the history cannot be written now, or None.
+        history_lost_rollouts: Those that the history has given up since this buffer began to lead.
     """
 
     run: str
@@ -372,6 +374,8 @@ class RunStatus:
     update_error: str | None = None
     evaluated_at: float | None = None
     limited_by: str = ""
+    history_error: str | None = None
+    history_lost_rollouts: int = 0
 
 
 LIMITING_PARTS = ("engines", "tools", "judges", "trainer")

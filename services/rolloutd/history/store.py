@@ -2,6 +2,8 @@
 
 import os
 import re
+import secrets
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +13,7 @@ import pyarrow.parquet as pq
 from pyarrow import fs
 
 from rolloutd.history.layout import NOTES, ROLLOUTS, SUFFIXES, Note, Notes
-from rolloutd.system.disk import write_whole
+from rolloutd.system.disk import sync
 
 _CONNECT_S, _REQUEST_S = 5, 60
 
@@ -31,8 +33,9 @@ class Store:
     S3 is set up by AWS's own variables and files, with `AWS_ENDPOINT_URL` for another server.
     """
 
-    def __init__(self, location: str | Path) -> None:
-        self.location = str(location)
+    def __init__(self, location: str | Path, fence: Callable[[], None] = lambda: None) -> None:
+        """`fence` is called just before a file appears, and raises if it may not."""
+        self.location, self._fence = str(location), fence
         self.is_local = not self.location.startswith("s3://")
         self.filesystem: fs.FileSystem
         if self.is_local:
@@ -82,9 +85,24 @@ class Store:
 
     def put(self, path: str, content: bytes) -> None:
         """The file appears, or is replaced, whole or not at all."""
-        if self.is_local:
-            Path(path).parent.mkdir(parents=True, exist_ok=True)
-            write_whole(Path(path), content)
-        else:
+        if not self.is_local:
+            self._fence()
             with self.filesystem.open_output_stream(path) as stream:
                 stream.write(content)
+            return
+        (folder := Path(path).parent).mkdir(parents=True, exist_ok=True)
+        unfinished = folder / f".{secrets.token_hex(8)}.unfinished"
+        try:
+            unfinished.write_bytes(content)
+            sync(unfinished)
+            self._fence()
+            unfinished.replace(path)
+        finally:
+            unfinished.unlink(missing_ok=True)
+        sync(folder)
+
+    def remove_unfinished(self) -> None:
+        """An earlier writer that has stalled just past its fence then has nothing to rename."""
+        for kind in SUFFIXES if self.is_local else ():
+            for path in Path(self.root, kind).glob(".*.unfinished"):
+                path.unlink(missing_ok=True)

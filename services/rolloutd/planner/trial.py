@@ -57,7 +57,9 @@ class Trial:
 
     def __init__(self, config: Config, engines: Engines, lengths: Mapping[str, Lengths]) -> None:
         self._now = 0.0
-        self._ledger = Ledger(config, RunRecord(Weights.new(config.run, 0, "")))
+        self._ledger = Ledger(
+            config.replaced(history=None), RunRecord(Weights.new(config.run, 0, ""))
+        )
         self._fleet = Fleet(self._ledger, self._now)
         self._engines = engines
         self._service = PaperService(self._ledger, self._fleet, engines, lengths)

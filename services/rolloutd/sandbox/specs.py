@@ -59,6 +59,8 @@ def hidden_paths(config: Config) -> list[Path]:
     """All of a run that holds a label, a test or a secret."""
     paths = [config.state_dir, config.checkpoints.dir, config.file, config.folder / ".env"]
     paths += [config.export.dir if config.export else None, config.tls.key if config.tls else None]
+    if config.history and config.history.dir and "://" not in config.history.dir:
+        paths.append(Path(config.history.dir))
     for task in config.all_tasks:
         for path in task.dataset.path:
             root = Path(path.absolute().anchor)

@@ -2508,6 +2508,8 @@ class GetStatusResponse(_message.Message):
     UPDATE_ERROR_FIELD_NUMBER: _builtins.int
     EVALUATED_AT_FIELD_NUMBER: _builtins.int
     LIMITED_BY_FIELD_NUMBER: _builtins.int
+    HISTORY_ERROR_FIELD_NUMBER: _builtins.int
+    HISTORY_LOST_ROLLOUTS_FIELD_NUMBER: _builtins.int
     run: _builtins.str
     strategy: _builtins.str
     model_step: _builtins.int
@@ -2529,6 +2531,10 @@ class GetStatusResponse(_message.Message):
     """What has held the run back most in this step and the last: "engines", "tools", "judges" or
     "trainer". Empty until that is known.
     """
+    history_error: _builtins.str
+    """Why the history cannot be written now, or empty."""
+    history_lost_rollouts: _builtins.int
+    """The rollouts that the history has given up since this buffer began to lead."""
     @_builtins.property
     def counts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Groups by status, such as "completed", over all tasks."""
@@ -2570,10 +2576,12 @@ class GetStatusResponse(_message.Message):
         update_error: _builtins.str = ...,
         evaluated_at: _builtins.float | None = ...,
         limited_by: _builtins.str = ...,
+        history_error: _builtins.str = ...,
+        history_lost_rollouts: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_evaluated_at", b"_evaluated_at", "_waiting_s", b"_waiting_s", "evaluated_at", b"evaluated_at", "waiting_s", b"waiting_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_evaluated_at", b"_evaluated_at", "_waiting_s", b"_waiting_s", "counts", b"counts", "evaluated_at", b"evaluated_at", "limited_by", b"limited_by", "lora", b"lora", "lost_workers", b"lost_workers", "model_step", b"model_step", "paused", b"paused", "released", b"released", "run", b"run", "strategy", b"strategy", "tasks", b"tasks", "train_step", b"train_step", "update_error", b"update_error", "waiting_for", b"waiting_for", "waiting_s", b"waiting_s", "weights_paths", b"weights_paths", "weights_version", b"weights_version", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_evaluated_at", b"_evaluated_at", "_waiting_s", b"_waiting_s", "counts", b"counts", "evaluated_at", b"evaluated_at", "history_error", b"history_error", "history_lost_rollouts", b"history_lost_rollouts", "limited_by", b"limited_by", "lora", b"lora", "lost_workers", b"lost_workers", "model_step", b"model_step", "paused", b"paused", "released", b"released", "run", b"run", "strategy", b"strategy", "tasks", b"tasks", "train_step", b"train_step", "update_error", b"update_error", "waiting_for", b"waiting_for", "waiting_s", b"waiting_s", "weights_paths", b"weights_paths", "weights_version", b"weights_version", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__evaluated_at: _TypeAlias = _typing.Literal["evaluated_at"]  # noqa: Y015
     _WhichOneofArgType__evaluated_at: _TypeAlias = _typing.Literal["_evaluated_at", b"_evaluated_at"]  # noqa: Y015

@@ -589,6 +589,7 @@ class Report(_message.Message):
     ABANDONED_TOKENS_FIELD_NUMBER: _builtins.int
     SETBACKS_FIELD_NUMBER: _builtins.int
     PARKED_FIELD_NUMBER: _builtins.int
+    REPLACED_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Rises with each report under this lease, from 1."""
     error: _builtins.str
@@ -615,6 +616,10 @@ class Report(_message.Message):
     def parked(self) -> Global___Parked:
         """Set in a final report, if the service keeps the group's agents."""
 
+    @_builtins.property
+    def replaced(self) -> _containers.RepeatedCompositeFieldContainer[Global___RolloutReport]:
+        """The tries that others have replaced under this lease, in order, for the history."""
+
     def __init__(
         self,
         *,
@@ -627,10 +632,11 @@ class Report(_message.Message):
         abandoned_tokens: _builtins.int = ...,
         setbacks: Global___Setbacks | None = ...,
         parked: Global___Parked | None = ...,
+        replaced: _abc.Iterable[Global___RolloutReport] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease", "parked", b"parked", "setbacks", b"setbacks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned_tokens", b"abandoned_tokens", "error", b"error", "filtered", b"filtered", "final", b"final", "lease", b"lease", "number", b"number", "parked", b"parked", "rollouts", b"rollouts", "setbacks", b"setbacks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned_tokens", b"abandoned_tokens", "error", b"error", "filtered", b"filtered", "final", b"final", "lease", b"lease", "number", b"number", "parked", b"parked", "replaced", b"replaced", "rollouts", b"rollouts", "setbacks", b"setbacks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

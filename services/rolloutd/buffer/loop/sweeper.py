@@ -4,12 +4,13 @@ import asyncio
 import math
 import secrets
 import time
-from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from rolloutd.buffer.loop.mailbox import Mailbox
+from rolloutd.buffer.state.backlog import Entry
 from rolloutd.buffer.state.ledger import Commit, Ledger
 from rolloutd.buffer.state.records import GroupRecord
 from rolloutd.buffer.store.store import Store
@@ -33,6 +34,7 @@ class Sweeper:
       failover therefore brings back no record whose pieces are gone.
     - What a commit gives up is deleted at once. What a dead process or a void lease has left behind
       is found by `collect`.
+    - Nothing under a group's key is deleted while the history's backlog has an entry for it.
     - Producers stage pieces under keys that begin with `ticket`. Each collection changes it, and
       spares only the new one's keys. So a put may adopt a key for as long as its ticket is current.
     """
@@ -43,6 +45,10 @@ class Sweeper:
         self._holds: dict[object, tuple[float, float]] = {}  # When each began, and runs out.
         self._staged: set[str] = set()  # The keys that a commit is about to adopt.
         self._stirred = asyncio.Event()
+        self._awaited: dict[str, str] = {}  # Keys, by their entries in the backlog as committed.
+        self._entries_of: Counter[str] = Counter()  # By key.
+        self._put_off: dict[str, list[_Unused]] = {}  # By key.
+        self._follow_backlog(ledger.backlog.entries)
         self.ticket = secrets.token_hex(8)
 
     async def run(self) -> None:
@@ -50,6 +56,7 @@ class Sweeper:
 
     def note_commit(self, changes: Commit, listed: dict[str, set[str]]) -> None:
         """Call it after the commit. `listed` has all names under some keys, from before it."""
+        self._follow_backlog(changes.unwritten)
         owners = {new.key: new for _, new in changes.groups.values() if new}
         known = {key: set(named) for key, named in changes.pieces.items()} | listed
         for old, _ in changes.groups.values():
@@ -92,7 +99,11 @@ class Sweeper:
             await self._store.wait_for_replica()
         for left in range(count, 0, -_KEYS_AT_ONCE):
             part = [self._unused.popleft() for _ in range(min(left, _KEYS_AT_ONCE))]
-            await self._store.pieces.delete((key, names) for _, key, names in part)
+            for unused in part:
+                if unused.key in self._entries_of:
+                    self._put_off.setdefault(unused.key, []).append(unused)
+            free = [(key, names) for _, key, names in part if key not in self._entries_of]
+            await self._store.pieces.delete(free)
 
     async def collect(self) -> None:
         """Compares all that Redis holds with the records."""
@@ -111,6 +122,18 @@ class Sweeper:
         await self._store.lease.renew()
         for key, unused in found.items():
             self._discard(key, unused)
+
+    def _follow_backlog(self, changes: Mapping[str, Entry | None]) -> None:
+        for name, entry in changes.items():
+            if entry and entry.ended and name not in self._awaited:
+                self._awaited[name] = entry.ended.group.key
+                self._entries_of[entry.ended.group.key] += 1
+            elif entry is None and (key := self._awaited.pop(name, None)) is not None:
+                self._entries_of[key] -= 1
+                if not self._entries_of[key]:
+                    del self._entries_of[key]
+                    for unused in self._put_off.pop(key, ()):
+                        self._discard(key, unused.names)
 
     def _discard(self, key: str, names: Sequence[str] | None) -> None:
         if names is None or names:

@@ -2,33 +2,26 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from itertools import islice
 from pathlib import Path
 
-import pyarrow as pa
-
 from rolloutd.buffer.loop.scheduler import Scheduler
 from rolloutd.buffer.operations.export_folder import ExportFolder
-from rolloutd.buffer.operations.reading import Serialize
 from rolloutd.buffer.rules import delivery, rejected
 from rolloutd.buffer.state.records import BatchRecord, GroupRecord
-from rolloutd.buffer.store import codec
-from rolloutd.buffer.store.connection import StoreError
+from rolloutd.buffer.writing.jobs import WriteExport
+from rolloutd.buffer.writing.link import Link
 from rolloutd.config.services import Export
-from rolloutd.core.group import Group, read_group
 from rolloutd.errors import Conflict, brief
-from rolloutd.formats.trajectories import open_trajectories
-from rolloutd.system.aio import finish_in_thread, keep_cancellation
-from rolloutd.v1 import rollout_pb2
+from rolloutd.system.aio import finish_in_thread, run_together
 
 log = logging.getLogger(__name__)
 
-_PART_BYTES, _PART_GROUPS = 8 << 20, 500
 _REJECTED_A_FILE, _REJECTED_WAIT_S = 1_000, 30
-_WRITE_ERRORS = (OSError, pa.ArrowException, StoreError)
+_WRITE_S, _SLOWEST_BYTES_A_S = 600, 1 << 20
 RETRY_S = 2
 
 Rewinding = Callable[[], AbstractAsyncContextManager[None]]
@@ -43,16 +36,24 @@ class Exporter:
         self._ledger = scheduler.ledger
         self._mailbox = scheduler.mailbox
         self._folder = ExportFolder(settings.dir / self._ledger.config.run, settings.format)
+        self._link = Link(scheduler.store, self._ledger.config.run)
         self._turn = asyncio.Lock()
         self._rejected_in = self._ledger.run.next_step  # The step of the oldest unwritten group.
 
-    async def export_batches(self) -> None:
+    async def run(self) -> None:
+        try:
+            await run_together(self._export_batches(), self._export_rejected())
+        finally:
+            await self._link.close()
+
+    async def _export_batches(self) -> None:
+        await self._try(self._link.start, "anything")  # The first batch should not wait for that.
         await self._try(self._follow, "the run's branch")
         while True:
             if await self._mailbox.until(self._unwritten, timeout=60):
                 await self._try(self._write_batches, "the batches")
 
-    async def export_rejected(self) -> None:
+    async def _export_rejected(self) -> None:
         """Writes after each batch, when a request for one has failed, and every half minute."""
         ledger = self._ledger
 
@@ -75,7 +76,7 @@ class Exporter:
             try:
                 await self._write_batches()
                 await self._write_rejected()
-            except _WRITE_ERRORS as error:
+            except OSError as error:
                 raise Conflict(
                     f"going back would lose groups that cannot be written to {self._folder.root}: "
                     f"{brief(error)}. Mend that, or take export out of the config."
@@ -84,14 +85,13 @@ class Exporter:
             self._rejected_in = self._ledger.run.next_step
         await self._try(self._follow, "the run's branch")
 
-    async def _try(self, write: Callable[[], Awaitable[None]], what: str) -> None:
-        with keep_cancellation():  # An error in closing the file would hide a cancellation.
-            try:
-                async with self._turn:
-                    await write()
-            except _WRITE_ERRORS as error:
-                log.error("cannot export %s: %s", what, brief(error))
-                await asyncio.sleep(RETRY_S)
+    async def _try(self, write: Callable[[], Awaitable[object]], what: str) -> None:
+        try:
+            async with self._turn:
+                await write()
+        except OSError as error:
+            log.error("cannot export %s: %s", what, brief(error))
+            await asyncio.sleep(RETRY_S)
 
     def _unwritten(self) -> list[BatchRecord]:
         return [batch for _, batch in sorted(self._ledger.batches.items()) if not batch.exported]
@@ -104,7 +104,7 @@ class Exporter:
             await self._follow()
             records = delivery.delivery_of(self._ledger, batch, replayed=False).groups
             path = await finish_in_thread(self._folder.batch_path, batch.train_step)
-            await self._write(path, records, partial(codec.as_delivered, batch))
+            await self._write(path, records, batch.train_step, batch.trainable_from)
             await self._mailbox.apply(partial(delivery.mark_exported, self._ledger, batch))
 
     async def _write_rejected(self) -> None:
@@ -119,19 +119,12 @@ class Exporter:
             await self._follow()
             name = (self._rejected_in, groups[0].export_number)
             path = await finish_in_thread(self._folder.rejected_path, *name)
-            await self._write(path, groups, partial(codec.serialized, train_step=step))
+            await self._write(path, groups, step, {})
             await self._mailbox.apply(partial(rejected.mark_exported, ledger, groups))
             self._rejected_in = step
 
     async def _write(
-        self, path: Path, records: Sequence[GroupRecord], serialize: Serialize
+        self, path: Path, groups: list[GroupRecord], step: int, trainable_from: dict[str, int]
     ) -> None:
-        def read(pieces: list[bytes]) -> Group:
-            return read_group(rollout_pb2.Group.FromString(b"".join(pieces)))
-
-        with ExitStack() as stack:
-            write = await finish_in_thread(stack.enter_context, open_trajectories(path))
-            for part in codec.in_parts(records, _PART_BYTES, _PART_GROUPS):
-                pairs = zip(part, await self._scheduler.store.pieces.read(part), strict=True)
-                await finish_in_thread(write, (read(serialize(*pair)) for pair in pairs))
-            await finish_in_thread(stack.close)
+        limit_s = _WRITE_S + sum(group.size for group in groups) / _SLOWEST_BYTES_A_S
+        await self._link.call(WriteExport(str(path), groups, step, trainable_from), limit_s)

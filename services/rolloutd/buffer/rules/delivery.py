@@ -6,7 +6,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from rolloutd.buffer.rules import call_prompts, draws, lifecycle, prompts, redraws
+from rolloutd.buffer.rules import call_prompts, draws, history, lifecycle, prompts, redraws
 from rolloutd.buffer.rules.call_prompts import CallPrompts
 from rolloutd.buffer.rules.plan import Plan, TaskPlan
 from rolloutd.buffer.rules.stats import Stopwatch, batch_stats
@@ -168,6 +168,7 @@ def take_batch(ledger: Ledger, plan: Plan, stopwatch: Stopwatch, now: float) -> 
         rows=redraws.rows_of(ledger, delivered),
     )
     ledger.put_batch(batch)
+    history.note_step(ledger, batch)
     run.taken_at = now
     if plan.of_prompts:  # The number of a call's prompts is not the size of the tasks' batches.
         run.prompts_digest, run.batch_size = "", None

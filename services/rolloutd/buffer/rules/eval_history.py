@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from rolloutd.buffer.rules import history
 from rolloutd.buffer.state.ledger import Ledger
 from rolloutd.buffer.state.records import EvalRecord
 from rolloutd.config.section import suggest
@@ -25,6 +26,7 @@ def keep(ledger: Ledger, summary: EvalSummary, pass_reward: float, now: float) -
         by_source={source: by_source[source] for source in sources[:_SOURCES_KEPT]},
     )
     ledger.put_evaluation(EvalRecord(name, step, result.finished_at, result.SerializeToString()))
+    history.note_evaluation(ledger, result)
     for model_step in list(ledger.evaluations[name])[: -ledger.config.production.history_steps]:
         ledger.delete_evaluation(name, model_step)
 

@@ -33,9 +33,18 @@ def apply_report(
     group = replace(
         before,
         rollouts=tuple([changed.get(one.rollout_id, one) for one in before.rollouts]),
-        lease=replace(before.lease, report=report.number, abandoned_tokens=report.abandoned_tokens),
+        lease=replace(
+            before.lease,
+            report=report.number,
+            abandoned_tokens=report.abandoned_tokens,
+            replaced=len(report.replaced),
+        ),
         error=before.error or report.error,
     )
+    for one in report.replaced[before.lease.replaced :]:
+        tried = summary.as_reported(RolloutRecord(one.rollout_id, 0), one)
+        alone = replace(before, rollouts=(tried,), lease=None)
+        ledger.backlog.add_rollouts(ledger.run, alone, "replaced")
     if (size := group.size) > limits.GROUP_BYTES:
         error = (
             f"the group has grown to {size >> 20} MiB, over the limit of "

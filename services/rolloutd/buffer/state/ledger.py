@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import asdict, replace
 
-from rolloutd.buffer.state import overrides
+from rolloutd.buffer.state import backlog, overrides
 from rolloutd.buffer.state.indexes import Entry, Index, Indexes
 from rolloutd.buffer.state.lanes import EVAL_LANE, TRAINER_LANE, Lane, task_lane
 from rolloutd.buffer.state.prompt_table import PromptTable, Staged, Stored
@@ -22,6 +22,7 @@ from rolloutd.buffer.state.records import (
     Tally,
     TaskRecord,
 )
+from rolloutd.buffer.state.staleness import first_trainable_step
 from rolloutd.buffer.state.status import TRANSITIONS, Status
 from rolloutd.config import Config
 from rolloutd.config.production import Production
@@ -41,6 +42,7 @@ class Commit:
     entries: dict[tuple[str, str], BatchRecord | Receipt | EvalRecord | Stored | None] = field(
         default_factory=dict
     )
+    unwritten: dict[str, backlog.Entry | None] = field(default_factory=dict)  # By name.
     prompts: Staged | None = None  # If set, it replaces the stored prompts, before `entries` apply.
 
 
@@ -53,6 +55,7 @@ class Ledger:
       replaces it, so nothing keeps a reference to it from one tick to the next.
     - Each task's `PromptTable` is changed in place too, and collects its own changes.
     - `put` allows only the moves in `status.TRANSITIONS`.
+    - Rollouts that `put` or `delete` brings to their end enter the history's `backlog`.
     - An ordinary tick reads only indexes. Steering, rewinds and checkpoints walk all groups, and
       planning a batch of a call's own prompts sorts those prompts.
     - If a commit fails, the ledger is thrown away.
@@ -67,6 +70,7 @@ class Ledger:
         receipts: Mapping[str, Receipt] | None = None,
         evaluations: Iterable[EvalRecord] = (),
         prompts: Mapping[str, PromptTable] | None = None,
+        unwritten: Iterable[backlog.Entry] = (),
     ) -> None:
         self.file_config = config
         self.run = run
@@ -94,6 +98,7 @@ class Ledger:
         self._changes = Commit()
         self._writer = secrets.token_hex(4)
         self._writes = itertools.count()
+        self.backlog = backlog.Backlog(config, self._writer, unwritten)
         for group in groups:
             self._index(group)
         for name in config.task_by_name:
@@ -222,6 +227,7 @@ class Ledger:
         before = old.status if old else None
         if group.status is not before and group.status not in TRANSITIONS[before]:
             raise RuntimeError(f"group {group.group_id} cannot go from {before} to {group.status}")
+        self._note_ended(old, group)
         self._replace(group.group_id, group)
         return group
 
@@ -230,6 +236,9 @@ class Ledger:
         self._replace(group.group_id, group)
 
     def delete(self, group_id: int) -> None:
+        committed, _ = self._changes.groups.get(group_id, (None, None))
+        if not backlog.end_of(committed):  # A rewind takes a put group out of its batch first.
+            self._note_ended(self.groups.get(group_id), None)
         self._replace(group_id, None)
 
     def new_group(self) -> tuple[int, str]:
@@ -304,11 +313,21 @@ class Ledger:
 
     def take_commit(self) -> Commit:
         changes, self._changes = self._changes, Commit()
+        if self.run.last_group_id:  # A run that has made nothing has no history yet.
+            self.backlog.enter_branch(self.run)
+        changes.unwritten, self.backlog.changes = self.backlog.changes, {}
         for name, table in self.prompt_tables.items():
             for key, stored in table.changes.items():
                 changes.entries["prompts", f"{name} {key}"] = stored
             table.changes.clear()
         return changes
+
+    def _note_ended(self, old: GroupRecord | None, new: GroupRecord | None) -> None:
+        if self.backlog.is_on and (ended := backlog.ended_by(old, new)):
+            group, outcome = ended
+            step, settings = group.train_step, self.settings(group.task_name)
+            trainable_from = first_trainable_step(step, settings) if step else 0
+            self.backlog.add_rollouts(self.run, group, outcome, trainable_from)
 
     def _walk(self, entries: Iterable[Entry]) -> Iterator[GroupRecord]:
         return (self.groups[group_id] for _, group_id in entries)

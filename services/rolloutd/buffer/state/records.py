@@ -87,6 +87,7 @@ class Lease(Struct, frozen=True):
     open_rollouts: int = 0  # When it was granted.
     report: int = 0  # The number of the last report that was applied.
     abandoned_tokens: int = 0  # As in that report.
+    replaced: int = 0  # How many tries that report had.
 
 
 class GroupRecord(Struct, frozen=True, omit_defaults=True, gc=False):

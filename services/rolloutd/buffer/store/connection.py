@@ -67,6 +67,7 @@ class Database:
 
     def __init__(self, records: Redis, cluster: Cluster | None = None) -> None:
         self.records = records
+        self.url = ""  # For another process to connect with.
         self._cluster = cluster
 
     async def run(self, commands: Sequence[Command], *, durable: bool = False) -> list[Any]:
@@ -136,6 +137,7 @@ async def connect(url: str, run: str) -> AsyncIterator[Database]:
                 f"redis_url is not valid. It must look like {form}, with "
                 "special characters in the password percent-encoded."
             ) from None
+        database.url = url
         await stack.enter_async_context(database.records)
         try:
             for shard, server in (await database.primaries()).items():

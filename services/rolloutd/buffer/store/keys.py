@@ -10,6 +10,7 @@ The records start with `rolloutd:{RUN}:`. The braces keep them in one hash slot,
     history               hash        train step -> BatchRecord, without its groups
     receipts              hash        request id of a put -> Receipt
     evaluations           hash        "TASK MODEL_STEP" -> EvalRecord
+    backlog               hash        an entry's name -> Entry, until the history has it
     prompts               hash        "TASK page N" -> the history of 16 rows (`row_history.py`)
                                       "TASK outcome N" -> an Outcome that is in no page yet
                                       "TASK added N" -> an Addition
@@ -42,6 +43,7 @@ class Keys:
         self.history = f"{self.prefix}history"
         self.receipts = f"{self.prefix}receipts"
         self.evaluations = f"{self.prefix}evaluations"
+        self.backlog = f"{self.prefix}backlog"
         self.prompts = f"{self.prefix}prompts"
         self.pieces = f"rolloutd:{run}:pieces:"  # A group's key follows.
 

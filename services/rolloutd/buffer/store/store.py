@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from rolloutd.buffer.state.backlog import Entry
 from rolloutd.buffer.state.ledger import Commit, Ledger
 from rolloutd.buffer.state.prompt_table import PromptTable, Staged, read_tables
 from rolloutd.buffer.state.records import (
@@ -73,6 +74,7 @@ class Store:
             batches = await redis.hvals(keys.batches)
             receipts: Any = await redis.hgetall(keys.receipts)
             evaluations = await redis.hvals(keys.evaluations)
+            backlog = {key: one async for key, one in redis.hscan_iter(keys.backlog, count=1000)}
             prompts = {k.decode(): v async for k, v in redis.hscan_iter(keys.prompts, count=1000)}
         self._sequence, self._committed_run = int(sequence or 0), b""
         await self.check()
@@ -85,6 +87,7 @@ class Store:
             {key.decode(): msgspec.json.decode(r, type=Receipt) for key, r in receipts.items()},
             (msgspec.json.decode(result, type=EvalRecord) for result in evaluations),
             await asyncio.to_thread(read_tables, prompts.items()),
+            (msgspec.json.decode(entry, type=Entry) for entry in backlog.values()),
         )
 
     def _decode_run(self, stored: bytes | str | None) -> RunRecord:
@@ -122,7 +125,8 @@ class Store:
         The first commit after `load` always waits, as the last leader may have died in its wait.
         """
         changes, run = ledger.take_commit(), _encode(ledger.run)
-        if not (changes.groups or changes.entries or changes.prompts or run != self._committed_run):
+        has_news = changes.groups or changes.entries or changes.unwritten or changes.prompts
+        if not has_news and run == self._committed_run:
             return changes
         replicate |= not self._committed_run
         if len(changes.groups) > _LARGE_COMMIT:
@@ -148,11 +152,12 @@ class Store:
 
     def _describe(self, changes: Commit) -> list[bytes]:
         """The groups go in parts, as Redis takes no argument over 512 MB."""
+        unwritten = {("backlog", name): entry for name, entry in changes.unwritten.items()}
         head: dict[str, Any] = {
             "entries": [
                 {"key": self._keys.prefix + name, "field": field}
                 | ({"record": _encode(record).decode()} if record else {})
-                for (name, field), record in changes.entries.items()
+                for (name, field), record in (changes.entries | unwritten).items()
             ]
         }
         if new := changes.prompts:

@@ -207,7 +207,7 @@ class Job:
             keeps_cache = self._resources.config.production.keep_cache
             report.parked.lease.CopyFrom(self.lease)
             report.parked.pinned = keeps_cache or not (is_free and self._is_quiet)
-        return self.reporter.add(due)
+        return self.reporter.add_replaced(self._tries.take_replaced()) | self.reporter.add(due)
 
     def write_again(self) -> None:
         """Redis has lost some of what was written under this lease."""

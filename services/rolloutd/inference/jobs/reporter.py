@@ -56,6 +56,21 @@ class Reporter:
         self.report.number += 1
         return named
 
+    def add_replaced(self, tries: Iterable[RolloutBuilder]) -> dict[str, bytes]:
+        """Like `add`, which must follow, for tries that others have taken the place of."""
+        named: dict[str, bytes] = {}
+        for builder in tries:
+            data, _ = builder.take_news(may_append=False)
+            name, pieces = f"{self.lease.token}.{next(self._writes)}", split(data)
+            self.report.replaced.add(
+                rollout_id=builder.rollout.rollout_id,
+                status=builder.rollout.status,
+                summary=builder.summary(),
+                stored=pb.Stored(name=name, more=len(pieces) - 1, size=len(data)),
+            )
+            named.update(zip(piece_names(name, len(pieces) - 1), pieces, strict=True))
+        return named
+
     def has_written(self, builder: RolloutBuilder) -> bool:
         return builder.rollout.rollout_id in self._own
 

@@ -40,6 +40,7 @@ class Tries:
         self._context, self._run, self._resumable = context, run, resumable
         self._images = [image.data for image in assignment.group.images]
         self._abandoned_tokens = 0  # Not yet reported.
+        self._replaced: list[RolloutBuilder] = []  # Likewise.
         self._logged: set[str] = set()  # The errors for which rollouts were replaced.
         self.builders = list(map(self._builder_from, assignment.group.rollouts))
         self.workdirs = {builder: self._workdir_for(builder) for builder in self.builders}
@@ -51,6 +52,10 @@ class Tries:
     def take_abandoned_tokens(self) -> int:
         tokens, self._abandoned_tokens = self._abandoned_tokens, 0
         return tokens
+
+    def take_replaced(self) -> list[RolloutBuilder]:
+        tries, self._replaced = self._replaced, []
+        return tries
 
     async def clean_up(self, builders: Sequence[RolloutBuilder]) -> None:
         for builder in builders:
@@ -79,8 +84,9 @@ class Tries:
                     self._logged.add(str(failure))
                     log.warning("group %d replaces a rollout: %s", self._context.group_id, failure)
                 await self.clean_up(failed)
+                await asyncio.gather(*map(self._give_text, failed))
                 for place in places:
-                    self._replace(place, failure.cause)
+                    self._replace(place, failure.cause, str(failure))
 
     @contextlib.contextmanager
     def _few_losses(self, place: int) -> Iterator[None]:
@@ -119,8 +125,16 @@ class Tries:
         has_tries = all(len(builder.rollout.replaced) + 1 < TRIES for builder in failed)
         return has_tries and not (is_the_prompts or self._has_failed)
 
-    def _replace(self, place: int, cause: str) -> None:
-        stored = successor(self.builders[place].rollout, cause)
+    async def _give_text(self, failed: RolloutBuilder) -> None:
+        """So that a search of the history finds what it wrote."""
+        if failed.tokens and not failed.rollout.response:
+            decode, ids = self._context.model.decode, [one.ids[:] for one in failed.sequences]
+            failed.rollout.response = await asyncio.to_thread(lambda: "\n".join(map(decode, ids)))
+
+    def _replace(self, place: int, cause: str, error: str) -> None:
+        self._replaced.append(failed := self.builders[place])
+        failed.fail(error)
+        stored = successor(failed.rollout, cause)
         self.outages.pop(place, None)
         self._losses.pop(place, None)
         self._put(place, RolloutBuilder(stored, self._context.prompt_ids, self._images))

@@ -1,0 +1,32 @@
+"""Reads a history as a user would, and finds the process that writes it."""
+
+import contextlib
+
+import psutil
+import redis
+
+from rolloutd.history.store import Store
+from tests.support.loop import until
+
+
+def writing_processes():
+    found = []
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):  # It has just ended.
+            if child.cmdline()[1:] == ["-P", "-m", "rolloutd.buffer.writing.process"]:
+                found.append(child)
+    return found
+
+
+def rows_in(location, *columns):
+    store = Store(location)
+    tables = (store.table(file, list(columns) or None) for file in store.files())
+    return [row for table in tables for row in table.to_pylist()]
+
+
+def settled(cluster):
+    """Waits until the run's backlog is written, and gives the history's rows and notes."""
+    with redis.Redis.from_url(cluster.redis_url) as client:
+        until(lambda: not client.exists(f"rolloutd:{{{cluster.run}}}:backlog"), 60)
+    location = cluster.config().history_location
+    return rows_in(location), Store(location).notes()
