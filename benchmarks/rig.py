@@ -55,6 +55,7 @@ class Layout:
     replicas: int = 0  # Buffers beside the leading one.
     simulator: str = ""  # Its flags.
     redis: str = "--appendfsync always"
+    history: bool = False  # Its writer would count as the buffer. See `history.py`.
 
 
 @dataclass(frozen=True)
@@ -205,6 +206,7 @@ class Rig:
             "buffer": {"grpc_port": grpc_port, "http_port": self._http_port},
             "inference": {**patience, **layout.inference},
             "production": dict(layout.production),
+            **({} if layout.history else {"history": None}),
             "tasks": [self._task(layout, task) for task in layout.tasks or [layout.task]],
         }
 

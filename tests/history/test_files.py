@@ -19,6 +19,7 @@ from rolloutd.history.rows import Stamp
 from rolloutd.history.store import Store
 from rolloutd.history.writer import Writer, write
 from rolloutd.v1 import rollout_pb2 as pb
+from tests.project.test_docs import blocks
 from tests.support.history import rows_in
 
 
@@ -34,7 +35,9 @@ def step_of(step, groups=1, tokens=3, leader="0123abcd"):
     def rollout():
         ids, logprobs = draw.integers(50_000, size=tokens), -draw.random(tokens)
         text = draw.bytes(tokens).hex()
-        return rolloutd.Rollout(response_ids=ids, logprobs=logprobs, model_step=0, response=text)
+        return rolloutd.Rollout(
+            response_ids=ids, logprobs=logprobs, model_step=0, response=text, reward=step
+        )
 
     stamps = [Stamp(f"{leader}.{step * 100 + n}", "b", step) for n in range(groups)]
     note = Step(branch="b", train_step=step, model_step=0, stats={}, entry=f"{leader}.{step}99")
@@ -75,10 +78,10 @@ def test_small_writes_share_a_file_that_others_read_as_it_is(tmp_path):
         Writer(Store(tmp_path)).add(*step_of(step))
 
     assert len(Store(tmp_path).files()) == 1
-    query = "SELECT train_step, count(*) FROM read_parquet(?) GROUP BY ALL ORDER BY ALL"
+    query = blocks("docs/history.md", "sql")[0]
     with duckdb.connect() as database:
-        counts = database.execute(query, [f"{tmp_path}/**/*.parquet"]).fetchall()
-    assert counts == [(step, 2) for step in range(1, 6)]
+        means = database.sql(query.replace(".rolloutd/history/default", str(tmp_path))).fetchall()
+    assert means == [(step, step) for step in range(1, 6)]
     assert len(pq.read_table(tmp_path)) == 10  # As pandas does.
 
 
@@ -121,6 +124,7 @@ def test_a_writer_that_stalls_past_its_fence_cannot_undo_the_next_ones_work(tmp_
     assert [row["train_step"] for row in rows_in(tmp_path)] == [2, 2]
 
 
+@pytest.mark.slow
 def test_past_its_bound_old_steps_lose_their_tokens_and_then_all_are_thinned_alike(tmp_path):
     bound, seen = 1_000_000, set()
     writer = Writer(Store(tmp_path), bound, full_bytes=0)

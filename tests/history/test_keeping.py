@@ -229,7 +229,7 @@ def test_a_full_redis_or_too_many_bytes_cost_only_what_the_run_no_longer_holds(m
 @pytest.mark.deploy
 def test_it_is_kept_in_s3_within_its_bound_through_a_restart_and_an_outage(cluster, monkeypatch):
     with s3_server(cluster.folder, monkeypatch) as server:
-        start(cluster, task(), history={"dir": "s3://runs/team", "max_gb": 100e-6})
+        start(cluster, task(group_size=16), history={"dir": "s3://runs/team", "max_gb": 200e-6})
         for step in range(1, 9):
             cluster.batch(step, size=16)
             settled(cluster)
@@ -242,7 +242,7 @@ def test_it_is_kept_in_s3_within_its_bound_through_a_restart_and_an_outage(clust
 
         assert [step.train_step for step in notes.steps] == list(range(1, 10))
         assert len({row["rollout_id"] for row in found}) == len(found)
-        assert sum(row["weight"] for row in found) == pytest.approx(8 * 32 + 4)
+        assert sum(row["weight"] for row in found) == pytest.approx(8 * 256 + 32)
         assert found[0]["response_ids"] is None
-        assert sum(file.size for file in Store(f"s3://runs/team/{cluster.run}").files()) < 100_000
+        assert sum(file.size for file in Store(f"s3://runs/team/{cluster.run}").files()) < 200_000
         cluster.buffers.pop().stop()

@@ -33,6 +33,7 @@ def encode(table: pa.Table, footer: Footer) -> bytes:
         sink,
         SCHEMA,
         compression="zstd",
+        compression_level=3,
         use_dictionary=_WITH_DICTIONARY,  # type: ignore[arg-type]
         column_encoding=_ENCODINGS,
         write_statistics=_WITH_STATISTICS,
