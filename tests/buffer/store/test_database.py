@@ -8,7 +8,11 @@ import pytest
 import redis
 from redis.exceptions import OutOfMemoryError, RedisError, ResponseError
 
-from rolloutd.buffer.store.connection import connect
+from rolloutd.buffer.rules import lifecycle
+from rolloutd.buffer.state.records import Prompt, Receipt
+from rolloutd.buffer.store.connection import StoreError, connect
+from rolloutd.buffer.store.store import Store
+from rolloutd.config import Config
 from rolloutd.errors import SetupError
 from tests.support.loop import until
 from tests.support.redis_cluster import PASSWORD, RedisCluster
@@ -193,3 +197,26 @@ async def test_a_cluster_that_cannot_keep_a_run_is_refused(shards, redis_url):
         shards.ask(port, "CONFIG", "SET", "maxmemory-policy", "allkeys-lru")
         assert f"{port} has maxmemory-policy" in await refusal(shards.url)
         shards.ask(port, "CONFIG", "SET", "maxmemory-policy", "noeviction")
+
+
+@slow
+async def test_a_commit_is_all_or_nothing_while_the_runs_slot_moves(shards):
+    run = secrets.token_hex(4)
+    config = Config(run=run, model="m", tasks=[{"name": "a"}], production={"lease_s": 600})
+    receipts, sequence = (f"rolloutd:{{{run}}}:{name}" for name in ("receipts", "sequence"))
+    async with connect(shards.url, run) as database:
+        store = Store(database, config)
+        assert await store.lease.acquire()
+        ledger = await store.load()
+        lifecycle.add(ledger, "a", Prompt(b"prompt", [1]), now=0)
+        ledger.put_receipt("first", Receipt(1, ()))
+        await store.commit(ledger)
+        ends = shards.begin_move(receipts)
+        shards.move_keys(*ends, receipts)
+        ledger.put_receipt("second", Receipt(2, ()))
+
+        with pytest.raises(StoreError):
+            await store.commit(ledger)
+
+        shards.finish_move(receipts, *ends)
+        assert await database.run([("GET", sequence), ("HKEYS", receipts)]) == [b"1", [b"first"]]
