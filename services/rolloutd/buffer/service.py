@@ -13,11 +13,13 @@ from rolloutd.buffer.datasets.catalog import Datasets
 from rolloutd.buffer.folders import check_writable
 from rolloutd.buffer.leadership import Leadership
 from rolloutd.buffer.puts.preparer import Preparer
+from rolloutd.buffer.query.past import Past
 from rolloutd.buffer.replica import Replica
 from rolloutd.buffer.store.connection import connect
 from rolloutd.buffer.store.embedded import embedded_redis
 from rolloutd.buffer.store.store import Store
 from rolloutd.config import Config
+from rolloutd.history.readers import open_readers
 from rolloutd.model.files import ModelFiles
 from rolloutd.plugins.pool import open_plugins
 from rolloutd.serving import access
@@ -60,8 +62,10 @@ async def open_buffer(config: Config, model: ModelFiles) -> AsyncIterator[Buffer
         store = Store(database, config)
         leadership = Leadership(config, store, datasets, filters)
         replica = Replica(store, Preparer(config, model, filters))
-        grpc = await stack.enter_async_context(grpc_server(config, leadership, replica))
-        http_port = await stack.enter_async_context(http_server(config, leadership, model))
+        readers = open_readers(config.history_location, config.history)
+        past = Past(await stack.enter_async_context(readers))
+        grpc = await stack.enter_async_context(grpc_server(config, leadership, replica, past))
+        http_port = await stack.enter_async_context(http_server(config, leadership, past, model))
 
         grpc_address, http_address = map(config.buffer.local_address, (grpc.port, http_port))
         scheme = "https" if config.tls else "http"

@@ -1,4 +1,4 @@
-"""The commands that look at a run, save, resume and export it. The token is ROLLOUTD_TOKEN."""
+"""The commands that look at a run, save it and resume it. The token is ROLLOUTD_TOKEN."""
 
 import contextlib
 import time
@@ -16,7 +16,7 @@ from rolloutd.cli.output import AsJson, Limit, Where
 from rolloutd.client import Client
 from rolloutd.client.progress import printable
 from rolloutd.core.results import Checkpoint, QueryResult, RunStatus, TaskStatus, WorkerStatus
-from rolloutd.errors import Error, InvalidRequest
+from rolloutd.errors import InvalidRequest
 
 ADDRESS = "127.0.0.1:50051"
 Address = Annotated[str, typer.Option(help="The buffer's gRPC address, or several with commas.")]
@@ -121,42 +121,6 @@ def inspect(
 
     found = InCheckpoint(checkpoint).find(read_where(where))
     output.print_groups(QueryResult(total=len(found), groups=found[:limit]), as_json=as_json)
-
-
-def export(
-    out: Annotated[Path, typer.Option(help="A file that ends in .jsonl or .parquet.")],
-    where: Where = "{}",
-    checkpoint: Annotated[
-        Path | None, typer.Option(help="Read this checkpoint's folder, and not the live run.")
-    ] = None,
-    replace: Annotated[bool, typer.Option("--replace", help="Overwrite the file.")] = False,
-    as_json: AsJson = False,
-    address: Address = ADDRESS,
-    tls: Tls = False,
-    tls_ca: TlsCa = None,
-) -> None:
-    """Write trajectories to a file, with one row for each rollout."""
-    from rolloutd.cli.held import InCheckpoint, InRun, check_steps
-    from rolloutd.formats.trajectories import open_trajectories
-
-    if out.exists() and not replace:
-        raise InvalidRequest(f"{out} exists. Choose another file, or add --replace.")
-    with connect(address, tls, tls_ca) as buffer, output.progress_bar() as bar:
-        holder = InCheckpoint(checkpoint) if checkpoint else InRun(buffer)
-        ids = [group.group_id for group in holder.find(read_where(where))]
-        check_steps(read_where(where), holder)
-        written, progress = 0, bar.add_task("exporting groups", total=len(ids))
-        try:
-            with open_trajectories(out) as write:
-                for part in holder.read(ids):
-                    write(part)
-                    written += len(part)
-                    bar.update(progress, completed=written)
-        except OSError as error:
-            raise Error(f"cannot write {out}: {error.strerror or error}") from None
-    gone = f"; {len(ids) - written} left the buffer meanwhile" if written < len(ids) else ""
-    summary = f'{{"matched": {len(ids)}, "written": {written}}}'
-    print(summary if as_json else f"wrote {written} groups to {out}{gone}")
 
 
 def _print_checkpoint(verb: str, checkpoint: Checkpoint, *, as_json: bool) -> None:

@@ -9,8 +9,9 @@ from typing import Annotated, Any
 
 import typer
 
-from rolloutd.cli import admin
+from rolloutd.cli import admin, history
 from rolloutd.cli.doctor import doctor
+from rolloutd.cli.export import export
 from rolloutd.cli.generate import generate
 from rolloutd.cli.plan import plan
 from rolloutd.cli.running import ConfigFile, run_until_signal
@@ -123,8 +124,10 @@ app.command()(generate)
 app.command()(plan)
 # SGLang's --lora-target-modules takes several words.
 app.command(context_settings={"allow_extra_args": True})(simulate)
-for command in admin.status, admin.groups, admin.save, admin.resume, admin.inspect, admin.export:
+for command in admin.status, admin.groups, admin.save, admin.resume, admin.inspect, export:
     app.command(rich_help_panel="Looking at a run")(command)
+for command in history.search, history.rescore, history.compare, history.dashboard:
+    app.command(rich_help_panel="Looking at its history")(command)
 
 
 def _run(serve: Callable[[Config], Coroutine[Any, Any, None]], path: Path) -> None:

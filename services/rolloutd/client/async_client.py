@@ -68,6 +68,7 @@ class AsyncClient:
     put_groups = _awaitable(Client.put_groups)
     query = _awaitable(Client.query)
     get_groups = _awaitable(Client.get_groups)
+    search = _awaitable(Client.search)
     prompts = _awaitable(Client.prompts)
     add_prompts = _awaitable(Client.add_prompts)
     retire_prompts = _awaitable(Client.retire_prompts)

@@ -17,6 +17,7 @@ from rolloutd.client.connection import Connection
 from rolloutd.client.progress import ProgressBar
 from rolloutd.client.prompts import PromptCalls, as_json
 from rolloutd.client.puts import put_groups
+from rolloutd.client.queries import QueryCalls
 from rolloutd.client.reads import read_batch
 from rolloutd.client.requests import build, listed, wire_shard
 from rolloutd.client.weights.updates import Updates, for_workers, warn_of_failures
@@ -25,7 +26,6 @@ from rolloutd.core.results import (
     Checkpoint,
     Evaluation,
     PutResult,
-    QueryResult,
     RunStatus,
     WeightsResult,
     from_wire,
@@ -35,7 +35,7 @@ from rolloutd.system.channels import Target, split_addresses
 from rolloutd.v1 import buffer_pb2 as pb
 
 
-class Client(PromptCalls):
+class Client(PromptCalls, QueryCalls):
     """A connection to the buffer. Threads may share one; each process makes its own.
 
     Every method takes a `timeout` in seconds and raises `Timeout` past it, or `Unavailable` if the
@@ -403,46 +403,6 @@ class Client(PromptCalls):
         request_id = request_id or secrets.token_hex(8)
         result: PutResult = from_wire(put_groups(self._connection, groups, request_id, timeout))
         return result
-
-    def query(
-        self,
-        where: Mapping[str, Any] | None = None,
-        *,
-        limit: int | None = 100,
-        offset: int = 0,
-        order: str = "group_id",
-        timeout: float | None = None,
-    ) -> QueryResult:
-        """Summarizes the groups that match. It reads no tokens.
-
-        Args:
-            where: Such as `{"task_name": "math", "staleness": {"$between": [1, 3]}}`.
-            limit: The size of the page. None means all.
-            offset: How many matches come before the page.
-            order: A field of queries, with a "-" before it for descending.
-            timeout: Seconds.
-        """
-
-        def read(messages: Iterator[pb.QueryGroupsResponse]) -> QueryResult:
-            total = next(messages).total
-            groups = [group for message in messages for group in message.summaries.groups]
-            return QueryResult(total=total, groups=from_wire(groups))
-
-        request = build(
-            pb.QueryGroupsRequest,
-            where_json=as_json({} if where is None else where),
-            limit=limit,
-            offset=offset,
-            order=order,
-        )
-        return self._connection.stream("QueryGroups", request, read, timeout)
-
-    def get_groups(self, group_ids: Iterable[int], *, timeout: float | None = None) -> list[Group]:
-        """Reads whole groups, in the order of their ids. Those no longer held are left out."""
-        where = as_json({"group_id": {"$in": listed(group_ids, "group_ids")}})
-        request = build(pb.QueryGroupsRequest, where_json=where, whole=True)
-        received = self._connection.stream("QueryGroups", request, streams.receive, timeout)
-        return received.groups.read()
 
     def status(self, *, timeout: float | None = None) -> RunStatus:
         """Describes the run, and says in words what the next batch waits for."""

@@ -252,6 +252,9 @@ class GroupSummary:
         created_at: Unix time.
         train_step: The batch that delivered it, or None.
         error: Why it failed, or None.
+        entry: Names one ending of the group. It and the rest are set only by the history.
+        outcome: Such as "delivered", "evaluated", "filtered" or "failed".
+        step: The batch that was being made. For an evaluation, its model step.
     """
 
     group_id: int
@@ -266,6 +269,52 @@ class GroupSummary:
     error: str | None
     row: int = 0
     epoch: int = 0
+    entry: str = ""
+    branch: str = ""
+    outcome: str = ""
+    step: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FoundRollout:
+    """A rollout that a search found. Other fields are as in `GroupSummary` and `Rollout`.
+
+    Attributes:
+        response: Its first 20,000 characters. `get_groups` gives all of it.
+        match: The first match. With `before` and `after` it makes an excerpt.
+    """
+
+    entry: str
+    branch: str
+    outcome: str
+    step: int
+    train_step: int | None
+    task_name: str
+    row: int
+    group_id: int
+    rollout_id: int
+    group_status: str
+    reward: float | None
+    finish_reason: str | None
+    response: str = field(repr=False)
+    before: str
+    match: str
+    after: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchResult:
+    """One page of the rollouts that match, oldest first, and how many there are on all pages.
+
+    Attributes:
+        by_step: The matches, for each step that has any.
+        searched_by_step: The rollouts that passed `where`, with or without the text.
+    """
+
+    total: int
+    by_step: dict[int, int]
+    searched_by_step: dict[int, int] = field(repr=False)
+    rollouts: list[FoundRollout]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -376,6 +425,7 @@ class RunStatus:
     limited_by: str = ""
     history_error: str | None = None
     history_lost_rollouts: int = 0
+    model: str = ""
 
 
 LIMITING_PARTS = ("engines", "tools", "judges", "trainer")
@@ -386,6 +436,8 @@ _CLASSES: dict[type[Message], type[Any]] = {
     pb.Checkpoint: Checkpoint,
     pb.PutGroupsResponse: PutResult,
     pb.GroupSummary: GroupSummary,
+    pb.FoundRollout: FoundRollout,
+    pb.SearchResponse: SearchResult,
     pb.EvalMetrics: EvalMetrics,
     pb.PastEvaluation: PastEvaluation,
     pb.PromptHistory: PromptHistory,

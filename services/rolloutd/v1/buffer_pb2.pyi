@@ -2270,17 +2270,26 @@ class QueryGroupsRequest(_message.Message):
     OFFSET_FIELD_NUMBER: _builtins.int
     WHOLE_FIELD_NUMBER: _builtins.int
     ORDER_FIELD_NUMBER: _builtins.int
+    HISTORY_FIELD_NUMBER: _builtins.int
+    BRANCH_FIELD_NUMBER: _builtins.int
     where_json: _builtins.str
     """A JSON object such as {"status": "failed", "attempts": {"$gte": 2}}. Empty matches all."""
     limit: _builtins.int
     """Unset means all."""
     offset: _builtins.int
     whole: _builtins.bool
-    """Send whole groups, not summaries. One that is deleted meanwhile is left out."""
+    """Send whole groups, not summaries. One that is deleted meanwhile is left out. If the query only
+    lists ids, and asks for no page, those that have left the run follow from its history, though
+    `total` does not count them.
+    """
     order: _builtins.str
     """A field of queries, with a "-" before it for descending. Groups that lack it come last, and
     equal ones by id. Empty means "group_id".
     """
+    history: _builtins.bool
+    """Query the history, not the groups that the run holds. Whole groups come as they were written."""
+    branch: _builtins.str
+    """The branch of the history, with the steps that lead to it. Empty means the present one."""
     def __init__(
         self,
         *,
@@ -2289,16 +2298,218 @@ class QueryGroupsRequest(_message.Message):
         offset: _builtins.int = ...,
         whole: _builtins.bool = ...,
         order: _builtins.str = ...,
+        history: _builtins.bool = ...,
+        branch: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_limit", b"_limit", "limit", b"limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_limit", b"_limit", "limit", b"limit", "offset", b"offset", "order", b"order", "where_json", b"where_json", "whole", b"whole"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_limit", b"_limit", "branch", b"branch", "history", b"history", "limit", b"limit", "offset", b"offset", "order", b"order", "where_json", b"where_json", "whole", b"whole"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__limit: _TypeAlias = _typing.Literal["limit"]  # noqa: Y015
     _WhichOneofArgType__limit: _TypeAlias = _typing.Literal["_limit", b"_limit"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__limit) -> _WhichOneofReturnType__limit | None: ...
 
 Global___QueryGroupsRequest: _TypeAlias = QueryGroupsRequest  # noqa: Y015
+
+@_typing.final
+class SearchRequest(_message.Message):
+    """Asks for the rollouts whose `response` has both `text` and `regex`. Either may be empty."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    REGEX_FIELD_NUMBER: _builtins.int
+    WHERE_JSON_FIELD_NUMBER: _builtins.int
+    BRANCH_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    regex: _builtins.str
+    """In RE2's syntax."""
+    where_json: _builtins.str
+    """These two are as in QueryGroupsRequest."""
+    branch: _builtins.str
+    limit: _builtins.int
+    """At most 1,000. Unset means 20."""
+    offset: _builtins.int
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        regex: _builtins.str = ...,
+        where_json: _builtins.str = ...,
+        branch: _builtins.str = ...,
+        limit: _builtins.int | None = ...,
+        offset: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_limit", b"_limit", "limit", b"limit"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_limit", b"_limit", "branch", b"branch", "limit", b"limit", "offset", b"offset", "regex", b"regex", "text", b"text", "where_json", b"where_json"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__limit: _TypeAlias = _typing.Literal["limit"]  # noqa: Y015
+    _WhichOneofArgType__limit: _TypeAlias = _typing.Literal["_limit", b"_limit"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__limit) -> _WhichOneofReturnType__limit | None: ...
+
+Global___SearchRequest: _TypeAlias = SearchRequest  # noqa: Y015
+
+@_typing.final
+class SearchResponse(_message.Message):
+    """One message of a search's stream. Merged, they are its result."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ByStepEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class SearchedByStepEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    TOTAL_FIELD_NUMBER: _builtins.int
+    BY_STEP_FIELD_NUMBER: _builtins.int
+    SEARCHED_BY_STEP_FIELD_NUMBER: _builtins.int
+    ROLLOUTS_FIELD_NUMBER: _builtins.int
+    total: _builtins.int
+    """How many rollouts match, on all pages."""
+    @_builtins.property
+    def by_step(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
+        """The matches, for each step that has any."""
+
+    @_builtins.property
+    def searched_by_step(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
+        """The rollouts that passed `where_json`, with or without the text."""
+
+    @_builtins.property
+    def rollouts(self) -> _containers.RepeatedCompositeFieldContainer[Global___FoundRollout]:
+        """Oldest first."""
+
+    def __init__(
+        self,
+        *,
+        total: _builtins.int = ...,
+        by_step: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+        searched_by_step: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+        rollouts: _abc.Iterable[Global___FoundRollout] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by_step", b"by_step", "rollouts", b"rollouts", "searched_by_step", b"searched_by_step", "total", b"total"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SearchResponse: _TypeAlias = SearchResponse  # noqa: Y015
+
+@_typing.final
+class FoundRollout(_message.Message):
+    """A rollout that a search found. Other fields are as in GroupSummary and Rollout."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ENTRY_FIELD_NUMBER: _builtins.int
+    BRANCH_FIELD_NUMBER: _builtins.int
+    OUTCOME_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    TRAIN_STEP_FIELD_NUMBER: _builtins.int
+    TASK_NAME_FIELD_NUMBER: _builtins.int
+    ROW_FIELD_NUMBER: _builtins.int
+    GROUP_ID_FIELD_NUMBER: _builtins.int
+    ROLLOUT_ID_FIELD_NUMBER: _builtins.int
+    GROUP_STATUS_FIELD_NUMBER: _builtins.int
+    REWARD_FIELD_NUMBER: _builtins.int
+    FINISH_REASON_FIELD_NUMBER: _builtins.int
+    RESPONSE_FIELD_NUMBER: _builtins.int
+    BEFORE_FIELD_NUMBER: _builtins.int
+    MATCH_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    entry: _builtins.str
+    branch: _builtins.str
+    outcome: _builtins.str
+    step: _builtins.int
+    train_step: _builtins.int
+    task_name: _builtins.str
+    row: _builtins.int
+    group_id: _builtins.int
+    rollout_id: _builtins.int
+    group_status: _builtins.str
+    reward: _builtins.float
+    finish_reason: _builtins.str
+    response: _builtins.str
+    """Its first 20,000 characters."""
+    before: _builtins.str
+    """These three join into an excerpt around the first match."""
+    match: _builtins.str
+    after: _builtins.str
+    def __init__(
+        self,
+        *,
+        entry: _builtins.str = ...,
+        branch: _builtins.str = ...,
+        outcome: _builtins.str = ...,
+        step: _builtins.int = ...,
+        train_step: _builtins.int | None = ...,
+        task_name: _builtins.str = ...,
+        row: _builtins.int = ...,
+        group_id: _builtins.int = ...,
+        rollout_id: _builtins.int = ...,
+        group_status: _builtins.str = ...,
+        reward: _builtins.float | None = ...,
+        finish_reason: _builtins.str | None = ...,
+        response: _builtins.str = ...,
+        before: _builtins.str = ...,
+        match: _builtins.str = ...,
+        after: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_finish_reason", b"_finish_reason", "_reward", b"_reward", "_train_step", b"_train_step", "finish_reason", b"finish_reason", "reward", b"reward", "train_step", b"train_step"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_finish_reason", b"_finish_reason", "_reward", b"_reward", "_train_step", b"_train_step", "after", b"after", "before", b"before", "branch", b"branch", "entry", b"entry", "finish_reason", b"finish_reason", "group_id", b"group_id", "group_status", b"group_status", "match", b"match", "outcome", b"outcome", "response", b"response", "reward", b"reward", "rollout_id", b"rollout_id", "row", b"row", "step", b"step", "task_name", b"task_name", "train_step", b"train_step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__finish_reason: _TypeAlias = _typing.Literal["finish_reason"]  # noqa: Y015
+    _WhichOneofArgType__finish_reason: _TypeAlias = _typing.Literal["_finish_reason", b"_finish_reason"]  # noqa: Y015
+    _WhichOneofReturnType__reward: _TypeAlias = _typing.Literal["reward"]  # noqa: Y015
+    _WhichOneofArgType__reward: _TypeAlias = _typing.Literal["_reward", b"_reward"]  # noqa: Y015
+    _WhichOneofReturnType__train_step: _TypeAlias = _typing.Literal["train_step"]  # noqa: Y015
+    _WhichOneofArgType__train_step: _TypeAlias = _typing.Literal["_train_step", b"_train_step"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__finish_reason) -> _WhichOneofReturnType__finish_reason | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__reward) -> _WhichOneofReturnType__reward | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__train_step) -> _WhichOneofReturnType__train_step | None: ...
+
+Global___FoundRollout: _TypeAlias = FoundRollout  # noqa: Y015
 
 @_typing.final
 class QueryGroupsResponse(_message.Message):
@@ -2376,6 +2587,10 @@ class GroupSummary(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     ROW_FIELD_NUMBER: _builtins.int
     EPOCH_FIELD_NUMBER: _builtins.int
+    ENTRY_FIELD_NUMBER: _builtins.int
+    BRANCH_FIELD_NUMBER: _builtins.int
+    OUTCOME_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
     group_id: _builtins.int
     task_name: _builtins.str
     status: _rollout_pb2.Status.ValueType
@@ -2395,6 +2610,15 @@ class GroupSummary(_message.Message):
     row: _builtins.int
     """As in Group."""
     epoch: _builtins.int
+    entry: _builtins.str
+    """The rest is set only by the history, where `created_at` is when the group ended. `entry` names
+    that ending: a group can end again, as after a requeue or a rewind.
+    """
+    branch: _builtins.str
+    outcome: _builtins.str
+    """"delivered", "evaluated", "filtered", "failed", "dropped", "expired", "replaced" or "discarded"."""
+    step: _builtins.int
+    """The batch that was being made. For an evaluation, its model step."""
     def __init__(
         self,
         *,
@@ -2410,17 +2634,25 @@ class GroupSummary(_message.Message):
         error: _builtins.str = ...,
         row: _builtins.int = ...,
         epoch: _builtins.int = ...,
+        entry: _builtins.str = ...,
+        branch: _builtins.str = ...,
+        outcome: _builtins.str = ...,
+        step: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_reward_mean", b"_reward_mean", "_train_step", b"_train_step", "reward_mean", b"reward_mean", "train_step", b"train_step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_reward_mean", b"_reward_mean", "_step", b"_step", "_train_step", b"_train_step", "reward_mean", b"reward_mean", "step", b"step", "train_step", b"train_step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward_mean", b"_reward_mean", "_train_step", b"_train_step", "attempts", b"attempts", "created_at", b"created_at", "epoch", b"epoch", "error", b"error", "group_id", b"group_id", "response_tokens", b"response_tokens", "reward_mean", b"reward_mean", "row", b"row", "staleness", b"staleness", "status", b"status", "task_name", b"task_name", "train_step", b"train_step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward_mean", b"_reward_mean", "_step", b"_step", "_train_step", b"_train_step", "attempts", b"attempts", "branch", b"branch", "created_at", b"created_at", "entry", b"entry", "epoch", b"epoch", "error", b"error", "group_id", b"group_id", "outcome", b"outcome", "response_tokens", b"response_tokens", "reward_mean", b"reward_mean", "row", b"row", "staleness", b"staleness", "status", b"status", "step", b"step", "task_name", b"task_name", "train_step", b"train_step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__reward_mean: _TypeAlias = _typing.Literal["reward_mean"]  # noqa: Y015
     _WhichOneofArgType__reward_mean: _TypeAlias = _typing.Literal["_reward_mean", b"_reward_mean"]  # noqa: Y015
+    _WhichOneofReturnType__step: _TypeAlias = _typing.Literal["step"]  # noqa: Y015
+    _WhichOneofArgType__step: _TypeAlias = _typing.Literal["_step", b"_step"]  # noqa: Y015
     _WhichOneofReturnType__train_step: _TypeAlias = _typing.Literal["train_step"]  # noqa: Y015
     _WhichOneofArgType__train_step: _TypeAlias = _typing.Literal["_train_step", b"_train_step"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__reward_mean) -> _WhichOneofReturnType__reward_mean | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__step) -> _WhichOneofReturnType__step | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__train_step) -> _WhichOneofReturnType__train_step | None: ...
 
@@ -2510,6 +2742,7 @@ class GetStatusResponse(_message.Message):
     LIMITED_BY_FIELD_NUMBER: _builtins.int
     HISTORY_ERROR_FIELD_NUMBER: _builtins.int
     HISTORY_LOST_ROLLOUTS_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     run: _builtins.str
     strategy: _builtins.str
     model_step: _builtins.int
@@ -2535,6 +2768,8 @@ class GetStatusResponse(_message.Message):
     """Why the history cannot be written now, or empty."""
     history_lost_rollouts: _builtins.int
     """The rollouts that the history has given up since this buffer began to lead."""
+    model: _builtins.str
+    """The config's `model`."""
     @_builtins.property
     def counts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Groups by status, such as "completed", over all tasks."""
@@ -2578,10 +2813,11 @@ class GetStatusResponse(_message.Message):
         limited_by: _builtins.str = ...,
         history_error: _builtins.str = ...,
         history_lost_rollouts: _builtins.int = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_evaluated_at", b"_evaluated_at", "_waiting_s", b"_waiting_s", "evaluated_at", b"evaluated_at", "waiting_s", b"waiting_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_evaluated_at", b"_evaluated_at", "_waiting_s", b"_waiting_s", "counts", b"counts", "evaluated_at", b"evaluated_at", "history_error", b"history_error", "history_lost_rollouts", b"history_lost_rollouts", "limited_by", b"limited_by", "lora", b"lora", "lost_workers", b"lost_workers", "model_step", b"model_step", "paused", b"paused", "released", b"released", "run", b"run", "strategy", b"strategy", "tasks", b"tasks", "train_step", b"train_step", "update_error", b"update_error", "waiting_for", b"waiting_for", "waiting_s", b"waiting_s", "weights_paths", b"weights_paths", "weights_version", b"weights_version", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_evaluated_at", b"_evaluated_at", "_waiting_s", b"_waiting_s", "counts", b"counts", "evaluated_at", b"evaluated_at", "history_error", b"history_error", "history_lost_rollouts", b"history_lost_rollouts", "limited_by", b"limited_by", "lora", b"lora", "lost_workers", b"lost_workers", "model", b"model", "model_step", b"model_step", "paused", b"paused", "released", b"released", "run", b"run", "strategy", b"strategy", "tasks", b"tasks", "train_step", b"train_step", "update_error", b"update_error", "waiting_for", b"waiting_for", "waiting_s", b"waiting_s", "weights_paths", b"weights_paths", "weights_version", b"weights_version", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__evaluated_at: _TypeAlias = _typing.Literal["evaluated_at"]  # noqa: Y015
     _WhichOneofArgType__evaluated_at: _TypeAlias = _typing.Literal["_evaluated_at", b"_evaluated_at"]  # noqa: Y015

@@ -132,6 +132,11 @@ class BufferServiceStub:
                 request_serializer=rolloutd_dot_v1_dot_buffer__pb2.QueryGroupsRequest.SerializeToString,
                 response_deserializer=rolloutd_dot_v1_dot_buffer__pb2.QueryGroupsResponse.FromString,
                 _registered_method=True)
+        self.Search = channel.unary_stream(
+                '/rolloutd.v1.BufferService/Search',
+                request_serializer=rolloutd_dot_v1_dot_buffer__pb2.SearchRequest.SerializeToString,
+                response_deserializer=rolloutd_dot_v1_dot_buffer__pb2.SearchResponse.FromString,
+                _registered_method=True)
         self.ListPrompts = channel.unary_unary(
                 '/rolloutd.v1.BufferService/ListPrompts',
                 request_serializer=rolloutd_dot_v1_dot_buffer__pb2.ListPromptsRequest.SerializeToString,
@@ -362,6 +367,16 @@ class BufferServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Search(self, request, context):
+        """Finds rollouts in the history by their text: the counts, then a page. Changes nothing.
+
+        It ends with NOT_FOUND if the run keeps no history or has no such branch, and with
+        RESOURCE_EXHAUSTED (LimitExceeded) past `history.search_timeout_s` or `search_memory_gb`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListPrompts(self, request, context):
         """Gives a page of a task's rows, each with its history. Changes nothing.
         """
@@ -487,6 +502,11 @@ def add_BufferServiceServicer_to_server(servicer, server):
                     servicer.QueryGroups,
                     request_deserializer=rolloutd_dot_v1_dot_buffer__pb2.QueryGroupsRequest.FromString,
                     response_serializer=rolloutd_dot_v1_dot_buffer__pb2.QueryGroupsResponse.SerializeToString,
+            ),
+            'Search': grpc.unary_stream_rpc_method_handler(
+                    servicer.Search,
+                    request_deserializer=rolloutd_dot_v1_dot_buffer__pb2.SearchRequest.FromString,
+                    response_serializer=rolloutd_dot_v1_dot_buffer__pb2.SearchResponse.SerializeToString,
             ),
             'ListPrompts': grpc.unary_unary_rpc_method_handler(
                     servicer.ListPrompts,
@@ -986,6 +1006,33 @@ class BufferService:
             '/rolloutd.v1.BufferService/QueryGroups',
             rolloutd_dot_v1_dot_buffer__pb2.QueryGroupsRequest.SerializeToString,
             rolloutd_dot_v1_dot_buffer__pb2.QueryGroupsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Search(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/rolloutd.v1.BufferService/Search',
+            rolloutd_dot_v1_dot_buffer__pb2.SearchRequest.SerializeToString,
+            rolloutd_dot_v1_dot_buffer__pb2.SearchResponse.FromString,
             options,
             channel_credentials,
             insecure,

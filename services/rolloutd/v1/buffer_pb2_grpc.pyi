@@ -165,6 +165,12 @@ class BufferServiceStub:
     """
     QueryGroups: _grpc.UnaryStreamMultiCallable[_buffer_pb2.QueryGroupsRequest, _buffer_pb2.QueryGroupsResponse]
     """Finds groups: one `total`, then a page of summaries, or of whole groups. Changes nothing."""
+    Search: _grpc.UnaryStreamMultiCallable[_buffer_pb2.SearchRequest, _buffer_pb2.SearchResponse]
+    """Finds rollouts in the history by their text: the counts, then a page. Changes nothing.
+
+    It ends with NOT_FOUND if the run keeps no history or has no such branch, and with
+    RESOURCE_EXHAUSTED (LimitExceeded) past `history.search_timeout_s` or `search_memory_gb`.
+    """
     ListPrompts: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.ListPromptsRequest, _buffer_pb2.ListPromptsResponse]
     """Gives a page of a task's rows, each with its history. Changes nothing."""
     AddPrompts: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.AddPromptsRequest, _buffer_pb2.AddPromptsResponse]
@@ -313,6 +319,12 @@ class BufferServiceAsyncStub(BufferServiceStub):
     """
     QueryGroups: _aio.UnaryStreamMultiCallable[_buffer_pb2.QueryGroupsRequest, _buffer_pb2.QueryGroupsResponse]  # type: ignore[assignment]
     """Finds groups: one `total`, then a page of summaries, or of whole groups. Changes nothing."""
+    Search: _aio.UnaryStreamMultiCallable[_buffer_pb2.SearchRequest, _buffer_pb2.SearchResponse]  # type: ignore[assignment]
+    """Finds rollouts in the history by their text: the counts, then a page. Changes nothing.
+
+    It ends with NOT_FOUND if the run keeps no history or has no such branch, and with
+    RESOURCE_EXHAUSTED (LimitExceeded) past `history.search_timeout_s` or `search_memory_gb`.
+    """
     ListPrompts: _aio.UnaryUnaryMultiCallable[_buffer_pb2.ListPromptsRequest, _buffer_pb2.ListPromptsResponse]  # type: ignore[assignment]
     """Gives a page of a task's rows, each with its history. Changes nothing."""
     AddPrompts: _aio.UnaryUnaryMultiCallable[_buffer_pb2.AddPromptsRequest, _buffer_pb2.AddPromptsResponse]  # type: ignore[assignment]
@@ -560,6 +572,18 @@ class BufferServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_buffer_pb2.QueryGroupsResponse], _abc.AsyncIterator[_buffer_pb2.QueryGroupsResponse]]:
         """Finds groups: one `total`, then a page of summaries, or of whole groups. Changes nothing."""
+
+    @_abc_1.abstractmethod
+    def Search(
+        self,
+        request: _buffer_pb2.SearchRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_buffer_pb2.SearchResponse], _abc.AsyncIterator[_buffer_pb2.SearchResponse]]:
+        """Finds rollouts in the history by their text: the counts, then a page. Changes nothing.
+
+        It ends with NOT_FOUND if the run keeps no history or has no such branch, and with
+        RESOURCE_EXHAUSTED (LimitExceeded) past `history.search_timeout_s` or `search_memory_gb`.
+        """
 
     @_abc_1.abstractmethod
     def ListPrompts(

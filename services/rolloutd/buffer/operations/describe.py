@@ -35,6 +35,7 @@ def describe_run(scheduler: Scheduler) -> pb.GetStatusResponse:
     paths |= {worker.loading_path for worker in scheduler.fleet.workers}
     return pb.GetStatusResponse(
         run=ledger.config.run,
+        model=ledger.config.model,
         strategy=ledger.config.production.strategy,
         model_step=run.weights.model_step,
         train_step=run.train_step,

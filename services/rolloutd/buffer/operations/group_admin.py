@@ -1,6 +1,6 @@
 """Finds groups in the live run, reads them, and requeues or deletes them for an operator."""
 
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 
@@ -47,9 +47,13 @@ class GroupAdmin:
         whole = rollout_pb2.Group.FromString(b"".join(self._serialize(records[0], pieces)))
         return describe_group(records[0], self._ledger.run.next_step), whole
 
-    async def read_whole(self, group_ids: Sequence[int]) -> AsyncGenerator[SerializedGroups]:
+    async def read_whole(
+        self, group_ids: Sequence[int], on_read: Callable[[list[int]], None]
+    ) -> AsyncGenerator[SerializedGroups]:
+        """`on_read` gets the ids of those that the run still holds."""
         with self._scheduler.sweeper.hold(self._ledger.config.production.stall_timeout_s):
             records = await self._store.reader.groups(group_ids)
+            on_read([record.group_id for record in records])
             async with aclosing(read_groups(self._store.pieces, records, self._serialize)) as parts:
                 async for part in parts:
                     yield part

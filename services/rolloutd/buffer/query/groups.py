@@ -24,8 +24,8 @@ _GROUPS_A_TURN = 1_000  # Then the event loop serves others.
 def select(query: Query, groups: list[T], getter: Getter[T]) -> list[T]:
     """Those that match, in the same order."""
     match query:
-        case Test(field, holds):
-            get = getter(field)
+        case Test():
+            get, holds = getter(query.field), query.holds
             return [group for group in groups if holds(get(group))]
         case And(terms):
             for term in terms:
@@ -71,7 +71,14 @@ async def find_ids(
 def _named_ids(query: Query) -> frozenset[Any] | None:
     """The only ids that can match, if the query lists them, as `get_groups` does."""
     terms = query.terms if isinstance(query, And) else ()
-    return next((t.among for t in terms if isinstance(t, Test) and t.field == "group_id"), None)
+    tests = (term for term in terms if isinstance(term, Test) and term.operator == "$in")
+    return next((test.values for test in tests if test.field == "group_id"), None)
+
+
+def only_ids(query: Query) -> frozenset[Any]:
+    """The ids that the query lists, if it asks for nothing else."""
+    has_one_term = isinstance(query, And) and len(query.terms) == 1
+    return (_named_ids(query) if has_one_term else None) or frozenset()
 
 
 def find_in_checkpoint(folder: Path, query: Query) -> list[GroupSummary]:

@@ -4,24 +4,29 @@ import math
 import operator
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import msgspec
 
 from rolloutd.buffer.state.status import Status
 from rolloutd.core import limits
 from rolloutd.errors import InvalidRequest, LimitExceeded
+from rolloutd.history.layout import Outcome
 
 Value = str | float | None
 """Numbers are floats, which hold every id exactly. None is a field that is unset."""
 
-TEXT_FIELDS = ("task_name", "status")
 FIELDS = (
-    *("group_id", *TEXT_FIELDS, "staleness", "reward_mean", "response_tokens"),
+    *("group_id", "task_name", "status", "staleness", "reward_mean", "response_tokens"),
     *("attempts", "created_at", "train_step", "row", "epoch"),
 )
-_MAY_BE_UNSET = ("reward_mean", "train_step")
+_PAST_TEXTS = ("branch", "entry", "outcome", "group_status", "data_source", "finish_reason")
+HISTORY_FIELDS = (*FIELDS, "step", "model_step", "rollout_id", "reward", *_PAST_TEXTS)
+TEXT_FIELDS = ("task_name", "status", *_PAST_TEXTS)
+_MAY_BE_UNSET = ("reward_mean", "train_step", "reward")
+_CHOICES = {"status": list(Status), "group_status": list(Status), "outcome": get_args(Outcome)}
 
+_ORDERINGS: dict[str, Callable[..., bool]]
 _ORDERINGS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
 _MEMBERSHIPS = ("$eq", "$ne", "$in", "$not_in")
 
@@ -31,9 +36,17 @@ class Test:
     """A condition on one field."""
 
     field: str
-    holds: Callable[[Value], bool]
-    among: frozenset[Value] | None = None  # The only values for which it holds, if it lists them.
-    only_asks_if_set: bool = False
+    operator: str  # "$in", "$not_in", or an ordering, which has one value.
+    values: frozenset[Value]
+
+    def holds(self, own: Value) -> bool:
+        if compare := _ORDERINGS.get(self.operator):
+            return own is not None and compare(own, *self.values)
+        return (own in self.values) == (self.operator == "$in")
+
+    @property
+    def only_asks_if_set(self) -> bool:
+        return self.operator == "$not_in" and self.values <= {None}
 
 
 @dataclass(frozen=True)
@@ -64,22 +77,22 @@ def parse_order(text: str, fields: Collection[str]) -> Order:
     return Order(field, descending=field != text)
 
 
-def parse_json(text: str) -> Query:
+def parse_json(text: str, *, of_history: bool = False) -> Query:
     try:
-        return parse(msgspec.json.decode(text.strip() or "{}"))
+        return parse(msgspec.json.decode(text.strip() or "{}"), of_history=of_history)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise InvalidRequest(f"the query is not JSON: {error}") from None
     except RecursionError:
         raise _too_deep() from None
 
 
-def parse(where: Any) -> Query:
-    return _Parser().query(where, depth=1)
+def parse(where: Any, *, of_history: bool = False) -> Query:
+    return _Parser(HISTORY_FIELDS if of_history else FIELDS).query(where, depth=1)
 
 
 class _Parser:
-    def __init__(self) -> None:
-        self._terms = 0
+    def __init__(self, fields: Collection[str]) -> None:
+        self._fields, self._terms = fields, 0
 
     def query(self, where: Any, depth: int) -> Query:
         self._count(1)
@@ -93,8 +106,8 @@ class _Parser:
         if key in ("$and", "$or"):
             terms = tuple(self.query(term, depth + 1) for term in _list(key, content))
             return [And(terms) if key == "$and" else Or(terms)]
-        if key not in FIELDS:
-            raise _unknown(f"unknown field {key!r:.60}", (*FIELDS, "$and", "$or"))
+        if key not in self._fields:
+            raise _unknown(f"unknown field {key!r:.60}", (*self._fields, "$and", "$or"))
         if content == {}:
             raise _unknown(f"{key} has no operator", _operators(key))
         tests = content if isinstance(content, dict) else {"$eq": content}
@@ -107,13 +120,10 @@ class _Parser:
             values = _list(name, operand) if name.endswith("in") else [operand]
             self._count(len(values))
             members = frozenset(_value(field, value) for value in values)
-            if name in ("$eq", "$in"):
-                return Test(field, members.__contains__, among=members)
-            return Test(field, lambda own: own not in members, only_asks_if_set=members <= {None})
-        if compare := _ORDERINGS.get(name):
+            return Test(field, "$in" if name in ("$eq", "$in") else "$not_in", members)
+        if name in _ORDERINGS:
             self._count(1)
-            bound = _number(field, operand)
-            return Test(field, lambda own: own is not None and compare(own, bound))
+            return Test(field, name, frozenset([_number(field, operand)]))
         if len(ends := _list(name, operand)) != 2:
             raise InvalidRequest("$between takes a list of two numbers: the lowest and the highest")
         return And((self._test(field, "$gte", ends[0]), self._test(field, "$lte", ends[1])))
@@ -129,8 +139,8 @@ def _operators(field: str) -> tuple[str, ...]:
 
 
 def _value(field: str, value: Any) -> Value:
-    if field == "status" and value not in list(Status):
-        raise _unknown(f"unknown status {value!r:.60}", Status)
+    if field in _CHOICES and value not in _CHOICES[field]:
+        raise _unknown(f"unknown {field} {value!r:.60}", _CHOICES[field])
     if field not in TEXT_FIELDS:
         return None if value is None and field in _MAY_BE_UNSET else _number(field, value)
     if not isinstance(value, str):

@@ -13,6 +13,7 @@ from rolloutd.buffer.api.grpc.handlers import add_service
 from rolloutd.buffer.api.grpc.piece_servicer import PieceServicer
 from rolloutd.buffer.api.grpc.servicers import BufferServicer, WorkerServicer
 from rolloutd.buffer.leadership import Leadership
+from rolloutd.buffer.query.past import Past
 from rolloutd.buffer.replica import Replica
 from rolloutd.config import Config
 from rolloutd.config.services import join_address
@@ -57,12 +58,12 @@ class GrpcServer:
 
 @asynccontextmanager
 async def grpc_server(
-    config: Config, leadership: Leadership, replica: Replica
+    config: Config, leadership: Leadership, replica: Replica, past: Past
 ) -> AsyncIterator[GrpcServer]:
     """Health checks and reflection need no token: they say nothing about the run."""
     settings, server = config.buffer, grpc.aio.server(options=_OPTIONS)
     checks = health.aio.HealthServicer()
-    add_service(server, _BUFFER_SERVICE, BufferServicer(leadership, replica), config)
+    add_service(server, _BUFFER_SERVICE, BufferServicer(leadership, replica, past), config)
     add_service(server, _WORKER_SERVICE, WorkerServicer(leadership), config)
     add_service(server, _PIECE_SERVICE, PieceServicer(config.run, replica), config)
     await checks.set(_PIECE_SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)

@@ -32,7 +32,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 seconds_left: ContextVar[float] = ContextVar("seconds_left")
 """The time until the deadline of the unary call that is being served."""
 
-_READS = {"GetStatus", "QueryGroups", "ListPrompts", "ListEvaluations"}
+_READS = {"GetStatus", "QueryGroups", "Search", "ListPrompts", "ListEvaluations"}
 _MAX_DETAILS = 2_000  # Details travel escaped in a header, and clients limit headers to 8 KiB.
 
 

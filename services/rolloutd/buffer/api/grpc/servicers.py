@@ -8,8 +8,9 @@ from typing import Any
 from rolloutd.buffer.api.grpc.batch_stream import batch_stream, part_stream
 from rolloutd.buffer.api.grpc.eval_stream import eval_stream
 from rolloutd.buffer.api.grpc.handlers import seconds_left
-from rolloutd.buffer.api.grpc.query_stream import query_stream
+from rolloutd.buffer.api.grpc.query_stream import history_stream, query_stream, search_stream
 from rolloutd.buffer.leadership import Leadership
+from rolloutd.buffer.query.past import Past
 from rolloutd.buffer.replica import Replica
 from rolloutd.buffer.run import Run
 from rolloutd.system.aio import run_together
@@ -18,7 +19,8 @@ from rolloutd.v1 import worker_pb2
 
 
 class BufferServicer:
-    def __init__(self, leadership: Leadership, replica: Replica) -> None:
+    def __init__(self, leadership: Leadership, replica: Replica, past: Past) -> None:
+        self._past = past
         self._leadership, self._replica = leadership, replica
 
     @property
@@ -118,7 +120,14 @@ class BufferServicer:
         return await self._replica.stage(request)
 
     def QueryGroups(self, request: pb.QueryGroupsRequest) -> AsyncGenerator[bytes]:
-        return query_stream(self._run, request)
+        run = self._run  # A standby refuses, since the history may lie on the leader's disk.
+        if request.history or request.branch:
+            return history_stream(self._past, request)
+        return query_stream(run, self._past, request)
+
+    def Search(self, request: pb.SearchRequest) -> AsyncGenerator[bytes]:
+        _ = self._run
+        return search_stream(self._past, request)
 
     async def ListPrompts(self, request: pb.ListPromptsRequest) -> pb.ListPromptsResponse:
         page = (request.limit, request.offset)

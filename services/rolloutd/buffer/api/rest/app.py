@@ -20,12 +20,15 @@ from rolloutd.buffer.api.rest import (
     batch_routes,
     checkpoint_routes,
     group_routes,
+    history_routes,
+    one_group_routes,
     prompt_routes,
     run_routes,
 )
-from rolloutd.buffer.api.rest.common import ERROR_RESPONSES, CurrentRun, error_response
+from rolloutd.buffer.api.rest.common import ERROR_RESPONSES, RunIfAny, error_response
 from rolloutd.buffer.api.rest.guard import Guard
 from rolloutd.buffer.leadership import Leadership
+from rolloutd.buffer.query.past import Past
 from rolloutd.config import Config
 from rolloutd.config.loading import describe_problem
 from rolloutd.core.version import VERSION
@@ -33,10 +36,8 @@ from rolloutd.errors import Error, InvalidRequest, NotFound
 from rolloutd.model.files import ModelFiles
 from rolloutd.serving.listening import listen
 
-_ROUTERS = [
-    routes.router
-    for routes in (run_routes, batch_routes, group_routes, prompt_routes, checkpoint_routes)
-]
+_OF_A_RUN = (run_routes, batch_routes, group_routes, prompt_routes, checkpoint_routes)
+_OF_A_HISTORY = (one_group_routes, history_routes)
 _DASHBOARD = Path(__file__).parents[1] / "dashboard"
 # Even if model output ever reached the page as markup, no script in it would run.
 _PAGE_POLICY = "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'"
@@ -50,11 +51,14 @@ class _Server(uvicorn.Server):
 
 @contextlib.asynccontextmanager
 async def http_server(
-    config: Config, leadership: Leadership, model: ModelFiles
+    config: Config, leadership: Leadership | None, past: Past, model: ModelFiles | None
 ) -> AsyncIterator[int]:
-    """Serves in the running event loop for as long as the block runs, and gives the port."""
+    """Serves in the running event loop for as long as the block runs, and gives the port.
+
+    With no `leadership`, it serves only the history.
+    """
     options = uvicorn.Config(
-        _make_app(config, leadership, model),
+        _make_app(config, leadership, past, model),
         log_config=None,
         log_level="warning",
         lifespan="off",
@@ -64,7 +68,8 @@ async def http_server(
         ssl_keyfile=config.tls.key if config.tls else None,
     )
     server = _Server(options)
-    with listen(config.buffer.host, config.buffer.http_port, "buffer.http_port") as socket:
+    setting = "buffer.http_port" if leadership else "--port"
+    with listen(config.buffer.host, config.buffer.http_port, setting) as socket:
         serving = asyncio.create_task(server.serve([socket]))
         try:
             yield socket.getsockname()[1]
@@ -73,16 +78,20 @@ async def http_server(
             await serving
 
 
-def _make_app(config: Config, leadership: Leadership, model: ModelFiles) -> FastAPI:
+def _make_app(
+    config: Config, leadership: Leadership | None, past: Past, model: ModelFiles | None
+) -> FastAPI:
+    routers = [routes.router for routes in (*(_OF_A_RUN if leadership else ()), *_OF_A_HISTORY)]
+    tags = dict.fromkeys(tag for router in routers for tag in router.tags)
     app = FastAPIOffline(
         title="rolloutd",
         version=VERSION,
         redoc_url=None,
         static_url="/dashboard/swagger",
         responses=ERROR_RESPONSES,
-        openapi_tags=[{"name": tag} for router in _ROUTERS for tag in router.tags],
+        openapi_tags=[{"name": tag} for tag in tags],
     )
-    app.state.leadership, app.state.model = leadership, model
+    app.state.leadership, app.state.past, app.state.model = leadership, past, model
     app.add_middleware(Guard, config=config)
     app.add_exception_handler(Error, _refusal)
     app.add_exception_handler(HTTPException, _refusal)
@@ -101,18 +110,19 @@ def _make_app(config: Config, leadership: Leadership, model: ModelFiles) -> Fast
         return {"status": "alive"}
 
     @app.get("/readyz")
-    async def readyz(_: CurrentRun) -> dict[str, str]:
+    async def readyz(_: RunIfAny) -> dict[str, str]:
         """This process schedules the run. Otherwise 503, with the reason."""
         return {"status": "ready"}
 
     @app.get("/metrics", response_class=Response, dependencies=bearer)
     async def metrics() -> Response:
         """Prometheus metrics."""
-        text = generate_latest(BufferMetrics(leadership)) + generate_latest(REGISTRY)
+        text = generate_latest(BufferMetrics(leadership)) if leadership else b""
+        text += generate_latest(REGISTRY)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     # These come last, since FastAPI builds a router's models when a request first passes it.
-    for router in _ROUTERS:
+    for router in routers:
         app.include_router(router, prefix="/v1", dependencies=bearer)
     app.mount("/dashboard", StaticFiles(directory=_DASHBOARD))
     return app

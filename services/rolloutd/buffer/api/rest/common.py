@@ -7,10 +7,14 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict, Field, StrictBool
 
 from rolloutd import errors
+from rolloutd.buffer.query.past import Past
 from rolloutd.buffer.run import Run
 from rolloutd.model.files import ModelFiles
 
 Step = Annotated[int, Field(ge=0, lt=2**31)]
+OfBranch = Annotated[
+    str, Field(description="With the steps that lead to it. Unset, the branch that the run is on.")
+]
 
 _STATUS_CODES: dict[type[errors.Error], int] = {
     errors.InvalidRequest: 400,
@@ -69,10 +73,23 @@ async def _run(request: Request) -> Run:
     return run
 
 
-async def _model(request: Request) -> ModelFiles:
-    model: ModelFiles = request.app.state.model
+async def _run_if_any(request: Request) -> Run | None:
+    """None under `rolloutd dashboard`."""
+    return await _run(request) if request.app.state.leadership else None
+
+
+async def _past(request: Request) -> Past:
+    await _run_if_any(request)  # A standby refuses, since the history may lie on the leader's disk.
+    past: Past = request.app.state.past
+    return past
+
+
+async def _model(request: Request) -> ModelFiles | None:
+    model: ModelFiles | None = request.app.state.model
     return model
 
 
 CurrentRun = Annotated[Run, Depends(_run)]
-Model = Annotated[ModelFiles, Depends(_model)]
+RunIfAny = Annotated[Run | None, Depends(_run_if_any)]
+History = Annotated[Past, Depends(_past)]
+Model = Annotated[ModelFiles | None, Depends(_model)]

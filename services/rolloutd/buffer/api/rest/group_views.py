@@ -134,10 +134,10 @@ def view_group_tokens(pieces: list[bytes]) -> GroupTokens:
 
 
 def view_group(
-    summary: buffer_pb2.GroupSummary, message: rollout_pb2.Group, model: ModelFiles
+    summary: buffer_pb2.GroupSummary, message: rollout_pb2.Group, model: ModelFiles | None
 ) -> GroupView:
     group = read_group(message)
-    prompt = model.decode(group.prompt_ids.tolist(), special_tokens=True)
+    prompt = model.decode(group.prompt_ids.tolist(), special_tokens=True) if model else ""
     rollouts = []
     for rollout in group.rollouts:
         texts = [_text_of(one, group, model) for one in rollout.sequences]
@@ -149,7 +149,7 @@ def view_group(
     )
 
 
-def view_tokens(rollout: Rollout, model: ModelFiles) -> RolloutTokens:
+def view_tokens(rollout: Rollout, model: ModelFiles | None) -> RolloutTokens:
     if not rollout._sequences.is_plain:
         raise Conflict("this rollout's tokens are in sequences. Add /sequences to the path.")
     return _view(RolloutTokens, rollout, segments=_segments(rollout, model))
@@ -185,13 +185,18 @@ def _images_of(group: Group) -> dict[str, str]:
     return {digest_of(image): data_uri(image) for image in distinct}
 
 
-def _text_of(sequence: Sequence, group: Group, model: ModelFiles) -> SequenceText:
+def _text_of(sequence: Sequence, group: Group, model: ModelFiles | None) -> SequenceText:
     ids = sequence.prompt_ids
-    own = None if ids is group.prompt_ids else model.decode(ids.tolist(), special_tokens=True)
+    if ids is group.prompt_ids:
+        return SequenceText(None, sequence.cause)
+    own = model.decode(ids.tolist(), special_tokens=True) if model else ""
     return SequenceText(own, sequence.cause)
 
 
-def _segments(rollout: Rollout, model: ModelFiles) -> list[Segment]:
+def _segments(rollout: Rollout, model: ModelFiles | None) -> list[Segment]:
+    if not (model and any(len(one.response_ids) for one in rollout.sequences)):
+        # The history has let the tokens go, or is read with no tokenizer.
+        return [Segment(-1, 0, rollout.response, 0)] if rollout.response else []
     segments = []
     for place, sequence in enumerate(rollout.sequences):
         steps = sequence.response_model_steps

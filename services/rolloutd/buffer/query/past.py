@@ -1,0 +1,57 @@
+"""Puts queries to a history, for a buffer and for a dashboard with no run alike."""
+
+from collections.abc import AsyncGenerator, Iterable
+from typing import Any
+
+from rolloutd.buffer.query.sql import as_condition
+from rolloutd.buffer.query.syntax import FIELDS, Query, parse, parse_order
+from rolloutd.history.readers import Readers
+from rolloutd.history.reading import Reading
+from rolloutd.history.search import Search, search
+from rolloutd.v1 import buffer_pb2 as pb
+
+
+class Past:
+    """An empty `branch` means the one that the run is on. With no history, calls raise NotFound."""
+
+    def __init__(self, readers: Readers) -> None:
+        self._ask = readers.ask
+        self.is_kept = readers.location is not None
+
+    async def outline(self) -> dict[str, Any]:
+        return await self._ask(Reading.outline)
+
+    async def steps_json(self, branch: str) -> str:
+        return await self._ask(Reading.steps_json, branch)
+
+    async def evaluations_json(self, branch: str) -> str:
+        return await self._ask(Reading.evaluations_json, branch)
+
+    async def search(
+        self, text: str, regex: str, query: Query, branch: str, limit: int, offset: int
+    ) -> pb.SearchResponse:
+        asked = Search(text, regex, as_condition(query), branch)
+        return await self._ask(search, asked, limit, offset)
+
+    async def summaries(
+        self, query: Query, branch: str, order: str, limit: int | None, offset: int
+    ) -> tuple[int, list[pb.GroupSummary]]:
+        by, where = parse_order(order, (*FIELDS, "step")), as_condition(query)
+        total, page = await self._ask(Reading.summaries, where, branch, by, limit, offset)
+        return total, list(pb.GroupSummaries.FromString(page).groups)
+
+    async def group(
+        self, group_id: int, entry: str, branch: str
+    ) -> tuple[pb.GroupSummary, bytes] | None:
+        """With no `entry`, the group as it last ended."""
+        query = parse({"group_id": group_id} | ({"entry": entry} if entry else {}), of_history=True)
+        found = await self._ask(Reading.one_group, as_condition(query), branch)
+        return found and (pb.GroupSummaries.FromString(found[0]).groups[0], found[1])
+
+    async def whole(
+        self, field: str, values: Iterable[Any], branch: str
+    ) -> AsyncGenerator[list[list[bytes]]]:
+        """Serialized groups, by `entry`, or by `group_id` as they last ended. A file at a time."""
+        where = as_condition(parse({field: {"$in": list(values)}}, of_history=True))
+        for part in await self._ask(Reading.locate, where, branch, only_last=field == "group_id"):
+            yield [[group] for group in await self._ask(Reading.serialized, part)]
