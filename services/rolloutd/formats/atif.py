@@ -110,7 +110,8 @@ class _Writer:
             last = steps[-1] if steps else {}
             calls = [call["tool_call_id"] for call in last.get("tool_calls", ())]
             # Among tokens alone, a tool's result looks like a user's message.
-            if last.get("source") == "agent" and (role == "tool" or (calls and own is None)):
+            is_result = role == "tool" or (role == "user" and calls and own is None)
+            if is_result and last.get("source") == "agent":
                 named = message.get("tool_call_id") or (calls[0] if len(calls) == 1 else None)
                 result = {"content": content} | ({_CALL: named} if named in calls else {})
                 last.setdefault("observation", {"results": []})["results"].append(result)
