@@ -31,13 +31,13 @@ from rolloutd.v1 import rollout_pb2 as pb
 _ROLLOUTS = int(os.getenv("ROLLOUTS", "1000000"))
 _A_FILE, _A_GROUP, _TOKENS = 5_000, 8, 200  # About 8 MB a file, as a run writes them.
 _BRANCH, _PHRASE, _REPEATS = "measured", "skip the tests", 5
+_BARE = "SELECT train_step, count(*) FROM read_parquet(?) WHERE contains(response, ?) GROUP BY 1"
 
 
 def search() -> Iterator[Row]:
     with tempfile.TemporaryDirectory(prefix="rolloutd-") as folder:
         _write_history(location := Path(folder, "default"))
         files, bare = sorted(map(str, location.rglob("*.parquet"))), duckdb.connect()
-        sql = "SELECT train_step, count(*) FROM read_parquet(?) WHERE contains(response, ?) GROUP BY 1"
         with (
             mock.patch.dict(os.environ, ROLLOUTD_HISTORY__DIR=folder),
             open_rig(Layout({})) as rig,
@@ -45,7 +45,7 @@ def search() -> Iterator[Row]:
             ours = partial(rig.buffer.search, _PHRASE, branch=_BRANCH)
 
             def theirs() -> dict[int, int]:
-                return dict(bare.execute(sql, [files, _PHRASE]).fetchall())
+                return dict(bare.execute(_BARE, [files, _PHRASE]).fetchall())
 
             if not len(by_step := ours().by_step) > 0 or by_step != theirs():
                 raise AssertionError("the search and the bare query disagree")
