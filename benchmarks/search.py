@@ -16,13 +16,12 @@ from unittest import mock
 import duckdb
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 import rolloutd
 from benchmarks.report import Row, compared, run, timed
 from benchmarks.rig import VOCAB_SIZE, Layout, open_rig
 from rolloutd.core.group import write_group
-from rolloutd.history import rows
+from rolloutd.history import parquet, rows
 from rolloutd.history.layout import ROLLOUTS, Branch
 from rolloutd.history.store import Store
 from rolloutd.history.writer import write
@@ -94,7 +93,7 @@ def _write_history(location: Path) -> None:
     for step in range(1, _ROLLOUTS // _A_FILE + 1):
         place, steps = table.column_names.index("train_step"), pa.array([step] * len(table))
         own = table.set_column(place, "train_step", steps)
-        pq.write_table(own, store.path(ROLLOUTS, step), compression="zstd")
+        Path(store.path(ROLLOUTS, step)).write_bytes(parquet.encode(own, parquet.Footer()))
     write(location, notes=[Branch(branch=_BRANCH, lineage=((_BRANCH, 1),))])
 
 

@@ -41,6 +41,7 @@ async def test_a_query_that_overruns_or_dies_ends_only_its_own_process(tmp_path)
         assert set(psutil.Process().children(recursive=True)) <= before
 
 
+@pytest.mark.slow
 async def test_a_history_is_served_with_no_run_and_no_tokenizer(tmp_path):
     strip_tokens(write_past(tmp_path) / "rollouts" / "00000001.parquet")
     tokens = {"token": "a" * 32, "read_token": "b" * 32}

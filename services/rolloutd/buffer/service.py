@@ -63,7 +63,10 @@ async def open_buffer(config: Config, model: ModelFiles) -> AsyncIterator[Buffer
         leadership = Leadership(config, store, datasets, filters)
         replica = Replica(store, Preparer(config, model, filters))
         readers = open_readers(config.history_location, config.history)
-        past = Past(await stack.enter_async_context(readers))
+        past = Past(
+            await stack.enter_async_context(readers),
+            lambda timeout_s: leadership.current_run.history_written(timeout_s),
+        )
         grpc = await stack.enter_async_context(grpc_server(config, leadership, replica, past))
         http_port = await stack.enter_async_context(http_server(config, leadership, past, model))
 

@@ -1,6 +1,6 @@
 """Puts queries to a history, for a buffer and for a dashboard with no run alike."""
 
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from typing import Any
 
 from rolloutd.buffer.query.sql import as_condition
@@ -10,13 +10,23 @@ from rolloutd.history.reading import Reading
 from rolloutd.history.search import Search, search
 from rolloutd.v1 import buffer_pb2 as pb
 
+_CATCH_UP_S = 10
+
 
 class Past:
     """An empty `branch` means the one that the run is on. With no history, calls raise NotFound."""
 
-    def __init__(self, readers: Readers) -> None:
-        self._ask = readers.ask
+    def __init__(
+        self, readers: Readers, written: Callable[[float], Awaitable[None]] | None = None
+    ) -> None:
+        """`written` waits, for so many seconds at most, until a run's rollouts are in files."""
+        self._ask, self._written = readers.ask, written
         self.is_kept = readers.location is not None
+
+    async def catch_up(self) -> None:
+        """Lets a trainer find the batch that it has just taken."""
+        if self._written and self.is_kept:
+            await self._written(_CATCH_UP_S)
 
     async def outline(self) -> dict[str, Any]:
         return await self._ask(Reading.outline)
@@ -31,6 +41,7 @@ class Past:
         self, text: str, regex: str, query: Query, branch: str, limit: int, offset: int
     ) -> pb.SearchResponse:
         asked = Search(text, regex, as_condition(query), branch)
+        await self.catch_up()
         return await self._ask(search, asked, limit, offset)
 
     async def summaries(

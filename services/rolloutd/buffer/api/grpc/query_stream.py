@@ -34,6 +34,7 @@ async def query_stream(
             summaries = pb.GroupSummaries(groups=await run.groups.summaries(part))
             yield pb.QueryGroupsResponse(summaries=summaries).SerializeToString()
     if request.whole and past.is_kept and (gone := _by_id(query, request) - sent):
+        await past.catch_up()
         async for groups in past.whole("group_id", gone, ""):
             for message in group_messages(groups):
                 yield message
@@ -42,6 +43,8 @@ async def query_stream(
 async def history_stream(past: Past, request: pb.QueryGroupsRequest) -> AsyncGenerator[bytes]:
     query = parse_json(request.where_json, of_history=True)
     limit, order = request.limit if request.HasField("limit") else None, request.order or "group_id"
+    if not request.whole:  # An export lists its groups once, and then reads them in many calls.
+        await past.catch_up()
     total, page = await past.summaries(query, request.branch, order, limit, request.offset)
     yield pb.QueryGroupsResponse(total=total).SerializeToString()
     if request.whole and (ids := _by_id(query, request)):

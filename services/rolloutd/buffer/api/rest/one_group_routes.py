@@ -35,6 +35,7 @@ async def _group(
         except NotFound as error:
             if not past.is_kept:
                 raise
+            await past.catch_up()
             why = f"{error} Nor does this branch of the history have it."
     if not (found := await past.group(group_id, entry, branch)):
         raise NotFound(why)
