@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
 
 from rolloutd.buffer import old_formats
 from rolloutd.buffer.datasets.catalog import Datasets
@@ -60,9 +61,10 @@ class Leadership:
 
     async def _try_to_lead(self) -> str:
         """Returns why this process does not lead, or no longer does."""
+        lease, check = self._store.lease, self._store.check  # A frozen shard slows the check.
         try:
-            if await self._store.lease.acquire(alone=self._config.redis_url is None):
-                await run_together(self._keep_lease(), self._lead())
+            if await lease.acquire(alone=self._config.redis_url is None):
+                await run_together(self._repeat(lease.renew), self._repeat(check), self._lead())
         except StoreError as error:
             if historian := self._historian:
                 self._historian = None
@@ -102,11 +104,10 @@ class Leadership:
             self._current = None
             self.changed.set()
 
-    async def _keep_lease(self) -> None:
+    async def _repeat(self, step: Callable[[], Awaitable[None]]) -> None:
         while True:
             await asyncio.sleep(self._config.production.lease_s / 5)
-            await self._store.lease.renew()
-            await self._store.check()
+            await step()
 
     def _stand_by(self, reason: str) -> None:
         if reason != self._why_not:

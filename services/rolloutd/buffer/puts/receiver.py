@@ -26,7 +26,8 @@ class PutReceiver:
         began, sweeper = clock(), self._scheduler.sweeper
         if request.staged:
             prepared, pieces = self._preparer.read_staged(request.staged), puts.PiecesByKey()
-            await self._scheduler.store.pieces.check(prepared.groups)
+            if prepared.ticket == sweeper.ticket:
+                await self._scheduler.store.pieces.check(prepared.groups)
         else:
             prepared, pieces = await self._preparer.prepare(request.request_id, request.groups)
         request_id, task_names = prepared.request_id, {one.task_name for one in prepared.groups}
