@@ -140,8 +140,9 @@ def _render(run: RunStatus) -> Group:
     last_errors = (
         f"Last error of {n}: {t.last_error}" for n, t in run.tasks.items() if t.last_error
     )
-    lost = run.history_lost_rollouts
-    history = filter(None, (run.history_error, lost and f"The history has lost {lost} rollouts."))
+    history = [run.history_error] if run.history_error else []
+    if run.history_lost_rollouts:
+        history.append(f"The history has lost {run.history_lost_rollouts} rollouts.")
     undelivered = (
         f"Prompts of {name} that were never delivered: "
         + ", ".join(f"{n} {cause}" for cause, n in task.undelivered_prompts.items())
