@@ -73,6 +73,34 @@ def test_a_judge_that_always_raises_ends_the_call_and_shows_in_the_status(cluste
     assert buffer.status().tasks["sums"].position >= 12, "the next call tries again"
 
 
+def test_a_judge_that_fails_a_whole_dataset_is_named_in_place_of_its_end(cluster):
+    buffer = cluster.start(task(rows=3, dataset={"epochs": 1}, judge="plugins:raises"))
+
+    with pytest.raises(rolloutd.DatasetExhausted, match="on fire"):
+        cluster.batch(1)
+
+    status = buffer.status()
+    assert status.waiting_for.startswith("a requeue: task sums has run out of prompts, as 3 of 3")
+    assert "on fire" in status.waiting_for
+    assert status.limited_by == ""
+
+
+def test_the_trainer_is_not_blamed_while_the_run_is_paused_or_has_no_worker(cluster):
+    buffer = cluster.start()
+    cluster.step(1)
+    until(lambda: buffer.status().limited_by == "trainer")
+    buffer.pause_produce()
+    assert buffer.status().limited_by == ""
+    buffer.continue_produce()
+    assert buffer.status().limited_by == "trainer"
+
+    cluster.services.pop().stop()
+    cluster.batch_later(2)
+
+    until(lambda: "no inference service is connected" in buffer.status().waiting_for)
+    assert buffer.status().limited_by == ""
+
+
 @pytest.mark.parametrize("strategy", ["sync", "async", "continuous"])
 def test_equal_rewards_under_mixed_rewards_end_the_call_with_the_counts(cluster, strategy):
     equal = task(judge="plugins:constant", filter="mixed_rewards")

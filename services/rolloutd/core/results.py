@@ -148,6 +148,7 @@ class PromptHistory:
 
     Attributes:
         text: The start of its last user message.
+        label: The start of its label, as JSON unless it is text. Empty if it has none.
         failed_groups: These count in none of the means.
         pass_rate: The share of rollouts that reached the task's `pass_reward`.
         recent_pass_rates: Those of its newest 8 judged groups, oldest first.
@@ -164,6 +165,7 @@ class PromptHistory:
     recent_pass_rates: list[float]
     last_step: int | None
     retired: bool
+    label: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -400,7 +402,7 @@ class RunStatus:
         update_error: Why the last attempt to load weights was rejected, or None.
         evaluated_at: When the newest evaluation ended, in Unix time, or None.
         limited_by: What has held the run back most in this step and the last: "engines", "tools",
-            "judges" or "trainer". Empty until that is known.
+            "judges" or "trainer". Empty until that is known, and while the run is halted.
         history_error: Why the history cannot be written now, or None.
         history_lost_rollouts: Those that the history has given up since this buffer began to lead.
     """

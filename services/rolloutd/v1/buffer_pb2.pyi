@@ -1142,6 +1142,7 @@ class PromptHistory(_message.Message):
     RECENT_PASS_RATES_FIELD_NUMBER: _builtins.int
     LAST_STEP_FIELD_NUMBER: _builtins.int
     RETIRED_FIELD_NUMBER: _builtins.int
+    LABEL_FIELD_NUMBER: _builtins.int
     row: _builtins.int
     text: _builtins.str
     """The start of its last user message."""
@@ -1155,6 +1156,8 @@ class PromptHistory(_message.Message):
     last_step: _builtins.int
     """The batch that was being made when the row was last delivered or rejected."""
     retired: _builtins.bool
+    label: _builtins.str
+    """The start of its label, as JSON unless it is text. Empty if it has none."""
     @_builtins.property
     def recent_pass_rates(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """Those of its newest 8 judged groups, oldest first."""
@@ -1172,10 +1175,11 @@ class PromptHistory(_message.Message):
         recent_pass_rates: _abc.Iterable[_builtins.float] | None = ...,
         last_step: _builtins.int | None = ...,
         retired: _builtins.bool = ...,
+        label: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_last_step", b"_last_step", "_pass_rate", b"_pass_rate", "_response_tokens_mean", b"_response_tokens_mean", "_reward_mean", b"_reward_mean", "last_step", b"last_step", "pass_rate", b"pass_rate", "response_tokens_mean", b"response_tokens_mean", "reward_mean", b"reward_mean"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_step", b"_last_step", "_pass_rate", b"_pass_rate", "_response_tokens_mean", b"_response_tokens_mean", "_reward_mean", b"_reward_mean", "failed_groups", b"failed_groups", "last_step", b"last_step", "pass_rate", b"pass_rate", "recent_pass_rates", b"recent_pass_rates", "response_tokens_mean", b"response_tokens_mean", "retired", b"retired", "reward_mean", b"reward_mean", "rollouts", b"rollouts", "row", b"row", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_step", b"_last_step", "_pass_rate", b"_pass_rate", "_response_tokens_mean", b"_response_tokens_mean", "_reward_mean", b"_reward_mean", "failed_groups", b"failed_groups", "label", b"label", "last_step", b"last_step", "pass_rate", b"pass_rate", "recent_pass_rates", b"recent_pass_rates", "response_tokens_mean", b"response_tokens_mean", "retired", b"retired", "reward_mean", b"reward_mean", "rollouts", b"rollouts", "row", b"row", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__last_step: _TypeAlias = _typing.Literal["last_step"]  # noqa: Y015
     _WhichOneofArgType__last_step: _TypeAlias = _typing.Literal["_last_step", b"_last_step"]  # noqa: Y015

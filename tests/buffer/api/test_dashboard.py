@@ -2,44 +2,17 @@
 
 import contextlib
 import re
-import shutil
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import rolloutd
 from rolloutd.model.files import load_model_files
 from tests.support import vision
+from tests.support.browser import ATTACK, has_no_markup, in_browser
 from tests.support.cluster import Cluster, outside_group, questions, task
 
 pytestmark = pytest.mark.browser
-
-ATTACK = '<script>window.pwned = 1</script><img src=x onerror="window.pwned = 1">'
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-
-
-def in_browser(visit):
-    """In a thread of its own, since Playwright leaves an event loop running in the one it uses."""
-
-    def browse():
-        names = ("chromium", "chromium-browser", "google-chrome")
-        program = next(filter(None, map(shutil.which, names)), None)
-        assert program, f"these tests need one of {names} on PATH"
-        with (
-            sync_playwright() as tool,
-            tool.chromium.launch(executable_path=program, args=QUIET) as browser,
-        ):
-            page, troubles, fetched = browser.new_page(), [], []
-            page.on("pageerror", lambda error: troubles.append(error))
-            page.on("request", lambda request: fetched.append(request.url))
-            expect.set_options(timeout=15_000)
-            visit(page)
-        assert troubles == []
-        return fetched
-
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(browse).result()
 
 
 def test_it_follows_a_live_run_and_shows_model_output_as_text(cluster):
@@ -64,7 +37,7 @@ def test_it_follows_a_live_run_and_shows_model_output_as_text(cluster):
         cluster.update(1)
         reward = cluster.step(2).stats.reward_mean
         expect(page.locator("#workers .state-ready")).to_be_visible()
-        expect(page.locator("#charts canvas")).to_have_count(8)
+        expect(page.locator("#charts canvas")).to_have_count(12)
         expect(page.locator(".u-legend").first).to_contain_text(str(int(reward)))
 
         group = outside_group(rollouts=[attack] * 2, label=ATTACK)
@@ -72,18 +45,17 @@ def test_it_follows_a_live_run_and_shows_model_output_as_text(cluster):
         page.click("#tab-groups")
         page.fill("[name=where]", f'{{"{ATTACK[:8]}": 1}}')
         page.press("[name=where]", "Enter")
-        expect(page.locator("#search-problem")).to_contain_text("unknown field '<script>'")
+        expect(page.locator("#groups-problem")).to_contain_text("unknown field '<script>'")
         page.fill("[name=where]", f'{{"group_id": {group_id}}}')
         page.press("[name=where]", "Enter")
-        expect(page.locator(".found")).to_have_text("1 to 1 of 1")
+        expect(page.locator("#group-pages .found")).to_have_text("1 to 1 of 1")
         page.click("#groups td a")
         page.get_by_role("link", name="Tokens", exact=True).click()
 
         expect(page.locator("#group .tokens").last).to_have_text(ATTACK)
-        expect(page.locator("#group pre .shade-0").last).to_have_text(ATTACK[:10])
-        expect(page.locator("#group pre .shade-1").last).to_have_attribute("title", "model step 1")
-        assert page.locator("main script, main img").count() == 0
-        assert page.evaluate("window.pwned") is None
+        expect(page.locator("#group pre .sampled").first).to_have_text(ATTACK[:10])
+        expect(page.locator("#group pre .sampled").last).to_have_attribute("title", "model step 1")
+        assert has_no_markup(page)
 
         page.get_by_role("link", name="API").click()
         expect(page.get_by_text("/v1/status", exact=True)).to_be_visible()
@@ -100,7 +72,7 @@ def test_each_task_has_its_lines_and_a_steps_worst_group_has_an_address(cluster)
 
     def visit(page):
         page.goto(cluster.url)
-        chart = page.get_by_label("Reward", exact=True)
+        chart = page.locator("#charts").get_by_label("Reward", exact=True)
         expect(chart).to_contain_text(re.compile(r"long[\d.]+low0.09"))
         chart.locator(".u-over").click()
         expect(page.locator(rows)).to_have_count(6)
@@ -148,7 +120,7 @@ def test_it_charts_evaluations_by_source_and_leads_from_the_hardest_prompt_to_it
     def visit(page):
         page.goto(cluster.url)
         chart = page.get_by_label("Accuracy on held-out")
-        expect(chart).to_contain_text(f"model step1all0.25{ATTACK}0.5easy0")
+        expect(chart).to_contain_text(f"model step1all25%{ATTACK}50%easy0%")
         cluster.update(2)
         expect(chart).to_contain_text("model step2")
         names = page.locator("#tasks th").all_inner_texts()
@@ -160,11 +132,11 @@ def test_it_charts_evaluations_by_source_and_leads_from_the_hardest_prompt_to_it
         page.click("#tab-prompts")
         texts = page.locator("#prompts .prompt")
         expect(texts).to_contain_text(["What is 0", "What is 1", "What is 2", "Long", ATTACK])
-        expect(page.locator("#prompts .history").first.locator(".eighths-0")).to_have_count(3)
+        expect(page.locator("#prompts .history").first.locator("i")).to_have_count(3)
         page.get_by_role("link", name="Easiest").click()
         page.reload()
         expect(texts.first).to_have_text("What is 2 + 1?")
-        assert page.locator("main script, main img").count() == 0
+        assert has_no_markup(page)
         page.locator("#prompts td a").first.click()
         expect(page.locator("[name=row]")).to_have_value("2")
         expect(page.locator("#groups tbody tr")).to_have_count(2)
@@ -191,14 +163,16 @@ def test_a_rollout_is_a_conversation_with_its_calls_notes_and_sequences(cluster)
     def visit(page):
         page.goto(f"{cluster.url}/#view=groups&group={group.group_id}")
         rollout = page.locator(".rollout").first
-        expect(rollout.locator("summary")).to_contain_text("2 turns")
+        expect(rollout.locator("summary").first).to_contain_text("2 turns")
         expect(rollout.locator(".call")).to_contain_text(re.compile(r'add\(\{\s+"a": 20'))
         expect(rollout.locator(".message .content")).to_have_text(["42", "It is 42"])
         expect(rollout.locator(".notes").first).to_contain_text("The judge's notes")
 
         page.goto(f"{cluster.url}/#view=groups&group={put_id}")
-        expect(rollout.locator("summary")).to_contain_text("2 sequences")
-        expect(rollout.locator("pre")).to_have_text(["First", "A summary", "Second"])
+        expect(rollout.locator("summary").first).to_contain_text("2 sequences")
+        expect(rollout.locator(".message pre:visible")).to_have_text(
+            ["First", "A summary", "Second"]
+        )
 
     in_browser(visit)
 
@@ -248,7 +222,7 @@ def test_trouble_is_readable_and_says_what_to_do(cluster):
         buffer.continue_produce()
 
         page.click("#tasks a[href*='status=failed']")
-        expect(page.locator("[name=status]")).to_have_value("failed")
+        expect(page.locator("#group-filters [name=status]")).to_have_value("failed")
         page.locator("#groups td a").first.click()
         expect(page.locator("#group .head + .group-error")).to_contain_text("on fire")
         with pytest.raises(rolloutd.WeightsRejected):

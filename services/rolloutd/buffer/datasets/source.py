@@ -131,14 +131,21 @@ class PromptSource:
                 if not (isinstance(error, TooLong) and self._dataset.overlong == "skip"):
                     raise InvalidRequest(f"row {place} of those given: {error}") from None
 
-    def text_of(self, number: int, added: Sequence[str]) -> str:
-        """The row's last user message, or why the row cannot be read."""
+    def row_of(self, number: int, added: Sequence[str]) -> Row:
+        """Raises ValueError or SetupError if the row cannot be read."""
+        return read_row(self._columns(number, added), self._dataset)
+
+    def texts_of(self, number: int, added: Sequence[str]) -> tuple[str, str]:
+        """The row's last user message, or why the row cannot be read; and its label."""
         try:
-            row = read_row(self._columns(number, added), self._dataset)
+            row = self.row_of(number, added)
         except (ValueError, SetupError) as error:
-            return f"(cannot be read: {error})"
+            return f"(cannot be read: {error})", ""
         asked = [message for message in row.messages if message["role"] == "user"] or row.messages
-        return str(asked[-1]["content"]) if asked else f"({len(row.prompt_ids)} token ids)"
+        text = str(asked[-1]["content"]) if asked else f"({len(row.prompt_ids)} token ids)"
+        if row.label is None or isinstance(row.label, str):
+            return text, row.label or ""
+        return text, json.dumps(row.label, ensure_ascii=False, default=str)
 
     def check_row(self, number: int, *, tokenize: bool) -> tuple[Row, list[int]]:
         """Raises SetupError for a bad row. The ids are empty if it is skipped or not tokenized."""

@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from rolloutd.buffer.loop.fleet import Fleet
+from rolloutd.buffer.loop.waiting import is_halted
 from rolloutd.buffer.rules.admission import may_generate
 from rolloutd.buffer.rules.plan import plan_batch
 from rolloutd.buffer.state.ledger import Ledger
@@ -26,6 +27,9 @@ class Bottleneck:
 
     @property
     def part(self) -> str:
+        """Empty while the run is halted, since `waiting_for` then has the one true cause."""
+        if is_halted(self._ledger, plan_batch(self._ledger), self._fleet.workers):
+            return ""
         total = {part: self._seconds[part] + self._before.get(part, 0) for part in LIMITING_PARTS}
         return max(total, key=total.__getitem__) if any(total.values()) else ""
 

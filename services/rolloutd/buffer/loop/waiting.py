@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import chain, islice
 
 from rolloutd.buffer.loop.fleet import serves
+from rolloutd.buffer.rules import undelivered
 from rolloutd.buffer.rules.admission import may_generate
 from rolloutd.buffer.rules.delivery import unexported
 from rolloutd.buffer.rules.plan import Plan
@@ -34,7 +35,7 @@ def waiting_for(
     if loading:
         return f"the weights of model step {loading.model_step} to load ({describe(workers)})"
     if plan and not plan.needed and not ledger.drift:
-        return "nothing: every dataset has ended"
+        return _ending(ledger)
     if ledger.drift or run.paused:
         return blocked_by(ledger, workers)
     if plan and (suspended := _suspension(ledger, plan)):
@@ -103,6 +104,15 @@ def blocked_by(ledger: Ledger, workers: Sequence[WorkerClaim]) -> str:
     return ""
 
 
+def is_halted(ledger: Ledger, plan: Plan | None, workers: Sequence[WorkerClaim]) -> bool:
+    """Whether the run stands still for a cause that no faster trainer or engine would remove."""
+    if ledger.drift or ledger.run.paused or ledger.redis_full or ledger.outages:
+        return True
+    if plan and (not plan.needed or _suspension(ledger, plan)):
+        return True
+    return all(worker.status.state == "failed" for worker in workers)
+
+
 def outage_of(ledger: Ledger, *task_names: str) -> str:
     return next((ledger.outages[name] for name in task_names if name in ledger.outages), "")
 
@@ -162,6 +172,20 @@ def reason_to_give_up(
     if idle_s > (limit := max(own, default=settings.stall_timeout_s)):
         return Stalled(f"batch {step} made no progress for {limit:g} s, waiting for {reason}")
     return None
+
+
+def _ending(ledger: Ledger) -> str:
+    """A task that failed more prompts than it delivered has not simply come to its end."""
+    lost = 0
+    for name in ledger.config.task_by_name:
+        task, causes = ledger.task(name), undelivered.by_cause(ledger, name)
+        lost += sum(causes.values())
+        if causes["failed"] > task.delivered:
+            return (
+                f"a requeue: task {name} has run out of prompts, as {causes['failed']} of "
+                f"{task.drawn} failed, the last with: {task.last_error}"
+            )
+    return "nothing: every dataset has ended" + (f" ({lost} undelivered)" if lost else "")
 
 
 def _weights_needed(plan: Plan) -> int | None:

@@ -12,7 +12,7 @@ from rolloutd.buffer.query.rows import PROMPT_FIELDS, find_rows
 from rolloutd.buffer.query.syntax import parse_order
 from rolloutd.buffer.rules import prompts
 from rolloutd.core import limits
-from rolloutd.errors import InvalidRequest, LimitExceeded, NotFound
+from rolloutd.errors import Conflict, InvalidRequest, LimitExceeded, NotFound, SetupError
 from rolloutd.plugins.judges.label_check import LabelCheck
 from rolloutd.v1 import buffer_pb2 as pb
 
@@ -42,10 +42,14 @@ class PromptAdmin:
             for row, history in find_rows(
                 table, found.total, parsed, slice(offset, offset + limit)
             ):
-                text = source.text_of(row, table.added)[:_TEXT_CHARACTERS]
+                text, label = (
+                    whole[:_TEXT_CHARACTERS].encode(errors="replace").decode()
+                    for whole in source.texts_of(row, table.added)
+                )
                 found.prompts.add(
                     row=row,
-                    text=text.encode(errors="replace").decode(),
+                    text=text,
+                    label=label,
                     retired=history.retired,
                     recent_pass_rates=history.recent_pass_rates,
                     **history.figures(),
@@ -55,6 +59,16 @@ class PromptAdmin:
         async with self._listing:
             table = self._ledger.prompts(name).copy()
             return await asyncio.to_thread(read)
+
+    async def read(self, task_name: str, row: int) -> Row:
+        name, source = self._task(task_name)
+        added = self._ledger.prompts(name).added
+        if row >= (total := len(source.files) + len(added)):
+            raise NotFound(f"task {name} has {total} rows, so no row {row}")
+        try:
+            return await asyncio.to_thread(source.row_of, row, added)
+        except (ValueError, SetupError) as error:
+            raise Conflict(f"row {row} cannot be read: {error}") from None
 
     async def add(
         self, task_name: str, rows: Sequence[str], request_id: str

@@ -90,6 +90,9 @@ def explain(ledger: Ledger, ended: DatasetExhausted) -> DatasetExhausted:
         )
     else:
         text += " The buffer holds none that it could requeue."
+    errors = (ledger.task(name).last_error for name in names)
+    if counts["failed"] and (last := next(filter(None, errors), None)):
+        text += f" The last failure: {last}"
     error = DatasetExhausted(text)
     error.undelivered_prompts = total
     return error

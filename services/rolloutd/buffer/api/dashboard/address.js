@@ -11,15 +11,15 @@ export const addressOf = (view) =>
 export const linkTo = (view, text, attributes = {}) => element("a", { href: addressOf(view), ...attributes }, text);
 export const linkWith = (changes, text, attributes) => linkTo({ ...current(), ...changes }, text, attributes);
 
-export function goTo(view) {
-  location.hash = addressOf(view);
+export function goTo(view, { replace = false } = {}) {
+  location[replace ? "replace" : "assign"](addressOf(view));
 }
 
 // Keeps a form's fields and the address in step. A field's name is its key.
 export function bindForm(form) {
   const apply = (event) => {
     event.preventDefault();
-    const fields = [...new FormData(form)].map(([name, value]) => [name, value.trim()]);
+    const fields = [...new FormData(form)].map(([name, value]) => [name, name === "q" ? value : value.trim()]);
     goTo({ ...current(), ...Object.fromEntries(fields), offset: null });
   };
   form.addEventListener("submit", apply);
@@ -37,7 +37,8 @@ export function sortHeading(field, order, text = field) {
 }
 
 export function pager(offset, shown, total, size) {
-  const turn = (text, to, can) => (can ? linkWith({ offset: to || null }, text) : element("span", "quiet", text));
+  // A link that leads nowhere stays a link, so that it keeps the focus.
+  const turn = (text, to, can) => linkWith({ offset: (can ? to : offset) || null }, text, { "aria-disabled": !can && "true" });
   return [
     turn("Previous", Math.max(0, offset - size), offset > 0),
     turn("Next", offset + size, offset + size < total),

@@ -1,5 +1,6 @@
 // Calling the buffer, with the token that this tab was given.
 
+const TIMEOUT_MS = 120_000; // Longer than the buffer lets a search take.
 const SENDABLE = /^[!-~]+$/; // Every real token is like this, and a header can hold little else.
 
 export const token = {
@@ -11,13 +12,14 @@ export const token = {
 const failure = (message, status) => Object.assign(new Error(message), { status });
 
 // An error's `status` is that of the reply. It is undefined if none came.
-export async function get(path, parameters = {}, timeoutMs = 30_000) {
+async function call(path, parameters, timeoutMs, options) {
   const given = token.get();
   if (given !== null && !SENDABLE.test(given)) throw failure("the token is wrong", 401);
-  const present = Object.entries(parameters).filter(([, value]) => value !== undefined);
+  const present = Object.entries(parameters).filter(([, value]) => value !== undefined && value !== null);
   let response, body;
   try {
     response = await fetch(`v1/${path}?${new URLSearchParams(present)}`, {
+      ...options,
       headers: given ? { Authorization: `Bearer ${given}` } : {},
       signal: AbortSignal.timeout(timeoutMs),
     });
@@ -29,17 +31,24 @@ export async function get(path, parameters = {}, timeoutMs = 30_000) {
   return body;
 }
 
+export const get = (path, parameters = {}, timeoutMs = TIMEOUT_MS) => call(path, parameters, timeoutMs, {});
+export const post = (path, body) => call(path, {}, TIMEOUT_MS, { method: "POST", body: JSON.stringify(body) });
+
 // Wraps `load`, whose result goes to `show` and whose error to `fail`. `now` drops the result of any
 // earlier call. `soon` is for refreshing: it leaves the buffer idle for ten times what the last call took.
+// `ifChanged` refreshes unless the last call had the same `key`, and succeeded.
 export function loader(load, show, fail) {
-  let [latest, restsUntil] = [0, 0];
-  async function now() {
+  let [latest, restsUntil, loaded] = [0, 0, undefined];
+  async function now(key) {
     const [own, began] = [++latest, performance.now()];
-    restsUntil = Infinity;
-    const outcome = await load().then((result) => () => show(result), (error) => () => fail(error));
+    [restsUntil, loaded] = [Infinity, key];
+    const [result, error] = await load().then((value) => [value], (cause) => [null, cause]);
     if (own !== latest) return;
     restsUntil = performance.now() + Math.min(30_000, 10 * (performance.now() - began));
-    outcome();
+    if (!error) return show(result);
+    loaded = undefined;
+    fail(error);
   }
-  return { now, soon: () => performance.now() >= restsUntil && now() };
+  const soon = (key) => performance.now() >= restsUntil && now(key);
+  return { now, soon, ifChanged: (key) => key !== loaded && soon(key) };
 }

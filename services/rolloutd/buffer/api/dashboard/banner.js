@@ -12,10 +12,16 @@ function curl(path, body) {
 }
 
 // Each trouble is a headline, the advice, and perhaps an error's text.
-function* troubles(status) {
+function* troubles(status, historyError) {
   const waitsFor = (start) => status.waiting_for.startsWith(start);
   if (waitsFor("a decision")) yield ["The config has changed under this run.", "Nothing is generated until you decide."];
   if (waitsFor("room in Redis")) yield ["Redis is full.", ["Raise its maxmemory, or lower ", code("retain_batches"), "."]];
+  if (waitsFor("a requeue")) {
+    const requeue = code(curl("groups/requeue", { where: { status: "failed" }, confirm: true }));
+    yield ["Most prompts failed.", ["Look at ", linkTo({ view: "groups", status: "failed" }, "their groups"), ", fix the cause, and run ", requeue]];
+  }
+  if (status.history_error) yield ["The history cannot be written.", `Batches go on. It has lost ${counted(status.history_lost_rollouts, "rollout")} so far.`, status.history_error];
+  if (historyError) yield ["The history cannot be read.", "Only the live run is shown.", historyError.message];
   if (status.paused) {
     yield ["Production is paused.", ["To go on, call ", code("continue_produce()"), " or run ", code(curl("continue", {}))]];
   }
@@ -42,18 +48,26 @@ function* troubles(status) {
   }
 }
 
-export function showBanner(status) {
-  const found = [...troubles(status)];
+export function showBanner(status, historyError) {
+  const found = [...troubles(status, historyError)];
   const waited = status.waiting_s === null ? "" : ` (${status.waiting_s.toFixed(0)} s so far)`;
   byId("banner").classList.toggle("trouble", found.length > 0);
-  const limit = status.limited_by && ` The run is limited by the ${status.limited_by}.`;
-  update(byId("waiting"), `Batch ${status.train_step + 1} waits for ${status.waiting_for}${waited}.${limit}`);
+  const limit = status.limited_by && element("span", "quiet", ` The ${status.limited_by} held the last steps back most.`);
+  update(byId("waiting"), `Batch ${status.train_step + 1} waits for ${status.waiting_for}${waited}.`, limit);
   update(
     byId("troubles"),
     found.map(([headline, advice, error]) =>
       element("li", "", element("strong", "", headline), " ", advice, error && element("pre", "problem", error)),
     ),
   );
+}
+
+// A search that finds nothing must not pass for proof where the history has holes.
+export function showLosses(losses) {
+  byId("losses").hidden = !losses.length;
+  const describe = (loss) => `${counted(loss.rollouts, "rollout")} of steps ${loss.first_step} to ${loss.last_step} (${loss.reason})`;
+  const others = losses.length > 3 && `, and has ${counted(losses.length - 3, "earlier gap")}`;
+  update(byId("losses"), "The history lacks ", losses.slice(-3).map(describe).join("; "), others, ".");
 }
 
 export function showFirstCall(status, config) {

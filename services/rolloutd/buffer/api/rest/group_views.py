@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from rolloutd.chat.reader import TurnReader
+from rolloutd.config.task import Dataset
 from rolloutd.core.columns import as_lists
 from rolloutd.core.group import Group, Rollout, read_group
 from rolloutd.core.images import data_uri, digest_of
 from rolloutd.core.results import GroupSummary, from_wire
-from rolloutd.core.sequence import Sequence
 from rolloutd.errors import Conflict
 from rolloutd.model.files import ModelFiles
 from rolloutd.v1 import buffer_pb2, rollout_pb2
@@ -41,6 +42,8 @@ class TurnView:
 class SequenceText:
     prompt: str | None  # None if it is the group's.
     cause: str
+    role: str
+    messages: list[Any]  # Its turns, and the text between them. Empty for a rollout's only one.
 
 
 @dataclass(kw_only=True)
@@ -140,7 +143,7 @@ def view_group(
     prompt = model.decode(group.prompt_ids.tolist(), special_tokens=True) if model else ""
     rollouts = []
     for rollout in group.rollouts:
-        texts = [_text_of(one, group, model) for one in rollout.sequences]
+        texts = [_text_of(rollout, place, group, model) for place in range(len(rollout.sequences))]
         segments = _segments(rollout, model)
         rollouts.append(_view(RolloutView, rollout, segments=segments, sequences=texts))
     known = asdict(from_wire(summary))
@@ -185,12 +188,24 @@ def _images_of(group: Group) -> dict[str, str]:
     return {digest_of(image): data_uri(image) for image in distinct}
 
 
-def _text_of(sequence: Sequence, group: Group, model: ModelFiles | None) -> SequenceText:
-    ids = sequence.prompt_ids
-    if ids is group.prompt_ids:
-        return SequenceText(None, sequence.cause)
-    own = model.decode(ids.tolist(), special_tokens=True) if model else ""
-    return SequenceText(own, sequence.cause)
+def _text_of(rollout: Rollout, place: int, group: Group, model: ModelFiles | None) -> SequenceText:
+    sequence = rollout.sequences[place]
+    ids, own = sequence.prompt_ids, None
+    if ids is not group.prompt_ids:
+        own = model.decode(ids.tolist(), special_tokens=True) if model else ""
+    messages = _turns_of(rollout, place, model) if model and len(rollout.sequences) > 1 else []
+    return SequenceText(own, sequence.cause, sequence.role, messages)
+
+
+def _turns_of(rollout: Rollout, place: int, model: ModelFiles) -> list[Any]:
+    """A rollout's `messages` are only its last conversation, so this reads the tokens."""
+    sequence, reader = rollout.sequences[place], TurnReader(model, Dataset())
+    sampled = np.zeros(len(sequence.response_ids), int)
+    for number, turn in enumerate(rollout.turns, 1):
+        if turn.sequence == place:
+            sampled[turn.start : turn.end] = number
+    ids, prompt_ids = sequence.response_ids.tolist(), sequence.prompt_ids.tolist()
+    return reader.read_response(ids, sampled.tolist(), prompt_ids)
 
 
 def _segments(rollout: Rollout, model: ModelFiles | None) -> list[Segment]:

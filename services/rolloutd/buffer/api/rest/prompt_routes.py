@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Path, Query
 from pydantic import Field, StrictBool, StrictInt
 
 from rolloutd.buffer.api.rest.common import Body, CurrentRun
@@ -34,6 +34,14 @@ class Retirement(OfTask):
 
 
 @dataclass
+class WholePrompt:
+    messages: list[Any]
+    label: Any
+    data_source: str
+    metadata: dict[str, Any]
+
+
+@dataclass
 class Retired:
     changed: int
 
@@ -49,6 +57,18 @@ async def list_prompts(run: CurrentRun, query: Annotated[PromptQuery, Query()]) 
     found = await run.prompts.find(query.task_name, query.order, query.limit, query.offset)
     page: PromptPage = from_wire(found)
     return page
+
+
+@router.get("/prompts/{row}")
+async def get_prompt(
+    run: CurrentRun, row: Annotated[int, Path(ge=0)], task_name: str = ""
+) -> WholePrompt:
+    """One row in full. `metadata` has its other columns."""
+    read = await run.prompts.read(task_name, row)
+    parts = [read.messages, read.label, read.data_source, read.metadata]
+    # A row may hold dates, NaN or half a surrogate pair, and a reply may not.
+    text = json.dumps(parts, ensure_ascii=False, default=str).encode(errors="replace")
+    return WholePrompt(*json.loads(text, parse_constant=str))
 
 
 @router.post("/prompts")
