@@ -54,11 +54,12 @@ def test_the_roomiest_service_is_the_least_loaded_one_with_room(ledger, seed):
 
 
 def test_a_hello_takes_back_only_the_leases_that_its_service_has_lost(ledger):
-    kept, _, others = (lease(ledger, name) for name in ("a", "a", "b"))
+    kept, lost, others = (lease(ledger, name) for name in ("a", "a", "b"))
     fleet = Fleet(ledger, 0)
 
     greet(fleet, "a", 1, [lease_of(kept)])
-    fleet.listen(0)
+    assert fleet.listen(0) == ([], [lost])
+    fleet.absorb([], 0, {})
 
     assert ledger.running() == [kept, others]
     assert (ledger.leased_to("a"), ledger.leased_to("b")) == ([kept], [others])

@@ -1,11 +1,17 @@
 """Tokens go around the scheduler, and none is lost or left behind on the way."""
 
+import asyncio
+import threading
+
 import pytest
 import redis
 
 import rolloutd
+from rolloutd.buffer.api.grpc.piece_servicer import PieceServicer
 from rolloutd.buffer.loop import fleet, sweeper
 from rolloutd.buffer.store.pieces import Pieces
+from rolloutd.inference.jobs.held import Jobs
+from rolloutd.inference.piece_client import PieceClient
 from tests.support.cluster import free_port, rollouts_of, rows_of, task
 from tests.support.loop import until
 
@@ -133,6 +139,51 @@ def test_pieces_that_redis_lost_before_they_were_reported_are_written_again(
     cluster.simulator.faults()
     cluster.client.continue_produce()
     cluster.check_tokens(call.result())
+
+
+def test_a_piece_that_a_standby_cannot_find_is_read_from_the_leader(cluster, monkeypatch):
+    cluster.start(workers=0)
+    read, readers = PieceServicer.ReadPieces, []
+
+    async def blind(self, request):
+        readers.append(self)
+        reply = await read(self, request)
+        reply.data[:] = [b""] * len(reply.data)
+        return reply
+
+    monkeypatch.setattr(PieceServicer, "ReadPieces", blind)  # The leader has bound the real one.
+    cluster.start_buffer(buffer={"grpc_port": (port := free_port())})
+    cluster.start_inference(cluster.add_simulator(), address=f"{cluster.address},127.0.0.1:{port}")
+
+    assert cluster.batch(1).stats.failed_samples == 0
+    assert readers
+
+
+def test_a_job_that_parks_as_its_lease_is_voided_is_dropped(cluster, store, monkeypatch):
+    cluster.start(LONG, lease_s=1)
+    hold_one_group(cluster, store)
+    writing, jobs, settle = threading.Event(), [], Jobs.settle
+
+    async def never(self, groups):
+        if groups:
+            writing.set()
+            await asyncio.Future()
+
+    def noting(self, lease):
+        jobs.append(self.leased.get(lease.token))
+        settle(self, lease)
+
+    monkeypatch.setattr(PieceClient, "write", never)
+    monkeypatch.setattr(Jobs, "settle", noting)
+    pause = cluster.threads.submit(cluster.client.pause_produce)
+    until(writing.is_set)
+
+    cluster.api("POST", "groups/delete", {"where": {"group_id": 1}, "confirm": True})
+
+    pause.result()
+    job = until(lambda: jobs)[0]
+    assert job.parked
+    until(lambda: job.interrupt.is_set)
 
 
 def test_a_batch_whose_pieces_are_gone_says_so_and_the_run_can_go_back(cluster, store):

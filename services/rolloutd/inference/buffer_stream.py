@@ -74,7 +74,7 @@ class BufferStream:
             self._pieces, self._jobs.leased, self._failing_alone, dirty.set
         )
         self._running: set[asyncio.Task[None]] = set()
-        self._refusals: list[pb.Report] = []  # If one is lost, its group is leased again.
+        self._notices: list[pb.Report] = []  # Stored nowhere. A hello makes up for a lost one.
         self._offer_replies: list[pb.OfferReply] = []
         self._all_settled = asyncio.Event()
         self._greeted = asyncio.Event()  # The buffer has answered on the current stream.
@@ -148,6 +148,11 @@ class BufferStream:
             for worker in self._resources.workers:
                 worker.health.typical_pace = deepcopy(message.typical_pace)
         for lease in message.settled:
+            job = self._jobs.leased.get(lease.token)
+            if job and job.parked and not self._uploads.has_returned(job):
+                # Only a buffer that knows of a parked job will ever drop it.
+                self._notices.append(pb.Report(lease=lease, parked=job.parked))
+                self._dirty.set()
             self._jobs.settle(lease)
             self._uploads.forget(lease)
         for lease in message.recalled:
@@ -185,7 +190,7 @@ class BufferStream:
             log.exception("group %d failed: %s", lease.group_id, cause)
             self._jobs.abandon(lease)
             self._uploads.forget(lease)
-            self._refusals.append(pb.Report(lease=lease, number=_LAST, final=True, error=cause))
+            self._notices.append(pb.Report(lease=lease, number=_LAST, final=True, error=cause))
             self._dirty.set()
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
@@ -231,8 +236,8 @@ class BufferStream:
             claim.status.error = redact(claim.status.error)
         message.outages.update({name: redact(text) for name, text in self._outages().items()})
         message.reports.extend(self._uploads.take_reports())
-        message.reports.extend(self._refusals)
-        self._refusals.clear()
+        message.reports.extend(self._notices)
+        self._notices.clear()
         jobs = [job for job in self._jobs.leased.values() if not self._uploads.has_returned(job)]
         counts = message.rollouts
         counts.in_tools = sum([job.in_tools for job in jobs])

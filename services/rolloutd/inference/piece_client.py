@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 
 CALL_BYTES = 4 << 20
 _RETRY_S, _SHUNNED_S = 0.2, 30
-_CALL_TIMEOUT_S = 120  # A write may wait for a silent replica of Redis, which Redis drops in 60 s.
+_WRITE_TIMEOUT_S = 120  # A write may wait for a silent replica of Redis, which Redis drops in 60 s.
+_READ_TIMEOUT_S, _SLOWEST_BYTES_PER_S = 10, 1e6  # The service hears no orders during a read.
 _FAILURES_WORTH_A_WARNING = 25
 
 
@@ -53,14 +54,14 @@ class PieceClient:
             group = None
             for name, data in named.items():
                 if size > CALL_BYTES:
-                    await self._call("WritePieces", request)
+                    await self._call("WritePieces", request, _WRITE_TIMEOUT_S)
                     request, size, group = pb.WritePiecesRequest(run=self._run), 0, None
                 group = request.groups.add(key=key) if group is None else group
                 group.names.append(name)
                 group.data.append(data)
                 size += len(data)
         if request.groups:
-            await self._call("WritePieces", request)
+            await self._call("WritePieces", request, _WRITE_TIMEOUT_S)
 
     async def read(self, assignments: Sequence[pb.Assignment]) -> Iterator[list[list[bytes]]]:
         """For each assignment: the pieces of its prompt, and of each rollout."""
@@ -69,12 +70,12 @@ class PieceClient:
         for assignment in assignments:
             for stored in filter(lambda one: one.name, (assignment.prompt, *assignment.rollouts)):
                 if size and size + stored.size > CALL_BYTES:
-                    pieces += (await self._call("ReadPieces", request)).data
+                    pieces += await self._read(request, size)
                     request, size = pb.ReadPiecesRequest(run=self._run), 0
                 request.groups.add(key=assignment.key, names=piece_names(stored.name, stored.more))
                 size += stored.size
         if request.groups:
-            pieces += (await self._call("ReadPieces", request)).data
+            pieces += await self._read(request, size)
         pieces.reverse()
         return (
             [
@@ -84,20 +85,25 @@ class PieceClient:
             for assignment in assignments
         )
 
+    async def _read(self, request: pb.ReadPiecesRequest, size: int) -> list[bytes]:
+        timeout_s = _READ_TIMEOUT_S + size / _SLOWEST_BYTES_PER_S
+        reply = await self._call("ReadPieces", request, timeout_s)
+        if not all(pieces := reply.data[:]):  # After a failover, a standby may read an old primary.
+            pieces = (await self._call("ReadPieces", request, timeout_s, only=self.leader)).data[:]
+        return list(pieces)
+
     def _rank(self, address: str) -> tuple[bool, bool]:
         shunned_until = self._failed_at.get(address, -_SHUNNED_S) + _SHUNNED_S
         return time.monotonic() < shunned_until, address == self.leader
 
-    async def _call(self, method: str, request: Any) -> Any:
+    async def _call(self, method: str, request: Any, timeout_s: float, only: str = "") -> Any:
         self._order.append(self._order.pop(0))
         failures = 0
         while True:
-            for address in sorted(self._order, key=self._rank):
+            for address in [only] if only and not failures else sorted(self._order, key=self._rank):
                 call = getattr(self._stubs[address], method)
                 try:
-                    return await call(
-                        request, metadata=self._target.metadata, timeout=_CALL_TIMEOUT_S
-                    )
+                    return await call(request, metadata=self._target.metadata, timeout=timeout_s)
                 except grpc.aio.AioRpcError as error:
                     self._failed_at[address] = time.monotonic()
                     trouble = f"{address}: {error.details() or error.code().name}"

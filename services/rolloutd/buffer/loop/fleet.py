@@ -111,7 +111,7 @@ class Fleet:
         self.has_changed = True  # In this tick: a worker came or went, or its state or weights did.
         self._workers: list[pb.WorkerClaim] | None = None
         self._lapsed: list[Service] = []
-        self._overdue: list[GroupRecord] = []
+        self._lost: list[GroupRecord] = []  # Those that a live service lacks, or fails to return.
         self._typical_pace, self._paced_at = pb.Pace(), now
         self._rooms: dict[str, list[tuple[float, int, Service]]] = {}  # By task. See `roomiest`.
         # Services that hold leases from before a restart get the usual time to come back.
@@ -154,7 +154,7 @@ class Fleet:
         """Takes the inbox's claims. Gives its reports, and the groups that will be taken back."""
         inbox, self._inbox = self._inbox, []
         self._rooms.clear()
-        self.has_changed, self._workers = False, None
+        self.has_changed, self._workers, self._lost = False, None, []
         heard: list[pb.Report] = []
         for service_id, outbox, message in inbox:
             if message is not None and message.HasField("hello"):
@@ -180,9 +180,9 @@ class Fleet:
             self._typical_pace, self._paced_at = _typical_pace(self.workers), now
         services = self.services.values()
         self._lapsed = [one for one in services if self._has_lapsed(one, now - one.last_seen)]
-        self._overdue = [g for one in services if one.recalled for g in self._overdue_of(one, now)]
+        self._lost += [g for one in services if one.recalled for g in self._overdue_of(one, now)]
         lost = [group for one in self._lapsed for group in self._ledger.leased_to(one.service_id)]
-        return heard, lost + self._overdue
+        return heard, lost + self._lost
 
     def absorb(
         self, heard: Iterable[pb.Report], now: float, stored: Mapping[str, Container[str]]
@@ -192,9 +192,8 @@ class Fleet:
         `stored` has, by a group's key, the names of its pieces in Redis.
         """
         advanced = [self._apply_report(report, now, stored) for report in heard]
-        for group in self._overdue:
+        for group in self._lost:
             if (held := lifecycle.leased(self._ledger, lease_of(group))) is not None:
-                log.warning("group %d was not returned in time; taking it back", group.group_id)
                 self.void_lease(held)
                 lifecycle.release(self._ledger, held, now)
         for service in self._lapsed:
@@ -359,9 +358,8 @@ class Fleet:
         log.info("inference service %s connected", hello.service_id)
         service = self.services[hello.service_id] = Service(hello.service_id, now, outbox)
         held = {lease.token for lease in hello.leases}
-        for group in self._ledger.leased_to(service.service_id):
-            if lease_of(group).token not in held:
-                lifecycle.release(self._ledger, group, now)
+        leased = self._ledger.leased_to(service.service_id)
+        self._lost += [group for group in leased if lease_of(group).token not in held]
         for lease in hello.leases:
             if lifecycle.leased(self._ledger, lease) is None:
                 self._tell_lease_ended(service, lease)
@@ -399,7 +397,13 @@ class Fleet:
         service.due = {token: service.due.get(token, now + allowed_s) for token in service.recalled}
         overdue = {token for token, due in service.due.items() if due < now}
         held = self._ledger.leased_to(service.service_id) if overdue else []
-        return [group for group in held if lease_of(group).token in overdue]
+        late = [group for group in held if lease_of(group).token in overdue]
+        for group in late:
+            log.warning(
+                "inference service %s did not return group %d within %g s; taking it back",
+                *(service.service_id, group.group_id, allowed_s),
+            )
+        return late
 
     def _tell_lease_ended(self, service: Service, lease: pb.Lease) -> None:
         service.recalled.pop(lease.token, None)

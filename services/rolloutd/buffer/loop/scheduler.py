@@ -184,6 +184,7 @@ class Scheduler:
         config_drift.review(ledger)
         await self.mailbox.run_commands()
         call_prompts.drop_orphans(ledger, self.fleet.void_lease)
+        self.weight_sync.note_digest()
         lifecycle.expire(ledger)
         self._deliver(now)
         leased = self._produce(now)

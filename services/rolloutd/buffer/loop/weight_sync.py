@@ -68,13 +68,18 @@ class WeightSync:
         return bool(self.loading) or now < self._due_by
 
     def review_workers(self) -> None:
-        """Holds the vote on their logprobs, and notes the digest of the run's weights."""
+        """Holds the vote on their logprobs."""
         current = self._ledger.run.weights
         versions = current.version, (self.loading or current).version
         if self._fleet.has_changed or versions != self._reviewed:
             self._reviewed = versions
             self._fleet.hold_vote(lambda claims: self.agreement.review(claims, *versions))
-            holders = (one for one in self._fleet.workers if holds(one, current.version))
+
+    def note_digest(self) -> None:
+        """Call it after the commands, so that no version comes into force without its digest."""
+        version = self._ledger.run.weights.version
+        if self._fleet.has_changed or version != self._reviewed[0]:
+            holders = (worker for worker in self._fleet.workers if holds(worker, version))
             steps.note_digest(self._ledger, (worker.digest for worker in holders))
 
     def in_force(self) -> InForce:

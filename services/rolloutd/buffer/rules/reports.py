@@ -10,6 +10,7 @@ from rolloutd.buffer.state.records import GroupRecord, RolloutRecord
 from rolloutd.buffer.state.status import Status
 from rolloutd.core import limits
 from rolloutd.v1 import worker_pb2
+from rolloutd.v1.rollout_pb2 import STATUS_COMPLETED
 
 
 class Unstored(Exception):
@@ -62,7 +63,8 @@ def apply_report(
         tally.add_sample(rollout.reward)
     gained = sum([new.tokens - old.tokens for old, new in changes])
     abandoned = report.abandoned_tokens - before.lease.abandoned_tokens
-    lost = max(abandoned, sum([_left_out(old, new) for old, new in changes]))
+    replaced = sum([one.summary.tokens for one in report.replaced[before.lease.replaced :]])
+    lost = replaced + max(abandoned, sum([_left_out(old, new) for old, new in changes]))
     tally.produced_tokens += gained + lost
     tally.discarded_tokens += lost
     if abandoned:
@@ -77,25 +79,27 @@ def apply_report(
 def _changes(
     group: GroupRecord, report: worker_pb2.Report
 ) -> list[tuple[RolloutRecord, RolloutRecord]]:
-    """Each rollout that the report may change, as it was and as it is."""
+    """Each rollout that the report changes, as it was and as it is.
+
+    One that has ended changes if a judge of whole groups has scored it again, or if its service has
+    written it again.
+    """
     records = {record.rollout_id: record for record in group.rollouts}
-    known = [(old, one) for one in report.rollouts if (old := records.get(one.rollout_id))]
-    changes = [(old, summary.as_reported(old, one)) for old, one in known]
-    running = [(old, new) for old, new in changes if old.status is Status.RUNNING]
-    if not any(new.status is Status.COMPLETED for _, new in running):
-        return running
-    # A judge of whole groups scores the earlier rollouts again, in the call that scores the last.
-    return running + [
-        (old, new)
-        for old, new in changes
-        if old.status is not Status.RUNNING and new.status is Status.COMPLETED
+    return [
+        (old, summary.as_reported(old, one))
+        for one in report.rollouts
+        if (old := records.get(one.rollout_id))
+        and (
+            old.status is Status.RUNNING
+            or (one.status == STATUS_COMPLETED and one.stored.name != old.payload)
+        )
     ]
 
 
 def _left_out(before: RolloutRecord, after: RolloutRecord) -> int:
     """A rollout that finishes leaves out the stored turns that its agent was not given."""
     is_replaced = after.session_id != before.session_id
-    return before.tokens if is_replaced else max(0, before.tokens - after.tokens)
+    return 0 if is_replaced else max(0, before.tokens - after.tokens)
 
 
 def _fail_whole(ledger: Ledger, group: GroupRecord, error: str, now: float) -> None:
