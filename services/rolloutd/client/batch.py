@@ -3,12 +3,14 @@
 import threading
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
 
 from rolloutd.advantages import Estimator
+from rolloutd.client.shards import Shard, totals
 from rolloutd.client.splitting import split
 from rolloutd.client.tensors import Tensors, to_tensors
 from rolloutd.core.estimators import BY_NAME
@@ -43,20 +45,9 @@ class HeldGroups:
                 return Table.of_messages(self.items)
         return Table.of_groups(self.read())
 
-
-@dataclass(frozen=True)
-class Shard:
-    """What the other ranks know of a shard: how it was delivered."""
-
-    sequences: int
-    tokens: int  # Prompts included.
-    trainable_tokens: int
-    lengths_by_rank: list[list[int]]
-
-    @classmethod
-    def of(cls, table: Table, lengths_by_rank: Iterable[list[int]]) -> Self:
-        lengths, trainable = table.lengths, _count(table.response_mask)
-        return cls(len(lengths), sum(lengths), trainable, list(lengths_by_rank))
+    def take(self, places: Iterable[int]) -> Self:
+        with _READING:
+            return type(self)([self.items[place] for place in places], self.are_read)
 
 
 class _Delivered:
@@ -124,23 +115,49 @@ class Batch(_Delivered):
         """
         table, values = self._table(advantages)
         lengths, shard = table.lengths, self._shard
-        by_rank = shard.lengths_by_rank if shard else []
-        count = max((len(split(own, max_tokens, packed=packed)) for own in by_rank), default=0)
+        by_rank = shard.lengths_by_rank() if shard else {}
+        counts = (len(split(own, max_tokens, packed=packed)) for own in by_rank.values())
+        count, came = max(counts, default=0), by_rank[shard.rank] if shard else lengths
         parts = split(lengths, max_tokens, packed=packed, at_least=count)
-        if shard and (
-            len(lengths) > shard.sequences or sum(lengths) > shard.tokens or len(parts) > count
-        ):
+        if shard and (len(lengths) > len(came) or sum(lengths) > sum(came) or len(parts) > count):
             raise InvalidRequest(
                 "this shard has grown since it was delivered, so the ranks would get different "
                 "numbers of micro-batches. Add rollouts to a batch that was taken without shard=, "
                 "or send whole groups through put_groups."
             )
-        return to_tensors(table, values, parts, packed=packed, pad_id=pad_id)
+        return to_tensors(table, values, parts, shard, packed=packed, pad_id=pad_id)
+
+    def mini_batches(self, count: int) -> list[Self]:
+        """Deals the groups out in turn to `count` batches, each for one step of the optimizer.
+
+        A batch of fewer groups gives one for each. A mini-batch has the same groups for any number
+        of ranks, so a rank may hold none of them. Its totals count those groups, on all ranks. Its
+        `stats` are still the whole batch's. Give `produce_batch` the same `mini_batches`, so that
+        the ranks have equal work in each.
+
+        Raises:
+            InvalidRequest: Groups were added to this shard, or dropped from it.
+        """
+        if not isinstance(count, Integral) or count < 1:
+            raise InvalidRequest(f"count must be a whole number, at least 1, not {count!r:.60}")
+        shard, held = self._shard, len(self._held.items)
+        if shard and held != len(shard.own):
+            raise InvalidRequest(
+                f"this shard came with {len(shard.own)} groups and now has {held}, so the ranks "
+                "cannot agree on mini-batches"
+            )
+        made = []
+        for index in range(min(count, len(shard.groups) if shard else held)):
+            own, places = shard.dealt(index, count) if shard else (None, range(index, held, count))
+            groups: Any = self._held.take(places)
+            total = totals(own.groups)[0] if own else _count(groups.table().response_mask)
+            made.append(replace(self, groups=groups, trainable_tokens=total, _shard=own))
+        return made
 
     def _whole(self, advantages: str | Estimator | None, *, packed: bool, pad_id: int) -> Tensors:
         table, values = self._table(advantages)
         rows = list(range(len(table.rollout)))
-        return to_tensors(table, values, [rows], packed=packed, pad_id=pad_id)[0]
+        return to_tensors(table, values, [rows], self._shard, packed=packed, pad_id=pad_id)[0]
 
     def _table(self, advantages: str | Estimator | None) -> tuple[Table, Any]:
         """Its sequences, and the advantage of each: a number, or an array."""
@@ -175,9 +192,9 @@ class Batch(_Delivered):
             return self._delivered_total
         rollouts = (rollout for group in self.groups for rollout in group.rollouts)
         own = _count(one.response_mask for rollout in rollouts for one in rollout.sequences)
-        if self._shard and own != self._shard.trainable_tokens:
+        if self._shard and own != (came := totals(self._shard.own)[0]):
             raise InvalidRequest(
-                f"this shard came with {self._shard.trainable_tokens} trainable tokens and now "
+                f"this shard came with {came} trainable tokens and now "
                 f"has {own}, so no rank knows the batch's total. Sum loss_mask over the ranks."
             )
         return self._delivered_total if self._shard else own

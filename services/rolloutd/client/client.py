@@ -86,6 +86,7 @@ class Client(PromptCalls, QueryCalls):
         train_step: int,
         batch_size: int | None = None,
         shard: tuple[int, int] | None = None,
+        mini_batches: int = 1,
         prompts: Sequence[Any] | None = None,
         task_name: str | None = None,
         group_size: int | None = None,
@@ -98,6 +99,8 @@ class Client(PromptCalls, QueryCalls):
             train_step: 1 for the first batch, then one more each time.
             batch_size: In groups. It may be left out with `prompts`.
             shard: `(rank, world)`: get only this rank's groups. Ranks may ask at once or late.
+            mini_batches: With `shard`: balance the ranks for `batch.mini_batches` of this count.
+                Every rank must give the same.
             prompts: Generate for exactly these, in order, with no filter. Each is text, a list of
                 messages or of token ids, or a dict like a row of a dataset.
             task_name: With `prompts`: the task whose settings they get, if the run has several.
@@ -129,11 +132,11 @@ class Client(PromptCalls, QueryCalls):
                 if chat_template_kwargs
                 else ""
             ),
-            shard=None if shard is None else wire_shard(shard),
+            shard=None if shard is None else wire_shard(shard, mini_batches),
         )
         received = self._wait_for("ProduceBatch", request, f"step {train_step}", timeout)
         is_shard = request.shard.world > 1
-        batch = streams.as_batch(received, is_shard=is_shard)
+        batch = streams.as_batch(received, rank=request.shard.rank if is_shard else None)
         warn_of_replacements(batch.stats)
         if batch.replayed and not self._knows_step:
             if train_step == 1:
@@ -154,6 +157,7 @@ class Client(PromptCalls, QueryCalls):
         first_step: int = 1,
         last_step: int | None = None,
         shard: tuple[int, int] | None = None,
+        mini_batches: int = 1,
         timeout: float | None = None,
     ) -> Iterator[Batch]:
         """Yields one step's batch at a time, through `last_step` or to the datasets' end.
@@ -165,7 +169,11 @@ class Client(PromptCalls, QueryCalls):
         ):
             try:
                 batch = self.produce_batch(
-                    train_step=step, batch_size=batch_size, shard=shard, timeout=timeout
+                    train_step=step,
+                    batch_size=batch_size,
+                    shard=shard,
+                    mini_batches=mini_batches,
+                    timeout=timeout,
                 )
             except DatasetExhausted as ended:
                 if ended.undelivered_prompts:

@@ -34,8 +34,8 @@ def listed(items: Iterable[T], name: str) -> list[T]:
     return list(items)
 
 
-def wire_shard(shard: tuple[int, int]) -> pb.Shard:
+def wire_shard(shard: tuple[int, int], mini_batches: int) -> pb.Shard:
     pair = listed(shard, "shard")
     if len(pair) == 2 and all(isinstance(n, Integral) for n in pair) and 0 <= pair[0] < pair[1]:
-        return build(pb.Shard, rank=pair[0], world=pair[1])
+        return build(pb.Shard, rank=pair[0], world=pair[1], mini_batches=mini_batches)
     raise InvalidRequest(f"a shard is (rank, world), with 0 <= rank < world, not {shard}")

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from rolloutd.client.batch import Batch, HeldGroups, Shard
-from rolloutd.core.packing import unpack_ids
+from rolloutd.client.batch import Batch, HeldGroups
+from rolloutd.client.shards import Shard
 from rolloutd.core.results import Evaluation, from_wire
 from rolloutd.errors import Unavailable
 from rolloutd.v1 import buffer_pb2, rollout_pb2
@@ -15,7 +15,7 @@ from rolloutd.v1 import buffer_pb2, rollout_pb2
 class Received:
     groups: HeldGroups = field(default_factory=HeldGroups)
     summary: Any = None
-    shard_lengths: dict[int, list[int]] = field(default_factory=dict)
+    shard_lengths: list[buffer_pb2.ShardLengths] = field(default_factory=list)
     parts: list[buffer_pb2.ReadBatchRequest] = field(default_factory=list)  # In place of groups.
 
 
@@ -35,8 +35,7 @@ def receive(
                     received.groups.items.append(rollout_pb2.Group.FromString(b"".join(fragments)))
                     fragments.clear()
             case "shard_lengths":
-                own = received.shard_lengths.setdefault(message.shard_lengths.rank, [])
-                own += unpack_ids(message.shard_lengths.lengths).tolist()
+                received.shard_lengths.append(message.shard_lengths)
             case "part":
                 received.parts.append(message.part)
             case "summary":
@@ -44,11 +43,12 @@ def receive(
     return received
 
 
-def as_batch(received: Received, *, is_shard: bool = False) -> Batch:
+def as_batch(received: Received, *, rank: int | None = None) -> Batch:
+    """`rank` is None unless the batch is one of several shards."""
     plain = _fields(
         received, "train_step", "model_step", "replayed", "short", "stats", "trainable_tokens"
     )
-    shard = Shard.of(received.groups.table(), received.shard_lengths.values()) if is_shard else None
+    shard = None if rank is None else Shard.of(rank, received.shard_lengths)
     held: Any = received.groups  # `Batch` takes these in place of a list.
     return Batch(groups=held, _shard=shard, **plain)
 

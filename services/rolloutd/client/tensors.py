@@ -1,11 +1,12 @@
 """Rollouts as the arrays that a model and a loss take."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 import numpy as np
 
+from rolloutd.client.shards import Shard, totals
 from rolloutd.core.columns import Columns, filled, joined
 from rolloutd.core.group import Group, Rollout
 from rolloutd.core.packing import NOT_SAMPLED
@@ -38,6 +39,10 @@ class Tensors:
         columns: Every column of the batch, by name. It is 0 on prompts, on padding, and in a
             sequence that lacks it. A `Ragged` has empty lists there.
         images: For each sequence, its images as they came. `model_inputs` makes their pixels.
+        rollout_tokens: For each sequence, the trainable tokens of its whole rollout.
+        step_tokens: The trainable tokens of the batch or mini-batch that these are from, on all
+            ranks. None if this rank has changed its shard.
+        step_rollouts: Its rollouts, likewise.
     """
 
     input_ids: Any
@@ -54,6 +59,9 @@ class Tensors:
     turn_ids: Any = None
     columns: dict[str, Any] = field(default_factory=dict)
     images: list[list[bytes]] = field(default_factory=list, repr=False)
+    rollout_tokens: Any = None
+    step_tokens: int | None = None
+    step_rollouts: int | None = None
 
     def model_inputs(self, processor: Any, device: Any = "cpu") -> dict[str, Any]:
         """What a Hugging Face model's forward pass takes, with the pixels of the images.
@@ -81,25 +89,39 @@ class Tensors:
                 return {name: convert(own) for name, own in value.items()}
             if isinstance(value, Ragged):
                 return Ragged(convert(value.values), convert(value.lengths))
-            return (
-                value if isinstance(value, list | None) else torch.as_tensor(value, device=device)
-            )
+            is_plain = isinstance(value, list | int | None)
+            return value if is_plain else torch.as_tensor(value, device=device)
 
         return type(self)(**{f.name: convert(getattr(self, f.name)) for f in fields(self)})
 
 
 def to_tensors(
-    table: Table, advantages: Any, parts: Iterable[list[int]], *, packed: bool, pad_id: int
+    table: Table,
+    advantages: Any,
+    parts: Iterable[list[int]],
+    shard: Shard | None,
+    *,
+    packed: bool,
+    pad_id: int,
 ) -> list[Tensors]:
     """Each part is some rows of the table. `advantages` is None, or has an entry for each row.
 
     A part with no rows gets two tokens of padding, so that a model has something to run.
     """
+    by_rollout = np.zeros(len(set(table.rollout)), np.int64)
+    np.add.at(by_rollout, table.rollout, list(map(np.count_nonzero, table.response_mask)))
+    step: tuple[int | None, int | None] = int(by_rollout.sum()), len(by_rollout)
+    if shard:
+        step = totals(shard.groups) if step == totals(shard.own) else (None, None)
     kinds, made = _kinds_of_columns(table), []
     for rows in parts:
         own = table.take(rows) if rows else _padding(table, pad_id)
         values = None if advantages is None else [advantages[row] for row in rows] or [0]
-        made.append(_tensors(own, values, kinds, packed=packed, pad_id=pad_id))
+        part = _tensors(own, values, kinds, packed=packed, pad_id=pad_id)
+        tokens = by_rollout[own.rollout] if rows else np.zeros(1, np.int64)
+        made.append(
+            replace(part, rollout_tokens=tokens, step_tokens=step[0], step_rollouts=step[1])
+        )
     return made
 
 

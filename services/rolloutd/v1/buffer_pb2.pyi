@@ -147,18 +147,24 @@ class Shard(_message.Message):
 
     RANK_FIELD_NUMBER: _builtins.int
     WORLD_FIELD_NUMBER: _builtins.int
+    MINI_BATCHES_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     """From 0."""
     world: _builtins.int
+    mini_batches: _builtins.int
+    """Balances each of this many mini-batches by itself. The group at place p of the whole batch is in
+    mini-batch p % mini_batches. All ranks must give the same. 0 means 1.
+    """
     def __init__(
         self,
         *,
         rank: _builtins.int = ...,
         world: _builtins.int = ...,
+        mini_batches: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["rank", b"rank", "world", b"world"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["mini_batches", b"mini_batches", "rank", b"rank", "world", b"world"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -167,25 +173,31 @@ Global___Shard: _TypeAlias = Shard  # noqa: Y015
 @_typing.final
 class ShardLengths(_message.Message):
     """The lengths of some rollouts of one shard, prompt included. A call for a shard gets those of
-    every shard, so that all ranks can split theirs into as many micro-batches.
+    every shard, so that all ranks can split theirs into as many micro-batches and mini-batches.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     RANK_FIELD_NUMBER: _builtins.int
     LENGTHS_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     lengths: _builtins.bytes
     """Little-endian int32. Append it to what came before for this rank."""
+    groups: _builtins.bytes
+    """Little-endian int32, appended likewise. Four numbers for each group of the shard: its place in
+    the whole batch from 0, and how many sequences, rollouts and tokens with mask 1 it has.
+    """
     def __init__(
         self,
         *,
         rank: _builtins.int = ...,
         lengths: _builtins.bytes = ...,
+        groups: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lengths", b"lengths", "rank", b"rank"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "lengths", b"lengths", "rank", b"rank"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -24,13 +24,18 @@ def lengths(group: GroupRecord) -> list[int]:
     ]
 
 
-def split(groups: Sequence[GroupRecord], world: int) -> list[list[GroupRecord]]:
-    """Gives the largest group to the lightest shard, in turn. Each keeps the batch's order."""
-    sizes = [sum(lengths(group)) for group in groups]
-    loads, ranks = [(0, rank) for rank in range(world)], {}
-    for place in sorted(range(len(groups)), key=lambda place: -sizes[place]):
-        load, ranks[place] = loads[0]
-        heapq.heapreplace(loads, (load + sizes[place], ranks[place]))
+def split(groups: Sequence[GroupRecord], world: int, mini_batches: int) -> list[list[GroupRecord]]:
+    """Gives the largest group to the lightest shard, in turn. Each keeps the batch's order.
+
+    Ranks wait for each other at every step of the optimizer, so each mini-batch is balanced alone.
+    """
+    sizes, ranks = [sum(lengths(group)) for group in groups], {}
+    for first in range(min(mini_batches, len(groups))):
+        places = range(first, len(groups), mini_batches)
+        loads = [(0, rank) for rank in range(min(world, len(places)))]
+        for place in sorted(places, key=lambda place: -sizes[place]):
+            load, ranks[place] = loads[0]
+            heapq.heapreplace(loads, (load + sizes[place], ranks[place]))
     shards: list[list[GroupRecord]] = [[] for _ in range(world)]
     for place, group in enumerate(groups):
         shards[ranks[place]].append(group)

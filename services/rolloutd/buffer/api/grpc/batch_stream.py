@@ -11,7 +11,7 @@ from rolloutd.buffer.replica import Replica, parts_of
 from rolloutd.buffer.rules import shards
 from rolloutd.buffer.rules.delivery import BatchRequest, Delivery
 from rolloutd.buffer.run import Run
-from rolloutd.buffer.state.records import GroupRecord
+from rolloutd.buffer.state.records import BatchRecord, GroupRecord
 from rolloutd.core.packing import pack_ids
 from rolloutd.errors import InvalidRequest
 from rolloutd.v1 import buffer_pb2 as pb
@@ -59,9 +59,9 @@ async def delivery_messages(
 ) -> AsyncGenerator[bytes]:
     batch, own = delivery.batch, delivery.groups
     if shard is not None:
-        parts = shards.split(delivery.groups, shard.world)
+        parts = shards.split(delivery.groups, shard.world, shard.mini_batches or 1)
         own = parts[shard.rank]
-        for message in _length_messages(parts):
+        for message in _length_messages(batch, parts):
             yield message
     if names_only:
         for part in parts_of(batch, own):
@@ -89,11 +89,17 @@ async def part_stream(replica: Replica, part: pb.ReadBatchRequest) -> AsyncGener
                 yield message
 
 
-def _length_messages(parts: Sequence[Sequence[GroupRecord]]) -> Iterator[bytes]:
+def _length_messages(batch: BatchRecord, parts: Sequence[Sequence[GroupRecord]]) -> Iterator[bytes]:
+    places = {group_id: place for place, group_id in enumerate(batch.group_ids)}
     for rank, part in enumerate(parts):
-        lengths = [length for group in part for length in shards.lengths(group)]
-        for start in range(0, len(lengths), _LENGTHS_A_MESSAGE):
+        lengths, groups = [], []
+        for group in part:
+            lengths += (own := shards.lengths(group))
+            trainable = shards.trainable_tokens(batch, [group])
+            groups += [places[group.group_id], len(own), len(group.rollouts), trainable]
+        for start in range(0, max(len(lengths), len(groups)), _LENGTHS_A_MESSAGE):
+            span = slice(start, start + _LENGTHS_A_MESSAGE)
             some = pb.ShardLengths(
-                rank=rank, lengths=pack_ids(lengths[start:][:_LENGTHS_A_MESSAGE])
+                rank=rank, lengths=pack_ids(lengths[span]), groups=pack_ids(groups[span])
             )
             yield pb.ProduceBatchResponse(shard_lengths=some).SerializeToString()
