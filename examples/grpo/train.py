@@ -23,6 +23,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 from transformers.utils.logging import disable_progress_bar
 
 import rolloutd
+from rolloutd import losses
 from rolloutd.training import resume_checkpoint, save_checkpoint
 
 
@@ -51,38 +52,19 @@ def read_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def clipped_loss(model: Any, part: rolloutd.Tensors, settings: argparse.Namespace) -> torch.Tensor:
-    """Summed over the tokens to train on.
-
-    The ratio is against the weights that sampled each token, so it also corrects for staleness.
-    """
-    # The logits at t - 1 predict token t. None are needed before the first response begins.
-    first = max(1, int(part.loss_mask.any(dim=0).int().argmax()))
-    targets = part.input_ids[:, first:]
-    inputs = part.model_inputs(settings.processor, model.device)
-    logits = model(**inputs, logits_to_keep=targets.shape[1] + 1, use_cache=False).logits[:, :-1]
-    logprobs = (logits.float() / settings.temperature).log_softmax(dim=-1)
-    logprobs = logprobs.gather(-1, targets[..., None]).squeeze(-1)
-
-    ratio = (logprobs - part.old_logprobs[:, first:]).exp()
-    clipped, advantages = (
-        ratio.clamp(1 - settings.clip, 1 + settings.clip),
-        part.advantages[:, first:],
-    )
-    gain = torch.minimum(ratio * advantages, clipped * advantages)
-    loss: torch.Tensor = -(gain * part.loss_mask[:, first:]).sum()
-    return loss
-
-
 def train_step(
     model: Any, optimizer: Any, batch: rolloutd.Batch, settings: argparse.Namespace
 ) -> None:
-    # DDP averages over the ranks. This makes that the mean over all tokens of the batch.
-    scale = dist.get_world_size() / max(1, batch.trainable_tokens)
     parts = batch.micro_batches(settings.micro_batch_tokens, advantages=settings.advantages)
     for part in parts:  # Every rank has as many, so all reach the last one together.
         with nullcontext() if part is parts[-1] else model.no_sync():
-            (clipped_loss(model, part.to_torch(model.device), settings) * scale).backward()
+            own = part.to_torch(model.device)
+            scores = losses.score(
+                model, own, temperature=settings.temperature, processor=settings.processor
+            )
+            # The ratio is against the sampler, so it also corrects for staleness.
+            loss = losses.dapo(scores.logprobs, own, clip=(settings.clip, settings.clip))
+            (loss.value * dist.get_world_size()).backward()  # DDP averages over the ranks.
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()

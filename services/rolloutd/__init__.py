@@ -1,7 +1,7 @@
 """A rollout buffer service for reinforcement learning on language models.
 
-The public Python API is the names exported here, and the modules `advantages`, `training`, `trl`
-and `v1`, except for the `worker_*` stubs in `v1`. Every other module is private.
+The public Python API is the names exported here, and the modules `advantages`, `losses`,
+`training`, `trl` and `v1`, except for the `worker_*` stubs in `v1`. All else is private.
 """
 
 from rolloutd import advantages

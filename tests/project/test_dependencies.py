@@ -16,7 +16,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 # By the start of a file's path. The longest match counts, and any other file needs `server`.
 EXTRA_OF = {
-    **dict.fromkeys(["__", "advantages", "errors", "training", "trl"], ""),
+    **dict.fromkeys(["__", "advantages", "errors", "losses/", "training", "trl"], ""),
     **dict.fromkeys(["cli/__init__", "client/", "core/", "system/channels", "v1/"], ""),
     **dict.fromkeys(["demo/train", "doctor/broadcast", "inference/engines/transformers/"], "cpu"),
     **dict.fromkeys(["model/pixels", "model/scores", "system/process_group"], "cpu"),
@@ -27,6 +27,7 @@ OF_THE_TRAINER = {
     "client/tensors": {"torch"},
     "client/weights/": {"torch", "transformers", "safetensors"},
     "core/images": {"pillow"},
+    "losses/": {"torch"},
     "training": {"torch", "transformers", "safetensors"},
     "trl": {"accelerate", "torch", "transformers", "trl"},
 }

@@ -61,9 +61,15 @@ def test_the_example_of_a_training_step_changes_the_model(cluster, tmp_path, mon
     before, optimizer = model.lm_head.weight.clone(), torch.optim.SGD(model.parameters(), lr=0.1)
     names = {"buffer": buffer, "model": model, "optimizer": optimizer, "torch": torch}
 
-    exec(example("docs/training.md", "log_softmax"), names)
+    exec(example("docs/training.md", "losses.dapo"), names)
 
     assert buffer.status().model_step == 1
+    assert not torch.equal(before, model.lm_head.weight)
+
+    before, names["reference"] = model.lm_head.weight.clone(), models.load(cluster.model_dir)
+    exec(example("docs/training.md", "mini_batches"), names)
+
+    assert (len(names["steps"]), names["loss"].metrics["kl"] > 0) == (2, True)
     assert not torch.equal(before, model.lm_head.weight)
 
 

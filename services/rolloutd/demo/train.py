@@ -9,12 +9,12 @@ import torch
 from transformers import AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
+from rolloutd import losses
 from rolloutd.client import Client
-from rolloutd.client.tensors import Tensors
 
 BATCH_SIZE = 4
 LEARNING_RATE = 1e-5
-CLIP = 0.2
+CLIP = 0.2, 0.2
 MICRO_BATCH_TOKENS = 1_024
 
 
@@ -30,7 +30,9 @@ def train(buffer: Client, model_name: str, steps: int, folder: Path) -> None:
 
         began = time.monotonic()
         for part in batch.micro_batches(MICRO_BATCH_TOKENS, advantages="grpo"):
-            (grpo_loss(model, part.to_torch()) / max(1, batch.trainable_tokens)).backward()
+            part = part.to_torch()
+            logprobs = losses.score(model, part, temperature=1.0).logprobs
+            losses.dapo(logprobs, part, clip=CLIP).value.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -49,16 +51,3 @@ def train(buffer: Client, model_name: str, steps: int, folder: Path) -> None:
             f"  {time.monotonic() - trained:8.1f}  {leftovers:9}"
             f"  {first.messages[-1]['content']} {first.rollouts[0].response!r:.30}"
         )
-
-
-def grpo_loss(model: Any, part: Tensors) -> torch.Tensor:
-    """The clipped policy loss, summed over the tokens."""
-    # The logits at one position predict the next token. Those for the prompts are not needed.
-    first = int(part.loss_mask.any(dim=0).int().argmax())
-    inputs, targets = part.input_ids[:, :-1], part.input_ids[:, first:]
-    logits = model(input_ids=inputs, logits_to_keep=targets.shape[1], use_cache=False).logits
-    logprobs = logits.log_softmax(dim=-1).gather(-1, targets[..., None]).squeeze(-1)
-
-    ratio, advantages = (logprobs - part.old_logprobs[:, first:]).exp(), part.advantages[:, first:]
-    gain = torch.minimum(ratio * advantages, ratio.clamp(1 - CLIP, 1 + CLIP) * advantages)
-    return -gain.sum()
