@@ -152,7 +152,10 @@ def test_a_step_is_the_same_for_any_micro_batches_and_ranks(cluster):
     assert (whole.stats.masked_tokens > 0, whole.stats.sequences_mean > 1) == (True, True)
 
     for world, budget, packed in (1, 10, False), (2, 25, True), (3, 30, False), (8, 99, True):
-        shards = [cluster.batch(2, 7, shard=(rank, world)) for rank in range(world)]
+        shards = [
+            cluster.batch(2, 7, shard=(rank, world), mini_batches=world % 4 or 1)
+            for rank in range(world)
+        ]
         by_step = zip(*([shard, *shard.mini_batches(3)] for shard in shards), strict=True)
         for step, ranks in zip([whole, *whole.mini_batches(3)], by_step, strict=True):
             parts = [rank.micro_batches(budget, packed=packed) for rank in ranks]
@@ -164,6 +167,15 @@ def test_a_step_is_the_same_for_any_micro_batches_and_ranks(cluster):
                 expected, expected_gradient = ours(name, [step.padded()], weighing, kl_weight=0.3)
                 assert metrics == pytest.approx(expected, abs=1e-5)
                 assert_close(gradient, expected_gradient)
+
+
+def test_the_ranks_have_equal_work_in_each_mini_batch_if_they_name_the_count(cluster):
+    cluster.start({"name": "outside"}, workers=0).put_groups([outside_group()] * 8)
+
+    for rank in 0, 1:
+        (shard,) = cluster.client.batches(8, last_step=1, shard=(rank, 2), mini_batches=2)
+
+        assert [len(own.groups) for own in shard.mini_batches(2)] == [2, 2]
 
 
 def test_mini_batches_hold_each_group_once_and_none_is_empty():
