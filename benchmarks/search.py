@@ -39,7 +39,7 @@ def search() -> Iterator[Row]:
         files, bare = sorted(map(str, location.rglob("*.parquet"))), duckdb.connect()
         with (
             mock.patch.dict(os.environ, ROLLOUTD_HISTORY__DIR=folder),
-            open_rig(Layout({})) as rig,
+            open_rig(Layout({}, history=True)) as rig,
         ):
             ours = partial(rig.buffer.search, _PHRASE, branch=_BRANCH)
 
@@ -77,7 +77,7 @@ def _write_history(location: Path) -> None:
     def rollout(has_phrase: bool) -> rolloutd.Rollout:
         ids = (VOCAB_SIZE ** draw.random(_TOKENS)).astype(np.int32) - 1
         text = " ".join([*(words[one] for one in ids), *[_PHRASE] * has_phrase])
-        logprobs = -draw.exponential(size=_TOKENS)
+        logprobs = -draw.exponential(size=_TOKENS).astype(np.float32)
         return rolloutd.Rollout(
             response=text, response_ids=ids, logprobs=logprobs, reward=1, model_step=0
         )
@@ -85,7 +85,9 @@ def _write_history(location: Path) -> None:
     stamped = []
     for start in range(0, _A_FILE, _A_GROUP):
         rollouts = [rollout(start + place == _A_FILE // 2) for place in range(_A_GROUP)]
-        group = rolloutd.Group(group_id=start + 1, prompt_ids=np.arange(50), rollouts=rollouts)
+        group = rolloutd.Group(
+            group_id=start + 1, prompt_ids=np.arange(50, dtype=np.int32), rollouts=rollouts
+        )
         message = pb.Group.FromString(b"".join(write_group(group)))
         stamped.append((rows.Stamp(str(start), _BRANCH, 0), message))
     table = rows.to_table(stamped)

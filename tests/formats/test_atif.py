@@ -1,15 +1,18 @@
 """The ATIF export of a rollout whose agent calls tools, starts a sub-agent and has compacted."""
 
+import io
 import json
 import os
 import subprocess
 from pathlib import Path
 
 import pytest
+from PIL import Image
 from typer.testing import CliRunner
 
 import rolloutd
 from rolloutd.cli.commands import app
+from rolloutd.core.images import digest_of
 from rolloutd.formats.atif import open_atif
 from tests.support import endpoint
 from tests.support.endpoint import TOOLS, call, user
@@ -103,6 +106,25 @@ def test_harbors_models_and_the_real_inspect_scout_load_it(exported, tmp_path):
     assert (loaded["stored"], loaded["spans"]) == (1, ["earlier_context", "new_conversation"])
     assert loaded["messages"].count(["tool", "add"]) == 2
     assert loaded["calls"] == [[True, []], [False, [1, 3]], [True, [5]], [True, []], [False, []]]
+
+
+@pytest.mark.parametrize(("kind", "written"), [("JPEG", "JPEG"), ("BMP", "PNG")])
+def test_an_image_is_a_file_of_a_type_that_atif_knows(tmp_path, kind, written):
+    Image.new("RGB", (3, 2)).save(encoded := io.BytesIO(), kind)
+    content = [{"type": "image", "digest": digest_of(data := encoded.getvalue())}]
+    rollout = rolloutd.Rollout(response="Black", response_ids=[7], logprobs=[-1], model_step=0)
+    messages = [{"role": "user", "content": content}]
+
+    with open_atif(tmp_path / "out", "", None) as write:
+        write(
+            [rolloutd.Group(prompt_ids=[5], messages=messages, images=[data], rollouts=[rollout])]
+        )
+
+    (path,) = (tmp_path / "out").glob("*/trajectory.json")
+    source = json.loads(path.read_text())["steps"][0]["message"][0]["source"]
+    with Image.open(path.with_name(source["path"])) as image:
+        assert (image.format, image.size) == (written, (3, 2))
+        assert source["media_type"] == image.get_format_mimetype()
 
 
 def test_broken_calls_are_kept_and_only_an_earlier_export_is_replaced(tmp_path):

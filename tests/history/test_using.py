@@ -1,5 +1,6 @@
 """A live run's history, as a researcher uses it."""
 
+import asyncio
 import json
 
 import pytest
@@ -8,6 +9,7 @@ import rolloutd
 from tests.history.test_commands import run
 from tests.project.test_docs import example
 from tests.support.cluster import task
+from tests.support.endpoint import call
 from tests.support.s3 import s3_server
 
 JUDGE = """
@@ -72,6 +74,29 @@ def test_a_trick_is_dated_rescored_and_compared_after_a_rewind(cluster, request,
     assert buffer.get_groups(ids[4:5], branch=first)[0].rollouts[0].reward == 1
     compared = json.loads(run("compare", config, "--json"))
     assert (compared["first_step"], compared["last_step"], len(compared["prompts"])) == (3, 3, 2)
+
+
+@pytest.mark.slow
+async def test_the_same_judge_agrees_with_itself_on_a_conversation_and_the_read_token_searches(
+    cluster,
+):
+    """The judge must not take the tool's words for the model's."""
+    agent = {"name": "tool", "options": {"tools": ["plugins:add"]}}
+    judge = {"name": "regex", "options": {"pattern": "42"}}
+    cluster.configure(task(agent=agent, judge=judge, sampling={"max_tokens": 500}))
+    cluster.settings["history"] = {}
+    cluster.start_buffer()
+    cluster.start_inference(cluster.add_simulator())
+    cluster.simulator.script([call("add", a=40, b=2)], ["No."])
+    rollout = cluster.batch(1, size=1).groups[0].rollouts[0]
+    cluster.services.pop().stop()
+    cluster.settings |= {"token": "a" * 32, "read_token": "b" * 32}
+    cluster.restart_buffer()
+
+    async with rolloutd.AsyncClient(cluster.address, "b" * 32) as reader:
+        assert ((await reader.search("42")).total, rollout.reward) == (2, 0)
+    found = await asyncio.to_thread(run, "rescore", cluster.folder / "run.yaml")
+    assert "0 of 2 rollouts get another reward" in found
 
 
 @pytest.fixture

@@ -2,29 +2,30 @@
 
 from typing import Any
 
-from rolloutd.chat.reader import TurnReader, ids_before
+import numpy as np
+
+from rolloutd.chat.reader import TurnReader
 from rolloutd.config.task import Dataset
 from rolloutd.core.group import Rollout
 from rolloutd.model.files import ModelFiles
 
 
 class StoredTurns:
+    """All that stands before a turn becomes one user message, with the template's own words."""
+
     def __init__(self, model: ModelFiles) -> None:
         self._model, self._reader = model, TurnReader(model, Dataset())
 
     def read(self, rollout: Rollout, place: int) -> list[dict[str, Any]]:
-        """The messages of one sequence.
-
-        All that stands before a turn becomes one user message, with the template's own words.
-        """
+        """The messages of one sequence's response."""
         sequence = rollout.sequences[place]
-        prompt, ids = sequence.prompt_ids.tolist(), sequence.response_ids.tolist()
-        messages: list[dict[str, Any]] = []
-        done = calls = 0
-        for _, start, end in (turn for turn in rollout.turns if turn.sequence == place):
-            if given := ([] if messages else prompt) + ids[done:start]:
-                messages.append({"role": "user", "content": self._model.decode(given)})
-            before = ids_before(prompt, ids, start)
-            messages.append(self._reader.read(ids[start:end], before, earlier_calls=calls))
-            done, calls = end, calls + len(messages[-1].get("tool_calls", ()))
-        return messages
+        sampled = np.zeros(len(sequence.response_ids), int)
+        for number, turn in enumerate(rollout.turns, 1):
+            if turn.sequence == place:
+                sampled[turn.start : turn.end] = number
+        ids, prompt_ids = sequence.response_ids.tolist(), sequence.prompt_ids.tolist()
+        return self._reader.read_response(ids, sampled.tolist(), prompt_ids)
+
+    def read_with_prompt(self, rollout: Rollout, place: int) -> list[dict[str, Any]]:
+        prompt = self._model.decode(rollout.sequences[place].prompt_ids.tolist())
+        return [{"role": "user", "content": prompt}, *self.read(rollout, place)]

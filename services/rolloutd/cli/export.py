@@ -98,6 +98,6 @@ def _reader(model: str) -> Callable[[], "ReadTurns"]:
 
         if not model:
             raise InvalidRequest("sub-agents are read from their tokens, so give --model")
-        return StoredTurns(load_model_files(model)).read
+        return StoredTurns(load_model_files(model)).read_with_prompt
 
     return load

@@ -156,7 +156,9 @@ def dashboard(
         config = Config.model_validate(settings | {"buffer": {"host": host, "http_port": port}})
     except ValidationError as error:
         raise SetupError("; ".join(map(describe_problem, error.errors()))) from None
-    access.check_settings(config, host, "--host")
+    if not (access.is_loopback(host) or config.token):
+        raise SetupError(f"--host {host} is open to other machines, so set ROLLOUTD_TOKEN")
+    access.server_tls(config)
     run_until_signal(
         _serve(config, reading.store.location, model, present.model if present else "")
     )

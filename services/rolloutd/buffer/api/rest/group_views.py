@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from rolloutd.chat.reader import TurnReader
-from rolloutd.config.task import Dataset
+from rolloutd.chat.stored import StoredTurns
 from rolloutd.core.columns import as_lists
 from rolloutd.core.group import Group, Rollout, read_group
 from rolloutd.core.images import data_uri, digest_of
@@ -193,19 +192,10 @@ def _text_of(rollout: Rollout, place: int, group: Group, model: ModelFiles | Non
     ids, own = sequence.prompt_ids, None
     if ids is not group.prompt_ids:
         own = model.decode(ids.tolist(), special_tokens=True) if model else ""
-    messages = _turns_of(rollout, place, model) if model and len(rollout.sequences) > 1 else []
+    # A rollout's `messages` are only its last conversation, so the others are read from tokens.
+    has_others = len(rollout.sequences) > 1
+    messages = StoredTurns(model).read(rollout, place) if model and has_others else []
     return SequenceText(own, sequence.cause, sequence.role, messages)
-
-
-def _turns_of(rollout: Rollout, place: int, model: ModelFiles) -> list[Any]:
-    """A rollout's `messages` are only its last conversation, so this reads the tokens."""
-    sequence, reader = rollout.sequences[place], TurnReader(model, Dataset())
-    sampled = np.zeros(len(sequence.response_ids), int)
-    for number, turn in enumerate(rollout.turns, 1):
-        if turn.sequence == place:
-            sampled[turn.start : turn.end] = number
-    ids, prompt_ids = sequence.response_ids.tolist(), sequence.prompt_ids.tolist()
-    return reader.read_response(ids, sampled.tolist(), prompt_ids)
 
 
 def _segments(rollout: Rollout, model: ModelFiles | None) -> list[Segment]:
