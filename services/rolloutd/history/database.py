@@ -68,6 +68,7 @@ class Database:
                 "autoload_known_extensions": False,
                 "python_enable_replacements": False,
                 "enable_external_file_cache": False,  # Files change under their names.
+                "late_materialization_max_rows": 0,  # It would decode a page's texts twice.
                 "temp_directory": "",
                 "memory_limit": f"{memory_gb * 1000:.0f}MB",
                 "threads": max(1, min(usable_cores(), int(memory_gb * _THREADS_A_GB))),
