@@ -8,7 +8,7 @@ import json
 import logging
 import os
 from collections.abc import Callable, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -30,8 +30,17 @@ from rolloutd.client.weights.folders import has_tensors_of, write_folder
 from rolloutd.client.weights.models import ModelWeights
 from rolloutd.client.weights.sources import non_finite, require_numbers
 from rolloutd.client.weights.unwrapping import plain_name, runnable
+from rolloutd.core.delta_paths import is_delta, place_of
 from rolloutd.core.results import RunStatus
-from rolloutd.errors import CheckpointError, Conflict, Error, InvalidRequest, NotFound, brief
+from rolloutd.errors import (
+    CheckpointError,
+    Conflict,
+    Error,
+    InvalidRequest,
+    NotFound,
+    WeightsRejected,
+    brief,
+)
 
 __all__ = ["resume_checkpoint", "save_checkpoint"]
 
@@ -84,10 +93,17 @@ def save_checkpoint(
             _save_model(_unwrapped(model), staging, lora=run.lora)
             _save_optimizer(optimizer, staging)
             sets.install(step, owner)
-            if _must_load(run, step, path):
+            if served := next(filter(is_delta, run.weights_paths), ""):
+                # Such workers may not see the set. If they have its weights, the delta is empty.
+                buffer.update_weights(
+                    model_step=step, model=model, path=place_of(served), delta=True
+                )
+            elif _must_load(run, step, path):
                 buffer._load_set(step, path)
             saved = buffer._save_set(path.name, step, owner, needed)
-            sets.complete(step, saved.name, saved.weights_version)
+            sets.complete(
+                step, saved.name, saved.weights_version, saved.weights_path if served else ""
+            )
         sets.prune(keep, buffer.status().weights_paths)
         return step
 
@@ -136,14 +152,12 @@ def resume_checkpoint(
         for candidate in (candidates := _candidates(sets, asked, buffer)):
             sets.verify(candidate)
             read(candidate)
-            path, version = sets.path(candidate), sets.mark(candidate).weights_version
-            name = sets.buffer_name(candidate)
             try:
-                buffer.resume(name, replace=True, weights_path=path, weights_version=version)
+                _resume_buffer(buffer, sets, candidate)
             except (NotFound, CheckpointError) as error:
                 if asked is not None:
                     raise
-                log.warning("passing over %s: %s", path, error)
+                log.warning("passing over %s: %s", sets.path(candidate), error)
             else:
                 sets.make_newest(candidate)
                 return candidate
@@ -158,6 +172,19 @@ def resume_checkpoint(
         load = read(resumed)
         load()
     return resumed
+
+
+def _resume_buffer(buffer: Client, sets: CheckpointSets, step: int) -> None:
+    """Workers that took deltas may not see the set, so they load it only if the deltas are lost."""
+    name, mark = sets.buffer_name(step), sets.mark(step)
+    resume = partial(buffer.resume, name, replace=True, weights_version=mark.weights_version)
+    if mark.delta_path:
+        try:
+            resume(weights_path=mark.delta_path)
+            return
+        except WeightsRejected as error:
+            log.warning("loading %s in place of the delta update: %s", sets.path(step), error)
+    resume(weights_path=sets.path(step))
 
 
 def _root(folder: object) -> Path:

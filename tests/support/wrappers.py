@@ -89,7 +89,8 @@ def sharded_rank(address, model_dir, folder, rank, step, *forms):
             except rolloutd.Conflict:
                 pass
             path = folder / f"sharded-{number}" if "folder" in form else None
-            assert buffer.update_weights(model_step=number, model=model, path=path).check_gap < 1e-3
+            way = {"path": folder / "sent", "delta": True} if "delta" in form else {"path": path}
+            assert buffer.update_weights(model_step=number, model=model, **way).check_gap < 1e-3
             model(input_ids=torch.tensor([[1, 5]])).logits.sum().backward()  # It can still train.
             if rank == 0:
                 twin.save_pretrained(folder / f"twin-{number}")

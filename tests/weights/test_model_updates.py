@@ -37,7 +37,7 @@ def test_a_model_is_taken_as_it_is_trained_and_is_left_as_it_was(running):
 @pytest.mark.timeout(300)
 @pytest.mark.slow
 def test_two_fsdp2_ranks_send_one_model(running):
-    updates.send_sharded_models(running, "broadcast", "folder", "lora broadcast")
+    updates.send_sharded_models(running, "broadcast", "folder", "lora broadcast", "delta", "delta")
 
 
 def test_what_an_engine_would_skip_is_refused(running):

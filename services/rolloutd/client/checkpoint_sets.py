@@ -44,6 +44,7 @@ class Mark(NamedTuple):
     owner: str = ""  # By which the buffer knows the folder, wherever it is moved.
     root: str = ""  # Where the folder was, which tells a copy from a move.
     files: dict[str, str] | None = None  # The SHA-256 of each file that the save wrote.
+    delta_path: str = ""  # The delta update that has the same weights, if the workers had one.
 
 
 def step_of(path: Path) -> int | None:
@@ -141,9 +142,11 @@ class CheckpointSets:
             sync(folder)
         shutil.rmtree(staging)
 
-    def complete(self, step: int, name: str, weights_version: str) -> None:
-        """Takes the name and the version of the buffer's checkpoint."""
-        mark = self.mark(step)._replace(name=name, weights_version=weights_version)
+    def complete(self, step: int, name: str, weights_version: str, delta_path: str = "") -> None:
+        """Takes the name, the version and any delta update of the buffer's checkpoint."""
+        mark = self.mark(step)._replace(
+            name=name, weights_version=weights_version, delta_path=delta_path
+        )
         self._write_newest(step, mark)
         (self.path(step) / _UNFINISHED).unlink()
 

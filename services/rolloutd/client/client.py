@@ -240,6 +240,7 @@ class Client(PromptCalls, QueryCalls):
         model: Any = None,
         path: str | os.PathLike[str] | None = None,
         tensors: Mapping[str, Any] | None = None,
+        delta: bool = False,
         host: str | None = None,
         timeout: float | None = None,
     ) -> WeightsResult:
@@ -257,6 +258,9 @@ class Client(PromptCalls, QueryCalls):
                 as `status().weights_paths` lists it.
             tensors: In place of both: whole torch tensors, named as in such a checkpoint. A
                 broadcast goes over NCCL from a GPU, and otherwise over gloo.
+            delta: Write only what has changed in `model` since this client's last update, for each
+                node to fetch. `path` is then a folder or an `s3://` URL, the same at every step.
+                The client keeps a copy of the model in memory, and deletes old updates.
             host: For a broadcast: this machine's address, as the workers reach it. None means
                 the first of its addresses that they all reach.
             timeout: Seconds. The update goes on after a timeout.
@@ -267,7 +271,7 @@ class Client(PromptCalls, QueryCalls):
             WeightsRejected: No worker loaded the weights. The message says why, and what serves.
         """
         build(pb.UpdateWeightsRequest, model_step=model_step)
-        result = self._updates.update(model_step, path, tensors, model, host, timeout)
+        result = self._updates.update(model_step, path, tensors, model, host, timeout, delta)
         return warn_of_failures(result)
 
     def release_memory(self, *, timeout: float | None = None) -> None:

@@ -196,6 +196,7 @@ class WeightsResult:
         check_logprobs: A confirmed worker's logprobs, for each of those ids but the first.
         check_gap: With `model`: the mean absolute difference from the model's own logprobs, on the
             confirmed worker where it is largest. None if nothing was compared.
+        bytes_sent: With `delta`: the bytes written, which each node then fetches. Otherwise None.
     """
 
     weights_version: str
@@ -204,6 +205,7 @@ class WeightsResult:
     check_ids: list[int] = field(default_factory=list, repr=False)
     check_logprobs: list[float] = field(default_factory=list, repr=False)
     check_gap: float | None = None
+    bytes_sent: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ import asyncio
 import resource
 import time
 from collections.abc import Sequence
+from contextlib import closing
 
 from rolloutd.config import Config
 from rolloutd.errors import SetupError
@@ -18,6 +19,7 @@ from rolloutd.inference.engines.selection import select_engines
 from rolloutd.inference.jobs.job import Resources
 from rolloutd.inference.probes import serve_probes
 from rolloutd.inference.teacher.pool import open_teachers
+from rolloutd.inference.workers.copies import Copies
 from rolloutd.inference.workers.footprint import Footprint
 from rolloutd.inference.workers.tensor_names import TensorNames
 from rolloutd.inference.workers.trial import trial_prompt
@@ -44,7 +46,12 @@ async def run_inference(config: Config, model: ModelFiles, buffer_address: str) 
     trial = trial_prompt(model)
     footprints = {task.name: Footprint(task) for task in config.all_tasks}
     trained = [footprints[task.name] for task in config.tasks]
-    workers = [Worker(engine, config, names, trial, trained, dirty.set) for engine in engines]
+
+    def paths_in_use() -> list[str]:
+        return [path for w in workers for path in (w.server.order.path, w.loader.path)]
+
+    copies = Copies(config.state_dir / "deltas", config.inference.load_timeout_s, paths_in_use)
+    workers = [Worker(one, config, names, copies, trial, trained, dirty.set) for one in engines]
     programs = config.inference.max_programs or _PROGRAMS_A_CORE * usable_cores()
     host = Host(Server(config), Slots(programs))
     await asyncio.to_thread(remove_abandoned)
@@ -76,7 +83,8 @@ async def run_inference(config: Config, model: ModelFiles, buffer_address: str) 
         async with serve_probes(config, is_ready):
             scorers = {server for pool in teachers.values() for server in pool.servers}
             servers = run_side_by_side([*(w.run() for w in workers), *(s.run() for s in scorers)])
-            await run_together(servers, stream.run(), serve())
+            with closing(copies):
+                await run_together(servers, stream.run(), serve())
 
 
 async def _reach_one(workers: Sequence[Worker], timeout_s: float) -> None:

@@ -1428,16 +1428,22 @@ class UpdateWeightsResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     WEIGHTS_FIELD_NUMBER: _builtins.int
+    NEEDED_PATHS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def weights(self) -> Global___WeightsResult: ...
+    @_builtins.property
+    def needed_paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """After a delta update: the paths of the weights that the run or a checkpoint of it needs."""
+
     def __init__(
         self,
         *,
         weights: Global___WeightsResult | None = ...,
+        needed_paths: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["needed_paths", b"needed_paths", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1824,12 +1830,15 @@ class WeightsResult(_message.Message):
     CHECK_IDS_FIELD_NUMBER: _builtins.int
     CHECK_LOGPROBS_FIELD_NUMBER: _builtins.int
     CHECK_GAP_FIELD_NUMBER: _builtins.int
+    BYTES_SENT_FIELD_NUMBER: _builtins.int
     weights_version: _builtins.str
     """`<model_step>.<id>`. The id is new for each update, since a step can come twice after Start."""
     check_gap: _builtins.float
     """The mean absolute difference from the request's `check_logprobs`, on the confirmed worker where
     it is largest. Unset if either side has no logprobs.
     """
+    bytes_sent: _builtins.int
+    """The size of a delta update. The client that wrote it sets this."""
     @_builtins.property
     def confirmed_workers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -1853,13 +1862,19 @@ class WeightsResult(_message.Message):
         check_ids: _abc.Iterable[_builtins.int] | None = ...,
         check_logprobs: _abc.Iterable[_builtins.float] | None = ...,
         check_gap: _builtins.float | None = ...,
+        bytes_sent: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_check_gap", b"_check_gap", "check_gap", b"check_gap"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_bytes_sent", b"_bytes_sent", "_check_gap", b"_check_gap", "bytes_sent", b"bytes_sent", "check_gap", b"check_gap"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_check_gap", b"_check_gap", "check_gap", b"check_gap", "check_ids", b"check_ids", "check_logprobs", b"check_logprobs", "confirmed_workers", b"confirmed_workers", "failed_workers", b"failed_workers", "weights_version", b"weights_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_bytes_sent", b"_bytes_sent", "_check_gap", b"_check_gap", "bytes_sent", b"bytes_sent", "check_gap", b"check_gap", "check_ids", b"check_ids", "check_logprobs", b"check_logprobs", "confirmed_workers", b"confirmed_workers", "failed_workers", b"failed_workers", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__bytes_sent: _TypeAlias = _typing.Literal["bytes_sent"]  # noqa: Y015
+    _WhichOneofArgType__bytes_sent: _TypeAlias = _typing.Literal["_bytes_sent", b"_bytes_sent"]  # noqa: Y015
     _WhichOneofReturnType__check_gap: _TypeAlias = _typing.Literal["check_gap"]  # noqa: Y015
     _WhichOneofArgType__check_gap: _TypeAlias = _typing.Literal["_check_gap", b"_check_gap"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__bytes_sent) -> _WhichOneofReturnType__bytes_sent | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__check_gap) -> _WhichOneofReturnType__check_gap | None: ...
 
 Global___WeightsResult: _TypeAlias = WeightsResult  # noqa: Y015

@@ -257,7 +257,7 @@ Global___RolloutCounts: _TypeAlias = RolloutCounts  # noqa: Y015
 
 @_typing.final
 class Offer(_message.Message):
-    """Asks whether the service's workers could take a broadcast, before any of them is disturbed."""
+    """Asks whether the service's workers could take an update, before any of them is disturbed."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -265,7 +265,10 @@ class Offer(_message.Message):
     ADDRESSES_FIELD_NUMBER: _builtins.int
     BUCKETS_FIELD_NUMBER: _builtins.int
     BASE_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
     offer_id: _builtins.str
+    path: _builtins.str
+    """In place of a broadcast: a delta update. The service fetches it, and then replies."""
     @_builtins.property
     def addresses(self) -> _containers.RepeatedCompositeFieldContainer[_buffer_pb2.Address]: ...
     @_builtins.property
@@ -279,10 +282,11 @@ class Offer(_message.Message):
         addresses: _abc.Iterable[_buffer_pb2.Address] | None = ...,
         buckets: _abc.Iterable[_buffer_pb2.Bucket] | None = ...,
         base: Global___Base | None = ...,
+        path: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["base", b"base"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "base", b"base", "buckets", b"buckets", "offer_id", b"offer_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "base", b"base", "buckets", b"buckets", "offer_id", b"offer_id", "path", b"path"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -300,7 +304,7 @@ class OfferReply(_message.Message):
     LACKING_FIELD_NUMBER: _builtins.int
     offer_id: _builtins.str
     refusal: _builtins.str
-    """Why the tensors do not fit, or empty."""
+    """Why the tensors do not fit or cannot be fetched, or empty."""
     lacking: _builtins.str
     """The tensors are only a part of the model, and no worker here has the rest: why, or empty."""
     @_builtins.property

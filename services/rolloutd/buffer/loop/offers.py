@@ -1,4 +1,4 @@
-"""Asks the inference services about a broadcast before it is ordered.
+"""Asks the inference services about a broadcast or a delta update before it is ordered.
 
 A worker that is told to join a process group blocks until all members have come, and has lost its
 weights if the tensors turn out not to fit. So whatever can be refused is refused here.
@@ -14,6 +14,30 @@ from rolloutd.config.services import join_address
 from rolloutd.errors import Unavailable, WeightsRejected
 from rolloutd.v1.buffer_pb2 import Address, BroadcastWeightsRequest
 from rolloutd.v1.worker_pb2 import Offer
+
+
+async def have_fetched(ledger: Ledger, fleet: Fleet, mailbox: Mailbox, path: str) -> None:
+    """Waits while the services fetch a delta update. They generate meanwhile.
+
+    One that has failed, or is still at it after `load_timeout_s`, is left to catch up by itself.
+    """
+    offer = Offer(offer_id=secrets.token_hex(4), path=path)
+
+    def send() -> list[Service]:
+        services = [service for service in fleet.services.values() if service.workers]
+        for service in services:
+            service.pending.offers.append(offer)
+        return services
+
+    def has_replied(service: Service) -> bool:
+        return service.offer_reply.offer_id == offer.offer_id
+
+    asked, timeout_s = await mailbox.apply(send), ledger.config.inference.load_timeout_s
+    await mailbox.until(lambda: all(has_replied(s) or not s.outbox for s in asked), timeout_s)
+    late = f"the fetch took over {timeout_s:g} s (inference.load_timeout_s)"
+    faults = [s.offer_reply.refusal if has_replied(s) else late for s in asked if s.outbox]
+    if faults and all(faults):
+        raise WeightsRejected(f"no worker was told to load, so the old weights stay: {faults[0]}")
 
 
 async def agree_on_address(

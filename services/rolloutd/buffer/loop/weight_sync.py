@@ -8,11 +8,12 @@ from rolloutd.buffer.loop import waiting
 from rolloutd.buffer.loop.agreement import Agreement
 from rolloutd.buffer.loop.fleet import Fleet, holds
 from rolloutd.buffer.loop.mailbox import Mailbox
-from rolloutd.buffer.loop.offers import agree_on_address
+from rolloutd.buffer.loop.offers import agree_on_address, have_fetched
 from rolloutd.buffer.loop.orders import Load, MemoryMove
 from rolloutd.buffer.rules import controls, steps
 from rolloutd.buffer.state.ledger import Ledger
 from rolloutd.buffer.state.records import Weights
+from rolloutd.core.delta_paths import is_delta
 from rolloutd.errors import Stalled, WeightsRejected
 from rolloutd.system.aio import SerialExecutor
 from rolloutd.v1.buffer_pb2 import Address, BroadcastWeightsRequest, WeightsResult
@@ -28,6 +29,7 @@ class WeightSync:
 
     - Callers of its coroutines hold `serial`, which also keeps pauses, resumes and evaluations
       apart from updates. So at most one order is out at a time.
+    - A delta update is ordered only once the services have fetched it.
     - While new weights are `loading`, none are in force: the services hold their requests, and keep
       their leases. Only a start or a resume recalls those.
     - Weights are committed once one worker has confirmed them, and otherwise the run stays as it
@@ -44,7 +46,7 @@ class WeightSync:
         self._ledger, self._fleet, self._mailbox = ledger, fleet, mailbox
         self._timeout_s = ledger.config.production.stall_timeout_s
         self._order = WeightsOrder()  # What a call adds to the workers' standing order.
-        self._rewinds = False
+        self._rewinds = self._is_fetching = False
         self._reviewed = "", ""  # The versions of the last vote.
         self._due_by = 0.0
 
@@ -65,7 +67,7 @@ class WeightSync:
     def are_coming(self, now: float) -> bool:
         if self.loading:
             self._due_by = 0
-        return bool(self.loading) or now < self._due_by
+        return bool(self.loading) or self._is_fetching or now < self._due_by
 
     def review_workers(self) -> None:
         """Holds the vote on their logprobs."""
@@ -175,8 +177,10 @@ class WeightSync:
         if "weights" in self._ledger.run.released:  # The workers load when memory is restored.
             await self._mailbox.apply(commit)
             return WeightsResult(weights_version=weights.version)
-        await self._mailbox.apply(partial(self._begin, load, rewinds))
         try:
+            if is_delta(weights.path):
+                await self._fetch(weights.path)
+            await self._mailbox.apply(partial(self._begin, load, rewinds))
             on_ordered()
             await self._until(load.is_decided)
             await self._mailbox.apply(partial(self._commit_if_confirmed, load, commit))
@@ -186,8 +190,16 @@ class WeightSync:
         finally:
             await self._mailbox.apply(self._end)
 
+    async def _fetch(self, path: str) -> None:
+        self._is_fetching = True
+        try:
+            await have_fetched(self._ledger, self._fleet, self._mailbox, path)
+        except WeightsRejected as refusal:
+            self.update_error = str(refusal)
+            raise
+
     def _begin(self, load: Load, rewinds: bool) -> None:
-        self._order = load.order
+        self._order, self._is_fetching = load.order, False
         if load.weights.version != self._ledger.run.weights.version:  # Otherwise it is a retry.
             self.loading, self._rewinds = load.weights, rewinds
             self.agreement.expect(load.weights.version, load.logprobs)
@@ -203,7 +215,7 @@ class WeightSync:
         return commit() if new else None
 
     def _end(self) -> None:
-        self._order, self.loading = WeightsOrder(), None
+        self._order, self.loading, self._is_fetching = WeightsOrder(), None, False
 
     async def _until(self, condition: Callable[[], bool]) -> bool:
         """Waits for `stall_timeout_s`, and past that while a worker is starting or loading."""

@@ -49,10 +49,16 @@ class Checkpointer:
         config = scheduler.ledger.config
         self._folder = CheckpointFolder(config.checkpoint_folder, config.checkpoints.keep)
         self._serial = SerialExecutor()
+        self._saving = ""  # The path of the weights of a checkpoint that is not yet listed.
 
     async def listing(self) -> list[Checkpoint]:
         found = await asyncio.to_thread(self._folder.listing)
         return [manifest.describe(path) for path, manifest in found]
+
+    async def needed_weights(self) -> list[str]:
+        """The paths that a worker may be told to load, now or after a resume."""
+        paths = {self._ledger.run.weights.path, self._saving}
+        return sorted(paths.union(saved.weights_path for saved in await self.listing()) - {""})
 
     async def save(
         self, name: str, train_step: int | None, owner: str = "", needed: Collection[str] = ()
@@ -99,6 +105,7 @@ class Checkpointer:
             )
             if snapshot is None:
                 raise Unavailable(f"the run did not come to rest within {_SNAPSHOT_TIMEOUT_S} s")
+            self._saving = snapshot.run.weights.path
             try:
                 moment = snapshot.train_step, snapshot.run.weights.version
                 name, own = await asyncio.to_thread(self._folder.place, name, owner, needed, moment)
@@ -109,6 +116,8 @@ class Checkpointer:
                 raise CheckpointError(
                     f"cannot write the checkpoint '{name}' to {self._folder.root}: {brief(error)}"
                 ) from error
+            finally:
+                self._saving = ""
         log.info("saved %s: train_step %d, %d groups", saved.path, saved.train_step, saved.groups)
         return saved
 

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from rolloutd.buffer.state.ledger import Ledger
 from rolloutd.buffer.state.records import RunRecord, Weights
+from rolloutd.core.delta_paths import place_of
 from rolloutd.core.samples import ANY_NAMES, names_of
 from rolloutd.errors import Conflict
 
@@ -33,7 +34,7 @@ def weights_for_update(
     if "weights" in run.released:
         raise Conflict('there is no room for weights; call restore_memory(parts=["weights"]) first')
     if model_step == run.weights.model_step and run.weights.path:
-        if path != run.weights.path and not any_path:
+        if place_of(path) != place_of(run.weights.path) and not any_path:
             raise Conflict(
                 f"model_step {model_step} was loaded from {run.weights.path}, not "
                 f"{path or 'tensors'}. To replace it, call start(model_step=..., path=...)."

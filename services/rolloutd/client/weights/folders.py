@@ -2,12 +2,14 @@
 
 import json
 import shutil
+import tempfile
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 
 from rolloutd.client.weights.models import ModelWeights
 from rolloutd.client.weights.sources import split
@@ -40,6 +42,16 @@ def write_folder(weights: ModelWeights, folder: Path, *, lora: bool = False) -> 
         raise InvalidRequest(f"cannot write the weights to {folder}: {error}") from None
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def model_files(weights: ModelWeights, shard_bytes: int) -> Iterator[tuple[str, bytes]]:
+    """The name and content of each file of such a checkpoint, made only when it is asked for."""
+    with tempfile.TemporaryDirectory() as folder:
+        plan = _write_settings(weights, Path(folder), shard_bytes)
+        settings = [(file.name, file.read_bytes()) for file in Path(folder).iterdir()]
+    yield from settings
+    for name, shard in _shards(weights, plan):
+        yield name, save(shard, WRITTEN_BY_CLIENT)
 
 
 def require_own(folder: Path, *, lora: bool) -> None:
@@ -102,20 +114,31 @@ def _write_adapter(weights: ModelWeights, folder: Path) -> None:
 
 
 def _write_model(weights: ModelWeights, folder: Path) -> None:
+    for name, shard in _shards(weights, _write_settings(weights, folder, SHARD_BYTES)):
+        save_file(shard, folder / name, WRITTEN_BY_CLIENT)
+        # safetensors lets only its owner read it.
+        shutil.copymode(folder / "config.json", folder / name)
+
+
+def _write_settings(weights: ModelWeights, folder: Path, shard_bytes: int) -> dict[str, list[str]]:
+    """Writes all but the shards. Gives, by each shard's file, the names of its tensors."""
     weights.plain.config.save_pretrained(folder)
     if generation := getattr(weights.plain, "generation_config", None):
         generation.to_json_file(folder / "generation_config.json")
-    shards, tensors = split(weights, SHARD_BYTES), weights.tensors()
-    places: dict[str, str] = {}
-    for number, names in enumerate(shards, 1):
-        numbering = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
-        file = folder / f"model{numbering}.safetensors"
+    if len(runs := split(weights, shard_bytes)) == 1:
+        return {"model.safetensors": runs[0]}
+    plan = {f"model-{n:05}-of-{len(runs):05}.safetensors": run for n, run in enumerate(runs, 1)}
+    size = sum(tensor.nbytes for tensor in weights.outline.values())
+    places = {name: file for file, names in plan.items() for name in names}
+    index = {"metadata": {"total_size": size}, "weight_map": places}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    return plan
+
+
+def _shards(
+    weights: ModelWeights, plan: dict[str, list[str]]
+) -> Iterator[tuple[str, dict[str, torch.Tensor]]]:
+    tensors = weights.tensors()
+    for file, names in plan.items():
         # They are copied, since safetensors refuses the views of one tensor that experts are.
-        shard = {name: next(tensors).contiguous().to("cpu", copy=True) for name in names}
-        save_file(shard, file, WRITTEN_BY_CLIENT)
-        shutil.copymode(folder / "config.json", file)  # safetensors lets only its owner read it.
-        places |= dict.fromkeys(names, file.name)
-    if len(shards) > 1:
-        size = sum(tensor.nbytes for tensor in weights.outline.values())
-        index = {"metadata": {"total_size": size}, "weight_map": places}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+        yield file, {name: next(tensors).contiguous().to("cpu", copy=True) for name in names}

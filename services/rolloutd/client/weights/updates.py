@@ -1,7 +1,8 @@
-"""The three ways to update: a folder, tensors, or a model that is turned into either."""
+"""The ways to update: a folder, tensors, or a model that is turned into either or into a delta."""
 
 import contextlib
 import os
+import re
 import secrets
 import warnings
 from collections.abc import Mapping, Sequence
@@ -15,9 +16,12 @@ from rolloutd.v1 import buffer_pb2 as pb
 
 if TYPE_CHECKING:
     from rolloutd.client.weights.broadcast import Broadcaster
+    from rolloutd.client.weights.deltas import Deltas
+    from rolloutd.client.weights.models import ModelWeights
     from rolloutd.client.weights.sources import Source
 
 _NOTICE_S = 5  # To tell the buffer that an update will not come after all.
+_URL = re.compile(r"\w\w+:/")  # With one slash, too, which is what `Path` makes of two.
 
 Folder = str | os.PathLike[str]
 
@@ -56,6 +60,7 @@ class Updates:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._broadcaster: Broadcaster | None = None
+        self._deltas: Deltas | None = None
 
     def update(
         self,
@@ -65,11 +70,19 @@ class Updates:
         model: Any,
         host: str | None,
         timeout: float | None,
+        delta: bool = False,
     ) -> WeightsResult:
+        if delta and (model is None or not path):
+            raise InvalidRequest("delta=True needs both a model and a path")
+        is_s3 = str(path).startswith("s3://")
+        if model is not None and _URL.match(str(path)) and not (delta and is_s3):
+            raise InvalidRequest(
+                f"path must be a folder, or with delta=True a string s3://BUCKET/PREFIX, not {path}"
+            )
         if (tensors is None) == (path is None and model is None):
             raise InvalidRequest("update_weights needs a model, a path or both; or else tensors")
         if model is not None:
-            return self._from_model(model_step, model, path, host, timeout)
+            return self._from_model(model_step, model, path, host, timeout, delta)
         if tensors is not None:
             from rolloutd.client.weights.sources import GivenTensors
 
@@ -81,6 +94,7 @@ class Updates:
         return self._from_folder(model_step, path, (), None, replace=True)
 
     def close(self) -> None:
+        self._deltas = None  # It holds a copy of the model.
         if self._broadcaster:
             self._broadcaster.close()
 
@@ -91,6 +105,7 @@ class Updates:
         path: Folder | None,
         host: str | None,
         timeout: float | None,
+        delta: bool,
     ) -> WeightsResult:
         from rolloutd.client.weights.adapters import as_tensors
         from rolloutd.client.weights.folders import require_own, write_folder
@@ -109,6 +124,8 @@ class Updates:
                 weights.check_numbers()
                 source = GivenTensors(as_tensors(weights.adapter())) if lora else weights
                 return self._broadcast(model_step, source, logprobs, host, timeout)
+            if delta:
+                return self._as_delta(model_step, weights, path, status, logprobs, timeout)
             require_own(Path(path), lora=lora)
             _spare_serving_folder(status, model_step, path)
             write_folder(weights, Path(path), lora=lora)
@@ -124,6 +141,25 @@ class Updates:
 
         return weights.on_first_rank(announced_update)
 
+    def _as_delta(
+        self,
+        model_step: int,
+        weights: "ModelWeights",
+        place: Folder,
+        status: pb.GetStatusResponse,
+        logprobs: Sequence[float],
+        timeout: float | None,
+    ) -> WeightsResult:
+        from rolloutd.client.weights.deltas import Deltas
+
+        deltas = self._deltas = self._deltas or Deltas()
+        path, size = deltas.write(weights, model_step, place, status)
+        response = self._load(model_step, path, logprobs, timeout)
+        deltas.prune(response.needed_paths)
+        response.weights.bytes_sent = size
+        result: WeightsResult = from_wire(response.weights)
+        return result
+
     def _from_folder(
         self,
         model_step: int,
@@ -133,6 +169,19 @@ class Updates:
         *,
         replace: bool = False,
     ) -> WeightsResult:
+        response = self._load(model_step, path, logprobs, timeout, replace=replace)
+        result: WeightsResult = from_wire(response.weights)
+        return result
+
+    def _load(
+        self,
+        model_step: int,
+        path: Folder | None,
+        logprobs: Sequence[float],
+        timeout: float | None,
+        *,
+        replace: bool = False,
+    ) -> pb.UpdateWeightsResponse:
         request = pb.UpdateWeightsRequest(
             model_step=model_step,
             path=for_workers(path),
@@ -140,9 +189,10 @@ class Updates:
             request_id=secrets.token_hex(16),
             replace=replace,
         )
-        response = self._connection.call("UpdateWeights", request, timeout)
-        result: WeightsResult = from_wire(response.weights)
-        return result
+        response: pb.UpdateWeightsResponse = self._connection.call(
+            "UpdateWeights", request, timeout
+        )
+        return response
 
     def _broadcast(
         self,

@@ -17,6 +17,7 @@ from rolloutd.inference.engines.base import (
 from rolloutd.inference.workers import adapter_inbox
 from rolloutd.inference.workers.adapter_names import check_adapter
 from rolloutd.inference.workers.contents import Contents, hinting_at_sharing
+from rolloutd.inference.workers.copies import Copies
 from rolloutd.inference.workers.loader import Loader, folder_fault, missed
 from rolloutd.inference.workers.tensor_names import TensorNames
 from rolloutd.v1.buffer_pb2 import Bucket
@@ -27,9 +28,14 @@ class AdapterLoader(Loader):
     """Loads the base model too, but only where it may be missing or spoiled."""
 
     def __init__(
-        self, engine: Engine, config: Config, names: TensorNames, on_change: Callable[[], None]
+        self,
+        engine: Engine,
+        config: Config,
+        names: TensorNames,
+        copies: Copies,
+        on_change: Callable[[], None],
     ) -> None:
-        super().__init__(engine, config, names, on_change)
+        super().__init__(engine, config, names, copies, on_change)
         self._inbox = adapter_inbox.AdapterInbox(config.state_dir / "adapters")
         self._has_base = False
         self._is_as_launched = False  # Nothing has touched the base since the server started.
@@ -41,6 +47,9 @@ class AdapterLoader(Loader):
         if self._engine.host:
             return "is on another machine than its service, which would receive the adapter"
         return "" if find_spec("torch") else "has a service without torch, which a broadcast needs"
+
+    def delta_obstacle(self, info: ServerInfo | None) -> str:
+        return "takes only adapters under inference.lora, and a delta update is a whole model"
 
     def check_buckets(self, buckets: Sequence[Bucket]) -> None:
         adapter_inbox.check_buckets(buckets)

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 
 from rolloutd.config import Config
+from rolloutd.core.delta_paths import is_delta
 from rolloutd.core.samples import ANY_NAMES, Sample, names_of
 from rolloutd.core.weights_check import some
 from rolloutd.inference import metrics
@@ -19,6 +20,7 @@ from rolloutd.inference.engines.base import (
     Stuck,
 )
 from rolloutd.inference.workers.contents import Contents, hinting_at_sharing
+from rolloutd.inference.workers.copies import Copies
 from rolloutd.inference.workers.tensor_names import TensorNames
 from rolloutd.v1.buffer_pb2 import Bucket
 from rolloutd.v1.worker_pb2 import Base, WeightsOrder
@@ -44,7 +46,12 @@ class Loader:
     """Knows what the server cannot say: which memory it has released, and if a load broke off."""
 
     def __init__(
-        self, engine: Engine, config: Config, names: TensorNames, on_change: Callable[[], None]
+        self,
+        engine: Engine,
+        config: Config,
+        names: TensorNames,
+        copies: Copies,
+        on_change: Callable[[], None],
     ) -> None:
         self.path = ""  # The checkpoint that the server is reading now.
         self.released: set[str] = set()
@@ -53,7 +60,7 @@ class Loader:
         self.cache_salt = self._new_salt()  # All that is cached under it is of the weights held.
         self._engine = engine
         self._settings = config.inference
-        self._names = names
+        self._names, self._copies = names, copies
         self._model = config.model
         self._as_started: str | None = None  # A version that is only a label on its first weights.
         self._on_change = on_change
@@ -67,6 +74,23 @@ class Loader:
 
     def broadcast_obstacle(self, info: ServerInfo) -> str:
         return info.broadcast_obstacle
+
+    def delta_obstacle(self, info: ServerInfo | None) -> str:
+        if self._engine.host:
+            return (
+                "is on another machine than its service, and cannot see the service's copy of a "
+                "delta update. Run a service on each server's machine, or leave out delta=True"
+            )
+        return info.folder_obstacle if info else ""
+
+    async def prepare(self, path: str, info: ServerInfo | None) -> str:
+        """Fetches and checks a delta update. Gives why the server could not take it, or nothing."""
+        try:
+            folder = await self._fetch(path, info)
+            await asyncio.to_thread(self._names.check_folder, folder, must_see=True)
+        except Refused as refusal:
+            return str(refusal)
+        return ""
 
     def check_buckets(self, buckets: Sequence[Bucket]) -> None:
         """Raises `Refused` if a broadcast of these would not fit. This may block."""
@@ -170,11 +194,12 @@ class Loader:
 
     async def _take_folder(self, order: WeightsOrder, info: ServerInfo, held: str) -> Contents:
         self._show_path(order.path)
+        folder = await self._folder_of(order.path, info)
         # The folder that a server started with has names that the server knows.
         needs_check = self._names.enabled and order.path != info.started_with
         contents = await asyncio.to_thread(
             self._names.check_folder,
-            order.path,
+            folder,
             must_see=needs_check or self._engine.sees_our_files,
         )
         if fault := folder_fault(order, contents.digest) or self.base_fault(
@@ -182,9 +207,25 @@ class Loader:
         ):
             raise Refused(fault)
         await self._lay_base(contents, order.base, held)
-        with hinting_at_sharing(not contents.digest and order.path != self._model):
-            await self._load(order.path, order.version)
+        is_copy_unseen = folder != order.path and not self._engine.sees_our_files
+        with hinting_at_sharing(is_copy_unseen or not (contents.digest or folder == self._model)):
+            await self._load(folder, order.version)
         return contents
+
+    async def _folder_of(self, path: str, info: ServerInfo) -> str:
+        """A slow fetch is no sign that the server hangs, so the time limit begins anew after it."""
+        if not is_delta(path):
+            return path
+        assert self._deadline
+        self._deadline.reschedule(None)
+        folder = await self._fetch(path, info)
+        self._deadline.reschedule(asyncio.get_running_loop().time() + self._settings.load_timeout_s)
+        return folder
+
+    async def _fetch(self, path: str, info: ServerInfo | None) -> str:
+        if obstacle := self.delta_obstacle(info):
+            raise Refused(f"worker {self._engine.name} {obstacle}.")
+        return await self._copies.fetch(path)
 
     async def _take_broadcast(self, order: WeightsOrder, instance: str, held: str) -> Contents:
         """A worker that the tensors are of no use to still takes them, or the others would hang."""

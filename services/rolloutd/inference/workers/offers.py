@@ -1,4 +1,4 @@
-"""Tells the buffer whether this service's workers could take a broadcast."""
+"""Tells the buffer whether this service's workers could take an update."""
 
 import asyncio
 import os
@@ -15,6 +15,11 @@ _CONNECT_TIMEOUT_S = 3
 
 
 async def reply_to(offer: Offer, workers: Sequence[Worker]) -> OfferReply:
+    if offer.path:
+        faults = await asyncio.gather(
+            *(w.loader.prepare(offer.path, w.server.info) for w in workers)
+        )
+        return OfferReply(offer_id=offer.offer_id, refusal=faults[0] if all(faults) else "")
     unreachable = await asyncio.gather(*map(_why_unreachable, offer.addresses))
     # An attached server on another machine has other routes than this service has.
     elsewhere = [bool(worker.engine.host) for worker in workers]
@@ -35,8 +40,8 @@ async def reply_to(offer: Offer, workers: Sequence[Worker]) -> OfferReply:
         reply.refusal = str(refusal)
         return reply
     contents = Contents.of_broadcast(offer.buckets)
-    faults = [w.loader.base_fault(contents, offer.base, w.server.sound_version) for w in workers]
-    reply.lacking = faults[0] if all(faults) else ""
+    lacks = [w.loader.base_fault(contents, offer.base, w.server.sound_version) for w in workers]
+    reply.lacking = lacks[0] if all(lacks) else ""
     return reply
 
 

@@ -21,6 +21,7 @@ from rolloutd.inference.engines.base import (
 from rolloutd.inference.interrupt import Interrupt
 from rolloutd.inference.workers.adapter_loader import AdapterLoader
 from rolloutd.inference.workers.admission import Admission
+from rolloutd.inference.workers.copies import Copies
 from rolloutd.inference.workers.footprint import Footprint
 from rolloutd.inference.workers.gauges import Gauges
 from rolloutd.inference.workers.health import Health
@@ -49,6 +50,7 @@ class Worker:
         engine: Engine,
         config: Config,
         names: TensorNames,
+        copies: Copies,
         trial_prompt: list[int],
         footprints: Collection[Footprint],
         on_change: Callable[[], None],
@@ -64,7 +66,7 @@ class Worker:
         self._on_change = on_change
         self.in_flight = InFlight(engine, settings)
         kind_of_loader = AdapterLoader if settings.lora else Loader
-        self.loader = kind_of_loader(engine, config, names, on_change)
+        self.loader = kind_of_loader(engine, config, names, copies, on_change)
         self.server = Reconciler(
             engine,
             settings,

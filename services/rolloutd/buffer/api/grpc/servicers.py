@@ -13,6 +13,7 @@ from rolloutd.buffer.leadership import Leadership
 from rolloutd.buffer.query.past import Past
 from rolloutd.buffer.replica import Replica
 from rolloutd.buffer.run import Run
+from rolloutd.core.delta_paths import is_delta
 from rolloutd.system.aio import run_together
 from rolloutd.v1 import buffer_pb2 as pb
 from rolloutd.v1 import worker_pb2
@@ -47,7 +48,8 @@ class BufferServicer:
             request.request_id,
             request.replace,
         )
-        return pb.UpdateWeightsResponse(weights=result)
+        needed = await self._run.checkpoints.needed_weights() if is_delta(request.path) else ()
+        return pb.UpdateWeightsResponse(weights=result, needed_paths=needed)
 
     async def BroadcastWeights(self, request: pb.BroadcastWeightsRequest) -> AsyncGenerator[bytes]:
         ordered: asyncio.Future[pb.Address] = asyncio.Future()
