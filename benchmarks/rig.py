@@ -89,7 +89,7 @@ class Rig:
             config["inference"]["urls"] = self.urls[number :: layout.services]
             self._rolloutd("inference", self._write(f"inference-{number}", config))
 
-        self.until(lambda: _is_listening(grpc_port))
+        self.until(lambda: is_listening(grpc_port))
         self.buffer = stack.enter_context(rolloutd.Client(self.address, progress=False))
         self.addresses = [self.address]
         for number in range(layout.replicas):
@@ -98,7 +98,7 @@ class Rig:
             own = config | {"buffer": {"grpc_port": port, "http_port": 0}}
             name = self._write(f"replica-{number}", own)
             self.launch("replica", sys.executable, "-m", "rolloutd", "buffer", name)
-            self.until(partial(_is_listening, port))
+            self.until(partial(is_listening, port))
             self.addresses.append(f"127.0.0.1:{port}")
         self.until(
             lambda: sum(w.state == "ready" for w in self.buffer.status().workers) == len(ports)
@@ -223,7 +223,7 @@ def free_ports(count: int) -> Sequence[int]:
         return [server.getsockname()[1] for server in held]
 
 
-def _is_listening(port: int) -> bool:
+def is_listening(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 

@@ -131,7 +131,8 @@ def test_a_whole_copy_follows_a_write_that_broke_off(trainer, node):
     with pytest.raises(OSError, match="full"):
         trainer.writer.write(1, files())
 
-    assert built(path := trainer.step(), node) == trainer.sent[path]
+    path = trainer.step()
+    assert built(path, node) == trainer.sent[path]
     trainer.writer.prune([path])
     assert trainer.writer.store.updates() == {name_of(path)}
 
@@ -146,18 +147,18 @@ def test_pruning_leaves_what_is_needed_and_what_is_not_ours(trainer, monkeypatch
     assert set(notes.parent.iterdir()) == {notes, *paths[:2], *paths[6:]}
 
 
-async def test_a_node_keeps_two_copies_in_a_folder_of_its_own(trainer, node):
+def test_a_node_keeps_two_copies_in_a_folder_of_its_own(trainer, node, loop):
     copies, other = (Copies(node, 20, list) for _ in range(2))
-    folders = [Path(await copies.fetch(path := trainer.step())) for _ in range(4)]
+    folders = [Path(loop.run(copies.fetch(path := trainer.step()))) for _ in range(4)]
 
     assert set(folders[0].parent.glob("*/")) == set(folders[2:])
-    assert Path(await other.fetch(path)).parent != folders[0].parent
+    assert Path(loop.run(other.fetch(path))).parent != folders[0].parent
 
     patch = Path(path := trainer.step(), "model.safetensors.patch")
     patch.rename(node / "aside")
     with pytest.raises(Refused, match=DAMAGED):
-        await copies.fetch(path)
+        loop.run(copies.fetch(path))
     (node / "aside").rename(patch)
-    assert files_in(await copies.fetch(path)) == trainer.sent[path]
+    assert files_in(loop.run(copies.fetch(path))) == trainer.sent[path]
     copies.close()
     other.close()

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 
 import rolloutd
 from rolloutd.core.delta_paths import name_of
+from rolloutd.deltas.reader import Reader
 from rolloutd.deltas.store import Store
 from rolloutd.deltas.writer import Writer
 from rolloutd.inference.service import run_inference
@@ -180,6 +181,30 @@ def test_a_damaged_or_missing_delta_never_serves(trainer, monkeypatch, spoil):
     assert list(Path(trainer.path).parent.iterdir()) == [Path(trainer.path)]
 
 
+def test_a_node_that_is_still_catching_up_holds_back_no_update(trainer, monkeypatch):
+    cluster, may_build = trainer.cluster, threading.Event()
+    trainer.update()
+
+    def build(self, build=Reader.build):
+        assert "late" not in self._folder.parts or may_build.wait(60)
+        build(self)
+
+    monkeypatch.setattr(Reader, "build", build)
+    start_node(cluster, "late")
+    try:
+        until(lambda: "loading" in [worker.state for worker in cluster.client.status().workers])
+        trainer.train()
+        sending = cluster.threads.submit(trainer.send)
+        until(lambda: cluster.client.status().model_step == 2)
+        trainer.assert_is_served()
+    finally:
+        may_build.set()
+
+    sending.result()
+    cluster.until_ready(2)
+    trainer.assert_is_copied_to(cluster.folder / "late")
+
+
 def test_a_late_node_that_finds_damage_serves_nothing_and_gets_a_whole_copy(trainer):
     cluster = trainer.cluster
     trainer.update()
@@ -194,6 +219,7 @@ def test_a_late_node_that_finds_damage_serves_nothing_and_gets_a_whole_copy(trai
     trainer.assert_is_copied_to(cluster.folder / "late")
 
 
+@pytest.mark.slow
 def test_a_new_trainer_begins_whole_and_leaves_what_a_checkpoint_needs(trainer):
     cluster, buffer = trainer.cluster, trainer.cluster.client
     trainer.update()
@@ -214,6 +240,7 @@ def test_a_new_trainer_begins_whole_and_leaves_what_a_checkpoint_needs(trainer):
     updates.assert_serves(cluster, 2, twin)
 
 
+@pytest.mark.slow
 def test_a_set_is_saved_and_resumed_by_deltas_or_from_its_folder_if_they_are_lost(trainer):
     buffer, sets = trainer.cluster.client, trainer.cluster.folder / "sets"
     parts = {"model": trainer.model, "optimizer": torch.optim.SGD(trainer.model.parameters())}
@@ -256,7 +283,7 @@ def test_a_delta_passes_the_same_checks_as_any_update(trainer):
     updates.assert_serves(trainer.cluster, 2, twin)
 
 
-@pytest.mark.sandboxes
+@pytest.mark.deploy
 def test_deltas_travel_through_s3(trainer, tmp_path, monkeypatch):
     with s3_server(tmp_path, monkeypatch):
         trainer.place = "s3://runs/weights/"
@@ -294,7 +321,7 @@ def test_an_attached_server_takes_deltas_only_on_its_services_machine(
     with refused if is_elsewhere else contextlib.nullcontext():
         Trainer(cluster).update()
 
-    assert ("/update_weights_from_disk" in cluster.simulator.paths) != is_elsewhere
+    assert cluster.simulator.state.engine.weights.endswith(".delta") != is_elsewhere
 
 
 def test_what_cannot_be_a_delta_is_refused(cluster):

@@ -1,6 +1,5 @@
 """A history's files, in a folder or in S3. This blocks, and raises OSError."""
 
-import os
 import re
 import secrets
 from collections.abc import Callable
@@ -14,8 +13,7 @@ from pyarrow import fs
 
 from rolloutd.history.layout import NOTES, ROLLOUTS, SUFFIXES, Note, Notes
 from rolloutd.system.disk import sync
-
-_CONNECT_S, _REQUEST_S = 5, 60
+from rolloutd.system.object_store import open_location
 
 _decode_notes = msgspec.json.Decoder(Note).decode_lines
 
@@ -28,25 +26,13 @@ class File(NamedTuple):
 
 
 class Store:
-    """`location` is the folder that holds `rollouts`, as a path or as `s3://BUCKET/PREFIX`.
-
-    S3 is set up by AWS's own variables and files, with `AWS_ENDPOINT_URL` for another server.
-    """
+    """`location` is the folder that holds `rollouts`, as a path or as `s3://BUCKET/PREFIX`."""
 
     def __init__(self, location: str | Path, fence: Callable[[], None] = lambda: None) -> None:
         """`fence` is called just before a file appears, and raises if it may not."""
         self.location, self._fence = str(location), fence
         self.is_local = not self.location.startswith("s3://")
-        self.filesystem: fs.FileSystem
-        if self.is_local:
-            self.root, self.filesystem = str(Path(location).absolute()), fs.LocalFileSystem()
-        else:
-            self.root = self.location.removeprefix("s3://").rstrip("/")
-            self.filesystem = fs.S3FileSystem(
-                endpoint_override=os.getenv("AWS_ENDPOINT_URL_S3") or os.getenv("AWS_ENDPOINT_URL"),
-                connect_timeout=_CONNECT_S,
-                request_timeout=_REQUEST_S,
-            )
+        self.filesystem, self.root = open_location(self.location)
 
     def path(self, kind: str, number: int) -> str:
         return f"{self.root}/{kind}/{number:08}{SUFFIXES[kind]}"

@@ -6,7 +6,7 @@ weights if the tensors turn out not to fit. So whatever can be refused is refuse
 
 import secrets
 
-from rolloutd.buffer.loop.fleet import Fleet, Service
+from rolloutd.buffer.loop.fleet import Fleet, Service, holds
 from rolloutd.buffer.loop.mailbox import Mailbox
 from rolloutd.buffer.rules import steps
 from rolloutd.buffer.state.ledger import Ledger
@@ -19,7 +19,7 @@ from rolloutd.v1.worker_pb2 import Offer
 async def have_fetched(ledger: Ledger, fleet: Fleet, mailbox: Mailbox, path: str) -> None:
     """Waits while the services fetch a delta update. They generate meanwhile.
 
-    One that has failed, or is still at it after `load_timeout_s`, is left to catch up by itself.
+    One that is behind already, fails, or takes over `load_timeout_s` is left to catch up by itself.
     """
     offer = Offer(offer_id=secrets.token_hex(4), path=path)
 
@@ -27,7 +27,8 @@ async def have_fetched(ledger: Ledger, fleet: Fleet, mailbox: Mailbox, path: str
         services = [service for service in fleet.services.values() if service.workers]
         for service in services:
             service.pending.offers.append(offer)
-        return services
+        version = ledger.run.weights.version
+        return [s for s in services if any(holds(w, version) for w in s.workers)] or services
 
     def has_replied(service: Service) -> bool:
         return service.offer_reply.offer_id == offer.offer_id

@@ -42,7 +42,8 @@ class Copies:
         fetch.add_done_callback(lambda own: own.cancelled() or own.exception())  # If nobody waits.
         if not (await asyncio.wait([fetch], timeout=self._timeout_s))[0]:  # The fetch goes on.
             raise Refused(
-                f"it is still fetching {path} after {self._timeout_s:g} s (inference.load_timeout_s)"
+                f"it is still fetching {path} after {self._timeout_s:g} s "
+                "(inference.load_timeout_s)"
             )
         try:
             return str(fetch.result())
