@@ -37,7 +37,15 @@ def test_a_model_is_taken_as_it_is_trained_and_is_left_as_it_was(running):
 @pytest.mark.timeout(300)
 @pytest.mark.slow
 def test_two_fsdp2_ranks_send_one_model(running):
-    updates.send_sharded_models(running, "broadcast", "folder", "lora broadcast", "delta", "delta")
+    updates.send_sharded_models(running, "broadcast", "folder", "lora broadcast")
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.slow
+def test_two_fsdp2_ranks_send_deltas(running):
+    updates.send_sharded_models(running, "delta", "delta")
+
+    assert list(running.folder.glob("fsdp/sent/*/step-2-*/model.safetensors.patch"))
 
 
 def test_what_an_engine_would_skip_is_refused(running):

@@ -41,7 +41,8 @@ def apply(content: bytearray, patch: bytes | bytearray) -> None:
             if count > len(block):
                 raise ValueError("it changes more words than there are")
             at += _HEAD.size + size
-            planes = pa.decompress(patch[at - size : at], count * _CHANGE.itemsize, "zstd")
+            packed = patch[at - size : at]
+            planes = pa.decompress(packed, count * _CHANGE.itemsize, "zstd", asbytes=True)
             rows = np.frombuffer(planes, np.uint8).reshape(_CHANGE.itemsize, count).T
             changes = np.frombuffer(rows.tobytes(), _CHANGE)
             block[changes["gap"].cumsum(dtype=np.int64)] += changes["added"].astype(block.dtype)

@@ -54,7 +54,7 @@ class Copies:
 
     def close(self) -> None:
         self._stop.set()
-        self._thread.submit(lambda: self._lock and self._lock.release())
+        self._thread.submit(self._unlock)  # Only once nothing more is written.
         self._thread.shutdown(wait=False)
 
     def _build(self, path: str) -> Path:
@@ -67,6 +67,10 @@ class Copies:
         reader.build()
         self._newest = name_of(path)
         return folder / self._newest
+
+    def _unlock(self) -> None:
+        if self._lock:
+            self._lock.release()
 
     def _own_folder(self) -> Path:
         numbers = itertools.count()
