@@ -202,3 +202,12 @@ def test_a_group_shares_a_worker_unless_responses_dwarf_the_prompt(cluster, medi
     after = [len(simulator.requests) for simulator in cluster.simulators]
     assert sorted(before) == [0, 2]  # No response had been seen yet.
     assert sorted(b - a for a, b in zip(before, after, strict=True)) == added
+
+
+def test_a_start_far_back_gives_each_step_the_prompts_that_it_had(cluster):
+    cluster.start(max_staleness=None, retain_batches=2)
+    before = [rows_of(cluster.batch(step)) for step in range(1, 9)]
+
+    cluster.client.start()
+
+    assert [rows_of(cluster.batch(step)) for step in range(1, 9)] == before

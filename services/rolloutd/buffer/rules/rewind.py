@@ -44,9 +44,11 @@ def start(
     ledger.keep_history(weights.model_step)
     ledger.reset_tallies()
     _undo_later_work(ledger, weights, now)
-    for (_, task_name), own in gone.items():
+    for (train_step, task_name), own in gone.items():
         for prompt in own:
-            lifecycle.add(ledger, task_name, prompt, now)
+            _in_old_order(
+                ledger, lifecycle.add(ledger, task_name, prompt, now).group_id, train_step
+            )
     ledger.run.branches = branched(ledger.run.branches, weights.model_step + 1)
     _go_on_from(ledger.run, weights)
     return warning
@@ -83,6 +85,12 @@ def _go_on_from(run: RunRecord, weights: Weights) -> None:
     forget_calls(run)
 
 
+def _in_old_order(ledger: Ledger, group_id: int, train_step: int) -> None:
+    """Has the prompts of undone batches start step by step, ahead of those that no batch had."""
+    if (group := ledger.groups.get(group_id)) and group.status is Status.INIT:
+        ledger.put(replace(group, start_rank=train_step - ledger.run.next_step))
+
+
 def _undo_later_work(ledger: Ledger, weights: Weights, now: float) -> None:
     for group in ledger.running():
         lifecycle.release(ledger, group, now)
@@ -106,6 +114,7 @@ def _undo_later_work(ledger: Ledger, weights: Weights, now: float) -> None:
                 ledger.put(replace(group, status=Status.COMPLETED, train_step=None))
             else:
                 lifecycle.requeue(ledger, group)
+                _in_old_order(ledger, group_id, train_step)
 
     lost_puts = set()
     for group in [group for group in ledger.groups.values() if group.status in UNDELIVERED]:
