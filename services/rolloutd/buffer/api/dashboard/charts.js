@@ -6,7 +6,7 @@ const COLOURS = ["#2f7ed8", "#e8833a", "#3aa876", "#c8508c", "#8a6fd1", "#b59a12
 const HEIGHT = 140;
 const AXIS = { stroke: "#808a96", font: "11px system-ui", grid: { stroke: "#808a9624", width: 1 }, ticks: { show: false } };
 const WHOLE_STEPS = [1, 10, 100, 1000, 10_000, 100_000].flatMap((power) => [power, 2 * power, 5 * power]);
-const FEW_POINTS = 40;
+const FEW_POINTS = 25;
 
 export const MOST_LINES = COLOURS.length;
 
@@ -14,7 +14,7 @@ const isNumber = (value) => value !== null && value !== undefined;
 
 function drawMark(plot) {
   if (!isNumber(plot.chart.marked)) return;
-  plot.ctx.fillStyle = "#e8833a";
+  plot.ctx.fillStyle = "#808a96";
   plot.ctx.fillRect(plot.valToPos(plot.chart.marked, "x", true) - 1, plot.bbox.top, 2, plot.bbox.height);
 }
 
@@ -43,7 +43,7 @@ function makePlot(parent, chart) {
     scales: { x: { time: false, range: (_, low, high) => (low === high ? [low - 1, high + 1] : [low, high]) }, y: { range } },
     axes: [
       { ...AXIS, size: 24, incrs: WHOLE_STEPS },
-      { ...AXIS, size: 50, values: (_, ticks) => ticks.map(show) },
+      { ...AXIS, size: 50, space: 24, values: (_, ticks) => ticks.map(show) },
     ],
     cursor: { sync: { key: stepName }, drag: { x: false } },
     series: [{ label: stepName, value: value(format) }, ...lines.map(line)],

@@ -16,7 +16,7 @@ const OF_ROLLOUTS = {
   "Share of rollouts failed": (s) => ratio(s.failed_samples, s.produced_samples + s.failed_samples),
 };
 const OF_THE_RUN = {
-  "Step time, s": { step: (s) => s.step_time_s, "trainer waited": (s) => s.wait_time_s },
+  "Step time, s": { "in all": (s) => s.step_time_s, "trainer waited": (s) => s.wait_time_s },
   "Time to generate a group, s": { p50: (s) => s.group_gen_p50_s, p99: (s) => s.group_gen_p99_s },
   "Tokens per second of production": {
     produced: (s) => ratio(s.produced_tokens, s.produce_time_s),

@@ -46,6 +46,10 @@ function tokens(rollout) {
   ]);
 }
 
+// Then its first message is just the group's prompt, which is shown already.
+const followsPrompt = (rollout, place) =>
+  rollout.sequences[place].prompt === null && rollout.turns.find((turn) => turn.sequence === place)?.start === 0;
+
 // A rollout's own messages are only its last conversation. Its sequences have every turn.
 function turns(rollout) {
   const last = conversation(rollout.messages.slice(group.messages.length), group.images);
@@ -53,7 +57,7 @@ function turns(rollout) {
     return [
       rollout.sequences.map((sequence, place) => [
         sequenceHeading(rollout, place),
-        conversation([...(sequence.prompt ? [{ role: "context", content: sequence.prompt }] : []), ...sequence.messages], {}),
+        conversation(sequence.messages.slice(followsPrompt(rollout, place) ? 1 : 0), {}),
       ]),
       last.length > 0 && element("details", "last", element("summary", "quiet", "The last conversation, as the agent sent it"), last),
     ];
@@ -68,9 +72,9 @@ function describeRollout(rollout, place, asTokens) {
   const rewards = group.rollouts.map((other) => other.reward).filter((reward) => reward !== null);
   const lead = rollout.reward === null || new Set(rewards).size < 2 ? 0 : rollout.reward - sum(rewards) / rewards.length;
   const title = { 1: "Above the group's mean", [-1]: "Below the group's mean" }[Math.sign(lead)];
-  const reward = element("span", { class: "reward", "data-lead": Math.sign(lead), title }, `reward ${format(rollout.reward)}`);
+  const reward = rollout.reward !== null && element("span", { class: "reward", "data-lead": Math.sign(lead), title }, `reward ${format(rollout.reward)}`);
   const facts = [
-    ...Object.entries(rollout.reward_parts).map(([name, value]) => `${name} ${format(value)}`),
+    ...Object.entries(rollout.reward_parts).sort().map(([name, value]) => `${name} ${format(value)}`),
     length > 0 && counted(length, "token"),
     rollout.turns.length > 1 && counted(rollout.turns.length, "turn"),
     rollout.sequences.length > 1 && counted(rollout.sequences.length, "sequence"),
@@ -120,7 +124,7 @@ function show() {
   const isText = group.prompt && (asTokens || !group.messages.length);
   update(
     pane,
-    head(" ", element("span", `state-${group.status}`, group.status)),
+    head(" ", element("span", `state-${group.status}`, group.outcome || group.status)),
     group.whyGone && element("p", "held", group.whyGone),
     group.error && element("pre", "problem group-error", group.error),
     element("p", "quiet facts", `${group.task_name} · `, sameRow, facts.filter(Boolean).map((fact) => ` · ${fact}`)),

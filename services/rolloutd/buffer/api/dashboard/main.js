@@ -30,9 +30,11 @@ const canShow = (name) => Object.hasOwn(VIEWS, name) && (!VIEWS[name].needs || B
 
 function showBranches(needs) {
   const branches = run.history?.branches ?? [];
-  const describe = ({ name, first_step: first, last_step: last }) =>
-    `${name} (${last === null ? `from step ${first}` : `steps ${first} to ${last}`}${name === run.history.branch ? ", newest" : ""})`;
-  update(byId("branch"), branches.map((branch) => element("option", { value: branch.name }, describe(branch))));
+  const option = ({ name, first_step: first, last_step: last }, place) =>
+    element("option", { value: name, title: name }, `Branch ${place + 1}: ${last === null ? "no steps" : `${first} to ${last}`}`);
+  update(byId("branch"), branches.map(option));
+  byId("branch").title = chosenBranch();
+  byId("branch").classList.toggle("held", !isPresent());
   if (byId("branch").value !== chosenBranch()) byId("branch").value = chosenBranch();
   byId("branch").hidden = branches.length < 2 || needs === "status";
 }

@@ -5,43 +5,48 @@ import { get, loader } from "./api.js";
 import { chartsIn } from "./charts.js";
 import { rewardChart } from "./figures.js";
 import * as pane from "./group.js";
-import { byId, counted, element, fillOptions, format, showProblem, update } from "./page.js";
+import { byId, counted, element, fillOptions, format, showProblem, sum, update } from "./page.js";
 import { OUTCOMES, chosenBranch, readSteps, tasksIn } from "./run.js";
 
 const PAGE = 20;
 const MARKED_CHARACTERS = 200;
 
 const form = byId("search-form");
-fillOptions(form.elements.outcome, OUTCOMES, "any");
+// An evaluation's answers would dilute the share at its step, so they are searched apart.
+fillOptions(form.elements.outcome, OUTCOMES, "not evaluated");
 const fillForm = bindForm(form);
 const draw = chartsIn(byId("search-charts"));
-let [overall, page] = [null, null]; // Over all steps, and the page of matches. Each has its `key`.
+let shown = {}; // The `steps`, the `whole` search over all of them, and the page that is listed, `own`.
+const running = new Map(); // Searches by their key, so that none is made twice at once.
 
 function queryOf(view, step) {
   const anyCase = `(?i)${view.q?.replace(/[\\.+*?()|[\]{}^$]/g, "\\$&")}`;
   const pattern = { regex: { regex: view.q }, exact: { text: view.q } }[view.match] ?? { regex: anyCase };
-  const where = JSON.stringify({ task_name: view.task_name, outcome: view.outcome, step });
+  const where = JSON.stringify({ task_name: view.task_name, outcome: view.outcome ?? { $ne: "evaluated" }, step });
   return { ...pattern, where, branch: chosenBranch(), limit: PAGE };
 }
 
+const keyOf = JSON.stringify;
+const wholeQuery = (view) => ({ ...queryOf(view), offset: 0 });
+const pageQuery = (view) => ({ ...queryOf(view, view.step ? Number(view.step) : undefined), offset: Number(view.offset ?? 0) });
+
 async function search(query, known) {
-  const key = JSON.stringify(query);
-  return known.find((one) => one?.key === key) ?? { key, ...(await get("search", query)) };
+  const key = keyOf(query);
+  if (known?.key === key) return known;
+  if (!running.has(key)) running.set(key, get("search", query).finally(() => running.delete(key)));
+  return { key, ...(await running.get(key)) };
 }
 
 async function read() {
   const view = current();
-  const steps = await readSteps();
-  if (!view.q) return { steps };
-  const whole = await search({ ...queryOf(view), offset: 0 }, [overall]);
-  const own = { ...queryOf(view, view.step ? Number(view.step) : undefined), offset: Number(view.offset ?? 0) };
-  return { steps, whole, own: await search(own, [whole, page]) };
+  const [steps, whole] = await Promise.all([readSteps(), view.q && search(wholeQuery(view), shown.whole)]);
+  return { steps, whole, own: whole && (await search(pageQuery(view), whole)) };
 }
 
 const toStep = (step, text = `step ${step}`) => linkWith({ step, offset: null }, text);
 
 function summary({ total, by_step: found, searched_by_step: searched }) {
-  const all = counted(Object.values(searched).reduce((a, b) => a + b, 0), "rollout");
+  const all = counted(sum(Object.values(searched)), "rollout");
   const steps = Object.keys(found).map(Number).sort((a, b) => a - b);
   if (!total) return `No match in ${all}.`;
   const most = steps.reduce((best, step) => (found[step] / searched[step] > found[best] / searched[best] ? step : best));
@@ -60,11 +65,11 @@ function hit(found) {
 
 function show({ steps, whole, own }) {
   const view = current();
-  [overall, page] = [whole, own];
+  shown = { steps, whole, own };
   fillOptions(form.elements.task_name, [...tasksIn(steps), view.task_name], "any");
   form.elements.task_name.value = view.task_name ?? "";
   byId("search-results").ariaBusy = null;
-  if (!whole) return clear("Search all that the model wrote in this branch, and see at which step it began.");
+  if (!whole) return clear("Search every rollout of this branch, and see at which step a behaviour began.");
   const searched = Object.keys(whole.searched_by_step).map(Number).sort((a, b) => a - b);
   const shares = searched.map((step) => (whole.by_step[step] ?? 0) / whole.searched_by_step[step]);
   const both = { marked: view.step ? Number(view.step) : null, onStep: (step) => goTo({ ...current(), step, offset: null }) };
@@ -94,15 +99,17 @@ export function enter() {
   const view = current();
   fillForm(view);
   showProblem(byId("search-problem"), null);
-  if (view.q && overall?.key !== JSON.stringify({ ...queryOf(view), offset: 0 })) clear("Searching…");
+  pane.enter();
+  if (shown.own?.key === keyOf(pageQuery(view))) return show(shown);
+  shown.own = null;
+  if (view.q && shown.whole?.key !== keyOf(wholeQuery(view))) clear("Searching…");
   if (!view.q) form.elements.q.focus();
   byId("search-results").ariaBusy = "true";
   finding.now();
-  pane.enter();
 }
 
 // A search is costly, so it does not follow the run. Asking again repeats it.
 form.addEventListener("submit", () => {
-  overall = page = null;
+  shown = {};
   enter();
 });

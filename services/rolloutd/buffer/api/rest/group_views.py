@@ -42,7 +42,7 @@ class SequenceText:
     prompt: str | None  # None if it is the group's.
     cause: str
     role: str
-    messages: list[Any]  # Its turns, and the text between them. Empty for a rollout's only one.
+    messages: list[Any]  # Its turns, and the text before each. Empty for a rollout's only one.
 
 
 @dataclass(kw_only=True)
@@ -192,8 +192,8 @@ def _text_of(rollout: Rollout, place: int, group: Group, model: ModelFiles | Non
     ids, own = sequence.prompt_ids, None
     if ids is not group.prompt_ids:
         own = model.decode(ids.tolist(), special_tokens=True) if model else ""
-    # A rollout's `messages` are only its last conversation, so the others are read from tokens.
-    has_others = len(rollout.sequences) > 1
+    # A rollout's own `messages` are only its last conversation, so the others are read from tokens.
+    has_others = len(rollout.sequences) > 1 and len(sequence.response_ids)
     messages = StoredTurns(model).read(rollout, place) if model and has_others else []
     return SequenceText(own, sequence.cause, sequence.role, messages)
 
