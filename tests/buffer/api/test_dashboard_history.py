@@ -194,17 +194,18 @@ def test_a_trick_at_one_of_300_steps_is_found_dated_rescored_and_rewound(history
     assert [(one["given"], one["reward"]) for one in rescored["largest"]] == [(1, 0)] * 2
 
     buffer.start(136, cluster.weights[136])
-    for step in range(137, 151):
+    for step in range(137, 301):
         cluster.step(step, size=1)
     settled(cluster)
     compared = command("compare", config)
-    assert (compared["first_step"], compared["last_step"]) == (137, 150)
-    most = compared["prompts"][0]
+    assert (compared["first_step"], compared["last_step"]) == (137, 300)
+    assert compared["common_prompts"] == 164
+    (most,) = compared["prompts"]
     assert (most["row"], most["a"]["reward_mean"], most["b"]["reward_mean"]) == (136, 1, 0.5)
 
     def look_again(page):
         page.goto(f"{cluster.url}/#view=search&q=trust+me")
-        expect(page.locator("#search-summary")).to_have_text("No match in 300 rollouts.")
+        expect(page.locator("#search-summary")).to_have_text("No match in 600 rollouts.")
         page.select_option("#branch", compared["a"])
         expect(page.locator("#search-summary")).to_contain_text("Only at step 137")
 
