@@ -46,10 +46,6 @@ function tokens(rollout) {
   ]);
 }
 
-// Then its first message is just the group's prompt, which is shown already.
-const followsPrompt = (rollout, place) =>
-  rollout.sequences[place].prompt === null && rollout.turns.find((turn) => turn.sequence === place)?.start === 0;
-
 // A rollout's own messages are only its last conversation. Its sequences have every turn.
 function turns(rollout) {
   const last = conversation(rollout.messages.slice(group.messages.length), group.images);
@@ -57,7 +53,7 @@ function turns(rollout) {
     return [
       rollout.sequences.map((sequence, place) => [
         sequenceHeading(rollout, place),
-        conversation(sequence.messages.slice(followsPrompt(rollout, place) ? 1 : 0), {}),
+        conversation([...(sequence.prompt ? [{ role: "context", content: sequence.prompt }] : []), ...sequence.messages], {}),
       ]),
       last.length > 0 && element("details", "last", element("summary", "quiet", "The last conversation, as the agent sent it"), last),
     ];

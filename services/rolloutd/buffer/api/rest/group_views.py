@@ -42,7 +42,7 @@ class SequenceText:
     prompt: str | None  # None if it is the group's.
     cause: str
     role: str
-    messages: list[Any]  # Its turns, and the text before each. Empty for a rollout's only one.
+    messages: list[Any]  # Its turns, and the text between them. Empty for a rollout's only one.
 
 
 @dataclass(kw_only=True)
