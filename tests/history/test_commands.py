@@ -105,7 +105,8 @@ def test_export_reads_a_history_and_says_what_has_lost_its_tokens(past, tmp_path
     strip_tokens(past / "rollouts" / "00000001.parquet")
 
     rows, warning = export('{"train_step": 8}')
-    assert ([row["rollout_id"] for row in rows], warning) == ([800, 801, 810, 811], "")
+    assert [row["rollout_id"] for row in rows] == [800, 801, 810, 811]
+    assert warning == "This is the present branch. --branch takes from-000001-aa.\n"
     assert len(export('{"step": 8}')[0]) == 7
     assert export('{"status": "completed"}')[0] == []
     assert "2 of them have text but no tokens" in export('{"train_step": 1}')[1]

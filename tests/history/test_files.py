@@ -15,6 +15,7 @@ from rolloutd.config import Config
 from rolloutd.core.group import read_group, write_group
 from rolloutd.history import rows
 from rolloutd.history.layout import Branch, Evaluation, Notes, Step
+from rolloutd.history.retention import thinned
 from rolloutd.history.rows import Stamp
 from rolloutd.history.store import Store
 from rolloutd.history.writer import Writer, write
@@ -207,3 +208,13 @@ def test_the_config_says_where_it_is(history, location):
 def test_another_url_is_refused(url):
     with pytest.raises(ValueError, match="s3://BUCKET/PREFIX"):
         Config(model="m", tasks=[{"name": "t"}], history={"dir": url})
+
+
+def test_thinning_keeps_both_kinds_of_a_dataset_that_alternates():
+    table, _ = step_of(1, groups=64, tokens=1)
+
+    kept = thinned(thinned(table))["entry"].unique().to_pylist()
+
+    odd = sum(int(entry.rpartition(".")[2]) % 2 for entry in kept)
+    assert len(kept) == 16
+    assert 4 <= odd <= 12

@@ -122,6 +122,8 @@ def test_a_failing_disk_costs_the_oldest_rollouts_loudly_and_no_batch(cluster, m
     start(cluster, history={"dir": "disk"}, retain_batches=1)
     put_step(cluster, 1)
     assert str(cluster.folder / "disk") in until(lambda: cluster.client.status().history_error)
+    with pytest.warns(UserWarning, match="incomplete: cannot write the history"):
+        assert cluster.client.search("x").incomplete
 
     for step in range(2, 6):
         put_step(cluster, step)
@@ -137,6 +139,8 @@ def test_a_failing_disk_costs_the_oldest_rollouts_loudly_and_no_batch(cluster, m
     assert sum(loss.rollouts for loss in notes.losses) == 4
     assert [step.train_step for step in notes.steps] == [1, 2, 3, 4, 5]
     assert cluster.client.status().history_error is None
+    with pytest.warns(UserWarning, match="incomplete: 4 rollouts were lost"):
+        cluster.client.search("x")
     until(lambda: not cluster.unnamed())
 
 

@@ -84,6 +84,9 @@ def test_text_is_no_pattern_and_no_sql(tmp_path):
         assert find(reading, "a_b", regex="^it").total == 0
         with pytest.raises(rolloutd.InvalidRequest, match="RE2"):
             find(reading, regex="(?<=a)b")
+        with pytest.raises(rolloutd.InvalidRequest, match="half of a character"):
+            find(reading, regex=r"\C")
+        assert find(reading, regex=r"\\C", where={"origin": "put"}).total == 0
         with pytest.raises(rolloutd.InvalidRequest, match="Unicode"):
             find(reading, "\ud800")
 

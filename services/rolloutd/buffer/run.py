@@ -110,9 +110,9 @@ class Run:
         status.history_lost_rollouts = self.historian.lost_rollouts
         return status
 
-    async def history_written(self, timeout_s: float) -> None:
-        """Waits until the history has all that has ended so far, or fails, or the time is up."""
-        await self.historian.catch_up(timeout_s)
+    async def history_written(self, timeout_s: float) -> str:
+        """Waits until the history has all that has ended so far. Otherwise gives the reason."""
+        return await self.historian.catch_up(timeout_s)
 
     def held_groups(self) -> dict[str, int]:
         """Counts by status, with the groups of evaluations."""

@@ -54,7 +54,11 @@ def export(
     with ExitStack() as stack:
         holder: Holder
         if history:
-            holder = InHistory(stack.enter_context(open_history(history)), branch)
+            holder = InHistory(reading := stack.enter_context(open_history(history)), branch)
+            if not branch and (others := list(reading.notes().branches)[:-1]):
+                output.errors.print(
+                    f"This is the present branch. --branch takes {', '.join(others)}."
+                )
         elif checkpoint:
             holder = InCheckpoint(checkpoint)
         else:

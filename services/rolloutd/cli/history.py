@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -64,7 +65,7 @@ def search(
             asked = files.Search(text, regex, _condition(where), branch)
             found = from_wire(files.search(reading, asked, limit, offset))
     else:
-        with connect(address, tls, tls_ca) as buffer:
+        with connect(address, tls, tls_ca) as buffer, warnings.catch_warnings(action="ignore"):
             found = buffer.search(
                 text,
                 regex=regex,
@@ -197,11 +198,14 @@ def _of_run(config: Config) -> "Reading":
 
 
 def _checked(reading: "Reading") -> "Reading":
+    from rolloutd.history.layout import NOTES
+
     if not reading.branch(""):
-        raise NotFound(
-            f"{reading.store.location} holds no history. A run's is in history.dir/RUN, which by "
-            "default is .rolloutd/history/default beside its config."
-        )
+        place = reading.store.location
+        runs = sorted(str(notes.parent) for notes in Path(place).glob(f"*/{NOTES}"))
+        usual = "history.dir/RUN, which by default is .rolloutd/history/default beside its config"
+        hint = f"Name one of {', '.join(runs)}" if runs else f"A run's is in {usual}"
+        raise NotFound(f"{place} holds no history. {hint}.")
     return reading
 
 

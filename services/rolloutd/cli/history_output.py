@@ -18,6 +18,8 @@ _SPANS = 20
 
 
 def print_found(found: SearchResult) -> None:
+    if found.incomplete:
+        console.print(f"This search is incomplete: {printable(found.incomplete)}")
     for one in found.rollouts:
         reward = "no reward" if one.reward is None else f"reward {one.reward:.3g}"
         ids = f"group {one.group_id}, rollout {one.rollout_id}"

@@ -1,5 +1,6 @@
 """The client's calls that find and read groups, in the run and in its history."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from operator import attrgetter
 from typing import Any
@@ -109,7 +110,10 @@ class QueryCalls:
             limit=limit,
             offset=offset,
         )
-        return self._connection.stream("Search", request, read, timeout)
+        result = self._connection.stream("Search", request, read, timeout)
+        if result.incomplete:
+            warnings.warn(f"this search is incomplete: {result.incomplete}", stacklevel=2)
+        return result
 
     def _whole(
         self, where: Any, branch: str, timeout: float | None, *, history: bool = False

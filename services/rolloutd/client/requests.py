@@ -21,9 +21,9 @@ def build(kind: Callable[..., M], **arguments: Any) -> M:
         try:
             request.MergeFrom(kind(**{name: value}))
         except (TypeError, ValueError, OverflowError) as error:
-            raise InvalidRequest(
-                f"{name} cannot be {reprlib.repr(value)}: {error!s:.200}"
-            ) from None
+            is_text = isinstance(getattr(request, name), str) and isinstance(error, TypeError)
+            cause = "it must be text" if is_text else f"{error!s:.200}"
+            raise InvalidRequest(f"{name} cannot be {reprlib.repr(value)}: {cause}") from None
     return request
 
 

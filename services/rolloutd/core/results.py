@@ -313,12 +313,14 @@ class SearchResult:
     Attributes:
         by_step: The matches, for each step that has any.
         searched_by_step: The rollouts that passed `where`, with or without the text.
+        incomplete: Why rollouts that have ended were not searched, or "".
     """
 
     total: int
     by_step: dict[int, int]
     searched_by_step: dict[int, int] = field(repr=False)
     rollouts: list[FoundRollout]
+    incomplete: str
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -84,6 +84,8 @@ class Database:
         self._connection.close()
 
     def check_regex(self, regex: str) -> None:
+        if "\\C" in regex.replace("\\\\", ""):
+            raise InvalidRequest("the regex has \\C, which may match half of a character")
         try:
             self._connection.execute("SELECT regexp_matches('', ?)", [regex])
         except duckdb.Error as error:

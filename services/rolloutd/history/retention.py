@@ -1,13 +1,14 @@
 """Keeps a history within its bound, by shrinking one file at a time. This blocks.
 
 The next is the oldest of those that have shrunk least often. The first time, a file loses its token
-arrays, and after that every other group of each step. So no step is thinned while another has
+arrays, and after that half of each step's groups. So no step is thinned while another has
 tokens, and all are thinned alike. Files are deleted only when no step has a group to spare.
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
+from hashlib import blake2b
 
 import pyarrow as pa
 from msgspec.structs import replace
@@ -53,17 +54,26 @@ class Retention:
 
 
 def thinned(table: pa.Table) -> pa.Table:
-    """Every other group of each step, task and outcome. Their weights add up as before."""
+    """Half of the groups of each step, task and outcome. Their weights add up as before.
+
+    A hash chooses them, since a dataset may alternate between two kinds of prompt.
+    """
     rows = table.select([*_THINNED_APART, "entry", "weight"]).to_pylist()
-    places: dict[object, dict[str, int]] = {}
+    kinds = [tuple(row[name] for name in _THINNED_APART) for row in rows]
+    entries: defaultdict[object, set[str]] = defaultdict(set)
+    for kind, row in zip(kinds, rows, strict=True):
+        entries[kind].add(row["entry"])
+    chosen = {
+        entry
+        for own in entries.values()
+        for entry in sorted(own, key=lambda e: blake2b(e.encode()).digest())[: (len(own) + 1) // 2]
+    }
     weights: Counter[object] = Counter()
     kept_weights: Counter[object] = Counter()
     kept = []
-    for number, row in enumerate(rows):
-        kind = tuple(row[name] for name in _THINNED_APART)
-        own = places.setdefault(kind, {})
+    for number, (kind, row) in enumerate(zip(kinds, rows, strict=True)):
         weights[kind] += row["weight"]
-        if own.setdefault(row["entry"], len(own)) % 2 == 0:
+        if row["entry"] in chosen:
             kept_weights[kind] += row["weight"]
             kept.append((number, kind, row["weight"]))
     raised = pa.array([own * weights[kind] / kept_weights[kind] for _, kind, own in kept])

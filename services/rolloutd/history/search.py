@@ -72,7 +72,10 @@ def search(reading: Reading, asked: Search, limit: int, offset: int) -> pb.Searc
             found.rollouts.add(**row)
         return found
 
-    return reading.with_files(read)
+    found = reading.with_files(read)
+    if lost := sum(loss.rollouts for loss in reading.notes().losses):
+        found.incomplete = f"{lost} rollouts were lost before they were written"
+    return found
 
 
 def _page(

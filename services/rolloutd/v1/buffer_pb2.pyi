@@ -2433,8 +2433,11 @@ class SearchResponse(_message.Message):
     BY_STEP_FIELD_NUMBER: _builtins.int
     SEARCHED_BY_STEP_FIELD_NUMBER: _builtins.int
     ROLLOUTS_FIELD_NUMBER: _builtins.int
+    INCOMPLETE_FIELD_NUMBER: _builtins.int
     total: _builtins.int
     """How many rollouts match, on all pages."""
+    incomplete: _builtins.str
+    """Why rollouts that have ended were not searched, or empty."""
     @_builtins.property
     def by_step(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
         """The matches, for each step that has any."""
@@ -2454,10 +2457,11 @@ class SearchResponse(_message.Message):
         by_step: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
         searched_by_step: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
         rollouts: _abc.Iterable[Global___FoundRollout] | None = ...,
+        incomplete: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["by_step", b"by_step", "rollouts", b"rollouts", "searched_by_step", b"searched_by_step", "total", b"total"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by_step", b"by_step", "incomplete", b"incomplete", "rollouts", b"rollouts", "searched_by_step", b"searched_by_step", "total", b"total"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2793,7 +2797,7 @@ class GetStatusResponse(_message.Message):
     """When the newest evaluation that is kept ended, in Unix time."""
     limited_by: _builtins.str
     """What has held the run back most in this step and the last: "engines", "tools", "judges" or
-    "trainer". Empty until that is known.
+    "trainer". Empty until that is known, and while the run is halted.
     """
     history_error: _builtins.str
     """Why the history cannot be written now, or empty."""

@@ -44,12 +44,15 @@ class Historian:
     async def close(self) -> None:
         await self._link.close()
 
-    async def catch_up(self, timeout: float) -> None:
-        """Returns once all that has ended so far is in the files, unless writing fails."""
+    async def catch_up(self, timeout: float) -> str:
+        """Returns once all that has ended so far is in the files. Otherwise gives the reason."""
         if self._backlog.entries:
             self._awaited = last = next(reversed(self._backlog.entries.values())).number
             self._hurry.set()
             await self._mailbox.until(lambda: self.error or self._first_number() > last, timeout)
+            if self._first_number() <= last:
+                return self.error or "the newest rollouts are still being written"
+        return ""
 
     async def finish(self) -> None:
         """Writes what is left when the buffer stops. The next leader finds that it is written."""

@@ -17,16 +17,18 @@ class Past:
     """An empty `branch` means the one that the run is on. With no history, calls raise NotFound."""
 
     def __init__(
-        self, readers: Readers, written: Callable[[float], Awaitable[None]] | None = None
+        self, readers: Readers, written: Callable[[float], Awaitable[str]] | None = None
     ) -> None:
-        """`written` waits, for so many seconds at most, until a run's rollouts are in files."""
+        """`written` waits, for so many seconds at most, until a run's rollouts are in files.
+
+        It gives the reason if they are not.
+        """
         self._ask, self._written = readers.ask, written
         self.is_kept = readers.location is not None
 
-    async def catch_up(self) -> None:
-        """Lets a trainer find the batch that it has just taken."""
-        if self._written and self.is_kept:
-            await self._written(_CATCH_UP_S)
+    async def catch_up(self) -> str:
+        """Lets a trainer find the batch that it has just taken. Gives the reason if it cannot."""
+        return await self._written(_CATCH_UP_S) if self._written and self.is_kept else ""
 
     async def outline(self) -> dict[str, Any]:
         return await self._ask(Reading.outline)
@@ -41,8 +43,10 @@ class Past:
         self, text: str, regex: str, query: Query, branch: str, limit: int, offset: int
     ) -> pb.SearchResponse:
         asked = Search(text, regex, as_condition(query), branch)
-        await self.catch_up()
-        return await self._ask(search, asked, limit, offset)
+        behind = await self.catch_up()
+        found = await self._ask(search, asked, limit, offset)
+        found.incomplete = behind or found.incomplete
+        return found
 
     async def summaries(
         self, query: Query, branch: str, order: str, limit: int | None, offset: int

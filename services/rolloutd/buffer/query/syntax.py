@@ -20,7 +20,15 @@ FIELDS = (
     *("group_id", "task_name", "status", "staleness", "reward_mean", "response_tokens"),
     *("attempts", "created_at", "train_step", "row", "epoch"),
 )
-_PAST_TEXTS = ("branch", "entry", "outcome", "group_status", "data_source", "finish_reason")
+_PAST_TEXTS = (
+    "branch",
+    "entry",
+    "outcome",
+    "group_status",
+    "data_source",
+    "finish_reason",
+    "origin",
+)
 HISTORY_FIELDS = (*FIELDS, "step", "model_step", "rollout_id", "reward", *_PAST_TEXTS)
 TEXT_FIELDS = ("task_name", "status", *_PAST_TEXTS)
 _MAY_BE_UNSET = ("reward_mean", "train_step", "reward")

@@ -89,6 +89,7 @@ const branches = loader(
 async function read() {
   if (run.history === undefined) await branches.now();
   else if (run.history || historyError) branches.soon();
+  if (run.history === undefined && historyError) throw historyError; // Nothing says yet whether there is a run.
   if (run.history?.live !== false) run.status = await get("status", {}, STATUS_TIMEOUT_MS);
   else if (historyError) throw historyError;
   answeredAt = new Date();

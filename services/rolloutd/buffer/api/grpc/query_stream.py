@@ -72,8 +72,9 @@ async def search_stream(past: Past, request: pb.SearchRequest) -> AsyncGenerator
     query = parse_json(request.where_json, of_history=True)
     page = (request.limit if request.HasField("limit") else _FOUND_BY_DEFAULT, request.offset)
     found = await past.search(request.text, request.regex, query, request.branch, *page)
-    counts = {"by_step": found.by_step, "searched_by_step": found.searched_by_step}
-    yield pb.SearchResponse(total=found.total, **counts).SerializeToString()  # type: ignore[arg-type]
-    for start in range(0, len(found.rollouts), _FOUND_A_MESSAGE):
-        part = found.rollouts[start : start + _FOUND_A_MESSAGE]
+    rollouts = found.rollouts[:]
+    found.ClearField("rollouts")
+    yield found.SerializeToString()
+    for start in range(0, len(rollouts), _FOUND_A_MESSAGE):
+        part = rollouts[start : start + _FOUND_A_MESSAGE]
         yield pb.SearchResponse(rollouts=part).SerializeToString()
