@@ -97,10 +97,11 @@ class PieceClient:
         return time.monotonic() < shunned_until, address == self.leader
 
     async def _call(self, method: str, request: Any, timeout_s: float, only: str = "") -> Any:
-        self._order.append(self._order.pop(0))
         failures = 0
         while True:
             for address in [only] if only and not failures else sorted(self._order, key=self._rank):
+                self._order.remove(address)
+                self._order.append(address)
                 call = getattr(self._stubs[address], method)
                 try:
                     return await call(request, metadata=self._target.metadata, timeout=timeout_s)
