@@ -111,14 +111,11 @@ class Chunk:
 
 Take = Callable[[Chunk], None]
 
-CHUNK_TOKENS = 512
-"""About ten seconds of decoding, which is what a worker that dies takes with it.
+CHUNK_TOKENS = 128
+"""A few seconds of decoding, which is what a worker that dies takes with it.
 
-A service's CPU goes with the number of chunks far more than with their size.
+A request for no more than these is over so soon that its tokens are not worth streaming.
 """
-
-SHORT_TOKENS = 128
-"""A request for no more than these is over so soon that its tokens are not worth streaming."""
 
 
 class Scorer(ABC):

@@ -12,7 +12,7 @@ from functools import cached_property
 
 from rolloutd.config.task import Task
 from rolloutd.inference.engines.base import (
-    SHORT_TOKENS,
+    CHUNK_TOKENS,
     Chunk,
     ContextFull,
     EngineError,
@@ -199,7 +199,7 @@ class Generation:
                 if not worker.serves(group.gate.version):
                     return
                 instance, length = worker.server.instance, len(self._sequence.ids)
-                await self._request_once(worker, SHORT_TOKENS)
+                await self._request_once(worker, CHUNK_TOKENS)
             if worker.server.instance != instance:
                 setbacks.is_convicted = True
                 raise EngineError(

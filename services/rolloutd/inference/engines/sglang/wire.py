@@ -11,7 +11,6 @@ from pydantic import SecretStr
 from rolloutd.core.images import data_uri
 from rolloutd.inference.engines.base import (
     CHUNK_TOKENS,
-    SHORT_TOKENS,
     Chunk,
     ContextFull,
     EngineError,
@@ -171,7 +170,7 @@ def read(body: bytes | bytearray, shape: type[T]) -> T:
 
 def streams(request: Request) -> bool:
     """Routed experts come only at the end, and tokens are of no use without them."""
-    return request.experts_from is None and request.max_new_tokens > SHORT_TOKENS
+    return request.experts_from is None and request.max_new_tokens > CHUNK_TOKENS
 
 
 def chunk_tokens(request: Request, *, incremental: bool) -> int:

@@ -10,9 +10,9 @@ from torch.utils.hooks import RemovableHandle
 
 from rolloutd.errors import brief
 from rolloutd.inference.engines.base import (
+    CHUNK_TOKENS,
     MIXED,
     RELEASED,
-    SHORT_TOKENS,
     UNLABELLED,
     Chunk,
     Engine,
@@ -201,7 +201,7 @@ class Transformers(Engine):
             self._give(sequence, "stop")
         elif len(sequence.ids) - len(sequence.request.input_ids) >= sequence.request.max_new_tokens:
             self._give(sequence, "length")
-        elif len(sequence.picks) == SHORT_TOKENS:  # This engine is slow, and a chunk is cheap.
+        elif len(sequence.picks) == CHUNK_TOKENS:  # This engine is slow, and a chunk is cheap.
             self._give(sequence, None)
 
     def _give(self, sequence: _Sequence, finish: Literal["stop", "length", "abort"] | None) -> None:
