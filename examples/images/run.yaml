@@ -1,6 +1,5 @@
 # python examples/images/draw.py
-# rolloutd up examples/images/run.yaml
-# torchrun --nproc-per-node 1 examples/grpo/train.py --out runs/dots --model examples/images/made/model --images --eval-every 4
+# rolloutd train examples/images/run.yaml
 run: dots
 model: ./made/model
 tasks:
@@ -13,3 +12,5 @@ eval_tasks:
     dataset: made/held_out.jsonl
     group_size: 2
     sampling: {max_tokens: 12}
+    every_model_steps: 4
+train: {out: runs/dots, steps: 8, batch_size: 6, learning_rate: 1e-5, micro_batch_tokens: 2048}

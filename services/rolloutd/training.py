@@ -1,7 +1,7 @@
 """One checkpoint for a Hugging Face model, its optimizer and the buffer. It needs torch.
 
-Under `torch.distributed`, every rank calls these, and every rank must hold the whole model, as with
-DDP. A set is a folder `step-N`, which records the name of the buffer's checkpoint.
+Under `torch.distributed`, every rank calls these. For a set, every rank must hold the whole model,
+as with DDP. A set is a folder `step-N`, which names the buffer's checkpoint.
 """
 
 import json
@@ -26,7 +26,7 @@ from rolloutd.client.checkpoint_sets import (
     is_complete,
     step_of,
 )
-from rolloutd.client.weights.folders import has_tensors_of, write_folder
+from rolloutd.client.weights.folders import has_tensors_of, require_own, write_folder
 from rolloutd.client.weights.models import ModelWeights
 from rolloutd.client.weights.sources import non_finite, require_numbers
 from rolloutd.client.weights.unwrapping import plain_name, runnable
@@ -42,7 +42,7 @@ from rolloutd.errors import (
     brief,
 )
 
-__all__ = ["resume_checkpoint", "save_checkpoint"]
+__all__ = ["resume_checkpoint", "save_checkpoint", "save_model"]
 
 log = logging.getLogger(__name__)
 
@@ -185,6 +185,23 @@ def _resume_buffer(buffer: Client, sets: CheckpointSets, step: int) -> None:
         except WeightsRejected as error:
             log.warning("loading %s in place of the delta update: %s", sets.path(step), error)
     resume(weights_path=sets.path(step))
+
+
+def save_model(model: Any, folder: str | os.PathLike[str], *, adapter: bool = False) -> None:
+    """Writes a Hugging Face folder as `update_weights` does, and tells no worker.
+
+    Args:
+        model: As for `update_weights`. One rank calls this, or every rank under FSDP2.
+        folder: It must not hold weights that something else wrote.
+        adapter: Write only a peft model's adapter, which is otherwise merged.
+    """
+    weights, path = ModelWeights(model), _root(folder)
+
+    def write() -> None:
+        require_own(path, lora=adapter)
+        write_folder(weights, path, lora=adapter)
+
+    weights.on_first_rank(write)
 
 
 def _root(folder: object) -> Path:

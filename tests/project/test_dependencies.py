@@ -18,8 +18,9 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRA_OF = {
     **dict.fromkeys(["__", "advantages", "errors", "losses/", "training", "trl"], ""),
     **dict.fromkeys(["cli/__init__", "client/", "core/", "system/channels", "v1/"], ""),
-    **dict.fromkeys(["demo/train", "doctor/broadcast", "inference/engines/transformers/"], "cpu"),
+    **dict.fromkeys(["doctor/broadcast", "inference/engines/transformers/"], "cpu"),
     **dict.fromkeys(["model/pixels", "model/scores", "system/process_group"], "cpu"),
+    "trainer/": "train",
     "sandbox/harbor_provider/worker": "harbor",
 }
 # These files work on the trainer's own objects, so the trainer has the packages that made them.

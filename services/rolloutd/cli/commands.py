@@ -16,6 +16,7 @@ from rolloutd.cli.generate import generate
 from rolloutd.cli.plan import plan
 from rolloutd.cli.running import ConfigFile, run_until_signal
 from rolloutd.cli.simulate import simulate
+from rolloutd.cli.train import train
 from rolloutd.config import Config, load_config
 from rolloutd.errors import missing_extra
 from rolloutd.model.files import ModelFiles, load_model_files
@@ -119,6 +120,7 @@ def check(
     check_all(config, show, rows, None if sandboxes == "all" else int(sandboxes))
 
 
+app.command()(train)
 app.command()(doctor)
 app.command()(generate)
 app.command()(plan)

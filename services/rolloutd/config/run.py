@@ -12,6 +12,7 @@ from rolloutd.config.production import Production
 from rolloutd.config.section import ConfigPath, Name, Section, config_folder, suggest
 from rolloutd.config.services import Buffer, Checkpoints, Export, History, Inference, Tls, Token
 from rolloutd.config.task import Task
+from rolloutd.config.train import Train
 from rolloutd.config.variables import Place
 from rolloutd.core import limits
 
@@ -37,6 +38,7 @@ class Config(Section):
     production: Production = Production()
     tasks: tuple[Task, ...]
     eval_tasks: tuple[Task, ...] = ()
+    train: Train | None = None
 
     _folder: Path = PrivateAttr()
     _file: Path | None = PrivateAttr(None)
@@ -204,6 +206,28 @@ class Config(Section):
             )
         if self.read_token and self.token in (None, self.read_token):
             raise ValueError("read_token needs a token too, and must differ from it")
+        return self
+
+    @model_validator(mode="after")
+    def _can_be_trained(self) -> Self:
+        if self.train is None:
+            return self
+        if self.inference.lora and not self.train.lora:
+            raise ValueError("inference.lora needs train.lora, as the workers take only an adapter")
+        if self.train.save_every and self.checkpoints.keep < 2:
+            raise ValueError("train needs a checkpoints.keep of 2 or more, to outlive a kill")
+        distils = self.train.advantages == "reverse_kl"
+        for task in self.tasks:
+            if distils and not task.teacher:
+                raise ValueError(
+                    f"train.advantages is reverse_kl, so task {task.name} needs a teacher"
+                )
+            if not distils and task.has_dataset and task.judge.is_none:
+                raise ValueError(f"train needs rewards, so task {task.name} needs a judge")
+            if not distils and task.has_dataset and task.group_size == 1:
+                raise ValueError(
+                    f"train compares rollouts, so task {task.name} needs a group_size above 1"
+                )
         return self
 
     @model_validator(mode="after")
