@@ -1,4 +1,4 @@
-"""A data-parallel GRPO trainer. It is the same under every strategy.
+"""A data-parallel loop of your own, for any strategy. `rolloutd train` has far more built in.
 
     rolloutd up examples/grpo/run.yaml
     torchrun --nproc-per-node 2 examples/grpo/train.py --out runs/grpo
@@ -13,13 +13,12 @@ import os
 import shutil
 from contextlib import nullcontext
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
 import rolloutd
@@ -38,13 +37,10 @@ def read_arguments() -> argparse.Namespace:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the run's")
     parser.add_argument("--temperature", type=float, default=1.0, help="the tasks'")
     parser.add_argument("--broadcast", action="store_true", help="send weights with no folder")
-    parser.add_argument("--lora", action="store_true", help="the run needs inference.lora")
-    parser.add_argument("--images", action="store_true", help="the model takes them")
-    parser.add_argument("--advantages", default="grpo", help="reverse_kl needs a teacher")
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--batch-size", type=int, default=6, help="in groups, over all ranks")
     parser.add_argument("--micro-batch-tokens", type=int, default=2048)
-    parser.add_argument("--learning-rate", type=float, help="1e-5, or 3e-4 with --lora")
+    parser.add_argument("--learning-rate", type=float, default=1e-5)
     parser.add_argument("--clip", type=float, default=0.2)
     parser.add_argument("--save-every", type=int, default=4)
     parser.add_argument("--eval-every", type=int, default=2, help="0 for never")
@@ -55,13 +51,11 @@ def read_arguments() -> argparse.Namespace:
 def train_step(
     model: Any, optimizer: Any, batch: rolloutd.Batch, settings: argparse.Namespace
 ) -> None:
-    parts = batch.micro_batches(settings.micro_batch_tokens, advantages=settings.advantages)
+    parts = batch.micro_batches(settings.micro_batch_tokens)
     for part in parts:  # Every rank has as many, so all reach the last one together.
         with nullcontext() if part is parts[-1] else model.no_sync():
             own = part.to_torch(model.device)
-            scores = losses.score(
-                model, own, temperature=settings.temperature, processor=settings.processor
-            )
+            scores = losses.score(model, own, temperature=settings.temperature)
             # The ratio is against the sampler, so it also corrects for staleness.
             loss = losses.dapo(scores.logprobs, own, clip=(settings.clip, settings.clip))
             (loss.value * dist.get_world_size()).backward()  # DDP averages over the ranks.
@@ -84,15 +78,7 @@ def model_steps(rollout: rolloutd.Rollout) -> set[int]:
 
 def describe(batch: rolloutd.Batch) -> dict[str, Any]:
     rollouts = [rollout for group in batch.groups for rollout in group.rollouts]
-    sequences = [sequence for rollout in rollouts for sequence in rollout.sequences]
-    gaps = [
-        gap
-        for one in sequences
-        if "teacher_logprobs" in one.columns
-        for gap in (one.logprobs - one.columns["teacher_logprobs"])[one.response_mask == 1].tolist()
-    ]
     return {
-        **({"kl": fmean(gaps)} if gaps else {}),
         "prompts": [(group.epoch, group.row) for group in batch.groups],
         "rollouts": len(rollouts),
         "continued": sum(len(model_steps(rollout)) > 1 for rollout in rollouts),
@@ -114,21 +100,9 @@ def main() -> None:
     out = settings.out.absolute()
     out.mkdir(parents=True, exist_ok=True)
     disable_progress_bar()
-    kind: Any = AutoModelForImageTextToText if settings.images else AutoModelForCausalLM
-    policy = kind.from_pretrained(settings.model, dtype=torch.float32)
-    load_processor: Any = AutoProcessor.from_pretrained
-    settings.processor = load_processor(settings.model) if settings.images else None
-    for name, parameter in policy.named_parameters():  # The image encoder stays as it is.
-        parameter.requires_grad_("vision" not in name and "visual" not in name)
-    if settings.lora:
-        from peft import LoraConfig, get_peft_model
-
-        policy = get_peft_model(
-            policy, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
-        )
+    policy: Any = AutoModelForCausalLM.from_pretrained(settings.model, dtype=torch.float32)
     model = DistributedDataParallel(policy.to(device))
-    learning_rate = settings.learning_rate or (3e-4 if settings.lora else 1e-5)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=learning_rate)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=settings.learning_rate)
 
     with (
         rolloutd.Client(settings.address, progress=rank == 0) as buffer,
@@ -140,7 +114,7 @@ def main() -> None:
                 entry["held_out_reward"] = buffer.evaluate().metrics.reward_mean
             print(json.dumps({"step": step} | entry), file=log)
             if rank == 0:
-                shown = ("reward_mean", "kl", "staleness_mean", "held_out_reward")
+                shown = ("reward_mean", "staleness_mean", "held_out_reward")
                 print(
                     f"step {step}",
                     *(f"{key} {entry[key]:.2f}" for key in shown if key in entry),

@@ -49,7 +49,9 @@ class Environments:
     def _extra(self, name):
         """With the newest versions that fit. `cpu` has the images' torch, to download it once."""
         python = self.create(f"extra-{name}", "--seed")
-        self.install(python, f"rolloutd[{name}] @ {self.wheel}", *[TORCH] * (name == "cpu"))
+        self.install(
+            python, f"rolloutd[{name}] @ {self.wheel}", *[TORCH] * (name in ("cpu", "train"))
+        )
         return python
 
     def _uv(self, *words):

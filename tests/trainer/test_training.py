@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import os
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -54,6 +56,27 @@ def command(cluster, **settings):
 
 def train_apart(cluster, **settings):
     subprocess.run(command(cluster, **settings), check=True, timeout=250)
+    return cluster.folder / "out"
+
+
+def train_as_under_torchrun(cluster, **settings):
+    """With its variables and a store like its own, which would listen on every interface."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    store = torch.distributed.TCPStore(
+        *listener.getsockname(), is_master=True, master_listen_fd=listener.detach()
+    )
+    env = os.environ | {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(store.port),
+        "WORLD_SIZE": "2",
+    }
+    env |= {"TORCHELASTIC_RUN_ID": "test", "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    words = command(cluster, **settings)
+    with contextlib.ExitStack() as stack:
+        ranks = [stack.enter_context(subprocess.Popen(words, env=env | {"RANK": r})) for r in "01"]
+        for rank in ranks:
+            stack.callback(rank.kill)
+        assert [rank.wait(250) for rank in ranks] == [0, 0]
     return cluster.folder / "out"
 
 
@@ -200,7 +223,7 @@ def test_images_train_on_two_ranks_of_which_one_may_have_none(cluster, model_dir
     rows = [{"prompt": [{"role": "user", "content": own}]} for own in (content, "a", "b")]
     start(cluster, sums(rows=rows))
 
-    out = train_apart(cluster, ranks=2, broadcast=True)
+    out = train_as_under_torchrun(cluster, broadcast=True)
 
     assert max(gap for _, gap in logged(out, "train/sampler_gap")) < 1e-4
     first, last = (load_file(p / "model.safetensors") for p in (cluster.model_dir, out / "final"))

@@ -28,7 +28,7 @@ _LOCK_TIMEOUT_S = 2
 
 
 def train(config: Config, settings: Train, buffer: Client, ranks: Ranks) -> None:
-    """Trains from the newest checkpoint in `settings.out`, and writes the model to `final` there."""
+    """Trains from the newest checkpoint in `settings.out`, and writes `final` there."""
     disable_progress_bar()
     with ExitStack() as stack:
         ranks.first(lambda: stack.enter_context(_only_trainer(settings.out)))
