@@ -225,7 +225,8 @@ def test_images_train_on_two_ranks_of_which_one_may_have_none(cluster, model_dir
 
     out = train_as_under_torchrun(cluster, broadcast=True)
 
-    assert max(gap for _, gap in logged(out, "train/sampler_gap")) < 1e-4
+    # The engine may not sample the image token, which is one of about 330.
+    assert max(gap for _, gap in logged(out, "train/sampler_gap")) < 1 / 330
     first, last = (load_file(p / "model.safetensors") for p in (cluster.model_dir, out / "final"))
     changed = {name for name in first if not torch.equal(first[name], last[name])}
     assert changed == {name for name in first if "text_model" in name or "lm_head" in name}

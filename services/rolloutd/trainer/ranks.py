@@ -66,9 +66,9 @@ def join_ranks(meeting: Path | None = None, *, alone: bool = False) -> Iterator[
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         backend = "cpu:gloo,cuda:nccl"
         torch.cuda.set_device(device)
-    store: dist.Store | None = None
+    store = None
     if meeting or world == 1:
-        store = dist.FileStore(str(meeting), world) if meeting else dist.HashStore()
+        store = dist.FileStore(str(meeting), world) if meeting else dist.HashStore()  # type: ignore[attr-defined]
     # gloo has no authentication, so ranks on one machine listen only on loopback.
     if on_loopback := store is not None and "GLOO_SOCKET_IFNAME" not in os.environ:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
