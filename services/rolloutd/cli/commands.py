@@ -128,8 +128,8 @@ app.command()(plan)
 app.command(context_settings={"allow_extra_args": True})(simulate)
 for command in admin.status, admin.groups, admin.save, admin.resume, admin.inspect, export:
     app.command(rich_help_panel="Looking at a run")(command)
-for command in history.search, history.rescore, history.compare, history.dashboard:
-    app.command(rich_help_panel="Looking at its history")(command)
+for reader in history.search, history.rescore, history.compare, history.dashboard:
+    app.command(rich_help_panel="Looking at its history")(reader)
 
 
 def _run(serve: Callable[[Config], Coroutine[Any, Any, None]], path: Path) -> None:

@@ -65,7 +65,9 @@ class Config(Section):
     @property
     def history_location(self) -> str | None:
         """A folder or an `s3://` URL. None if no history is kept."""
-        return self.history and f"{self.history.dir or self.state_dir / 'history'}/{self.run}"
+        if self.history is None:
+            return None
+        return f"{self.history.dir or self.state_dir / 'history'}/{self.run}"
 
     @property
     def all_tasks(self) -> tuple[Task, ...]:

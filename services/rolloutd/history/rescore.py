@@ -131,10 +131,10 @@ class _Judging:
             return str(error)
         self._found.judged += len(given)
         self._found.without_tokens += 0 if has_tokens else len(given)
-        for rollout, old, score in zip(read_group(group).rollouts, given, scores, strict=True):
+        for one, old, score in zip(read_group(group).rollouts, given, scores, strict=True):
             ids = (stored.stamp.train_step, group.task_name, group.row, group.group_id)
-            answer = rollout.answer[-_ANSWER_CHARACTERS:]
-            self._add(Disagreement(*ids, rollout.rollout_id, old, score.reward, answer))
+            answer = one.answer[-_ANSWER_CHARACTERS:]
+            self._add(Disagreement(*ids, one.rollout_id, old, score.reward, answer))
         return ""
 
     def _add(self, one: Disagreement) -> None:

@@ -55,7 +55,7 @@ _OF_GROUP = _columns(
     *("rollouts", "train_step"),
 )
 _OF_ROLLOUT = _columns(pb.Rollout, {"messages_json": "replies_json"}, "journal", "routed_experts")
-_TYPES = {
+_TYPES: dict[str, Any] = {
     **dict.fromkeys(("entry", "branch", "outcome", "origin"), pa.string()),
     **dict.fromkeys(("train_step", "model_step", "prompt_tokens", "response_tokens"), pa.int64()),
     "at": pa.float64(),

@@ -20,8 +20,8 @@ _PATIENCE_S = 5  # When Redis is full, production waits for the history no longe
 def note_step(ledger: Ledger, batch: BatchRecord) -> None:
     if (backlog := ledger.backlog).is_on:
         branch, stats = backlog.enter_branch(ledger.run), BatchStats.FromString(batch.stats)
-        steps = {"train_step": batch.train_step, "model_step": batch.model_step}
-        backlog.add_note(Step(branch=branch, stats=asdict(from_wire(stats)), **steps))
+        step, model_step, plain = batch.train_step, batch.model_step, asdict(from_wire(stats))
+        backlog.add_note(Step(branch=branch, train_step=step, model_step=model_step, stats=plain))
 
 
 def note_evaluation(ledger: Ledger, result: PastEvaluation) -> None:

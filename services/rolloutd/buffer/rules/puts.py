@@ -33,7 +33,7 @@ def as_records(
     groups: Sequence[pb.Group], verdicts: Sequence[Verdict], prefix: str
 ) -> tuple[list[GroupRecord], PiecesByKey]:
     """The records lack their ids and time, which `add` gives. Each key begins with `prefix`."""
-    records, by_key = [], PiecesByKey()
+    records, by_key = list[GroupRecord](), PiecesByKey()
     for group, verdict in zip(groups, verdicts, strict=True):
         key, prompt_tokens = f"{prefix}-{len(records)}", len(group.prompt_ids) // ID_BYTES
         own = by_key[key] = {}
