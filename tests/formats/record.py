@@ -12,6 +12,7 @@ from pathlib import Path
 
 import redis
 
+from rolloutd.config import fingerprint
 from rolloutd.inference.engines.base import CHUNK_TOKENS
 from rolloutd.model.files import load_model_files
 from tests.formats import agent_run, endpoint_run, history_run, pieces_run
@@ -155,6 +156,9 @@ def with_new_redis(record, out, *, sees=False):
 
 
 if __name__ == "__main__":
+    fingerprint._of_files = (
+        lambda *_: {}
+    )  # The agents' files are the tests' own, which will change.
     with_new_redis(record_single_turns, Path(sys.argv[1]))
     with_new_redis(record_agents, Path(sys.argv[1], "agents"))
     with_new_redis(record_pieces, Path(sys.argv[1], "pieces"))

@@ -64,19 +64,20 @@ def test_a_redis_dump_opens(cluster, start_redis, folder):
     check_it_goes_on(cluster, stored)
 
 
-def test_a_migration_that_was_killed_half_way_is_finished(cluster, start_redis):
-    stored = json.loads((FORMATS[0] / "contents.json").read_text())
-    shutil.copy(FORMATS[0] / "dump.rdb", cluster.folder)
+@pytest.mark.parametrize("folder", FORMATS[:-1], ids=lambda folder: folder.name)
+def test_a_migration_that_was_killed_half_way_is_finished(cluster, start_redis, folder):
+    stored = json.loads((folder / "contents.json").read_text())
+    shutil.copy(folder / "dump.rdb", cluster.folder)
     cluster.redis_url = start_redis("--dir", str(cluster.folder))
     configure(cluster)
     command = [sys.executable, killed_migration.__file__, "buffer", cluster.write_config()]
     assert subprocess.run(command, timeout=100, check=False).returncode == -signal.SIGKILL
-    assert {"prompt_size" in group for group in cluster.records().values()} == {True, False}
+    assert {"key" in group for group in cluster.records().values()} == {True, False}
 
     cluster.start_buffer()
 
     cluster.until_counts(running=0)
-    assert all("prompt_size" in group for group in cluster.records().values())
+    assert all("key" in group for group in cluster.records().values())
     with pytest.warns(UserWarning, match="is a replay"):
         assert holds(contents(cluster), stored)
     check_it_goes_on(cluster, stored)

@@ -7,6 +7,7 @@ import pytest
 
 from rolloutd.chat import Chat
 from rolloutd.config.task import Dataset
+from rolloutd.inference.jobs.reporter import Reporter
 from rolloutd.inference.rollouts.builder import RolloutBuilder
 from rolloutd.v1 import rollout_pb2 as pb
 from rolloutd.v1 import worker_pb2
@@ -142,14 +143,15 @@ def test_a_report_does_not_go_over_the_sequences_that_have_not_changed():
     for number in range(100):
         builder.sequences.append(builder.new_sequence([number]))
         builder.sequences[-1].add_sampled([3], [-1.0], 0)
-    builder.report(worker_pb2.Report())
+    reporter = Reporter(worker_pb2.Assignment())
+    reporter.add([builder])
     builder.sequences[-1].add_sampled([4], [-1.0], 0)
 
     written = []
     sys.setprofile(lambda f, event, _: event == "call" and written.append(f.f_code.co_name))
     try:
-        builder.report(report := worker_pb2.Report())
+        reporter.add([builder])
     finally:
         sys.setprofile(None)
 
-    assert (report.rollouts[0].summary.tokens, written.count("write") < 10) == (101, True)
+    assert (reporter.report.rollouts[0].summary.tokens, written.count("write") < 10) == (101, True)
