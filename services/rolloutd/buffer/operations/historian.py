@@ -57,6 +57,7 @@ class Historian:
     async def finish(self) -> None:
         """Writes what is left when the buffer stops. The next leader finds that it is written."""
         try:
+            await self.close()  # The process may be stuck, and there is time for only one try.
             async with asyncio.timeout(_LAST_WRITE_S):
                 while self._backlog.entries and (written := (await self._write()).written):
                     self._backlog.remove(written)
