@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
 
-from rolloutd.buffer.loop.fleet import pacing
+from rolloutd.buffer.loop.nodes import pacing
 from rolloutd.core import packing, payloads
 from rolloutd.inference.piece_client import PieceClient
 from rolloutd.system.aio import run_together, wait_for_event

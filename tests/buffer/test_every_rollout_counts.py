@@ -10,7 +10,7 @@ from collections import Counter
 import pytest
 
 from rolloutd.buffer.loop import dispatch, waiting
-from rolloutd.buffer.loop.fleet import lease_of
+from rolloutd.buffer.loop.nodes import lease_of
 from rolloutd.buffer.rules import delivery, lifecycle, reports, steps
 from rolloutd.buffer.rules.plan import plan_batch
 from rolloutd.buffer.rules.stats import Stopwatch

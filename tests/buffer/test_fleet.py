@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from rolloutd.buffer.loop.agreement import count_backers
-from rolloutd.buffer.loop.fleet import Fleet, lease_of
+from rolloutd.buffer.loop.fleet import Fleet
+from rolloutd.buffer.loop.nodes import lease_of
 from rolloutd.buffer.rules import lifecycle
 from rolloutd.buffer.state.ledger import Ledger
 from rolloutd.buffer.state.records import Prompt, RunRecord, Weights

@@ -8,7 +8,7 @@ import redis
 
 import rolloutd
 from rolloutd.buffer.api.grpc.piece_servicer import PieceServicer
-from rolloutd.buffer.loop import fleet, sweeper
+from rolloutd.buffer.loop import nodes, sweeper
 from rolloutd.buffer.store.pieces import Pieces
 from rolloutd.inference.jobs.held import Jobs
 from rolloutd.inference.piece_client import PieceClient
@@ -28,7 +28,7 @@ def store(cluster):
 @pytest.fixture
 def unreported(monkeypatch):
     """As in a large fleet, the leader hears next to nothing of running groups."""
-    monkeypatch.setattr(fleet, "_REPORTS_PER_S", 0)
+    monkeypatch.setattr(nodes, "_REPORTS_PER_S", 0)
 
 
 def key_of(cluster, group):

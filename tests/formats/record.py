@@ -156,9 +156,7 @@ def with_new_redis(record, out, *, sees=False):
 
 
 if __name__ == "__main__":
-    fingerprint._of_files = (
-        lambda *_: {}
-    )  # The agents' files are the tests', and will change.
+    fingerprint._of_files = lambda *_: {}  # The agents' files are the tests', and will change.
     with_new_redis(record_single_turns, Path(sys.argv[1]))
     with_new_redis(record_agents, Path(sys.argv[1], "agents"))
     with_new_redis(record_pieces, Path(sys.argv[1], "pieces"))

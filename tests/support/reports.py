@@ -2,7 +2,7 @@
 
 from copy import deepcopy
 
-from rolloutd.buffer.loop.fleet import lease_of
+from rolloutd.buffer.loop.nodes import lease_of
 from rolloutd.buffer.store import codec
 from rolloutd.inference.jobs.reporter import Reporter
 from rolloutd.inference.rollouts.builder import RolloutBuilder

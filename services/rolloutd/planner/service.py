@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutd.buffer.loop.fleet import Fleet, Outbox, lease_of
+from rolloutd.buffer.loop.fleet import Fleet
+from rolloutd.buffer.loop.nodes import Outbox, lease_of
 from rolloutd.buffer.state.ledger import Ledger
 from rolloutd.buffer.state.records import GroupRecord, RolloutRecord
 from rolloutd.inference.workers.admission import with_queue

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from itertools import chain, islice
 from typing import Protocol
 
-from rolloutd.buffer.loop.fleet import Fleet, Service
+from rolloutd.buffer.loop.fleet import Fleet
+from rolloutd.buffer.loop.nodes import Service
 from rolloutd.buffer.rules import admission, draws, lifecycle
 from rolloutd.buffer.rules.plan import Plan, plan_batch
 from rolloutd.buffer.state.lanes import EVAL_LANE, TRAINER_LANE, eval_lane

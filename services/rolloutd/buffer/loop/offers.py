@@ -6,8 +6,9 @@ weights if the tensors turn out not to fit. So whatever can be refused is refuse
 
 import secrets
 
-from rolloutd.buffer.loop.fleet import Fleet, Service, holds
+from rolloutd.buffer.loop.fleet import Fleet
 from rolloutd.buffer.loop.mailbox import Mailbox
+from rolloutd.buffer.loop.nodes import Service, holds
 from rolloutd.buffer.rules import steps
 from rolloutd.buffer.state.ledger import Ledger
 from rolloutd.config.services import join_address

@@ -3,7 +3,8 @@
 import secrets
 from collections.abc import Callable, Collection, Sequence
 
-from rolloutd.buffer.loop.fleet import Fleet, holds
+from rolloutd.buffer.loop.fleet import Fleet
+from rolloutd.buffer.loop.nodes import holds
 from rolloutd.buffer.state.records import Weights
 from rolloutd.core.weights_check import gap
 from rolloutd.v1.buffer_pb2 import Broadcast, WeightsResult

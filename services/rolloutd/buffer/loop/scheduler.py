@@ -10,8 +10,9 @@ from rolloutd.buffer.datasets.source import PromptSource
 from rolloutd.buffer.loop import dispatch, waiting
 from rolloutd.buffer.loop.bottleneck import Bottleneck
 from rolloutd.buffer.loop.clock import follow_wall_clock, run_clock
-from rolloutd.buffer.loop.fleet import Fleet, Outbox, holds
+from rolloutd.buffer.loop.fleet import Fleet
 from rolloutd.buffer.loop.mailbox import LATER, Mailbox
+from rolloutd.buffer.loop.nodes import Outbox, holds
 from rolloutd.buffer.loop.read_ahead import ReadAhead
 from rolloutd.buffer.loop.roster import Roster
 from rolloutd.buffer.loop.sweeper import Sweeper

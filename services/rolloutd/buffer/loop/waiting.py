@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import chain, islice
 
-from rolloutd.buffer.loop.fleet import serves
+from rolloutd.buffer.loop.nodes import serves
 from rolloutd.buffer.rules import undelivered
 from rolloutd.buffer.rules.admission import may_generate
 from rolloutd.buffer.rules.delivery import unexported

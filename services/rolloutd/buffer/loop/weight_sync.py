@@ -6,8 +6,9 @@ from functools import partial
 
 from rolloutd.buffer.loop import waiting
 from rolloutd.buffer.loop.agreement import Agreement
-from rolloutd.buffer.loop.fleet import Fleet, holds
+from rolloutd.buffer.loop.fleet import Fleet
 from rolloutd.buffer.loop.mailbox import Mailbox
+from rolloutd.buffer.loop.nodes import holds
 from rolloutd.buffer.loop.offers import agree_on_address, have_fetched
 from rolloutd.buffer.loop.orders import Load, MemoryMove
 from rolloutd.buffer.rules import controls, steps

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Mapping
 
-from rolloutd.buffer.loop.fleet import Outbox
+from rolloutd.buffer.loop.nodes import Outbox
 from rolloutd.buffer.loop.scheduler import Scheduler
 from rolloutd.buffer.state.ledger import Ledger
 from rolloutd.config.fingerprint import flat
