@@ -225,7 +225,9 @@ def test_the_demo_trains_against_the_compose_files_own_commands_and_environment(
         subprocess.run([*demo, "--steps", "1"], cwd=tmp_path, env=env, check=True)
 
         with rolloutd.Client(demo[-1], "secret") as buffer:
-            assert buffer.status().weights_paths == [str(tmp_path / "weights" / "demo" / "step-1")]
+            assert buffer.status().weights_paths == [
+                str(tmp_path / "weights" / "demo" / "update-1")
+            ]
 
 
 def test_a_program_under_the_sandbox_file_finds_neither_the_token_nor_the_buffer(
