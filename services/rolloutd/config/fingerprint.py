@@ -50,8 +50,8 @@ def fingerprint(config: Config, model: ModelFiles) -> dict[str, dict[str, str]]:
 
 
 def of_evaluation(task: Task, parts: Mapping[str, str]) -> str:
-    """`parts` is the task's fingerprint, through which `top_logprobs` counts."""
-    return digest(task.name, parts, task.sampling.model_dump(exclude={"top_logprobs"}))
+    """`parts` is the task's fingerprint, through which the settings for columns count."""
+    return digest(task.name, parts, task.sampling.model_dump(exclude={"top_logprobs", "keep_mask"}))
 
 
 def node_settings(config: Config, model: ModelFiles) -> dict[str, str]:
@@ -137,6 +137,7 @@ def _columns(task: Task) -> str:
     """The task's extra columns, in words. The teacher's URLs are left out, since they may move."""
     k, teacher = task.sampling.top_logprobs, task.teacher
     named = [f"top_logprobs {k}"] if k else []
+    named += ["keep_mask"] if task.sampling.keep_mask else []
     named += [f"teacher with top_k {teacher.top_k}"] if teacher else []
     return " and ".join(named) or USUAL[COLUMNS]
 

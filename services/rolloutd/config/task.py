@@ -102,6 +102,7 @@ class Sampling(Section):
     stop_token_ids: tuple[NonNegativeInt, ...] = ()
     seeded: bool = True
     top_logprobs: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)
+    keep_mask: bool = False  # With it, `top_k` is always set.
 
     @field_validator("top_k", mode="before")
     @classmethod
@@ -117,6 +118,20 @@ class Sampling(Section):
     def _min_within_max(self) -> Self:
         if self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens {self.min_tokens} exceeds max_tokens {self.max_tokens}")
+        return self
+
+    @model_validator(mode="after")
+    def _mask_is_bounded(self) -> Self:
+        if not self.keep_mask:
+            return self
+        if self.greedy:
+            raise ValueError("keep_mask would leave nothing to learn, as the sampling is greedy")
+        if self.top_k is None and self.top_p == 1:
+            raise ValueError("keep_mask needs top_p or top_k; with neither, no id is left out")
+        if self.top_k is None:  # The nucleus of a flat distribution is most of the vocabulary.
+            object.__setattr__(self, "top_k", limits.MASK_TOP_K)
+        elif self.top_k > limits.MASK_TOP_K:
+            raise ValueError(f"with keep_mask, top_k may be at most {limits.MASK_TOP_K}")
         return self
 
 

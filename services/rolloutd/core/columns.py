@@ -21,10 +21,12 @@ Columns = dict[str, Any]
 
 FIELDS = ("response_ids", "logprobs", "response_mask", "response_model_steps")
 
+SAMPLING_MASK = "sampling_mask"
+"""The ids that each token could have been sampled from. Its logprob is then over those alone."""
+
 DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
 _LONGEST_NAME = 100
 _MOST_AXES = 4
-_LONGEST_LIST = 4_096
 
 
 def as_column(name: str, values: ArrayLike | Ragged) -> Any:
@@ -101,12 +103,22 @@ def check_columns(given: Collection[pb.Column], length: int) -> None:
             raise ValueError(f"{name} has {entries:g} entries, but response_ids has {length}")
 
 
+def check_sampling_mask(mask: Any, ids: ArrayLike) -> None:
+    """Each list must be empty, or hold its token once. Raises ValueError."""
+    if not isinstance(mask, Ragged) or mask.dtype.kind != "i" or mask.values.min(initial=0) < 0:
+        raise ValueError(f"the column {SAMPLING_MASK!r} must be a Ragged of token ids")
+    found = np.flatnonzero(mask.values == np.repeat(ids, mask.lengths))
+    tokens = np.searchsorted(np.cumsum(mask.lengths), found, side="right")
+    if not np.array_equal(tokens, np.flatnonzero(mask.lengths)):
+        raise ValueError(f"each list of {SAMPLING_MASK!r} must be empty, or hold its token once")
+
+
 def _count_lists(column: pb.Column, name: str, numbers: float) -> int:
     if column.shape or len(column.lengths) % packing.ID_BYTES:
         raise ValueError(f"{name} has lengths, which take 4 bytes each and leave it no shape")
     lengths = packing.unpack_ids(column.lengths)
-    if lengths.min(initial=0) < 0 or lengths.max(initial=0) > _LONGEST_LIST:
-        raise ValueError(f"each list of {name} must have 0 to {_LONGEST_LIST} numbers")
+    if lengths.min(initial=0) < 0 or lengths.max(initial=0) > limits.LIST_NUMBERS:
+        raise ValueError(f"each list of {name} must have 0 to {limits.LIST_NUMBERS} numbers")
     if (total := lengths.sum(dtype=np.int64)) != numbers:
         raise ValueError(f"{name} has {numbers:g} numbers, but its lengths add up to {total}")
     return len(lengths)

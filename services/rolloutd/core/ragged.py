@@ -1,7 +1,8 @@
 """A column whose entries differ in length."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -18,6 +19,12 @@ class Ragged:
 
     values: Any
     lengths: Any
+
+    @classmethod
+    def of_ids(cls, lists: Collection[Collection[int]]) -> Self:
+        """From a list of ids for each token."""
+        lengths = np.fromiter(map(len, lists), np.int32)
+        return cls(np.fromiter(chain.from_iterable(lists), np.int32, lengths.sum()), lengths)
 
     def __len__(self) -> int:
         return len(self.lengths)

@@ -146,6 +146,7 @@ async def server_info(state: State, _: web.Request) -> web.Response:
             "incremental_streaming_output": settings.incremental_streaming_output,
             "enable_memory_saver": settings.enable_memory_saver,
             "enable_lora": settings.enable_lora,
+            "sampling_mask_max_tokens": settings.sampling_mask_max_tokens,
             "pp_size": settings.pp_size,
             "dp_size": settings.dp_size,
             "weight_version": "default",  # As SGLang does: the version at start-up.

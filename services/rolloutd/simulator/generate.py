@@ -16,6 +16,7 @@ from rolloutd.simulator.model import SamplingParams, logprobs_of
 from rolloutd.simulator.state import State, json_response
 
 _REMEMBER_ABORT_S = 30
+_LARGEST_MASK = 8
 _GARBAGE_NATS = 8  # How much less likely each token of plain text is under random weights.
 
 
@@ -27,6 +28,7 @@ class _Body(msgspec.Struct):
     return_logprob: bool = False
     logprob_start_len: int = -1
     top_logprobs_num: int = 0
+    return_sampling_mask: bool = False
     lora_path: str | None = None
     cache_salt: str = ""
     return_routed_experts: bool = False
@@ -125,6 +127,9 @@ def _refusal(state: State, body: _Body) -> tuple[int, str] | None:
         "min_new_tokens must be in [0, max_new_tokens].": (
             not 0 <= params.min_new_tokens <= params.max_new_tokens
         ),
+        "return_sampling_mask requires a finite top_k.": (
+            body.return_sampling_mask and not 1 <= params.top_k <= settings.sampling_mask_max_tokens
+        ),
         f"The input is too long. {context}": length > state.max_req_input_len,
         f"Too many tokens were requested. {context}": (
             length + params.max_new_tokens > settings.context_length
@@ -203,6 +208,11 @@ def _reply(state: State, body: _Body, sequence: Sequence, sent: int) -> dict[str
         meta["output_token_logprobs"] = [(logprob, token, None) for logprob, token in pairs]
         if body.top_logprobs_num:
             meta["output_top_logprobs"] = _top(body, ids, sequence.logprobs[sent:])
+    if body.return_sampling_mask:  # A token and the ids below it, which are all as likely.
+        sizes = [1 + token % min(body.sampling_params.top_k, _LARGEST_MASK) for token in ids]
+        masks = [list(range(last, last - size, -1)) for last, size in zip(ids, sizes, strict=True)]
+        meta["output_token_sampling_mask"] = masks
+        meta["output_token_sampling_logprobs"] = (-np.log(sizes)).tolist()
     if sequence.cached_tokens is not None:
         meta["prompt_tokens"], meta["cached_tokens"] = len(body.input_ids), sequence.cached_tokens
     if finish and sequence.spans:

@@ -20,6 +20,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_lora_rank: int = 64
     scores_prompts: bool = False  # Its logprobs are made up, so no trainer's model would agree.
     gives_checksums: bool = True  # SGLang gives none for some quantized models.
+    sampling_mask_max_tokens: int = 4_096
     pp_size: int = 1
     dp_size: int = 1
     keep_alive_s: float = 5.0

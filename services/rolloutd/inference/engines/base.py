@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rolloutd.config.task import Sampling
+from rolloutd.core.ragged import Ragged
 from rolloutd.v1.buffer_pb2 import Broadcast
 
 UNLABELLED = "default"
@@ -61,6 +62,7 @@ class ServerInfo:
     folder_obstacle: str = ""  # Why it cannot load one. It follows the server's name.
     dp_ranks: int = 1  # Each has its own share of `cache_tokens`, which the others cannot use.
     started_with: str = ""  # The weights that it was started with, as the server names them.
+    mask_obstacle: str = ""  # Why it cannot give `Chunk.mask`. It follows the server's name.
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,12 @@ class Top(NamedTuple):
 
 @dataclass(slots=True)
 class Chunk:
-    """The tokens since the request's last chunk."""
+    """The tokens since the request's last chunk.
+
+    Logprobs are after temperature, and before top-p and top-k. Under `sampling.keep_mask`, `mask`
+    has the ids that each token was drawn from, in any order, and `logprobs` are over those alone,
+    while `top` stays over the whole vocabulary.
+    """
 
     finish: Literal["stop", "length", "abort"] | None  # Set in the last chunk only.
     ids: list[int] = field(default_factory=list)
@@ -107,6 +114,7 @@ class Chunk:
     top: Top | None = None  # For each of `ids`, if the request sets `sampling.top_logprobs`.
     cached_tokens: int | None = None  # Of the request's input, if the engine has a prefix cache.
     input_tokens: int | None = None  # As the engine counts them, if it expands images itself.
+    mask: Ragged | None = None  # In int32. A list for each of `ids`, which holds that id.
 
 
 Take = Callable[[Chunk], None]

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from rolloutd.config.task import Task
+from rolloutd.core.columns import SAMPLING_MASK, Columns
 from rolloutd.inference.engines.base import (
     CHUNK_TOKENS,
     Chunk,
@@ -287,7 +288,10 @@ class Generation:
                 return  # Tokens without their experts cannot be trained on.
             self._take_experts(chunk, keep)
         top, step = chunk.top, group.gate.model_step
-        columns = {"top_ids": top.ids[:keep], "top_logprobs": top.logprobs[:keep]} if top else {}
+        columns: Columns = {"top_ids": top.ids, "top_logprobs": top.logprobs} if top else {}
+        if chunk.mask is not None:
+            columns[SAMPLING_MASK] = chunk.mask
+        columns = {name: values[:keep] for name, values in columns.items()}
         sequence.add_sampled(chunk.ids[:keep], chunk.logprobs[:keep], step, columns)
         self._allocation.own_tokens += keep
         self._failures.clear()

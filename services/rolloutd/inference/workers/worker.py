@@ -7,6 +7,9 @@ from collections.abc import Callable, Collection
 from contextlib import closing
 
 from rolloutd.config import Config
+from rolloutd.core import limits
+from rolloutd.core.columns import check_sampling_mask
+from rolloutd.errors import SetupError
 from rolloutd.inference.engines.base import (
     Chunk,
     Engine,
@@ -77,6 +80,7 @@ class Worker:
             on_loaded=self.health.try_soon,
         )
         self._trial_prompt = trial_prompt
+        self._masked_tasks = [task.name for task in config.all_tasks if task.sampling.keep_mask]
         self._wake = asyncio.Event()
         self._gauges = Gauges(self.name, self.admission, self.in_flight)
 
@@ -179,6 +183,11 @@ class Worker:
         return is_free()
 
     def _on_probed(self, info: ServerInfo) -> None:
+        if self._masked_tasks and info.mask_obstacle:
+            raise SetupError(
+                f"task {self._masked_tasks[0]} sets sampling.keep_mask, but {self.name} "
+                f"{info.mask_obstacle}"
+            )
         self.admission.info = info
 
     def _on_health_change(self) -> None:
@@ -197,3 +206,13 @@ def _check_chunk(chunk: Chunk, request: Request, version: str) -> None:
             f"and the model's processor makes {len(request.input_ids)}. Start it with "
             "the run's model, and no settings of its own for images."
         )
+    if request.sampling.keep_mask:
+        mask = chunk.mask
+        if mask is None or len(mask) != len(chunk.ids) or not mask.lengths.all():
+            raise EngineError("the reply lacks a sampling mask for some token")
+        if mask.lengths.max() > limits.LIST_NUMBERS:
+            raise EngineError(f"a sampling mask has over {limits.LIST_NUMBERS} ids; lower top_k")
+        try:
+            check_sampling_mask(mask, chunk.ids)
+        except ValueError as error:
+            raise EngineError(f"the reply is unsound: {error}") from None

@@ -96,26 +96,26 @@ class SGLang(Engine):
 
     async def generate(self, request: Request, take: Take) -> None:
         body = wire.encode_request(request, incremental=self._incremental, adapter=self._adapter)
-        top_k = request.sampling.top_logprobs
         async with self._open(self._requests, "/generate", self._user, body, None) as response:
             if not wire.streams(request):
-                return take(await self._decode(await response.read(), 0, top_k))
+                return take(await self._decode(await response.read(), 0, request))
             taken, finished, unread = 0, False, bytearray()
             async for data in response.content.iter_any():
                 for event in wire.complete_events(unread, data):
-                    chunk = await self._decode(event, taken, top_k)
+                    chunk = await self._decode(event, taken, request)
                     taken, finished = taken + len(chunk.ids), bool(chunk.finish)
                     take(chunk)
         if not finished:
             raise EngineError("SGLang's stream ended before its request did")
         return None
 
-    async def _decode(self, reply: bytes | bytearray, taken: int, top_k: int) -> Chunk:
-        """A pause brings every reply at once, and experts or top logprobs make each huge."""
+    async def _decode(self, reply: bytes | bytearray, taken: int, request: Request) -> Chunk:
+        """A pause brings every reply at once, and experts, top logprobs or masks make each huge."""
+        columns = request.sampling.top_logprobs, request.sampling.keep_mask
         if len(reply) <= _DECODED_ON_LOOP:
-            return wire.decode_reply(reply, taken, top_k)
+            return wire.decode_reply(reply, taken, *columns)
         async with self._decoding:  # One at a time, so that the service's workers take turns.
-            return await asyncio.to_thread(wire.decode_reply, reply, taken, top_k)
+            return await asyncio.to_thread(wire.decode_reply, reply, taken, *columns)
 
     def chunk_tokens(self, request: Request) -> int:
         return wire.chunk_tokens(request, incremental=self._incremental)

@@ -8,7 +8,9 @@ import msgspec
 import numpy as np
 from pydantic import SecretStr
 
+from rolloutd.core import limits
 from rolloutd.core.images import data_uri
+from rolloutd.core.ragged import Ragged
 from rolloutd.inference.engines.base import (
     CHUNK_TOKENS,
     Chunk,
@@ -61,6 +63,8 @@ class _Meta(msgspec.Struct):
     input_token_logprobs: list[_Score] | None = None
     output_top_logprobs: list[list[_Score] | None] | None = None
     input_top_logprobs: list[list[_Score] | None] | None = None
+    output_token_sampling_mask: list[list[int]] = []
+    output_token_sampling_logprobs: list[float] = []
     routed_experts: bytes | None = None
 
 
@@ -107,7 +111,9 @@ class _SchedulerState(msgspec.Struct):
 class ServerSettings(msgspec.Struct):
     max_req_input_len: int
     model_path: str = ""  # As at start-up.
+    speculative_algorithm: str | None = None
     speculative_draft_model_path: str | None = None
+    sampling_mask_max_tokens: int = 0
     max_running_requests: int | None = None
     max_total_num_tokens: int = 0  # Of each data-parallel rank.
     disable_radix_cache: bool = False
@@ -136,7 +142,16 @@ class ServerSettings(msgspec.Struct):
             folder_obstacle=self.folder_obstacle,
             dp_ranks=dp_ranks,
             started_with=self.model_path,
+            mask_obstacle=self.mask_obstacle,
         )
+
+    @property
+    def mask_obstacle(self) -> str:
+        if self.speculative_algorithm:
+            return "decodes speculatively (--speculative-algorithm)"
+        if self.sampling_mask_max_tokens < limits.LIST_NUMBERS:
+            return f"needs an SGLang that has --sampling-mask-max-tokens {limits.LIST_NUMBERS}"
+        return ""
 
     @property
     def folder_obstacle(self) -> str:
@@ -201,6 +216,8 @@ def encode_request(request: Request, *, incremental: bool, adapter: str | None =
     }
     if sampling.top_logprobs:
         body["top_logprobs_num"] = sampling.top_logprobs
+    if sampling.keep_mask:
+        body["return_sampling_mask"] = True
     if request.images:
         body["image_data"] = list(map(data_uri, request.images))
     if request.banned_ids:
@@ -228,7 +245,9 @@ def complete_events(unread: bytearray, data: bytes) -> list[bytearray]:
     return [line[6:] for line in lines if line.startswith(b"data: {")]
 
 
-def decode_reply(body: bytes | bytearray, taken: int, top_k: int = 0) -> Chunk:
+def decode_reply(
+    body: bytes | bytearray, taken: int, top_k: int = 0, masked: bool = False
+) -> Chunk:
     """What a reply or an event holds beyond the request's first `taken` tokens.
 
     An event may repeat earlier tokens, but it always ends with the newest and gives their total.
@@ -249,15 +268,17 @@ def decode_reply(body: bytes | bytearray, taken: int, top_k: int = 0) -> Chunk:
         return Chunk(finish)
     ids, scored = (reply.output_ids or [])[-count:], (meta.output_token_logprobs or [])[-count:]
     top = _top((meta.output_top_logprobs or [])[-count:], count, top_k) if top_k else None
-    if len(ids) < count or [entry.token_id for entry in scored] != ids or (top_k and not top):
+    kept, within = meta.output_token_sampling_mask, meta.output_token_sampling_logprobs
+    lacks_columns = (top_k and not top) or (masked and not count <= len(kept) == len(within))
+    if len(ids) < count or [entry.token_id for entry in scored] != ids or lacks_columns:
         if finish == "abort":
             return Chunk("abort")  # Tokens without their logprobs cannot be trained on.
         raise EngineError("SGLang's logprobs do not match its tokens")
     labels = meta.weight_version, *[span.version for span in meta.weight_versions or ()]
-    logprobs, versions = [entry.logprob for entry in scored], frozenset(map(version_of, labels))
-    return Chunk(
-        finish, ids, logprobs, versions, experts, top, meta.cached_tokens, meta.prompt_tokens
-    )
+    logprobs = within[-count:] if masked else [entry.logprob for entry in scored]
+    versions, counts = frozenset(map(version_of, labels)), (meta.cached_tokens, meta.prompt_tokens)
+    mask = Ragged.of_ids(kept[-count:]) if masked else None
+    return Chunk(finish, ids, logprobs, versions, experts, top, *counts, mask=mask)
 
 
 def encode_scoring(

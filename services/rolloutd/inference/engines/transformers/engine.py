@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 
 from torch.utils.hooks import RemovableHandle
 
+from rolloutd.core.ragged import Ragged
 from rolloutd.errors import brief
 from rolloutd.inference.engines.base import (
     CHUNK_TOKENS,
@@ -205,12 +206,14 @@ class Transformers(Engine):
             self._give(sequence, None)
 
     def _give(self, sequence: _Sequence, finish: Literal["stop", "length", "abort"] | None) -> None:
-        picks, top = sequence.picks, None
+        picks, top, mask = sequence.picks, None, None
         if sequence.request.sampling.top_logprobs:
             top = Top.of([pick.top_ids for pick in picks], [pick.top_logprobs for pick in picks])
+        if sequence.request.sampling.keep_mask:
+            mask = Ragged.of_ids([pick.mask for pick in picks])
         ids, logprobs = [pick.token for pick in picks], [pick.logprob for pick in picks]
         versions = frozenset([self._version])
-        sequence.chunks.put_nowait(Chunk(finish, ids, logprobs, versions, top=top))
+        sequence.chunks.put_nowait(Chunk(finish, ids, logprobs, versions, top=top, mask=mask))
         sequence.picks, sequence.done = [], finish is not None
 
     def _unfinished(self) -> list[_Sequence]:

@@ -15,13 +15,14 @@ class Pick(NamedTuple):
     logprob: float
     top_ids: list[int]
     top_logprobs: list[float]
+    mask: list[int]  # Empty unless it is to be kept.
 
 
 @torch.inference_mode()
 def sample(
     logits: torch.Tensor, request: Request, ids: list[int], stop_ids: Collection[int]
 ) -> Pick:
-    """Gives the token after `ids`, and its logprob after temperature and before top-p and top-k."""
+    """Gives the token after `ids`, and its logprob as `Chunk` defines it."""
     sampling = request.sampling
     logits = logits.double()
     if sampling.frequency_penalty or sampling.presence_penalty:
@@ -35,15 +36,18 @@ def sample(
     logprobs = (logits if sampling.greedy else logits / sampling.temperature).log_softmax(dim=0)
     if logprobs.isnan().any():
         raise FloatingPointError("the model's logits are not finite")
+    top, mask = logprobs.topk(sampling.top_logprobs), []
     if sampling.greedy:
         token = int(logprobs.argmax())
     else:
-        mass = _truncate(logprobs.exp(), sampling.top_k, sampling.top_p).cumsum(dim=0)
+        probs = _truncate(logprobs.exp(), sampling.top_k, sampling.top_p)
+        mass = probs.cumsum(dim=0)
         # The draw depends only on the seed and the position, so a break does not change it.
         draw = np.random.default_rng(None if request.seed is None else [request.seed, len(ids)])
         token = int(torch.searchsorted(mass, draw.random() * mass[-1], right=True))
-    top = logprobs.topk(sampling.top_logprobs)
-    return Pick(token, float(logprobs[token]), top.indices.tolist(), top.values.tolist())
+        if sampling.keep_mask:
+            mask, logprobs = probs.nonzero()[:, 0].tolist(), (probs / mass[-1]).log()
+    return Pick(token, float(logprobs[token]), top.indices.tolist(), top.values.tolist(), mask)
 
 
 def _truncate(probs: torch.Tensor, top_k: int | None, top_p: float) -> torch.Tensor:
