@@ -80,6 +80,7 @@ def test_export_gives_the_same_rows_from_a_run_and_a_checkpoint_in_both_formats(
     assert [line["logprobs"] for line in lines] == [r.logprobs.tolist() for r in rollouts]
     for row in rows:
         row["reward_parts"] = dict(row["reward_parts"])
+        row["role_rewards"] = dict(row["role_rewards"])
         for key in "messages", "label", "group_metadata", "metadata", "columns":
             row[key] = json.loads(row.pop(f"{key}_json"))
     assert rows == lines

@@ -86,6 +86,7 @@ class Rollout(_WithSequences):
             unfinished.
         reward: None if the rollout was not judged.
         reward_parts: Named parts of the reward.
+        role_rewards: Empty, or a reward for each role that has a sequence.
         metadata: Whatever the agent recorded.
         error: Why the rollout failed, or None.
         response_ids: The sampled ids, with the token that ended the answer.
@@ -113,6 +114,7 @@ class Rollout(_WithSequences):
     finish_reason: str | None = "stop"
     reward: float | None = None
     reward_parts: dict[str, float] = field(default_factory=dict)
+    role_rewards: dict[str, float] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
     messages: Messages = field(default=UNSET, repr=False)
@@ -222,6 +224,7 @@ def _read_rollout(rollout: pb.Rollout, group: pb.Group, of_group: Prompt) -> Rol
     read.finish_reason = FINISH_REASONS.get(rollout.finish_reason)
     read.reward = rollout.reward if rollout.HasField("reward") else None
     read.reward_parts = dict(parts) if (parts := rollout.reward_parts) else {}
+    read.role_rewards = dict(by_role) if (by_role := rollout.role_rewards) else {}
     read.metadata = json.loads(text) if (text := rollout.metadata_json) else {}
     read.error = rollout.error or None
     read.tool_seconds = rollout.tool_seconds
@@ -298,6 +301,7 @@ def _write_rollout(rollout: Rollout, group: Group) -> list[bytes]:
         finish_reason=wire_finish_reason(rollout.finish_reason),
         reward=None if rollout.reward is None else float(rollout.reward),
         reward_parts=rollout.reward_parts or None,
+        role_rewards=rollout.role_rewards or None,
         metadata_json=to_json(rollout.metadata or None),
         tool_seconds=rollout.tool_seconds,
     )

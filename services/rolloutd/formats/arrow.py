@@ -35,15 +35,17 @@ _IDS = _Form(pa.list_(pa.int32()), packing.unpack_ids, packing.pack_ids)
 _RUNS = _Form(
     _IDS.type, packing.unpack_runs, lambda own: packing.pack_runs(own) if len(own) else None
 )
+_NUMBERS = _Form(
+    pa.map_(pa.string(), pa.float64()), lambda own: sorted(own.items()), lambda own: dict(own or ())
+)
 _BY_NAME = {
     "prompt_ids": _IDS,
     "response_ids": _IDS,
     "logprobs": _Form(pa.list_(pa.float32()), packing.unpack_logprobs, packing.pack_logprobs),
     "response_mask": _RUNS,
     "response_model_steps": _RUNS,
-    "reward_parts": _Form(
-        pa.map_(pa.string(), pa.float64()), lambda own: sorted(own.items()), dict
-    ),
+    "reward_parts": _NUMBERS,
+    "role_rewards": _NUMBERS,
     "attempts": _Form(pa.int64()),
 }
 # Some readers of Parquet know no unsigned integers.

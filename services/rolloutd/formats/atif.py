@@ -32,7 +32,10 @@ _OURS = re.compile(r"group-\d+-rollout-\d+(-\d+)?")
 _CALL, _REFERENCES = "source_call_id", "subagent_trajectory_ref"
 _MEDIA_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 _OF_GROUP = ("group_id", "task_name", "train_step", "row", "epoch", "data_source", "label")
-_OF_ROLLOUT = ("rollout_id", "reward", "reward_parts", "finish_reason", "error", "metadata")
+_OF_ROLLOUT = (
+    *("rollout_id", "reward", "reward_parts", "role_rewards"),
+    *("finish_reason", "error", "metadata"),
+)
 
 
 @contextmanager
@@ -88,6 +91,7 @@ class _Writer:
         extra = {name: getattr(group, name) for name in _OF_GROUP}
         extra |= {"group_status": group.status, "group_metadata": group.metadata}
         extra |= {name: getattr(rollout, name) for name in _OF_ROLLOUT}
+        extra["role"] = rollout.sequences[main].role
         if not turns:  # With the tokens gone, other sequences are only in here.
             extra["response"] = rollout.response
         self._save("trajectory", group.task_name, steps, extra)

@@ -423,6 +423,26 @@ class BatchStats(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class RoleRewardsMeanEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class TaskBatchSizesEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -508,6 +528,7 @@ class BatchStats(_message.Message):
     TRUNCATED_SHARE_FIELD_NUMBER: _builtins.int
     UNIFORM_GROUP_SHARE_FIELD_NUMBER: _builtins.int
     REWARD_PARTS_MEAN_FIELD_NUMBER: _builtins.int
+    ROLE_REWARDS_MEAN_FIELD_NUMBER: _builtins.int
     STALENESS_MEAN_FIELD_NUMBER: _builtins.int
     STALENESS_MAX_FIELD_NUMBER: _builtins.int
     TASK_BATCH_SIZES_FIELD_NUMBER: _builtins.int
@@ -565,7 +586,7 @@ class BatchStats(_message.Message):
     truncated_share: _builtins.float
     """Of the delivered rollouts: those that ran out of tokens, turns, context or time."""
     uniform_group_share: _builtins.float
-    """Of the delivered groups that have rewards: those whose rewards are all equal."""
+    """Of the delivered groups that have rewards: those whose rewards are all equal, role by role."""
     staleness_mean: _builtins.float
     """Over the delivered groups. Unset when there are none."""
     staleness_max: _builtins.int
@@ -591,6 +612,10 @@ class BatchStats(_message.Message):
     @_builtins.property
     def reward_parts_mean(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """For each part of the reward, over the delivered rollouts that have it."""
+
+    @_builtins.property
+    def role_rewards_mean(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """For each role, over the delivered rollouts that have a reward for it."""
 
     @_builtins.property
     def task_batch_sizes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
@@ -632,6 +657,7 @@ class BatchStats(_message.Message):
         truncated_share: _builtins.float | None = ...,
         uniform_group_share: _builtins.float | None = ...,
         reward_parts_mean: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        role_rewards_mean: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         staleness_mean: _builtins.float | None = ...,
         staleness_max: _builtins.int | None = ...,
         task_batch_sizes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
@@ -647,7 +673,7 @@ class BatchStats(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_group_gen_count", b"_group_gen_count", "_group_gen_mean_s", b"_group_gen_mean_s", "_group_gen_p50_s", b"_group_gen_p50_s", "_group_gen_p99_p50_ratio", b"_group_gen_p99_p50_ratio", "_group_gen_p99_s", b"_group_gen_p99_s", "_group_gen_pause_time_s", b"_group_gen_pause_time_s", "_replaced_share", b"_replaced_share", "_response_tokens_mean", b"_response_tokens_mean", "_reward_mean", b"_reward_mean", "_sequences_mean", b"_sequences_mean", "_staleness_max", b"_staleness_max", "_staleness_mean", b"_staleness_mean", "_step_time_s", b"_step_time_s", "_tool_time_mean_s", b"_tool_time_mean_s", "_truncated_share", b"_truncated_share", "_turns_mean", b"_turns_mean", "_uniform_group_share", b"_uniform_group_share", "group_gen_count", b"group_gen_count", "group_gen_mean_s", b"group_gen_mean_s", "group_gen_p50_s", b"group_gen_p50_s", "group_gen_p99_p50_ratio", b"group_gen_p99_p50_ratio", "group_gen_p99_s", b"group_gen_p99_s", "group_gen_pause_time_s", b"group_gen_pause_time_s", "replaced_share", b"replaced_share", "response_tokens_mean", b"response_tokens_mean", "reward_mean", b"reward_mean", "sequences_mean", b"sequences_mean", "staleness_max", b"staleness_max", "staleness_mean", b"staleness_mean", "step_time_s", b"step_time_s", "tool_time_mean_s", b"tool_time_mean_s", "truncated_share", b"truncated_share", "turns_mean", b"turns_mean", "uniform_group_share", b"uniform_group_share"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_group_gen_count", b"_group_gen_count", "_group_gen_mean_s", b"_group_gen_mean_s", "_group_gen_p50_s", b"_group_gen_p50_s", "_group_gen_p99_p50_ratio", b"_group_gen_p99_p50_ratio", "_group_gen_p99_s", b"_group_gen_p99_s", "_group_gen_pause_time_s", b"_group_gen_pause_time_s", "_replaced_share", b"_replaced_share", "_response_tokens_mean", b"_response_tokens_mean", "_reward_mean", b"_reward_mean", "_sequences_mean", b"_sequences_mean", "_staleness_max", b"_staleness_max", "_staleness_mean", b"_staleness_mean", "_step_time_s", b"_step_time_s", "_tool_time_mean_s", b"_tool_time_mean_s", "_truncated_share", b"_truncated_share", "_turns_mean", b"_turns_mean", "_uniform_group_share", b"_uniform_group_share", "discarded_tokens", b"discarded_tokens", "failed_samples", b"failed_samples", "filtered_samples", b"filtered_samples", "group_gen_count", b"group_gen_count", "group_gen_mean_s", b"group_gen_mean_s", "group_gen_p50_s", b"group_gen_p50_s", "group_gen_p99_p50_ratio", b"group_gen_p99_p50_ratio", "group_gen_p99_s", b"group_gen_p99_s", "group_gen_pause_time_s", b"group_gen_pause_time_s", "leftover_aborted", b"leftover_aborted", "leftover_completed", b"leftover_completed", "leftover_expired", b"leftover_expired", "leftover_init", b"leftover_init", "leftover_running", b"leftover_running", "masked_tokens", b"masked_tokens", "new_sequences", b"new_sequences", "produce_time_s", b"produce_time_s", "produced_samples", b"produced_samples", "produced_tokens", b"produced_tokens", "raw_rewards_count", b"raw_rewards_count", "raw_rewards_sum", b"raw_rewards_sum", "replaced_rollouts", b"replaced_rollouts", "replaced_share", b"replaced_share", "response_tokens_mean", b"response_tokens_mean", "reward_mean", b"reward_mean", "reward_parts_mean", b"reward_parts_mean", "sequences_mean", b"sequences_mean", "staleness_max", b"staleness_max", "staleness_mean", b"staleness_mean", "step_time_s", b"step_time_s", "task_batch_sizes", b"task_batch_sizes", "task_results", b"task_results", "tool_time_mean_s", b"tool_time_mean_s", "truncated_share", b"truncated_share", "turns_mean", b"turns_mean", "uniform_group_share", b"uniform_group_share", "wait_time_s", b"wait_time_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_group_gen_count", b"_group_gen_count", "_group_gen_mean_s", b"_group_gen_mean_s", "_group_gen_p50_s", b"_group_gen_p50_s", "_group_gen_p99_p50_ratio", b"_group_gen_p99_p50_ratio", "_group_gen_p99_s", b"_group_gen_p99_s", "_group_gen_pause_time_s", b"_group_gen_pause_time_s", "_replaced_share", b"_replaced_share", "_response_tokens_mean", b"_response_tokens_mean", "_reward_mean", b"_reward_mean", "_sequences_mean", b"_sequences_mean", "_staleness_max", b"_staleness_max", "_staleness_mean", b"_staleness_mean", "_step_time_s", b"_step_time_s", "_tool_time_mean_s", b"_tool_time_mean_s", "_truncated_share", b"_truncated_share", "_turns_mean", b"_turns_mean", "_uniform_group_share", b"_uniform_group_share", "discarded_tokens", b"discarded_tokens", "failed_samples", b"failed_samples", "filtered_samples", b"filtered_samples", "group_gen_count", b"group_gen_count", "group_gen_mean_s", b"group_gen_mean_s", "group_gen_p50_s", b"group_gen_p50_s", "group_gen_p99_p50_ratio", b"group_gen_p99_p50_ratio", "group_gen_p99_s", b"group_gen_p99_s", "group_gen_pause_time_s", b"group_gen_pause_time_s", "leftover_aborted", b"leftover_aborted", "leftover_completed", b"leftover_completed", "leftover_expired", b"leftover_expired", "leftover_init", b"leftover_init", "leftover_running", b"leftover_running", "masked_tokens", b"masked_tokens", "new_sequences", b"new_sequences", "produce_time_s", b"produce_time_s", "produced_samples", b"produced_samples", "produced_tokens", b"produced_tokens", "raw_rewards_count", b"raw_rewards_count", "raw_rewards_sum", b"raw_rewards_sum", "replaced_rollouts", b"replaced_rollouts", "replaced_share", b"replaced_share", "response_tokens_mean", b"response_tokens_mean", "reward_mean", b"reward_mean", "reward_parts_mean", b"reward_parts_mean", "role_rewards_mean", b"role_rewards_mean", "sequences_mean", b"sequences_mean", "staleness_max", b"staleness_max", "staleness_mean", b"staleness_mean", "step_time_s", b"step_time_s", "task_batch_sizes", b"task_batch_sizes", "task_results", b"task_results", "tool_time_mean_s", b"tool_time_mean_s", "truncated_share", b"truncated_share", "turns_mean", b"turns_mean", "uniform_group_share", b"uniform_group_share", "wait_time_s", b"wait_time_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__group_gen_count: _TypeAlias = _typing.Literal["group_gen_count"]  # noqa: Y015
     _WhichOneofArgType__group_gen_count: _TypeAlias = _typing.Literal["_group_gen_count", b"_group_gen_count"]  # noqa: Y015

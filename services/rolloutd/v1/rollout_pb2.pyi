@@ -352,6 +352,26 @@ class Rollout(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class RoleRewardsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ROLLOUT_ID_FIELD_NUMBER: _builtins.int
     SESSION_ID_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
@@ -376,6 +396,7 @@ class Rollout(_message.Message):
     IMAGES_FIELD_NUMBER: _builtins.int
     REPLACED_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
+    ROLE_REWARDS_FIELD_NUMBER: _builtins.int
     rollout_id: _builtins.int
     """Unique within the run, across tasks and restarts, and below 2^53."""
     session_id: _builtins.int
@@ -451,6 +472,10 @@ class Rollout(_message.Message):
         "teacher" or "judge".
         """
 
+    @_builtins.property
+    def role_rewards(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """Empty, or a reward for each role that has a sequence. Advantages then come from these."""
+
     def __init__(
         self,
         *,
@@ -478,10 +503,11 @@ class Rollout(_message.Message):
         images: _abc.Iterable[Global___Image] | None = ...,
         replaced: _abc.Iterable[_builtins.str] | None = ...,
         role: _builtins.str = ...,
+        role_rewards: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "response_mask", b"response_mask", "response_model_steps", b"response_model_steps", "reward", b"reward", "routed_experts", b"routed_experts"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "columns", b"columns", "error", b"error", "finish_reason", b"finish_reason", "image_digests", b"image_digests", "images", b"images", "journal", b"journal", "logprobs", b"logprobs", "messages_json", b"messages_json", "metadata_json", b"metadata_json", "replaced", b"replaced", "response", b"response", "response_ids", b"response_ids", "response_mask", b"response_mask", "response_model_steps", b"response_model_steps", "reward", b"reward", "reward_parts", b"reward_parts", "role", b"role", "rollout_id", b"rollout_id", "routed_experts", b"routed_experts", "sequences", b"sequences", "session_id", b"session_id", "status", b"status", "tool_seconds", b"tool_seconds", "turns", b"turns"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "columns", b"columns", "error", b"error", "finish_reason", b"finish_reason", "image_digests", b"image_digests", "images", b"images", "journal", b"journal", "logprobs", b"logprobs", "messages_json", b"messages_json", "metadata_json", b"metadata_json", "replaced", b"replaced", "response", b"response", "response_ids", b"response_ids", "response_mask", b"response_mask", "response_model_steps", b"response_model_steps", "reward", b"reward", "reward_parts", b"reward_parts", "role", b"role", "role_rewards", b"role_rewards", "rollout_id", b"rollout_id", "routed_experts", b"routed_experts", "sequences", b"sequences", "session_id", b"session_id", "status", b"status", "tool_seconds", b"tool_seconds", "turns", b"turns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__reward: _TypeAlias = _typing.Literal["reward"]  # noqa: Y015
     _WhichOneofArgType__reward: _TypeAlias = _typing.Literal["_reward", b"_reward"]  # noqa: Y015

@@ -724,6 +724,26 @@ class Summary(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class RoleRewardsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     TOKENS_FIELD_NUMBER: _builtins.int
     OLDEST_STEP_FIELD_NUMBER: _builtins.int
     NEWEST_STEP_FIELD_NUMBER: _builtins.int
@@ -737,6 +757,7 @@ class Summary(_message.Message):
     TRUNCATED_FIELD_NUMBER: _builtins.int
     REWARD_PARTS_FIELD_NUMBER: _builtins.int
     REPLACED_FIELD_NUMBER: _builtins.int
+    ROLE_REWARDS_FIELD_NUMBER: _builtins.int
     tokens: _builtins.int
     """In the responses of all its sequences."""
     oldest_step: _builtins.int
@@ -768,6 +789,8 @@ class Summary(_message.Message):
     def replaced(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """As in Rollout. With each replacement, the rollout's session_id moves on."""
 
+    @_builtins.property
+    def role_rewards(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
     def __init__(
         self,
         *,
@@ -784,10 +807,11 @@ class Summary(_message.Message):
         truncated: _builtins.bool = ...,
         reward_parts: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         replaced: _abc.Iterable[_builtins.str] | None = ...,
+        role_rewards: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_newest_step", b"_newest_step", "_oldest_step", b"_oldest_step", "_reward", b"_reward", "newest_step", b"newest_step", "oldest_step", b"oldest_step", "reward", b"reward"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_newest_step", b"_newest_step", "_oldest_step", b"_oldest_step", "_reward", b"_reward", "causes", b"causes", "finished", b"finished", "lengths", b"lengths", "newest_step", b"newest_step", "oldest_step", b"oldest_step", "replaced", b"replaced", "reward", b"reward", "reward_parts", b"reward_parts", "tokens", b"tokens", "tool_seconds", b"tool_seconds", "trainable", b"trainable", "truncated", b"truncated", "turns", b"turns"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_newest_step", b"_newest_step", "_oldest_step", b"_oldest_step", "_reward", b"_reward", "causes", b"causes", "finished", b"finished", "lengths", b"lengths", "newest_step", b"newest_step", "oldest_step", b"oldest_step", "replaced", b"replaced", "reward", b"reward", "reward_parts", b"reward_parts", "role_rewards", b"role_rewards", "tokens", b"tokens", "tool_seconds", b"tool_seconds", "trainable", b"trainable", "truncated", b"truncated", "turns", b"turns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__newest_step: _TypeAlias = _typing.Literal["newest_step"]  # noqa: Y015
     _WhichOneofArgType__newest_step: _TypeAlias = _typing.Literal["_newest_step", b"_newest_step"]  # noqa: Y015
