@@ -1,0 +1,162 @@
+"""Trains the 135M model with `rolloutd train` under each strategy, and with TRL's `GRPOTrainer`.
+
+A run's clock starts with its command. Ours runs on during evaluations, and TRL's is stopped.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+import yaml
+from matplotlib.figure import Figure
+
+from benchmarks.report import Row, compared, run
+
+ROOT = Path(__file__).parents[1]
+DATA = ROOT / "examples/grpo"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SYSTEM_PROMPT = "Answer briefly."
+STEPS, EVALUATE_EVERY = 6, 2
+BATCH_SIZE, GROUP_SIZE, EVAL_GROUP_SIZE, MAX_TOKENS = 4, 8, 4, 12
+LEARNING_RATE = 1e-5
+SEEDS = 1, 2, 3
+GOAL = 0.7  # The held-out reward that ends the race.
+
+_TIMEOUT_S = 1_200
+
+
+class Point(NamedTuple):
+    step: int
+    seconds: float  # When that step's weights were ready.
+    reward: float  # On the held-out rows.
+
+
+Curve = list[Point]
+
+
+def _config(strategy: str, seed: int, folder: Path) -> dict[str, object]:
+    def task(name: str, group_size: int) -> dict[str, object]:
+        path = str(DATA / f"{name}.jsonl")
+        return {
+            "name": name,
+            "dataset": {"path": path, "system_prompt": SYSTEM_PROMPT, "seed": seed},
+            "group_size": group_size,
+            "sampling": {"max_tokens": MAX_TOKENS},
+        }
+
+    return {
+        "model": MODEL,
+        "state_dir": str(folder / "state"),
+        "buffer": {"grpc_port": 0, "http_port": 0},
+        "inference": {"engine": "transformers"},
+        "production": {"strategy": strategy},
+        "tasks": [task("train", GROUP_SIZE)],
+        "eval_tasks": [task("held_out", EVAL_GROUP_SIZE) | {"every_model_steps": EVALUATE_EVERY}],
+        "train": {
+            "out": str(folder / "out"),
+            "steps": STEPS,
+            "batch_size": BATCH_SIZE,
+            "learning_rate": LEARNING_RATE,
+            "micro_batch_tokens": 1_024,
+            "save_every": None,
+        },
+    }
+
+
+def _timed_lines(*arguments: str) -> Iterator[tuple[float, str]]:
+    began = time.perf_counter()
+    command = ["timeout", str(_TIMEOUT_S), sys.executable, "-m", *arguments]
+    env = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env) as process:
+        for line in process.stdout or ():
+            yield time.perf_counter() - began, line
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+
+
+def _ours(strategy: str, seed: int) -> Curve:
+    with tempfile.TemporaryDirectory() as name:
+        (path := Path(name, "run.yaml")).write_text(
+            yaml.safe_dump(_config(strategy, seed, Path(name)))
+        )
+        ready = {
+            0 if found[1] == "step" else int(found[1]): seconds
+            for seconds, line in _timed_lines("rolloutd", "train", str(path))
+            if (found := re.match(r" *(step|\d+) ", line))
+        }
+        entries = map(json.loads, Path(name, "out/metrics.jsonl").read_text().splitlines())
+    key = "eval/held_out/reward_mean"
+    return sorted(Point(e["step"], ready[e["step"]], e[key]) for e in entries if key in e)
+
+
+def _trl(seed: int) -> Curve:
+    curve, evaluating_s = [], 0.0
+    for seconds, line in _timed_lines("benchmarks.training_trl", str(seed)):
+        if line.startswith("evaluated "):
+            step, reward, took_s = json.loads(line.removeprefix("evaluated "))
+            evaluating_s += took_s
+            curve.append(Point(step, seconds - evaluating_s, reward))
+    return curve
+
+
+def seconds_to(goal: float, curve: Curve) -> float:
+    """Where the line between two evaluations first reaches the goal."""
+    for low, high in pairwise(curve):
+        if low.reward < goal <= high.reward:
+            share = (goal - low.reward) / (high.reward - low.reward)
+            return low.seconds + share * (high.seconds - low.seconds)
+    return float("inf")
+
+
+def _mean(curves: list[Curve]) -> Curve:
+    return [
+        Point(same[0].step, fmean(p.seconds for p in same), fmean(p.reward for p in same))
+        for same in zip(*curves, strict=True)
+    ]
+
+
+def draw(runs: dict[str, list[Curve]]) -> None:
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    panels = figure.subplots(ncols=2, sharey=True)
+    for panel, axis, label in zip(panels, ("step", "seconds"), ("Step", "Seconds"), strict=True):
+        for place, (name, curves) in enumerate(runs.items()):
+            styles = [{"alpha": 0.25, "lw": 1}] * len(curves) + [{"marker": "o", "label": name}]
+            for curve, style in zip([*curves, _mean(curves)], styles, strict=True):
+                points = [getattr(p, axis) for p in curve], [p.reward for p in curve]
+                panel.plot(*points, color=f"C{place}", **style)
+        panel.set(xlabel=label, ylim=(0, 1))
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[0].set_ylabel("Held-out reward")
+    panels[0].legend(frameon=False)
+    figure.savefig(ROOT / "docs/curves.png", dpi=100)
+
+
+def learning() -> Iterator[Row]:
+    runs: dict[str, list[Curve]] = {"sync": [], "async": [], "continuous": [], "TRL": []}
+    for seed in SEEDS:  # Interleaved, so that a machine's slow minutes hit every trainer.
+        for name, curves in runs.items():
+            curves.append(_trl(seed) if name == "TRL" else _ours(name, seed))
+            print(name, seed, json.dumps(curves[-1]), file=sys.stderr, flush=True)
+    draw(runs)
+    for name, curves in runs.items():
+        first, *_, last = _mean(curves)
+        gain = min(curve[-1].reward - curve[0].reward for curve in curves)
+        measured = f"{last.reward:.2f} after {last.seconds:.0f} s"
+        limit = None if name == "TRL" else 0.15  # A point is uncertain by about 0.06.
+        name = f"The least gain of a seed: {name}"
+        yield Row(name, measured, f"At first: {first.reward:.2f}", gain, limit, "", at_least=True)
+    ours, theirs = (seconds_to(GOAL, _mean(runs[name])) for name in ("sync", "TRL"))
+    yield compared(f"To a mean held-out reward of {GOAL}", ours, "TRL", theirs, 1)
+
+
+if __name__ == "__main__":
+    run(learning)

@@ -1,0 +1,85 @@
+"""The run of `training.py` on TRL's `GRPOTrainer`, with the same judge, loss and precision."""
+
+import json
+import sys
+import tempfile
+import time
+from statistics import fmean
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from benchmarks import training as ours
+from rolloutd.plugins.judges.math import is_correct
+
+
+def rows(name: str) -> list[dict[str, Any]]:
+    system = {"role": "system", "content": ours.SYSTEM_PROMPT}
+    return [
+        {"prompt": [system, {"role": "user", "content": row["question"]}], "answer": row["answer"]}
+        for row in map(json.loads, (ours.DATA / f"{name}.jsonl").read_text().splitlines())
+    ]
+
+
+def judge(completions: list[list[dict[str, str]]], answer: list[int], **_: Any) -> list[float]:
+    pairs = zip(completions, answer, strict=True)
+    return [float(is_correct(messages[-1]["content"], label)) for messages, label in pairs]
+
+
+class Evaluate(TrainerCallback):
+    def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        if state.global_step % ours.EVALUATE_EVERY:
+            return
+        began, tokenizer = time.perf_counter(), given["processing_class"]
+        held_out = rows("held_out") * ours.EVAL_GROUP_SIZE
+        inputs = tokenizer.apply_chat_template(
+            [row["prompt"] for row in held_out],
+            add_generation_prompt=True,
+            padding=True,
+            tokenizer_kwargs={"padding_side": "left"},
+            return_tensors="pt",
+        )
+        with torch.no_grad():
+            ids = given["model"].generate(
+                **inputs, max_new_tokens=ours.MAX_TOKENS, do_sample=True, top_k=0, use_cache=True
+            )
+        texts = tokenizer.batch_decode(ids[:, inputs["input_ids"].shape[1] :], True)
+        pairs = zip(texts, held_out, strict=True)
+        reward = fmean(is_correct(text, row["answer"]) for text, row in pairs)
+        took_s = time.perf_counter() - began
+        print("evaluated", json.dumps([state.global_step, reward, took_s]), flush=True)
+
+    on_train_begin = on_step_end
+
+
+def main(seed: int) -> None:
+    with tempfile.TemporaryDirectory() as out:
+        settings = GRPOConfig(
+            out,
+            seed=seed,
+            max_steps=ours.STEPS,
+            per_device_train_batch_size=ours.BATCH_SIZE * ours.GROUP_SIZE // 2,
+            gradient_accumulation_steps=2,
+            num_generations=ours.GROUP_SIZE,
+            max_completion_length=ours.MAX_TOKENS,
+            loss_type="dapo",
+            epsilon_high=0.28,
+            learning_rate=ours.LEARNING_RATE,
+            lr_scheduler_type="constant",
+            use_cpu=True,
+            bf16=False,
+            model_init_kwargs={"dtype": "float32"},
+            activation_checkpointing=False,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        )
+        data = Dataset.from_list(rows("train"))
+        GRPOTrainer(ours.MODEL, judge, settings, data, callbacks=[Evaluate()]).train()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
