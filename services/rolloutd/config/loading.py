@@ -36,7 +36,8 @@ def load_config(path: Path, environ: Mapping[str, str] = os.environ) -> Config:
         raise SetupError(f"{path}: {error}") from None
     redaction.register(_secrets(filled, environ))
     file = path.absolute()
-    context = {"file": file, "folder": file.parent, "as_written": filled.as_written}
+    context: dict[str, Any] = {"file": file, "folder": file.parent, "as_written": filled.as_written}
+    context["environ"] = dict(environ)
     try:
         return Config.model_validate(filled.data, context=context)
     except ValidationError as error:

@@ -43,6 +43,7 @@ class Config(Section):
     _folder: Path = PrivateAttr()
     _file: Path | None = PrivateAttr(None)
     _as_written: dict[Place, str] = PrivateAttr(default_factory=dict)
+    _environ: Mapping[str, str] = PrivateAttr(default_factory=dict)
 
     @property
     def folder(self) -> Path:
@@ -57,6 +58,11 @@ class Config(Section):
     def as_written(self) -> Mapping[Place, str]:
         """The text that the file has wherever a variable was filled in."""
         return self._as_written
+
+    @property
+    def environ(self) -> Mapping[str, str]:
+        """The variables under which the file was read."""
+        return self._environ
 
     @property
     def checkpoint_folder(self) -> Path:
@@ -124,6 +130,14 @@ class Config(Section):
             copy.__dict__.pop(cached, None)
         return copy
 
+    def reloaded(self, fresh: "Config", **tasks: tuple[Task, ...]) -> Self:
+        """A copy with these tasks, which `fresh` has given. It reads the user's files anew."""
+        copy = self.replaced(**tasks)
+        copy.__dict__.pop("own_code", None)
+        copy._as_written = {p: text for p, text in self.as_written.items() if p[0] not in tasks}
+        copy._as_written |= {p: text for p, text in fresh.as_written.items() if p[0] in tasks}
+        return copy
+
     def for_context(self, context_length: int | None) -> Self:
         """Gives the tasks of agents their default `max_tokens`, which depends on the model."""
         tokens = min(context_length or _USUAL_CONTEXT, limits.ROLLOUT_TOKENS)
@@ -175,6 +189,8 @@ class Config(Section):
     def _distinct_tasks(self) -> Self:
         if not self.tasks:
             raise ValueError("tasks: at least one task is needed")
+        if not any(task.weight and not task.optional for task in self.tasks):
+            raise ValueError("tasks: at least one task must have a weight, and not be optional")
         names = [task.name for task in self.all_tasks]
         for name in names:
             if names.count(name) > 1:
@@ -188,6 +204,14 @@ class Config(Section):
                 )
             if task.dataset.sampler.name != "shuffle":
                 raise ValueError(f"the eval task '{task.name}' uses every row, and no sampler")
+            if task.dataset.is_endless:
+                raise ValueError(f"the eval task '{task.name}' needs dataset.rows")
+            made = task.dataset.generator, task.dataset.seed
+            if made[0] and made in [(t.dataset.generator, t.dataset.seed) for t in self.tasks]:
+                raise ValueError(
+                    f"the eval task '{task.name}' would have rows that are trained on; give it "
+                    "another dataset.seed"
+                )
         for task in self.tasks:
             if task.every_model_steps:
                 raise ValueError(f"every_model_steps is for eval_tasks, not the task '{task.name}'")
@@ -237,6 +261,7 @@ class Config(Section):
         self._folder = config_folder(info)
         self._file = (info.context or {}).get("file")
         self._as_written = (info.context or {}).get("as_written", {})
+        self._environ = (info.context or {}).get("environ", {})
         return self
 
 

@@ -45,9 +45,11 @@ class Plugin(Section):
 
 
 class Dataset(Section):
-    """With no path, a task's groups and prompts come only from calls."""
+    """With no path and no generator, a task's groups and prompts come only from calls."""
 
     path: tuple[ConfigPath, ...] = ()
+    generator: Plugin | None = None
+    rows: int | None = Field(None, gt=0, le=limits.GENERATED_ROWS)
     shuffle: bool = True
     seed: int = Field(1, ge=0, lt=2**32)
     epochs: PositiveInt | None = None
@@ -74,10 +76,25 @@ class Dataset(Section):
         """Whether the rows are folders of Harbor tasks."""
         return any(map(holds_tasks, self.path))
 
+    @property
+    def is_endless(self) -> bool:
+        """No row comes twice, so the run keeps no history of rows."""
+        return self.generator is not None and self.rows is None
+
     @field_validator("path", mode="before")
     @classmethod
     def _one_path(cls, value: Any) -> Any:
         return [value] if isinstance(value, str | Path) else value
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.generator and self.path:
+            raise ValueError("set path or generator, not both")
+        if self.rows and not self.generator:
+            raise ValueError("rows says how many a generator makes, and there is none")
+        if self.is_endless and (self.epochs or self.sampler.name == "difficulty"):
+            raise ValueError("epochs and the difficulty sampler need an end: set rows")
+        return self
 
     @model_validator(mode="after")
     def _template_names_columns(self) -> Self:
@@ -158,7 +175,9 @@ class Task(Section):
     name: Name = "default"
     dataset: Dataset = Dataset()
     group_size: int = Field(8, gt=0, le=limits.GROUP_SIZE)
-    weight: float = Field(1.0, gt=0)
+    pilot_size: PositiveInt | None = None
+    weight: float = Field(1.0, ge=0)
+    optional: bool = False
     sampling: Sampling = Sampling()
     agent: Plugin = Plugin(name="single_turn")
     judge: Judge = Judge(name="math")
@@ -172,7 +191,7 @@ class Task(Section):
 
     @property
     def has_dataset(self) -> bool:
-        return bool(self.dataset.path)
+        return bool(self.dataset.path or self.dataset.generator)
 
     @field_validator("dataset", mode="before")
     @classmethod
@@ -207,10 +226,21 @@ class Task(Section):
         return self
 
     @model_validator(mode="after")
+    def _pilot_and_optional_apply(self) -> Self:
+        if self.optional and self.has_dataset:
+            raise ValueError("only a task with no dataset, fed by put_groups, can be optional")
+        if self.pilot_size and self.filter.is_none:
+            raise ValueError("pilot_size needs a filter, such as mixed_rewards")
+        if self.pilot_size and self.pilot_size > self.group_size:
+            raise ValueError(f"pilot_size {self.pilot_size} exceeds group_size {self.group_size}")
+        return self
+
+    @model_validator(mode="after")
     def _filter_can_pass(self) -> Self:
         if self.filter.name == "mixed_rewards":
             causes = {
                 "group_size is 1": self.group_size == 1,
+                "pilot_size is 1": self.pilot_size == 1,
                 "there is no judge": self.judge.is_none and self.has_dataset,
                 "greedy sampling makes all rollouts the same": self.sampling.greedy,
             }
@@ -218,3 +248,13 @@ class Task(Section):
                 if applies:
                     raise ValueError(f"mixed_rewards would reject every group, because {cause}")
         return self
+
+
+class UntilPassed(Task):
+    """A task of `rolloutd generate --passes`. No config file can ask for it.
+
+    A group grows by `round_size` rollouts until `passes` of them pass, or it has `group_size`.
+    """
+
+    passes: int
+    round_size: int

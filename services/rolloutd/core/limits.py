@@ -20,6 +20,7 @@ UNEXPORTED_GROUPS = 10_000  # Rejected groups that wait for `export.dir`. Produc
 ADDITION_BYTES = 16 << 20  # The JSON of the rows in one call to add prompts.
 ADDED_ROWS = 1_000_000  # Added to one task by all calls.
 ADDED_BYTES = 256 << 20  # Likewise.
+GENERATED_ROWS = 2_000_000_000  # From a generator. A row's number is stored in 32 bits.
 PAGE_ROWS = 1_000  # In a page of prompts, or of a search.
 SEARCH_CHARACTERS = 10_000  # In a search's text, and in its regex.
 FOUND_CHARACTERS = 20_000  # Of each response in a search's page.

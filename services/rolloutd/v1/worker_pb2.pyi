@@ -266,9 +266,14 @@ class Offer(_message.Message):
     BUCKETS_FIELD_NUMBER: _builtins.int
     BASE_FIELD_NUMBER: _builtins.int
     PATH_FIELD_NUMBER: _builtins.int
+    RELOAD_FIELD_NUMBER: _builtins.int
     offer_id: _builtins.str
     path: _builtins.str
     """In place of a broadcast: a delta update. The service fetches it, and then replies."""
+    reload: _builtins.bool
+    """In place of an update: the service reads its tasks' files again, loads their judges beside the
+    running ones, and replies. It uses them once it is told `reloaded`.
+    """
     @_builtins.property
     def addresses(self) -> _containers.RepeatedCompositeFieldContainer[_buffer_pb2.Address]: ...
     @_builtins.property
@@ -283,10 +288,11 @@ class Offer(_message.Message):
         buckets: _abc.Iterable[_buffer_pb2.Bucket] | None = ...,
         base: Global___Base | None = ...,
         path: _builtins.str = ...,
+        reload: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["base", b"base"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "base", b"base", "buckets", b"buckets", "offer_id", b"offer_id", "path", b"path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "base", b"base", "buckets", b"buckets", "offer_id", b"offer_id", "path", b"path", "reload", b"reload"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -298,10 +304,31 @@ class OfferReply(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class FingerprintEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     OFFER_ID_FIELD_NUMBER: _builtins.int
     UNREACHABLE_FIELD_NUMBER: _builtins.int
     REFUSAL_FIELD_NUMBER: _builtins.int
     LACKING_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
     offer_id: _builtins.str
     refusal: _builtins.str
     """Why the tensors do not fit or cannot be fetched, or empty."""
@@ -311,6 +338,10 @@ class OfferReply(_message.Message):
     def unreachable(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """For each address: why the workers cannot reach it, or empty if they can."""
 
+    @_builtins.property
+    def fingerprint(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """For a reload: as its next Hello would have it."""
+
     def __init__(
         self,
         *,
@@ -318,10 +349,11 @@ class OfferReply(_message.Message):
         unreachable: _abc.Iterable[_builtins.str] | None = ...,
         refusal: _builtins.str = ...,
         lacking: _builtins.str = ...,
+        fingerprint: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lacking", b"lacking", "offer_id", b"offer_id", "refusal", b"refusal", "unreachable", b"unreachable"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "lacking", b"lacking", "offer_id", b"offer_id", "refusal", b"refusal", "unreachable", b"unreachable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -594,6 +626,7 @@ class Report(_message.Message):
     SETBACKS_FIELD_NUMBER: _builtins.int
     PARKED_FIELD_NUMBER: _builtins.int
     REPLACED_FIELD_NUMBER: _builtins.int
+    CUT_TO_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Rises with each report under this lease, from 1."""
     error: _builtins.str
@@ -606,6 +639,8 @@ class Report(_message.Message):
     """The task's filter rejected the group."""
     abandoned_tokens: _builtins.int
     """Stored tokens that were emptied under this lease, as their agent cannot be resumed from them."""
+    cut_to: _builtins.int
+    """If above 0, the group has ended with only so many rollouts, as after a rejected pilot."""
     @_builtins.property
     def lease(self) -> Global___Lease: ...
     @_builtins.property
@@ -637,10 +672,11 @@ class Report(_message.Message):
         setbacks: Global___Setbacks | None = ...,
         parked: Global___Parked | None = ...,
         replaced: _abc.Iterable[Global___RolloutReport] | None = ...,
+        cut_to: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease", "parked", b"parked", "setbacks", b"setbacks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned_tokens", b"abandoned_tokens", "error", b"error", "filtered", b"filtered", "final", b"final", "lease", b"lease", "number", b"number", "parked", b"parked", "replaced", b"replaced", "rollouts", b"rollouts", "setbacks", b"setbacks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned_tokens", b"abandoned_tokens", "cut_to", b"cut_to", "error", b"error", "filtered", b"filtered", "final", b"final", "lease", b"lease", "number", b"number", "parked", b"parked", "replaced", b"replaced", "rollouts", b"rollouts", "setbacks", b"setbacks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -901,10 +937,13 @@ class WorkResponse(_message.Message):
     DROPPED_FIELD_NUMBER: _builtins.int
     UNSTORED_FIELD_NUMBER: _builtins.int
     IN_FORCE_FIELD_NUMBER: _builtins.int
+    RELOADED_FIELD_NUMBER: _builtins.int
     ASSIGNMENTS_FIELD_NUMBER: _builtins.int
     OFFERS_FIELD_NUMBER: _builtins.int
     TYPICAL_PACE_FIELD_NUMBER: _builtins.int
     PACING_FIELD_NUMBER: _builtins.int
+    reloaded: _builtins.bool
+    """Ends a reload that was offered: true if it is to be used, and false if it is given up."""
     @_builtins.property
     def weights(self) -> Global___WeightsOrder:
         """Set in the first message of a stream, and whenever it changes."""
@@ -950,16 +989,19 @@ class WorkResponse(_message.Message):
         dropped: _abc.Iterable[Global___Lease] | None = ...,
         unstored: _abc.Iterable[Global___Lease] | None = ...,
         in_force: Global___InForce | None = ...,
+        reloaded: _builtins.bool | None = ...,
         assignments: _abc.Iterable[Global___Assignment] | None = ...,
         offers: _abc.Iterable[Global___Offer] | None = ...,
         typical_pace: Global___Pace | None = ...,
         pacing: Global___Pacing | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["in_force", b"in_force", "pacing", b"pacing", "typical_pace", b"typical_pace", "weights", b"weights"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_reloaded", b"_reloaded", "in_force", b"in_force", "pacing", b"pacing", "reloaded", b"reloaded", "typical_pace", b"typical_pace", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignments", b"assignments", "dropped", b"dropped", "in_force", b"in_force", "offers", b"offers", "pacing", b"pacing", "recalled", b"recalled", "settled", b"settled", "typical_pace", b"typical_pace", "unstored", b"unstored", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reloaded", b"_reloaded", "assignments", b"assignments", "dropped", b"dropped", "in_force", b"in_force", "offers", b"offers", "pacing", b"pacing", "recalled", b"recalled", "reloaded", b"reloaded", "settled", b"settled", "typical_pace", b"typical_pace", "unstored", b"unstored", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__reloaded: _TypeAlias = _typing.Literal["reloaded"]  # noqa: Y015
+    _WhichOneofArgType__reloaded: _TypeAlias = _typing.Literal["_reloaded", b"_reloaded"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__reloaded) -> _WhichOneofReturnType__reloaded | None: ...
 
 Global___WorkResponse: _TypeAlias = WorkResponse  # noqa: Y015
 
@@ -1168,6 +1210,7 @@ class Assignment(_message.Message):
     FIXED_WEIGHTS_FIELD_NUMBER: _builtins.int
     SETBACKS_FIELD_NUMBER: _builtins.int
     MAY_HAND_BACK_FIELD_NUMBER: _builtins.int
+    MAX_TOKENS_FIELD_NUMBER: _builtins.int
     key: _builtins.str
     """Where those lie."""
     open_rollouts: _builtins.int
@@ -1177,6 +1220,8 @@ class Assignment(_message.Message):
     """Its rollouts may not go on under other weights, so an update ends the lease."""
     may_hand_back: _builtins.bool
     """Another service could try the group, if this one's workers keep failing on it."""
+    max_tokens: _builtins.int
+    """In place of the task's `sampling.max_tokens`, if above 0."""
     @_builtins.property
     def lease(self) -> Global___Lease: ...
     @_builtins.property
@@ -1206,10 +1251,11 @@ class Assignment(_message.Message):
         fixed_weights: _builtins.bool = ...,
         setbacks: Global___Setbacks | None = ...,
         may_hand_back: _builtins.bool = ...,
+        max_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "lease", b"lease", "prompt", b"prompt", "setbacks", b"setbacks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fixed_weights", b"fixed_weights", "group", b"group", "key", b"key", "lease", b"lease", "may_hand_back", b"may_hand_back", "open_rollouts", b"open_rollouts", "prompt", b"prompt", "rollouts", b"rollouts", "setbacks", b"setbacks", "skip_filter", b"skip_filter"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fixed_weights", b"fixed_weights", "group", b"group", "key", b"key", "lease", b"lease", "max_tokens", b"max_tokens", "may_hand_back", b"may_hand_back", "open_rollouts", b"open_rollouts", "prompt", b"prompt", "rollouts", b"rollouts", "setbacks", b"setbacks", "skip_filter", b"skip_filter"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
