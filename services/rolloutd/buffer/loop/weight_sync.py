@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 Commit = Callable[[], object]
 
+_UNDECIDED = object()
+
 
 class WeightSync:
     """The only owner of an update's state, none of which is stored.
@@ -174,7 +176,7 @@ class WeightSync:
         rewinds: bool = False,
     ) -> WeightsResult:
         """Orders every worker to load. Commits when one confirms, then waits for the rest."""
-        weights = load.weights
+        weights, ids = load.weights, self.agreement.ids
         if "weights" in self._ledger.run.released:  # The workers load when memory is restored.
             await self._mailbox.apply(commit)
             return WeightsResult(weights_version=weights.version)
@@ -183,11 +185,12 @@ class WeightSync:
                 await self._fetch(weights.path)
             await self._mailbox.apply(partial(self._begin, load, rewinds))
             on_ordered()
-            await self._until(load.is_decided)
-            await self._mailbox.apply(partial(self._commit_if_confirmed, load, commit))
-            await self._mailbox.until(load.all_answered, self._timeout_s)
+            await self._decide(load, commit)
+            result = await self._mailbox.until(
+                lambda: load.result(ids) if load.all_answered() else None, self._timeout_s
+            )
             log.info("weights %s from %s are serving", weights.version, weights.path or "tensors")
-            return load.result(self.agreement.ids)
+            return result or load.result(ids)
         finally:
             await self._mailbox.apply(self._end)
 
@@ -205,7 +208,17 @@ class WeightSync:
             self.loading, self._rewinds = load.weights, rewinds
             self.agreement.expect(load.weights.version, load.logprobs)
 
-    def _commit_if_confirmed(self, load: Load, commit: Commit) -> object:
+    async def _decide(self, load: Load, commit: Commit) -> None:
+        """A claim may undo a decision before the tick that acts on it. The wait then goes on."""
+        while True:
+            is_late = not await self._until(load.is_decided)
+            conclude = partial(self._commit_if_confirmed, load, commit, is_late=is_late)
+            if await self._mailbox.apply(conclude) is not _UNDECIDED:
+                return
+
+    def _commit_if_confirmed(self, load: Load, commit: Commit, *, is_late: bool) -> object:
+        if not (is_late or load.is_decided()):
+            return _UNDECIDED
         if not load.is_confirmed():
             source, workers = load.weights.path or "the tensors", self._fleet.workers
             self.update_error = (
