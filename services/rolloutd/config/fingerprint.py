@@ -87,10 +87,20 @@ def _of_task(task: Task, folder: Path) -> dict[str, str]:
         "group_size": str(task.group_size),
         "temperature": str(task.sampling.temperature),  # Logprobs include it.
         "return_routed_experts": str(task.return_routed_experts),
-        "agent": of_plugin(task.agent, folder),
+        "agent": of_plugin(task.agent, folder) + _of_roles(task),
         "judge": of_plugin(task.judge, folder),
         "filter": of_plugin(task.filter, folder),
     }
+
+
+def _of_roles(task: Task) -> str:
+    """A frozen role's server and key may change, but not its model or what it is asked with."""
+    frozen = {
+        name: (own.model, apart_from_secrets(own.request))
+        for name, own in task.roles.items()
+        if not isinstance(own, str)
+    }
+    return f" with roles#{digest(task.policy_roles, frozen)}" if task.roles else ""
 
 
 def _of_sandbox(task: Task) -> str:

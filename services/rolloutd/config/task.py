@@ -19,6 +19,7 @@ from pydantic import (
 
 from rolloutd.config.harbor_folders import holds_tasks
 from rolloutd.config.production import TaskProduction
+from rolloutd.config.roles import Roles
 from rolloutd.config.sandbox import SandboxSettings
 from rolloutd.config.section import ConfigPath, Name, Seconds, Section
 from rolloutd.config.teacher import Teacher
@@ -180,6 +181,7 @@ class Task(Section):
     optional: bool = False
     sampling: Sampling = Sampling()
     agent: Plugin = Plugin(name="single_turn")
+    roles: Roles = Field(default_factory=dict)
     judge: Judge = Judge(name="math")
     filter: Plugin = Plugin(name="none")
     sandbox: SandboxSettings | None = SandboxSettings()  # None for `sandbox: false`.
@@ -192,6 +194,10 @@ class Task(Section):
     @property
     def has_dataset(self) -> bool:
         return bool(self.dataset.path or self.dataset.generator)
+
+    @property
+    def policy_roles(self) -> list[str]:
+        return [name for name, kind in self.roles.items() if kind == "policy"]
 
     @field_validator("dataset", mode="before")
     @classmethod

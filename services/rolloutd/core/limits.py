@@ -8,6 +8,7 @@ FAILED_GROUPS = 50_000  # Held besides those, as bare prompts, to be requeued.
 REQUEST_BYTES = 64 << 20  # From a trainer or an outside producer, over gRPC or REST.
 GROUP_BYTES = 2_000 << 20  # As stored. A client reads a group as one protobuf message, of 2 GiB.
 SEQUENCES = 1_024  # In a rollout.
+ROLES = 32  # In a task, and with a reward in one rollout.
 ENDPOINT_REQUEST_BYTES = 16 << 20  # From an agent.
 ENDPOINT_MESSAGES = 32_768  # In such a request.
 ENDPOINT_TOKENS = 1 << 22  # In all the sequences of a rollout, with their prompts.
