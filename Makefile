@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install sglang demo test test-slow test-browser test-clients test-sandboxes test-sglang test-hosts test-deploy test-environments test-packages chaos bench soak lint format proto lock
+.PHONY: install sglang demo test test-slow test-browser test-clients test-sandboxes test-sglang test-hosts test-deploy test-environments test-packages test-gpu chaos bench soak lint format proto lock
 
 install: $(INSTALLED)
 
@@ -51,6 +51,10 @@ test-deploy: $(INSTALLED)
 
 test-environments: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m environments --timeout 900 --durations 6
+
+# It installs nothing, as .venv has a torch for the CPU, and a GPU node may have no network.
+test-gpu:
+	PYTHONPATH=$(CURDIR)/services $(PYTHON) -m pytest -m gpu tests/gpu -v -rsP
 
 test-packages: $(INSTALLED)
 	PYTHON=$(PYTHON) scripts/test-packages.sh
