@@ -68,6 +68,7 @@ def _config(strategy: str, seed: int, folder: Path) -> dict[str, object]:
             "learning_rate": LEARNING_RATE,
             "micro_batch_tokens": 1_024,
             "save_every": None,
+            "weights_dir": str(folder / "weights"),
         },
     }
 
@@ -84,7 +85,7 @@ def _timed_lines(*arguments: str) -> Iterator[tuple[float, str]]:
 
 
 def _ours(strategy: str, seed: int) -> Curve:
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as name:
         (path := Path(name, "run.yaml")).write_text(
             yaml.safe_dump(_config(strategy, seed, Path(name)))
         )

@@ -61,6 +61,10 @@ def launch(path: Path, config: Config, settings: Train, address: str | None, tls
     world, env = len(gpus.trainer) or settings.ranks or 1, dict(os.environ)
     if gpus.is_shared:
         env["ROLLOUTD_INFERENCE__MEMORY_SAVER"] = "true"
+    cores = usable_cores()
+    if with_engines and not gpus.trainer and not STRATEGIES[config.production.strategy].shares_gpus:
+        cores = max(1, cores // 2)  # Both compute at once, and torch's idle threads spin.
+        env.setdefault("OMP_NUM_THREADS", str(cores))
     with ExitStack() as stack:
         started = None
         if not address:
@@ -71,7 +75,7 @@ def launch(path: Path, config: Config, settings: Train, address: str | None, tls
         meeting = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "ranks"
         command = [*ROLLOUTD, "train", str(path), "--address", address, "--meet", str(meeting)]
         env |= showing_only(gpus.trainer) | {"WORLD_SIZE": str(world)}
-        env.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // world)))
+        env["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // world))
         ranks = []
         for rank in map(str, range(world)):
             process = subprocess.Popen(
