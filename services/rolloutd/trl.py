@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rolloutd.client import Client
+from rolloutd.core.columns import SAMPLING_MASK
 from rolloutd.core.results import RunStatus, TaskStatus
 from rolloutd.errors import Conflict, InvalidRequest
 
@@ -66,6 +67,11 @@ class RolloutFunc:
         sequences = [group.rollouts[0].sequences[0] for group in groups]
         if any(sequence.images for sequence in sequences):
             raise InvalidRequest("TRL takes no images from a rollout function, and these have some")
+        if any(SAMPLING_MASK in sequence.columns for sequence in sequences):
+            raise InvalidRequest(
+                "TRL scores each token over the whole vocabulary, and these logprobs are over a "
+                "sampling mask. Remove sampling.keep_mask from the task."
+            )
         arrays = {
             "completion_ids": "response_ids",
             "logprobs": "logprobs",

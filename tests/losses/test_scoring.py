@@ -50,6 +50,8 @@ def with_checkpointing():
 
 def plainly(model, part, temperatures, processor=None):
     logits = model(**part.model_inputs(processor), use_cache=False).logits[:, :-1]
+    if processor:
+        logits[..., model.config.image_token_id] = -torch.inf
     each = torch.distributions.Categorical(
         logits=logits / torch.tensor(temperatures)[:, None, None]
     )
@@ -88,6 +90,32 @@ def test_scores_and_their_gradient_are_those_of_the_whole_logits(make):
         assert_close(scores.entropy[kept == 1], entropy, atol=1e-4, rtol=0)
         assert not torch.stack(scores)[:, kept == 0].any()
         assert_close(gradients(model, scores.logprobs[kept == 1].sin().mean()), expected)
+
+
+def test_a_token_with_a_sampling_mask_is_scored_over_that_alone():
+    """Every third sequence has no masks, and some tokens that have one are not trained on."""
+    model, groups = tiny(), random_groups(2, most_sequences=2)
+    sequences = [one for group in groups for own in group.rollouts for one in own.sequences]
+    for one in sequences[1::3] + sequences[2::3]:
+        lists = [[*range(token % 3), token, 100] for token in one.response_ids]
+        one.columns["sampling_mask"] = rolloutd.Ragged.of_ids(lists)
+    padded, packed = batch_of(groups).padded().to_torch(), batch_of(groups).packed().to_torch()
+    logits = model(**padded.model_inputs(None)).logits.flatten(0, 1) / 0.7
+    masks, ids, each = padded.columns["sampling_mask"].tolist(), padded.input_ids.flatten(), []
+    for place in padded.loss_mask.flatten().nonzero()[:, 0].tolist():
+        kept = masks[place] or list(range(VOCABULARY))
+        over = torch.distributions.Categorical(logits=logits[place - 1, kept])
+        each.append((over.logits[kept.index(ids[place])], over.entropy()))
+    logprobs, entropy = map(torch.stack, zip(*each, strict=True))
+    expected = gradients(model, logprobs.sin().mean())
+
+    for part in padded, packed:
+        scores, kept = losses.score(model, part, temperature=0.7, chunk_tokens=5), part.loss_mask
+        assert_close(scores.logprobs[kept == 1], logprobs, atol=1e-4, rtol=0)
+        assert_close(scores.entropy[kept == 1], entropy, atol=1e-4, rtol=0)
+        assert_close(gradients(model, scores.logprobs[kept == 1].sin().mean()), expected)
+    nothing = replace(packed, loss_mask=packed.loss_mask * 0)
+    assert not losses.score(model, nothing, temperature=0.7).logprobs.any()
 
 
 def test_one_chunks_logits_exist_at_a_time_forward_and_backward():

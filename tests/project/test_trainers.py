@@ -246,6 +246,7 @@ def test_trls_template_arguments_apply_and_its_length_is_the_tasks(
         ({}, {"max_completion_length": 4}, "max_completion_length=9 in place of 4"),
         ({}, {"max_completion_length": 20}, "max_completion_length=9 in place of 20"),
         ({}, {"top_p": 0.9}, "top_p=1.0 in place of 0.9"),
+        ({"top_k": 5, "keep_mask": True}, {}, "Remove sampling.keep_mask"),
     ],
 )
 def test_trls_first_call_is_refused_if_the_task_samples_otherwise(

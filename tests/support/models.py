@@ -129,3 +129,22 @@ def worst_logprob_error(groups, model_by_step, temperature=1.0, banned=()):
                 own = rollout.response_model_steps == step
                 errors.append(np.abs(expected - rollout.logprobs)[own].max())
     return max(errors)
+
+
+@torch.inference_mode()
+def mask_error(model, sequence, sampling, tokens=slice(None)):
+    """How far the logprobs are from those over each mask. The masks must be the likeliest ids."""
+    ids = torch.tensor(np.concatenate([sequence.prompt_ids, sequence.response_ids])).long()
+    logits = model(ids[None, :-1], logits_to_keep=len(sequence.response_ids)).logits[0]
+    every, errors = (logits.double() / sampling.temperature).log_softmax(-1), []
+    masks = sequence.columns["sampling_mask"].tolist()
+    for place in np.arange(len(masks))[tokens]:
+        own, mask = every[place], masks[place]
+        ranked = own.sort(descending=True).values
+        ahead = ranked.exp().cumsum(0) - ranked.exp()
+        least, most = (int((ahead < sampling.top_p + slack).sum()) for slack in (-1e-3, 1e-3))
+        assert min(least, sampling.top_k) <= len(set(mask)) <= min(most, sampling.top_k)
+        assert own[mask].min() > ranked[len(mask) - 1] - 1e-3
+        expected = own[sequence.response_ids[place]] - own[mask].logsumexp(0)
+        errors.append(abs(float(expected) - sequence.logprobs[place]))
+    return max(errors)

@@ -106,7 +106,8 @@ def assert_same_update(found, expected, start):
 
 def test_the_update_is_the_same_on_two_ranks_and_for_any_micro_batch(cluster, model_dir):
     """Each later run resumes the first one's checkpoint of step 1, or of step 2 from two ranks."""
-    start(cluster, sums(sampling={"max_tokens": 6, "temperature": 0.6}), sums("b"))
+    masked = {"max_tokens": 6, "temperature": 0.6, "top_k": 30, "keep_mask": True}
+    start(cluster, sums(sampling=masked), sums("b"))
     recipe = {"mini_batches": 2, "kl_weight": 0.1, "save_every": 1, "max_grad_norm": 0.5}
     out = train_here(cluster, **recipe)
     before, expected = weights(out / "checkpoints/step-1/model"), weights(out / "final")
@@ -225,8 +226,7 @@ def test_images_train_on_two_ranks_of_which_one_may_have_none(cluster, model_dir
 
     out = train_as_under_torchrun(cluster, broadcast=True)
 
-    # The engine may not sample the image token, which is one of about 330.
-    assert max(gap for _, gap in logged(out, "train/sampler_gap")) < 1 / 330
+    assert max(gap for _, gap in logged(out, "train/sampler_gap")) < 1e-5
     first, last = (load_file(p / "model.safetensors") for p in (cluster.model_dir, out / "final"))
     changed = {name for name in first if not torch.equal(first[name], last[name])}
     assert changed == {name for name in first if "text_model" in name or "lm_head" in name}

@@ -90,7 +90,7 @@ class Rollout(_WithSequences):
         metadata: Whatever the agent recorded.
         error: Why the rollout failed, or None.
         response_ids: The sampled ids, with the token that ended the answer.
-        logprobs: After temperature, before top-p and top-k.
+        logprobs: After temperature. Before top-p and top-k, unless there is a `sampling_mask`.
         response_mask: 1 where the token should be trained on, else 0. It is 0 for a token that no
             model sampled, such as tool output, which has logprob 0 and model step -1.
         response_model_steps: The model step of the weights that sampled each token.

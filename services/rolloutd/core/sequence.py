@@ -44,7 +44,7 @@ class Sequence:
     Attributes:
         prompt_ids: All that came before the response. Leave it out for the group's prompt.
         response_ids: The model's turns, and whatever came between them.
-        logprobs: After temperature, before top-p and top-k.
+        logprobs: After temperature. Before top-p and top-k, unless there is a `sampling_mask`.
         response_mask: 1 where the token should be trained on, else 0.
         response_model_steps: The model step of the weights that sampled each token, or -1.
         routed_experts: A row for each token of prompt and response but the last, or None.

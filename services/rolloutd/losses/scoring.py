@@ -1,9 +1,12 @@
 """The trainable tokens' logprobs and entropy, from the logits of one chunk of tokens at a time.
 
 A chunk's logits are dropped after the forward pass, and made again for the backward pass.
+
+They are over the ids that the engine could have sampled: a token's sampling mask if it has one, and
+never the tokens that stand for images.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -13,7 +16,9 @@ from torch.utils.checkpoint import checkpoint
 
 from rolloutd.client.tensors import Tensors
 from rolloutd.client.weights.unwrapping import runnable
+from rolloutd.core.columns import SAMPLING_MASK
 from rolloutd.errors import InvalidRequest
+from rolloutd.model.vision import media_ids
 
 _GREEDY_BELOW = 1e-6  # There, the engines report logprobs at temperature 1.
 
@@ -34,6 +39,8 @@ def score(
     chunk_tokens: int = 512,
 ) -> Scores:
     """Runs a transformers model on a micro-batch.
+
+    A token with a `sampling_mask` is scored over those ids alone, as its `old_logprobs` are.
 
     Args:
         model: Plain or peft, also under DDP or FSDP2. Compile its layers, and not the whole. For a
@@ -60,6 +67,7 @@ def score(
             part,
             temperature=temperature,
             chunk_tokens=chunk_tokens,
+            banned_ids=media_ids(inner.config.to_dict()),
         )
         return inputs[0][:1, :1]  # The model goes on with one token, which shows what it does.
 
@@ -92,6 +100,7 @@ def score_hidden(
     *,
     temperature: float | list[float],
     chunk_tokens: int = 512,
+    banned_ids: Sequence[int] = (),
 ) -> Scores:
     """As `score`, for any model.
 
@@ -101,6 +110,7 @@ def score_hidden(
         part: After `to_torch`.
         temperature: As for `score`.
         chunk_tokens: As for `score`.
+        banned_ids: Those that stand for images, video or audio, which no engine samples.
     """
     if hidden.shape[:-1] != part.input_ids.shape:
         raise InvalidRequest(
@@ -110,21 +120,38 @@ def score_hidden(
     if chunk_tokens < 1:
         raise InvalidRequest(f"chunk_tokens must be at least 1, not {chunk_tokens}")
 
-    def of_chunk(states: Tensor, ids: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]:
-        every = (head(states).float() / temperatures[:, None]).log_softmax(-1)
-        return every.gather(-1, ids[:, None])[:, 0], torch.special.entr(every.detach().exp()).sum(
-            -1
-        )
+    def of_chunk(
+        states: Tensor, ids: Tensor, temperatures: Tensor, counts: Tensor, kept: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        logits = head(states).float() / temperatures[:, None]
+        if len(kept) or banned_ids:
+            left_out = (counts > 0)[:, None].repeat(1, logits.shape[1])
+            left_out[torch.repeat_interleave(counts, output_size=len(kept)), kept] = False
+            left_out[:, list(banned_ids)] = True
+            # A producer from outside may have sampled a banned id.
+            logits = logits.masked_fill(left_out.scatter_(1, ids[:, None], False), -torch.inf)
+        every = logits.log_softmax(-1)
+        entropy = torch.special.entr(every.detach().exp()).sum(-1)
+        return every.gather(-1, ids[:, None])[:, 0], entropy
 
     # With no trainable token there is one empty chunk, so every weight still gets a gradient.
     rows, places = at = part.loss_mask.nonzero(as_tuple=True)
     whole = hidden[rows, places - 1], part.input_ids[at], _temperatures(temperature, part, *at)
-    chunks = [
-        checkpoint(of_chunk, *chunk, use_reentrant=False)
-        for chunk in zip(*(own.split(chunk_tokens) for own in whole), strict=True)
-    ]
+    split = *(own.split(chunk_tokens) for own in whole), *_masks(part, chunk_tokens)
+    chunks = [checkpoint(of_chunk, *own, use_reentrant=False) for own in zip(*split, strict=True)]
     zeros = torch.zeros_like(part.loss_mask, dtype=torch.float32)
     return Scores(*(zeros.index_put(at, torch.cat(own)) for own in zip(*chunks, strict=True)))
+
+
+def _masks(part: Tensors, chunk_tokens: int) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    """For each chunk of trainable tokens: their sampling masks' lengths, and the masks' ids."""
+    is_trained = part.loss_mask != 0
+    lengths, kept = torch.zeros_like(part.input_ids), part.input_ids.new_zeros(0)
+    if (mask := part.columns.get(SAMPLING_MASK)) is not None:
+        lengths = mask.lengths
+        kept = mask.values[is_trained.flatten().repeat_interleave(lengths.flatten())].int()
+    counts = lengths[is_trained].split(chunk_tokens)
+    return counts, kept.split(torch.stack([own.sum() for own in counts]).tolist())
 
 
 def _inputs(part: Tensors, processor: Any) -> dict[str, Any]:

@@ -20,15 +20,19 @@ _SIZES_KEPT = 4096
 _MEDIA_TOKEN = re.compile(r"(image|video|audio|vision_start|boi)_token_(id|index)")
 
 
+def media_ids(config: Mapping[str, Any]) -> list[int]:
+    """The model may sample none of these, or an engine or a trainer would look for its data."""
+    named = (value for key, value in config.items() if _MEDIA_TOKEN.fullmatch(key))
+    return sorted({value for value in named if isinstance(value, int)})
+
+
 class Vision:
     """Its methods raise ValueError for images that the model cannot be given."""
 
     def __init__(self, model: str, config: Mapping[str, Any], *, trusts_code: bool) -> None:
         # That of an image token. None for a model of text.
         self.token_id: int | None = config.get("image_token_id") or config.get("image_token_index")
-        # The model may sample none of these, or an engine or a trainer would look for its data.
-        named = (value for key, value in config.items() if _MEDIA_TOKEN.fullmatch(key))
-        self.media_ids = sorted({value for value in named if isinstance(value, int)})
+        self.media_ids = media_ids(config)
         self._model, self._trusts_code = model, trusts_code
         self.lock = threading.Lock()  # Held while the processor runs, as it is not thread-safe.
         self._of_size = lru_cache(_SIZES_KEPT)(self._expand_blank)

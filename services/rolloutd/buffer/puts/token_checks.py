@@ -53,6 +53,10 @@ def _check_arrays(sequence: WireSequence, prompt_length: int, model: ModelFiles)
         _check_experts(sequence.routed_experts, rows=prompt_length + length - 1)
     if sequence.columns:
         columns.check_columns(sequence.columns, length)
+        masks = (one for one in sequence.columns if one.name == columns.SAMPLING_MASK)
+        for mask in columns.unpack_columns(masks).values():
+            columns.check_sampling_mask(mask, packing.unpack_ids(sequence.response_ids))
+            model.check_ids([int(mask.values.max(initial=0))])
 
 
 def _check_turns(rollout: pb.Rollout) -> None:

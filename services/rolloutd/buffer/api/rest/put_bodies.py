@@ -2,11 +2,20 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BeforeValidator, Field, field_validator, model_validator
+from pydantic import (
+    AliasChoices,
+    BeforeValidator,
+    Field,
+    TypeAdapter,
+    field_validator,
+    model_validator,
+)
 
 from rolloutd.buffer.api.rest.common import Body
+from rolloutd.core.columns import SAMPLING_MASK
 from rolloutd.core.group import Group, Rollout
 from rolloutd.core.images import from_data_uri
+from rolloutd.core.ragged import Ragged
 from rolloutd.core.sequence import Sequence, TurnSpan
 from rolloutd.errors import InvalidRequest
 
@@ -15,6 +24,7 @@ ForeignId = int | str | None
 # XTuner may mean other things by these.
 _NOT_XTUNERS = ("sequences", "columns", "turns", "tool_seconds")
 _GROUP_KEYS = ("task_name", "prompt_ids", "messages", "message", "label", "group_id", "message_uid")
+_ID_LISTS = TypeAdapter(list[list[Annotated[int, Field(ge=0, lt=2**31)]]])
 
 
 def _alias(*names: str) -> Any:
@@ -32,6 +42,12 @@ class _Arrays(Body):
     response_model_steps: list[int] | None = None
     response_mask: list[int] | None = None
     columns: dict[str, list[Any]] | None = Field(None, description="An entry for each token.")
+
+    @field_validator("columns")
+    @classmethod
+    def _mask_has_ids(cls, columns: dict[str, list[Any]] | None) -> Any:
+        _ID_LISTS.validate_python((columns or {}).get(SAMPLING_MASK, []), strict=True)
+        return columns
 
 
 class SequenceBody(_Arrays):
@@ -77,6 +93,9 @@ class RolloutBody(_Arrays):
 
     def rollout(self) -> Rollout:
         fields = self.model_dump(exclude_none=True)
+        for columns in (own.get("columns", {}) for own in (fields, *fields.get("sequences", ()))):
+            if SAMPLING_MASK in columns:
+                columns[SAMPLING_MASK] = Ragged.of_ids(columns[SAMPLING_MASK])
         if self.sequences is not None:
             fields["sequences"] = [Sequence(**_with_images(own)) for own in fields["sequences"]]
         if self.turns is not None:
