@@ -205,7 +205,7 @@ async def test_pieces_stay_for_a_reader_who_saw_their_record(database, redis_url
         sweeper.note_commit(await store.commit(ledger), {})
 
     await delete(early)
-    with sweeper.hold():
+    with sweeper.holds.hold():
         await delete(late)
         await sweeper.sweep()
         assert await store.pieces.keys() == {late.key}

@@ -1,16 +1,15 @@
 """Deletes the pieces that no record names."""
 
 import asyncio
-import math
-import secrets
 import time
-from collections import Counter, deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from rolloutd.buffer.loop.holds import Holds
 from rolloutd.buffer.loop.mailbox import Mailbox
-from rolloutd.buffer.state.backlog import Entry
+from rolloutd.buffer.loop.staging import Staging
+from rolloutd.buffer.loop.unwritten import Unwritten
 from rolloutd.buffer.state.ledger import Commit, Ledger
 from rolloutd.buffer.state.records import GroupRecord
 from rolloutd.buffer.store.store import Store
@@ -34,29 +33,27 @@ class Sweeper:
       failover therefore brings back no record whose pieces are gone.
     - What a commit gives up is deleted at once. What a dead process or a void lease has left behind
       is found by `collect`.
-    - Nothing under a group's key is deleted while the history's backlog has an entry for it.
-    - Producers stage pieces under keys that begin with `ticket`. Each collection changes it, and
-      spares only the new one's keys. So a put may adopt a key for as long as its ticket is current.
+    - It spares what a reader `holds`, what is in `staging`, and all under a group's key while the
+      history's backlog has an entry for it.
     """
 
     def __init__(self, store: Store, ledger: Ledger, mailbox: Mailbox) -> None:
         self._store, self._ledger, self._mailbox = store, ledger, mailbox
         self._unused: deque[_Unused] = deque()
-        self._holds: dict[object, tuple[float, float]] = {}  # When each began, and runs out.
-        self._staged: set[str] = set()  # The keys that a commit is about to adopt.
         self._stirred = asyncio.Event()
-        self._awaited: dict[str, str] = {}  # Keys, by their entries in the backlog as committed.
-        self._entries_of: Counter[str] = Counter()  # By key.
-        self._put_off: dict[str, list[_Unused]] = {}  # By key.
-        self._follow_backlog(ledger.backlog.entries)
-        self.ticket = secrets.token_hex(8)
+        self._unwritten = Unwritten(ledger.backlog.entries)
+        self._put_off: dict[str, list[_Unused]] = {}  # By key, until the history has read it.
+        self.holds = Holds(self._stirred.set)
+        self.staging = Staging(ledger, lambda key: self._discard(key, None))
 
     async def run(self) -> None:
         await run_together(self._keep_sweeping(), self._keep_collecting())
 
     def note_commit(self, changes: Commit, listed: dict[str, set[str]]) -> None:
         """Call it after the commit. `listed` has all names under some keys, from before it."""
-        self._follow_backlog(changes.unwritten)
+        for key in self._unwritten.follow(changes.unwritten):
+            for unused in self._put_off.pop(key, ()):
+                self._discard(key, unused.names)
         owners = {new.key: new for _, new in changes.groups.values() if new}
         known = {key: set(named) for key, named in changes.pieces.items()} | listed
         for old, _ in changes.groups.values():
@@ -70,48 +67,26 @@ class Sweeper:
             elif key in changes.pieces:  # Its group came and went within one tick.
                 self._discard(key, None)
 
-    @contextmanager
-    def hold(self, limit_s: float = math.inf) -> Iterator[None]:
-        """The pieces that records name in the block stay until its end, or for `limit_s`."""
-        now = time.monotonic()
-        self._holds[own := object()] = now, now + limit_s
-        try:
-            yield
-        finally:
-            del self._holds[own]
-            self._stirred.set()
-
-    @contextmanager
-    def staging(self) -> Iterator[set[str]]:
-        """Add keys to the set before writing them. After the block, those of no group go."""
-        try:
-            yield self._staged
-        finally:
-            for key in self._staged - {group.key for group in self._ledger.groups.values()}:
-                self._discard(key, None)
-            self._staged.clear()
-
     async def sweep(self) -> None:
-        now = time.monotonic()
-        held_since = min([began for began, end in self._holds.values() if now < end], default=now)
+        held_since = self.holds.since
         count = sum(unused.since < held_since for unused in self._unused)
         if count:
             await self._store.wait_for_replica()
         for left in range(count, 0, -_KEYS_AT_ONCE):
             part = [self._unused.popleft() for _ in range(min(left, _KEYS_AT_ONCE))]
             for unused in part:
-                if unused.key in self._entries_of:
+                if unused.key in self._unwritten:
                     self._put_off.setdefault(unused.key, []).append(unused)
-            free = [(key, names) for _, key, names in part if key not in self._entries_of]
+            free = [(key, names) for _, key, names in part if key not in self._unwritten]
             await self._store.pieces.delete(free)
 
     async def collect(self) -> None:
         """Compares all that Redis holds with the records."""
         pieces, groups = self._store.pieces, self._ledger.groups
-        self.ticket = secrets.token_hex(8)
-        keys = {key for key in await pieces.keys() if not key.startswith(self.ticket)}
+        self.staging.change_ticket()
+        keys = {key for key in await pieces.keys() if not self.staging.spares(key)}
         owners = {group.key: group.group_id for group in groups.values()}
-        found: dict[str, list[str] | None] = dict.fromkeys(keys - owners.keys() - self._staged)
+        found: dict[str, list[str] | None] = dict.fromkeys(keys - owners.keys())
         owned = list(keys & owners.keys())
         for start in range(0, len(owned), _KEYS_AT_ONCE):
             for key, names in (await pieces.names(owned[start : start + _KEYS_AT_ONCE])).items():
@@ -122,18 +97,6 @@ class Sweeper:
         await self._store.lease.renew()
         for key, unused in found.items():
             self._discard(key, unused)
-
-    def _follow_backlog(self, changes: Mapping[str, Entry | None]) -> None:
-        for name, entry in changes.items():
-            if entry and entry.ended and name not in self._awaited:
-                self._awaited[name] = entry.ended.group.key
-                self._entries_of[entry.ended.group.key] += 1
-            elif entry is None and (key := self._awaited.pop(name, None)) is not None:
-                self._entries_of[key] -= 1
-                if not self._entries_of[key]:
-                    del self._entries_of[key]
-                    for unused in self._put_off.pop(key, ()):
-                        self._discard(key, unused.names)
 
     def _discard(self, key: str, names: Sequence[str] | None) -> None:
         if names is None or names:

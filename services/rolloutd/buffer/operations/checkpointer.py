@@ -98,7 +98,7 @@ class Checkpointer:
         self, name: str, train_step: int | None, owner: str, needed: Collection[str]
     ) -> Checkpoint:
         await self._scheduler.catch_up(self._ledger.running())
-        with self._sweeper.hold():
+        with self._sweeper.holds.hold():
             now = self._scheduler.clock()
             snapshot = await self._scheduler.mailbox.until(
                 lambda: snapshots.take_snapshot(self._ledger, train_step, now), _SNAPSHOT_TIMEOUT_S
@@ -212,7 +212,7 @@ class Checkpointer:
             prompts = await asyncio.to_thread(_read_prompts, folder, manifest)
             async with contextlib.AsyncExitStack() as stack:
                 staged = await stack.enter_async_context(self._scheduler.store.staging(prompts))
-                keys = stack.enter_context(self._sweeper.staging())
+                keys = stack.enter_context(self._sweeper.staging.own_keys())
                 records = await copying.stage_groups(self._pieces, folder, convert, keys)
                 snapshot = snapshots.Snapshot(
                     manifest.train_step,

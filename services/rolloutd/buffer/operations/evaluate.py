@@ -53,7 +53,7 @@ class Evaluator:
                 summary = await self._summarize(asked.task_name, pass_reward)
                 # The next operation may discard these groups while they are still being sent.
                 limit_s = ledger.config.production.stall_timeout_s
-                sending.enter_context(self._scheduler.sweeper.hold(limit_s))
+                sending.enter_context(self._scheduler.sweeper.holds.hold(limit_s))
                 records = ledger.lane(eval_lane(asked.task_name))
             serialize = partial(codec.serialized, train_step=summary.model_step + 1)
             async with aclosing(read_groups(self._pieces, records, serialize)) as parts:

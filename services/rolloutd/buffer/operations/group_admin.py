@@ -40,7 +40,7 @@ class GroupAdmin:
         """A running group is given with all the tokens that its service has stored."""
         if (group := self._ledger.groups.get(group_id)) and group.lease:
             await self._scheduler.catch_up([group])
-        with self._scheduler.sweeper.hold():
+        with self._scheduler.sweeper.holds.hold():
             if not (records := await self._store.reader.groups([group_id])):
                 raise NotFound(f"the buffer holds no group {group_id}. {self._why_gone(group_id)}")
             (pieces,) = await self._store.pieces.read(records)
@@ -51,7 +51,7 @@ class GroupAdmin:
         self, group_ids: Sequence[int], on_read: Callable[[list[int]], None]
     ) -> AsyncGenerator[SerializedGroups]:
         """`on_read` gets the ids of those that the run still holds."""
-        with self._scheduler.sweeper.hold(self._ledger.config.production.stall_timeout_s):
+        with self._scheduler.sweeper.holds.hold(self._ledger.config.production.stall_timeout_s):
             records = await self._store.reader.groups(group_ids)
             on_read([record.group_id for record in records])
             async with aclosing(read_groups(self._store.pieces, records, self._serialize)) as parts:

@@ -31,7 +31,7 @@ _SEAL_BYTES = 16
 class Prepared(msgspec.Struct):
     request_id: str
     groups: list[GroupRecord]  # Without ids.
-    ticket: str = ""  # Set if their pieces are in Redis already. See `Sweeper.ticket`.
+    ticket: str = ""  # Set if their pieces are in Redis already. See `Staging`.
 
 
 class Preparer:

@@ -26,7 +26,7 @@ class PutReceiver:
         began, sweeper = clock(), self._scheduler.sweeper
         if request.staged:
             prepared, pieces = self._preparer.read_staged(request.staged), puts.PiecesByKey()
-            if prepared.ticket == sweeper.ticket:
+            if prepared.ticket == sweeper.staging.ticket:
                 await self._scheduler.store.pieces.check(prepared.groups)
         else:
             prepared, pieces = await self._preparer.prepare(request.request_id, request.groups)
@@ -45,7 +45,7 @@ class PutReceiver:
         def add() -> pb.PutGroupsResponse | None:
             if request_id in ledger.receipts:
                 return _response(ledger.receipts[request_id], replayed=True)
-            if request.staged and prepared.ticket != sweeper.ticket:
+            if request.staged and prepared.ticket != sweeper.staging.ticket:
                 raise Unavailable("the staged tokens are no longer kept")
             if full():
                 return None
@@ -62,7 +62,7 @@ class PutReceiver:
                 cause = "Redis is full" if ledger.redis_full else "it is at max_buffered_batches"
                 raise BufferFull(f"task {', '.join(full() or task_names)} has no room, as {cause}")
         if not response.replayed:  # The rest of a repeated put would be staged for nothing.
-            response.ticket = sweeper.ticket
+            response.ticket = sweeper.staging.ticket
         return response
 
     async def _follow(self, earlier_id: str, wait_s: float) -> None:
