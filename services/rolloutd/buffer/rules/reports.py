@@ -28,7 +28,12 @@ def apply_report(
     if not (before and before.lease and report.number > before.lease.report):
         return False
     changes = _changes(before, report)
-    if stored is not None and not all(n in stored for _, new in changes for n in new.payloads):
+    tries = [
+        summary.as_reported(RolloutRecord(one.rollout_id, 0), one)
+        for one in report.replaced[before.lease.replaced :]
+    ]
+    named = (name for one in (*(new for _, new in changes), *tries) for name in one.payloads)
+    if stored is not None and not all(name in stored for name in named):
         raise Unstored
     changed = {new.rollout_id: new for _, new in changes}
     group = replace(
@@ -42,8 +47,7 @@ def apply_report(
         ),
         error=before.error or report.error,
     )
-    for one in report.replaced[before.lease.replaced :]:
-        tried = summary.as_reported(RolloutRecord(one.rollout_id, 0), one)
+    for tried in tries:
         alone = replace(before, rollouts=(tried,), lease=None)
         ledger.backlog.add_rollouts(ledger.run, alone, "replaced")
     if (size := group.size) > limits.GROUP_BYTES:
@@ -63,7 +67,7 @@ def apply_report(
         tally.add_sample(rollout.reward)
     gained = sum([new.tokens - old.tokens for old, new in changes])
     abandoned = report.abandoned_tokens - before.lease.abandoned_tokens
-    replaced = sum([one.summary.tokens for one in report.replaced[before.lease.replaced :]])
+    replaced = sum([tried.tokens for tried in tries])
     lost = replaced + max(abandoned, sum([_left_out(old, new) for old, new in changes]))
     tally.produced_tokens += gained + lost
     tally.discarded_tokens += lost

@@ -214,6 +214,7 @@ class Job:
         for builder in filter(self.reporter.has_written, self._builders):
             builder.report_in_full()
             builder.is_urgent = True
+        self.reporter.write_replaced_again()
         self.reporter.report.final = False
         self.reporter.report.ClearField("parked")
         self._on_change(self)

@@ -1,7 +1,7 @@
 """What a service tells of a group under one lease, and the pieces that go with it."""
 
 from collections.abc import Iterable
-from itertools import count
+from itertools import count, islice
 
 from rolloutd.core.payloads import piece_names, split
 from rolloutd.inference.rollouts.builder import RolloutBuilder
@@ -25,6 +25,8 @@ class Reporter:
         self._own: dict[int, pb.RolloutReport] = {}  # By rollout id. They are parts of `report`.
         self._held = _as_held(assignment)
         self._writes = count()
+        self._replaced: dict[str, bytes] = {}  # The pieces of those tries, in case Redis loses any.
+        self._replaced_written = 0
 
     def add(self, builders: Iterable[RolloutBuilder]) -> dict[str, bytes]:
         """Brings `report` up to date with these rollouts, and gives their new pieces by name."""
@@ -58,7 +60,6 @@ class Reporter:
 
     def add_replaced(self, tries: Iterable[RolloutBuilder]) -> dict[str, bytes]:
         """Like `add`, which must follow, for tries that others have taken the place of."""
-        named: dict[str, bytes] = {}
         for builder in tries:
             data, _ = builder.take_news(may_append=False)
             name, pieces = f"{self.lease.token}.{next(self._writes)}", split(data)
@@ -68,8 +69,13 @@ class Reporter:
                 summary=builder.summary(),
                 stored=pb.Stored(name=name, more=len(pieces) - 1, size=len(data)),
             )
-            named.update(zip(piece_names(name, len(pieces) - 1), pieces, strict=True))
-        return named
+            self._replaced.update(zip(piece_names(name, len(pieces) - 1), pieces, strict=True))
+        start, self._replaced_written = self._replaced_written, len(self._replaced)
+        return dict(islice(self._replaced.items(), start, None))
+
+    def write_replaced_again(self) -> None:
+        """The next `add_replaced` gives all their pieces, which are the same under each name."""
+        self._replaced_written = 0
 
     def has_written(self, builder: RolloutBuilder) -> bool:
         return builder.rollout.rollout_id in self._own
