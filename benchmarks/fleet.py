@@ -39,6 +39,7 @@ _LAYOUT = Layout(
 @dataclass(frozen=True)
 class _Cost:
     leader_s: float  # For a group.
+    prompts_s: float  # For a group, in the leader's second process.
     replicas_s: list[float]  # For a token.
     redis_s: float  # For a token.
     groups_per_s: float
@@ -76,9 +77,11 @@ class _Run:
         self._start(self._fleet.finish(groups, tokens, per_s)).result()
         taking.result()
         self._until_full()
-        leader_s, redis_s, *replicas_s = (a - b for a, b in zip(self._cpu_s(), before, strict=True))
+        spent = (a - b for a, b in zip(self._cpu_s(), before, strict=True))
+        leader_s, with_children_s, redis_s, *replicas_s = spent
         count, pace = groups * _GROUP_SIZE * tokens, groups / (self._loop.time() - began)
-        return _Cost(leader_s / groups, [s / count for s in replicas_s], redis_s / count, pace)
+        of_group = leader_s / groups, (with_children_s - leader_s) / groups
+        return _Cost(*of_group, [s / count for s in replicas_s], redis_s / count, pace)
 
     def update(self, step: int) -> float:
         self._until_full()
@@ -101,10 +104,11 @@ class _Run:
         self._rig.until(is_full)
 
     def _cpu_s(self) -> list[float]:
-        """The leader's own, without that of the processes that it starts."""
+        """The leader's, the same with the processes that it starts, Redis's and each replica's."""
         rig = self._rig
         own = [*rig.each("buffer"), *rig.each("redis"), *rig.each("replica")]
-        return [sum(process.cpu_times()[:2]) for process in own]
+        leader_s, *others = (sum(process.cpu_times()[:2]) for process in own)
+        return [leader_s, rig.cpu_s("buffer"), *others]
 
     def _start(self, work: Coroutine[Any, Any, None]) -> Future[Any]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
@@ -118,6 +122,9 @@ def thousand_engines() -> Iterator[Row]:
         pace = f"{fast.groups_per_s:.0f} groups a second"
         yield Row(
             "The leader's CPU a group", duration(fast.leader_s), pace, fast.leader_s * 1e3, 1, " ms"
+        )
+        yield Row(
+            "... and that of its process for prompts", "", "", fast.prompts_s * 1e3, None, " ms"
         )
         yield from _replica_rows("math", fast)
         update_s = median(fleet.update(step) for step in range(1, 4))

@@ -1226,7 +1226,7 @@ class Assignment(_message.Message):
     def lease(self) -> Global___Lease: ...
     @_builtins.property
     def group(self) -> _rollout_pb2.Group:
-        """Only ids and statuses. The rest is in its pieces."""
+        """Only ids and statuses, and the prompt if `prompt` names no piece. The rest is in its pieces."""
 
     @_builtins.property
     def prompt(self) -> Global___Stored:

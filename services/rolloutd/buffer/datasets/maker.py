@@ -39,7 +39,7 @@ class PromptMaker:
         self.tools = prompt_schemas(task, config) or shell_schemas(task)
         self._model = model
         self.renderer = Renderer(model, task.dataset)
-        self._logged: set[str] = set()
+        self.remarks: set[str] = set()  # Those that have been logged.
         room = model.context_length - 1 if model.context_length else limits.ROLLOUT_TOKENS
         self._max_tokens = min(
             task.dataset.max_prompt_tokens or math.inf, room, limits.ROLLOUT_TOKENS
@@ -90,8 +90,8 @@ class PromptMaker:
     def _log_once(self, row: Row, number: int) -> None:
         """Logs each of the warnings that `rolloutd check` would give, the first time."""
         for text in omissions(row, self.task, self.renderer):
-            if text not in self._logged and len(self._logged) < _MOST_REMARKS:
-                self._logged.add(text)
+            if text not in self.remarks and len(self.remarks) < _MOST_REMARKS:
+                self.remarks.add(text)
                 log.warning("task %s, in rows such as %d: %s", self.task.name, number, text)
 
     def _checked(self, row: Row, columns: dict[str, Any]) -> Row:

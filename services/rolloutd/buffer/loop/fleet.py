@@ -8,8 +8,9 @@ from itertools import chain, islice
 from rolloutd.buffer.loop.affinity import Affinity
 from rolloutd.buffer.loop.nodes import Outbox, Service, lease_of, pacing, typical_pace
 from rolloutd.buffer.rules import lifecycle, reports
-from rolloutd.buffer.state.ledger import Ledger
+from rolloutd.buffer.state.ledger import Commit, Ledger
 from rolloutd.buffer.state.records import GroupRecord
+from rolloutd.buffer.state.status import Status
 from rolloutd.buffer.store import codec
 from rolloutd.core import limits
 from rolloutd.v1 import worker_pb2 as pb
@@ -17,6 +18,8 @@ from rolloutd.v1 import worker_pb2 as pb
 log = logging.getLogger(__name__)
 
 _PACE_EVERY_S, _PACE_S_A_SERVICE = 0.5, 0.04  # A large fleet's median moves slowly.
+_NEW_PROMPTS, _SHORT_BYTES = 512, 32_000
+_UNFINISHED = Status.INIT, Status.RUNNING
 
 
 class Fleet:
@@ -36,6 +39,7 @@ class Fleet:
         self._affinity = Affinity(ledger)
         self.has_changed = True  # In this tick: a worker came or went, or its state or weights did.
         self._workers: list[pb.WorkerClaim] | None = None
+        self._new_prompts: dict[str, bytes] = {}  # By a group's key, the oldest first.
         self._lapsed: list[Service] = []
         self._lost: list[GroupRecord] = []  # Those that a live service lacks, or fails to return.
         self._typical_pace, self._paced_at = pb.Pace(), now
@@ -163,6 +167,15 @@ class Fleet:
             return next(others, roomiest) if roomiest.service_id == failed_on else roomiest
         return self._home_of(group) or roomiest
 
+    def note_drawn(self, changes: Commit) -> None:
+        """A short prompt goes with its first lease, which spares the service a call to read it."""
+        kept = self._new_prompts
+        for old, new in changes.groups.values() if changes.pieces else ():
+            if new and not old and new.status in _UNFINISHED and new.prompt_size < _SHORT_BYTES:
+                kept[new.key] = changes.pieces.get(new.key, {}).get(new.prompt, b"")
+        for key in list(islice(kept, max(0, len(kept) - _NEW_PROMPTS))):
+            del kept[key]
+
     def assign(self, service: Service, group: GroupRecord) -> None:
         ledger, setbacks = self._ledger, self._affinity.setbacks(group.group_id)
         goes_on = ledger.settings(group.task_name).enable_partial_rollout
@@ -175,7 +188,8 @@ class Fleet:
             setbacks=setbacks,
             may_hand_back=has_others and not setbacks.handed_back,
         )
-        codec.describe(group, ledger.run.next_step, assignment)
+        prompt = self._new_prompts.pop(group.key, b"")
+        codec.describe(group, ledger.run.next_step, assignment, prompt)
 
     def drop_outlived(self, changed_group_ids: Iterable[int]) -> None:
         """Tells the services to stop the parked agents whose groups have moved on."""

@@ -194,6 +194,7 @@ class Scheduler:
         replicate = milestones != (ledger.run.train_step, ledger.run.weights)
         changes = await self.store.commit(ledger, replicate=replicate)
         self.sweeper.note_commit(changes, stored)
+        self.fleet.note_drawn(changes)
         for service, group in leased:
             self.fleet.assign(service, group)
         self.fleet.drop_outlived(changes.groups)

@@ -41,11 +41,16 @@ def serialized(
     return pieces
 
 
-def describe(record: GroupRecord, train_step: int, assignment: worker_pb2.Assignment) -> None:
-    """Gives `assignment` the group's ids, and the names of its pieces."""
-    assignment.key, assignment.prompt.name = record.key, record.prompt
-    assignment.prompt.size, group = record.prompt_size, assignment.group
+def describe(
+    record: GroupRecord, train_step: int, assignment: worker_pb2.Assignment, prompt: bytes = b""
+) -> None:
+    """Gives `assignment` the group's ids and the names of its pieces, or the `prompt` itself."""
+    assignment.key, group = record.key, assignment.group
     group.CopyFrom(_header(record, train_step))
+    if prompt:
+        group.MergeFromString(prompt)
+    else:
+        assignment.prompt.name, assignment.prompt.size = record.prompt, record.prompt_size
     for one in record.rollouts:
         status = wire_status(one.status)
         group.rollouts.add(rollout_id=one.rollout_id, session_id=one.session_id, status=status)
