@@ -19,6 +19,7 @@ from rolloutd.core.contexts import (
     SamplerContext,
     Turn,
 )
+from rolloutd.core.generator_context import GeneratorContext
 from rolloutd.core.group import Group, Rollout
 from rolloutd.core.ragged import Ragged
 from rolloutd.core.results import (
@@ -85,6 +86,7 @@ __all__ = [
     "Evaluation",
     "FilterContext",
     "FoundRollout",
+    "GeneratorContext",
     "Group",
     "GroupJudgeContext",
     "GroupSummary",

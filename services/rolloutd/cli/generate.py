@@ -26,8 +26,9 @@ from rolloutd.config import Config, load_config
 from rolloutd.config.fingerprint import digest
 from rolloutd.config.production import OnePassProduction, TaskProduction
 from rolloutd.config.services import Buffer, Checkpoints
-from rolloutd.config.task import Dataset, Task
-from rolloutd.core.group import Group
+from rolloutd.config.task import Dataset, Task, UntilPassed
+from rolloutd.core import limits, rewards
+from rolloutd.core.group import UNPENALIZED, Group
 from rolloutd.errors import Conflict, DatasetExhausted, Error, InvalidRequest, SetupError
 from rolloutd.model.files import load_model_files
 from rolloutd.system.aio import run_together
@@ -44,11 +45,20 @@ class Marker:
     finished: bool = False
     checksum: int | None = None  # The CRC-32 of those bytes, if it is known.
     inputs: str = ""  # A digest of the tasks and their files, once it has finished.
+    goal: str = ""  # The options that ask for passing answers, if any do.
+    short_rows: int = 0  # Those that lack them.
 
 
 def generate(
     path: ConfigFile,
     out: Annotated[Path, typer.Option(help="A .jsonl file, with one line for each rollout.")],
+    passes: Annotated[
+        int | None,
+        typer.Option(min=1, help="Add group_size answers to a row until so many of them pass."),
+    ] = None,
+    max_rollouts: Annotated[
+        int, typer.Option(min=1, max=limits.GROUP_SIZE, help="With --passes: the most for a row.")
+    ] = 64,
 ) -> None:
     """Answer every prompt once, with no trainer. Run it again to go on after an interruption."""
     config, state = load_config(path), out.absolute().with_name(f"{out.name}.state")
@@ -56,7 +66,11 @@ def generate(
         raise InvalidRequest(f"{out} must end in .jsonl")
     try:
         config = _one_pass(config, state)
-        marker = _open_marker(out, state)
+        if passes:
+            tasks = tuple(_until_passed(task, passes, max_rollouts) for task in config.tasks)
+            config = config.replaced(tasks=tasks)
+        goal = f"--passes {passes} --max-rollouts {max_rollouts}" if passes else ""
+        marker = _open_marker(out, state, goal)
         if not marker.finished:
             run_until_signal(_run(config, out, marker), config.log_format, logging.WARNING)
         if marker.finished:
@@ -68,6 +82,17 @@ def generate(
         raise Error(f"stopped after {counts or 'no'} groups; run the same command to go on")
     shutil.rmtree(state / "redis", ignore_errors=True)
     print(f"{out} is complete. Groups: {counts}")
+    if passes:
+        print(f"Rows with fewer than {passes} passing answers: {marker.short_rows}")
+
+
+def _until_passed(task: Task, passes: int, most: int) -> Task:
+    if task.judge.is_none:
+        raise SetupError(f"--passes needs rewards, and task {task.name} has no judge")
+    if passes > most:
+        raise InvalidRequest(f"--passes {passes} exceeds --max-rollouts {most}")
+    sizes = {"group_size": most, "round_size": task.group_size}
+    return UntilPassed.model_construct(task.model_fields_set, **dict(task) | sizes, passes=passes)
 
 
 def _one_pass(config: Config, state: Path) -> Config:
@@ -75,8 +100,10 @@ def _one_pass(config: Config, state: Path) -> Config:
     every_row = {"epochs": 1, "shuffle": False, "sampler": Dataset().sampler}
 
     def once(task: Task) -> Task:
-        dataset = task.dataset.model_copy(update=every_row)
-        return task.model_copy(update={"dataset": dataset, "production": TaskProduction()})
+        if task.dataset.is_endless:
+            raise SetupError(f"the generator of task {task.name} has no end; set dataset.rows")
+        own = {"dataset": task.dataset.model_copy(update=every_row), "production": TaskProduction()}
+        return task.model_copy(update=own | {"pilot_size": None, "weight": task.weight or 1.0})
 
     if not (tasks := tuple(once(task) for task in config.tasks if task.has_dataset)):
         raise SetupError("no task has a dataset")
@@ -114,16 +141,17 @@ async def _run(config: Config, out: Path, marker: Marker) -> None:
 
         async def write() -> None:
             with buffer:  # Closing it ends the thread's call.
-                await asyncio.to_thread(_write, buffer, out, config.state_dir, marker, service.rows)
+                await asyncio.to_thread(_write, buffer, out, config, marker, service.rows)
 
         await run_together(
             service.run(), run_inference(config, model, service.grpc_address), write()
         )
 
 
-def _write(buffer: Client, out: Path, state: Path, marker: Marker, rows: int) -> None:
+def _write(buffer: Client, out: Path, config: Config, marker: Marker, rows: int) -> None:
     from rolloutd.formats.trajectories import write_jsonl
 
+    state = config.state_dir
     warnings.filterwarnings("ignore", "step .* is a replay")  # It was taken, but not yet written.
     warnings.showwarning = lambda text, *_, **__: print(f"warning: {text}", file=sys.stderr)
     with out.open("ab") as file, output.progress_bar() as bar:
@@ -148,6 +176,7 @@ def _write(buffer: Client, out: Path, state: Path, marker: Marker, rows: int) ->
                 marker.batches, marker.size = batch.train_step, os.fstat(file.fileno()).st_size
                 marker.checksum = zlib.crc32(lines.getbuffer(), marker.checksum or 0)
                 marker.counts = dict(statuses + Counter(marker.counts))
+                marker.short_rows += sum(_is_short(group, config) for group in batch.groups)
                 bar.advance(progress, len(batch.groups))
             _save_marker(state, marker)
 
@@ -159,19 +188,29 @@ def _settle_status(group: Group) -> str:
     return group.status
 
 
-def _open_marker(out: Path, state: Path) -> Marker:
+def _is_short(group: Group, config: Config) -> bool:
+    task = config.task_by_name[group.task_name]
+    judged = [(one.reward_parts, one.reward) for one in group.rollouts if one.reward is not None]
+    scores = [parts.get(UNPENALIZED, reward) for parts, reward in judged]
+    passed = [rewards.passes(score, task.pass_reward) for score in scores]
+    return isinstance(task, UntilPassed) and sum(passed) < task.passes
+
+
+def _open_marker(out: Path, state: Path, goal: str) -> Marker:
     saved = state / "marker.json"
     if not out.exists():
         if saved.exists():
             shutil.rmtree(state)
         state.mkdir(exist_ok=True)
-        _save_marker(state, Marker())
+        _save_marker(state, Marker(goal=goal))
         out.touch()  # Otherwise a second command would take this one's state for an abandoned one.
     elif not saved.exists():
         raise InvalidRequest(
             f"{out} exists, and no pass into it was begun. Delete it, or choose another."
         )
     marker = Marker(**json.loads(saved.read_text()))
+    if marker.goal != goal:
+        raise Conflict(f"{out} was begun with {marker.goal or 'no --passes'}. Delete it to change.")
     checksum = _checksum(out, marker.size)
     if out.stat().st_size < marker.size or marker.checksum not in (None, checksum):
         raise InvalidRequest(
@@ -206,7 +245,7 @@ def _check_inputs(config: Config, out: Path, marker: Marker) -> None:
         task.model_dump(mode="json", exclude_defaults=True, exclude={"dataset": {"path"}})
         for task in config.tasks
     ]
-    files = [open_dataset(task).checksum for task in config.tasks]
+    files = [open_dataset(task, config.folder).checksum for task in config.tasks]
     inputs = digest(config.model, tasks, files)
     if marker.inputs not in ("", inputs):
         raise Conflict(

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from rolloutd.config import Config
-from rolloutd.config.own_code import OwnFile
+from rolloutd.config.own_code import OwnFile, own_files
 from rolloutd.config.script import scripts_in
 from rolloutd.config.secrets import apart_from_secrets
 from rolloutd.config.task import Judge, Plugin, Task
@@ -166,6 +166,11 @@ def of_plugin(
         ]
     code = [source for name in names if (source := _code(name, folder))]
     return f"{plugin.name}#{digest(settings, sorted(code))}" if settings or code else plugin.name
+
+
+def of_code(plugin: Plugin, folder: Path) -> str:
+    """As `of_plugin`, with all of the user's files that it imports."""
+    return digest(of_plugin(plugin, folder), sorted(map(_of_file, own_files(plugin, folder))))
 
 
 def _without_limits(judge: Any) -> Any:

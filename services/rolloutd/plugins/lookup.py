@@ -11,7 +11,9 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+from rolloutd.config.own_code import own_files
 from rolloutd.config.section import suggest
+from rolloutd.config.task import Plugin
 from rolloutd.errors import brief
 
 _ENDINGS = ("/__init__.py", ".py")
@@ -41,6 +43,21 @@ def find(name: str, folder: Path, built_in: Collection[str] = ()) -> Any:
     if not callable(found):
         raise ValueError(f"'{name}' is not a function")
     return found
+
+
+def find_anew(plugin: Plugin, folder: Path, built_in: Collection[str] = ()) -> Any:
+    """As `find`, but if the plugin's files have changed since, they are imported again.
+
+    What was found before goes on with its old modules.
+    """
+    texts = {str(file.path): file.text for file in own_files(plugin, folder)}
+    if any(_held.get(path, text) != text for path, text in texts.items()):
+        for name, module in list(sys.modules.items()):
+            if isinstance(module, ModuleType) and vars(module).get("__file__") in texts:
+                del sys.modules[name]
+    importlib.invalidate_caches()
+    hold(texts)
+    return find(plugin.name, folder, built_in)
 
 
 def _import(module: str, folder: Path) -> ModuleType:

@@ -36,6 +36,10 @@ class Passes:
             return Visit(self._file_rows + cursor.added_visited, int(min(epoch, last_epoch)), after)
         if epoch > last_epoch:
             return None
+        if self._dataset.is_endless:
+            more, position = divmod(cursor.position + 1, self._file_rows)
+            after = replace(cursor, epoch=epoch + more, position=position)
+            return Visit(cursor.position, epoch, after)
         order = self._order_of(epoch, self._file_rows + cursor.added_shuffled)
         if cursor.position + 1 < len(order):
             after = replace(cursor, position=cursor.position + 1)

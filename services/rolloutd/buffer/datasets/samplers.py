@@ -13,7 +13,7 @@ from rolloutd.config.section import Section
 from rolloutd.config.task import Task
 from rolloutd.core.contexts import SamplerContext
 from rolloutd.errors import SetupError, brief
-from rolloutd.plugins.lookup import find
+from rolloutd.plugins.lookup import find_anew
 
 Sampler = Callable[[SamplerContext], float]
 
@@ -40,7 +40,7 @@ def load_sampler(task: Task, folder: Path) -> Sampler | None:
             if task.judge.is_none:
                 raise ValueError("difficulty needs rewards, and the task has no judge")
             return _difficulty(read_options(DifficultyOptions, plugin.options))
-        return _own(plugin.name, find(plugin.name, folder, ("shuffle", "difficulty")))
+        return _own(plugin.name, find_anew(plugin, folder, ("shuffle", "difficulty")))
     except ValueError as error:
         raise SetupError(f"the sampler of task {task.name}: {error}") from None
 

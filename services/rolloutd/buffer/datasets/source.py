@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from rolloutd.buffer.datasets.files import open_dataset
 from rolloutd.buffer.datasets.files.base import Columns
+from rolloutd.buffer.datasets.files.generated_rows import FIRST_ROWS
 from rolloutd.buffer.datasets.layout import Row, read_row
 from rolloutd.buffer.datasets.maker import PromptMaker, TooLong
 from rolloutd.buffer.datasets.passes import Passes, Visit
@@ -59,7 +60,7 @@ class PromptSource:
 
     def __init__(self, task: Task, model: ModelFiles, config: Config) -> None:
         self.maker = PromptMaker(task, model, config)
-        self.files = open_dataset(task)
+        self.files = open_dataset(task, config.folder)
         self._task, self._dataset = task, task.dataset
         self._template = model.tokenizer.chat_template
         self._skips = task.dataset.overlong == "skip" and not config.production.delivers_rejected
@@ -73,10 +74,11 @@ class PromptSource:
         wording = (dataset.prompt_key, dataset.label_key, dataset.system_prompt, self.maker.tools)
         later = dataset.model_dump(include=_LATER_SETTINGS, exclude_defaults=True)
         order = f"seed {dataset.seed}" if dataset.shuffle else "in order"
+        order = "endless" if dataset.is_endless else f"{len(self.files)} rows, {order}"
         template = dataset.apply_chat_template and (self._template, dataset.chat_template_kwargs)
         return {
             "dataset": digest(self.files.checksum, *wording, *sorted(later.items())),
-            "dataset order": f"{len(self.files)} rows, {order}",
+            "dataset order": order,
             "chat template": digest(template),
         }
 
@@ -173,7 +175,8 @@ class PromptSource:
         return lot / 2**53 < self._sampler(context)
 
     def _check_not_barren(self, visits: int, known: Known) -> None:
-        if visits > max(2 * (len(self.files) + known.added_rows), _VISITS):
+        rows = 0 if self._dataset.is_endless else len(self.files) + known.added_rows
+        if visits > max(2 * rows, _VISITS):
             raise SetupError(
                 f"none of {visits} rows in a row was drawn: each is retired or too long, or has "
                 "next to no chance under dataset.sampler"
@@ -222,7 +225,8 @@ class PromptSource:
 
     def _check_first_rows(self) -> str:
         """Gives a digest of the first rows as they were read, to show any change of the reader."""
-        count, usable = min(len(self.files), CHECKED_AT_START), False
+        most = FIRST_ROWS if self._dataset.generator else CHECKED_AT_START
+        count, usable = min(len(self.files), most), False
         refuses = self._dataset.overlong == "refuse"
         reading = hashlib.sha256()
         for number in range(count):

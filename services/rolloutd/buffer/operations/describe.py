@@ -17,6 +17,7 @@ def describe_run(scheduler: Scheduler) -> pb.GetStatusResponse:
     tasks = {}
     for name, settings in ledger.config.task_by_name.items():
         task, source = ledger.task(name), scheduler.sources.get(name)
+        source = None if settings.dataset.is_endless else source
         tasks[name] = pb.TaskStatus(
             counts={status.value: ledger.count(task_lane(name), status) for status in Status},
             epoch=task.cursor.epoch,

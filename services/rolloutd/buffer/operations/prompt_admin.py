@@ -61,7 +61,7 @@ class PromptAdmin:
             return await asyncio.to_thread(read)
 
     async def read(self, task_name: str, row: int) -> Row:
-        name, source = self._task(task_name)
+        name, source = self._task(task_name, any_length=True)
         added = self._ledger.prompts(name).added
         if row >= (total := len(source.files) + len(added)):
             raise NotFound(f"task {name} has {total} rows, so no row {row}")
@@ -108,7 +108,7 @@ class PromptAdmin:
             lambda: prompts.retire(self._ledger, name, rows, len(source.files), retired=retired)
         )
 
-    def _task(self, task_name: str) -> tuple[str, PromptSource]:
+    def _task(self, task_name: str, *, any_length: bool = False) -> tuple[str, PromptSource]:
         try:
             task = self._ledger.config.find_task(task_name)
         except ValueError as error:
@@ -116,6 +116,11 @@ class PromptAdmin:
         if not task.has_dataset:
             raise InvalidRequest(
                 f"task {task.name} has no dataset, and so no rows. Give it a file of at least one."
+            )
+        if task.dataset.is_endless and not any_length:
+            raise InvalidRequest(
+                f"task {task.name} has rows without end, so none can be listed, added or retired. "
+                "For that, set dataset.rows."
             )
         return task.name, self._sources[task.name]
 

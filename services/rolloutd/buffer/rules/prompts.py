@@ -87,7 +87,7 @@ def _check_rows_stand(ledger: Ledger) -> None:
 
 def _outcome(ledger: Ledger, group: GroupRecord) -> Outcome | None:
     task = ledger.config.task_by_name.get(group.task_name)
-    if task is None or not group.policy.drawn:
+    if task is None or task.dataset.is_endless or not group.policy.drawn:
         return None
     if group.group_id <= ledger.task(task.name).history_after:
         return None

@@ -74,6 +74,8 @@ def apply_report(
     if abandoned:
         group = replace(group, attempts=group.attempts + 1)
     if report.final:
+        if 0 < report.cut_to < len(group.rollouts):
+            group = replace(group, rollouts=group.rollouts[: report.cut_to])
         lifecycle.release(ledger, group, now, filtered=report.filtered)
     else:
         ledger.put(group)

@@ -11,6 +11,8 @@ from rolloutd.cli import output
 from rolloutd.client.progress import printable
 from rolloutd.model.files import ModelFiles
 
+_ENDLESS_ROWS = 1_000  # So many of them are checked.
+
 
 def spread(numbers: Sequence[int], most: int | None) -> list[int]:
     """At most so many of them, evenly over the whole list."""
@@ -27,7 +29,8 @@ class Rows:
         """`most` is `--rows`."""
         self.source, self.most = source, most
         self.task, self.where = source.maker.task, source.files.where
-        self.numbers = range(len(source.files))
+        is_endless = self.task.dataset.is_endless
+        self.numbers = range(most or _ENDLESS_ROWS if is_endless else len(source.files))
 
     def read(self, number: int) -> Row:
         return self.source.check_row(number, tokenize=False)[0]

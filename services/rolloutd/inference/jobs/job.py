@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from rolloutd.config import Config
+from rolloutd.config.task import UntilPassed
 from rolloutd.core import limits
 from rolloutd.core.packing import ID_BYTES, unpack_ids
 from rolloutd.inference.agents.base import Agent, Host
@@ -16,6 +17,7 @@ from rolloutd.inference.interrupt import Interrupt
 from rolloutd.inference.jobs.judging import Judging
 from rolloutd.inference.jobs.replacement import blamed_on
 from rolloutd.inference.jobs.reporter import Reporter
+from rolloutd.inference.jobs.rounds import has_enough, rounds_left
 from rolloutd.inference.jobs.tries import Tries
 from rolloutd.inference.rollouts.builder import RolloutBuilder
 from rolloutd.inference.rollouts.gate import Gate
@@ -92,13 +94,15 @@ class Job:
         run, resumable = resources.config.run, self._agent.resumable
         self._tries = Tries(assignment, self._context, run, resumable, new_sandbox)
         self._builders = self._tries.builders
-        self._open = {place for place, one in enumerate(self._builders) if not one.finished}
+        self._has_filter = not (self._task.filter.is_none or assignment.skip_filter)
+        self._rounds = rounds_left(self._task, self._builders, has_filter=self._has_filter)
+        self._size = self._rounds[0]  # The later rollouts have no agent yet.
+        self._open = {place for place, one in enumerate(self._in_play) if not one.finished}
         self._begin_lease(assignment, weights)
         group.ClearField("rollouts")
         self._prompt.CopyFrom(group)  # The original would keep the whole message in memory.
         self._judging = Judging(self._task, self._prompt, resources.model, resources.plugins)
-        self._has_filter = not (self._task.filter.is_none or assignment.skip_filter)
-        self._filtered = self._stopped = False
+        self._filtered = self._has_ended = self._stopped = False
         self._judge_calls = self._teacher_calls = 0  # In flight.
 
     @property
@@ -117,7 +121,7 @@ class Job:
 
     @property
     def done(self) -> bool:
-        return self._stopped or all(builder.completed for builder in self._builders)
+        return self._stopped or self._has_ended or all(one.completed for one in self._builders)
 
     @property
     def is_final(self) -> bool:
@@ -145,7 +149,7 @@ class Job:
     def in_tools(self) -> int:
         if not self._footprint.has_turns:
             return 0
-        unfinished = sum([not builder.finished for builder in self._builders])
+        unfinished = sum([not builder.finished for builder in self._in_play])
         return max(0, unfinished - self._gate.inside - self._gate.waiting)
 
     @property
@@ -155,12 +159,18 @@ class Job:
         return sum([builder.finished and not builder.completed for builder in self._builders])
 
     async def run(self) -> None:
-        places = [place for place, builder in enumerate(self._builders) if not builder.completed]
+        if self.ended:
+            self._on_change(self)  # Other groups can have the room of its later rounds.
         try:
-            if self._task.name in self._resources.plugins.judged_whole:
-                await self._tries.until_done(places, partial(self._answer_and_judge_all, places))
-            else:
-                await self._answer_all(places, judge=True)
+            for size in tuple(self._rounds):
+                if size != self._rounds[0] or self.interrupt.is_set:
+                    break
+                self._size = size
+                places = [place for place, one in enumerate(self._in_play) if not one.completed]
+                if self._is_judged_whole:
+                    await self._tries.until_done(places, partial(self._answer_and_judge, places))
+                else:
+                    await self._answer_all(places, judge=True)
         finally:  # However it ends, a final report returns the lease.
             self._stopped = True
             self._on_change(self)
@@ -200,6 +210,7 @@ class Job:
         if not (due or final):
             return None
         report.final, report.filtered = final, self._filtered
+        report.cut_to = self._size if self._has_ended else 0
         report.abandoned_tokens += abandoned
         self._context.setbacks.write(report)
         if final and not (self.done or self.interrupt.is_set):
@@ -228,9 +239,17 @@ class Job:
         self._gate.resume(weights.version, weights.model_step)
 
     @property
+    def _in_play(self) -> list[RolloutBuilder]:
+        return self._builders[: self._size]
+
+    @property
+    def _is_judged_whole(self) -> bool:
+        return self._task.name in self._resources.plugins.judged_whole
+
+    @property
     def _is_quiet(self) -> bool:
         """Every agent has finished or waits at the gate, and no judge is running."""
-        unfinished = sum(not builder.finished for builder in self._builders)
+        unfinished = sum(not builder.finished for builder in self._in_play)
         return self._gate.waiting >= unfinished and not self._judge_calls
 
     def _park_when_quiet(self, *, or_now: bool = False) -> None:
@@ -250,10 +269,10 @@ class Job:
         answers = {place: partial(self._answer, place, judge=judge) for place in places}
         await asyncio.gather(*(self._tries.until_done([p], one) for p, one in answers.items()))
 
-    async def _answer_and_judge_all(self, places: Sequence[int]) -> None:
+    async def _answer_and_judge(self, places: Sequence[int]) -> None:
         await self._answer_all(places, judge=False)
         if all(self._builders[place].finished for place in places):
-            await self._judge(self._builders)
+            await self._judge(self._in_play)
 
     async def _answer(self, place: int, *, judge: bool) -> None:
         builder = self._builders[place]
@@ -292,7 +311,7 @@ class Job:
             await self._judge([builder])
 
     async def _judge(self, builders: Sequence[RolloutBuilder]) -> None:
-        """The last rollout counts as completed only once the filter has seen the whole group."""
+        """A round's last rollout counts as completed only once the round has its verdict."""
         self._judge_calls += 1
         folders = {
             b.rollout.rollout_id: str(p) for b in builders if (p := self._tries.workdirs[b].path)
@@ -302,15 +321,30 @@ class Job:
             async with self.interrupt.cutting_short(_GRACE_S):
                 with blamed_on("judge"):
                     await self._judging.score(builders, folders, sandboxes)
-                if self._has_filter and all(b.completed or b in builders for b in self._builders):
-                    self._filtered = not await self._judging.filter_keeps(self._builders)
+                ends_round = all(one.completed or one in builders for one in self._in_play)
+                has_ended, filtered = await self._verdict() if ends_round else (False, False)
         finally:
             self._judge_calls -= 1
+        self._has_ended, self._filtered = has_ended, filtered
+        if ends_round and not has_ended:
+            del self._rounds[0]
+            if self._is_judged_whole:
+                return  # They keep their sandboxes, to be judged again beside the next round.
         for builder in builders:
             builder.complete()
         self._on_change(self)
         self._park_when_quiet()
         await self._tries.clean_up(builders)
+
+    async def _verdict(self) -> tuple[bool, bool]:
+        """Whether the group ends with this round, and whether its filter rejects it."""
+        task, is_last = self._task, len(self._rounds) == 1
+        if isinstance(task, UntilPassed):
+            if not (is_last or has_enough(task, self._in_play)):
+                return False, False
+            is_last = True
+        filtered = self._has_filter and not await self._judging.filter_keeps(self._in_play)
+        return is_last or filtered, filtered
 
 
 def _check_images(builder: RolloutBuilder, model: ModelFiles) -> None:

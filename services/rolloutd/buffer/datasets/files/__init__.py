@@ -5,13 +5,18 @@ reader gives a column one type: a label 4 becomes 4.0 beside 4.5, and fails besi
 nor DuckDB's takes UTF-16.
 """
 
+from pathlib import Path
+
 from rolloutd.buffer.datasets.files.dataset import DatasetFiles
+from rolloutd.buffer.datasets.files.generated_rows import GeneratedRows
 from rolloutd.buffer.datasets.files.harbor_rows import HarborRows
 from rolloutd.config.task import Task
 
 __all__ = ["DatasetFiles", "open_dataset"]
 
 
-def open_dataset(task: Task) -> DatasetFiles | HarborRows:
-    """Raises SetupError."""
+def open_dataset(task: Task, folder: Path = Path()) -> DatasetFiles | GeneratedRows | HarborRows:
+    """`folder` is the config's. Raises SetupError."""
+    if task.dataset.generator:
+        return GeneratedRows(task, folder)
     return HarborRows(task) if task.dataset.is_harbor else DatasetFiles(task.dataset.path)
