@@ -2,9 +2,11 @@
 
 That is a number, or an array for each of the rollout's sequences with an entry for every token of
 its response. Where rewards are compared, a group of one, or of equal rewards, gets zeros.
+
+A role is compared with the same role in the group's other rollouts. The functions that compare give
+a numpy array of numbers, unless a rollout has several roles: then they give arrays for sequences.
 """
 
-import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rolloutd.core import estimators
-from rolloutd.core.group import UNPENALIZED, Group
-from rolloutd.core.rewards import passes
+from rolloutd.core.group import Group
+from rolloutd.core.rewards import unpenalized
 from rolloutd.core.table import Table
 from rolloutd.errors import InvalidRequest
 
@@ -23,27 +25,27 @@ Floats = NDArray[np.float64]
 Estimator = Callable[[Group], Iterable[Any]]
 
 
-def grpo(group: Group) -> Floats:
+def grpo(group: Group) -> Any:
     """(r - mean) / (std + 1e-6), with the sample std. Shao et al. 2024, "DeepSeekMath"."""
     return _by_rollout(estimators.grpo, group)
 
 
-def dr_grpo(group: Group) -> Floats:
+def dr_grpo(group: Group) -> Any:
     """r - mean. Liu et al. 2025, "Understanding R1-Zero-Like Training"."""
     return _by_rollout(estimators.dr_grpo, group)
 
 
-def rloo(group: Group) -> Floats:
+def rloo(group: Group) -> Any:
     """r - the mean of the other rollouts. Ahmadian et al. 2024, "Back to Basics"."""
     return _by_rollout(estimators.rloo, group)
 
 
-def opo(group: Group) -> Floats:
+def opo(group: Group) -> Any:
     """r - the mean weighted by trainable tokens. Hao et al. 2025, "Optimal Reward Baseline"."""
     return _by_rollout(estimators.opo, group)
 
 
-def pass_at_k(group: Group, k: int, pass_reward: float = 1.0) -> Floats:
+def pass_at_k(group: Group, k: int, pass_reward: float = 1.0) -> Any:
     """The analytical form of Chen et al. 2025, "Pass@k Training".
 
     Give it `k` with `functools.partial`. A rollout passes if its reward, before any length
@@ -51,16 +53,7 @@ def pass_at_k(group: Group, k: int, pass_reward: float = 1.0) -> Floats:
     """
     if k < 1:
         raise InvalidRequest(f"k must be at least 1, not {k}")
-    pairs = zip(group.rollouts, _by_rollout(estimators.rewards_of, group), strict=True)
-    passed = np.array(
-        [passes(r.reward_parts.get(UNPENALIZED, own), pass_reward) for r, own in pairs]
-    )
-    size, failed = len(passed), int((~passed).sum())
-    if failed < k or failed == size:  # Every k of them pass, or none do.
-        return np.zeros(size)
-    all_fail = math.comb(failed, k) / math.comb(size, k)
-    others_fail = math.comb(failed - 1, k - 1) / math.comb(size - 1, k - 1)
-    return np.where(passed, all_fail, all_fail - others_fail) / math.sqrt(all_fail * (1 - all_fail))
+    return _by_rollout(lambda own: estimators.pass_at_k(own, k, pass_reward), unpenalized(group))
 
 
 def reverse_kl(group: Group) -> list[list[NDArray[np.float32]]]:
@@ -72,6 +65,10 @@ def reverse_kl(group: Group) -> list[list[NDArray[np.float32]]]:
     return [[next(arrays) for _ in rollout.sequences] for rollout in group.rollouts]
 
 
-def _by_rollout(estimate: Callable[[Table], Floats], group: Group) -> Floats:
+def _by_rollout(estimate: Callable[[Table], Floats], group: Group) -> Any:
     table = Table.of_groups([group])
-    return estimate(table)[estimators.firsts(table)]
+    values, firsts = estimate(table), estimators.firsts(table)
+    if firsts.sum() == len(group.rollouts):
+        return values[firsts]
+    arrays = map(np.full, map(len, table.response_ids), values)
+    return [[next(arrays) for _ in rollout.sequences] for rollout in group.rollouts]

@@ -40,7 +40,15 @@ def print_rescored(found: "Rescored") -> None:
     if found.changed:
         headings = ("step", "task", "group", "rollout", "given", "now", "end of the answer")
         rows = (
-            (d.step, d.task_name, d.group_id, d.rollout_id, d.given, d.reward, d.answer[-100:])
+            (
+                d.step,
+                d.task_name,
+                d.group_id,
+                f"{d.rollout_id} {d.role}".strip(),
+                d.given,
+                d.reward,
+                d.answer[-100:],
+            )
             for d in found.largest
         )
         console.print(table(headings, rows))

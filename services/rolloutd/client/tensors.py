@@ -28,18 +28,20 @@ class Tensors:
         attention_mask: 0 on the padding, which is on the right. None when packed.
         cu_seqlens: Where each sequence starts, and then the total. None when padded.
         loss_mask: 1.0 where the token should be trained on.
-        old_logprobs: After temperature, before top-p and top-k. 0 where not sampled.
+        old_logprobs: After temperature, and before top-p and top-k unless the token has a
+            `sampling_mask`. 0 where not sampled.
         model_steps: Of the weights that sampled the token; -1 where none did.
         advantages: On each token to train on: its own, or its rollout's. None if not asked for.
         routed_experts: With two more axes, [layers, top_k]: the experts that took the token.
             They are 0 for a sequence's last token. None unless every sequence has them.
-        rewards: For each sequence, its rollout's; NaN if that was not judged.
+        rewards: For each sequence, its role's or else its rollout's; NaN if that was not judged.
+        roles: For each sequence, whose turns it holds, or "".
         rollout_ids: For each sequence, its rollout's; 0 in a micro-batch that is only padding.
         turn_ids: The place of the token's turn in `rollout.turns`; -1 outside the model's turns.
         columns: Every column of the batch, by name. It is 0 on prompts, on padding, and in a
             sequence that lacks it. A `Ragged` has empty lists there.
         images: For each sequence, its images as they came. `model_inputs` makes their pixels.
-        rollout_tokens: For each sequence, the trainable tokens of its whole rollout.
+        rollout_tokens: For each sequence, the trainable tokens of its role in its whole rollout.
         step_tokens: The trainable tokens of the batch or mini-batch that these are from, on all
             ranks. None if this rank has changed its shard.
         step_rollouts: Its rollouts, likewise.
@@ -59,6 +61,7 @@ class Tensors:
     turn_ids: Any = None
     columns: dict[str, Any] = field(default_factory=dict)
     images: list[list[bytes]] = field(default_factory=list, repr=False)
+    roles: list[str] = field(default_factory=list)
     rollout_tokens: Any = None
     step_tokens: int | None = None
     step_rollouts: int | None = None
@@ -108,9 +111,10 @@ def to_tensors(
 
     A part with no rows gets two tokens of padding, so that a model has something to run.
     """
-    by_rollout = np.zeros(len(set(table.rollout)), np.int64)
-    np.add.at(by_rollout, table.rollout, list(map(np.count_nonzero, table.response_mask)))
-    step: tuple[int | None, int | None] = int(by_rollout.sum()), len(by_rollout)
+    # Each role has its own count, or a talkative role would drown the others in a rollout's loss.
+    owners = table.split_by_role(table.rollout)
+    counts = np.bincount(owners, list(map(np.count_nonzero, table.response_mask))).astype(np.int64)
+    step: tuple[int | None, int | None] = int(counts.sum()), len(set(table.rollout))
     if shard:
         step = totals(shard.groups) if step == totals(shard.own) else (None, None)
     kinds, made = _kinds_of_columns(table), []
@@ -118,7 +122,7 @@ def to_tensors(
         own = table.take(rows) if rows else _padding(table, pad_id)
         values = None if advantages is None else [advantages[row] for row in rows] or [0]
         part = _tensors(own, values, kinds, packed=packed, pad_id=pad_id)
-        tokens = by_rollout[own.rollout] if rows else np.zeros(1, np.int64)
+        tokens = counts[owners[rows]] if rows else np.zeros(1, np.int64)
         made.append(
             replace(part, rollout_tokens=tokens, step_tokens=step[0], step_rollouts=step[1])
         )
@@ -173,6 +177,7 @@ def _tensors(
         turn_ids=turn_ids,
         columns={name: column(name, like) for name, like in kinds.items()},
         images=table.images,
+        roles=table.role,
     )
 
 

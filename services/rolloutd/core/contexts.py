@@ -119,8 +119,8 @@ class Turn:
     """What the model wrote in one turn.
 
     Attributes:
-        ids: The sampled ids, with the token that ended the turn.
-        finish_reason: "stop", "length" or "context_limit".
+        ids: The sampled ids, with the token that ended the turn. A frozen role has none.
+        finish_reason: "stop", "length", "context_limit" or "max_turns".
         last: No turn can follow, as tokens or turns have run out.
         message: The turn as a chat message: `content`, and `reasoning_content` and `tool_calls` if
             it has any. A call's `arguments` are a dict, or its text if that cannot be read.
@@ -183,6 +183,17 @@ class AgentContext(ABC):
     @property
     def sandbox(self) -> Sandbox:
         """The rollout's. A replay gets the stored results, and its commands are run again."""
+        raise NotImplementedError
+
+    async def ask(
+        self, role: str, messages: Sequence[Mapping[str, Any]], **parameters: Any
+    ) -> Turn:
+        """Gives the turn of one of the task's roles after a whole conversation. Calls may overlap.
+
+        `parameters` are those of Chat Completions, such as `tools`, `stop` and `max_tokens`. If the
+        role has no room for a turn, the turn is empty and `last`. The second time in a row, the
+        call ends the rollout instead, and does not return.
+        """
         raise NotImplementedError
 
     @abstractmethod

@@ -1,11 +1,16 @@
-"""The built-in advantages, for all groups of a table at once. Each gives one for every sequence."""
+"""The built-in advantages, for all groups of a table at once. Each gives one for every sequence.
 
+A sequence's *peers* are those of its role in its group. With no roles, that is the whole group.
+"""
+
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rolloutd.core.rewards import passes
 from rolloutd.core.table import Table
 from rolloutd.errors import InvalidRequest
 
@@ -16,7 +21,7 @@ Floats = NDArray[np.float64]
 
 def grpo(table: Table) -> Floats:
     centred = dr_grpo(table)
-    variance = _group_sums(table, centred**2 * firsts(table)) / _others(table)
+    variance = _peer_sums(table, centred**2 * firsts(table)) / _others(table)
     return centred / (np.sqrt(variance) + 1e-6)
 
 
@@ -25,11 +30,24 @@ def dr_grpo(table: Table) -> Floats:
 
 
 def rloo(table: Table) -> Floats:
-    return dr_grpo(table) * (_group_sums(table, firsts(table)) / _others(table))
+    return dr_grpo(table) * (_peer_sums(table, firsts(table)) / _others(table))
 
 
 def opo(table: Table) -> Floats:
     return _less_baseline(table, np.array([np.sum(mask) for mask in table.response_mask], float))
+
+
+def pass_at_k(table: Table, k: int, pass_reward: float) -> Floats:
+    def advantage(passed: bool, size: int, failed: int) -> float:
+        if failed < k or failed == size:  # Every k of them pass, or none do.
+            return 0
+        all_fail = math.comb(failed, k) / math.comb(size, k)
+        others_fail = 0 if passed else math.comb(failed - 1, k - 1) / math.comb(size - 1, k - 1)
+        return (all_fail - others_fail) / math.sqrt(all_fail * (1 - all_fail))
+
+    passed = np.array([passes(reward, pass_reward) for reward in rewards_of(table)], bool)
+    counts = (_peer_sums(table, own * firsts(table)).astype(int) for own in (1, ~passed))
+    return np.array(list(map(advantage, passed, *counts)), np.float64)
 
 
 def reverse_kl(table: Table) -> list[NDArray[np.float32]]:
@@ -55,27 +73,30 @@ def rewards_of(table: Table) -> Floats:
 
 
 def firsts(table: Table) -> NDArray[np.bool_]:
-    """Marks the first sequence of each rollout."""
-    marks: NDArray[np.bool_] = np.diff(table.rollout, prepend=-1) > 0
+    """Marks the first sequence of each role in each rollout."""
+    marks = np.zeros(len(table.rollout), bool)
+    marks[np.unique(table.split_by_role(table.rollout), return_index=True)[1]] = True
     return marks
 
 
 def _others(table: Table) -> Floats:
-    """How many other rollouts the group has, and at least 1."""
-    return np.maximum(_group_sums(table, firsts(table)) - 1, 1)
+    """In how many other rollouts it has peers, and at least 1."""
+    return np.maximum(_peer_sums(table, firsts(table)) - 1, 1)
 
 
 def _less_baseline(table: Table, weights: NDArray[Any]) -> Floats:
-    # Counting from the group's first reward gives exact zeros for equal rewards, whose mean could
+    # Counting from the first peer's reward gives exact zeros for equal rewards, whose mean could
     # differ from them by rounding.
     rewards = rewards_of(table)
-    rewards -= rewards[np.searchsorted(table.group, table.group)]
-    total = _group_sums(table, weights)
-    return rewards - _group_sums(table, rewards * weights) / np.where(total, total, 1)
+    peers = table.split_by_role(table.group)
+    _, first, places = np.unique(peers, return_index=True, return_inverse=True)
+    rewards -= rewards[first][places]
+    total = _peer_sums(table, weights)
+    return rewards - _peer_sums(table, rewards * weights) / np.where(total, total, 1)
 
 
-def _group_sums(table: Table, values: Any) -> Floats:
-    """For each sequence, the sum over its group."""
-    groups = np.array(table.group, int)
-    sums: Floats = np.bincount(groups, values)[groups].astype(np.float64)
+def _peer_sums(table: Table, values: Any) -> Floats:
+    """For each sequence, the sum over its peers."""
+    peers = table.split_by_role(table.group)
+    sums: Floats = np.bincount(peers, values)[peers].astype(np.float64)
     return sums

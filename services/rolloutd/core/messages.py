@@ -116,3 +116,15 @@ def text_of(message: Mapping[str, Any]) -> str:
 
 def _last_answer(messages: Messages) -> str:
     return next((text_of(m) for m in reversed(messages) if m.get("role") == "assistant"), "")
+
+
+def with_text_arguments(message: Mapping[str, Any]) -> dict[str, Any]:
+    """With its calls as Chat Completions has them."""
+
+    def written(call: Mapping[str, Any]) -> dict[str, Any]:
+        given = call["function"]["arguments"]
+        text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+        return {**call, "function": {**call["function"], "arguments": text}}
+
+    calls = message.get("tool_calls")
+    return {**message, "tool_calls": list(map(written, calls))} if calls else dict(message)

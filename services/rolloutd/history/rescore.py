@@ -11,7 +11,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from rolloutd.core.sequence import by_the_model, wire_sequences
 from rolloutd.history.reading import Part, Reading, Stored
 from rolloutd.model.files import ModelFiles, load_model_files
 from rolloutd.plugins.judges.base import has_replies
+from rolloutd.plugins.judges.results import Score
 from rolloutd.plugins.pool import PluginError, PluginPool, open_plugins
 from rolloutd.system.aio import run_side_by_side
 from rolloutd.v1 import rollout_pb2 as pb
@@ -42,6 +43,13 @@ class Disagreement:
     given: float | None
     reward: float | None
     answer: str  # Its end.
+    role: str = ""  # Whose rewards these are, if not the whole rollout's.
+
+    @property
+    def agrees(self) -> bool:
+        if self.given is None or self.reward is None:
+            return self.given == self.reward
+        return math.isclose(self.given, self.reward, abs_tol=1e-9)
 
     @property
     def size(self) -> float:
@@ -117,7 +125,8 @@ class _Judging:
         given = []
         for rollout, length in zip(group.rollouts, stored.lengths, strict=True):
             if rollout.finish_reason:
-                given.append(rollout.reward if rollout.HasField("reward") else None)
+                reward = rollout.reward if rollout.HasField("reward") else None
+                given.append(Score(reward, role_rewards=dict(rollout.role_rewards)))
                 _as_before_its_judge(rollout, None if has_tokens else length)
         for place in reversed(range(len(group.rollouts))):
             if not group.rollouts[place].finish_reason:
@@ -134,19 +143,21 @@ class _Judging:
         for one, old, score in zip(read_group(group).rollouts, given, scores, strict=True):
             ids = (stored.stamp.train_step, group.task_name, group.row, group.group_id)
             answer = one.answer[-_ANSWER_CHARACTERS:]
-            self._add(Disagreement(*ids, one.rollout_id, old, score.reward, answer))
+            of_rollout = partial(Disagreement, *ids, one.rollout_id, answer=answer)
+            was, now = old.role_rewards, score.role_rewards
+            roles = [of_rollout(was.get(r), now.get(r), role=r) for r in sorted({*was, *now})]
+            self._add(of_rollout(old.reward, score.reward), roles)
         return ""
 
-    def _add(self, one: Disagreement) -> None:
-        agrees = one.given == one.reward
+    def _add(self, one: Disagreement, roles: list[Disagreement]) -> None:
+        """A rollout shows by its largest change. In a zero-sum game that is never its total's."""
         if one.given is not None and one.reward is not None:
             self._sums, self._pairs = (
                 self._sums + np.array([one.given, one.reward]),
                 self._pairs + 1,
             )
-            agrees = math.isclose(one.given, one.reward, abs_tol=1e-9)
-        if not agrees:
-            found = self._found
+        if changes := [own for own in (one, *roles) if not own.agrees]:
+            found, one = self._found, max(changes, key=lambda own: own.size)
             found.changed += 1
             self._by_step[one.step] += 1
             found.largest = heapq.nlargest(self._shown, [*found.largest, one], lambda d: d.size)
@@ -174,6 +185,7 @@ def _as_before_its_judge(rollout: pb.Rollout, lost_tokens: int | None) -> None:
     rollout.metadata_json, rollout.status = to_json(metadata or None), pb.STATUS_COMPLETED
     rollout.ClearField("reward")
     rollout.ClearField("reward_parts")
+    rollout.ClearField("role_rewards")
     rollout.ClearField("error")
     if lost_tokens is not None:
         rollout.response_ids = rollout.logprobs = bytes(packing.ID_BYTES * lost_tokens)

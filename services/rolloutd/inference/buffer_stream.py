@@ -256,4 +256,4 @@ class BufferStream:
         }
         jobs = self._jobs.leased.values()
         agents = {job.task_name: job.outage for job in jobs if job.outage}
-        return agents | self._resources.plugins.outages | down
+        return agents | self._resources.host.outages | self._resources.plugins.outages | down

@@ -14,6 +14,7 @@ from rolloutd.inference.agents.registry import load_agent
 from rolloutd.inference.agents.slots import Slots
 from rolloutd.inference.agents.workdirs import remove_abandoned
 from rolloutd.inference.buffer_stream import BufferStream
+from rolloutd.inference.endpoint.frozen import frozen_models
 from rolloutd.inference.endpoint.server import Server
 from rolloutd.inference.engines.selection import select_engines
 from rolloutd.inference.jobs.job import Resources
@@ -53,7 +54,7 @@ async def run_inference(config: Config, model: ModelFiles, buffer_address: str) 
     copies = Copies(config.state_dir / "deltas", config.inference.load_timeout_s, paths_in_use)
     workers = [Worker(one, config, names, copies, trial, trained, dirty.set) for one in engines]
     programs = config.inference.max_programs or _PROGRAMS_A_CORE * usable_cores()
-    host = Host(Server(config), Slots(programs))
+    host = Host(Server(config), Slots(programs), frozen_models(config, dirty.set))
     await asyncio.to_thread(remove_abandoned)
     async with (
         open_plugins(config, on_outage=dirty.set) as plugins,

@@ -8,6 +8,7 @@ import random
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 import msgspec
 
@@ -18,6 +19,7 @@ from rolloutd.plugins.process import PluginError, ServerError
 from rolloutd.plugins.protocol import Call, Outcome, Spec, overran
 from rolloutd.v1 import rollout_pb2 as pb
 
+C = TypeVar("C")
 Ask = Callable[[Call], Awaitable[Outcome]]
 
 _PAUSES_S = (0, 0.05, 0.25)  # The pause before each try of a call.
@@ -67,8 +69,8 @@ def in_this_process(serve: host.Serve) -> Ask:
     return ask
 
 
-class OutageGuard:
-    """Holds a judge's calls back while what it depends on is down or busy, for as long as that is.
+class OutageGuard(Generic[C]):
+    """Holds calls back while what they depend on is down or busy, for as long as that is.
 
     The wait needs no bound of its own, since the trainer's call has one. A server's error may be
     due to one rollout, so the last call that worked is repeated, or a made-up one if there is
@@ -76,14 +78,19 @@ class OutageGuard:
     """
 
     def __init__(
-        self, ask: Ask, most_calls: int, opened: Sequence[OwnFile], on_change: Callable[[], None]
+        self,
+        ask: Callable[[C], Awaitable[Outcome]],
+        made_up: Callable[[C], C],
+        most_calls: int,
+        opened: Sequence[OwnFile],
+        on_change: Callable[[], None],
     ) -> None:
         """The judge opens `opened` itself. While one differs from the run's, that is an outage."""
-        self._ask, self._opened, self._on_change = ask, opened, on_change
+        self._ask, self._made_up, self._opened, self._on_change = ask, made_up, opened, on_change
         self._free = asyncio.Semaphore(most_calls)
         self._put_off: dict[int, str] = {}  # Why each call waits.
         self._resume_at = self._worked_at = self._down_at = 0.0
-        self._good_call: Call | None = None
+        self._good_call: C | None = None
         self._probing = asyncio.Lock()
 
     @property
@@ -91,7 +98,7 @@ class OutageGuard:
         """Why calls are waiting, or empty."""
         return next(iter(self._put_off.values()), "")
 
-    async def ask(self, call: Call) -> Outcome:
+    async def ask(self, call: C) -> Outcome:
         back_off_s = _FIRST_BACK_OFF_S
         try:
             async with self._free:
@@ -110,7 +117,7 @@ class OutageGuard:
         finally:
             self._note(call, "")
 
-    async def _ask_once(self, call: Call) -> Outcome:
+    async def _ask_once(self, call: C) -> Outcome:
         changed = (file.name for file in self._opened if file.has_changed)
         if self._opened and (name := await asyncio.to_thread(next, changed, None)):
             remedy = "put it back, or restart the services and accept the change"
@@ -119,7 +126,7 @@ class OutageGuard:
             self._good_call, self._worked_at = call, time.monotonic()
         return outcome
 
-    async def _is_outage(self, call: Call, outcome: Outcome, began: float) -> bool:
+    async def _is_outage(self, call: C, outcome: Outcome, began: float) -> bool:
         if not outcome.server_failed:
             return outcome.retry_after_s is not None
         if outcome.refused and not self._good_call:  # It is more likely set up wrongly than down.
@@ -127,12 +134,12 @@ class OutageGuard:
         failed_at = time.monotonic()
         async with self._probing:
             if self._down_at < began and self._worked_at < failed_at:
-                await self._ask_once(self._good_call or _with_short_answers(call))
+                await self._ask_once(self._good_call or self._made_up(call))
                 if self._worked_at < failed_at:
                     self._down_at = time.monotonic()
         return self._down_at >= began
 
-    def _note(self, call: Call, error: str) -> None:
+    def _note(self, call: C, error: str) -> None:
         before = self.outage
         if error:
             self._put_off[id(call)] = error
@@ -142,7 +149,7 @@ class OutageGuard:
             self._on_change()
 
 
-def _with_short_answers(call: Call) -> Call:
+def with_short_answers(call: Call) -> Call:
     group = pb.Group.FromString(call.group)
     ids = [rollout.rollout_id for rollout in group.rollouts]
     del group.rollouts[:]

@@ -1,9 +1,10 @@
 """The `mixed_rewards` filter."""
 
 from rolloutd.core.contexts import FilterContext
-from rolloutd.core.group import UNPENALIZED
+from rolloutd.core.rewards import are_mixed, unpenalized
 
 
 def keep(context: FilterContext) -> bool:
-    """Rejects a group whose rewards are all equal before any length penalty."""
-    return len({r.reward_parts.get(UNPENALIZED, r.reward) for r in context.group.rollouts}) > 1
+    """Rejects a group whose rewards are all equal, role by role, before any length penalty."""
+    rollouts = unpenalized(context.group).rollouts
+    return are_mixed([one.reward for one in rollouts], [one.role_rewards for one in rollouts])

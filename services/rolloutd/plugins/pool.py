@@ -22,12 +22,12 @@ from rolloutd.config.task import Judge, Task
 from rolloutd.core.group import Group, read_group
 from rolloutd.errors import SetupError
 from rolloutd.plugins import host
-from rolloutd.plugins.caller import Ask, Caller, OutageGuard, in_this_process
+from rolloutd.plugins.caller import Ask, Caller, OutageGuard, in_this_process, with_short_answers
 from rolloutd.plugins.judges.base import WAITING_CALLS, Evidence, GroupToJudge, Place, Scorer
 from rolloutd.plugins.judges.registry import assemble, class_of
 from rolloutd.plugins.judges.results import BadResult, Score, check_size
 from rolloutd.plugins.process import PluginError, Process, ServerError
-from rolloutd.plugins.protocol import Setup, Spec
+from rolloutd.plugins.protocol import Call, Setup, Spec
 from rolloutd.plugins.share import Share
 from rolloutd.sandbox.remote import Lendable, Lender, lending
 from rolloutd.sandbox.specs import hidden_paths
@@ -49,7 +49,7 @@ class PluginPool:
         self._callers: list[Caller] = []
         self._judges: dict[str, tuple[str, Scorer]] = {}  # By task, each with its name.
         self._filters: dict[str, Caller] = {}  # By task.
-        self._guards: list[tuple[Spec, OutageGuard]] = []
+        self._guards: list[tuple[Spec, OutageGuard[Call]]] = []
         self._shares: list[Share] = []
         self._spare: Process | None = None  # It has loaded every plugin, so any share can take it.
 
@@ -179,7 +179,8 @@ class PluginPool:
     def _connect(self, caller: Caller, ask: Ask, most_calls: int) -> None:
         if self._on_outage:
             files = self._config.own_code[caller.spec.task_name, caller.spec.kind]
-            guard = OutageGuard(ask, most_calls, [f for f in files if f.is_opened], self._on_outage)
+            opened = [file for file in files if file.is_opened]
+            guard = OutageGuard(ask, with_short_answers, most_calls, opened, self._on_outage)
             self._guards.append((caller.spec, guard))
             ask = guard.ask
         caller.ask = ask

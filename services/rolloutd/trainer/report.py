@@ -40,7 +40,8 @@ class Report:
         self._write(batch.train_step, metrics)
         cells = [f"{metrics[key]:9.2f}" if key in metrics else " " * 9 for key in _COLUMNS.values()]
         sample = next((group.rollouts[0].response for group in batch.groups), "")
-        print(f"{batch.train_step:4}", *cells, f" {sample!r:.30}", flush=True)
+        roles = (f" {role} {own:.2f}" for role, own in batch.stats.role_rewards_mean.items())
+        print(f"{batch.train_step:4}", *cells, f" {sample!r:.30}", *roles, flush=True)
         self._bar.update(self._bar.task_ids[0], completed=batch.train_step)
 
     def evaluations(self) -> None:

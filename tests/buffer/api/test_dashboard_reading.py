@@ -143,6 +143,27 @@ def test_a_conversation_has_the_turns_before_a_compaction_and_a_sub_agents(clust
     in_browser(visit)
 
 
+def test_each_role_has_a_chart_a_reward_and_its_turns(cluster):
+    buffer, arrays = cluster.start({"name": "game"}, workers=0), {"logprobs": [-1], "model_step": 0}
+    rollout = rolloutd.Rollout(
+        sequences=[rolloutd.Sequence(response_ids=[7], role=role, **arrays) for role in "xo"],
+        role_rewards={"x": 1, "o": -1},
+        metadata={"role_turns": [{"role": "referee", "content": ATTACK}]},
+    )
+    buffer.put_groups([rolloutd.Group(prompt_ids=[5], rollouts=[rollout])])
+    cluster.batch(1, size=1)
+
+    def visit(page):
+        page.goto(cluster.url)
+        expect(chart(page, "Reward of o")).to_be_visible()
+        page.goto(f"{cluster.url}/#view=groups&group=1")
+        expect(page.locator(".rollout > summary")).to_contain_text("o's reward -1 · x's reward 1")
+        expect(page.locator(".roles [data-role=referee] .content")).to_have_text(ATTACK)
+        assert has_no_markup(page)
+
+    in_browser(visit)
+
+
 def test_a_judge_that_fails_every_group_is_the_one_cause_and_a_requeue_shows_at_once(cluster):
     (cluster.folder / "busy").touch()
     (cluster.folder / "flag.py").write_text(

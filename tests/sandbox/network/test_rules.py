@@ -124,6 +124,7 @@ def test_every_server_that_a_config_names_is_found(monkeypatch):
     part = {"judge": {"name": "llm", "options": {"url": "https://Grader.example/v1"}}}
     task = {
         "teacher": {"urls": ["http://teacher:30001"]},
+        "roles": {"own": "policy", "other": {"url": "http://opponent:30002/v1", "model": "m"}},
         "judge": {"name": "weighted", "options": {"parts": {"style": part}}},
     }
     inference = {
@@ -137,7 +138,14 @@ def test_every_server_that_a_config_names_is_found(monkeypatch):
 
     assert {f"{server.host} {server.port}" for server in found} == {
         *("127.0.0.1 50051", "127.0.0.1 8000", "a 1", "a 8000", "fd00::2 2", "fd00::2 8000"),
-        *("gpu 80", "127.0.0.1 9", "teacher 30001", "grader.example 443", "gate 3128"),
+        *(
+            "gpu 80",
+            "127.0.0.1 9",
+            "teacher 30001",
+            "grader.example 443",
+            "opponent 30002",
+            "gate 3128",
+        ),
         *("s1 7", "s1 6379", "s2 26379", "s2 6379"),
     }
 

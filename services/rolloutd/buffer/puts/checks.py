@@ -6,13 +6,16 @@ from typing import NoReturn
 
 from rolloutd.buffer.puts.token_checks import check_ids, check_tokens
 from rolloutd.config import Config
+from rolloutd.config.task import Task
 from rolloutd.core import limits
 from rolloutd.core.group import FINISH_REASONS
 from rolloutd.core.nesting import MAX_DEPTH, is_too_deep
+from rolloutd.core.rewards import for_roles
 from rolloutd.core.sequence import wire_sequences
 from rolloutd.model.files import ModelFiles
 from rolloutd.v1 import rollout_pb2 as pb
 
+_ROLE_CHARACTERS = 100
 _JSON_KINDS = {list: "array", dict: "object", object: "value"}
 
 
@@ -35,6 +38,7 @@ def check_group(group: pb.Group, config: Config, model: ModelFiles) -> None:
     for place, rollout in enumerate(group.rollouts):
         try:
             _check_rollout(rollout, group.prompt_ids, model)
+            _check_roles(rollout, task)
             if needs_rewards and not rollout.HasField("reward"):
                 raise ValueError("it has no reward, which the task's filter needs")
             if needs_experts and not all(
@@ -45,15 +49,29 @@ def check_group(group: pb.Group, config: Config, model: ModelFiles) -> None:
             raise ValueError(f"rollout {place}: {error}") from None
 
 
+def _check_roles(rollout: pb.Rollout, task: Task) -> None:
+    """As after a judge, `reward` is the sum of the `role_rewards` unless it is set."""
+    roles = {one.role for one in wire_sequences(rollout)}
+    if task.roles and (others := roles - set(task.policy_roles)):
+        raise ValueError(f"the role {min(others)!r:.100} is none of the task's policy roles")
+    if len(roles) > limits.ROLES or max(map(len, roles)) > _ROLE_CHARACTERS:
+        raise ValueError(f"it may have {limits.ROLES} roles, of {_ROLE_CHARACTERS} characters each")
+    if rollout.role_rewards:
+        kept = for_roles(rollout.role_rewards, roles)
+        rollout.role_rewards.clear()
+        rollout.role_rewards.update(kept)
+        if not rollout.HasField("reward"):
+            rollout.reward = math.fsum(kept.values())
+
+
 def _check_rollout(rollout: pb.Rollout, prompt_ids: bytes, model: ModelFiles) -> None:
     check_tokens(rollout, prompt_ids, model)
     if not 0 <= rollout.tool_seconds < math.inf:
         raise ValueError("tool_seconds must be finite, and not below 0")
     if rollout.error or rollout.journal:
         raise ValueError("a finished rollout has no error and no journal")
-    if not all(
-        abs(one) <= limits.REWARD for one in (rollout.reward, *rollout.reward_parts.values())
-    ):
+    rewards = rollout.reward, *rollout.reward_parts.values(), *rollout.role_rewards.values()
+    if not all(abs(one) <= limits.REWARD for one in rewards):
         raise ValueError(f"a reward must be a finite number, within ±{limits.REWARD:g}")
     del rollout.replaced[:]  # Only the run's own services replace rollouts.
     rollout.finish_reason = rollout.finish_reason or pb.FINISH_REASON_STOP

@@ -1,16 +1,17 @@
 """The statistics of a batch. `proto/rolloutd/v1/buffer.proto` defines each of them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from copy import deepcopy
 from statistics import fmean
 
 from rolloutd.buffer.state.lanes import task_lane
 from rolloutd.buffer.state.ledger import Ledger
-from rolloutd.buffer.state.records import GroupRecord, RolloutRecord
+from rolloutd.buffer.state.records import GroupRecord
 from rolloutd.buffer.state.staleness import first_trainable_step, staleness
 from rolloutd.buffer.state.status import Status
 from rolloutd.core.results import NAMED_FIGURES
+from rolloutd.core.rewards import are_mixed
 from rolloutd.v1.buffer_pb2 import BatchStats
 
 _MOST_PARTS = 64
@@ -101,9 +102,9 @@ def _stats(
         stats.replaced_rollouts.update(Counter([r.replaced[0] for r in rollouts if r.replaced]))
         stats.replaced_share = sum(stats.replaced_rollouts.values()) / len(rollouts)
         stats.truncated_share = fmean([r.truncated for r in rollouts])
-        stats.reward_parts_mean.update(_part_means(rollouts))
-        rewards_by_group = [{r.reward for r in group.rollouts} - {None} for group in groups]
-        if uniform := [len(own) == 1 for own in rewards_by_group if own]:
+        stats.reward_parts_mean.update(_means(r.parts for r in rollouts))
+        stats.role_rewards_mean.update(_means(r.role_rewards for r in rollouts))
+        if uniform := [_is_uniform(group) for group in groups if group.reward_mean is not None]:
             stats.uniform_group_share = fmean(uniform)
         stats.new_sequences.update(Counter([cause for r in rollouts for cause in r.causes]))
     if times := [group.generation_s for group in groups if group.policy.regenerable]:
@@ -113,10 +114,15 @@ def _stats(
     return stats
 
 
-def _part_means(rollouts: Sequence[RolloutRecord]) -> dict[str, float]:
+def _is_uniform(group: GroupRecord) -> bool:
+    rollouts = group.rollouts
+    return not are_mixed([r.reward for r in rollouts], [dict(r.role_rewards) for r in rollouts])
+
+
+def _means(by_rollout: Iterable[Iterable[tuple[str, float]]]) -> dict[str, float]:
     by_name = defaultdict(list)
-    for rollout in rollouts:
-        for name, value in rollout.parts:
+    for named in by_rollout:
+        for name, value in named:
             by_name[name].append(value)
     return {name: fmean(by_name[name]) for name in sorted(by_name)[:_MOST_PARTS]}
 

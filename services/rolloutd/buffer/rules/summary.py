@@ -42,6 +42,7 @@ def summarize(rollout: pb.Rollout, status: Status, prompt_tokens: int) -> Rollou
         tool_seconds=rollout.tool_seconds or 0,
         truncated=is_truncated(rollout),
         parts=_kept(parts),
+        role_rewards=_kept(rollout.role_rewards),
         replaced=tuple(rollout.replaced),
         unpenalized=parts.get(UNPENALIZED) if parts else None,
     )
@@ -87,6 +88,7 @@ def as_reported(record: RolloutRecord, report: worker_pb2.RolloutReport) -> Roll
         causes=tuple(summary.causes),
         truncated=summary.truncated,
         parts=_kept(summary.reward_parts),
+        role_rewards=_kept(summary.role_rewards),
         replaced=tuple(summary.replaced),
         unpenalized=summary.reward_parts.get(UNPENALIZED),
     )

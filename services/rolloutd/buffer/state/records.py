@@ -54,6 +54,7 @@ class RolloutRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     parts: tuple[tuple[str, float], ...] = ()  # Of its reward. See `rules/summary.py`.
     replaced: tuple[str, ...] = ()  # What raised in each earlier attempt.
     unpenalized: float | None = None  # The reward before a length penalty, if it has one.
+    role_rewards: tuple[tuple[str, float], ...] = ()
 
     @property
     def score(self) -> float | None:

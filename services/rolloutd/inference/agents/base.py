@@ -1,6 +1,6 @@
 """A loaded agent, and what it takes from its node."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -11,6 +11,7 @@ from rolloutd.chat import ChatFormat
 from rolloutd.config.section import Seconds, Section
 from rolloutd.inference.agents.result_writes import Watcher
 from rolloutd.inference.agents.slots import Slots
+from rolloutd.inference.endpoint.frozen import FrozenModel
 from rolloutd.inference.endpoint.notices import Notices
 from rolloutd.inference.endpoint.server import Server
 
@@ -49,7 +50,14 @@ class Host:
 
     server: Server
     slots: Slots
+    frozen: Mapping[str, Mapping[str, FrozenModel]]  # By task and role.
     results: Watcher = field(default_factory=Watcher)
+
+    @property
+    def outages(self) -> dict[str, str]:
+        """By task: the frozen role that its rollouts wait for."""
+        models = ((task, one) for task, own in self.frozen.items() for one in own.values())
+        return {task: one.outage for task, one in models if one.outage}
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:

@@ -68,6 +68,8 @@ class OwnTurns:
             message = self._conversation.add_turn(ids, start, end)
         else:
             message = await asyncio.to_thread(self._conversation.add_turn, ids, start, end)
+        if end > start:
+            self._recorder.note_message(self._sequence.role, message)
         self._position, self._has_generated = end, True
         self.limit_hit = "" if finish == "stop" else finish
         return Turn(
@@ -75,7 +77,7 @@ class OwnTurns:
             finish_reason=finish,
             last=bool(self._why_no_turn_follows()),
             message=deepcopy(message),
-            _decode=self._text,
+            _decode=self.text,
         )
 
     def reply(self, messages: str | Sequence[Mapping[str, Any]]) -> None:
@@ -112,7 +114,7 @@ class OwnTurns:
             ids = await asyncio.to_thread(self._conversation.reply_ids, self._sequence.ids[-1])
         except ValueError as error:
             raise AgentError(f"a reply cannot be added: {error}") from None
-        if len(ids) >= self._recorder.room(self._position):
+        if len(ids) >= self._recorder.room(self._sequence.role, self._position):
             return False
         self._position += len(ids)
         self._sequence.add_unsampled(ids)
@@ -132,9 +134,9 @@ class OwnTurns:
         return step
 
     def _why_no_turn_follows(self) -> str:
-        return self.limit_hit or self._recorder.why_exhausted(self._position)
+        return self.limit_hit or self._recorder.why_exhausted(self._sequence.role, self._position)
 
-    def _text(self, ids: Sequence[int]) -> str:
+    def text(self, ids: Sequence[int]) -> str:
         model = self._group.model
         return model.decode(
             ids[:-1] if ids and ids[-1] in model.eos_ids else ids, special_tokens=True

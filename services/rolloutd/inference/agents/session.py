@@ -18,6 +18,7 @@ from rolloutd.core.nesting import shallow_json
 from rolloutd.core.parts import as_stored
 from rolloutd.core.sandbox import NO_SANDBOX, Sandbox
 from rolloutd.errors import Unavailable
+from rolloutd.inference.agents.asking import Asking
 from rolloutd.inference.agents.base import Agent, AgentError, Host
 from rolloutd.inference.agents.calls import Calls, recording
 from rolloutd.inference.agents.isolation import Isolated, Returned, isolated, leaves, with_place
@@ -25,6 +26,8 @@ from rolloutd.inference.agents.own_turns import OwnTurns
 from rolloutd.inference.agents.watchdog import Watchdog
 from rolloutd.inference.agents.workdirs import Workdir
 from rolloutd.inference.endpoint.codec import Codec
+from rolloutd.inference.endpoint.exchange import Refusal
+from rolloutd.inference.endpoint.frozen import FrozenTurns
 from rolloutd.inference.endpoint.responder import Responder
 from rolloutd.inference.interrupt import Interrupt, Interrupted
 from rolloutd.inference.rollouts.builder import RolloutBuilder
@@ -96,7 +99,14 @@ class Session(AgentContext):
     def responder(self) -> Responder:
         follows = self._agent.bounds.dropped_reasoning == "follow_template"
         codec = Codec(self._agent.chat_format, follows_template=follows)
-        return Responder(self._context, self.recorder, codec, self._agent.notices, self._break)
+        group, models = self._context, self.host.frozen[self._context.task.name]
+        frozen = FrozenTurns(models, self._builder, group.interrupt, group.on_change)
+        return Responder(group, self.recorder, frozen, codec, self._agent.notices, self._break)
+
+    @cached_property
+    def _asking(self) -> Asking:
+        _ = self._endpoint  # It has the responder closed at the end.
+        return Asking(self.responder, self.group.images, self._turns.text)
 
     @property
     def workdir(self) -> Path:
@@ -139,6 +149,18 @@ class Session(AgentContext):
             raise
         finally:
             self._is_generating = False
+
+    async def ask(
+        self, role: str, messages: Sequence[Mapping[str, Any]], **parameters: Any
+    ) -> Turn:
+        turn = None
+        try:
+            if not (self._broken or self._is_over):
+                turn = await self._asking.turn(role, messages, parameters)
+        except Refusal as refusal:
+            if not self._broken:
+                raise AgentError(f"context.ask was refused: {refusal}") from None
+        return turn or await self._refuse(self._broken or _Ended())
 
     async def reply(self, messages: str | Sequence[Mapping[str, Any]]) -> None:
         await self._check_it_may_go_on()
@@ -219,7 +241,8 @@ class Session(AgentContext):
         if not isinstance(self.metadata or {}, dict):
             raise AgentError("the agent's metadata must be a dict")
         try:
-            metadata = shallow_json(self.metadata or None)
+            said = {"role_turns": recorder.role_turns} if recorder.role_turns else {}
+            metadata = shallow_json({**(self.metadata or {}), **said} or None)
         except (TypeError, ValueError) as error:
             raise AgentError(
                 f"the agent's metadata is not JSON that can be kept: {error}"

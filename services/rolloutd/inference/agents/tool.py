@@ -136,7 +136,7 @@ class _ToolContext(AgentContext):
     async def generate(self, *_: object, **__: object) -> NoReturn:
         raise RuntimeError("a tool cannot use generate, reply or call; an agent of your own can")
 
-    reply = call = generate
+    reply = call = ask = generate
 
 
 async def _call_with_context(

@@ -88,7 +88,7 @@ class Codec:
             message = read(())  # No API has a place for a call that cannot be read.
         if request.format_rule:
             message["content"] = unfenced(message["content"])
-        return Reply(message, turn.finish, stop_string, turn.context_start, len(ids))
+        return Reply(message, turn.finish, stop_string, turn.context_start, len(ids), ids)
 
     def _plain(self, value: Any) -> Any:
         """With its special tokens broken up, so that no text of the client's can forge a turn."""

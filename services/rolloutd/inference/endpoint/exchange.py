@@ -14,6 +14,7 @@ from rolloutd.chat import Message
 @dataclass(frozen=True, kw_only=True)
 class ChatRequest:
     messages: Sequence[Message]
+    role: str = ""  # Whose turn is asked for, if the task has roles.
     tools: Sequence[Message] = ()
     deferred_tools: Sequence[Message] = ()  # They may be called, but only a message shows them.
     may_call: bool = True  # Whether calls in the turn are read, given that there are tools.
@@ -35,6 +36,7 @@ class Reply:
     stop_string: str | None  # The one that ended the turn. It is not in the message.
     input_tokens: int
     output_tokens: int
+    ids: Sequence[int] = ()  # Empty for a frozen role.
 
     @property
     def calls(self) -> Sequence[Message]:

@@ -2,17 +2,23 @@
 
 A request's work is a task of its own, which outlives a client that hangs up, so that a retry can
 join it. A turn enters the tree, and is trained on, only once a client has been given it.
+
+Each policy role has a tree of its own, so no sequence holds the turns of two roles.
 """
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from rolloutd.chat import Message, TooLong
+from rolloutd.config.section import suggest
 from rolloutd.core import limits
 from rolloutd.core.parts import images_in
+from rolloutd.errors import Unavailable
 from rolloutd.inference.endpoint.codec import Codec
 from rolloutd.inference.endpoint.exchange import ChatRequest, NoRoom, Refusal, Reply
+from rolloutd.inference.endpoint.frozen import PASSED_ON, Declined, FrozenTurns
 from rolloutd.inference.endpoint.notices import BRANCH, REASONING, Cause, Notices, cause_of
 from rolloutd.inference.endpoint.prefixes import PrefixCache
 from rolloutd.inference.endpoint.tree import Form, Node, Place, Question, Tree, encoded_form_of
@@ -29,7 +35,7 @@ class _Call:
     digest: str
     question: Question | None  # None once a client has its reply.
     place: Place
-    work: asyncio.Task[tuple[RecordedTurn, Reply]] = field(init=False)
+    work: asyncio.Task[tuple[RecordedTurn | None, Reply]] = field(init=False)
     clients: int = 0  # Those that wait for it now.
 
 
@@ -38,6 +44,7 @@ class Responder:
         self,
         group: GroupContext,
         recorder: Recorder,
+        frozen: FrozenTurns,
         codec: Codec,
         notices: Notices,
         on_failure: Callable[[Exception], None],
@@ -45,7 +52,9 @@ class Responder:
         """`on_failure` is told why the rollout cannot go on here."""
         self._group, self._recorder, self._codec = group, recorder, codec
         self._notices, self._on_failure = notices, on_failure
-        self._tree = Tree()
+        self._frozen, self.roles = frozen, list(group.task.roles)
+        self._trees: dict[str, Tree] = defaultdict(Tree)  # By role.
+        self._last: Node | None = None  # The policy's last turn that a client was given.
         self._forms = PrefixCache[tuple[Form, bytes]]()
         self._calls: dict[str, list[_Call]] = {}  # By digest.
         self._by_key: dict[str, _Call] = {}
@@ -56,8 +65,7 @@ class Responder:
 
     @property
     def conversation(self) -> list[Message]:
-        """The one that ends with the last turn that a client was given."""
-        lineage = self._tree.nodes[-1].lineage if self._tree.nodes else []
+        lineage = self._last.lineage if self._last else []
         return [message for node in lineage for message in node.messages]
 
     @property
@@ -68,6 +76,17 @@ class Responder:
     @property
     def token_budget(self) -> int:
         return self._group.task.sampling.max_tokens
+
+    def role_of(self, model: str) -> str:
+        """Raises `Refusal`. The policy must not answer, and be trained, for a misspelled role."""
+        if self.roles and model not in self.roles:
+            raise Refusal(f"there is no role {model!r:.100}; {suggest(model, self.roles)}", 404)
+        return model if self.roles else ""
+
+    def why_exhausted(self, role: str) -> str:
+        if role not in self._frozen.models:
+            return self._recorder.why_exhausted(role)
+        return "max_turns" if self._frozen.counts[role] >= self._recorder.max_turns else ""
 
     async def ask(
         self, request: ChatRequest, *, is_retry: bool, idempotency_key: str | None
@@ -98,7 +117,7 @@ class Responder:
         """An estimate, if they are far more than the context holds."""
         question = self._question(request)
         try:
-            parent, ids = await self._context_for(question, self._tree.place_of(question))
+            parent, ids = await self._context_for(question, self._place_of(question))
         except NoRoom as refusal:
             return refusal.tokens
         return len(ids) + (parent.context_end if parent else 0)
@@ -107,6 +126,7 @@ class Responder:
         """Ends the turns that are being sampled. After an interrupt, it awaits their tokens."""
         self._is_closed = True
         running = [c.work for same in self._calls.values() for c in same if not c.work.done()]
+        self._check_for_outages()
         try:
             if running and self._group.interrupt.is_set:
                 await asyncio.wait(running)
@@ -114,6 +134,16 @@ class Responder:
             for work in running:
                 work.cancel()
             await asyncio.gather(*running, return_exceptions=True)
+
+    def _check_for_outages(self) -> None:
+        """An agent that has given up on a role that is down is replayed, and keeps its tokens."""
+        for call in (call for same in self._calls.values() for call in same):
+            model = call.question and self._frozen.models.get(call.question.request.role)
+            if model and model.outage and not call.work.done():
+                self._on_failure(Unavailable(model.outage))
+
+    def _place_of(self, question: Question) -> Place:
+        return self._trees[question.request.role].place_of(question)
 
     def _question(self, request: ChatRequest, choice: int = 0) -> Question:
         forms = self._forms.map(lambda _, message: encoded_form_of(message), request.messages)
@@ -138,9 +168,11 @@ class Responder:
         return None
 
     def _begin(self, question: Question) -> _Call:
-        self._notices.of_ignored(question.request.ignored)
-        call = _Call(question.digest, question, self._tree.place_of(question))
-        self._tree.note_sent_back(question, call.place)
+        role, ignored = question.request.role, question.request.ignored
+        honoured = PASSED_ON if role in self._frozen.models else ()
+        self._notices.of_ignored({k: v for k, v in ignored.items() if k not in honoured})
+        call = _Call(question.digest, question, self._place_of(question))
+        self._trees[role].note_sent_back(question, call.place)
         call.work = asyncio.create_task(self._answer(question, call.place))
         call.work.add_done_callback(lambda _: self._forget_if_refused(call))
         self._calls.setdefault(call.digest, []).append(call)
@@ -169,8 +201,10 @@ class Responder:
         turn, reply = call.work.result()
         if question := call.question:
             call.question = None
+            self._recorder.note_message(question.request.role, reply.message)
+        if question and turn:
             cause = self._cause_of(turn, question, call.place)
-            self._tree.add(turn, question, call.place, reply)
+            self._last = self._trees[turn.role].add(turn, question, call.place, reply)
             self._recorder.keep(turn, str(cause or ""))
             self.on_turn()
             if cause:
@@ -178,16 +212,20 @@ class Responder:
         return reply
 
     def _cause_of(self, turn: RecordedTurn, question: Question, place: Place) -> Cause | None:
-        """None if the turn goes on with its parent's sequence, or is the rollout's first."""
+        """None if the turn goes on with its parent's sequence, or is its role's first."""
         if turn.parent:
             return BRANCH if turn.parent.is_continued else None
         if place.parent:
             return REASONING
-        return cause_of(question, self._tree) if self._recorder.kept else None
+        has_spoken = any(kept.role == turn.role for kept in self._recorder.kept)
+        return cause_of(question, self._trees[turn.role]) if has_spoken else None
 
-    async def _answer(self, question: Question, place: Place) -> tuple[RecordedTurn, Reply]:
+    async def _answer(self, question: Question, place: Place) -> tuple[RecordedTurn | None, Reply]:
         request = question.request
         try:
+            if request.role in self._frozen.models:
+                self._check_budget(request.role)
+                return None, await self._frozen.reply(request, question.digest)
             turn = self._recorder.claim(question.digest) or await self._new_turn(question, place)
             await self._recorder.sample(turn, request.stop, request.max_tokens)
             if not turn.length:
@@ -195,6 +233,8 @@ class Responder:
             return turn, await self._codec.reply(request, turn)
         except Refusal:
             raise
+        except Declined as declined:  # The policy's words may be the cause, so it gets no new try.
+            raise self._no_room("context_limit", 0, str(declined)) from None
         except Interrupted as interruption:
             self._on_failure(interruption)
             raise Refusal("the rollout has left this node", 503) from None
@@ -203,16 +243,16 @@ class Responder:
             raise Refusal(f"the rollout has failed: {error}", 500) from None
 
     async def _new_turn(self, question: Question, place: Place) -> RecordedTurn:
-        self._check_budget()
+        self._check_budget(role := question.request.role)
         parent, ids = await self._context_for(question, place)
-        self._check_budget()  # Another request may have used it up meanwhile.
+        self._check_budget(role)  # Another request may have used it up meanwhile.
         length = len(ids) + (parent.context_end if parent else 0)
         if length >= self.context_limit:
             raise self._no_room("context_limit", length)
         if not self._recorder.can_store(length):
             raise self._no_room("length", length, "the rollout has too many sequences or tokens")
         images = images_in(question.request.messages[place.known if parent else 0 :])
-        return self._recorder.begin(question.digest, parent, ids, images)
+        return self._recorder.begin(question.digest, role, parent, ids, images)
 
     async def _context_for(
         self, question: Question, place: Place
@@ -247,8 +287,8 @@ class Responder:
         if self._is_closed:
             raise Refusal("the rollout's agent has ended", 503)
 
-    def _check_budget(self) -> None:
-        if reason := self._recorder.why_exhausted():
+    def _check_budget(self, role: str) -> None:
+        if reason := self.why_exhausted(role):
             raise self._no_room(reason, 0)
 
     def _no_room(self, reason: str, tokens: int, detail: str = "") -> NoRoom:

@@ -8,7 +8,7 @@ import secrets
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from aiohttp import web
@@ -20,7 +20,7 @@ from rolloutd.inference.endpoint.apis.base import ApiCall, Json, Memory
 from rolloutd.inference.endpoint.apis.chat_completions import ChatCompletions
 from rolloutd.inference.endpoint.apis.messages import Messages
 from rolloutd.inference.endpoint.apis.responses import Responses
-from rolloutd.inference.endpoint.exchange import Refusal, Reply
+from rolloutd.inference.endpoint.exchange import ChatRequest, Refusal, Reply
 from rolloutd.inference.endpoint.responder import Responder
 from rolloutd.sandbox.network.relay import serving
 from rolloutd.serving.listening import listen
@@ -39,6 +39,9 @@ _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 class _Rollout:
     responder: Responder
     memory: Memory = field(default_factory=Memory)
+
+    def request_of(self, call: ApiCall) -> ChatRequest:
+        return replace(call.request, role=self.responder.role_of(call.model))
 
 
 _Route = Callable[[type[ApiCall], _Rollout, web.Request], Awaitable[web.StreamResponse]]
@@ -138,12 +141,14 @@ class Server:
         raise Refusal("the API key is wrong, or its rollout has ended", 401)
 
     async def _list_models(self, _: object, rollout: _Rollout, __: object) -> web.Response:
-        name = self._config.model
-        page = {"has_more": False, "first_id": name, "last_id": name}
-        return web.json_response({"object": "list", "data": [_model(name, rollout)], **page})
+        names = rollout.responder.roles or [self._config.model]
+        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+        models = [_model(name, rollout) for name in names]
+        return web.json_response({"object": "list", "data": models, **page})
 
     async def _get_model(self, _: object, rollout: _Rollout, http: web.Request) -> web.Response:
-        return web.json_response(_model(http.path.partition("models/")[2], rollout))
+        rollout.responder.role_of(name := http.path.partition("models/")[2])
+        return web.json_response(_model(name, rollout))
 
 
 def _model(name: str, rollout: _Rollout) -> Json:
@@ -160,20 +165,21 @@ def _model(name: str, rollout: _Rollout) -> Json:
         "created_at": "1970-01-01T00:00:00Z",
         "max_input_tokens": context,
         "max_tokens": min(context, rollout.responder.token_budget),
-        "max_model_len": context,  # As SGLang and vLLM add it to OpenAI's.
+        "max_model_len": context,  # As model servers add it to OpenAI's.
     }
 
 
 async def _count_tokens(api: type[ApiCall], rollout: _Rollout, http: web.Request) -> web.Response:
     call = api(await _read_body(http), rollout.memory)
-    return web.json_response({"input_tokens": await rollout.responder.count_tokens(call.request)})
+    tokens = await rollout.responder.count_tokens(rollout.request_of(call))
+    return web.json_response({"input_tokens": tokens})
 
 
 async def _answer(api: type[ApiCall], rollout: _Rollout, http: web.Request) -> web.StreamResponse:
     call = api(await _read_body(http), rollout.memory)
     ask = partial(
         rollout.responder.ask,
-        call.request,
+        rollout.request_of(call),
         is_retry=http.headers.get("x-stainless-retry-count", "0") != "0",
         idempotency_key=http.headers.get("Idempotency-Key"),
     )

@@ -55,6 +55,8 @@ class Question:
         parts = [self.tools, own.may_call, own.prefill, own.stop, own.max_tokens]
         if any(rarer := (own.tool_rule, own.format_rule, self._choice)):
             parts += rarer
+        if own.role:
+            parts.append(own.role)
         # The JSON of `[forms, *parts]`.
         text = b"[[%b], %b" % (b", ".join(self._encoded), json.dumps(parts)[1:].encode())
         return hashlib.blake2b(text, digest_size=12).hexdigest()
@@ -124,10 +126,9 @@ class Place(NamedTuple):
 
 class Tree:
     def __init__(self) -> None:
-        self.nodes: list[Node] = []  # In the order in which they were given out.
         self._start = Prefix()
 
-    def add(self, turn: RecordedTurn, question: Question, place: Place, reply: Reply) -> None:
+    def add(self, turn: RecordedTurn, question: Question, place: Place, reply: Reply) -> Node:
         message, prefill = reply.message, question.request.prefill
         # A client may join the turn to its prefill, and may put the stop string back.
         spellings = [form_of(message, prefill, after) for after in ("", reply.stop_string or "")]
@@ -147,7 +148,7 @@ class Tree:
         )
         before.extended(spellings[:1])
         (place.parent.children if place.parent else before.roots).append(node)
-        self.nodes.append(node)
+        return node
 
     def prefixes_of(self, question: Question) -> list[Prefix]:
         """Those that it shares with any conversation, from the empty one to the longest."""

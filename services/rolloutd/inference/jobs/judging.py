@@ -96,6 +96,7 @@ def take_back_score(builder: RolloutBuilder) -> None:
         rollout.metadata_json = to_json(metadata or None)
     rollout.ClearField("reward")
     rollout.ClearField("reward_parts")
+    rollout.ClearField("role_rewards")
 
 
 def _give(builder: RolloutBuilder, score: Score) -> None:
@@ -106,6 +107,7 @@ def _give(builder: RolloutBuilder, score: Score) -> None:
     if score.reward is not None:
         rollout.reward = score.reward
     rollout.reward_parts.update(score.parts)
+    rollout.role_rewards.update(score.role_rewards)
     if notes:
         metadata = json.loads(rollout.metadata_json or "{}")
         rollout.metadata_json = to_json(metadata | {"judge": notes})

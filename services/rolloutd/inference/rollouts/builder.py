@@ -210,6 +210,7 @@ class RolloutBuilder:
             reward=self.rollout.reward if self.rollout.HasField("reward") else None,
             truncated=payloads.is_truncated(self.rollout),
             reward_parts=self.rollout.reward_parts,
+            role_rewards=self.rollout.role_rewards,
             replaced=self.rollout.replaced,
         )
 

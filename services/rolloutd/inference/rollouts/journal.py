@@ -38,11 +38,25 @@ class Answered(Struct, rename={"number": "answered"}):
     finish: str
 
 
+class FrozenTurn(Struct, rename={"digest": "frozen"}):
+    """A frozen role has answered at the endpoint."""
+
+    digest: str  # Of the request.
+    answer: dict[str, Any]  # The fields of an `endpoint.exchange.Reply`.
+
+
 Call = dict[str, Any]  # It has the key "call". See `agents.calls`.
 Own = OwnTurn | OwnReply
-Entry = Own | Asked | Answered | Call
+Entry = Own | Asked | Answered | FrozenTurn | Call
 
-_KINDS = {"turn": OwnTurn, "reply": OwnReply, "asked": Asked, "answered": Answered, "call": dict}
+_KINDS = {
+    "turn": OwnTurn,
+    "reply": OwnReply,
+    "asked": Asked,
+    "answered": Answered,
+    "frozen": FrozenTurn,
+    "call": dict,
+}
 
 
 def read(lines: Iterable[str]) -> list[Entry]:

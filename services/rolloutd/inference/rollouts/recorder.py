@@ -1,19 +1,23 @@
-"""Samples and records the turns of one rollout, for every kind of agent, within one budget.
+"""Samples and records the turns of one rollout, for every kind of agent, within its budget.
 
 An agent's own `generate` calls grow the first sequence, which follows the group's prompt. A turn
 that is asked for at the endpoint goes on with its parent's sequence, or begins another.
 
 A turn counts only if the agent is given it on the node that finishes the rollout.
+
+Each role has the whole budget for itself, so that none can win by leaving another no room.
 """
 
 import math
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
 from rolloutd.core import limits
+from rolloutd.core.messages import with_text_arguments
 from rolloutd.core.sequence import TurnSpan
 from rolloutd.inference.rollouts import journal
 from rolloutd.inference.rollouts.builder import RolloutBuilder
@@ -25,15 +29,17 @@ _SEED_STRIDE = 0x9E3779B97F4A7C15  # Two samples of one prompt must not draw the
 
 class Recorder:
     def __init__(self, group: GroupContext, builder: RolloutBuilder, max_turns: int) -> None:
-        self._group, self._builder, self._max_turns = group, builder, max_turns
+        self._group, self._builder, self.max_turns = group, builder, max_turns
         self.own_sequence = builder.sequences[0]
+        self.own_sequence.role = next(iter(group.task.policy_roles), "")
+        self.role_turns: list[dict[str, Any]] = []  # What each role said, frozen ones too.
         self.kept: list[RecordedTurn] = []  # In the order in which the agent got them.
-        self._asked = 0  # Turns at the endpoint, in this run of the agent.
+        self._asked: Counter[str] = Counter()  # By role: turns at the endpoint, in this run.
         self.ending = "stop"  # The rollout's finish reason, as far as the endpoint decides it.
         self.refusal = ""  # Why the last request that got no turn got none.
         self._own: list[RecordedTurn] = []
         self._open: set[RecordedTurn] = set()  # Those that were asked for, and have not ended.
-        self._ended_tokens = 0  # In the others.
+        self._ended_tokens: Counter[str] = Counter()  # In the others, by role.
         self._unclaimed = _asked_before(builder)
         self._numbers = count(max((turn.number for turn in self._unclaimed), default=-1) + 1)
         self._idle: Generation | None = None  # It holds the rollout's place on a worker.
@@ -42,20 +48,22 @@ class Recorder:
         self._tool_seconds = 0.0
         self._awaited_s = self._awaited_since = 0.0  # On the gate's clock.
 
-    def room(self, own_tokens: int | None = None) -> int:
+    def room(self, role: str, own_tokens: int | None = None) -> int:
         """In tokens. The first sequence counts with its replies, the others by what was sampled.
 
         A replay gives `own_tokens`, to leave out the stored tokens that it has yet to reach.
         """
-        used = len(self.own_sequence.ids) if own_tokens is None else own_tokens
-        used += self._ended_tokens + sum([turn.length for turn in self._open])
+        used = self._ended_tokens[role] + sum([t.length for t in self._open if t.role == role])
+        if role == self.own_sequence.role:
+            used += len(self.own_sequence.ids) if own_tokens is None else own_tokens
         return self._group.task.sampling.max_tokens - used
 
-    def why_exhausted(self, own_tokens: int | None = None) -> str:
+    def why_exhausted(self, role: str, own_tokens: int | None = None) -> str:
         """Why no further turn may begin, or nothing if one may."""
-        if len(self._own) + self._asked >= self._max_turns:
+        own = len(self._own) if role == self.own_sequence.role else 0
+        if own + self._asked[role] >= self.max_turns:
             return "max_turns"
-        return "length" if self.room(own_tokens) <= 0 else ""
+        return "length" if self.room(role, own_tokens) <= 0 else ""
 
     @property
     def idle_s(self) -> float:
@@ -100,7 +108,7 @@ class Recorder:
         """A turn, whole or begun, that an earlier run of the agent asked for in the same words."""
         for turn in self._unclaimed:
             is_due = turn.digest == digest and (turn.parent is None or turn.parent.is_kept)
-            if is_due and not self.why_exhausted() and turn.length <= self.room():
+            if is_due and not self.why_exhausted(turn.role) and turn.length <= self.room(turn.role):
                 self._unclaimed.remove(turn)
                 self._add_asked(turn)
                 return turn
@@ -113,7 +121,12 @@ class Recorder:
         return len(sequences) < limits.SEQUENCES and tokens <= limits.ENDPOINT_TOKENS
 
     def begin(
-        self, digest: str, parent: RecordedTurn | None, ids: list[int], images: list[bytes]
+        self,
+        digest: str,
+        role: str,
+        parent: RecordedTurn | None,
+        ids: list[int],
+        images: list[bytes],
     ) -> RecordedTurn:
         """A turn that follows `parent`, if there is one, and then `ids`, which hold `images`."""
         if parent and parent.end == len(parent.sequence.ids):
@@ -124,6 +137,7 @@ class Recorder:
             seen = parent.sequence.images if parent else []
             seen = seen[: self._group.model.vision.count_in(earlier, seen)]
             sequence = self._builder.new_sequence(earlier + ids, seen + images)
+            sequence.role = role
             self._builder.sequences.append(sequence)
         turn = RecordedTurn(sequence, len(sequence.ids), parent, next(self._numbers), digest)
         self._add_asked(turn)
@@ -137,12 +151,13 @@ class Recorder:
         if turn.finish:
             return
         place = self._builder.sequences.index(turn.sequence)
+        most = max_tokens or limits.ROLLOUT_TOKENS
         goal = Goal(
             sequence=turn.sequence,
             start=turn.start,
             stop=tuple(stop),
             seed=(self._builder.rollout.session_id ^ place * _SEED_STRIDE) % 2**53,
-            room=lambda: min(self.room(), (max_tokens or limits.ROLLOUT_TOKENS) - turn.length),
+            room=lambda: min(self.room(turn.role), most - turn.length),
             on_end=lambda reason: self._end(turn, reason),
         )
         generation, self._idle = self._idle or Generation(self._group), None
@@ -158,8 +173,15 @@ class Recorder:
             turn.parent.is_continued = True
         self.kept.append(turn)
         if turn.digest and self.ending in ("stop", "context_limit"):
-            is_the_agents_limit = turn.finish == "length" and self.room() > 0
+            is_the_agents_limit = turn.finish == "length" and self.room(turn.role) > 0
             self.ending = "stop" if is_the_agents_limit else turn.finish
+
+    def note_message(self, role: str, message: Mapping[str, Any]) -> None:
+        """Without its reasoning. Arguments are text, as no depth of theirs may fail the rollout."""
+        if role:
+            said = with_text_arguments(message)
+            calls = {"tool_calls": said["tool_calls"]} if "tool_calls" in said else {}
+            self.role_turns.append({"role": role, "content": said["content"], **calls})
 
     def note_refusal(self, reason: str, detail: str) -> None:
         self.ending, self.refusal = reason, detail
@@ -189,9 +211,9 @@ class Recorder:
         builder.journal += map(journal.line, entries)
 
     def _add_asked(self, turn: RecordedTurn) -> None:
-        self._asked += 1
+        self._asked[turn.role] += 1
         if turn.finish:
-            self._ended_tokens += turn.length
+            self._ended_tokens[turn.role] += turn.length
         else:
             self._open.add(turn)
 
@@ -199,7 +221,7 @@ class Recorder:
         turn.end, turn.finish = len(turn.sequence.ids), reason
         if turn.digest:
             self._open.remove(turn)
-            self._ended_tokens += turn.length
+            self._ended_tokens[turn.role] += turn.length
             self._builder.note(journal.Answered(turn.number, turn.end, reason))
             self._builder.is_urgent = True
             self._group.on_change()
@@ -212,7 +234,8 @@ class Recorder:
         entries: list[journal.Entry] = [
             entry
             for entry in journal.read(self._builder.journal)
-            if isinstance(entry, dict) or (isinstance(entry, journal.Own) and entry.end <= length)
+            if isinstance(entry, dict | journal.FrozenTurn)
+            or (isinstance(entry, journal.Own) and entry.end <= length)
         ]
         for turn in (turn for turn in self.kept if turn.digest):
             place, start, end = spans[turn]

@@ -23,6 +23,10 @@ class RecordedTurn:
     cause: str = ""  # Why it begins a sequence, if it does.
 
     @property
+    def role(self) -> str:
+        return self.sequence.role
+
+    @property
     def length(self) -> int:
         return (self.end if self.finish else len(self.sequence.ids)) - self.start
 
@@ -67,5 +71,5 @@ def sequence_of(
         final = new_sequence(final.context(first.context_start), last.sequence.images)
         for source, turns in groupby(chain, key=lambda turn: turn.sequence):
             final.follow(source, max(turn.context_end for turn in turns))
-    final.cause = first.cause
+    final.cause, final.role = first.cause, first.role
     return final

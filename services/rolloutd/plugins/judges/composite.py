@@ -1,7 +1,7 @@
 """The judges that are made of others: `weighted` and `by_source`."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -37,8 +37,9 @@ class LengthPenalty(Section):
             raise ValueError("to_tokens must be above from_tokens")
         return self
 
-    def of(self, rollout: Rollout) -> float:
-        tokens = sum(int(one.response_mask.sum()) for one in rollout.sequences)  # No tool output.
+    def of(self, rollout: Rollout, role: str | None = None) -> float:
+        sequences = [one for one in rollout.sequences if role in (None, one.role)]
+        tokens = sum(int(one.response_mask.sum()) for one in sequences)  # No tool output.
         over = tokens - self.from_tokens
         return self.weight * min(1, max(0, over / (self.to_tokens - self.from_tokens)))
 
@@ -67,10 +68,11 @@ class Weighted(Section):
         if any(own.timed_out for own in scores):
             return Score(None, timed_out=True)
         whole, terms, by_turn = Score(None), [], []
+        whole.is_stand_in = any(own.is_stand_in for own in scores)
         for (name, part), own in zip(self.parts.items(), scores, strict=True):
             if own.reward is not None:
                 whole.parts[name] = own.reward
-                terms.append(part.weight * own.reward)
+                terms.append((part.weight, own.reward, own.role_rewards))
             if isinstance(turns := own.notes.get(TURN_REWARDS), list):
                 by_turn.append(part.weight * np.array(turns))
             whole.parts |= {f"{name}.{key}": value for key, value in own.parts.items()}
@@ -81,14 +83,26 @@ class Weighted(Section):
             whole.columns |= own.columns
         if not terms and not all(part.judge.is_none for part in self.parts.values()):
             raise BadResult("has no score: none of its parts gave a reward")
-        # Rounded, so that 0.1 + 0.2 gives the reward that 0.3 does, and no advantage over it.
-        whole.reward = float(f"{math.fsum(terms):.15g}")
+        whole.reward = _sum(weight * reward for weight, reward, _ in terms)
+        # A stand-in must not pass for a draw, so it leaves the whole rollout without these.
+        for role in (
+            () if whole.is_stand_in else {role for own in scores for role in own.role_rewards}
+        ):
+            whole.role_rewards[role] = _sum(w * own.get(role, shared) for w, shared, own in terms)
         if self.length_penalty:
             whole.parts |= {UNPENALIZED: whole.reward, _PENALTY: self.length_penalty.of(rollout)}
             whole.reward -= whole.parts[_PENALTY]
+            for role, reward in whole.role_rewards.items():
+                whole.parts[f"{UNPENALIZED}.{role}"] = reward
+                whole.role_rewards[role] -= self.length_penalty.of(rollout, role)
         if by_turn:
             whole.notes[TURN_REWARDS] = np.sum(by_turn, axis=0).tolist()
         return whole
+
+
+def _sum(terms: Iterable[float]) -> float:
+    """Rounded, so that 0.1 + 0.2 gives the reward that 0.3 does, and no advantage over it."""
+    return float(f"{math.fsum(terms):.15g}")
 
 
 class BySource(Section):

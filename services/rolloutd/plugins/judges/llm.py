@@ -21,11 +21,10 @@ from rolloutd.plugins.judges.base import (
     whole_group,
 )
 from rolloutd.plugins.judges.results import BadResult, Score
-from rolloutd.plugins.judges.server import Server
+from rolloutd.plugins.judges.server import chat_server
 
 log = logging.getLogger(__name__)
 
-_ROUTE = "/chat/completions"
 _REASON_CHARACTERS = 20_000
 _GRADE = "You grade the assistant's part of a conversation by this rubric:"
 _RANK = (
@@ -93,10 +92,7 @@ class LlmJudge(BuiltIn):
 class _Grader:
     def __init__(self, settings: LlmJudge) -> None:
         self._settings = settings
-        base, mark, query = str(settings.url).partition("?")
-        url = HttpUrl(base.rstrip("/").removesuffix(_ROUTE) + _ROUTE + mark + query)
-        key = {"Authorization": f"Bearer {settings.api_key}"} if settings.api_key else {}
-        self._server = Server(url, key | settings.headers)
+        self._server = chat_server(settings.url, settings.api_key, settings.headers)
         self._is_structured = settings.structured and "response_format" not in settings.request
 
     async def grade(self, rollout: Rollout, group: Group) -> Score:

@@ -45,7 +45,7 @@ def assemble(
     async def with_timeouts_scored(group: Group) -> list[Score]:
         scores = []
         for one in await scorer.score(group):
-            scores.append(Score(judge.on_timeout) if one.timed_out else one)
+            scores.append(Score(judge.on_timeout, is_stand_in=True) if one.timed_out else one)
             scores[-1].parts["timed_out"] = float(one.timed_out)
         return scores
 

@@ -11,8 +11,11 @@ from rolloutd.core import limits
 from rolloutd.core.columns import as_column, check_columns, pack_columns
 from rolloutd.core.group import TURN_REWARDS, Rollout
 from rolloutd.core.nesting import MAX_DEPTH, is_too_deep
+from rolloutd.core.rewards import for_roles
 from rolloutd.core.sequence import by_sequence, is_array
 from rolloutd.errors import InvalidRequest
+
+ROLE_REWARDS = "role_rewards"
 
 _MAX_NOTE_BYTES = 1 << 20
 _MAX_COLUMN_BYTES = 256 << 20  # For one rollout.
@@ -28,6 +31,8 @@ class Score(msgspec.Struct):
     notes: dict[str, Any] = {}  # Results that are no numbers, for the rollout's metadata.
     timed_out: bool = False  # The nearest judge with `on_timeout` gives the reward.
     columns: dict[str, list[bytes]] = {}  # By name, a serialized Column for each sequence.
+    role_rewards: dict[str, float] = {}
+    is_stand_in: bool = False  # The reward is for a rollout that could not be scored.
 
 
 def listed(results: Any, count: int) -> list[Any]:
@@ -44,14 +49,18 @@ def read_score(result: Any, rollout: Rollout) -> Score:
     if isinstance(result, Score):
         return result
     named = dict(result) if isinstance(result, Mapping) else {"reward": result}
-    key, total = TURN_REWARDS, None
+    key, total, by_role = TURN_REWARDS, None, {}
     try:
         if is_array(named.get(key)):
             named[key] = _turn_rewards(named[key], rollout)
             total = sum(named[key])
+        key = ROLE_REWARDS
+        if (given := named.pop(key, None)) is not None:
+            by_role = _role_rewards(given, rollout)
+            total = math.fsum(by_role.values())
         key = "columns"
         columns = _columns(named.pop(key), rollout) if _are_columns(named.get(key)) else {}
-    except (ValueError, TypeError, InvalidRequest) as error:
+    except (ValueError, TypeError, OverflowError, InvalidRequest) as error:
         raise BadResult(f"returned {key} that do not fit: {error}") from None
     reward = named.pop("reward" if "reward" in named else "score", total)
     parts = {str(name): float(value) for name, value in named.items() if _is_number(value)}
@@ -59,7 +68,7 @@ def read_score(result: Any, rollout: Rollout) -> Score:
         wanted = "a finite number, or a mapping with one under 'reward' and no NaN"
         raise BadResult(f"returned {result!r:.200}, not {wanted}")
     notes = _notes({str(name): value for name, value in named.items() if not _is_number(value)})
-    return Score(float(reward), parts, notes, columns=columns)
+    return Score(float(reward), parts, notes, columns=columns, role_rewards=by_role)
 
 
 def check_size(score: Score) -> None:
@@ -67,6 +76,7 @@ def check_size(score: Score) -> None:
     for number in (
         score.reward or 0,
         *score.parts.values(),
+        *score.role_rewards.values(),
         *(turns if isinstance(turns, list) else ()),
     ):
         if not abs(number) <= limits.REWARD:
@@ -78,6 +88,12 @@ def _turn_rewards(given: Any, rollout: Rollout) -> list[float]:
     if rewards.shape != (count,) or not _is_numeric(rewards) or not np.isfinite(rewards).all():
         raise ValueError(f"{given!r:.200} is not a finite number for each of {count} turns")
     return list(map(float, rewards))
+
+
+def _role_rewards(given: Any, rollout: Rollout) -> dict[str, float]:
+    if not isinstance(given, Mapping) or not all(map(_is_number, given.values())):
+        raise ValueError(f"{given!r:.200} does not map roles to numbers")
+    return for_roles(given, (sequence.role for sequence in rollout.sequences))
 
 
 def _are_columns(value: Any) -> bool:

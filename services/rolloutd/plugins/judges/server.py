@@ -1,4 +1,7 @@
-"""A server that a judge posts JSON to. No message shows the secrets of its URL or its proxy's."""
+"""A server that a judge or a frozen role posts JSON to.
+
+No message shows the secrets of its URL or its proxy's.
+"""
 
 import contextlib
 import json
@@ -17,6 +20,7 @@ from rolloutd.plugins.judges.base import ServerBusy, ServerFailed
 from rolloutd.redaction import redact
 from rolloutd.system.addresses import is_loopback
 
+_CHAT = "/chat/completions"
 _BUSY = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
 
 
@@ -32,7 +36,7 @@ class Server:
 
     async def post(self, body: Mapping[str, Any]) -> Any:
         """Gives the reply's JSON. Raises BadResult, or one of its kinds for a server."""
-        unbounded = aiohttp.ClientTimeout()  # The judge's `timeout_s` bounds the whole call.
+        unbounded = aiohttp.ClientTimeout()  # The caller's `timeout_s` bounds the whole call.
         try:
             async with aiohttp.request(
                 "POST",
@@ -59,6 +63,14 @@ class Server:
             return json.loads(text)
         except json.JSONDecodeError:
             raise ServerFailed(f"got no JSON from {self}: {redact(text):.200}") from None
+
+
+def chat_server(url: HttpUrl, api_key: str | None, headers: Mapping[str, str]) -> Server:
+    """`url` is the base URL of a chat-completions server, or that route itself."""
+    base, mark, query = str(url).partition("?")
+    route = HttpUrl(base.rstrip("/").removesuffix(_CHAT) + _CHAT + mark + query)
+    key = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    return Server(route, {**key, **headers})
 
 
 def _seconds(retry_after: str) -> float:

@@ -31,6 +31,8 @@ def servers_of(config: Config) -> list[Server]:
     for task in config.all_tasks:
         places += [("a teacher", url) for url in (task.teacher.urls if task.teacher else ())]
         places += [("a judge's server", url) for url in _judge_urls(task.judge)]
+        frozen = (role for role in task.roles.values() if not isinstance(role, str))
+        places += [("a frozen role's server", str(role.url)) for role in frozen]
     # Whoever reaches it could ask it for any of the others.
     proxies = filter(None, map(service_proxy, USUAL_PORTS))
     places += [("the service's own proxy", proxy.geturl()) for proxy in proxies]

@@ -44,8 +44,10 @@ export const rewardChart = (steps) => byTask(steps, "Reward", (s) => s.reward_me
 
 export function rewardCharts(steps) {
   const parts = [...new Set(steps.flatMap((step) => Object.keys(step.stats.reward_parts_mean)))].sort();
+  const roles = [...new Set(steps.flatMap((step) => Object.keys(step.stats.role_rewards_mean ?? {})))].sort();
   return [
     rewardChart(steps),
+    ...roles.map((role) => byTask(steps, `Reward of ${role}`, (s) => s.role_rewards_mean?.[role])),
     ...(steps.some((step) => step.stats.filtered_samples) ? [byTask(steps, "Reward before filtering", rawReward)] : []),
     ...parts.map((part) => byTask(steps, `Reward part: ${part}`, (s) => s.reward_parts_mean[part])),
   ];

@@ -35,7 +35,7 @@ function sequenceHeading(rollout, place) {
   const { cause, role } = rollout.sequences[place];
   const turns = counted(rollout.turns.filter((turn) => turn.sequence === place).length, "turn");
   const facts = [`Sequence ${place + 1} of ${rollout.sequences.length}`, turns, role, cause];
-  return rollout.sequences.length > 1 && element("h4", "", facts.filter(Boolean).join(" · "));
+  return (rollout.sequences.length > 1 || role !== "") && element("h4", "", facts.filter(Boolean).join(" · "));
 }
 
 function tokens(rollout) {
@@ -63,13 +63,14 @@ function turns(rollout) {
 }
 
 function describeRollout(rollout, place, asTokens) {
-  const { judge, ...metadata } = rollout.metadata;
+  const { judge, role_turns: roleTurns, ...metadata } = rollout.metadata;
   const length = sum(rollout.segments.map((segment) => segment.tokens));
   const rewards = group.rollouts.map((other) => other.reward).filter((reward) => reward !== null);
   const lead = rollout.reward === null || new Set(rewards).size < 2 ? 0 : rollout.reward - sum(rewards) / rewards.length;
   const title = { 1: "Above the group's mean", [-1]: "Below the group's mean" }[Math.sign(lead)];
   const reward = rollout.reward !== null && element("span", { class: "reward", "data-lead": Math.sign(lead), title }, `reward ${format(rollout.reward)}`);
   const facts = [
+    ...Object.entries(rollout.role_rewards).sort().map(([role, value]) => `${role}'s reward ${format(value)}`),
     ...Object.entries(rollout.reward_parts).sort().map(([name, value]) => `${name} ${format(value)}`),
     length > 0 && counted(length, "token"),
     rollout.turns.length > 1 && counted(rollout.turns.length, "turn"),
@@ -82,6 +83,7 @@ function describeRollout(rollout, place, asTokens) {
     element("summary", rollout.error ? "problem" : "", `Rollout ${place + 1} `, reward, element("span", "quiet", ` ${facts.filter(Boolean).join(" · ")}`)),
     rollout.error !== group.error && rollout.error && element("pre", "problem", rollout.error),
     asTokens ? tokens(rollout) : turns(rollout),
+    Array.isArray(roleTurns) && element("details", "roles", element("summary", "quiet", "Every role's turns, in order"), conversation(roleTurns, {})),
     notes("The judge's notes", judge?.constructor === Object ? judge : judge && { notes: judge }),
     notes("Metadata", metadata),
   );

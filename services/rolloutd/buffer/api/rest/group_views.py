@@ -58,6 +58,7 @@ class Arrays:
 class SequenceTokens(Arrays):
     prompt_ids: list[int]
     cause: str
+    role: str
     image_digests: list[str]  # Of all its images, in order.
 
 
@@ -69,6 +70,7 @@ class RolloutText:
     finish_reason: str | None
     reward: float | None
     reward_parts: dict[str, float]
+    role_rewards: dict[str, float]
     metadata: dict[str, Any]
     error: str | None
     response: str
@@ -109,6 +111,7 @@ class TrainedRollout:
     finish_reason: str | None
     reward: float | None
     reward_parts: dict[str, float]
+    role_rewards: dict[str, float]
     response: str
     turns: list[TurnView]
     sequences: list[SequenceTokens]

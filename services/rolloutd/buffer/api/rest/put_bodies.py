@@ -55,6 +55,7 @@ class SequenceBody(_Arrays):
     response_ids: list[int]
     logprobs: Logprobs
     cause: str = ""
+    role: str = ""
     images: Images = Field(default_factory=list, description="All, unless just the group's.")
 
 
@@ -75,6 +76,7 @@ class RolloutBody(_Arrays):
     messages: list[dict[str, Any]] | None = Field(None, description="The whole conversation.")
     finish_reason: Literal["stop", "length", "context_limit", "max_turns", "timeout"] = "stop"
     reward_parts: dict[str, float] = Field(default_factory=dict)
+    role_rewards: dict[str, float] = Field(default_factory=dict)
     metadata: dict[str, Any] = Field(default_factory=dict)
     rollout_id: ForeignId = _alias("rollout_id", "uid")
     session_id: ForeignId = _alias("session_id", "session_uid")

@@ -53,7 +53,7 @@ class ApiCall(ABC):
     id_prefix: ClassVar[str]
     messages_key: ClassVar[str] = "messages"
     request: ChatRequest
-    model: str  # Any name is taken, and given back.
+    model: str  # It is given back. If the task has roles, it names one.
     streams: bool
 
     def __init__(self, body: Json, memory: Memory) -> None:

@@ -1,4 +1,4 @@
-"""OpenAI's Chat Completions. Reasoning is in `reasoning_content`, as SGLang and vLLM have it."""
+"""OpenAI's Chat Completions. Reasoning is in `reasoning_content`, as model servers have it."""
 
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from rolloutd.chat import Message, tool_call
+from rolloutd.core.messages import with_text_arguments
+from rolloutd.core.parts import with_data_uris
 from rolloutd.inference.endpoint.apis import base
 from rolloutd.inference.endpoint.apis.base import Json
 from rolloutd.inference.endpoint.apis.conversations import conversation
@@ -42,7 +44,7 @@ class _Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: base.Content = None
     reasoning_content: str | None = None
-    reasoning: Any = None  # As newer vLLM names it.
+    reasoning: Any = None  # As some servers name it.
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
 
@@ -89,6 +91,21 @@ class _Body(Struct):
     max_completion_tokens: base.Count | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
+
+
+class _Choice(Struct):
+    message: Json
+    finish_reason: str | None = None
+
+
+class _Usage(Struct):
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class _Completion(Struct):
+    choices: Annotated[list[_Choice], Meta(min_length=1)]
+    usage: _Usage | None = None
 
 
 class ChatCompletions(base.ApiCall):
@@ -157,6 +174,22 @@ class ChatCompletions(base.ApiCall):
     def _chunk(self, *choices: Json, **more: Json) -> str:
         chunk = self._head("chat.completion.chunk") | {"choices": choices} | more
         return base.event(chunk, named=False)
+
+
+def write_messages(messages: Sequence[Message], images: Sequence[bytes] = ()) -> list[Json]:
+    """As a client sends them. `images` are those that they name, but do not hold."""
+    lists = (own for one in messages if isinstance(own := one.get("content"), list))
+    held = [part["data"] for own in lists for part in own if "data" in part]
+    return list(map(with_text_arguments, with_data_uris(messages, [*images, *held])))
+
+
+def read_reply(body: Any) -> Reply:
+    """From another server's answer. Raises `Refusal`."""
+    completion = base.read(body, _Completion)
+    choice, usage = completion.choices[0], completion.usage or _Usage()
+    message = _read_message(choice.message | {"role": "assistant"}, "$.choices[0].message")
+    finish = "length" if choice.finish_reason == "length" else "stop"
+    return Reply(message, finish, None, usage.prompt_tokens, usage.completion_tokens)
 
 
 def _tool_rule(given: _Body, offered: list[str]) -> str:
