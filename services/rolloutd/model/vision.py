@@ -7,7 +7,7 @@ tokens, perhaps with markers between them. Stored ids are always expanded.
 import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -33,9 +33,13 @@ class Vision:
         # That of an image token. None for a model of text.
         self.token_id: int | None = config.get("image_token_id") or config.get("image_token_index")
         self.media_ids = media_ids(config)
-        self._model, self._trusts_code = model, trusts_code
+        self._model, self._config, self._trusts_code = model, config, trusts_code
         self.lock = threading.Lock()  # Held while the processor runs, as it is not thread-safe.
         self._of_size = lru_cache(_SIZES_KEPT)(self._expand_blank)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy in another process loads the processor itself."""
+        return partial(Vision, trusts_code=self._trusts_code), (self._model, self._config)
 
     def check_it_sees(self) -> None:
         if self.token_id is None:

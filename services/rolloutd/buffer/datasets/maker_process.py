@@ -13,8 +13,8 @@ import sys
 import tempfile
 import time
 import weakref
-from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from rolloutd.buffer.datasets.files.base import Columns
@@ -37,6 +37,7 @@ class MakerProcess:
     """Call it from one thread. After a failure it makes nothing more."""
 
     def __init__(self, maker: PromptMaker) -> None:
+        self.made: dict[Place, Prompt] = {}  # They lack their sessions.
         self._maker = maker
         self._spent_s, self._since = 0.0, time.monotonic()
         self._socket: socket.socket | None = None
@@ -44,13 +45,19 @@ class MakerProcess:
         self._stack = ExitStack()
         self.close = weakref.finalize(self, self._stack.close)
 
-    def note_work(self, cpu_s: float) -> None:
-        if (now := time.monotonic()) - self._since > _WINDOW_S:
-            self._spent_s, self._since = 0.0, now
-        self._spent_s += cpu_s
+    @contextmanager
+    def making(self, wanted: Wanted) -> Iterator[None]:
+        """Encloses a draw, for which it fills `made`. It reads `wanted` only once it is ready."""
+        self.made, began = self._make(wanted), time.thread_time()
+        try:
+            yield
+        finally:
+            self.made = {}
+            if (now := time.monotonic()) - self._since > _WINDOW_S:
+                self._spent_s, self._since = 0.0, now
+            self._spent_s += time.thread_time() - began
 
-    def make(self, wanted: Wanted) -> dict[Place, Prompt]:
-        """The prompts lack their sessions. `wanted` is read only if the process is ready."""
+    def _make(self, wanted: Wanted) -> dict[Place, Prompt]:
         if self._has_failed or not (self._socket or self._spent_s >= _BUSY_S):
             return {}
         rows = list(wanted) if self._is_ready else []

@@ -5,7 +5,7 @@ import json
 import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -16,6 +16,7 @@ from rolloutd.buffer.datasets.files.base import Columns
 from rolloutd.buffer.datasets.files.generated_rows import FIRST_ROWS
 from rolloutd.buffer.datasets.layout import Row, read_row
 from rolloutd.buffer.datasets.maker import PromptMaker, TooLong
+from rolloutd.buffer.datasets.maker_process import MakerProcess, Wanted
 from rolloutd.buffer.datasets.passes import Passes, Visit
 from rolloutd.buffer.datasets.samplers import load_sampler
 from rolloutd.buffer.state import row_history
@@ -67,6 +68,7 @@ class PromptSource:
         self._passes = Passes(task.dataset, len(self.files))
         self._sampler = load_sampler(task, config.folder)
         self._recent_prompt = lru_cache(_RECENT_PROMPTS)(self._prompt)
+        self.process = MakerProcess(self.maker)
         self.reading = self._check_first_rows()
 
     def fingerprint(self) -> dict[str, str]:
@@ -95,7 +97,7 @@ class PromptSource:
         """
         known, prompts = known or Known(), list[Prompt]()
         visits = 0
-        with self._files_unchanged():
+        with self._files_unchanged(), self.process.making(self._rows_ahead(cursor, count, known)):
             while not (stop and stop.is_set()):
                 if (visit := self._passes.next_visit(cursor, known.added_rows)) is None:
                     break
@@ -159,6 +161,23 @@ class PromptSource:
                 return row, []
             raise SetupError(f"{self.files.where(number)}: {error}") from None
 
+    def _rows_ahead(self, cursor: Cursor, count: int, known: Known) -> Wanted:
+        """The next `count` rows of the files that a draw would choose, within this pass."""
+        for _ in range(_VISITS):
+            if not count or (visit := self._passes.next_visit(cursor, known.added_rows)) is None:
+                return
+            cursor, number = visit.after, visit.row
+            if number < len(self.files) and self._is_chosen(visit, known):
+                count -= 1
+                with suppress(Exception):  # The draw meets the same error, and reports it.
+                    yield (
+                        (number, visit.epoch),
+                        self.files.read(number),
+                        self.files.folder_of(number),
+                    )
+            if cursor.epoch > visit.epoch:
+                return
+
     def _is_chosen(self, visit: Visit, known: Known) -> bool:
         history = row_history.read_row(known.pages, visit.row)
         if history.retired or self._sampler is None:
@@ -185,6 +204,8 @@ class PromptSource:
     def _prompt(self, number: int, epoch: int, added: str | None) -> Prompt | None:
         """None if the row is skipped. `added` is the row itself, unless the files hold it."""
         sessions = session_ids(self._origin(number, epoch), self._task.group_size)
+        if made := self.process.made.get((number, epoch)):
+            return replace(made, session_ids=sessions)
         try:
             row = self._read(number) if added is None else self.maker.read(_object_in(added))
             return self.maker.prompt(row, number, epoch, sessions)
