@@ -214,7 +214,7 @@ BAD_INPUT = {
         lambda _: {
             "inference": {"urls": [f"http://127.0.0.1:{free_port()}"], "startup_timeout_s": 0.3}
         },
-        "cannot reach SGLang at http://127.0.0.1:",
+        "cannot reach a server at http://127.0.0.1:",
     ),
     "judge": (
         lambda _: {"tasks": [{"dataset": "sums.jsonl", "judge": "maths"}]},

@@ -20,6 +20,7 @@ EXTRA_OF = {
     **dict.fromkeys(["cli/__init__", "client/", "core/", "system/channels", "v1/"], ""),
     **dict.fromkeys(["doctor/broadcast", "inference/engines/transformers/"], "cpu"),
     **dict.fromkeys(["model/pixels", "model/scores", "system/process_group"], "cpu"),
+    "inference/engines/vllm/extension": "vllm",
     "trainer/": "train",
     "sandbox/harbor_provider/worker": "harbor",
 }
@@ -28,6 +29,7 @@ OF_THE_TRAINER = {
     "client/tensors": {"torch"},
     "client/weights/": {"torch", "transformers", "safetensors"},
     "core/images": {"pillow"},
+    "inference/engines/vllm/extension": {"torch"},  # Here it is the server that has it.
     "losses/": {"torch"},
     "training": {"torch", "transformers", "safetensors"},
     "trl": {"accelerate", "torch", "transformers", "trl"},

@@ -313,7 +313,7 @@ def test_an_attached_server_takes_deltas_only_on_its_services_machine(
     cluster, monkeypatch, is_elsewhere
 ):
     monkeypatch.setattr(
-        "rolloutd.inference.engines.sglang.attach.is_this_machine", lambda _: not is_elsewhere
+        "rolloutd.inference.engines.remote.is_this_machine", lambda _: not is_elsewhere
     )
     cluster.start(inference={"weights_check": {"tolerance": None}})
     refused = pytest.raises(rolloutd.WeightsRejected, match="cannot see the service's copy")

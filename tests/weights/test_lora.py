@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -44,7 +45,9 @@ def step(cluster, number):
 
 
 def check_for_sglang(adapter, model_dir):
-    engine = AttachedSGLang("http://127.0.0.1", Inference())  # Nothing is sent to it.
+    engine = AttachedSGLang(
+        "http://127.0.0.1", SimpleNamespace(inference=Inference())
+    )  # Nothing is sent to it.
     check_adapter(str(adapter), TensorNames(str(model_dir), enabled=True), engine)
 
 

@@ -141,7 +141,7 @@ def test_a_broadcast_to_stages_or_replicas_is_refused_before_it_begins(cluster, 
 
 def test_aborted_requests_are_waited_for_while_their_replies_keep_coming(cluster, monkeypatch):
     """Together, these replies take several times `abort_timeout_s` to read."""
-    monkeypatch.setattr("rolloutd.inference.engines.sglang.engine._DECODED_ON_LOOP", 0)
+    monkeypatch.setattr("rolloutd.inference.engines.remote._DECODED_ON_LOOP", 0)
     monkeypatch.setattr("rolloutd.inference.engines.sglang.wire.decode_reply", slowly(decode_reply))
     buffer = cluster.start(task(group_size=8), inference={"abort_timeout_s": 1})
     cluster.simulator.faults(hold_all_at=5)

@@ -206,7 +206,7 @@ def test_a_folder_that_is_half_written_is_refused_before_the_engine_reads_it(clu
 
 @pytest.fixture
 def second(cluster, monkeypatch):
-    monkeypatch.setattr("rolloutd.inference.engines.sglang.attach.LAPSE_S", 2.0)
+    monkeypatch.setattr("rolloutd.inference.engines.remote.Attached.reservation_lapse_s", 2.0)
     (folder := cluster.folder / "second").mkdir()
     second = Cluster(cluster.loop, folder, cluster.redis_url, cluster.model_dir, cluster.model)
     second.start(workers=0)
@@ -236,7 +236,7 @@ def test_the_engine_of_a_run_that_crashed_is_free_after_a_moment(cluster, second
     cluster.start(workers=0)
     simulator = cluster.add_simulator()
     config = cluster.write_config(inference={"urls": [simulator.url]})
-    lapse = "import rolloutd.inference.engines.sglang.attach as r; r.LAPSE_S = 2.0"
+    lapse = "import rolloutd.inference.engines.remote as r; r.Attached.reservation_lapse_s = 2.0"
     program = f"{lapse}; from rolloutd.cli import main; main()"
     with subprocess.Popen([sys.executable, "-c", program, "inference", config]) as crashing:
         try:

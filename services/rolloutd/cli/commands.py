@@ -124,7 +124,7 @@ app.command()(train)
 app.command()(doctor)
 app.command()(generate)
 app.command()(plan)
-# SGLang's --lora-target-modules takes several words.
+# The simulator's --lora-target-modules takes several words.
 app.command(context_settings={"allow_extra_args": True})(simulate)
 for command in admin.status, admin.groups, admin.save, admin.resume, admin.inspect, export:
     app.command(rich_help_panel="Looking at a run")(command)

@@ -18,19 +18,21 @@ from rolloutd.model.files import load_model_files
 if TYPE_CHECKING:
     from rolloutd.doctor.findings import Finding
 
-_PACKAGES = {"rolloutd", "sglang", "torch", "transformers", "grpcio", "redis"}
+_PACKAGES = {"rolloutd", "torch", "grpcio", "redis"}
 
 
 def doctor(path: ConfigFile, as_json: AsJson = False) -> None:
     """Try the config's Redis, GPUs and engines. It loads the model into attached engines."""
     from rolloutd.doctor.checks import Doctor
+    from rolloutd.inference.engines.selection import ENGINES
 
     config = load_config(path)
     model = load_model_files(config.model, config.trust_remote_code)
     checks = Doctor(config, model, (lambda _: None) if as_json else _print)
     run_until_signal(checks.run(), config.log_format, logging.ERROR)
     if as_json:
-        versions = {d.name: d.version for d in metadata.distributions() if d.name in _PACKAGES}
+        wanted = _PACKAGES.union(ENGINES)
+        versions = {d.name: d.version for d in metadata.distributions() if d.name in wanted}
         report = {
             "ok": checks.passed,
             "checks": [asdict(finding) for finding in checks.findings],

@@ -227,7 +227,7 @@ class Config(Section):
                 )
         if self.production.keep_cache and self.inference.lora:
             raise ValueError(
-                "production.keep_cache cannot work with inference.lora, as SGLang has a separate "
+                "production.keep_cache cannot work with inference.lora, as a server has a separate "
                 "cache for each adapter"
             )
         if self.read_token and self.token in (None, self.read_token):

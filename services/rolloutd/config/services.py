@@ -22,7 +22,7 @@ Port = Annotated[int, Field(ge=0, le=65535)]
 
 DEFAULT_TOLERANCE = 0.5
 
-# SGLang draws its own from 22000 up, and the kernel gives outgoing connections those from 32768.
+# A server may draw its own from 22000 up, and the kernel gives outgoing connections those from 32768.
 ENGINE_PORTS = range(20_000, 22_000)
 """Where the engines that a node launches listen."""
 
@@ -124,7 +124,7 @@ class Endpoint(Section):
 
 
 class Inference(Section):
-    engine: Literal["auto", "sglang", "transformers"] = "auto"
+    engine: Literal["auto", "sglang", "vllm", "transformers"] = "auto"
     buffer_address: str | None = None
     host: str = "127.0.0.1"
     http_port: Port | None = None
@@ -134,6 +134,8 @@ class Inference(Section):
     tensor_parallel_size: PositiveInt = 1
     sglang_command: tuple[str, ...] = ()
     sglang_args: tuple[str, ...] = ()
+    vllm_command: tuple[str, ...] = ()
+    vllm_args: tuple[str, ...] = ()
     lora: bool = False
     memory_saver: bool = False
     start_released: bool = False
@@ -167,13 +169,13 @@ class Inference(Section):
         """How long a broadcast that nobody waits for any more may take to end by itself."""
         return 3 * self.abort_timeout_s
 
-    @field_validator("sglang_command", "sglang_args", mode="before")
+    @field_validator("sglang_command", "sglang_args", "vllm_command", "vllm_args", mode="before")
     @classmethod
     def _numbers_are_words(cls, words: object) -> object:
         return [str(word) for word in words] if isinstance(words, list) else words
 
     @model_validator(mode="after")
-    def _urls_are_sglang(self) -> Self:
+    def _urls_are_servers(self) -> Self:
         if self.urls and self.engine == "transformers":
-            raise ValueError("urls are SGLang servers, but engine is transformers")
+            raise ValueError("urls name servers, but the transformers engine has none")
         return self

@@ -125,7 +125,7 @@ class Sampling(Section):
     @field_validator("top_k", mode="before")
     @classmethod
     def _off(cls, value: Any) -> Any:
-        """verl, vLLM and SGLang write "off" as -1, and transformers as 0."""
+        """Other programs write "off" as -1 or as 0."""
         return None if value in (-1, 0, "-1", "0") else value
 
     @property

@@ -7,7 +7,7 @@ from rolloutd.core import limits
 
 
 class Teacher(Section):
-    """SGLang servers of one model, which scores every sampled token."""
+    """Servers of one model, which scores every sampled token."""
 
     urls: ServerUrls = Field(min_length=1)
     top_k: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)

@@ -50,7 +50,7 @@ def open_image(data: bytes) -> Any:
 
 
 def decode(data: bytes) -> Any:
-    """Gives its pixels as SGLang reads them, in RGB. Raises ValueError."""
+    """Gives its pixels as servers read them, in RGB. Raises ValueError."""
     image = open_image(data)
     try:
         return image.convert("RGB")

@@ -20,7 +20,7 @@ from rolloutd.inference.workers.adapter_names import layer_weights
 from rolloutd.inference.workers.tensor_names import TensorNames
 from rolloutd.model import adapters
 
-_TARGETS = ("o_proj", "down_proj")  # SGLang adapts each of these without a partner.
+_TARGETS = ("o_proj", "down_proj")  # Every engine adapts each of these alone.
 _RANK = 8
 
 

@@ -1,4 +1,4 @@
-"""Sends the engines a tensor of zeros, sees that it takes effect, and loads the model back."""
+"""Sends the engines zeros, sees that they take effect, and loads the model back."""
 
 import asyncio
 import secrets
@@ -16,7 +16,8 @@ from rolloutd.system.addresses import own_address
 from rolloutd.system.process_group import ProcessGroup
 from rolloutd.v1.buffer_pb2 import Broadcast
 
-_TIMEOUT_S = 60
+_TIMEOUT_S = 60  # For each bucket.
+_BUCKET_TENSORS = 4
 
 
 async def check_broadcast(examinations: Sequence[Examination], config: Config) -> str:
@@ -24,8 +25,8 @@ async def check_broadcast(examinations: Sequence[Examination], config: Config) -
         examination.require_loads()
     if obstacle := examinations[0].info.broadcast_obstacle:
         raise Skipped(f"the server {obstacle}, so update it from a folder")
-    if not (norm := await asyncio.to_thread(TensorNames(config.model, enabled=True).final_norm)):
-        raise Skipped(f"{config.model} has no safetensors with a final norm to send")
+    is_whole = not all(one.engine.takes_some_tensors for one in examinations)
+    shapes = await asyncio.to_thread(_shapes_to_send, config.model, is_whole=is_whole)
     receivers, device = _choose_ends(examinations)
     host = await asyncio.to_thread(own_address, receivers[0].engine.host or "127.0.0.1")
     broadcast = Broadcast(
@@ -34,12 +35,15 @@ async def check_broadcast(examinations: Sequence[Examination], config: Config) -
         host=host,
         world_size=1,
     )
-    broadcast.buckets.add().tensors.add(name=norm[0], dtype="float32", shape=norm[1])
+    for index, (name, shape) in enumerate(shapes.items()):
+        if index % _BUCKET_TENSORS == 0:
+            broadcast.buckets.add()
+        broadcast.buckets[-1].tensors.add(name=name, dtype="bfloat16", shape=shape)
     for receiver in receivers:
         broadcast.first_ranks[receiver.engine.name] = broadcast.world_size
         broadcast.world_size += receiver.info.ranks
     try:
-        await _send(broadcast, receivers, torch.zeros(norm[1], device=device))
+        await _send(broadcast, receivers, device)
         changed = [await receiver.score() for receiver in receivers]
     finally:
         await asyncio.gather(*(receiver.load() for receiver in receivers))
@@ -47,7 +51,14 @@ async def check_broadcast(examinations: Sequence[Examination], config: Config) -
         await _check_effects(receiver, scores)
     way = "NCCL" if device != "cpu" else "gloo (NCCL was not tried, as it needs a GPU to spare)"
     effect = "took effect" if changed[0] else "arrived"
-    return f"a tensor from {host} {effect} on {len(receivers)} of {len(examinations)}, over {way}"
+    return f"zeros from {host} {effect} on {len(receivers)} of {len(examinations)}, over {way}"
+
+
+def _shapes_to_send(model: str, *, is_whole: bool) -> dict[str, tuple[int, ...]]:
+    names = TensorNames(model, enabled=True)
+    if not (norm := names.final_norm()):
+        raise Skipped(f"{model} has no safetensors with a final norm to send")
+    return {name: one.shape for name, one in names.reference.items()} if is_whole else dict([norm])
 
 
 def _choose_ends(examinations: Sequence[Examination]) -> tuple[Sequence[Examination], str]:
@@ -60,9 +71,7 @@ def _choose_ends(examinations: Sequence[Examination]) -> tuple[Sequence[Examinat
     return examinations, "cpu"
 
 
-async def _send(
-    broadcast: Broadcast, receivers: Sequence[Examination], tensor: torch.Tensor
-) -> None:
+async def _send(broadcast: Broadcast, receivers: Sequence[Examination], device: str) -> None:
     store = open_store(broadcast.host, broadcast.world_size)
     broadcast.port = store.port
     groups: list[ProcessGroup] = []
@@ -70,15 +79,21 @@ async def _send(
     def send() -> None:
         place = (broadcast.group_name, broadcast.backend, 0, broadcast.world_size)
         groups.append(ProcessGroup(store, *place, _TIMEOUT_S))
-        groups[0].broadcast([tensor])
+        for bucket in broadcast.buckets:
+            shapes = [list(spec.shape) for spec in bucket.tensors]
+            groups[0].broadcast(torch.zeros(s, dtype=torch.bfloat16, device=device) for s in shapes)
 
     async def receive(receiver: Examination) -> None:
         engine = receiver.engine
         await engine.clear()
-        await engine.receive(broadcast, broadcast.first_ranks[engine.name], LABEL, lambda: None)
+        await engine.receive(broadcast, broadcast.first_ranks[engine.name], LABEL, allow_more_time)
+
+    def allow_more_time() -> None:
+        if not deadline.expired():
+            deadline.reschedule(asyncio.get_running_loop().time() + 2 * _TIMEOUT_S)
 
     try:
-        async with asyncio.timeout(2 * _TIMEOUT_S):
+        async with asyncio.timeout(2 * _TIMEOUT_S) as deadline:
             await asyncio.gather(asyncio.to_thread(send), *map(receive, receivers))
     except (RuntimeError, TimeoutError) as error:
         raise Failed(f"it broke off: {str(error) or 'a server did not answer'}") from None

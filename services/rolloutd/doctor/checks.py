@@ -20,15 +20,15 @@ from rolloutd.system.aio import run_side_by_side, run_together
 _REMEDIES = {
     "redis": "Check redis_url, and that server's settings.",
     "ports": "Stop what listens there, or change that setting.",
-    "gpus": "Check CUDA_VISIBLE_DEVICES, inference.tensor_parallel_size and sglang_args.",
-    "start": "Read the server's log, and check inference.urls or sglang_args.",
+    "gpus": "Check CUDA_VISIBLE_DEVICES, inference.tensor_parallel_size and the servers' flags.",
+    "start": "Read the server's log, and check inference.urls or the servers' flags.",
     "generation": "Read the server's log. In float16, try --dtype bfloat16.",
-    "abort": "Let /abort_request reach the server itself, or raise inference.abort_timeout_s.",
+    "abort": "Let aborts reach the server itself, or raise inference.abort_timeout_s.",
     "reload": (
         "The server needs the model at the same path, and inference.admin_api_key. One that "
         "quantizes while loading can generate data, but cannot train."
     ),
-    "release": "Lower --mem-fraction-static, or do without release_memory.",
+    "release": "Give the server a smaller share of the memory, or do without release_memory.",
     "broadcast": (
         "Open the way from the servers to this machine, set NCCL_SOCKET_IFNAME or "
         "GLOO_SOCKET_IFNAME, or update from a folder."

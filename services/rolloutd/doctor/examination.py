@@ -1,6 +1,6 @@
 """The checks of one engine. Each gives what it saw, or raises.
 
-They look at effects, since SGLang reports success for updates that change nothing.
+They look at effects, since a server may report success for updates that change nothing.
 """
 
 import asyncio
@@ -110,7 +110,7 @@ class Examination:
     async def check_release(self) -> str:
         self.require_loads()
         if self._config.inference.saves_memory and not self.info.can_release:
-            raise Failed("it frees nothing", "Start it with --enable-memory-saver.")
+            raise Failed("it frees nothing", "Start it with the flag that lets it free memory.")
         await self.engine.release(MEMORY_PARTS)
         await self.engine.restore(MEMORY_PARTS)
         await self.load()
@@ -156,12 +156,12 @@ class Examination:
     async def _compare(self, response: list[int], logprobs: list[float]) -> str:
         if not (scored := await self.engine.score(self._prompt + response)):
             return "with no scoring pass to compare, as the server gives none"
-        # The median, since SGLang's logprobs shift wherever the request forbids a likely end token.
+        # The median, since logprobs shift wherever the request forbids a likely end token.
         found = float(np.median(np.abs(np.subtract(scored[-len(response) :], logprobs))))
         if not found <= self._tolerance:
             raise Failed(
                 f"its logprobs differ from those of its own scoring pass by {found:.3g} a token",
                 "Try without speculative decoding or a quantized KV cache, or with another "
-                "--attention-backend.",
+                "attention back end.",
             )
         return f"with a median logprob gap of {found:.1g} to a scoring pass"

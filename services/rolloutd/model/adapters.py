@@ -8,13 +8,20 @@ CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 
 _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 
-# SGLang scales by lora_alpha / r, and ignores most of these options in silence.
+# An engine may scale by lora_alpha / r, and ignore most of these options in silence.
 _NOT_FOLLOWED = (
     *("use_dora", "use_rslora", "use_qalora", "use_bdlora", "rank_pattern", "alpha_pattern"),
     *("modules_to_save", "trainable_token_indices", "target_parameters", "layer_replication"),
     *("lora_bias", "fan_in_fan_out", "alora_invocation_tokens", "arrow_config", "kasa_config"),
 )
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+
+# A server joins these modules of a checkpoint into one of its own.
+JOINED = {
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
+    **dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj"),
+    **dict.fromkeys(("q_a_proj", "kv_a_proj_with_mqa"), "fused_qkv_a_proj_with_mqa"),
+}
 
 MERGE_IT = "Turn inference.lora off and give update_weights the model, which merges the adapter."
 

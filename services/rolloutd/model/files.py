@@ -48,7 +48,7 @@ class ModelFiles:
         return str(backend.decode(list(ids), not special_tokens))
 
     def check_ids(self, ids: Sequence[int]) -> None:
-        """Raises ValueError for an id that the model lacks. One such id would kill SGLang."""
+        """Raises ValueError for an id that the model lacks. One such id can kill a server."""
         for extreme in (min(ids, default=0), max(ids, default=0)):
             if not 0 <= extreme < self.vocab_size:
                 raise ValueError(
@@ -106,7 +106,7 @@ def _load_tokenizer(model: str, trusts_code: bool) -> "PreTrainedTokenizerBase":
     """Takes `tokenizer.json` as it is, unless there is none or the model's own class is trusted.
 
     AutoTokenizer rebuilds the tokenizer from its class's defaults. For some models that splits text
-    otherwise than in training, and than in SGLang. It also imports torch, which takes seconds.
+    otherwise than in training, and than in a server. It also imports torch, which takes seconds.
     """
     import transformers
 

@@ -1,4 +1,4 @@
-"""A long-running child, such as Redis or an SGLang server."""
+"""A long-running child, such as Redis or a model server."""
 
 import asyncio
 import os

@@ -2,7 +2,7 @@
 
 torch has no public way to make one beside the default group. The members find each other only if
 all name their keys in the store alike, so the prefixes here are those of torch's private helper,
-which SGLang calls.
+which some servers call. Others import this file, and have nothing but torch for it.
 """
 
 import os
@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -18,7 +18,9 @@ from torch._C._distributed_c10d import PrefixStore, TCPStore
 from torch.distributed import distributed_c10d as c10d
 
 from rolloutd.system.addresses import own_address
-from rolloutd.v1.buffer_pb2 import Broadcast
+
+if TYPE_CHECKING:
+    from rolloutd.v1.buffer_pb2 import Broadcast
 
 _JOIN_TIMEOUT_S = 600
 _BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT"
@@ -46,7 +48,7 @@ class ProcessGroup:
 
     @classmethod
     def stay_or_join(
-        cls, current: "ProcessGroup | None", broadcast: Broadcast, rank: int
+        cls, current: "ProcessGroup | None", broadcast: "Broadcast", rank: int
     ) -> "ProcessGroup":
         """Gives the broadcast's group, and leaves the current one if that is another."""
         if current and current.name == broadcast.group_name:
@@ -93,7 +95,7 @@ def _gloo(store: Any, name: str, rank: int, size: int, timeout: timedelta, addre
 def _on_devices(
     store: Any, name: str, rank: int, size: int, timeout: timedelta, backend: str
 ) -> Any:
-    _match_sglang_memory()
+    _match_servers_memory()
     default: Any = c10d._world.default_pg
     device = default.bound_device_id if default else None
     if device:  # torch would split the new group off the default one, which lacks the others.
@@ -101,7 +103,7 @@ def _on_devices(
     try:
         with _raising_on_timeouts():
             made: Any = c10d._new_process_group_helper(
-                *(size, rank, [], dist.Backend(_as_sglang_means(backend)), store),
+                *(size, rank, [], dist.Backend(_as_servers_mean(backend)), store),
                 group_name=c10d.GroupName(name),
                 timeout=timeout,
             )
@@ -112,8 +114,8 @@ def _on_devices(
     return made[0]
 
 
-def _as_sglang_means(backend: str) -> str:
-    """From torch 2.15, "nccl" is a new back end. It cannot meet the old one, which SGLang has."""
+def _as_servers_mean(backend: str) -> str:
+    """From torch 2.15, "nccl" is a new back end. It cannot meet the old one, which servers have."""
     legacy = f"{backend}-legacy"
     return legacy if dist.is_backend_available(legacy) else backend
 
@@ -132,8 +134,8 @@ def _raising_on_timeouts() -> Iterator[None]:
             os.environ[_BLOCKING_WAIT] = before
 
 
-def _match_sglang_memory() -> None:
-    """NCCL's peers must agree on NCCL_CUMEM_ENABLE, which SGLang sets to 0 unless it is given.
+def _match_servers_memory() -> None:
+    """NCCL's peers must agree on NCCL_CUMEM_ENABLE, which servers have at 0 unless it is given.
 
     NCCL reads it once, so it is too late to set in a process that has used NCCL.
     """
@@ -143,7 +145,7 @@ def _match_sglang_memory() -> None:
         os.environ["NCCL_CUMEM_ENABLE"] = "0"
         return
     warnings.warn(
-        "the broadcast may fail, as SGLang runs with NCCL_CUMEM_ENABLE=0 and this process does "
+        "the broadcast may fail, as the servers run with NCCL_CUMEM_ENABLE=0 and this process does "
         "not. Set that variable before starting the trainer.",
         stacklevel=2,
     )

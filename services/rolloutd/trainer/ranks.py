@@ -62,7 +62,7 @@ def join_ranks(meeting: Path | None = None, *, alone: bool = False) -> Iterator[
     rank, world = (0, 1) if alone else (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     device, backend = torch.device("cpu"), "gloo"
     if not alone and torch.cuda.is_available():
-        os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")  # A broadcast needs it to be as SGLang's.
+        os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")  # A broadcast needs the servers' value.
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         backend = "cpu:gloo,cuda:nccl"
         torch.cuda.set_device(device)

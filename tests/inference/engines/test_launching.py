@@ -11,7 +11,7 @@ import pytest
 from rolloutd.errors import SetupError
 from rolloutd.inference.engines.gpus import showing_only, visible_gpus
 from rolloutd.inference.engines.selection import select_engines
-from rolloutd.inference.engines.sglang.ports import hold_port
+from rolloutd.inference.engines.ports import hold_port
 from tests.support.cluster import task
 from tests.support.loop import until
 
@@ -255,7 +255,7 @@ def test_a_first_start_on_a_taken_port_is_tried_again_on_another(cluster, monkey
             taken.append(socket.create_server(("127.0.0.1", holder.getsockname()[1])))
         return holder
 
-    monkeypatch.setattr("rolloutd.inference.engines.sglang.launch.hold_port", hold_and_lose)
+    monkeypatch.setattr("rolloutd.inference.engines.launched.hold_port", hold_and_lose)
     cluster.start(workers=0)
 
     cluster.start_inference(engine="sglang", sglang_command=SIMULATE)

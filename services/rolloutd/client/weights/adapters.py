@@ -28,7 +28,7 @@ class Adapter:
                 targets.add(module.rpartition(".")[2])
             elif parameter.requires_grad or key.endswith(f".{name}"):
                 raise InvalidRequest(f"an engine's adapter cannot hold {key}. {adapters.MERGE_IT}")
-        # SGLang understands no pattern here, and checks a list against what it can adapt.
+        # A server may understand no pattern here, and check a list against what it can adapt.
         self._config["target_modules"] = sorted(targets)
 
     def files(self) -> dict[str, bytes]:

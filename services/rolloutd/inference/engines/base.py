@@ -155,6 +155,7 @@ class Engine(ABC):
     initial_weights = ""  # What the server holds while it is UNLABELLED, if that is known.
     starts_empty = False  # It can generate only after a `load`.
     reservation_lapse_s = 0.0  # How long a reservation outlives its holder.
+    takes_some_tensors = True  # An update may lack tensors, which then keep their values.
     max_stop_strings: int | None = None  # In one request. None for any number.
 
     @abstractmethod

@@ -24,6 +24,22 @@ def visible_gpus() -> list[str]:
     return []
 
 
+def split_gpus(gpus: list[str], least: int, needed: int, flags_key: str) -> list[list[str]]:
+    """Each server's GPUs: `least` of them, or more if the flags under this key need more."""
+    if len(gpus) in (0, least):
+        return [gpus]
+    size = max(least, needed)
+    if len(gpus) % size == 0:
+        return [gpus[start : start + size] for start in range(0, len(gpus), size)]
+    need = f"inference.tensor_parallel_size {size}"
+    if size != least:
+        need = f"a server's size, {size} GPUs with the stages and replicas of {flags_key},"
+    raise SetupError(
+        f"{need} does not divide the {len(gpus)} visible GPUs. Set CUDA_VISIBLE_DEVICES to "
+        "choose some."
+    )
+
+
 def showing_only(gpus: Sequence[str]) -> dict[str, str]:
     """The variables for a child process. Without GPUs, it uses whatever device its flags name."""
     in_use = [name for name in _CHOICES if name in os.environ or name.startswith("CUDA")]

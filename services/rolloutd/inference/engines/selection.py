@@ -1,29 +1,72 @@
-"""Chooses the engines for this machine."""
+"""Chooses the engines for this machine. Nothing else outside their packages knows which exist."""
 
-import logging
 import os
 import socket
-from dataclasses import replace
 from importlib.util import find_spec
+from typing import Any, cast
 
 import aiohttp
 
 from rolloutd.config import Config
 from rolloutd.config.teacher import Teacher
 from rolloutd.errors import SetupError, missing_extra
-from rolloutd.inference.engines.base import Engine, Scorer
+from rolloutd.inference.engines.base import Engine, EngineError, Scorer, ServerInfo
 from rolloutd.inference.engines.gpus import visible_gpus
+from rolloutd.inference.engines.sglang import launch as sglang
 from rolloutd.inference.engines.sglang.attach import AttachedSGLang
-from rolloutd.inference.engines.sglang.flags import Layout, read_layout
-from rolloutd.inference.engines.sglang.launch import LaunchedSGLang
 from rolloutd.inference.engines.sglang.scorer import SGLangScorer
+from rolloutd.inference.engines.vllm import launch as vllm
+from rolloutd.inference.engines.vllm.attach import AttachedVLLM, answers_at
+from rolloutd.inference.engines.vllm.scorer import VLLMScorer
 from rolloutd.model.files import ModelFiles
+from rolloutd.system.aio import run_side_by_side
 
-log = logging.getLogger(__name__)
+ENGINES = ("sglang", "vllm", "transformers")  # Each is also the name of its Python package.
+
+
+class _EitherEngine:
+    """Stands for the engine that suits a server, from when that first answers, however late."""
+
+    def __init__(self, url: str, config: Config, model: ModelFiles) -> None:
+        self._url, self._is_known = url, False
+        self._both = AttachedSGLang(url, config), AttachedVLLM(url, config, model)
+        self._chosen: Engine = self._both[0]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._chosen, name)
+
+    async def run(self) -> None:
+        await run_side_by_side(engine.run() for engine in self._both)
+
+    async def probe(self) -> ServerInfo:
+        if not self._is_known:
+            self._chosen, self._is_known = self._both[await answers_at(self._url)], True
+        return await self._chosen.probe()
+
+
+class _EitherScorer:
+    """Likewise for a teacher, whose server may also come back as the other kind."""
+
+    def __init__(self, url: str, settings: Teacher, session: aiohttp.ClientSession) -> None:
+        self._url, self._is_known = url, False
+        self._both = SGLangScorer(url, settings, session), VLLMScorer(url, settings, session)
+        self._chosen: Scorer = self._both[0]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._chosen, name)
+
+    async def model(self, timeout_s: float) -> str:
+        if not self._is_known:
+            self._chosen, self._is_known = self._both[await answers_at(self._url)], True
+        try:
+            return await self._chosen.model(timeout_s)
+        except EngineError:
+            self._is_known = False
+            raise
 
 
 def scorer_at(url: str, settings: Teacher, session: aiohttp.ClientSession) -> Scorer:
-    return SGLangScorer(url, settings, session)
+    return cast(Scorer, _EitherScorer(url, settings, session))
 
 
 def select_engines(config: Config, model: ModelFiles) -> list[Engine]:
@@ -40,51 +83,29 @@ def select_engines(config: Config, model: ModelFiles) -> list[Engine]:
 
 
 def _choose(config: Config, model: ModelFiles) -> list[Engine]:
-    settings = config.inference
+    settings, kind = config.inference, str(config.inference.engine)
     if settings.urls:
-        return [AttachedSGLang(url, settings) for url in settings.urls]
-    has_sglang = bool(settings.sglang_command or find_spec("sglang"))
-    if settings.engine == "sglang" and not has_sglang:
-        raise missing_extra("sglang", "Launching SGLang")
-    if has_sglang and settings.engine != "transformers":
-        gpus = visible_gpus()
-        if gpus or settings.engine == "sglang":
-            return _launched_engines(config, gpus)
+        return [cast(Engine, _EitherEngine(url, config, model)) for url in settings.urls]
+    commands = {"sglang": settings.sglang_command, "vllm": settings.vllm_command}
+    at_hand = [name for name, command in commands.items() if command]
+    at_hand += [name for name in commands if find_spec(name)]
+    if kind in commands and kind not in at_hand:
+        raise missing_extra(kind, f"inference.engine: {kind}")
+    gpus = visible_gpus() if at_hand and kind != "transformers" else []
+    if kind == "auto" and gpus:
+        kind = at_hand[0]
+    if kind == "sglang":
+        return sglang.launch(config, gpus)
+    if kind == "vllm":
+        return vllm.launch(config, model, gpus)
     return [_transformers_engine(config, model)]
-
-
-def _launched_engines(config: Config, gpus: list[str]) -> list[Engine]:
-    layout = read_layout(config.inference)
-    shares = _split(gpus, layout, config.inference.tensor_parallel_size)
-    if layout.names_nccl_port and len(shares) > 1:
-        log.warning(
-            "several servers cannot share the --nccl-port of sglang_args; each gets its own"
-        )
-        layout = replace(layout, names_nccl_port=False)
-    return [LaunchedSGLang(config, layout, share) for share in shares]
-
-
-def _split(gpus: list[str], layout: Layout, least: int) -> list[list[str]]:
-    """Each server's GPUs: `least` of them, or more if its flags need more."""
-    if layout.nodes > 1 or len(gpus) in (0, least):
-        return [gpus]
-    size = max(least, layout.gpus)
-    if len(gpus) % size == 0:
-        return [gpus[start : start + size] for start in range(0, len(gpus), size)]
-    need = f"inference.tensor_parallel_size {size}"
-    if size != least:
-        need = f"a server's size, {size} GPUs with the stages and replicas of sglang_args,"
-    raise SetupError(
-        f"{need} does not divide the {len(gpus)} visible GPUs. Set CUDA_VISIBLE_DEVICES to "
-        "choose some."
-    )
 
 
 def _transformers_engine(config: Config, model: ModelFiles) -> Engine:
     if find_spec("torch") is None:
         raise missing_extra("cpu", "The transformers engine")
     if any(task.return_routed_experts for task in config.all_tasks):
-        raise SetupError("return_routed_experts needs the sglang engine")
+        raise SetupError("return_routed_experts needs the sglang or the vllm engine")
 
     from rolloutd.inference.engines.transformers.engine import Transformers
 

@@ -1,6 +1,6 @@
 """Finds where a response ends, so that a break in generation cannot hide the end.
 
-An engine looks for stop strings only in the tokens of the current request. SGLang also reports an
+An engine looks for stop strings only in the tokens of the current request. It may also report an
 abort, and not a stop, when both fall on one token.
 """
 

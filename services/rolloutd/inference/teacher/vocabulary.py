@@ -23,7 +23,7 @@ class OtherVocabulary(EngineError):
 async def check_vocabulary(student: ModelFiles, decode: Decode) -> None:
     """Raises `OtherVocabulary`, or any error of `decode`."""
     try:
-        await decode([[student.vocab_size - 1]])  # Scoring an id that it lacks would kill SGLang.
+        await decode([[student.vocab_size - 1]])  # Scoring an id that it lacks could kill it.
     except Refused as refusal:
         raise OtherVocabulary(str(refusal)) from None
     ids = await asyncio.to_thread(_ids_of, student)

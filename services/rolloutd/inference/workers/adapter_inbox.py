@@ -1,4 +1,4 @@
-"""Takes a broadcast of an adapter in a server's place, as SGLang loads adapters only from files."""
+"""Takes a broadcast of an adapter in a server's place, as servers load adapters only from files."""
 
 import asyncio
 import fcntl

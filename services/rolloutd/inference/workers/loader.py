@@ -98,9 +98,12 @@ class Loader:
 
     def base_fault(self, contents: Contents, base: Base, held: str) -> str:
         """Why the update would not make its version of a server that holds `held`, or nothing."""
+        lacking = self._names.lacking(contents.tensors)
+        if lacking and not self._engine.takes_some_tensors:
+            return f"{self._engine.kind} takes only whole updates, and this lacks {some(lacking)}"
         if self._is_base(held, base) or base.names in (ANY_NAMES, names_of(contents.digest)):
             return ""
-        if lacking := self._names.lacking(contents.tensors):
+        if lacking:
             return (
                 "a worker has restarted, released its weights or missed an update, so it needs "
                 f"them all, and these lack {some(lacking)}"

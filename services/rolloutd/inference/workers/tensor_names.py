@@ -1,4 +1,4 @@
-"""Whether a folder or a broadcast fits the run's model. SGLang skips unknown names in silence.
+"""Whether a folder or a broadcast fits the run's model. Some servers skip unknown names.
 
 The reference is the checkpoint that the config's `model` names. Every call here may block.
 """

@@ -1,41 +1,25 @@
 """An SGLang server that someone else runs.
 
-Two runs on one server would each load their weights over the other's, so a service reserves it. The
-lock is an empty SGLang session: its id can be open only once, and it ends by itself when its holder
-dies. Renewing one means closing it for a moment, so there are two, renewed in turn.
+The lock that reserves it is an empty SGLang session: its id can be open only once, and it ends by
+itself when its holder dies. Renewing one means closing it for a moment, so there are two, renewed
+in turn.
 """
 
-import asyncio
-import contextlib
-import itertools
 import logging
-import socket
-from urllib.parse import urlsplit
 
 import msgspec
 
-from rolloutd.config.services import Inference
-from rolloutd.inference.engines.base import EngineError, Refused
+from rolloutd.inference.engines.base import Refused
+from rolloutd.inference.engines.remote import Attached
 from rolloutd.inference.engines.sglang.engine import SGLang
-from rolloutd.system.addresses import is_this_machine
 
 log = logging.getLogger(__name__)
 
-LAPSE_S = 10.0
 _SESSIONS = ("rolloutd-reservation-a", "rolloutd-reservation-b")
-_RELEASE_TIMEOUT_S = 2
 
 
-class AttachedSGLang(SGLang):
-    sees_our_files = False
-
-    def __init__(self, url: str, settings: Inference) -> None:
-        """This blocks, since it looks the host up."""
-        super().__init__(f"{socket.gethostname()}/{url.partition('://')[2]}", url, settings)
-        host = urlsplit(url).hostname or ""
-        self.host = "" if is_this_machine(host) else host
-        self.reservation_lapse_s = LAPSE_S
-        self._is_reserved = False
+class AttachedSGLang(Attached, SGLang):
+    _renewals = 0
 
     async def reserve(self, *, by_force: bool) -> bool:
         if not self._is_reserved:
@@ -45,26 +29,19 @@ class AttachedSGLang(SGLang):
                 await self._close_sessions(*opened)
         return self._is_reserved
 
-    async def _keep_up(self) -> None:
-        """Renews the reservation whenever it is held, and gives it up when cancelled."""
-        try:
-            for session in itertools.cycle(_SESSIONS):
-                await asyncio.sleep(LAPSE_S / 5)
-                if self._is_reserved:
-                    with contextlib.suppress(EngineError):  # The worker's probes report that.
-                        await self._close_sessions(session)
-                        await self._open_session(session)
-        finally:
-            try:
-                if self._is_reserved:
-                    await asyncio.wait_for(self._close_sessions(*_SESSIONS), _RELEASE_TIMEOUT_S)
-            except (EngineError, TimeoutError):
-                log.info("worker %s stays reserved for up to %g s", self.name, LAPSE_S)
+    async def _renew(self) -> None:
+        session, self._renewals = _SESSIONS[self._renewals % 2], self._renewals + 1
+        await self._close_sessions(session)
+        await self._open_session(session)
+
+    async def _give_up(self) -> None:
+        await self._close_sessions(*_SESSIONS)
 
     async def _open_session(self, session: str) -> bool:
-        body = {"session_id": session, "capacity_of_str_len": 0, "timeout": LAPSE_S}
+        lapse_s = self.reservation_lapse_s
+        body = {"session_id": session, "capacity_of_str_len": 0, "timeout": lapse_s}
         try:
-            await self._send("/open_session", self._user, msgspec.json.encode(body), LAPSE_S)
+            await self._send("/open_session", self._user, msgspec.json.encode(body), lapse_s)
         except Refused as refusal:
             if "still open" in str(refusal):
                 return False
@@ -75,4 +52,4 @@ class AttachedSGLang(SGLang):
     async def _close_sessions(self, *sessions: str) -> None:
         for session in sessions:
             body = msgspec.json.encode({"session_id": session})
-            await self._send("/close_session", self._user, body, LAPSE_S)
+            await self._send("/close_session", self._user, body, self.reservation_lapse_s)

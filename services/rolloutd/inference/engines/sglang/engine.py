@@ -4,82 +4,47 @@ import asyncio
 import contextlib
 import logging
 import time
-from abc import abstractmethod
-from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
-from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Sequence
 
-import aiohttp
-import msgspec
-
-from rolloutd.config.services import Inference
-from rolloutd.errors import brief
+from rolloutd.config import Config
+from rolloutd.inference.engines import labels, replies
 from rolloutd.inference.engines.base import (
     MIXED,
     RELEASED,
     UNLABELLED,
-    Chunk,
     ContextFull,
-    Engine,
     EngineError,
     Refused,
     Request,
     ServerInfo,
     Stuck,
     Take,
-    Unreachable,
 )
+from rolloutd.inference.engines.remote import SCORE_S, Remote
 from rolloutd.inference.engines.sglang import lora, wire
 from rolloutd.v1.buffer_pb2 import Broadcast
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
-_CONTROL_TIMEOUT_S = 10
-_DECODED_ON_LOOP = 1 << 18  # Bytes of a reply.
-_SCORE_S = 300  # A server's first request may compile kernels.
-_KEEP_ALIVE_S = 2  # SGLang closes idle connections after 5.
 # After any other failure to load, part of the new weights may be in place.
 _NOTHING_LOADED = ("Failed to get weights iterator", "Failed to get model loader", "api_key")
 _NO_DRAFT = {"selector": "target"}  # By default a call applies to a draft model too.
 
 
-class SGLang(Engine):
+class SGLang(Remote):
     """The calls that launched and attached servers share."""
 
     kind = "SGLang"
-    max_stop_strings = 32
 
-    def __init__(self, name: str, url: str, settings: Inference, spare_key: str = "") -> None:
-        """`spare_key` is the admin's key if the settings have none."""
-        self.name = name
-        self._url = url
-        self._admin_key = wire.key_in(settings.admin_api_key) or spare_key
-        self._user = wire.headers_for(wire.key_in(settings.api_key))
-        self._admin = wire.headers_for(self._admin_key) if self._admin_key else self._user
-        self._abort_timeout_s = settings.abort_timeout_s
+    def __init__(self, name: str, url: str, config: Config) -> None:
+        super().__init__(name, url, config)
+        if admin_key := replies.key_in(config.inference.admin_api_key):
+            self._admin = replies.headers_for(admin_key)
         self._settings: wire.ServerSettings | None = None
         self._incremental = False
-        self._adapter: str | None = None  # The name that every request must give.
         self._lora_targets = [lora.ALL]
         self._gives_checksums = True
         self._group_name = ""
-        self._decoding = asyncio.Lock()
-
-    async def run(self) -> None:
-        # With no limit on connections, an abort or a probe never queues behind generation. Control
-        # calls use a new connection each, since the server may be closing an idle one.
-        requests = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S)
-        control = aiohttp.TCPConnector(limit=0, force_close=True)
-        async with (
-            aiohttp.ClientSession(connector=requests) as self._requests,
-            aiohttp.ClientSession(connector=control) as self._control,
-        ):
-            await self._keep_up()
-
-    @abstractmethod
-    async def _keep_up(self) -> None: ...
 
     async def probe(self) -> ServerInfo:
         # /health would generate a token, and hangs while the server is paused. This always answers.
@@ -92,30 +57,25 @@ class SGLang(Engine):
         self._lora_targets = known.lora_target_modules or [lora.ALL]
         if known.folder_obstacle:  # It can serve the model only as it has loaded it itself.
             self.initial_weights = self.initial_weights or known.model_path
-        return known.info(lora.version_of(label))
+        return known.info(labels.version_of(label))
 
     async def generate(self, request: Request, take: Take) -> None:
         body = wire.encode_request(request, incremental=self._incremental, adapter=self._adapter)
+        columns = request.sampling.top_logprobs, request.sampling.keep_mask
         async with self._open(self._requests, "/generate", self._user, body, None) as response:
-            if not wire.streams(request):
-                return take(await self._decode(await response.read(), 0, request))
+            if not replies.streams(request):
+                return take(
+                    await self._decode(wire.decode_reply, await response.read(), 0, *columns)
+                )
             taken, finished, unread = 0, False, bytearray()
             async for data in response.content.iter_any():
-                for event in wire.complete_events(unread, data):
-                    chunk = await self._decode(event, taken, request)
+                for event in replies.complete_events(unread, data):
+                    chunk = await self._decode(wire.decode_reply, event, taken, *columns)
                     taken, finished = taken + len(chunk.ids), bool(chunk.finish)
                     take(chunk)
         if not finished:
             raise EngineError("SGLang's stream ended before its request did")
         return None
-
-    async def _decode(self, reply: bytes | bytearray, taken: int, request: Request) -> Chunk:
-        """A pause brings every reply at once, and experts, top logprobs or masks make each huge."""
-        columns = request.sampling.top_logprobs, request.sampling.keep_mask
-        if len(reply) <= _DECODED_ON_LOOP:
-            return wire.decode_reply(reply, taken, *columns)
-        async with self._decoding:  # One at a time, so that the service's workers take turns.
-            return await asyncio.to_thread(wire.decode_reply, reply, taken, *columns)
 
     def chunk_tokens(self, request: Request) -> int:
         return wire.chunk_tokens(request, incremental=self._incremental)
@@ -123,7 +83,7 @@ class SGLang(Engine):
     async def score(self, ids: Sequence[int]) -> list[float]:
         body = wire.encode_scoring(ids, self._adapter)
         try:
-            reply = await self._send("/generate", self._user, body, _SCORE_S)
+            reply = await self._send("/generate", self._user, body, SCORE_S)
         except ContextFull:
             return []
         return wire.decode_scores(reply, ids)[0]
@@ -138,7 +98,7 @@ class SGLang(Engine):
                 log.warning("worker %s is checked by its logprobs alone: %s", self.name, refusal)
             self._gives_checksums = False
             return ""
-        return wire.read(reply, wire.Checksum).per_engine_checksum
+        return replies.read(reply, wire.Checksum).per_engine_checksum
 
     async def abort(self, request_ids: Collection[str] | None) -> None:
         if request_ids is None:
@@ -147,7 +107,7 @@ class SGLang(Engine):
             await self._post("/abort_request", {"rid": request_id})
 
     async def clear(self) -> None:
-        deadline = time.monotonic() + self._abort_timeout_s
+        deadline = time.monotonic() + self._config.inference.abort_timeout_s
         while True:
             try:
                 await self._post("/flush_cache", {})
@@ -178,16 +138,12 @@ class SGLang(Engine):
         settings = await self._known_settings()
         if settings.adapter_obstacle:
             raise Refused(f"inference.lora is set, but SGLang {settings.adapter_obstacle}")
-        label = lora.new_adapter_name(version) if path else version
+        label = labels.new_adapter_name(version) if path else version
         if path:
             # With data-parallel attention, SGLang takes only pinned adapters.
             body = {"lora_name": label, "lora_path": path, "pinned": settings.attn_dp_size > 1}
             await self._post("/load_lora_adapter", body, None)
-        await self.relabel(label)
-        # This also finds those that an earlier service or a failed call has left behind.
-        for model in (await self._get("/v1/models", wire.Models)).data:
-            if lora.names_adapter(model.id) and model.id != label:
-                await self._unload_adapter(model.id)
+        await self._serve_only(label, "/unload_lora_adapter")
 
     def adapter_fault(self, adapted: Collection[str], others: Collection[str]) -> str:
         return lora.adapter_fault(adapted, others, self._lora_targets)
@@ -239,15 +195,6 @@ class SGLang(Engine):
     async def _known_settings(self) -> wire.ServerSettings:
         return self._settings or await self._get("/server_info", wire.ServerSettings)
 
-    def _note_label(self, label: str) -> None:
-        self._adapter = label if lora.names_adapter(label) else None
-
-    async def _unload_adapter(self, name: str) -> None:
-        try:
-            await self._post("/unload_lora_adapter", {"lora_name": name})
-        except Refused as refusal:  # The new adapter serves all the same.
-            log.warning("worker %s keeps its old adapter %s: %s", self.name, name, refusal)
-
     async def _begin_update(self) -> None:
         try:
             await self._post("/begin_weight_update", _NO_DRAFT, None)
@@ -262,42 +209,6 @@ class SGLang(Engine):
                 await self._post("/destroy_weights_update_group", {"group_name": name}, None)
             except Refused as refusal:  # It has restarted since.
                 log.info("worker %s was no longer in its process group: %s", self.name, refusal)
-
-    async def _get(self, path: str, shape: type[T]) -> T:
-        return wire.read(await self._send(path, self._user, None, _CONTROL_TIMEOUT_S), shape)
-
-    async def _post(
-        self, path: str, body: Any, timeout_s: float | None = _CONTROL_TIMEOUT_S
-    ) -> bytes:
-        return await self._send(path, self._admin, msgspec.json.encode(body), timeout_s)
-
-    async def _send(
-        self, path: str, headers: Mapping[str, str], body: bytes | None, timeout_s: float | None
-    ) -> bytes:
-        async with self._open(self._control, path, headers, body, timeout_s) as response:
-            return await response.read()
-
-    @asynccontextmanager
-    async def _open(
-        self,
-        session: aiohttp.ClientSession,
-        path: str,
-        headers: Mapping[str, str],
-        body: bytes | None,
-        timeout_s: float | None,
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        method, timeout = "GET" if body is None else "POST", aiohttp.ClientTimeout(timeout_s)
-        if session.closed:  # `run` is ending, and its error is the one to show.
-            raise Unreachable(f"the connections to {self._url} are closed")
-        try:
-            async with session.request(
-                method, self._url + path, data=body, headers=headers, timeout=timeout
-            ) as response:
-                if response.status != 200:
-                    raise wire.error_for(response.status, wire.error_message(await response.read()))
-                yield response
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise Unreachable(f"cannot reach SGLang at {self._url}: {brief(error)}") from None
 
 
 def _tags(parts: Collection[str]) -> dict[str, list[str]]:

@@ -1,29 +1,17 @@
-"""SGLang's adapters: their names, the modules that they can adapt, and the flags that make room.
+"""SGLang's adapters: the modules that they can adapt, and the flags that make room.
 
 SGLang accepts some adapters with tensors that it has no place for. It then skips them, or dies at
 the first request.
-
-Loading an adapter leaves the server's `weight_version` alone, and a request that names no adapter
-gets the base model. So a server with an adapter is labelled with the adapter's name, which begins
-with the version. The label alone then tells any service what its requests must name.
 """
 
-import secrets
 from collections.abc import Collection, Mapping
 from importlib import metadata
 from typing import Any
 
-from rolloutd.model.adapters import MERGE_IT
+from rolloutd.model.adapters import JOINED, MERGE_IT
 
 ALL = "all"
-_MARK = "+lora-"  # No version holds a plus sign.
 
-# SGLang joins these modules of a checkpoint into one of its own.
-JOINED = {
-    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
-    **dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj"),
-    **dict.fromkeys(("q_a_proj", "kv_a_proj_with_mqa"), "fused_qkv_a_proj_with_mqa"),
-}
 ADAPTABLE = frozenset(JOINED.values()) | {
     *("o_proj", "down_proj", "q_b_proj", "kv_b_proj", "in_proj", "in_proj_qkvz", "out_proj"),
     *("qkvr", "wo_ud", "fc1_latent_proj", "fc2_latent_proj", "wq_b", "wk", "weights_proj"),
@@ -39,19 +27,6 @@ _NEEDS = {
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 # For the base model, the old adapter and the new one. Each of SGLang's eight takes GPU memory.
 _SLOTS = "3"
-
-
-def new_adapter_name(version: str) -> str:
-    """It is new for each load, since SGLang refuses a name that it has."""
-    return f"{version}{_MARK}{secrets.token_hex(4)}"
-
-
-def names_adapter(label: str) -> bool:
-    return _MARK in label
-
-
-def version_of(label: str) -> str:
-    return label.partition(_MARK)[0]
 
 
 def launch_flags(model_config: Mapping[str, Any], *, is_installed_here: bool) -> list[str]:

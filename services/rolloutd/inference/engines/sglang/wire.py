@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
-from pydantic import SecretStr
 
 from rolloutd.core import limits
 from rolloutd.core.images import data_uri
@@ -14,21 +13,16 @@ from rolloutd.core.ragged import Ragged
 from rolloutd.inference.engines.base import (
     CHUNK_TOKENS,
     Chunk,
-    ContextFull,
     EngineError,
-    QueueFull,
-    Refused,
     Request,
     ServerInfo,
     Top,
 )
-from rolloutd.inference.engines.sglang.lora import version_of
-
-T = TypeVar("T")
+from rolloutd.inference.engines.labels import version_of
+from rolloutd.inference.engines.replies import NEVER, error_for, read, streams
 
 _CUMULATIVE_EVENTS = 16
 _DEFAULT_MAX_RUNNING = 256
-_NEVER = -1e9  # A logit bias, which SGLang wants finite.
 
 
 class _FinishReason(msgspec.Struct):
@@ -88,16 +82,6 @@ class ModelInfo(msgspec.Struct):
 
 class Texts(msgspec.Struct):
     text: list[str]
-
-
-class _Model(msgspec.Struct):
-    id: str
-
-
-class Models(msgspec.Struct):
-    """The base model, and each adapter."""
-
-    data: list[_Model]
 
 
 class Checksum(msgspec.Struct):
@@ -176,18 +160,6 @@ class ServerSettings(msgspec.Struct):
         return ""
 
 
-def read(body: bytes | bytearray, shape: type[T]) -> T:
-    try:
-        return msgspec.json.decode(body, type=shape)
-    except msgspec.DecodeError as error:
-        raise EngineError(f"the server does not answer like SGLang: {error}") from None
-
-
-def streams(request: Request) -> bool:
-    """Routed experts come only at the end, and tokens are of no use without them."""
-    return request.experts_from is None and request.max_new_tokens > CHUNK_TOKENS
-
-
 def chunk_tokens(request: Request, *, incremental: bool) -> int:
     """Unless a stream is incremental, each event repeats all tokens, so events must be few."""
     if not streams(request):
@@ -221,7 +193,7 @@ def encode_request(request: Request, *, incremental: bool, adapter: str | None =
     if request.images:
         body["image_data"] = list(map(data_uri, request.images))
     if request.banned_ids:
-        body["sampling_params"]["logit_bias"] = dict.fromkeys(map(str, request.banned_ids), _NEVER)
+        body["sampling_params"]["logit_bias"] = dict.fromkeys(map(str, request.banned_ids), NEVER)
     if request.cache_salt:
         body["cache_salt"] = request.cache_salt
     if request.dp_rank is not None:
@@ -234,15 +206,6 @@ def encode_request(request: Request, *, incremental: bool, adapter: str | None =
     if request.experts_from is not None:
         body |= {"return_routed_experts": True, "routed_experts_start_len": request.experts_from}
     return msgspec.json.encode(body)
-
-
-def complete_events(unread: bytearray, data: bytes) -> list[bytearray]:
-    """Adds `data` to `unread`, and takes the JSON of each whole server-sent event out of it."""
-    unread += data
-    if b"\n" not in data:
-        return []
-    *lines, unread[:] = unread.split(b"\n")
-    return [line[6:] for line in lines if line.startswith(b"data: {")]
 
 
 def decode_reply(
@@ -258,10 +221,10 @@ def decode_reply(
         raise EngineError("SGLang's routed experts are cut short")
     experts = np.frombuffer(meta.routed_experts, np.int32) if meta.routed_experts else None
     if reply.error:
-        raise error_for(reply.error.code or 400, reply.error.message)
+        raise error_for("SGLang", reply.error.code or 400, reply.error.message)
     reason = meta.finish_reason
     if reason and reason.status_code:
-        raise error_for(reason.status_code, reason.message or "")
+        raise error_for("SGLang", reason.status_code, reason.message or "")
 
     finish, count = reason.type if reason else None, meta.completion_tokens - taken
     if count <= 0:
@@ -316,35 +279,3 @@ def _top(rows: list[list[_Score] | None], count: int, k: int) -> Top | None:
         return None
     logprobs: list[list[Any]] = [[entry.logprob for entry in row] for row in whole]
     return Top.of([[entry.token_id for entry in row] for row in whole], logprobs)
-
-
-def key_in(secret: SecretStr | None) -> str:
-    return secret.get_secret_value() if secret else ""
-
-
-def headers_for(key: str) -> dict[str, str]:
-    authorization = {"Authorization": f"Bearer {key}"} if key else {}
-    return {"Content-Type": "application/json"} | authorization
-
-
-def error_for(status: int, message: str) -> EngineError:
-    text = f"SGLang answered {status}: {message}"
-    if status in (401, 403):
-        return Refused(f"{text} (check inference.admin_api_key and inference.api_key)")
-    if status == 400 and "context length" in message:
-        return ContextFull(text)
-    if status == 503:
-        return QueueFull(text)
-    return Refused(text) if 400 <= status < 500 else EngineError(text)
-
-
-def error_message(body: bytes) -> str:
-    """SGLang has six shapes of error body, and plain text."""
-    try:
-        found = msgspec.json.decode(body)
-    except msgspec.DecodeError:
-        found = body.decode(errors="replace")
-    for key in ("error", "message", "error_message", "detail"):
-        if isinstance(found, dict):
-            found = found.get(key, found)
-    return " ".join(str(found).split())[:500]

@@ -1,4 +1,4 @@
-"""Samples one token, with logprobs that mean what SGLang's do."""
+"""Samples one token."""
 
 import math
 from collections.abc import Collection

@@ -11,7 +11,7 @@ def hold_port() -> socket.socket:
     """Gives a bound socket that never listens. Any other service that asks gets another port.
 
     The bind is exclusive, so it fails on a port that is held. Allowing reuse afterwards lets in a
-    server that allows it too, as SGLang's HTTP server and torch's store do.
+    server that allows it too, as uvicorn and torch's store do.
     """
     for port in random.sample(ENGINE_PORTS, 200):
         holder = socket.socket()
@@ -23,5 +23,5 @@ def hold_port() -> socket.socket:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         return holder
     raise SetupError(
-        f"found no free port for SGLang between {ENGINE_PORTS.start} and {ENGINE_PORTS.stop}"
+        f"found no free port for a server between {ENGINE_PORTS.start} and {ENGINE_PORTS.stop}"
     )

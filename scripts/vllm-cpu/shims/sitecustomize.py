@@ -1,0 +1,1 @@
+../../sglang-cpu/shims/sitecustomize.py

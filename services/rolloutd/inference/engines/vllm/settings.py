@@ -1,0 +1,162 @@
+"""What a server was started with, and whether that serves a run exactly.
+
+rolloutd's logprobs are after temperature, and before top-p and top-k. vLLM has no such mode. Its
+processed logprobs are after both, and its raw ones before both, and a server has one mode for all
+requests. So a mode is exact for a task only if the task does not use what sets the two apart.
+"""
+
+import msgspec
+
+from rolloutd.config import Config
+from rolloutd.config.task import Sampling
+from rolloutd.inference.engines.base import ServerInfo
+
+PROCESSED, RAW = "processed_logprobs", "raw_logprobs"
+BROADCAST_FLAGS = (
+    *("--worker-extension-cls", "rolloutd.inference.engines.vllm.extension.Extension"),
+    *("--weight-transfer-config.backend", "rolloutd"),
+)
+
+_COLDEST, _HOTTEST = 0.01, 2  # vLLM raises a lower temperature in silence, and refuses a higher.
+
+
+class _Model(msgspec.Struct):
+    model: str
+    max_model_len: int
+    logprobs_mode: str
+    max_logprobs: int  # -1 for any number.
+    return_sampling_mask: bool
+    enable_sleep_mode: bool
+
+
+class _Scheduler(msgspec.Struct):
+    max_num_seqs: int  # Of each data-parallel rank.
+
+
+class _Cache(msgspec.Struct):
+    enable_prefix_caching: bool
+    kv_cache_size_tokens: int | None  # Of each data-parallel rank.
+
+
+class _Parallel(msgspec.Struct):
+    world_size: int  # Of each data-parallel rank.
+    data_parallel_size: int
+
+
+class _Experts(msgspec.Struct):
+    enable_return_routed_experts: bool
+    compact_layers: bool
+
+
+class _Lora(msgspec.Struct):
+    target_modules: list[str] | None
+
+
+class _Transfer(msgspec.Struct):
+    backend: str
+
+
+class _Config(msgspec.Struct):
+    model_config: _Model
+    scheduler_config: _Scheduler
+    cache_config: _Cache
+    parallel_config: _Parallel
+    aux_output_config: _Experts
+    lora_config: _Lora | None
+    weight_transfer_config: _Transfer | None
+
+
+class _Variables(msgspec.Struct, rename="upper"):
+    vllm_max_stop_strings: int
+    vllm_allow_runtime_lora_updating: bool
+
+
+class ServerSettings(msgspec.Struct):
+    config: _Config = msgspec.field(name="vllm_config")
+    variables: _Variables = msgspec.field(name="vllm_env")
+
+    def info(self, version: str) -> ServerInfo:
+        config = self.config
+        model, cache = config.model_config, config.cache_config
+        dp_ranks, transfer = (
+            config.parallel_config.data_parallel_size,
+            config.weight_transfer_config,
+        )
+        can_receive = transfer and transfer.backend == BROADCAST_FLAGS[-1]
+        lacks = "was not started with {}".format
+        return ServerInfo(
+            version,
+            max_length=model.max_model_len,
+            max_running=config.scheduler_config.max_num_seqs * dp_ranks,
+            ranks=config.parallel_config.world_size * dp_ranks,
+            can_release=model.enable_sleep_mode,
+            broadcast_obstacle="" if can_receive else lacks(" ".join(BROADCAST_FLAGS)),
+            cache_tokens=(cache.kv_cache_size_tokens or 0) * dp_ranks * cache.enable_prefix_caching,
+            dp_ranks=dp_ranks,
+            started_with=model.model,
+            mask_obstacle="" if model.return_sampling_mask else lacks("--return-sampling-mask"),
+        )
+
+    def remedy(self, run: Config, *, bans_ids: bool) -> str:
+        """How the server must be started to serve this run, or nothing if it does."""
+        model, experts = self.config.model_config, self.config.aux_output_config
+        if model.logprobs_mode not in (modes := exact_modes(run, bans_ids=bans_ids)):
+            return f"with --logprobs-mode {modes[0]}, as its {model.logprobs_mode} would be wrong"
+        if model.return_sampling_mask and not keeps_masks(run):
+            return "without --return-sampling-mask, as no task sets sampling.keep_mask"
+        if 0 <= model.max_logprobs < (k := most_top_logprobs(run)):
+            return f"with --max-logprobs {k}"
+        gives_experts = experts.enable_return_routed_experts and not experts.compact_layers
+        if any(task.return_routed_experts for task in run.all_tasks) and not gives_experts:
+            return "with --enable-return-routed-experts, and without compact_layers"
+        takes_adapters = self.config.lora_config and self.variables.vllm_allow_runtime_lora_updating
+        if run.inference.lora and not takes_adapters:
+            return "with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
+        return ""
+
+
+def keeps_masks(run: Config) -> bool:
+    return any(task.sampling.keep_mask for task in run.all_tasks)
+
+
+def most_top_logprobs(run: Config) -> int:
+    return max(task.sampling.top_logprobs for task in run.all_tasks)
+
+
+def exact_modes(run: Config, *, bans_ids: bool) -> list[str]:
+    """The better one first. Nothing is trained on an evaluation, so any mode will do for that."""
+    samplings = [task.sampling for task in run.tasks]
+    modes = [PROCESSED] * all(map(_suits_processed, samplings))
+    return modes + [RAW] * (all(map(_suits_raw, samplings)) and not (bans_ids or keeps_masks(run)))
+
+
+def task_fault(run: Config, *, bans_ids: bool) -> str:
+    """Why no server could sample one of the run's tasks exactly, or nothing."""
+    has_mode = bool(exact_modes(run, bans_ids=bans_ids))
+    for task in run.all_tasks:
+        sampling, fault = task.sampling, ""
+        if not (sampling.greedy or _COLDEST <= sampling.temperature <= _HOTTEST):
+            fault = f"vLLM takes a temperature of 0, or from {_COLDEST} to {_HOTTEST}"
+        elif sampling.keep_mask and sampling.top_logprobs:
+            fault = "vLLM gives no top_logprobs over the whole vocabulary beside keep_mask"
+        elif keeps_masks(run) and not sampling.keep_mask and task in run.tasks:
+            fault = "vLLM keeps the mask for every task or for none. Set keep_mask here too."
+        elif keeps_masks(run) and not (sampling.top_k or sampling.greedy):
+            fault = "vLLM needs a top_k in every task once one of them sets keep_mask"
+        elif not has_mode and task in run.tasks and not _suits_processed(sampling):
+            fault = (
+                "vLLM cannot give these logprobs from before top_p and top_k. Set "
+                "sampling.keep_mask: true, or leave out top_p and top_k."
+            )
+        if fault:
+            return f"task {task.name}: {fault}"
+    return ""
+
+
+def _suits_processed(sampling: Sampling) -> bool:
+    return sampling.keep_mask or sampling.greedy or (sampling.top_p == 1 and not sampling.top_k)
+
+
+def _suits_raw(sampling: Sampling) -> bool:
+    is_shaped = sampling.min_tokens or sampling.frequency_penalty or sampling.presence_penalty
+    return (sampling.greedy or sampling.temperature == 1) and not is_shaped
