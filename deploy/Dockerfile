@@ -1,8 +1,9 @@
-# Three images, chosen with --target, and built from the repository's root:
+# Four images, chosen with --target, and built from the repository's root:
 #
 #   cpu      an inference service with the transformers engine
 #   buffer   the buffer service. It shares the layers of `cpu`, as image processors need torchvision.
 #   sglang   an inference service that launches the SGLang of an official image
+#   vllm     the same for vLLM. It needs --build-arg ENGINE_IMAGE=vllm/vllm-openai:v0.36.0
 #
 # APT_PACKAGES and PIP_PACKAGES add your own packages to each, in layers above torch's.
 # The classic builder builds every stage above its target, so the stages go from light to heavy.
@@ -10,6 +11,7 @@
 
 ARG BASE=python:3.11-slim-bookworm
 ARG SGLANG_IMAGE=lmsysorg/sglang:v1.0.1
+ARG ENGINE_IMAGE=${SGLANG_IMAGE}
 
 FROM ${BASE} AS wheel
 ARG PIP_INDEX_URL
@@ -57,20 +59,20 @@ ENTRYPOINT ["rolloutd"]
 FROM cpu AS buffer
 EXPOSE 8000 50051
 
-# rolloutd gets an environment of its own, so that none of SGLang's packages changes. That falls
-# back on SGLang's packages, for the torch that receives adapters and the torchvision that resizes.
-FROM ${SGLANG_IMAGE} AS sglang-packages
+# rolloutd gets an environment of its own, so that none of the image's packages changes. That falls
+# back on the image's packages, for the torch that receives adapters and the torchvision that resizes.
+FROM ${ENGINE_IMAGE} AS gpu-packages
 ARG PIP_INDEX_URL
 COPY requirements/server.txt /requirements/
 RUN python3 -m venv --without-pip /opt/rolloutd \
     && python3 -m pip --python /opt/rolloutd/bin/python install --no-cache-dir --no-deps \
         pip -r /requirements/server.txt \
     && python3 -c "import site; print(f'import site; [*map(site.addsitedir, {site.getsitepackages()})]')" \
-        >"$(echo /opt/rolloutd/lib/python3*/site-packages)/sglang.pth" \
+        >"$(echo /opt/rolloutd/lib/python3*/site-packages)/engine.pth" \
     && /opt/rolloutd/bin/python -c "import torchvision"
 
-FROM ${SGLANG_IMAGE} AS sglang-base
-COPY --from=sglang-packages /opt/rolloutd /opt/rolloutd
+FROM ${ENGINE_IMAGE} AS gpu-base
+COPY --from=gpu-packages /opt/rolloutd /opt/rolloutd
 # flashinfer writes into its package of kernels on some paths, whichever user runs it.
 RUN install -d -m 1777 /models /state /cache \
     && python3 -c "import importlib.util as u; s = u.find_spec('flashinfer_cubin'); \
@@ -82,20 +84,28 @@ RUN [ -z "$SANDBOX_PACKAGES$APT_PACKAGES" ] || (apt-get update -q \
     && apt-get install -y -q --no-install-recommends $SANDBOX_PACKAGES $APT_PACKAGES \
     && rm -r /var/lib/apt/lists/*)
 
-FROM sglang-base AS sglang-wheels
+FROM gpu-base AS gpu-wheels
 ARG PIP_INDEX_URL
 ARG PIP_PACKAGES
 COPY --from=wheel /wheel /wheel
 COPY deploy/add-wheels.sh /
 RUN /add-wheels.sh /opt/rolloutd/bin/python /wheel "$PIP_PACKAGES"
 
-FROM sglang-base AS sglang
-COPY --from=sglang-wheels /wheel /wheel
+FROM gpu-base AS gpu
+COPY --from=gpu-wheels /wheel /wheel
 RUN /opt/rolloutd/bin/pip install --no-cache-dir --no-index --no-deps /wheel/*.whl
-# SGLang keeps the image's own PATH, and a program's `python` is the one with your packages.
-ENV ROLLOUTD_INFERENCE__SGLANG_COMMAND="[env, 'PATH=$PATH', python3, -m, sglang.launch_server]"
+# A server keeps the image's own PATH, and a program's `python` is the one with your packages.
+ENV SERVER_PATH=$PATH
 # Kernels that are compiled on first use are kept under HOME.
 ENV PATH=/opt/rolloutd/bin:$PATH HF_HOME=/models HOME=/cache USER=rolloutd
 WORKDIR /state
 USER 1000:1000
 ENTRYPOINT ["rolloutd"]
+
+FROM gpu AS sglang
+ENV ROLLOUTD_INFERENCE__SGLANG_COMMAND="[env, 'PATH=$SERVER_PATH', python3, -m, sglang.launch_server]"
+
+FROM gpu AS vllm
+RUN python -c "import importlib.util as u, sys; \
+u.find_spec('vllm') or sys.exit('give --build-arg ENGINE_IMAGE=vllm/vllm-openai:v0.36.0')"
+ENV ROLLOUTD_INFERENCE__VLLM_COMMAND="[env, 'PATH=$SERVER_PATH', python3, -m, vllm.entrypoints.cli.main, serve]"

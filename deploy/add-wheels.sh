@@ -12,7 +12,7 @@ work=$(mktemp -d)
 trap 'rm -r "$work"' EXIT
 
 "$python" -m pip freeze --all >"$work/before"
-# torch stays, as torchvision and SGLang work only with the build that they came with.
+# torch stays, as torchvision and the engine work only with the build that they came with.
 grep -E '^torch(vision)?==' "$work/before" >"$work/torch" || true
 set -f # The brackets of an extra are no pattern.
 "$python" -m pip install -c "$work/torch" "$rolloutd[server]" $packages

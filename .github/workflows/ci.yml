@@ -18,6 +18,7 @@ jobs:
         target:
           - lint test test-slow test-browser COVERAGE=1
           - test-sglang
+          - test-vllm
           - test-deploy test-packages test-clients
           - test-environments
           - chaos CHAOS_FAULTS=14

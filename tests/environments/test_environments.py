@@ -97,11 +97,18 @@ def test_the_bare_client_gets_a_batch(environments, cluster):
     assert environments.run(python, "-c", program) == "4\n"
 
 
-@pytest.mark.parametrize("extra", PROJECT["optional-dependencies"])
+@pytest.mark.parametrize("extra", sorted(PROJECT["optional-dependencies"].keys() - {"vllm"}))
 def test_every_built_in_works_from_an_extra(environments, probe, extra):
     missing = probe(environments.extra(extra), sees=extra == "sglang")
 
     assert missing == ({"torch"} if extra in ("server", "harbor") else set())
+
+
+def test_the_vllm_extra_resolves(environments):
+    """Installing it would fetch a third build of torch, with CUDA."""
+    python = environments.create("extra-vllm")
+
+    environments.install(python, "--dry-run", f"rolloutd[vllm] @ {environments.wheel}")
 
 
 def test_every_built_in_works_from_the_lock_of_the_buffer_and_cpu_images(environments, probe):
@@ -117,7 +124,7 @@ def test_every_built_in_works_from_the_lock_of_the_buffer_and_cpu_images(environ
 def test_every_built_in_works_from_the_lock_of_the_sglang_image(environments, probe):
     """The Dockerfile's own command runs, with the `sglang` extra in place of SGLang's image."""
     venv, base = environments.folder / "image-sglang", environments.extra("sglang").parent
-    command = dockerfile_stages()["sglang-packages"].partition("\nRUN ")[2]
+    command = dockerfile_stages()["gpu-packages"].partition("\nRUN ")[2]
     command = command.replace("/opt/rolloutd", str(venv)).replace("/requirements", str(LOCKS))
 
     environments.run("sh", "-c", command, PATH=f"{base}:{os.defpath}", PIP_NO_COMPILE="0")

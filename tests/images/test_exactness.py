@@ -8,12 +8,11 @@ import pytest
 from transformers import AutoProcessor
 
 import rolloutd
-from rolloutd.inference import metrics
 from rolloutd.inference.engines.transformers.batch import Batch
 from rolloutd.inference.engines.transformers.engine import Transformers
 from rolloutd.model.files import load_model_files
 from tests.project.test_docs import example
-from tests.support import real_sglang, vision
+from tests.support import vision
 from tests.support.cluster import Cluster, outside_group, rollouts_of, task
 from tests.support.loop import until
 
@@ -105,18 +104,6 @@ def test_the_real_smolvlm_on_transformers(cluster_of, monkeypatch, tmp_path):
     cluster = cluster_of(vision.real_smolvlm(tmp_path / "model"))
 
     on_transformers(cluster, monkeypatch, tokens=24, rows=ROWS[:1])
-
-
-@pytest.mark.sglang
-def test_on_sglang(cluster_of, tmp_path, model_dir):
-    cluster = cluster_of(vision.write_qwen(tmp_path / "model", model_dir))
-
-    def has_begun():
-        workers = [worker for worker in cluster.client.status().workers if worker.requests == 6]
-        return workers and metrics.TOKENS.labels(workers[0].name)._value.get() >= 6
-
-    launch = {"engine": "sglang", "sglang_command": [real_sglang.SERVE], "admin_api_key": None}
-    check_through_an_update(cluster, has_begun, tokens=700, **launch)
 
 
 def test_an_environments_images_on_transformers(cluster, processor):

@@ -76,6 +76,17 @@ def test_the_sandbox_file_changes_only_the_inference_service(gpu):
     assert after == before
 
 
+def test_the_vllm_file_changes_only_the_engine_and_its_image():
+    before = resolve(*GPU)["inference"]
+
+    after = resolve(*GPU, "-f", "deploy/compose.vllm.yml", VLLM_IMAGE="mirror/vllm")["inference"]
+
+    assert after.pop("image") != before.pop("image")
+    before["build"]["args"]["ENGINE_IMAGE"] = "mirror/vllm"
+    before["build"]["target"] = before["environment"]["ROLLOUTD_INFERENCE__ENGINE"] = "vllm"
+    assert after == before
+
+
 def test_every_image_and_package_index_can_be_a_private_one():
     images = {f"{name}_IMAGE": f"mirror/{name.lower()}" for name in IMAGES}
     indexes = {"PIP_INDEX_URL": "https://mirror/pypi", "TORCH_INDEX": "https://mirror/torch"}
@@ -176,7 +187,7 @@ def test_the_users_packages_reach_each_build(files):
         assert services[name]["build"]["args"].items() >= packages.items()
 
 
-@pytest.mark.parametrize("target", ["buffer", "cpu", "sglang"])
+@pytest.mark.parametrize("target", ["buffer", "cpu", "sglang", "vllm"])
 def test_an_image_has_its_torch_below_the_users_packages_and_knows_no_index(target):
     stages, layers = dockerfile_stages(), ""
     while target in stages:

@@ -6,7 +6,7 @@ from prometheus_client import REGISTRY
 
 from tests.support.cluster import rollouts_of, task
 
-TURNS, MEMORY_TOKENS, GROUPS = 7, 1_500, 16
+TURNS, MEMORY_TOKENS, GROUPS = 7, 1_536, 16
 TASK = task(
     rows=[{"prompt": [5 + row]} for row in range(GROUPS)],
     agent={"name": f"{__name__}:grows", "options": {"max_turns": TURNS}},

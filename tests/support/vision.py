@@ -117,11 +117,11 @@ def write_changed_weights(source, path, spread=0.02):
 
 
 @torch.no_grad()
-def worst_logprob_error(tensors, model_by_step, processor, banned=()):
+def worst_logprob_error(tensors, model_by_step, processor, banned=(), temperature=1.0):
     """As a trainer would find it. Each token is held against the weights of its model step."""
     inputs, errors = tensors.model_inputs(processor), []
     for step, model in model_by_step.items():
-        logits = model(**inputs).logits[:, :-1]
+        logits = model(**inputs).logits[:, :-1] / temperature
         names = ("image_token_id", "video_token_id", "vision_start_token_id")
         media = [getattr(model.config, name) for name in names if hasattr(model.config, name)]
         logits[..., [*media, *banned]] = -torch.inf

@@ -29,7 +29,7 @@ def kernel(function):
 
 def spans(slots, starts):
     starts = starts.tolist()
-    return zip(slots.tolist(), starts, starts[1:])
+    return zip(slots.tolist(), starts, starts[1:], strict=False)
 
 
 @kernel
@@ -118,7 +118,7 @@ def apply_logit_bias_cpu(
     stop,
     __,
 ):
-    for row, slot, position in zip(logits, slots.tolist(), positions.tolist()):
+    for row, slot, position in zip(logits, slots.tolist(), positions.tolist(), strict=True):
         if n_allowed[slot]:
             ids = allowed[slot, : n_allowed[slot]].long()
             kept = row[ids]
@@ -132,7 +132,7 @@ def apply_logit_bias_cpu(
 def gumbel_sample_cpu(logits, slots, temperatures, seeds, positions, scale, *_):
     """As in vLLM, the draw depends only on the seed and the position. The numbers differ."""
     out, generator = [], torch.Generator()
-    for row, slot, position in zip(logits, slots.tolist(), positions.tolist()):
+    for row, slot, position in zip(logits, slots.tolist(), positions.tolist(), strict=True):
         temperature = float(temperatures[slot])
         if temperature == 0:
             out.append(int(row.argmax()))
@@ -174,7 +174,8 @@ def cpu_attention_with_kv_cache(
     sinks,
     *__,
 ):
-    assert causal and alibi is None and sinks is None and not cap and window in (-1, (-1, -1))
+    if not causal or alibi is not None or sinks is not None or cap or window not in (-1, (-1, -1)):
+        raise NotImplementedError("this stand-in has only full causal attention")
     out, size = out.view(query.shape), keys.shape[2]
     for row, (length, start, end) in enumerate(spans(seq_lens, starts)):
         blocks = table[row, : -(-length // size)]

@@ -22,7 +22,7 @@ Port = Annotated[int, Field(ge=0, le=65535)]
 
 DEFAULT_TOLERANCE = 0.5
 
-# A server may draw its own from 22000 up, and the kernel gives outgoing connections those from 32768.
+# Servers draw their own from 22000 up, and outgoing connections get those from 32768.
 ENGINE_PORTS = range(20_000, 22_000)
 """Where the engines that a node launches listen."""
 

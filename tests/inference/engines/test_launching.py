@@ -10,8 +10,8 @@ import pytest
 
 from rolloutd.errors import SetupError
 from rolloutd.inference.engines.gpus import showing_only, visible_gpus
-from rolloutd.inference.engines.selection import select_engines
 from rolloutd.inference.engines.ports import hold_port
+from rolloutd.inference.engines.selection import select_engines
 from tests.support.cluster import task
 from tests.support.loop import until
 
@@ -26,10 +26,10 @@ def servers():
     return list(filter(is_server, psutil.Process().children(recursive=True)))
 
 
-def failure_of(cluster, **settings):
-    cluster.start(workers=0)
+def failure_of(cluster, *tasks, **settings):
+    cluster.start(*tasks, workers=0)
     service = cluster.start_inference(**settings)
-    until(service.task.done)
+    until(service.task.done, 120)
     with pytest.raises(SetupError) as raised:
         cluster.services.pop().stop()
     return str(raised.value)

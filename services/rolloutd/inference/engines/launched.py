@@ -24,7 +24,7 @@ _STOP_GRACE_S = 5
 
 
 class Launched(Remote):
-    """It goes before a driver among a class's bases. That class sets `_command` and adds to `_env`."""
+    """It goes before a driver among the bases of a class, which sets `_command` and `_env`."""
 
     _ready_route: str
     _port_count = 1  # The first is for HTTP.

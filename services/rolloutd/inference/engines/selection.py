@@ -28,7 +28,7 @@ class _EitherEngine:
     """Stands for the engine that suits a server, from when that first answers, however late."""
 
     def __init__(self, url: str, config: Config, model: ModelFiles) -> None:
-        self._url, self._is_known = url, False
+        self._place, self._is_known = (url, config.inference.api_key), False
         self._both = AttachedSGLang(url, config), AttachedVLLM(url, config, model)
         self._chosen: Engine = self._both[0]
 
@@ -40,7 +40,7 @@ class _EitherEngine:
 
     async def probe(self) -> ServerInfo:
         if not self._is_known:
-            self._chosen, self._is_known = self._both[await answers_at(self._url)], True
+            self._chosen, self._is_known = self._both[await answers_at(*self._place)], True
         return await self._chosen.probe()
 
 
@@ -48,7 +48,7 @@ class _EitherScorer:
     """Likewise for a teacher, whose server may also come back as the other kind."""
 
     def __init__(self, url: str, settings: Teacher, session: aiohttp.ClientSession) -> None:
-        self._url, self._is_known = url, False
+        self._place, self._is_known = (url, settings.api_key), False
         self._both = SGLangScorer(url, settings, session), VLLMScorer(url, settings, session)
         self._chosen: Scorer = self._both[0]
 
@@ -57,7 +57,7 @@ class _EitherScorer:
 
     async def model(self, timeout_s: float) -> str:
         if not self._is_known:
-            self._chosen, self._is_known = self._both[await answers_at(self._url)], True
+            self._chosen, self._is_known = self._both[await answers_at(*self._place)], True
         try:
             return await self._chosen.model(timeout_s)
         except EngineError:

@@ -9,25 +9,29 @@ import secrets
 import time
 
 import aiohttp
+from pydantic import SecretStr
 
 from rolloutd.config import Config
 from rolloutd.errors import brief
 from rolloutd.inference.engines.base import Unreachable
 from rolloutd.inference.engines.remote import CONTROL_TIMEOUT_S, Attached
+from rolloutd.inference.engines.replies import headers_for, key_in
 from rolloutd.inference.engines.vllm.engine import VLLM
 from rolloutd.model.files import ModelFiles
 
 _HELD = "+held-"
 
 
-async def answers_at(url: str) -> bool:
-    """Whether the server is a vLLM. This route takes no key, and no other server has it."""
-    timeout = aiohttp.ClientTimeout(CONTROL_TIMEOUT_S)
+async def answers_at(url: str, api_key: SecretStr | None) -> bool:
+    """Whether the server is a vLLM. No other kind has this route."""
+    headers, timeout = headers_for(key_in(api_key)), aiohttp.ClientTimeout(CONTROL_TIMEOUT_S)
     try:
-        async with aiohttp.request("GET", f"{url}/version", timeout=timeout) as response:
-            if response.status >= 500:  # It is a proxy, whose server is not up.
-                response.raise_for_status()
-            return response.status == 200
+        async with aiohttp.request(
+            "GET", f"{url}/version", headers=headers, timeout=timeout
+        ) as got:
+            if got.status >= 500:  # It is a proxy, whose server is not up.
+                got.raise_for_status()
+            return got.status == 200
     except (aiohttp.ClientError, TimeoutError) as error:
         raise Unreachable(f"cannot reach a server at {url}: {brief(error)}") from None
 

@@ -28,11 +28,8 @@ class VLLMScorer(RemoteScorer):
         return await asyncio.to_thread(decode)
 
     async def decode(self, runs: list[list[int]]) -> list[str]:
-        bodies, timeout_s = (
-            (msgspec.json.encode({"tokens": r}) for r in runs),
-            self._settings.timeout_s,
-        )
-        return [
-            read(await self._call("/detokenize", body, timeout_s), wire.Text).prompt
-            for body in bodies
-        ]
+        texts, timeout_s = [], self._settings.timeout_s
+        for run in runs:
+            reply = await self._call("/detokenize", msgspec.json.encode({"tokens": run}), timeout_s)
+            texts.append(read(reply, wire.Text).prompt)
+        return texts
