@@ -1768,7 +1768,7 @@ class ReleaseMemoryResponse(_message.Message):
     INEFFECTIVE_WORKERS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def ineffective_workers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Workers that freed nothing, since SGLang was started without its memory saver."""
+        """Workers that freed nothing, since their servers were not started to free memory."""
 
     def __init__(
         self,

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from transformers import AutoProcessor, DynamicCache
+from transformers import AutoProcessor, DynamicCache, Qwen2_5_VLProcessor
 
 from rolloutd.config.task import Sampling
 from rolloutd.errors import SetupError
@@ -290,6 +290,8 @@ def test_each_way_of_sending_an_adapter_gives_pefts_logprobs(cluster, servers, k
 def test_logprobs_are_exact_with_images_on_an_engine_that_the_service_launches(
     loop, tmp_path, redis_url, model_dir, monkeypatch, kind
 ):
+    parts = classmethod(lambda _: ["image_processor", "tokenizer"])  # Videos need torchvision.
+    monkeypatch.setattr(Qwen2_5_VLProcessor, "get_attributes", parts)
     path = vision.write_qwen(tmp_path / "model", model_dir)
     changed = vision.write_changed_weights(path, tmp_path / "changed")
     sampling = {"max_tokens": 300, "min_tokens": 300, "temperature": 0.7}

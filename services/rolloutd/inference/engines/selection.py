@@ -2,6 +2,7 @@
 
 import os
 import socket
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any, cast
 
@@ -10,7 +11,7 @@ import aiohttp
 from rolloutd.config import Config
 from rolloutd.config.teacher import Teacher
 from rolloutd.errors import SetupError, missing_extra
-from rolloutd.inference.engines.base import Engine, EngineError, Scorer, ServerInfo
+from rolloutd.inference.engines.base import Engine, EngineError, Scorer, ServerInfo, Unreachable
 from rolloutd.inference.engines.gpus import visible_gpus
 from rolloutd.inference.engines.sglang import launch as sglang
 from rolloutd.inference.engines.sglang.attach import AttachedSGLang
@@ -57,7 +58,8 @@ class _EitherScorer:
 
     async def model(self, timeout_s: float) -> str:
         if not self._is_known:
-            self._chosen, self._is_known = self._both[await answers_at(*self._place)], True
+            with suppress(Unreachable):  # The next call fails too, in a teacher's words.
+                self._chosen, self._is_known = self._both[await answers_at(*self._place)], True
         try:
             return await self._chosen.model(timeout_s)
         except EngineError:
