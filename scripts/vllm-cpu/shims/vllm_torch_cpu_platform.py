@@ -70,6 +70,14 @@ def prepare_pos_seq_lens_cpu(slots, starts, computed, positions, seq_lens):
 
 
 @kernel
+def prepare_mrope_positions_cpu(out, in_prompt, shifts, slots, starts, prefill_len, computed):
+    for slot, start, end in spans(slots, starts):
+        at = int(computed[slot]) + torch.arange(end - start)
+        rows = in_prompt[len(out) * slot : len(out) * (slot + 1)]
+        out[:, start:end] = rows[:, at] if at[0] < prefill_len[slot] else at + shifts[slot]
+
+
+@kernel
 def combine_sampled_and_draft_tokens_cpu(ids, slots, last, starts, seq_lens, prefill_len, *_):
     ends = starts[1 : len(slots) + 1].long() - 1
     decoding = seq_lens[: len(slots)] > prefill_len[slots]
