@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
+import redis
 from tokenizers import ByteLevelBPETokenizer
 
 import rolloutd
@@ -20,6 +21,7 @@ from rolloutd.v1 import rollout_pb2
 
 _ENGINES, _BATCH_SIZE, _STEPS = 4, 128, 8
 _PROMPT_TOKENS, _RESPONSE_TOKENS, _GROUP_SIZE = 150, 1_000, 8
+_LARGE_BATCH, _LARGE_STEPS, _WARM_UP, _PHRASE = 600, 7, 4, 5
 
 
 def speed() -> Iterator[Row]:
@@ -40,7 +42,7 @@ def _generate(*, history: bool) -> tuple[float, float]:
         prompt_tokens=_PROMPT_TOKENS,
         engines=_ENGINES,
         simulator="--speedup 4",
-        history=history,
+        history={} if history else None,
     )
     with open_rig(layout) as rig:
         marks = [
@@ -55,36 +57,52 @@ def _generate(*, history: bool) -> tuple[float, float]:
     return tokens / seconds, cpu_s / tokens
 
 
+def writing() -> Iterator[Row]:
+    """The writers' own CPU, for large batches from a producer. A full history has to shrink too."""
+    for state, max_gb in ("with room", 20), ("as it passes max_gb", 0.15), ("far past it", 0.02):
+        tokens, first_s, all_s = _write_batches({"max_gb": max_gb, "writers": 2})
+        name, alone = f"Tokens a CPU-second of the writers, {state}", f"{tokens / first_s:,.0f}"
+        yield Row(
+            name, f"{tokens / all_s:,.0f}", f"the first: {alone}", all_s / tokens * 1e6, None, " µs"
+        )
+
+
+def _write_batches(settings: dict[str, float]) -> tuple[int, float, float]:
+    """Gives the later steps' tokens, and their CPU seconds in the first process and in all."""
+    layout = Layout({"max_staleness": None}, history=settings, redis="--appendonly no")
+    tokenizer, ids = _manual()
+    size, draw = _PROMPT_TOKENS + _GROUP_SIZE * _RESPONSE_TOKENS, np.random.default_rng(0)
+    # The manual's phrases in random order compress about as a model's text does.
+    starts = draw.integers(len(ids) - _PHRASE, size=(_LARGE_BATCH, size // _PHRASE, 1))
+    phrases = ids[starts + np.arange(_PHRASE)].reshape(_LARGE_BATCH, -1)
+    groups, marks = [_group(tokenizer, own, draw) for own in phrases], []
+    with open_rig(layout) as rig:
+        store = Store(rig.folder / ".rolloutd" / "history" / "default")
+        for step in range(1, _LARGE_STEPS + 1):
+            rig.buffer.put_groups(groups)
+            rig.buffer.produce_batch(batch_size=_LARGE_BATCH, train_step=step)
+            with redis.Redis("127.0.0.1", rig.redis_port) as client:
+                rig.until(lambda: not client.exists("rolloutd:{default}:backlog"))
+            writers = [p for p in rig.processes("buffer") if ".writing." in p.cmdline()[-1]]
+            spent = {p.cmdline()[-1].rpartition(".")[2]: sum(p.cpu_times()[:2]) for p in writers}
+            marks.append((spent["process"], sum(sum(p.cpu_times()[:2]) for p in writers)))
+        if store.notes().losses:
+            raise RuntimeError("the history did not keep up")
+    first_s, all_s = np.subtract(marks[-1], marks[_WARM_UP - 1])
+    return (_LARGE_STEPS - _WARM_UP) * _LARGE_BATCH * _GROUP_SIZE * _RESPONSE_TOKENS, first_s, all_s
+
+
 def disk() -> Iterator[Row]:
     """The simulator's tokens compress far better than a model's, so this uses the manual's text.
 
     No text comes twice, every logprob has all its bits, and each answer is its whole response.
     """
-    manual = "".join(
-        p.read_text() for p in sorted((Path(__file__).parents[1] / "docs").glob("*.md"))
-    )
-    tokenizer = ByteLevelBPETokenizer()
-    tokenizer.train_from_iterator([manual], show_progress=False)
-    ids, draw = np.array(tokenizer.encode(manual).ids), np.random.default_rng(0)
-
-    def group(own: np.ndarray) -> rollout_pb2.Group:
-        prompt, responses = own[:_PROMPT_TOKENS], own[_PROMPT_TOKENS:].reshape(_GROUP_SIZE, -1)
-        rollouts = [
-            rolloutd.Rollout(
-                response_ids=response,
-                response=tokenizer.decode(response.tolist()),
-                logprobs=-draw.gamma(0.3, 2, len(response)).astype(np.float32),
-                model_step=0,
-                reward=draw.random(),
-            )
-            for response in responses
-        ]
-        messages = [{"role": "user", "content": tokenizer.decode(prompt.tolist())}]
-        made = rolloutd.Group(prompt_ids=prompt, messages=messages, rollouts=rollouts)
-        return rollout_pb2.Group.FromString(b"".join(write_group(made)))
-
+    (tokenizer, ids), draw = _manual(), np.random.default_rng(0)
     size = _PROMPT_TOKENS + _GROUP_SIZE * _RESPONSE_TOKENS
-    groups = list(map(group, ids[: len(ids) // size * size].reshape(-1, size)))
+    made = (
+        _group(tokenizer, own, draw) for own in ids[: len(ids) // size * size].reshape(-1, size)
+    )
+    groups = [rollout_pb2.Group.FromString(b"".join(write_group(one))) for one in made]
     with tempfile.TemporaryDirectory() as folder:
         write(folder, [(Stamp(str(n), "branch", 1), one) for n, one in enumerate(groups)])
         stored = sum(file.size for file in Store(folder).files())
@@ -93,5 +111,30 @@ def disk() -> Iterator[Row]:
     yield Row("Disk for a response token", measured, "", stored / tokens, 8, " bytes")
 
 
+def _manual() -> tuple[ByteLevelBPETokenizer, np.ndarray]:
+    pages = sorted((Path(__file__).parents[1] / "docs").glob("*.md"))
+    manual, tokenizer = "".join(page.read_text() for page in pages), ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator([manual], show_progress=False)
+    return tokenizer, np.array(tokenizer.encode(manual).ids)
+
+
+def _group(
+    tokenizer: ByteLevelBPETokenizer, ids: np.ndarray, draw: np.random.Generator
+) -> rolloutd.Group:
+    prompt, responses = ids[:_PROMPT_TOKENS], ids[_PROMPT_TOKENS:].reshape(_GROUP_SIZE, -1)
+    rollouts = [
+        rolloutd.Rollout(
+            response_ids=response,
+            response=tokenizer.decode(response.tolist()),
+            logprobs=-draw.gamma(0.3, 2, len(response)).astype(np.float32),
+            model_step=0,
+            reward=draw.random(),
+        )
+        for response in responses
+    ]
+    messages = [{"role": "user", "content": tokenizer.decode(prompt.tolist())}]
+    return rolloutd.Group(prompt_ids=prompt, messages=messages, rollouts=rollouts)
+
+
 if __name__ == "__main__":
-    run(speed, disk)
+    run(speed, writing, disk)

@@ -55,7 +55,9 @@ class Layout:
     replicas: int = 0  # Buffers beside the leading one.
     simulator: str = ""  # Its flags.
     redis: str = "--appendfsync always"
-    history: bool = False  # Its writer would count as the buffer. See `history.py`.
+    history: Mapping[str, Any] | None = (
+        None  # Its writer would count as the buffer. See `history.py`.
+    )
 
 
 @dataclass(frozen=True)
@@ -206,7 +208,7 @@ class Rig:
             "buffer": {"grpc_port": grpc_port, "http_port": self._http_port},
             "inference": {**patience, **layout.inference},
             "production": dict(layout.production),
-            **({} if layout.history else {"history": None}),
+            "history": layout.history and dict(layout.history),
             "tasks": [self._task(layout, task) for task in layout.tasks or [layout.task]],
         }
 

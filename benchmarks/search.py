@@ -39,7 +39,7 @@ def search() -> Iterator[Row]:
         files, bare = sorted(map(str, location.rglob("*.parquet"))), duckdb.connect()
         with (
             mock.patch.dict(os.environ, ROLLOUTD_HISTORY__DIR=folder),
-            open_rig(Layout({}, history=True)) as rig,
+            open_rig(Layout({}, history={})) as rig,
         ):
             ours = partial(rig.buffer.search, _PHRASE, branch=_BRANCH)
 

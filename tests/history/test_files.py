@@ -15,10 +15,10 @@ from rolloutd.config import Config
 from rolloutd.core.group import read_group, write_group
 from rolloutd.history import rows
 from rolloutd.history.layout import Branch, Evaluation, Notes, Step
-from rolloutd.history.retention import thinned
+from rolloutd.history.retention import shrunk
 from rolloutd.history.rows import Stamp
 from rolloutd.history.store import Store
-from rolloutd.history.writer import Writer, write
+from rolloutd.history.writer import Writer, prepare, write
 from rolloutd.v1 import rollout_pb2 as pb
 from tests.project.test_docs import blocks
 from tests.support.history import rows_in
@@ -43,6 +43,15 @@ def step_of(step, groups=1, tokens=3, leader="0123abcd"):
     stamps = [Stamp(f"{leader}.{step * 100 + n}", "b", step) for n in range(groups)]
     note = Step(branch="b", train_step=step, model_step=0, stats={}, entry=f"{leader}.{step}99")
     return rows.to_table([(stamp, wire(rollout(), rollout())) for stamp in stamps]), [note]
+
+
+def add_in_parts(writer, table, notes, groups):
+    """As a large job is added, with so many groups in each part."""
+    parts = [table[start : start + 2 * groups] for start in range(0, len(table), 2 * groups)]
+    plans = writer.plans([part["entry"].to_pylist() for part in parts], table.nbytes)
+    writer.add_rows(map(prepare, parts, plans))
+    writer.add_notes(notes)
+    writer.keep_within_bound(map)
 
 
 def size_of(folder):
@@ -72,6 +81,22 @@ def test_a_group_comes_back_whole_and_a_judge_can_read_it_without_its_tokens(tmp
     assert {name: getattr(read, name) for name in fields} == fields
     assert read.rollouts[0].messages == [*prompt, said]
     assert read.rollouts[0].answer == table["answer"][0].as_py() == said["content"]
+
+
+def test_the_column_answer_is_what_a_client_reads():
+    def said(mask, steps, prompt_ids=None, count=1, response="<think>a</think> b"):
+        arrays = {"response_ids": [7, 8, 9], "logprobs": [0, 0, 0], "response_mask": mask}
+        arrays |= {"response_model_steps": steps} | ({"prompt_ids": [1]} if prompt_ids else {})
+        sequences = [rolloutd.Sequence(**arrays) for _ in range(count)]
+        return rolloutd.Rollout(sequences=sequences, response=response)
+
+    masks, steps = list(itertools.product((0, 1), repeat=3)), ([0, 0, 1], [0, -1, 0])
+    group = wire(*itertools.starmap(said, itertools.product(masks, steps, (0, 1), (1, 2))))
+
+    answers = rows.to_table([(Stamp("one", "b", 1), group)])["answer"].to_pylist()
+
+    assert answers == [one.answer for one in read_group(group).rollouts]
+    assert Counter(answers) == {"b": 4, "": 60}
 
 
 def test_small_writes_share_a_file_that_others_read_as_it_is(tmp_path):
@@ -113,6 +138,43 @@ def test_a_kill_at_any_rename_leaves_no_rollout_twice_and_none_out(
 
         assert [row["train_step"] for row in rows_in(folder)] == [1, 1, 2, 2, 3, 3]
         assert [note.train_step for note in Store(folder).notes().steps] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("last", range(1, 4))
+def test_a_large_job_that_is_killed_between_its_files_may_be_cut_otherwise_the_next_time(
+    tmp_path, last
+):
+    (table, notes), puts = step_of(1, groups=7, tokens=500), itertools.count()
+
+    def dying():
+        if next(puts) == last:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        add_in_parts(Writer(Store(tmp_path, dying), full_bytes=60_000), table, notes, groups=2)
+    assert len(rows_in(tmp_path)) == 4 * last
+    add_in_parts(Writer(Store(tmp_path), full_bytes=60_000), table, notes, groups=3)
+
+    assert [row["entry"] for row in rows_in(tmp_path)] == table["entry"].to_pylist()
+
+
+@pytest.mark.slow
+def test_far_past_its_bound_large_jobs_are_thinned_as_they_come_and_share_files(tmp_path):
+    puts, bound = itertools.count(), 400_000
+    writer = Writer(Store(tmp_path, lambda: next(puts)), bound)
+    for step in range(1, 13):
+        before, files = next(puts), Store(tmp_path).files()
+        add_in_parts(writer, *step_of(step, groups=96, tokens=400), groups=32)
+        assert size_of(tmp_path) <= bound
+
+    found, totals = rows_in(tmp_path, "train_step", "weight"), Counter()
+    for row in found:
+        totals[row["train_step"]] += row["weight"]
+    weights = {row["weight"] for row in found}
+    assert totals == dict.fromkeys(range(1, 13), 192)
+    assert 2 <= min(weights) <= max(weights) <= 2 * min(weights)
+    assert len(Store(tmp_path).files()) - len(files) <= 1, "for the last step's three parts"
+    assert next(puts) - before < 12, "each part would be put again for each time that it shrinks"
 
 
 def test_a_writer_that_stalls_past_its_fence_cannot_undo_the_next_ones_work(tmp_path):
@@ -213,7 +275,7 @@ def test_another_url_is_refused(url):
 def test_thinning_keeps_both_kinds_of_a_dataset_that_alternates():
     table, _ = step_of(1, groups=64, tokens=1)
 
-    kept = thinned(thinned(table))["entry"].unique().to_pylist()
+    kept = shrunk(shrunk(table, 2), 3)["entry"].unique().to_pylist()
 
     odd = sum(int(entry.rpartition(".")[2]) % 2 for entry in kept)
     assert len(kept) == 16

@@ -14,6 +14,7 @@ from rolloutd.buffer.state.records import GroupRecord, RolloutRecord, RunRecord,
 from rolloutd.buffer.state.status import Status
 from rolloutd.config import Config
 from rolloutd.history.store import Store
+from rolloutd.v1.worker_pb2 import Report
 from tests.support.cluster import outside_group, rollouts_of, task
 from tests.support.history import rows_in, settled, writing_processes
 from tests.support.loop import until
@@ -161,6 +162,62 @@ def test_kills_and_changes_of_leader_leave_each_rollout_once(cluster):
     found, notes = settled(cluster)
     assert steps_in(found) == [step.train_step for step in notes.steps] == list(range(1, 13))
     assert not notes.losses
+
+
+@pytest.mark.slow
+def test_helpers_share_a_large_job_and_may_be_killed(cluster, monkeypatch):
+    monkeypatch.setattr("rolloutd.buffer.operations.historian.PART_BYTES", 200)
+    start(cluster, history={"writers": 2}, retain_batches=1)
+    delivered = []
+
+    def step(number):
+        cluster.client.put_groups([outside_group() for _ in range(12)])
+        delivered.extend(r.rollout_id for r in rollouts_of(cluster.batch(number, size=12)))
+
+    step(1)
+    settled(cluster)
+    helpers = writing_processes("helpers")
+    assert len(helpers) == 2
+    helpers[0].suspend()
+    helpers[1].suspend()
+    step(2)
+    for helper in helpers:
+        helper.kill()
+    step(3)
+
+    found, notes = settled(cluster)
+    assert [row["rollout_id"] for row in found] == delivered
+    assert ([one.train_step for one in notes.steps], notes.losses) == ([1, 2, 3], [])
+    cluster.buffers.pop().stop()
+    assert not writing_processes("helpers")
+
+
+@pytest.mark.filterwarnings("ignore:.*replace one that failed")
+def test_a_replaced_try_that_redis_lost_before_it_was_reported_is_written_again(
+    cluster, monkeypatch
+):
+    monkeypatch.setattr("rolloutd.buffer.loop.nodes._REPORTS_PER_S", 0)
+    (cluster.folder / "own.py").write_text(OWN)
+    start(cluster, task(agent="own:act", group_size=1, sampling={"min_tokens": 9}), lease_s=1)
+    cluster.simulator.faults(hold_next_at=[10**6, 5])
+    waiting = cluster.batch_later(1, size=1)
+    cluster.simulator.until_held(1)
+    group = cluster.records()[1]
+    key, token = f"rolloutd:{cluster.run}:pieces:{group['key']}", group["lease"]["token"]
+    with redis.Redis.from_url(cluster.redis_url) as client:
+        (tried,) = until(lambda: Report.FromString(client.hget(key, token) or b"").replaced)
+        assert client.hdel(key, tried.stored.name)
+    cluster.client.pause_produce()
+    cluster.client.continue_produce()
+    waiting.result()
+
+    found, notes = settled(cluster)
+
+    assert notes.losses == []
+    assert [(row["outcome"], bool(row["response"])) for row in found] == [
+        ("replaced", True),
+        ("delivered", True),
+    ]
 
 
 @pytest.mark.slow

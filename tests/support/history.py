@@ -9,11 +9,11 @@ from rolloutd.history.store import Store
 from tests.support.loop import until
 
 
-def writing_processes():
+def writing_processes(module="process"):
     found = []
     for child in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):  # It has just ended.
-            if child.cmdline()[1:] == ["-P", "-m", "rolloutd.buffer.writing.process"]:
+            if child.cmdline()[1:] == ["-P", "-m", f"rolloutd.buffer.writing.{module}"]:
                 found.append(child)
     return found
 

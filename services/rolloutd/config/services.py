@@ -83,6 +83,7 @@ class History(Section):
 
     dir: Annotated[str, Field(min_length=1), AfterValidator(_folder_or_bucket)] | None = None
     max_gb: float = Field(20, gt=0, le=1e9)
+    writers: int | None = Field(None, gt=0, le=64)  # None for one on each core but one, up to 16.
     search_timeout_s: Seconds = 60
     search_memory_gb: float = Field(2, ge=0.01, le=1e4)
 

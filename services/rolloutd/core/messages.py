@@ -9,9 +9,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import dropwhile
 from typing import Any
 
-from rolloutd.core.sequence import by_the_model
+from rolloutd.core.packing import NOT_SAMPLED
+from rolloutd.core.sequence import by_the_model, own_prompt, wire_sequences
 from rolloutd.core.shortcuts import Sequences
 from rolloutd.errors import InvalidRequest
+from rolloutd.v1 import rollout_pb2 as pb
 
 Messages = list[dict[str, Any]]
 
@@ -58,6 +60,17 @@ class WithMessages:
         if self._given:
             return _after_prompt(self._given, prompt)
         return unpack_messages(*self._stored) if self._stored else []
+
+
+def stored_answer(rollout: pb.Rollout) -> str:
+    """The `answer` that it would have once read, without the cost of reading its arrays."""
+    if (text := rollout.messages_json) and (messages := unpack_messages(text, rollout.response)):
+        return _last_answer(messages)
+    first, *others = wire_sequences(rollout)
+    mask = first.response_mask.values[:]  # Only a run of stale tokens, which is first, may have 0.
+    is_the_models = NOT_SAMPLED not in first.response_model_steps.values and mask == sorted(mask)
+    is_one_turn = is_the_models and not (others or own_prompt(first))
+    return text_of(_as_one_turn(rollout.response)) if is_one_turn else ""
 
 
 def pack_messages(messages: Iterable[Mapping[str, Any]], response: str) -> Messages:

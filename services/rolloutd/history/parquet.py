@@ -20,6 +20,8 @@ _ENCODINGS = {
     for owner in ("", "sequences.list.element.")
     for name in ("response_ids", "logprobs")
 }
+# Only text gains from a higher level of zstd than the lowest, which takes half the time.
+_LEVELS = {f.name: 3 for f in SCHEMA if pa.types.is_string(f.type)}
 
 
 class Footer(msgspec.Struct, frozen=True):
@@ -33,7 +35,7 @@ def encode(table: pa.Table, footer: Footer) -> bytes:
         sink,
         SCHEMA,
         compression="zstd",
-        compression_level=3,
+        compression_level=_LEVELS,
         use_dictionary=_WITH_DICTIONARY,  # type: ignore[arg-type]
         column_encoding=_ENCODINGS,
         write_statistics=_WITH_STATISTICS,

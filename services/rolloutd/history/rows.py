@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from rolloutd.core.group import read_group
+from rolloutd.core.messages import stored_answer
 from rolloutd.core.packing import ID_BYTES
 from rolloutd.core.sequence import wire_sequences
 from rolloutd.formats import arrow
@@ -87,7 +87,7 @@ def to_table(stamped: Sequence[Stamped]) -> pa.Table:
         **{column: [of_groups[name][i] for i, _ in owners] for column, name in _OF_GROUP.items()},
         **{column: of_rollouts[name] for column, name in _OF_ROLLOUT.items()},
         "group_images": [[] if n else of_groups["images"][i] for i, n in owners],
-        "answer": [one.answer for _, group in stamped for one in read_group(group).rollouts],
+        "answer": list(map(stored_answer, rollouts)),
         "response_tokens": [
             sum(len(one.response_ids) for one in wire_sequences(rollout)) // ID_BYTES
             for rollout in rollouts

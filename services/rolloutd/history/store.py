@@ -34,6 +34,10 @@ class Store:
         self.is_local = not self.location.startswith("s3://")
         self.filesystem, self.root = open_location(self.location)
 
+    def __reduce__(self) -> tuple[type["Store"], tuple[str]]:
+        """Another process gets it without the fence, and only to read."""
+        return Store, (self.location,)
+
     def path(self, kind: str, number: int) -> str:
         return f"{self.root}/{kind}/{number:08}{SUFFIXES[kind]}"
 

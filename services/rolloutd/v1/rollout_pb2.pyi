@@ -416,7 +416,9 @@ class Rollout(_message.Message):
     response_ids: _builtins.bytes
     """Little-endian int32. These are the sampled ids, never decoded and encoded again."""
     logprobs: _builtins.bytes
-    """Little-endian float32: after temperature, before top-p and top-k. 0 where not sampled."""
+    """Little-endian float32: after temperature, before top-p and top-k. 0 where not sampled. Where
+    the column `sampling_mask` lists ids for a token, its logprob is over those alone.
+    """
     messages_json: _builtins.str
     """A JSON array of the chat messages that follow the group's. The `content` of the last assistant
     message is the rollout's answer. A `content` or `reasoning_content` may be

@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from functools import partial
+from itertools import islice
 
 from rolloutd.buffer.loop.scheduler import Scheduler
 from rolloutd.buffer.rules import history
@@ -12,17 +13,23 @@ from rolloutd.buffer.writing.jobs import Reply, WriteHistory
 from rolloutd.buffer.writing.link import Link
 from rolloutd.redaction import redact
 from rolloutd.system.aio import run_together, wait_for_event
+from rolloutd.system.cores import usable_cores
 
 log = logging.getLogger(__name__)
 
-_JOB_BYTES, _JOB_ENTRIES, _JOB_S = 64 << 20, 5_000, 600
+PART_BYTES = 32 << 20
+_JOB_S = 600
+_MOST_WRITERS = 16  # Unless the config asks for more.
 PAUSE_S = 1.0
 _REWRITTEN_BYTES_A_S = 1 << 20  # This holds the rewriting of the newest file to 2% of a core.
 _LAST_WRITE_S, _LOG_EVERY_S = 15, 60
 
 
 class Historian:
-    """No call and no tick waits for it. Entries leave the backlog once they are in a file."""
+    """No call and no tick waits for it. Entries leave the backlog once they are in a file.
+
+    A job has a part for each writer, if so many wait. So the faster the run, the more are at work.
+    """
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.lost_rollouts = 0  # Under this leader.
@@ -31,6 +38,8 @@ class Historian:
         self._backlog, config = self._ledger.backlog, self._ledger.config
         self._location = config.history_location or ""
         self._max_bytes = config.history.max_gb * 1e9 if config.history else 0
+        spare_cores = max(1, min(usable_cores() - 1, _MOST_WRITERS))
+        self._writers = (config.history and config.history.writers) or spare_cores
         self._link = Link(scheduler.store, config.run)
         self._being_written: list[str] = []
         self._awaited = 0  # The number of the last entry that a reader has waited for.
@@ -90,16 +99,18 @@ class Historian:
         return PAUSE_S * max(1, reply.growing_bytes / _REWRITTEN_BYTES_A_S)
 
     async def _write(self) -> Reply:
-        self._being_written = names = self._next_job()
-        return await self._link.call(WriteHistory(self._location, self._max_bytes, names), _JOB_S)
+        self._being_written = names = self._oldest(self._writers)
+        job = WriteHistory(self._location, self._max_bytes, names, PART_BYTES, self._writers)
+        return await self._link.call(job, _JOB_S)
 
-    def _next_job(self) -> list[str]:
-        return history.oldest(self._backlog.entries.values(), _JOB_BYTES, _JOB_ENTRIES)
+    def _oldest(self, parts: int) -> list[str]:
+        oldest = islice(history.in_parts(self._backlog.entries.values(), PART_BYTES), parts)
+        return [entry.name for part in oldest for entry in part]
 
     async def _pause(self, seconds: float) -> None:
-        """It ends early for a reader, for a whole job, or when Redis needs the room."""
+        """It ends early for a reader, for a whole part, or when Redis needs the room."""
         end = time.monotonic() + seconds
-        while time.monotonic() < end and len(self._next_job()) == len(self._backlog.entries):
+        while time.monotonic() < end and len(self._oldest(1)) == len(self._backlog.entries):
             await wait_for_event(self._hurry, PAUSE_S)
             if self._ledger.redis_full or self._first_number() <= self._awaited:
                 return

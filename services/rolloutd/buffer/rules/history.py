@@ -1,7 +1,7 @@
 """What the history is told, and what it must do without when it cannot keep up."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import asdict
 
 from rolloutd.buffer.state.backlog import Ended, Entry
@@ -14,6 +14,7 @@ from rolloutd.v1.buffer_pb2 import BatchStats, PastEvaluation
 MOST_BYTES = 2 << 30
 """Of the pieces that Redis holds only for the history."""
 MOST_GROUPS = 200_000
+_PART_ENTRIES = 2_500
 _PATIENCE_S = 5  # When Redis is full, production waits for the history no longer than this.
 
 
@@ -35,15 +36,17 @@ def note_evaluation(ledger: Ledger, result: PastEvaluation) -> None:
         backlog.add_note(note)
 
 
-def oldest(entries: Iterable[Entry], most_bytes: int, most_entries: int) -> list[str]:
-    """Their names. The last may take them past `most_bytes`."""
-    names: list[str] = []
+def in_parts(entries: Iterable[Entry], part_bytes: int) -> Iterator[list[Entry]]:
+    """In their order. A part's last entry may take it past `part_bytes`."""
+    part, size = list[Entry](), 0
     for entry in entries:
-        names.append(entry.name)
-        most_bytes -= entry.ended.group.size if entry.ended else 0
-        if most_bytes <= 0 or len(names) == most_entries:
-            break
-    return names
+        part.append(entry)
+        size += entry.ended.group.size if entry.ended else 0
+        if size >= part_bytes or len(part) == _PART_ENTRIES:
+            yield part
+            part, size = [], 0
+    if part:
+        yield part
 
 
 def past_bound(ledger: Ledger, unix_time: float, being_written: Container[str]) -> list[Entry]:

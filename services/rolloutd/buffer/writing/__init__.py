@@ -1,1 +1,1 @@
-"""The process that writes the history and exports, so that no token passes through the leader."""
+"""The processes that write the history and exports, so that no token passes through the leader."""

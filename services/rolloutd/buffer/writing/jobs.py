@@ -17,6 +17,8 @@ class WriteHistory(Struct, frozen=True, tag=True):
     location: str
     max_bytes: float
     entries: list[str]  # Names in the backlog, oldest first.
+    part_bytes: int  # Of pieces, for one process at a time.
+    writers: int  # The most processes that may work on parts at once.
 
 
 class WriteExport(Struct, frozen=True, tag=True):

@@ -8,7 +8,7 @@ from itertools import product
 
 from rolloutd.config.task import Task
 from rolloutd.core import limits
-from rolloutd.core.columns import unpack_columns
+from rolloutd.core.columns import SAMPLING_MASK, unpack_columns
 from rolloutd.core.group import to_json
 from rolloutd.inference import metrics
 from rolloutd.inference.rollouts.builder import RolloutBuilder
@@ -114,6 +114,8 @@ def _give(builder: RolloutBuilder, score: Score) -> None:
 
 
 def _give_columns(builder: RolloutBuilder, columns: dict[str, list[bytes]]) -> None:
+    if SAMPLING_MASK in columns:
+        raise PluginError(f"the column {SAMPLING_MASK!r} is the engine's, so no judge may give it")
     count = max(len(sequence.column_names) for sequence in builder.sequences) + len(columns)
     if count > limits.COLUMNS:
         raise PluginError(
