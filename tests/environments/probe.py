@@ -55,7 +55,7 @@ def missing_packages():
     missing = set()
     for module in pkgutil.walk_packages(rolloutd.__path__, "rolloutd."):
         try:
-            if not module.name.endswith("__main__"):
+            if not module.name.endswith(("__main__", "vllm.extension")):  # Others run these.
                 importlib.import_module(module.name)
         except ModuleNotFoundError as error:
             missing.add(error.name)

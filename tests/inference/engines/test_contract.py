@@ -5,6 +5,7 @@ The reference is always a separate forward pass in this process.
 
 import asyncio
 import contextlib
+import os
 import warnings
 from dataclasses import replace
 
@@ -40,6 +41,9 @@ from tests.support.servers import (
 
 every_engine = pytest.mark.parametrize("kind", [TRANSFORMERS, SGLANG, VLLM])
 every_server = pytest.mark.parametrize("kind", [SGLANG, VLLM])
+needs_seeds_and_masks = pytest.mark.skipif(
+    os.environ.get("SGLANG_VERSION", "").startswith("0.5"), reason="SGLang 0.5 has neither"
+)
 
 PROMPT = list(range(50, 90))
 TOKENS = 560  # Three breaks take 128 tokens each at most, and the rest must still be streamed.
@@ -85,6 +89,7 @@ def driver(cluster, servers, kind):
 
 
 @every_engine
+@needs_seeds_and_masks
 def test_a_request_ends_where_it_should_and_can_be_continued(driver, cluster):
     [greedy] = driver.chunks(8, temperature=0)
     reference = models.forward_logprobs(models.load(cluster.model_dir), PROMPT, greedy.ids)
@@ -260,6 +265,7 @@ def worst_error_over_masks(sequence, by_step):
 
 
 @every_engine
+@needs_seeds_and_masks
 def test_logprobs_are_exact_over_a_kept_mask_across_adapters(cluster, servers, monkeypatch, kind):
     by_step = {step: adapters.adapted(cluster.model_dir, step) for step in (1, 2)}
     by_step[0] = models.load(cluster.model_dir)
@@ -279,6 +285,7 @@ def test_logprobs_are_exact_over_a_kept_mask_across_adapters(cluster, servers, m
 
 
 @every_engine
+@needs_seeds_and_masks
 def test_each_way_of_sending_an_adapter_gives_pefts_logprobs(cluster, servers, kind):
     every_id = {"keep_mask": True, "top_k": models.VOCAB_SIZE}
     start(cluster, servers.settings(kind, lora=True), task(sampling={"max_tokens": 5} | every_id))
