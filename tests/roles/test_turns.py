@@ -12,10 +12,11 @@ from aiohttp import web
 
 import rolloutd
 from rolloutd.config import load_config
+from tests.history.test_commands import run
 from tests.plugins.test_judge_limits import serving
 from tests.project.test_docs import blocks, example
 from tests.support import endpoint, history
-from tests.support.cluster import outside_group, rollouts_of, task
+from tests.support.cluster import rollouts_of, task
 from tests.support.endpoint import parrot, program, sampled_texts, user
 from tests.support.loop import until
 
@@ -156,11 +157,13 @@ def test_an_outage_keeps_the_tokens_through_a_move_and_an_update_and_the_key_is_
     cluster.configure(spec, strategy="continuous", max_staleness=2)
     cluster.settings["history"] = {}
     cluster.start_buffer()
+    cluster.until_leading()
     node = cluster.start_inference(first := parrot(cluster.add_simulator()))
     buffer, referee.status = cluster.client, 503
-    (outside := outside_group([0])).rollouts[0].sequences[0].role = "pro"
-    buffer.put_groups([outside])
-    cluster.batch(1, size=1)  # So that an update may follow.
+    only = {"response_ids": [7], "logprobs": [-1], "model_step": 0, "role": "pro"}
+    outside = {"sequences": [only], "role_rewards": {"pro": 2}}
+    cluster.api("POST", "groups", {"groups": [{"prompt_ids": [5], "rollouts": [outside]}]})
+    assert cluster.batch(1, size=1).stats.reward_mean == 2  # Now an update may follow.
     waiting = cluster.batch_later(2, size=1)
 
     until(lambda: "the role referee of task sums (got 503" in buffer.status().waiting_for)
@@ -190,6 +193,12 @@ def test_an_outage_keeps_the_tokens_through_a_move_and_an_update_and_the_key_is_
         places.append(pq.read_table(file).to_pylist() if is_table else file.read_bytes())
     assert "OPENAI_API_KEY" in rollout.metadata["seen"][0]
     assert KEY[3:12] not in str([*places, rows, notes, rollout.metadata, caplog.text])
+
+    swapped = 'def score(context): return {"role_rewards": {"pro": -1, "con": 1}}'
+    (cluster.folder / "swapped.py").write_text(swapped)
+    asked = "--judge", "swapped:score", "--where", '{"step": 2}', "--json"
+    (change,) = json.loads(run("rescore", cluster.folder / "run.yaml", *asked))["largest"]
+    assert (change["role"], change["given"], change["reward"]) == ("con", -1, 1)
 
 
 IMPATIENT = """
