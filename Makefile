@@ -69,7 +69,7 @@ chaos: $(INSTALLED)
 	$(BIN)/pytest -m chaos -s -q
 
 bench: $(INSTALLED)
-	@failed=0; for name in data deltas fleet experts inference endpoint scheduling agents judge_delay history search prompts sandboxes "code_judge speed"; do \
+	@failed=0; for name in data deltas fleet experts inference endpoint scheduling agents judge_delay pilot history search prompts sandboxes "code_judge speed"; do \
 		echo "== $$name, at $$(date +%T)"; $(BIN)/python -m benchmarks.$$name || failed=1; \
 	done; exit $$failed
 

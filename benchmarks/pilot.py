@@ -1,7 +1,7 @@
 """Counts the rollouts that are generated for each group that `mixed_rewards` keeps.
 
-70% of the prompts are always solved. Each of the others has its own pass rate, drawn evenly from
-0 to 1. The services are real, and the figure is a count, so the machine's speed does not matter.
+70% of the prompts are always solved. The others are solved half of the time, or each at its own
+rate, drawn evenly from 0 to 1. The figure is a count, so the speed of the machine does not matter.
 """
 
 from collections.abc import Iterator
@@ -15,16 +15,17 @@ from random import Random
 
 def solved(context):
     row = Random(context.group.row)
-    rate = 1 if row.random() < 0.7 else row.random()
+    rate = 1 if row.random() < 0.7 else context.options["rate"] or row.random()
     return float(Random(context.rollout.session_id).random() < rate)
 """
 
 
-def _rollouts_a_group(pilot_size: int | None) -> float:
+def _rollouts_a_group(pilot_size: int | None, rate: float | None) -> float:
     task = {"group_size": _GROUP_SIZE, "pilot_size": pilot_size, "sampling": {"max_tokens": 4}}
+    judge = {"name": "rewards:solved", "options": {"rate": rate}}
     layout = Layout(
         production={"max_staleness": None},
-        task=task | {"judge": "rewards:solved", "filter": "mixed_rewards"},
+        task=task | {"judge": judge, "filter": "mixed_rewards"},
         files={"rewards.py": _JUDGE},
         prompt_tokens=4,
         engines=1,
@@ -38,9 +39,10 @@ def _rollouts_a_group(pilot_size: int | None) -> float:
 
 
 def pilot() -> Iterator[Row]:
-    own, whole = _rollouts_a_group(_PILOT_SIZE), _rollouts_a_group(None)
-    name = f"Rollouts for each kept group of {_GROUP_SIZE}, with `pilot_size: {_PILOT_SIZE}`"
-    yield Row(name, f"{own:.1f}", f"no pilot: {whole:.1f}", whole / own, 1.8, at_least=True)
+    for rate, words, target in (0.5, "half of the time", 1.8), (None, "at any rate", None):
+        own, whole = _rollouts_a_group(_PILOT_SIZE, rate), _rollouts_a_group(None, rate)
+        name = f"`pilot_size: {_PILOT_SIZE}`, the others solved {words}"
+        yield Row(name, f"{own:.1f}", f"no pilot: {whole:.1f}", whole / own, target, at_least=True)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import contextlib
 from collections import Counter
 
 from rolloutd.buffer.datasets.catalog import Datasets
+from rolloutd.buffer.inputs import Inputs
 from rolloutd.buffer.loop.mailbox import Mailbox
 from rolloutd.buffer.loop.scheduler import Scheduler
 from rolloutd.buffer.operations.service_stream import ServiceStream
@@ -185,7 +186,7 @@ class Buffer:
         self.scheduler = scheduler = Scheduler(
             self._store, ledger, inputs.sources, lambda: self.now, mailbox=WatchedMailbox()
         )
-        self.run = Run(scheduler, inputs, filters=None)
+        self.run = Run(scheduler, Inputs(inputs, filters=None))
         for service in self.services:
             service.connect()
         self.settle()

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable
 
 from rolloutd.buffer import old_formats
-from rolloutd.buffer.datasets.catalog import Datasets
+from rolloutd.buffer.inputs import Inputs
 from rolloutd.buffer.loop.agreement import fixed_check
 from rolloutd.buffer.loop.scheduler import Scheduler
 from rolloutd.buffer.operations.historian import Historian
@@ -15,7 +15,6 @@ from rolloutd.buffer.store.connection import StoreError
 from rolloutd.buffer.store.store import Store
 from rolloutd.config import Config
 from rolloutd.errors import Unavailable
-from rolloutd.plugins.pool import PluginPool
 from rolloutd.system.aio import keep_cancellation, run_together
 
 log = logging.getLogger(__name__)
@@ -26,14 +25,11 @@ _RELEASE_TIMEOUT_S = 2
 class Leadership:
     """Competes for the run's lease, and offers a `Run` for as long as this process holds it."""
 
-    def __init__(
-        self, config: Config, store: Store, datasets: Datasets, filters: PluginPool
-    ) -> None:
+    def __init__(self, config: Config, store: Store, inputs: Inputs) -> None:
         self.changed = asyncio.Event()
         self._config = config
         self._store = store
-        self._datasets = datasets
-        self._filters = filters
+        self._inputs = inputs
         self._current: Run | None = None
         self._historian: Historian | None = None  # It outlasts `_current` when the buffer stops.
         self._why_not = "the buffer is starting"
@@ -74,8 +70,10 @@ class Leadership:
         return f"standing by: another buffer holds the run '{self._config.run}'"
 
     async def _lead(self) -> None:
-        config, datasets, ledger = self._config, self._datasets, await self._store.load()
-        ledger.fingerprints, run = datasets.fingerprints, ledger.run
+        ledger, datasets = await self._store.load(), self._inputs.datasets
+        await self._inputs.catch_up(ledger.run.reloaded_as)
+        config, run = datasets.config, ledger.run
+        config_drift.adopt(ledger, config, datasets.fingerprints, datasets.checksum)
         await old_formats.convert_run(self._store, ledger)
         rewind.name_first_branch(run)
         config_drift.follow_model(ledger)
@@ -89,7 +87,7 @@ class Leadership:
             *(self._config.run, run.next_step, run.weights.model_step),
             run.weights.path or "the trainer",
         )
-        self._current = Run(scheduler, datasets, self._filters)
+        self._current = Run(scheduler, self._inputs)
         self._why_not = "the buffer has stopped scheduling this run"
         self.changed.set()
         try:

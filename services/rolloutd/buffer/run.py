@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, nullcontext
 from functools import partial
 
-from rolloutd.buffer.datasets.catalog import Datasets
+from rolloutd.buffer.inputs import Inputs
 from rolloutd.buffer.loop.scheduler import Scheduler
 from rolloutd.buffer.operations.checkpointer import Checkpointer
 from rolloutd.buffer.operations.control import Control
@@ -19,6 +19,7 @@ from rolloutd.buffer.operations.prompt_admin import PromptAdmin
 from rolloutd.buffer.operations.reading import SerializedGroups, read_groups
 from rolloutd.buffer.operations.service_stream import ServiceStream, check_hello
 from rolloutd.buffer.puts.receiver import PutReceiver
+from rolloutd.buffer.reloader import Reloader
 from rolloutd.buffer.rules import eval_history, undelivered
 from rolloutd.buffer.rules.call_prompts import CallPrompts
 from rolloutd.buffer.rules.delivery import BatchRequest, Delivery, delivery_of
@@ -26,7 +27,6 @@ from rolloutd.buffer.state.records import BatchRecord, GroupRecord
 from rolloutd.buffer.store import codec
 from rolloutd.config import Config
 from rolloutd.errors import Conflict, NotFound
-from rolloutd.plugins.pool import PluginPool
 from rolloutd.v1 import buffer_pb2 as pb
 from rolloutd.v1 import worker_pb2
 
@@ -42,10 +42,11 @@ class Run:
       change whose commit is still on its way.
     """
 
-    def __init__(self, scheduler: Scheduler, datasets: Datasets, filters: PluginPool) -> None:
+    def __init__(self, scheduler: Scheduler, inputs: Inputs) -> None:
         self._scheduler = scheduler
         self._ledger = scheduler.ledger
-        self._datasets = datasets
+        self._datasets = datasets = inputs.datasets
+        self._reloader = Reloader(scheduler, inputs)
         self._evaluator = Evaluator(scheduler, datasets)
         export = scheduler.ledger.config.export
         self.exporter = Exporter(scheduler, export) if export else None
@@ -55,7 +56,7 @@ class Run:
         self.checkpoints = Checkpointer(scheduler, rewinding)
         self.groups = GroupAdmin(scheduler)
         self.prompts = PromptAdmin(scheduler, datasets)
-        self.puts = PutReceiver(scheduler, datasets.model, filters)
+        self.puts = PutReceiver(scheduler, inputs.preparer)
 
     # Commands
 
@@ -65,6 +66,10 @@ class Run:
 
     def evaluate(self, task_name: str, pass_reward: float | None) -> AsyncGenerator[EvalEvent]:
         return self._evaluator.evaluate(task_name, pass_reward)
+
+    async def reload(self) -> list[str]:
+        """Reads the tasks' files again on every node. Gives what has changed."""
+        return await self._reloader.reload()
 
     async def follow_schedule(self) -> None:
         """Runs the eval tasks as they fall due, until it is cancelled."""
@@ -149,7 +154,7 @@ class Run:
 
     async def prompts_of(self, request: pb.ProduceBatchRequest) -> CallPrompts:
         """Checks and tokenizes the prompts that a call has brought."""
-        return await asyncio.to_thread(self._datasets.prompts_of, request)
+        return await asyncio.to_thread(self._datasets.prompts_of, request, self.config)
 
     async def read_batch(
         self, batch: BatchRecord, groups: Sequence[GroupRecord]

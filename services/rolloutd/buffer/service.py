@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,8 @@ from rolloutd.buffer.api.grpc.grpc_server import grpc_server
 from rolloutd.buffer.api.rest.app import http_server
 from rolloutd.buffer.datasets.catalog import Datasets
 from rolloutd.buffer.folders import check_writable
+from rolloutd.buffer.inputs import Inputs
 from rolloutd.buffer.leadership import Leadership
-from rolloutd.buffer.puts.preparer import Preparer
 from rolloutd.buffer.query.past import Past
 from rolloutd.buffer.replica import Replica
 from rolloutd.buffer.store.connection import connect
@@ -60,8 +60,9 @@ async def open_buffer(config: Config, model: ModelFiles) -> AsyncIterator[Buffer
             open_plugins(config, only_filters=True, on_outage=None)
         )
         store = Store(database, config)
-        leadership = Leadership(config, store, datasets, filters)
-        replica = Replica(store, Preparer(config, model, filters))
+        inputs = await stack.enter_async_context(aclosing(Inputs(datasets, filters)))
+        leadership = Leadership(config, store, inputs)
+        replica = Replica(store, inputs.preparer)
         readers = open_readers(config.history_location, config.history)
         past = Past(
             await stack.enter_async_context(readers),

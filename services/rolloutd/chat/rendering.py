@@ -79,6 +79,25 @@ class Chat:
         ids = self.encode(self._gaps.text(conversation, replies, last_id, shown), room)
         return self._model.vision.expand(ids, images_in(replies))
 
+    def turn_ids(self, messages: Sequence[Message], tools: Sequence[Message]) -> list[int]:
+        """What the model would have sampled to write the last message, through its end token."""
+        text, ends = messages[-1]["content"], self._model.eos_ids
+        if self._template.applies:
+            before = self.prompt_text(messages[:-1], tools)
+            whole = self.prompt_text(messages, tools, next_turn=False)
+            if not whole.startswith(before):
+                raise ValueError(
+                    "the chat template does not show the assistant's message as the model would "
+                    "write it, so the rollout needs its tokens"
+                )
+            text = whole.removeprefix(before)
+        ids = self.encode(text)
+        if last := max((n for n, one in enumerate(ids, 1) if one in ends), default=0):
+            return ids[:last]
+        if (end := self._model.tokenizer.eos_token_id) is None:
+            raise ValueError("the model has no end token")
+        return [*self.encode(text.rstrip()), end]
+
     def as_plain_text(self, text: str, max_tokens: int) -> str:
         """Bounds a tool's output, and breaks up its special tokens."""
         cut = self.without_special_tokens(text[: 64 * max_tokens])
@@ -110,13 +129,15 @@ class Chat:
     def _gaps(self) -> TurnGaps:
         return TurnGaps(self._model, self._template)
 
-    def prompt_text(self, messages: Sequence[Message], tools: Sequence[Message]) -> str:
+    def prompt_text(
+        self, messages: Sequence[Message], tools: Sequence[Message], *, next_turn: bool = True
+    ) -> str:
         if images_in(messages):
             self._model.vision.check_it_sees()
         if tools and not self._template.shows_tools:
             messages, tools = _describing(tools, messages), ()
         if self._template.applies:
-            return self._template.render(messages, tools)
+            return self._template.render(messages, tools, next_turn=next_turn)
         _refuse_images(messages)
         if self._owes_warning:
             self._owes_warning = False

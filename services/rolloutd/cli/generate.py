@@ -15,7 +15,7 @@ import zlib
 from collections import Counter
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -91,8 +91,8 @@ def _until_passed(task: Task, passes: int, most: int) -> Task:
         raise SetupError(f"--passes needs rewards, and task {task.name} has no judge")
     if passes > most:
         raise InvalidRequest(f"--passes {passes} exceeds --max-rollouts {most}")
-    sizes = {"group_size": most, "round_size": task.group_size}
-    return UntilPassed.model_construct(task.model_fields_set, **dict(task) | sizes, passes=passes)
+    own: dict[str, Any] = {"group_size": most, "round_size": task.group_size, "passes": passes}
+    return UntilPassed.model_construct(task.model_fields_set, **dict(task) | own)
 
 
 def _one_pass(config: Config, state: Path) -> Config:

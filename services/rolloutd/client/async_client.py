@@ -63,6 +63,8 @@ class AsyncClient:
     pause_produce = _awaitable(Client.pause_produce)
     continue_produce = _awaitable(Client.continue_produce)
     accept_changes = _awaitable(Client.accept_changes)
+    steer = _awaitable(Client.steer)
+    reload = _awaitable(Client.reload)
     save = _awaitable(Client.save)
     resume = _awaitable(Client.resume)
     put_groups = _awaitable(Client.put_groups)

@@ -29,7 +29,8 @@ class Tensors:
         cu_seqlens: Where each sequence starts, and then the total. None when padded.
         loss_mask: 1.0 where the token should be trained on.
         old_logprobs: After temperature, and before top-p and top-k unless the token has a
-            `sampling_mask`. 0 where not sampled.
+            `sampling_mask`. 0 where not sampled, and NaN
+            on the turns of a rollout that was put as messages alone.
         model_steps: Of the weights that sampled the token; -1 where none did.
         advantages: On each token to train on: its own, or its rollout's. None if not asked for.
         routed_experts: With two more axes, [layers, top_k]: the experts that took the token.

@@ -1,16 +1,21 @@
 """The settings that can be changed on a live run."""
 
+from collections.abc import Collection
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
+from rolloutd.config.loading import describe_problem
 from rolloutd.config.production import OverSample
 from rolloutd.config.run import Config
-from rolloutd.config.section import Section, suggest
+from rolloutd.config.section import Section
+from rolloutd.config.task import Sampling, Task
 from rolloutd.config.variables import Place
+from rolloutd.core import limits
 from rolloutd.errors import InvalidRequest
 
 _LARGE = 1_000_000
+_OF_A_TASK = ("weight", "group_size")
 
 Setting = tuple[str, str]
 """A task's name, or "" for the run, and a key."""
@@ -25,9 +30,15 @@ class ProductionPatch(Section):
     max_buffered_batches: int = Field(1, gt=0, le=_LARGE)
 
 
+class SamplingPatch(Section):
+    max_tokens: int = Field(1, gt=0, le=limits.ROLLOUT_TOKENS)
+
+
 class TaskPatch(Section):
-    name: str
-    weight: float = Field(1, gt=0, le=_LARGE)
+    name: str = Field("", description="It may be left out if the run has only one task.")
+    weight: float = Field(1, ge=0, le=_LARGE)
+    group_size: int = Field(1, gt=0, le=limits.GROUP_SIZE)
+    sampling: SamplingPatch = SamplingPatch()
     production: ProductionPatch = ProductionPatch()
 
 
@@ -38,39 +49,60 @@ class ConfigPatch(Section):
     tasks: tuple[TaskPatch, ...] = ()
 
     def settings(self, config: Config) -> dict[Setting, Any]:
-        by_task = {"": self.production.model_dump(exclude_unset=True)}
+        given = [("", self.production.model_dump(exclude_unset=True))]
         for task in self.tasks:
-            if task.name not in config.task_by_name:
-                raise InvalidRequest(
-                    f"no task '{task.name}'; {suggest(task.name, config.task_by_name)}"
-                )
+            try:
+                name = config.find_task(task.name).name
+            except ValueError as error:
+                raise InvalidRequest(str(error)) from None
             own = task.model_dump(exclude_unset=True, exclude={"name"})
-            by_task[task.name] = own.pop("production", {}) | own
-        return {(name, key): value for name, own in by_task.items() for key, value in own.items()}
+            given.append((name, own.pop("production", {}) | own.pop("sampling", {}) | own))
+        return {(name, key): value for name, own in given for key, value in own.items()}
+
+
+def read_patch(text: str) -> ConfigPatch:
+    try:
+        return ConfigPatch.model_validate_json(text)
+    except ValidationError as error:
+        raise _refusal(error) from None
 
 
 def can_steer(place: Place) -> bool:
     """Whether a patch can change the value at this place of the file."""
-    return "options" not in place and place[-1] in ("weight", *ProductionPatch.model_fields)
+    keys = (*_OF_A_TASK, *SamplingPatch.model_fields, *ProductionPatch.model_fields)
+    return "options" not in place and place[-1] in keys
 
 
 def value_of(config: Config, setting: Setting) -> Any:
     name, key = setting
-    if key == "weight":
-        return config.task_by_name[name].weight
+    if key in _OF_A_TASK:
+        return getattr(config.task_by_name[name], key)
+    if key in SamplingPatch.model_fields:
+        return getattr(config.task_by_name[name].sampling, key)
     return getattr(config.task_production[name] if name else config.production, key)
 
 
 def steered(config: Config, settings: dict[Setting, Any]) -> Config:
-    def of(name: str) -> dict[str, Any]:
-        return {key: value for (owner, key), value in settings.items() if owner == name}
+    """Raises InvalidRequest for what the file would be refused for."""
 
-    tasks = []
-    for task in config.tasks:
-        own = of(task.name)
-        weight = own.pop("weight", task.weight)
-        production = task.production.model_copy(update=own)
-        tasks.append(task.model_copy(update={"weight": weight, "production": production}))
-    return config.replaced(
-        tasks=tuple(tasks), production=config.production.model_copy(update=of(""))
-    )
+    def of(name: str, keys: Collection[str]) -> dict[str, Any]:
+        return {key: settings[name, key] for key in keys if (name, key) in settings}
+
+    def changed(task: Task) -> Task:
+        sampling = task.sampling.model_copy(update=of(task.name, SamplingPatch.model_fields))
+        production = task.production.model_copy(update=of(task.name, ProductionPatch.model_fields))
+        sections = {"sampling": Sampling.model_validate(sampling), "production": production}
+        return Task.model_validate(task.model_copy(update=of(task.name, _OF_A_TASK) | sections))
+
+    # Validating an instance runs only the checks that compare its fields.
+    try:
+        production = config.production.model_copy(update=of("", ProductionPatch.model_fields))
+        new = config.replaced(tasks=tuple(map(changed, config.tasks)), production=production)
+        Config.model_validate(new.replaced())  # A copy, since this forgets the config's file.
+    except ValidationError as error:
+        raise _refusal(error) from None
+    return new
+
+
+def _refusal(error: ValidationError) -> InvalidRequest:
+    return InvalidRequest("; ".join(map(describe_problem, error.errors())))

@@ -5,7 +5,8 @@ A sequence's *peers* are those of its role in its group. With no roles, that is 
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,26 +18,51 @@ from rolloutd.errors import InvalidRequest
 _TEACHER = "teacher_logprobs"
 
 Floats = NDArray[np.float64]
+P = ParamSpec("P")
 
 
+def _or_imitated(
+    compare: Callable[Concatenate[Table, P], Floats],
+) -> Callable[Concatenate[Table, P], Floats]:
+    """A rollout that was put as messages, with no reward or no peer, gets its reward or 1."""
+
+    @wraps(compare)
+    def estimate(table: Table, /, *args: P.args, **kwargs: P.kwargs) -> Floats:
+        rewards, groups = np.array(table.reward, np.float64), np.array(table.group, int)
+        apart = np.flatnonzero(np.isnan(rewards) | (np.bincount(groups)[groups] == 1))
+        if not (shown := {row for row in apart.tolist() if np.isnan(table.logprobs[row]).any()}):
+            return compare(table, *args, **kwargs)
+        values = np.nan_to_num(rewards, nan=1)
+        if others := [row for row in range(len(groups)) if row not in shown]:
+            values[others] = compare(table.take(others), *args, **kwargs)
+        return values
+
+    return estimate
+
+
+@_or_imitated
 def grpo(table: Table) -> Floats:
     centred = dr_grpo(table)
     variance = _peer_sums(table, centred**2 * firsts(table)) / _others(table)
     return centred / (np.sqrt(variance) + 1e-6)
 
 
+@_or_imitated
 def dr_grpo(table: Table) -> Floats:
     return _less_baseline(table, firsts(table))
 
 
+@_or_imitated
 def rloo(table: Table) -> Floats:
     return dr_grpo(table) * (_peer_sums(table, firsts(table)) / _others(table))
 
 
+@_or_imitated
 def opo(table: Table) -> Floats:
     return _less_baseline(table, np.array([np.sum(mask) for mask in table.response_mask], float))
 
 
+@_or_imitated
 def pass_at_k(table: Table, k: int, pass_reward: float) -> Floats:
     def advantage(passed: bool, size: int, failed: int) -> float:
         if failed < k or failed == size:  # Every k of them pass, or none do.

@@ -70,7 +70,8 @@ class Rollout(_WithSequences):
 
     To make one for `put_groups`, give `response_ids`, `logprobs`, `reward`, and `model_step` if one
     set of weights sampled all its tokens. Or give `sequences` and `reward`. Lists do for arrays.
-    To give it text, add `response`, and `messages` if you have them.
+    To give it text, add `response`, and `messages` if you have them. Or give `messages` alone: the
+    buffer then makes its tokens, whose turns have mask 1, model step -1 and NaN for logprobs.
 
     Attributes:
         rollout_id: Unique within the run.
@@ -134,6 +135,8 @@ class Rollout(_WithSequences):
         self, model_step: int | None, sequences: list[Sequence], turns: list[TurnSpan]
     ) -> None:
         arrays = {name: value for name in ARRAYS if (value := vars(self).pop(name)) is not None}
+        if self._given and sequences is UNSET and not arrays:  # The buffer will make its tokens.
+            arrays = {name: [] for name in ("response_ids", "logprobs", "response_model_steps")}
         self._sequences = as_sequences(sequences, arrays, model_step)
         if turns is not UNSET and not isinstance(turns, _FoundTurns):
             self._turns = [TurnSpan(*turn) for turn in turns]
@@ -167,7 +170,8 @@ for _name, _property in {
 class Group:
     """One prompt, answered several times.
 
-    To make one for `put_groups`, give `task_name`, `prompt_ids` and `rollouts`.
+    To make one for `put_groups`, give `task_name`, `prompt_ids` and `rollouts`. If a rollout is
+    messages alone, `prompt_ids` may be left out.
 
     Attributes:
         group_id: Unique within the run.
@@ -190,7 +194,7 @@ class Group:
 
     group_id: int = 0
     task_name: str = ""
-    prompt_ids: NDArray[np.int32] = field(repr=False)
+    prompt_ids: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32), repr=False)
     messages: list[dict[str, Any]] = field(default_factory=list)
     label: Any = None
     data_source: str = ""

@@ -33,7 +33,7 @@ def count_tokens(sequences: Sequence[WireSequence]) -> TokenCounts:
     """It reads only their masks and model steps."""
     if len(sequences) == 1 and sequences[0].response_mask.values[:] == [1]:
         runs = sequences[0].response_model_steps
-        if len(steps := runs.values[:]) == 1:  # Most rollouts are so.
+        if len(steps := runs.values[:]) == 1 and steps[0] >= 0:  # Most rollouts are so.
             return TokenCounts(tokens := runs.lengths[0], steps[0], steps[0], {steps[0]: tokens}, 1)
     tokens, turns, sampled = 0, 0, set()
     trainable: dict[int, int] = {}

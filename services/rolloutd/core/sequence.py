@@ -122,7 +122,7 @@ def by_the_model(mask: NDArray[np.int32], model_steps: NDArray[np.int32]) -> NDA
     the mask also hides stale tokens, which come before all that can be trained on.
     """
     is_stale = np.cumsum(mask) == 0
-    own: NDArray[np.bool_] = (model_steps != packing.NOT_SAMPLED) & ((mask == 1) | is_stale)
+    own: NDArray[np.bool_] = (mask == 1) | (is_stale & (model_steps != packing.NOT_SAMPLED))
     return own
 
 

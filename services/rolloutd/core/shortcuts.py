@@ -43,7 +43,7 @@ def as_sequences(given: list[Sequence], arrays: dict[str, Any], step: int | None
     # `dataclasses.replace` passes a plain rollout's sequence back beside its arrays. Those count.
     if given is UNSET or (arrays and isinstance(given, Sequences) and given.is_plain):
         if not {"response_ids", "logprobs"} <= arrays.keys():
-            raise TypeError("a rollout needs response_ids and logprobs, or sequences")
+            raise TypeError("a rollout needs response_ids and logprobs, or sequences, or messages")
         only = Sequence(**arrays, model_step=step)
         if not isinstance(given, Sequences):
             return Sequences([only])

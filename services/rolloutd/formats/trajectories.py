@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from google.protobuf.message import Message
@@ -73,7 +74,12 @@ def write_jsonl(file: IO[bytes], groups: Iterable[Group]) -> None:
 
 
 def _as_json(value: Any) -> Any:
-    return data_uri(value) if isinstance(value, bytes) else value.tolist()
+    if isinstance(value, bytes):
+        return data_uri(value)
+    if isinstance(value, np.ndarray) and value.dtype.kind == "f" and np.isnan(value).any():
+        value, unknown = value.astype(object), np.isnan(value)
+        value[unknown] = None  # JSON has no NaN.
+    return value.tolist()
 
 
 def _table(groups: Iterable[Group]) -> pa.Table:

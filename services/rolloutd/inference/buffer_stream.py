@@ -13,16 +13,15 @@ from typing import Any
 import grpc
 
 from rolloutd.config import Config
-from rolloutd.config.fingerprint import fingerprint, flat, node_settings
 from rolloutd.core import payloads
 from rolloutd.errors import SetupError, brief
 from rolloutd.inference.jobs.held import Jobs
 from rolloutd.inference.jobs.job import Resources
 from rolloutd.inference.jobs.uploads import Uploads
 from rolloutd.inference.piece_client import PieceClient, fill_in
+from rolloutd.inference.reloads import Reloads
 from rolloutd.inference.workers.admission import with_queue
 from rolloutd.inference.workers.offers import reply_to
-from rolloutd.plugins.tools import server_settings
 from rolloutd.redaction import redact
 from rolloutd.system.aio import keep_cancellation, run_together, wait_for_event
 from rolloutd.system.channels import Target, split_addresses
@@ -59,17 +58,15 @@ class BufferStream:
     So a report is never lost, and the buffer ignores one that it has already applied.
     """
 
-    def __init__(self, addresses: str, resources: Resources, dirty: asyncio.Event) -> None:
+    def __init__(self, addresses: str, reloads: Reloads, dirty: asyncio.Event) -> None:
         """`dirty` is set whenever the buffer should hear from this service."""
-        config = resources.config
+        config = reloads.current.resources.config
         self._target = target_of(config, addresses)
-        self._fingerprint = flat(fingerprint(config, resources.model))
-        self._fingerprint |= node_settings(config, resources.model) | server_settings(config)
-        self._resources = resources
+        self._reloads = reloads
         self._dirty = dirty
         self._service_id = f"{socket.gethostname()}-{secrets.token_hex(4)}"
         self._pieces = PieceClient(self._target, config.run)
-        self._jobs = Jobs(resources, lambda job: self._uploads.note(job))
+        self._jobs = Jobs(lambda job: self._uploads.note(job))
         self._uploads: Uploads = Uploads(
             self._pieces, self._jobs.leased, self._failing_alone, dirty.set
         )
@@ -86,6 +83,10 @@ class BufferStream:
     def connected(self) -> bool:
         return self._greeted.is_set()
 
+    @property
+    def _resources(self) -> Resources:
+        return self._reloads.current.resources
+
     async def run(self) -> None:
         lease_s = self._resources.config.shortest_lease_s
         try:
@@ -95,6 +96,7 @@ class BufferStream:
             for task in self._running:
                 task.cancel()
             await asyncio.gather(*self._running, return_exceptions=True)
+            await self._reloads.close()
 
     async def hand_back(self) -> None:
         """Offers no more room, and returns every lease with its tokens."""
@@ -122,7 +124,9 @@ class BufferStream:
             await run_together(self._receive_loop(stream, address), self._send_loop(stream))
         except grpc.aio.AioRpcError as error:
             trouble = error.details() or error.code().name
-            if error.code().name in _REFUSALS:
+            if error.code().name == "INVALID_ARGUMENT" and await self._catch_up():
+                log.info("reloaded the config, as %s refused the one before: %s", address, trouble)
+            elif error.code().name in _REFUSALS:
                 raise SetupError(f"{address} refused this service: {trouble}") from None
             self._failures += 1
             if self._failures == _FAILURES_WORTH_A_WARNING:
@@ -130,6 +134,19 @@ class BufferStream:
         finally:
             self._greeted.clear()
             stream.cancel()
+            await self._reloads.end(use=False)
+
+    async def _catch_up(self) -> bool:
+        """This service may have missed a reload. Gives whether its files have changed."""
+        found = dict((await self._reloads.prepare()).fingerprint)
+        has_changed = found not in ({}, self._reloads.current.fingerprint)
+        await self._end_reload(use=has_changed)
+        return has_changed
+
+    async def _end_reload(self, *, use: bool) -> None:
+        if use:  # A parked job would go on with its old judge.
+            self._jobs.interrupt_all()
+        await self._reloads.end(use=use)
 
     async def _receive_loop(self, stream: Stream, address: str) -> None:
         async for message in stream:
@@ -168,11 +185,13 @@ class BufferStream:
         if message.HasField("in_force"):
             self._jobs.follow(message.in_force)
             self._uploads.store_progress()
+        if message.HasField("reloaded"):
+            await self._end_reload(use=message.reloaded)
         new = [one for one in message.assignments if not self._jobs.resume(one)]
         for assignment, pieces in zip(new, await self._pieces.read(new), strict=True):
             with self._failing_alone(assignment.lease):
                 fill_in(assignment, pieces)
-                self._start(self._jobs.add(assignment).run())
+                self._start(self._jobs.add(assignment, self._resources).run())
         if self._leaving:
             self._jobs.interrupt_all()
         for offer in message.offers:
@@ -199,7 +218,9 @@ class BufferStream:
         task.add_done_callback(self._running.discard)
 
     async def _reply(self, offer: pb.Offer) -> None:
-        reply = await reply_to(offer, self._resources.workers)
+        workers = self._resources.workers
+        reply = await (self._reloads.prepare() if offer.reload else reply_to(offer, workers))
+        reply.offer_id = offer.offer_id
         self._offer_replies.append(reply)
         self._dirty.set()
 
@@ -210,7 +231,7 @@ class BufferStream:
             run=config.run,
             service_id=self._service_id,
             leases=leases,
-            fingerprint=self._fingerprint,
+            fingerprint=self._reloads.current.fingerprint,
             parked=self._jobs.parked,
             protocol=payloads.PROTOCOL,
         )

@@ -19,6 +19,7 @@ from rolloutd.inference.endpoint.server import Server
 from rolloutd.inference.engines.selection import select_engines
 from rolloutd.inference.jobs.job import Resources
 from rolloutd.inference.probes import serve_probes
+from rolloutd.inference.reloads import Reloads
 from rolloutd.inference.teacher.pool import open_teachers
 from rolloutd.inference.workers.copies import Copies
 from rolloutd.inference.workers.footprint import Footprint
@@ -62,13 +63,10 @@ async def run_inference(config: Config, model: ModelFiles, buffer_address: str) 
         host.serving(),
         Sandboxes(config) as sandboxes,
     ):
-        stream = BufferStream(
-            buffer_address,
-            Resources(
-                config, model, workers, plugins, agents, teachers, host, footprints, sandboxes
-            ),
-            dirty,
+        resources = Resources(
+            config, model, workers, plugins, agents, teachers, host, footprints, sandboxes
         )
+        stream = BufferStream(buffer_address, Reloads(resources, load_agents), dirty)
 
         async def serve() -> None:
             try:

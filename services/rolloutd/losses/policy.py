@@ -149,7 +149,8 @@ def importance_weights(
     low, high = bounds
     if not 0 <= low <= 1 <= high:
         raise InvalidRequest(f"bounds must have 0 <= least <= 1 <= largest, not {bounds}")
-    gap = _trainable("proximal", proximal.detach(), part) - _sampled(part)
+    own = _trainable("proximal", proximal.detach(), part)
+    gap = own - _sampled(part, own)
     weights = _exp(_sequence_sums(gap, part) if per == "sequence" else gap)
     if outside == "mask":
         return weights.masked_fill((weights < low) | (weights > high), 0)
@@ -192,7 +193,8 @@ class _Terms:
                 setattr(self, name, _trainable(name, given.detach(), part))
         self.mask: Tensor = part.loss_mask != 0
         self.advantages = _trainable("advantages", part.advantages, part)
-        self.sampled = _sampled(part)
+        before = self.logprobs.detach() if self.proximal is None else self.proximal
+        self.sampled = _sampled(part, before)
         self.log_ratio = self.logprobs - (self.sampled if self.proximal is None else self.proximal)
         self.ratio = _exp(self.log_ratio)
 
@@ -239,8 +241,10 @@ def _exp(log_ratio: Tensor) -> Tensor:
     return log_ratio.clamp(max=_LARGEST_LOG_RATIO).exp()
 
 
-def _sampled(part: Tensors) -> Tensor:
-    return _trainable("old_logprobs", part.old_logprobs, part)
+def _sampled(part: Tensors, own: Tensor) -> Tensor:
+    """A token that was put as text has no sampler. It counts as if the trainer had sampled it."""
+    sampled = _trainable("old_logprobs", part.old_logprobs, part)
+    return torch.where((part.model_steps < 0) & sampled.isnan(), own, sampled)
 
 
 def _trainable(name: str, values: Tensor, part: Tensors) -> Tensor:

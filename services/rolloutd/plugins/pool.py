@@ -44,6 +44,7 @@ class PluginPool:
         self, config: Config, on_outage: Callable[[], None] | None, lender: Lender
     ) -> None:
         self._config, self._on_outage, self._lender = config, on_outage, lender
+        self._only_filters = False
         self.judged_whole: list[str] = []  # The tasks whose judge needs whole groups.
         self.judged_in_sandboxes: set[str] = set()  # The tasks whose judge may use them.
         self._callers: list[Caller] = []
@@ -96,6 +97,7 @@ class PluginPool:
 
     async def open(self, *, only_filters: bool) -> None:
         """Raises SetupError."""
+        self._only_filters = only_filters
         for task in self._config.all_tasks:
             if not (task.judge.is_none or only_filters):
                 self._add_judge(task)
@@ -114,6 +116,16 @@ class PluginPool:
             self._place(callers)
             if any(caller.traits.needs_whole_group for caller in callers):
                 self.judged_whole.append(task.name)
+
+    async def opened_anew(self, config: Config) -> "PluginPool":
+        """Another pool, for a reload. Close it before this one's `open_plugins` ends."""
+        pool = PluginPool(config, self._on_outage, self._lender)
+        try:
+            await pool.open(only_filters=self._only_filters)
+        except BaseException:
+            await pool.close()
+            raise
+        return pool
 
     async def close(self) -> None:
         closing = [self._spare.close()] if self._spare else []

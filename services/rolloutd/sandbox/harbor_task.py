@@ -128,7 +128,7 @@ def harbor_task_of(task: Task, metadata: Mapping[str, Any] | None) -> HarborTask
     if DIGEST_COLUMN in metadata and metadata[DIGEST_COLUMN] != found.digest():
         raise SandboxError(
             f"the Harbor task {folder} differs from the one that the buffer read. Give every node "
-            "the same files, or restart the buffer to read them anew."
+            "the same files, or reload the config to read them anew."
         )
     return found
 
@@ -139,6 +139,11 @@ def runnable_task(task: Task, folder: Path) -> HarborTask:
     if task.sandbox and (lacking := found.unsupported(task.sandbox.provider)):
         raise SandboxError(f"the Harbor task {folder} needs {'; '.join(lacking)}")
     return found
+
+
+def forget_harbor_tasks() -> None:
+    """The datasets' folders are listed again at their next use."""
+    _listed.cache_clear()
 
 
 def check_harbor_tasks(task: Task) -> None:

@@ -28,7 +28,12 @@ from rolloutd.sandbox.base import (
 )
 from rolloutd.sandbox.bubblewrap import Bubblewrap
 from rolloutd.sandbox.harbor_provider import Harbor
-from rolloutd.sandbox.harbor_task import HarborTask, check_harbor_tasks, harbor_task_of
+from rolloutd.sandbox.harbor_task import (
+    HarborTask,
+    check_harbor_tasks,
+    forget_harbor_tasks,
+    harbor_task_of,
+)
 from rolloutd.sandbox.network import Network
 
 Amend = Callable[[Spec], Spec]
@@ -63,13 +68,19 @@ class Sandboxes:
     async def __aenter__(self) -> "Sandboxes":
         """Raises SetupError if a task is known to need a sandbox, and none can run."""
         try:
-            for task in filter(specs.uses_sandbox, self._config.all_tasks):
-                await self._provider_of(task)
-                await asyncio.to_thread(check_harbor_tasks, task)
+            await self.prepare(self._config)
         except BaseException:
             await self.__aexit__()
             raise
         return self
+
+    async def prepare(self, config: Config) -> None:
+        """Checks a config, which may be a reloaded one. Its files are hidden from now on."""
+        forget_harbor_tasks()
+        self._hidden = list(dict.fromkeys([*self._hidden, *specs.hidden_paths(config)]))
+        for task in filter(specs.uses_sandbox, config.all_tasks):
+            await self._provider_of(task)
+            await asyncio.to_thread(check_harbor_tasks, task)
 
     async def __aexit__(self, *_: object) -> None:
         for provider in self._providers.values():

@@ -107,6 +107,16 @@ class BufferServiceStub:
                 request_serializer=rolloutd_dot_v1_dot_buffer__pb2.AcceptChangesRequest.SerializeToString,
                 response_deserializer=rolloutd_dot_v1_dot_buffer__pb2.AcceptChangesResponse.FromString,
                 _registered_method=True)
+        self.Steer = channel.unary_unary(
+                '/rolloutd.v1.BufferService/Steer',
+                request_serializer=rolloutd_dot_v1_dot_buffer__pb2.SteerRequest.SerializeToString,
+                response_deserializer=rolloutd_dot_v1_dot_buffer__pb2.SteerResponse.FromString,
+                _registered_method=True)
+        self.Reload = channel.unary_unary(
+                '/rolloutd.v1.BufferService/Reload',
+                request_serializer=rolloutd_dot_v1_dot_buffer__pb2.ReloadRequest.SerializeToString,
+                response_deserializer=rolloutd_dot_v1_dot_buffer__pb2.ReloadResponse.FromString,
+                _registered_method=True)
         self.SaveCheckpoint = channel.unary_unary(
                 '/rolloutd.v1.BufferService/SaveCheckpoint',
                 request_serializer=rolloutd_dot_v1_dot_buffer__pb2.SaveCheckpointRequest.SerializeToString,
@@ -313,6 +323,23 @@ class BufferServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Steer(self, request, context):
+        """Changes settings of the live run. They hold through restarts, until the same key is edited in
+        the config file. A group that has begun keeps its size and its `max_tokens`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Reload(self, request, context):
+        """Reads the tasks' datasets, judges and filters again, here and on every inference service, and
+        accepts the changes as AcceptChanges does. If that fails anywhere, nothing changes
+        (FAILED_PRECONDITION, SetupError).
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def SaveCheckpoint(self, request, context):
         """Writes a consistent cut of the run to the buffer's disk, while production goes on.
 
@@ -477,6 +504,16 @@ def add_BufferServiceServicer_to_server(servicer, server):
                     servicer.AcceptChanges,
                     request_deserializer=rolloutd_dot_v1_dot_buffer__pb2.AcceptChangesRequest.FromString,
                     response_serializer=rolloutd_dot_v1_dot_buffer__pb2.AcceptChangesResponse.SerializeToString,
+            ),
+            'Steer': grpc.unary_unary_rpc_method_handler(
+                    servicer.Steer,
+                    request_deserializer=rolloutd_dot_v1_dot_buffer__pb2.SteerRequest.FromString,
+                    response_serializer=rolloutd_dot_v1_dot_buffer__pb2.SteerResponse.SerializeToString,
+            ),
+            'Reload': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reload,
+                    request_deserializer=rolloutd_dot_v1_dot_buffer__pb2.ReloadRequest.FromString,
+                    response_serializer=rolloutd_dot_v1_dot_buffer__pb2.ReloadResponse.SerializeToString,
             ),
             'SaveCheckpoint': grpc.unary_unary_rpc_method_handler(
                     servicer.SaveCheckpoint,
@@ -871,6 +908,60 @@ class BufferService:
             '/rolloutd.v1.BufferService/AcceptChanges',
             rolloutd_dot_v1_dot_buffer__pb2.AcceptChangesRequest.SerializeToString,
             rolloutd_dot_v1_dot_buffer__pb2.AcceptChangesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Steer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolloutd.v1.BufferService/Steer',
+            rolloutd_dot_v1_dot_buffer__pb2.SteerRequest.SerializeToString,
+            rolloutd_dot_v1_dot_buffer__pb2.SteerResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Reload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolloutd.v1.BufferService/Reload',
+            rolloutd_dot_v1_dot_buffer__pb2.ReloadRequest.SerializeToString,
+            rolloutd_dot_v1_dot_buffer__pb2.ReloadResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -132,6 +132,15 @@ class BufferServiceStub:
     Held groups are judged or generated again where the change calls for it. Nothing can be kept
     across another tokenizer (FAILED_PRECONDITION, Conflict).
     """
+    Steer: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.SteerRequest, _buffer_pb2.SteerResponse]
+    """Changes settings of the live run. They hold through restarts, until the same key is edited in
+    the config file. A group that has begun keeps its size and its `max_tokens`.
+    """
+    Reload: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.ReloadRequest, _buffer_pb2.ReloadResponse]
+    """Reads the tasks' datasets, judges and filters again, here and on every inference service, and
+    accepts the changes as AcceptChanges does. If that fails anywhere, nothing changes
+    (FAILED_PRECONDITION, SetupError).
+    """
     SaveCheckpoint: _grpc.UnaryUnaryMultiCallable[_buffer_pb2.SaveCheckpointRequest, _buffer_pb2.SaveCheckpointResponse]
     """Writes a consistent cut of the run to the buffer's disk, while production goes on.
 
@@ -285,6 +294,15 @@ class BufferServiceAsyncStub(BufferServiceStub):
 
     Held groups are judged or generated again where the change calls for it. Nothing can be kept
     across another tokenizer (FAILED_PRECONDITION, Conflict).
+    """
+    Steer: _aio.UnaryUnaryMultiCallable[_buffer_pb2.SteerRequest, _buffer_pb2.SteerResponse]  # type: ignore[assignment]
+    """Changes settings of the live run. They hold through restarts, until the same key is edited in
+    the config file. A group that has begun keeps its size and its `max_tokens`.
+    """
+    Reload: _aio.UnaryUnaryMultiCallable[_buffer_pb2.ReloadRequest, _buffer_pb2.ReloadResponse]  # type: ignore[assignment]
+    """Reads the tasks' datasets, judges and filters again, here and on every inference service, and
+    accepts the changes as AcceptChanges does. If that fails anywhere, nothing changes
+    (FAILED_PRECONDITION, SetupError).
     """
     SaveCheckpoint: _aio.UnaryUnaryMultiCallable[_buffer_pb2.SaveCheckpointRequest, _buffer_pb2.SaveCheckpointResponse]  # type: ignore[assignment]
     """Writes a consistent cut of the run to the buffer's disk, while production goes on.
@@ -508,6 +526,27 @@ class BufferServiceServicer(metaclass=_abc_1.ABCMeta):
 
         Held groups are judged or generated again where the change calls for it. Nothing can be kept
         across another tokenizer (FAILED_PRECONDITION, Conflict).
+        """
+
+    @_abc_1.abstractmethod
+    def Steer(
+        self,
+        request: _buffer_pb2.SteerRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_buffer_pb2.SteerResponse, _abc.Awaitable[_buffer_pb2.SteerResponse]]:
+        """Changes settings of the live run. They hold through restarts, until the same key is edited in
+        the config file. A group that has begun keeps its size and its `max_tokens`.
+        """
+
+    @_abc_1.abstractmethod
+    def Reload(
+        self,
+        request: _buffer_pb2.ReloadRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_buffer_pb2.ReloadResponse, _abc.Awaitable[_buffer_pb2.ReloadResponse]]:
+        """Reads the tasks' datasets, judges and filters again, here and on every inference service, and
+        accepts the changes as AcceptChanges does. If that fails anywhere, nothing changes
+        (FAILED_PRECONDITION, SetupError).
         """
 
     @_abc_1.abstractmethod

@@ -135,7 +135,7 @@ class _Restored:
         prompt = strip_to_prompt(group)
         record = self._groups[row["group_id"]] = GroupRecord(
             **{name: row[name] for name in (*kept, "error", "row", "epoch")},
-            **{name: row.get(name, 0) for name in ("export_number", "start_rank")},
+            **{name: row.get(name, 0) for name in ("export_number", "start_rank", "max_tokens")},
             status=Status(row["status"]),
             origin=Origin(row["origin"]),
             key=f"{row['group_id']}-{self._write}",

@@ -27,6 +27,7 @@ _OF_RECORD: dict[str, pa.DataType] = {
     "origin": pa.string(),
     "export_number": pa.int64(),
     "start_rank": pa.float64(),
+    "max_tokens": pa.int64(),
     "error": pa.string(),
 }
 _GROUPS = arrow.types_of(pb.Group) | _OF_RECORD | {"response_tokens": pa.int64()}

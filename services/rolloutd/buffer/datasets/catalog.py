@@ -1,4 +1,4 @@
-"""What a buffer process reads from its files at start-up, and keeps when it loses the lease."""
+"""What a buffer process reads from its files, at start-up or in a reload."""
 
 import json
 
@@ -32,7 +32,7 @@ class Datasets:
             self.fingerprints[name] |= source.fingerprint()
             if name in config.task_by_name:
                 self.fingerprints[name][READING] = source.reading
-        self._config = config
+        self.config = config
         self._makers = {task.name: PromptMaker(task, model, config) for task in config.tasks}
         for task in config.eval_tasks:
             if (rows := len(self.sources[task.name].files)) > limits.BATCH_SIZE:
@@ -40,25 +40,39 @@ class Datasets:
                     f"the eval task {task.name} has {rows} rows; the limit is {limits.BATCH_SIZE}"
                 )
 
-    def prompts_of(self, request: ProduceBatchRequest) -> CallPrompts:
+    @property
+    def checksum(self) -> str:
+        """Of all that a reload can change in the buffer."""
+        tasks = self.config.all_tasks
+        return digest(self.fingerprints, [(t.dataset.model_dump(), t.pass_reward) for t in tasks])
+
+    def become(self, other: "Datasets") -> None:
+        """All who hold this object, or its `sources`, then have the other's files."""
+        sources = self.sources
+        sources.clear()
+        sources.update(other.sources)
+        vars(self).update(vars(other), sources=sources)
+
+    def prompts_of(self, request: ProduceBatchRequest, in_force: Config) -> CallPrompts:
+        """The digest is the same if `in_force` has another group size, so a replay still works."""
         rows = list(request.prompts_json)
         if len(rows) > limits.BATCH_SIZE or request.group_size > limits.GROUP_SIZE:
             raise LimitExceeded(
                 f"the limits are {limits.BATCH_SIZE} prompts, in groups of {limits.GROUP_SIZE}"
             )
         try:
-            task = self._config.find_task(request.task_name)
+            task = self.config.find_task(request.task_name)
         except ValueError as error:
             raise InvalidRequest(f"task_name: {error}") from None
         arguments = request.chat_template_kwargs_json
         maker, size = self._maker(task, arguments), request.group_size or task.group_size
-        prompts = []
+        prompts, count = [], request.group_size or in_force.task_by_name[task.name].group_size
         for place, text in enumerate(rows):
             origin = f"{task.name}:{task.dataset.seed}:step {request.train_step}:{place}"
             try:
                 value = json.loads(text)
                 row = maker.read(value) if isinstance(value, dict) else maker.read_prompt(value)
-                prompts.append(maker.prompt(row, place, 0, session_ids(origin, size)))
+                prompts.append(maker.prompt(row, place, 0, session_ids(origin, count)))
             except (ValueError, RecursionError) as error:
                 raise InvalidRequest(f"prompt {place}: {error}") from None
         return CallPrompts(
@@ -80,10 +94,10 @@ class Datasets:
             )
         dataset = task.dataset.model_copy(update={"chat_template_kwargs": arguments})
         changed = task.model_copy(update={"dataset": dataset})
-        return PromptMaker(changed, self.model, self._config)
+        return PromptMaker(changed, self.model, self.config)
 
     def evaluation_of(self, task_name: str) -> CallPrompts:
-        tasks = {task.name: task for task in self._config.eval_tasks}
+        tasks = {task.name: task for task in self.config.eval_tasks}
         if not task_name and len(tasks) == 1:
             (task_name,) = tasks
         if task_name not in tasks:

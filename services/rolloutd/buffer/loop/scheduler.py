@@ -85,9 +85,8 @@ class Scheduler:
         self.roster = Roster()
         self.bottleneck = Bottleneck(ledger, self.fleet, self.clock())
         self.sources = sources
-        self.read_ahead = {
-            name: ReadAhead(name, source, self._wake) for name, source in sources.items()
-        }
+        self.read_ahead: dict[str, ReadAhead] = {}
+        self.follow_sources()
         self.progress = buffer_pb2.Progress()
         self._stopwatch = Stopwatch()
         self._calls: list[BatchCall] = []
@@ -95,6 +94,7 @@ class Scheduler:
         self._unevaluated: dict[str, str] = {}  # By eval task: the version under which it failed.
         self._stored_reports: list[worker_pb2.Report] = []  # They wait for the next tick.
         self._is_recalling = False  # As of the last tick.
+        self._wants_all_back = False
         self._groups_ended = 0  # By the reports that wait for the next tick.
         self._last_progress = self._unserved_since = self._ticked_at = self.clock()
 
@@ -157,6 +157,22 @@ class Scheduler:
             yield
         finally:
             self._evaluating = ""
+
+    @contextmanager
+    def recalling(self) -> Iterator[None]:
+        """Every lease is recalled during the block. Hold `weight_sync.serial`."""
+        self._wants_all_back = True
+        try:
+            yield
+        finally:
+            self._wants_all_back = False
+        self._wake()
+
+    def follow_sources(self) -> None:
+        """Forgets the prompts that were read ahead, as `sources` has changed."""
+        for ahead in self.read_ahead.values():
+            ahead.close()
+        self.read_ahead = {n: ReadAhead(n, own, self._wake) for n, own in self.sources.items()}
 
     def skip_evaluation(self, task_name: str) -> None:
         """The task is not due again until the weights change."""
@@ -292,7 +308,7 @@ class Scheduler:
             self.read_ahead,
             now,
             loading=bool(self.weight_sync.loading),
-            recalling=self.weight_sync.is_rewinding,
+            recalling=self.weight_sync.is_rewinding or self._wants_all_back,
             evaluating=self._evaluating,
         )
         if len(leased) >= dispatch.GROUPS_A_ROUND or (has_more and not leased):

@@ -44,9 +44,9 @@ class Evaluator:
     ) -> AsyncGenerator[EvalEvent]:
         """Gives progress, then the groups, then the summary. Close the generator to leave."""
         ledger = self._ledger
-        asked = await asyncio.to_thread(self._datasets.evaluation_of, task_name)
         with ExitStack() as sending:
-            async with self._serial.held():  # No weight update can come between.
+            async with self._serial.held():  # No weight update or reload can come between.
+                asked = await asyncio.to_thread(self._datasets.evaluation_of, task_name)
                 async with aclosing(self._generate(asked)) as reports:
                     async for progress in reports:
                         yield progress

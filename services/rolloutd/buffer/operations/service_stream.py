@@ -37,17 +37,24 @@ def check_hello(hello: pb.Hello, ledger: Ledger, node_settings: Mapping[str, str
         raise InvalidRequest("it is of another release of rolloutd. Run one release on both sides.")
     if hello.run != ledger.config.run:
         raise InvalidRequest(f"the buffer serves the run '{ledger.config.run}', not '{hello.run}'")
-    ours, theirs = {**flat(ledger.fingerprints), **node_settings}, hello.fingerprint
-    unlike = [
-        f"{key} is {theirs[key]} here and {ours[key]} there"
-        for key in ours
-        if key in theirs and theirs[key] != ours[key]
-    ]
-    unlike += [
-        f"it lacks the task {name}" for name in ledger.fingerprints if f"{name}/agent" not in theirs
-    ]
-    if unlike:
+    if faults := unlike(hello.fingerprint, ledger.fingerprints, node_settings):
         raise InvalidRequest(
-            f"its config differs from the buffer's: {'; '.join(unlike)}. Start both from the "
-            "same files."
+            f"its config differs from the buffer's: {faults}. Start both from the same files."
         )
+
+
+def unlike(
+    theirs: Mapping[str, str],
+    fingerprints: Mapping[str, Mapping[str, str]],
+    node_settings: Mapping[str, str],
+) -> str:
+    """How a service's fingerprint differs from the buffer's, or nothing."""
+    faults = [
+        f"{key} is {theirs[key]} here and {ours} there"
+        for key, ours in {**flat(fingerprints), **node_settings}.items()
+        if key in theirs and theirs[key] != ours
+    ]
+    faults += [
+        f"it lacks the task {name}" for name in fingerprints if f"{name}/agent" not in theirs
+    ]
+    return "; ".join(faults)

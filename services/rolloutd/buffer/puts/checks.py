@@ -23,8 +23,6 @@ def check_group(group: pb.Group, config: Config, model: ModelFiles) -> None:
     """Raises ValueError with the cause."""
     task, count = config.find_task(group.task_name), len(group.rollouts)
     group.task_name = task.name
-    if (task.has_dataset or "group_size" in task.model_fields_set) and count != task.group_size:
-        raise ValueError(f"it has {count} rollouts, but the task's group_size is {task.group_size}")
     if not 0 < count <= limits.GROUP_SIZE:
         raise ValueError(f"it has {count} rollouts, and must have 1 to {limits.GROUP_SIZE}")
     if max(group.row, group.epoch) >= 2**53:

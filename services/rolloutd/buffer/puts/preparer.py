@@ -9,6 +9,7 @@ import msgspec
 
 from rolloutd.buffer.puts.checks import check_group
 from rolloutd.buffer.puts.image_checks import check_images, has_images
+from rolloutd.buffer.puts.transcripts import Transcriber, lacks_tokens
 from rolloutd.buffer.puts.turns import add_messages, lacks_messages
 from rolloutd.buffer.rules import puts
 from rolloutd.buffer.state.records import GroupRecord
@@ -16,6 +17,7 @@ from rolloutd.buffer.state.status import Status
 from rolloutd.buffer.store.pieces import Pieces
 from rolloutd.chat import TurnReader
 from rolloutd.config import Config
+from rolloutd.config.fingerprint import digest
 from rolloutd.core import limits
 from rolloutd.core.version import VERSION
 from rolloutd.errors import InvalidRequest, LimitExceeded, Unavailable
@@ -36,18 +38,36 @@ class Prepared(msgspec.Struct):
 
 class Preparer:
     def __init__(self, config: Config, model: ModelFiles, filters: PluginPool) -> None:
-        self._config = config
         self._model = model
-        self._filters = filters
+        self.follow(config, filters)
+
+    def follow(self, config: Config, filters: PluginPool) -> None:
+        self._config, self._filters = config, filters
         self._readers: dict[str, TurnReader] = {}  # By task.
+        self._transcribers: dict[str, Transcriber] = {}  # Likewise.
+        tasks = [
+            (
+                t.name,
+                t.filter,
+                [file.text for file in config.own_code[t.name, "filter"]],
+                t.return_routed_experts,
+                t.dataset.chat_template_kwargs,
+                t.dataset.tools,
+            )
+            for t in config.tasks
+        ]
+        self._rules = digest(VERSION, config.run, config.model, repr(tasks)).encode()
 
     async def prepare(
         self, request_id: str, groups: Sequence[Group], ticket: str = ""
     ) -> tuple[Prepared, puts.PiecesByKey]:
-        self._check(request_id, groups)
+        config = self._config
+        await self._check(request_id, groups)
         await self._check_images(groups)
         await self._add_messages(groups)
         verdicts = await self._filter(groups)
+        if config is not self._config:
+            raise Unavailable("the config was reloaded while the groups were checked")
         records, pieces = puts.as_records(groups, verdicts, ticket + secrets.token_hex(8))
         return Prepared(request_id, records, ticket), pieces
 
@@ -69,22 +89,27 @@ class Preparer:
         return msgspec.msgpack.decode(encoded, type=Prepared)
 
     def _seal(self, encoded: bytes) -> bytes:
-        """Covers what the groups were checked against, which may differ in a rolling update."""
-        config = self._config
-        tasks = [(t.name, t.group_size, t.filter, t.return_routed_experts) for t in config.tasks]
-        rules = repr((VERSION, config.run, config.model, tasks)).encode()
-        return hashlib.blake2b(rules + encoded, digest_size=_SEAL_BYTES).digest()
+        """Covers what the groups were checked against, which may differ between buffers."""
+        return hashlib.blake2b(self._rules + encoded, digest_size=_SEAL_BYTES).digest()
 
-    def _check(self, request_id: str, groups: Sequence[Group]) -> None:
+    async def _check(self, request_id: str, groups: Sequence[Group]) -> None:
         if len(request_id) > _MAX_ID_LENGTH:
             raise InvalidRequest(f"request_id has more than {_MAX_ID_LENGTH} characters")
         if len(groups) > limits.BATCH_SIZE:
             raise LimitExceeded(f"{len(groups)} groups are over the limit of {limits.BATCH_SIZE}")
         for place, group in enumerate(groups):
             try:
+                if any(map(lacks_tokens, group.rollouts)):
+                    await asyncio.to_thread(self._add_tokens, group)
                 check_group(group, self._config, self._model)
             except ValueError as error:
                 raise InvalidRequest(f"group {place}: {error}") from None
+
+    def _add_tokens(self, group: Group) -> None:
+        known, task = self._transcribers, self._config.find_task(group.task_name)
+        if task.name not in known:
+            known[task.name] = Transcriber(self._model, task.dataset)
+        known[task.name].add_tokens(group)
 
     async def _check_images(self, groups: Sequence[Group]) -> None:
         for place, group in enumerate(groups):

@@ -7,18 +7,16 @@ from rolloutd.buffer.rules.plan import plan_batch
 from rolloutd.buffer.state.records import Receipt
 from rolloutd.core.group import wire_status
 from rolloutd.errors import BufferFull, Unavailable
-from rolloutd.model.files import ModelFiles
-from rolloutd.plugins.pool import PluginPool
 from rolloutd.v1 import buffer_pb2 as pb
 
 _TURN_WAIT_S = 1.0
 
 
 class PutReceiver:
-    def __init__(self, scheduler: Scheduler, model: ModelFiles, filters: PluginPool) -> None:
+    def __init__(self, scheduler: Scheduler, preparer: Preparer) -> None:
         self._scheduler = scheduler
         self._ledger = scheduler.ledger
-        self._preparer = Preparer(self._ledger.config, model, filters)
+        self._preparer = preparer
 
     async def put(self, request: pb.PutGroupsRequest, wait_s: float) -> pb.PutGroupsResponse:
         """Waits for room for `wait_s`, and at most for `stall_timeout_s`."""
@@ -47,6 +45,7 @@ class PutReceiver:
                 return _response(ledger.receipts[request_id], replayed=True)
             if request.staged and prepared.ticket != sweeper.staging.ticket:
                 raise Unavailable("the staged tokens are no longer kept")
+            puts.check_sizes(ledger, prepared.groups)
             if full():
                 return None
             receipt = puts.add(ledger, prepared.groups, pieces, clock())

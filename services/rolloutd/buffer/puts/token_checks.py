@@ -47,7 +47,7 @@ def _check_sequences(rollout: pb.Rollout, prompt_ids: bytes, model: ModelFiles) 
 
 def _check_arrays(sequence: WireSequence, prompt_length: int, model: ModelFiles) -> None:
     length = check_ids(sequence.response_ids, "response_ids", model)
-    _check_logprobs(sequence.logprobs, length)
+    _check_length("logprobs", len(sequence.logprobs) / 4, length)
     _check_runs(sequence, length)
     if sequence.HasField("routed_experts"):
         _check_experts(sequence.routed_experts, rows=prompt_length + length - 1)
@@ -81,8 +81,7 @@ def check_ids(data: bytes, name: str, model: ModelFiles) -> int:
     return length
 
 
-def _check_logprobs(data: bytes, length: int) -> None:
-    _check_length("logprobs", len(data) / 4, length)
+def _check_logprobs(data: bytes) -> None:
     logprobs = packing.unpack_logprobs(data)
     lowest, highest = logprobs.item(logprobs.argmin()), logprobs.item(logprobs.argmax())
     if not -math.inf < lowest <= highest <= 1e-3:  # Rounding can give a little over 0.
@@ -94,6 +93,7 @@ def _check_runs(sequence: WireSequence, length: int) -> None:
     if steps.lengths[:] == [length] and mask == _all_ones(length):  # Most sequences are so.
         match steps.values[:]:
             case [step] if 0 <= step < 2**31:
+                _check_logprobs(sequence.logprobs)
                 return
     step_values = _values(steps, "response_model_steps", length)
     if not packing.NOT_SAMPLED <= min(step_values) <= max(step_values) < 2**31:
@@ -103,6 +103,11 @@ def _check_runs(sequence: WireSequence, length: int) -> None:
         mask.values.extend(int(step != packing.NOT_SAMPLED) for step in step_values)
     if set(_values(mask, "response_mask", length)) - {0} != {1}:
         raise ValueError("response_mask must hold only 0 and 1, and at least one 1")
+    if set(step_values) == {packing.NOT_SAMPLED}:  # As `transcripts.py` makes them.
+        expected = np.where(packing.unpack_runs(mask), np.nan, 0)
+        if np.array_equal(packing.unpack_logprobs(sequence.logprobs), expected, equal_nan=True):
+            return
+    _check_logprobs(sequence.logprobs)
     if packing.NOT_SAMPLED in step_values:
         unsampled = packing.unpack_runs(steps) == packing.NOT_SAMPLED
         if packing.unpack_runs(mask)[unsampled].any():

@@ -7,11 +7,12 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from rolloutd.buffer.rules import lifecycle, prompts
+from rolloutd.buffer.rules import draws, lifecycle, prompts
 from rolloutd.buffer.state.lanes import TRAINER_LANE, task_lane
 from rolloutd.buffer.state.ledger import Ledger
 from rolloutd.buffer.state.records import Cursor, GroupRecord, Weights
 from rolloutd.buffer.state.status import UNDELIVERED, Status, status_at_rest
+from rolloutd.config import Config
 from rolloutd.config.fingerprint import COLUMNS, OF_FILE, SANDBOX, USUAL
 from rolloutd.config.script import scripts_in
 from rolloutd.errors import Conflict
@@ -113,6 +114,38 @@ def accept(ledger: Ledger, now: float, void: lifecycle.VoidLease) -> None:
             task.cursor = replace(task.cursor, position=0)
         task.fingerprint = dict(current)
     review(ledger)
+
+
+def adopt(
+    ledger: Ledger, config: Config, fingerprints: Mapping[str, Mapping[str, str]], checksum: str
+) -> None:
+    """Gives the ledger the files that this process has now. `review` must follow."""
+    ledger.file_config, ledger.fingerprints = config, fingerprints
+    ledger.run.reloaded_as = ledger.run.reloaded_as and checksum
+    ledger.reconfigure()
+
+
+def reload(
+    ledger: Ledger,
+    config: Config,
+    fingerprints: Mapping[str, Mapping[str, str]],
+    checksum: str,
+    now: float,
+    void: lifecycle.VoidLease,
+) -> list[str]:
+    """Adopts files that were read anew, and accepts them. Gives what has changed."""
+    check_tokenizer(ledger, {n: t.fingerprint for n, t in ledger.run.tasks.items()}, "the run's")
+    changed = [
+        f"the {part} of task {name}"
+        for name, current in fingerprints.items()
+        for part in sorted(differences(ledger.fingerprints[name], current))
+    ]
+    ledger.run.reloaded_as = checksum
+    adopt(ledger, config, fingerprints, checksum)
+    review(ledger)
+    accept(ledger, now, void)
+    draws.lift_suspensions(ledger)
+    return changed
 
 
 def _kind(part: str) -> str:

@@ -70,18 +70,25 @@ def restart(ledger: Ledger, group: GroupRecord, size: int) -> None:
     kept = tuple(rollout.emptied(Status.INIT) for rollout in group.rollouts[:size])
     if group.status in (Status.FAILED, Status.FILTERED):  # The same seeds would end the same way.
         kept = tuple(replace(one, session_id=next_session(one.session_id)) for one in kept)
-    added = _new_rollouts(ledger, session_ids(str(kept[0].session_id), size)[len(kept) :])
     restarted = replace(
         group,
         status=Status.INIT,
-        rollouts=kept + added,
+        rollouts=_resized(ledger, kept, size),
         attempts=0,
         generation_s=0.0,
         error="",
         train_step=None,
         export_number=0,
+        max_tokens=0,
     )
     ledger.put(restarted)
+
+
+def _resized(
+    ledger: Ledger, rollouts: tuple[RolloutRecord, ...], size: int
+) -> tuple[RolloutRecord, ...]:
+    sessions = session_ids(str(rollouts[0].session_id), size)[len(rollouts) :]
+    return rollouts[:size] + _new_rollouts(ledger, sessions)
 
 
 def _new_rollouts(ledger: Ledger, sessions: Sequence[int]) -> tuple[RolloutRecord, ...]:
@@ -91,7 +98,15 @@ def _new_rollouts(ledger: Ledger, sessions: Sequence[int]) -> tuple[RolloutRecor
 
 
 def lease(ledger: Ledger, group: GroupRecord, service_id: str, now: float) -> GroupRecord:
-    model_step = ledger.run.weights.model_step
+    """A group that begins takes the `group_size` and the `max_tokens` that are in force."""
+    model_step, task = (
+        ledger.run.weights.model_step,
+        ledger.config.task_by_name.get(group.task_name),
+    )
+    max_tokens = group.max_tokens or (task.sampling.max_tokens if task else 0)
+    is_other_size = task and len(group.rollouts) != task.group_size
+    if task and is_other_size and group.status is Status.INIT and group.policy.drawn:
+        group = replace(group, rollouts=_resized(ledger, group.rollouts, task.group_size))
     if not ledger.settings(group.task_name).enable_partial_rollout:
         restarted = discard(
             ledger, group, lambda r: not r.finished and r.oldest_step != model_step, Status.ABORTED
@@ -104,7 +119,11 @@ def lease(ledger: Ledger, group: GroupRecord, service_id: str, now: float) -> Gr
     )
     unfinished = sum([not rollout.finished for rollout in rollouts])
     granted = Lease(secrets.token_hex(8), service_id, model_step, now, unfinished)
-    return ledger.put(replace(group, status=Status.RUNNING, rollouts=rollouts, lease=granted))
+    return ledger.put(
+        replace(
+            group, status=Status.RUNNING, rollouts=rollouts, lease=granted, max_tokens=max_tokens
+        )
+    )
 
 
 def leased(ledger: Ledger, claim: worker_pb2.Lease) -> GroupRecord | None:
@@ -191,7 +210,8 @@ def _expire_group(ledger: Ledger, group: GroupRecord) -> None:
     )
     # More of a group can go stale while it waits for a tail batch. That is not another attempt.
     attempts = group.attempts if group.status is Status.EXPIRED else group.attempts + 1
-    ledger.put(replace(reset, status=Status.EXPIRED, attempts=attempts))
+    max_tokens = group.max_tokens if reset.tokens else 0
+    ledger.put(replace(reset, status=Status.EXPIRED, attempts=attempts, max_tokens=max_tokens))
 
 
 def discard(

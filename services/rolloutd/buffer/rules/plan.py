@@ -97,7 +97,10 @@ def _plan_tasks(ledger: Ledger, batch_size: int) -> Plan:
         n: ledger.count(task_lane(n), *UNDELIVERED) for n in weights if dataset_ended(ledger, n)
     }
     shares, carry = apportion(batch_size, weights, {n: ledger.task(n).carry for n in weights})
-    shares = limit_to_supply(shares, weights, supply)
+    # The later batches keep an optional task's places, so that its groups displace few others.
+    optional = (task.name for task in ledger.config.tasks if task.optional)
+    at_hand = {name: ledger.count(task_lane(name), Status.COMPLETED) for name in optional}
+    shares = limit_to_supply(shares, weights, supply | at_hand)
     live_weight = sum(weight for name, weight in weights.items() if supply.get(name) != 0)
     later = coming_places(
         batch_size,

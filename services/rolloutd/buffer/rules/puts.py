@@ -15,7 +15,7 @@ from rolloutd.buffer.state.status import Status
 from rolloutd.core.packing import ID_BYTES
 from rolloutd.core.payloads import split
 from rolloutd.core.sessions import session_ids
-from rolloutd.errors import Conflict
+from rolloutd.errors import Conflict, InvalidRequest
 from rolloutd.v1 import rollout_pb2 as pb
 
 
@@ -61,6 +61,17 @@ def as_records(
         )
         records.append(record)
     return records, by_key
+
+
+def check_sizes(ledger: Ledger, groups: Sequence[GroupRecord]) -> None:
+    """Only the leader can, as `group_size` may have been changed on the live run."""
+    for place, group in enumerate(groups):
+        task, count = ledger.config.task_by_name[group.task_name], len(group.rollouts)
+        if count != task.group_size and (task.has_dataset or "group_size" in task.model_fields_set):
+            raise InvalidRequest(
+                f"group {place}: it has {count} rollouts, but the task's group_size is "
+                f"{task.group_size}"
+            )
 
 
 def add(ledger: Ledger, groups: Sequence[GroupRecord], pieces: PiecesByKey, now: float) -> Receipt:

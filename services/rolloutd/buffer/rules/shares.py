@@ -12,10 +12,10 @@ def apportion(
     """Splits `size` by largest remainder. Returns the shares, and the carry for the next batch.
 
     The carry is what rounding took from or gave to a task. It lets a task whose share is under
-    one group get its share over time.
+    one group get its share over time. A task of weight 0 gets no share, and no carry.
     """
-    total = sum(weights.values())
-    quotas = {name: size * weight / total + carry.get(name, 0) for name, weight in weights.items()}
+    total, idle = sum(weights.values()), dict.fromkeys(weights, 0)
+    quotas = {n: size * weight / total + carry.get(n, 0) for n, weight in weights.items() if weight}
     shares = {name: max(0, math.floor(quota)) for name, quota in quotas.items()}
 
     def remainder(name: str) -> float:
@@ -25,18 +25,18 @@ def apportion(
         shares[max(shares, key=remainder)] += 1
     while sum(shares.values()) > size:
         shares[min((name for name in shares if shares[name]), key=remainder)] -= 1
-    return shares, {name: quotas[name] - shares[name] for name in shares}
+    return idle | shares, idle | {name: quotas[name] - shares[name] for name in shares}
 
 
 def limit_to_supply(
     shares: Mapping[str, int], weights: Mapping[str, float], supply: Mapping[str, int]
 ) -> dict[str, int]:
-    """Passes on what a task cannot fill. `supply` lists only the tasks whose dataset has ended."""
+    """Passes on what a task cannot fill. `supply` lists only the tasks that have a bound."""
     limited = dict(shares)
     while over := [name for name in supply if limited[name] > supply[name]]:
         spare = sum(limited[name] - supply[name] for name in over)
         limited |= {name: supply[name] for name in over}
-        takers = {n: w for n, w in weights.items() if limited[n] < supply.get(n, math.inf)}
+        takers = {n: w for n, w in weights.items() if w and limited[n] < supply.get(n, math.inf)}
         if takers:
             for name, more in apportion(spare, takers, {})[0].items():
                 limited[name] += more

@@ -88,6 +88,7 @@ def restore(
         format_version=ledger.run.format_version,
         released=ledger.run.released,  # The workers' memory stays as it is now.
         wall_offset_s=ledger.run.wall_offset_s,
+        reloaded_as=ledger.run.reloaded_as,
         resumed_by=request_id,
         branches=branched(snapshot.run.branches, snapshot.run.next_step),
         last_group_id=max(snapshot.run.last_group_id, ledger.run.last_group_id),

@@ -130,7 +130,7 @@ def _means(by_rollout: Iterable[Iterable[tuple[str, float]]]) -> dict[str, float
 def _masked_tokens(ledger: Ledger, group: GroupRecord) -> int:
     first = first_trainable_step(ledger.run.train_step, ledger.settings(group.task_name))
     rollouts = group.rollouts if first else ()
-    return sum([n for r in rollouts for step, n in r.trainable_by_step if step < first])
+    return sum([n for r in rollouts for step, n in r.trainable_by_step if 0 <= step < first])
 
 
 def generation_times(seconds: Sequence[float]) -> BatchStats:

@@ -111,6 +111,7 @@ class GroupRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     epoch: int = 0
     export_number: int = 0  # Above 0 while it is rejected, and waits to be written to `export.dir`.
     start_rank: float = 0.0  # Of the groups that have not started, the lowest goes first.
+    max_tokens: int = 0  # Its task's when it began, so that all its rollouts have one limit.
 
     @property
     def policy(self) -> Policy:
@@ -285,6 +286,7 @@ class RunRecord(Struct):
     evaluated: str = ""  # The task, settings and weights of the last evaluation.
     evaluated_before: dict[str, str] = field(default_factory=dict)  # `evaluated`, by eval task.
     overrides: tuple[Override, ...] = ()
+    reloaded_as: str = ""  # If it was ever reloaded: a digest of the leader's files.
     paused: bool = False
     released: tuple[str, ...] = ()  # The parts of the workers' memory that the trainer has.
     paused_instances: tuple[str, ...] = ()  # The workers that were up when the pause began.

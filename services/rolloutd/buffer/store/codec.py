@@ -46,6 +46,7 @@ def describe(
 ) -> None:
     """Gives `assignment` the group's ids and the names of its pieces, or the `prompt` itself."""
     assignment.key, group = record.key, assignment.group
+    assignment.max_tokens = record.max_tokens
     group.CopyFrom(_header(record, train_step))
     if prompt:
         group.MergeFromString(prompt)

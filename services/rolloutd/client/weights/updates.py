@@ -208,3 +208,9 @@ class Updates:
         message = self._broadcaster.update(model_step, source, logprobs, host, timeout)
         result: WeightsResult = from_wire(message)
         return result
+
+
+def checked_path(path: str | os.PathLike[str] | None, name: str) -> str:
+    if not isinstance(path, str | os.PathLike | None):
+        raise InvalidRequest(f"{name} must be a path, not {path!r:.60}")
+    return for_workers(path)

@@ -9,11 +9,10 @@ from rolloutd.v1 import worker_pb2 as pb
 class Jobs:
     """A parked job lives until the buffer drops it, or leases its group to this service again."""
 
-    def __init__(self, resources: Resources, on_change: Callable[[Job], None]) -> None:
+    def __init__(self, on_change: Callable[[Job], None]) -> None:
         self.leased: dict[str, Job] = {}  # By lease token, until the buffer settles the lease.
         self._parked: dict[int, Job] = {}  # By group id.
         self._weights = pb.InForce()
-        self._resources = resources
         self._on_change = on_change
 
     @property
@@ -38,9 +37,9 @@ class Jobs:
             parked.interrupt.set()
         return False
 
-    def add(self, assignment: pb.Assignment) -> Job:
+    def add(self, assignment: pb.Assignment, resources: Resources) -> Job:
         """The assignment's group must have its prompt and its rollouts."""
-        job = Job(assignment, self._weights, self._resources, self._on_change)
+        job = Job(assignment, self._weights, resources, self._on_change)
         self.leased[assignment.lease.token] = job
         return job
 

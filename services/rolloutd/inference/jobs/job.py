@@ -72,9 +72,13 @@ class Job:
         self._resources = resources
         self._on_change = on_change
         self._task = {task.name: task for task in resources.config.all_tasks}[group.task_name]
+        if (most := assignment.max_tokens) not in (0, self._task.sampling.max_tokens):
+            sampling = self._task.sampling.model_copy(update={"max_tokens": most})
+            self._task = self._task.model_copy(update={"sampling": sampling})
         self._agent = resources.agents[group.task_name]
         prompt_ids = unpack_ids(group.prompt_ids).tolist()
         self._footprint = resources.footprints[group.task_name]
+        self._footprint.allow(most)
         self._gate = Gate(self.interrupt, self._park_when_quiet)
         self._context = GroupContext(
             group_id=group.group_id,

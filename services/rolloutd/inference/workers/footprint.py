@@ -71,6 +71,11 @@ class Footprint:
         needs: NDArray[np.float64] = (sizes + self.margin_tokens) * reaching / reaching[0]
         return np.asarray(needs.sum(axis=1))
 
+    def allow(self, max_tokens: int) -> None:
+        """Under a raised limit, the rollouts that have ended say little about the coming ones."""
+        if max_tokens > self._max_tokens:
+            self._max_tokens, self._doubt = max_tokens, 1.0
+
     def add_turn(self, cost: TurnCost) -> None:
         self._turns = count = min(self._turns + 1, _TURNS_AVERAGED)
         pairs = zip(self.turn, cost, strict=True)

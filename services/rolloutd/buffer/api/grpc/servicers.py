@@ -13,6 +13,7 @@ from rolloutd.buffer.leadership import Leadership
 from rolloutd.buffer.query.past import Past
 from rolloutd.buffer.replica import Replica
 from rolloutd.buffer.run import Run
+from rolloutd.config.steering import read_patch
 from rolloutd.core.delta_paths import is_delta
 from rolloutd.system.aio import run_together
 from rolloutd.v1 import buffer_pb2 as pb
@@ -93,6 +94,13 @@ class BufferServicer:
     async def AcceptChanges(self, _: pb.AcceptChangesRequest) -> pb.AcceptChangesResponse:
         await self._run.control.accept_changes()
         return pb.AcceptChangesResponse()
+
+    async def Steer(self, request: pb.SteerRequest) -> pb.SteerResponse:
+        await self._run.control.steer(read_patch(request.patch_json))
+        return pb.SteerResponse()
+
+    async def Reload(self, _: pb.ReloadRequest) -> pb.ReloadResponse:
+        return pb.ReloadResponse(changed=await self._run.reload())
 
     async def SaveCheckpoint(self, request: pb.SaveCheckpointRequest) -> pb.SaveCheckpointResponse:
         train_step = request.train_step if request.HasField("train_step") else None

@@ -48,7 +48,7 @@ class SequenceText:
 @dataclass(kw_only=True)
 class Arrays:
     response_ids: list[int]
-    logprobs: list[float]
+    logprobs: list[float | None]  # NaN becomes null.
     response_mask: list[int]
     response_model_steps: list[int]
     columns: dict[str, list[Any]]

@@ -89,8 +89,9 @@ class RolloutBody(_Arrays):
 
     @model_validator(mode="after")
     def _has_tokens(self) -> Self:
-        if self.sequences is None and (self.response_ids is None or self.logprobs is None):
-            raise ValueError("a rollout needs response_ids and logprobs, or sequences")
+        is_text = self.messages and self.response_ids is None and self.logprobs is None
+        if not is_text and self.sequences is None and None in (self.response_ids, self.logprobs):
+            raise ValueError("a rollout needs response_ids and logprobs, or sequences, or messages")
         return self
 
     def rollout(self) -> Rollout:
@@ -107,7 +108,7 @@ class RolloutBody(_Arrays):
 
 class GroupBody(Body):
     task_name: str = ""
-    prompt_ids: list[int]
+    prompt_ids: list[int] | None = Field(None, description="Optional if a rollout has no tokens.")
     rollouts: list[RolloutBody]
     messages: list[dict[str, Any]] | None = _alias("messages", "message")
     images: Images = Field(default_factory=list)

@@ -44,6 +44,11 @@ class Workers:
 
 
 @dataclass
+class Reloaded:
+    changed: list[str]
+
+
+@dataclass
 class Reset:
     dry_run: bool
     discarded: dict[str, int]
@@ -129,6 +134,12 @@ async def accept_changes(run: CurrentRun) -> RunStatus:
     """Keeps what the run holds, after a restart with a changed dataset, agent or judge."""
     await run.control.accept_changes()
     return await get_status(run)
+
+
+@router.post("/config/reload")
+async def reload(run: CurrentRun) -> Reloaded:
+    """Reads the datasets, judges and filters again on every node, or on none, and accepts them."""
+    return Reloaded(await run.reload())
 
 
 @router.post("/reset")

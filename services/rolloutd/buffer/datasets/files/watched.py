@@ -28,7 +28,7 @@ class WatchedFile:
         if not self._is_same:
             raise SetupError(
                 f"the dataset {self._path} changed while the buffer was running. Write its old "
-                "content back, or restart the buffer to read it anew."
+                "content back, or reload the config or restart the buffer to read it anew."
             )
 
     def _stamp(self) -> tuple[int, int, int]:

@@ -1,0 +1,91 @@
+"""Reloads the tasks' datasets, judges and filters on every node, or on none.
+
+The buffer and each service first load the new files beside the running ones, while the run goes on.
+Only if all have the same are the groups recalled. One commit then brings the files into force, so
+no group is judged by both the old judge and the new.
+"""
+
+import logging
+import secrets
+from contextlib import aclosing
+
+from rolloutd.buffer.inputs import Inputs
+from rolloutd.buffer.loop.nodes import Service
+from rolloutd.buffer.loop.scheduler import Scheduler
+from rolloutd.buffer.operations.service_stream import unlike
+from rolloutd.buffer.rules import config_drift
+from rolloutd.errors import Conflict, SetupError, Stalled
+from rolloutd.v1.worker_pb2 import Offer
+
+log = logging.getLogger(__name__)
+
+
+class Reloader:
+    def __init__(self, scheduler: Scheduler, inputs: Inputs) -> None:
+        self._scheduler, self._inputs = scheduler, inputs
+        self._ledger, self._mailbox = scheduler.ledger, scheduler.mailbox
+
+    async def reload(self) -> list[str]:
+        """Gives what has changed."""
+        try:
+            changed = await self._scheduler.weight_sync.serial.run(self._reload)
+        except SetupError as error:
+            raise SetupError(f"nothing was reloaded: {error}") from None
+        log.info("the config was reloaded; changed: %s", ", ".join(changed) or "nothing")
+        return changed
+
+    async def _reload(self) -> list[str]:
+        ledger, mailbox = self._ledger, self._mailbox
+        offer = Offer(offer_id=secrets.token_hex(4), reload=True)
+        limit_s = ledger.config.production.stall_timeout_s
+
+        def send() -> list[Service]:
+            for service in self._connected():
+                service.pending.offers.append(offer)
+            return self._connected()
+
+        def all_replied() -> bool:
+            return all(s.offer_reply.offer_id == offer.offer_id or not s.outbox for s in asked)
+
+        async with aclosing(await self._inputs.read_anew()) as fresh:
+            asked = await mailbox.apply(send)
+            try:
+                await mailbox.until(all_replied, limit_s)
+                self._check_replies(offer, fresh)
+                with self._scheduler.recalling():
+                    if not await mailbox.until(lambda: not ledger.running(), limit_s):
+                        raise Stalled(f"nothing was reloaded: groups ran on for {limit_s:g} s")
+                    return await mailbox.apply(lambda: self._commit(offer, fresh))
+            except (SetupError, Stalled, Conflict):
+                await mailbox.apply(lambda: self._tell(reloaded=False))
+                raise
+
+    def _commit(self, offer: Offer, fresh: Inputs) -> list[str]:
+        scheduler, new = self._scheduler, fresh.datasets
+        self._check_replies(offer, fresh)  # Another service may have connected meanwhile.
+        now, void = scheduler.clock(), scheduler.fleet.void_lease
+        changed = config_drift.reload(
+            self._ledger, new.config, new.fingerprints, new.checksum, now, void
+        )
+        self._inputs.take(fresh)
+        scheduler.follow_sources()
+        self._tell(reloaded=True)
+        return changed
+
+    def _check_replies(self, offer: Offer, fresh: Inputs) -> None:
+        new = fresh.datasets
+        for service in self._connected():
+            reply, name = service.offer_reply, f"inference service {service.service_id}"
+            if reply.offer_id != offer.offer_id:
+                raise SetupError(f"{name} has not loaded its files in time, or has just connected")
+            if reply.refusal:
+                raise SetupError(f"{name}: {reply.refusal}")
+            if faults := unlike(reply.fingerprint, new.fingerprints, new.node_settings):
+                raise SetupError(f"{name} says that its files are not the buffer's: {faults}")
+
+    def _tell(self, *, reloaded: bool) -> None:
+        for service in self._connected():
+            service.pending.reloaded = reloaded
+
+    def _connected(self) -> list[Service]:
+        return [service for service in self._scheduler.fleet.services.values() if service.outbox]
