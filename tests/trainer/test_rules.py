@@ -35,11 +35,19 @@ def test_a_train_section_changes_no_fingerprint(tmp_path, model):
     assert trained.train.out == tmp_path / "out"
 
 
+def test_short_forms_of_clip_and_lora():
+    settings = Train(**LEAST, clip=0.2, lora=True)
+
+    assert (settings.clip, settings.lora.rank) == ((0.2, 0.2), 16)
+
+
 @pytest.mark.parametrize(
     ("train", "other", "cause"),
     [
         ({"mini_batches": 5}, {}, "exceeds batch_size"),
         ({"loss": "gspo", "correction": None}, {}, "gspo needs a correction"),
+        ({"lr": 1e-6}, {}, "did you mean 'learning_rate'"),
+        ({"clip": [0.8, 1.28]}, {}, r"write \[0.2, 0.28\]"),
         ({"advantages": "reverse_kl"}, {}, "needs a teacher"),
         ({}, {"inference": {"lora": True}}, "needs train.lora"),
         ({}, {"checkpoints": {"keep": 1}}, "2 or more"),

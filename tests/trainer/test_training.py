@@ -176,6 +176,15 @@ def test_a_save_that_breaks_off_leaves_the_one_before_in_force(cluster, monkeypa
 
     with pytest.raises(rolloutd.CheckpointError, match=r"another train\.lora"):
         train_here(cluster, lora={})
+    with pytest.raises(rolloutd.Conflict, match="has been trained further"):
+        train_here(cluster, steps=1)
+    other = shutil.copytree(cluster.model_dir, cluster.folder / "moved" / cluster.model_dir.name)
+    with monkeypatch.context() as patch:
+        patch.setitem(cluster.settings, "model", str(other))
+        assert torch.equal(weights(train_here(cluster) / "final"), expected)
+        models.write_changed_weights(cluster.model_dir, other, seed=1)
+        with pytest.raises(rolloutd.CheckpointError, match="from another model"):
+            train_here(cluster)
     with pytest.raises(rolloutd.Conflict, match="has been trained to step 2"):
         train_here(cluster, out="elsewhere")
     assert buffer.status().model_step == 2
@@ -214,6 +223,8 @@ def test_lora_trains_and_resumes_and_the_final_model_is_whole(cluster, model_dir
     first, last = (load_file(path / "model.safetensors") for path in (model_dir, out / "final"))
     changed = {name.split(".")[-2] for name in first if not torch.equal(first[name], last[name])}
     assert changed == {"q_proj", "v_proj"}
+    with pytest.raises(rolloutd.CheckpointError, match=r"another train\.lora"):
+        train_here(cluster, **settings | {"lora": settings["lora"] | {"alpha": 4}})
     assert torch.equal(weights(out / "final"), expected)
 
 

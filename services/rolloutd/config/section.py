@@ -47,7 +47,8 @@ def words_of(name: str) -> str:
 
 
 def suggest(word: str, choices: Collection[str]) -> str:
-    if nearest := difflib.get_close_matches(word, choices, n=1):
+    spelled_out = [own for own in choices if "".join(re.findall(r"(?:^|_)(.)", own)) == word]
+    if nearest := spelled_out * (len(word) > 1) or difflib.get_close_matches(word, choices, n=1):
         return f"did you mean '{nearest[0]}'?"
     return f"the choices are {', '.join(choices)}"
 

@@ -1,6 +1,6 @@
 """What `rolloutd train` does with the batches. The services read none of it."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -8,6 +8,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 
@@ -62,8 +63,24 @@ class Train(Section):
     save_every: PositiveInt | None = 20
     log: tuple[Literal["tensorboard", "wandb"], ...] = ()
 
+    @field_validator("clip", mode="before")
+    @classmethod
+    def _one_number_is_both_sides(cls, clip: Any) -> Any:
+        return (clip, clip) if isinstance(clip, int | float | str) else clip
+
+    @field_validator("lora", mode="before")
+    @classmethod
+    def _true_is_the_defaults(cls, lora: Any) -> Any:
+        return ({} if lora else None) if isinstance(lora, bool) else lora
+
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:
+        below, above = self.clip or (0, 0)
+        if self.loss != "cispo" and 0.5 <= below < 1 < above:
+            raise ValueError(
+                f"clip is how far the ratio may go from 1. For a ratio from {below:g} to "
+                f"{above:g}, write [{1 - below:g}, {above - 1:g}]"
+            )
         if self.mini_batches > self.batch_size:
             raise ValueError("mini_batches exceeds batch_size, and each needs a whole group")
         if self.loss == "gspo" and self.correction is None:

@@ -64,7 +64,10 @@ class Reader:
                 where = f"{self._store.location}/{update}"
                 raise Damaged(where, f"{name}{PATCH} cannot be applied ({error})") from None
         if hashlib.sha256(content).hexdigest() != self._files[name].sha256:
-            raise Damaged(self._path, f"{name} does not have the trainer's checksum")
+            sign = f"{name} does not have the trainer's checksum"
+            if earlier := self._chain[at:-1]:
+                sign += f". The damage may lie in what it is built on, from {earlier[0]} on"
+            raise Damaged(self._path, sign)
         return content
 
     def _read(self, update: str, name: str) -> bytearray:

@@ -26,24 +26,28 @@ class Checkpoints:
     def __init__(self, root: Path, buffer: Client, learner: Learner, ranks: Ranks) -> None:
         self._root, self._buffer, self._learner, self._ranks = root, buffer, learner, ranks
 
-    def resume(self) -> int | None:
+    def resume(self, last_step: int) -> int | None:
         """Rewinds the learner and the run to the newest checkpoint, and gives its step."""
         step = self._ranks.first(self._newest)
         if step is None:
             return None
         folder, state = self._folder(step), self._learner.state()
+        if step > last_step:
+            raise Conflict(f"train.steps is {last_step}, but {folder} has been trained further")
         try:
-            if (
-                dcp.FileSystemReader(folder / "state").read_metadata().state_dict_metadata.keys()
-                != state.keys()
-            ):
-                raise CheckpointError(f"{folder} is of another model, or another train.lora")
+            saved = json.loads((folder / _MARK).read_text())
+            for key, value in saved.pop("basis").items():
+                if value != self._learner.basis[key]:
+                    raise CheckpointError(
+                        f"{folder} was trained from another {key}. Put that back, or give a new "
+                        "experiment its own train.out and run."
+                    )
             dcp.load(state, checkpoint_id=folder / "state")
-        except (OSError, dcp.CheckpointException) as error:
+        except (OSError, ValueError, dcp.CheckpointException) as error:
             raise CheckpointError(f"cannot load {folder}: {_cause(error)}") from error
 
         def rewind() -> None:
-            saved = json.loads((folder / _MARK).read_text())
+            print(f"Resuming from {folder}", flush=True)
             self._buffer.resume(**saved, replace=True, weights_path=folder / "model")
 
         self._ranks.first(rewind)
@@ -63,7 +67,8 @@ class Checkpoints:
     def _complete(self, step: int) -> None:
         saved, folder = self._buffer.save(f"train-{step}", step), self._folder(step)
         mark = folder / f"{_MARK}.new"
-        mark.write_text(json.dumps({"name": saved.name, "weights_version": saved.weights_version}))
+        named = {"name": saved.name, "weights_version": saved.weights_version}
+        mark.write_text(json.dumps(named | {"basis": self._learner.basis}))
         for path in mark, *(folder / "model").iterdir():  # The machine itself may go down.
             with path.open("rb") as file:
                 os.fsync(file.fileno())
@@ -78,7 +83,8 @@ class Checkpoints:
             raise Conflict(
                 f"{self._root} has no checkpoint, but the run '{run.run}' has been trained to step "
                 f"{run.model_step}. Set train.out to the folder that it was saved to, or give a "
-                "new run another name."
+                "new run another name. To discard this one, start it with `rolloutd up`, and "
+                "empty it with POST /v1/reset."
             )
         return max(steps, default=None)
 

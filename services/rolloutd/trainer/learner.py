@@ -38,10 +38,15 @@ class Learner:
         self._settings, self._ranks = settings, ranks
         self.processor = policy.load_processor(config)
         images = self.processor is not None
-        self.model = policy.load_model(config, settings, ranks, images=images, frozen=False)
+        first = policy.load_model(config, settings, images=images)
+        lora = settings.lora and [settings.lora.rank, settings.lora.alpha, *settings.lora.modules]
+        # What `state` has no meaning without, by the config's key.
+        self.basis = {"model": policy.digest(first), "train.lora": lora}
+        self.model = policy.prepare(first, settings, ranks, images=images, frozen=False)
         self._reference = None
         if settings.kl_weight:
-            self._reference = policy.load_model(config, settings, ranks, images=images, frozen=True)
+            first = policy.load_model(config, settings, images=images)
+            self._reference = policy.prepare(first, settings, ranks, images=images, frozen=True)
         self._packed = policy.should_pack(self.model, settings, ranks.device, images=images)
         self._trained = {n: own for n, own in self.model.named_parameters() if own.requires_grad}
         self._optimizer = torch.optim.AdamW(

@@ -57,7 +57,9 @@ class _Loop:
     def run(self, stack: ExitStack) -> None:
         settings, buffer, ranks = self._settings, self._buffer, self._ranks
         with self._turn():
-            if (resumed := self._checkpoints.resume()) is None and settings.save_every:
+            if (
+                resumed := self._checkpoints.resume(settings.steps)
+            ) is None and settings.save_every:
                 self._checkpoints.save(0)  # A kill before the next one needs a place to go back to.
         done = saved = resumed or 0
         report = None

@@ -4,6 +4,7 @@ The model stays in evaluation mode, since dropout would move the ratio away from
 are kept in float32, as a step of 1e-6 is lost in bfloat16.
 """
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -20,6 +21,8 @@ from rolloutd.config.train import Lora, Train
 from rolloutd.errors import SetupError, brief
 from rolloutd.trainer.ranks import Ranks
 
+_SAMPLED_VALUES = 4_096
+
 
 def load_processor(config: Config) -> Any:
     """None for a model that takes only text."""
@@ -31,18 +34,30 @@ def load_processor(config: Config) -> Any:
     return None
 
 
-def load_model(config: Config, settings: Train, ranks: Ranks, *, images: bool, frozen: bool) -> Any:
-    """A `frozen` one is the reference of the KL term."""
+def load_model(config: Config, settings: Train, *, images: bool) -> Any:
     kind: Any = (
         transformers.AutoModelForImageTextToText if images else transformers.AutoModelForCausalLM
     )
     with _loading(config):
-        model = kind.from_pretrained(
+        return kind.from_pretrained(
             config.model,
             dtype="auto",
             attn_implementation=settings.attention,
             trust_remote_code=config.trust_remote_code,
         )
+
+
+def digest(model: Any) -> str:
+    """Of values from all over each tensor. It tells models apart, wherever their folders lie."""
+    found = hashlib.sha256()
+    for _, own in sorted(model.named_parameters(), key=lambda pair: pair[0]):
+        values = own.detach().flatten()
+        found.update(values[:: len(values) // _SAMPLED_VALUES + 1].float().numpy().tobytes())
+    return found.hexdigest()
+
+
+def prepare(model: Any, settings: Train, ranks: Ranks, *, images: bool, frozen: bool) -> Any:
+    """A `frozen` one is the reference of the KL term."""
     decoder = model.get_decoder() if images else model
     kinds = {*(model._no_split_modules or ()), *(decoder._no_split_modules or ())}
     layers = [module for module in decoder.modules() if type(module).__name__ in kinds]
