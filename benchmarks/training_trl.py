@@ -8,9 +8,10 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from datasets import Dataset
+from datasets import Dataset  # type: ignore[import-untyped]
 from transformers import TrainerCallback
-from trl import GRPOConfig, GRPOTrainer
+from trl.trainer.grpo_config import GRPOConfig
+from trl.trainer.grpo_trainer import GRPOTrainer
 
 from benchmarks import training as ours
 from rolloutd.plugins.judges.math import is_correct
@@ -24,7 +25,9 @@ def rows(name: str) -> list[dict[str, Any]]:
     ]
 
 
-def judge(completions: list[list[dict[str, str]]], answer: list[int], **_: Any) -> list[float]:
+def judge(
+    completions: list[list[dict[str, str]]], answer: list[int], **_: Any
+) -> list[float | None]:
     pairs = zip(completions, answer, strict=True)
     return [float(is_correct(messages[-1]["content"], label)) for messages, label in pairs]
 

@@ -113,7 +113,8 @@ def _make_all(maker: PromptMaker, wanted: Wanted) -> dict[Place, Prompt]:
 
 def _serve(link: socket.socket) -> None:
     logging.disable()
-    maker, wanted = pickle.load(sys.stdin.buffer), []
+    maker = pickle.load(sys.stdin.buffer)
+    wanted: Wanted = []
     with link.makefile("rb") as requests, suppress(EOFError, ConnectionError):
         while True:  # The first reply is empty, and says that the process is ready.
             link.sendall(pickle.dumps(_make_all(maker, wanted)))
