@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install sglang vllm demo test test-slow test-browser test-clients test-sandboxes test-sglang test-vllm test-hosts test-deploy test-environments test-packages test-gpu chaos bench soak lint format proto lock
+.PHONY: install sglang vllm demo test test-slow test-browser test-clients test-sandboxes test-sglang test-vllm test-hosts test-deploy test-environments test-packages test-gpu chaos bench soak lint format proto reference lock
 
 install: $(INSTALLED)
 
@@ -84,6 +84,7 @@ lint: $(INSTALLED)
 	$(BIN)/buf lint
 	$(BIN)/buf format --diff --exit-code
 	scripts/stubs.sh --check
+	$(BIN)/python scripts/reference.py --check
 
 format: $(INSTALLED)
 	$(BIN)/ruff format
@@ -92,6 +93,9 @@ format: $(INSTALLED)
 
 proto: $(INSTALLED)
 	scripts/stubs.sh
+
+reference: $(INSTALLED)
+	$(BIN)/python scripts/reference.py
 
 lock: $(INSTALLED)
 	$(BIN)/uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate \

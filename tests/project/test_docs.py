@@ -2,16 +2,13 @@
 
 import re
 import subprocess
-import typing
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
-from pydantic import BaseModel
 
 import rolloutd
-from rolloutd.config import Config
 from tests.support import models
 from tests.support.cluster import ADMIN_KEY, questions, task, write_rows
 
@@ -182,20 +179,6 @@ def test_every_curl_example_runs(cluster):
         1,
         1,
     )
-
-
-def test_every_config_key_is_documented():
-    def keys(annotation):
-        if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-            for name, field in annotation.model_fields.items():
-                yield name
-                yield from keys(field.annotation)
-        for inner in typing.get_args(annotation):
-            yield from keys(inner)
-
-    page = "".join((ROOT / "docs" / f"{n}.md").read_text() for n in ("configuration", "sandboxes"))
-
-    assert [key for key in keys(Config) if not re.search(rf"(`|## |, ){key}[`:\n]", page)] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

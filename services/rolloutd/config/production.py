@@ -56,28 +56,54 @@ class TaskProduction(Section):
     """The settings that a task may override."""
 
     on_stale: Literal["wait", "mask", "expire"] = "wait"
+    """What becomes of [a late group](strategies.md#groups-that-run-late)."""
     over_sample_threshold: OverSample = 0.2
+    """Extra groups to start, as a fraction of the batch. `auto` takes it from the staleness
+    bound."""
     enable_partial_rollout: bool = True
+    """An [interrupted](strategies.md#interruption) rollout continues, and does not start again."""
     max_staleness: NonNegativeInt | None = 1
+    """The bound on a group's [staleness](strategies.md#staleness). `null` means none."""
     max_token_staleness: NonNegativeInt | None = None
+    """Staler tokens get mask 0."""
     tail_batch_trigger_size: int = Field(0, ge=-1)
+    """See [expiry](strategies.md#expiry). Setting it selects `on_stale: expire`."""
     max_attempts: PositiveInt = 3
+    """After a group has expired or restarted this often, the next batch waits for it. Setting it
+    selects `on_stale: expire`."""
     max_buffered_batches: PositiveInt = 4
+    """The cap on running and completed groups, in batches."""
     max_rejected_streak: PositiveInt | None = None
+    """So many filtered or failed groups in a row [suspend](strategies.md#filters) the task. Unset
+    means four times its groups in a batch, and at least 100."""
     replay_policy: Literal["fifo", "staleness"] = "staleness"
+    """Which finished groups are delivered first: those drawn first, or the stalest."""
     stall_timeout_s: Seconds = 600
+    """A call with no progress for its tasks' longest timeout raises `Stalled`. A tool, program or
+    judge within its own limit is progress, as is a starting or loading worker while none serves."""
     lease_s: Seconds = 15
+    """How long a service may be silent before another takes its work. An inference service gets the
+    longest among its groups' tasks."""
 
 
 class Production(TaskProduction):
     """The run's settings, or a task's with its overrides applied."""
 
     strategy: Literal["sync", "async", "continuous"] = "sync"
+    """When generation runs."""
     keep_cache: bool = False
+    """Under `continuous`, rollouts [keep their KV cache](weights.md#keeping-the-cache) through an
+    update."""
     sync_weights_interval: PositiveInt = 1
+    """Training steps between two weight updates."""
     retain_batches: PositiveInt = 4
+    """How many of the newest batches a trainer can ask for again."""
     history_steps: int = Field(1_000, gt=0, le=10_000)
+    """How many batches' statistics, and results of each eval task, are kept. `start` can draw those
+    batches' prompts again."""
     weights_wait_s: Seconds = 120
+    """How long `produce_batch` waits for newer weights before it raises `WeightsNeeded`. While an
+    update is written, or a rank has not asked for its shard, `inference.load_timeout_s` applies."""
 
     delivers_rejected: ClassVar[bool] = False  # See `OnePassProduction`.
 

@@ -20,12 +20,19 @@ class FrozenRole(Section):
     """A model on a chat-completions server. Its turns are never trained on."""
 
     url: HttpUrl = Field(repr=False)
+    """A chat-completions server's base URL."""
     model: str = Field(min_length=1)
+    """The model's name there."""
     api_key: SecretStr | None = None
+    """The server's key, a [secret](#secrets)."""
     headers: dict[str, str] = Field(default_factory=dict, repr=False)
-    request: dict[str, Any] = Field(default_factory=dict)  # More fields, such as `temperature`.
+    """More HTTP headers, which are secrets too."""
+    request: dict[str, Any] = Field(default_factory=dict)
+    """Fields for each request. They override the agent's."""
     timeout_s: Seconds = 300
-    concurrency: PositiveInt = 256  # From each inference service.
+    """A longer request is sent again."""
+    concurrency: PositiveInt = 256
+    """Requests at once from each inference service."""
 
     @field_validator("request")
     @classmethod

@@ -21,24 +21,46 @@ _USUAL_CONTEXT = 32_768  # For a model that does not state its own.
 
 class Config(Section):
     run: Name = "default"
+    """The run's name. Runs with different names can share a Redis."""
     model: str = Field(min_length=1)
+    """A Hugging Face hub name or a folder. It gives the tokenizer and the first weights."""
     trust_remote_code: bool = False
+    """Lets the Python files of `model` run, for its tokenizer and in launched engines. Give
+    attached servers `--trust-remote-code` yourself."""
     state_dir: ConfigPath = Path(".rolloutd")
+    """The folder for the embedded Redis, checkpoints, delta updates and the servers' logs."""
     redis_url: SecretStr | None = None
+    """The [Redis](durability.md#redis) to use. If unset, the buffer embeds one."""
     redis_memory_gb: float | None = Field(None, gt=0, le=1e6)
+    """The embedded Redis's limit in GiB. Unset means a quarter of the machine's, container's or
+    Slurm job's memory."""
     token: Token | None = None
+    """The [access token](deployment.md#access) that callers must give."""
     read_token: Token | None = None
+    """A second token, which may only read."""
     tls: Tls | None = None
+    """Turns TLS on."""
     buffer: Buffer = Buffer()
+    """See [buffer](#buffer)."""
     checkpoints: Checkpoints = Checkpoints()
+    """See [checkpoints](durability.md#checkpoints)."""
     history: History | None = History()
+    """[Keeps every finished rollout](history.md). `null` turns it off."""
     export: Export | None = None
+    """[Writes every batch to a file](operating.md#exports)."""
     log_format: Literal["text", "json"] = "text"
+    """The form of log lines."""
     inference: Inference = Inference()
+    """See [inference](#inference)."""
     production: Production = Production()
+    """See [production](#production)."""
     tasks: tuple[Task, ...]
+    """See [tasks](#tasks)."""
     eval_tasks: tuple[Task, ...] = ()
+    """Tasks for [evaluation](datasets.md#evaluation), without `weight`, `production`, a filter or a
+    sampler."""
     train: Train | None = None
+    """See [train](#train)."""
 
     _folder: Path = PrivateAttr()
     _file: Path | None = PrivateAttr(None)

@@ -33,7 +33,9 @@ class Plugin(Section):
     """An agent, judge, filter or sampler: a built-in name or `module:function`, with options."""
 
     name: str
+    """A built-in name, `module:function` or `file.py:function`."""
     options: dict[str, Any] = Field(default_factory=dict)
+    """Its options."""
 
     @property
     def is_none(self) -> bool:
@@ -49,28 +51,54 @@ class Dataset(Section):
     """With no path and no generator, a task's groups and prompts come only from calls."""
 
     path: tuple[ConfigPath, ...] = ()
+    """A file, a glob, or a list of them."""
     generator: Plugin | None = None
+    """In place of `path`: [a function that makes rows](datasets.md#rows-from-a-function)."""
     rows: int | None = Field(None, gt=0, le=limits.GENERATED_ROWS)
+    """How many rows the generator makes. Unset means up to 2 billion."""
     shuffle: bool = True
+    """Whether each epoch is shuffled."""
     seed: int = Field(1, ge=0, lt=2**32)
+    """For [the order and the sampling](datasets.md#order)."""
     epochs: PositiveInt | None = None
+    """Passes over the rows. Unset means no end."""
     sampler: Plugin = Plugin(name="shuffle")
+    """[Which rows are drawn](prompts.md#samplers)."""
     prompt_key: str | None = None
+    """The prompt's column. Unset means [the usual names](datasets.md#rows)."""
     prompt_template: str | None = None
+    """In place of `prompt_key`: [text with columns in
+    braces](datasets.md#a-prompt-from-several-columns)."""
     label_key: str | None = None
+    """The label's column. In columns' names, dots reach into nested objects."""
     private_columns: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    """More [private columns](datasets.md#private-columns)."""
     public_columns: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    """Columns that are not private, whatever their names."""
     choices_key: str | None = None
+    """The column of a question's [options](datasets.md#multiple-choice). Unset means `choices` or
+    `options`."""
     choice_label: Literal["index", "number", "letter", "text"] | None = None
+    """How a label names an option: `index` counts from 0, `number` from 1. If unset, its form
+    decides."""
     continue_final_message: bool = False
+    """The model continues a row's final assistant message, which is otherwise left out."""
     system_prompt: str | None = None
+    """For rows that have no system message."""
     tools: tuple[dict[str, Any], ...] = ()
+    """The tool schemas that the prompt shows. Empty means the agent's."""
     apply_chat_template: bool = True
+    """Whether prompts go through the chat template."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """More arguments for that template."""
     max_prompt_tokens: PositiveInt | None = None
+    """The bound on a prompt."""
     overlong: Literal["skip", "refuse"] = "skip"
-    unsupported: Literal["skip", "refuse"] = "refuse"  # A Harbor task that cannot run.
-    variables: dict[str, str] = Field(default_factory=dict)  # For `${NAME}` in a task.toml.
+    """What happens to a longer one."""
+    unsupported: Literal["skip", "refuse"] = "refuse"
+    """What happens to a [Harbor task](harbor.md) that cannot run."""
+    variables: dict[str, str] = Field(default_factory=dict)
+    """The values for `${NAME}` in a `task.toml`."""
 
     @cached_property
     def is_harbor(self) -> bool:
@@ -110,17 +138,31 @@ class Dataset(Section):
 
 class Sampling(Section):
     max_tokens: int = Field(2048, gt=0, le=limits.ROLLOUT_TOKENS)
+    """The most tokens in a response, over all its turns. For agents other than `single_turn`, the
+    default is the model's context."""
     min_tokens: NonNegativeInt = 0
+    """The fewest tokens in a response."""
     temperature: float = Field(1.0, ge=0)
+    """At 0, sampling is greedy."""
     top_p: float = Field(1.0, gt=0, le=1)
+    """At 1, no token is left out."""
     top_k: PositiveInt | None = None
+    """-1 and 0 are the same as unset."""
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    """From -2 to 2."""
     presence_penalty: float = Field(0.0, ge=-2, le=2)
+    """From -2 to 2."""
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    """Texts that end a response, and stay part of it."""
     stop_token_ids: tuple[NonNegativeInt, ...] = ()
+    """Tokens that end a response, and stay part of it."""
     seeded: bool = True
+    """Gives each rollout a seed, so that a run can be repeated."""
     top_logprobs: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)
+    """How many of the likeliest tokens are [kept](distillation.md) at each position, up to 256."""
     keep_mask: bool = False  # With it, `top_k` is always set.
+    """Keeps [the ids that each token was sampled from](sequences.md#sampling-masks) under `top_p`
+    or `top_k`, and gives `logprobs` over those. `top_k` is then at most 2,048, also its default."""
 
     @field_validator("top_k", mode="before")
     @classmethod
@@ -154,10 +196,14 @@ class Sampling(Section):
 
 
 class Judge(Plugin):
-    scope: Literal["rollout", "group"] = "rollout"  # What the user's function scores in one call.
+    scope: Literal["rollout", "group"] = "rollout"
+    """What your function scores in one call."""
     timeout_s: Seconds | None = None
+    """[The limit](judges.md#limits-and-failures) for one call."""
     concurrency: PositiveInt | None = None
+    """Calls at once on each node."""
     on_timeout: float | None = None
+    """The reward for an overrun, which is otherwise a failure."""
 
     LIMITS: ClassVar = ("timeout_s", "concurrency")
     """A judge's parts inherit these. They may change under a run, and differ between nodes."""
@@ -174,22 +220,42 @@ class Judge(Plugin):
 
 class Task(Section):
     name: Name = "default"
+    """The task's name in calls and statistics."""
     dataset: Dataset = Dataset()
+    """A path, a list of paths, or the keys below. With none, groups and prompts come only from
+    calls."""
     group_size: int = Field(8, gt=0, le=limits.GROUP_SIZE)
+    """Rollouts for each prompt."""
     pilot_size: PositiveInt | None = None
+    """So many are generated first, and the rest only if [the filter](strategies.md#filters) keeps
+    them."""
     weight: float = Field(1.0, ge=0)
+    """The task's relative share of a batch. It may be 0."""
     optional: bool = False
+    """With no dataset: no batch waits for [its groups](datasets.md#groups-from-outside), and other
+    tasks fill in."""
     sampling: Sampling = Sampling()
+    """[How tokens are sampled](#sampling)."""
     agent: Plugin = Plugin(name="single_turn")
+    """[What runs a rollout's turns](agents.md)."""
     roles: Roles = Field(default_factory=dict)
+    """[Who takes turns](roles.md), by name. Each is `policy`, or a frozen model."""
     judge: Judge = Judge(name="math")
+    """[What gives the reward](judges.md)."""
     filter: Plugin = Plugin(name="none")
+    """What keeps or rejects a judged group."""
     sandbox: SandboxSettings | None = SandboxSettings()  # None for `sandbox: false`.
+    """Each rollout's [sandbox](sandboxes.md). `false` means none."""
     teacher: Teacher | None = None
+    """A model that scores every sampled token, for [distillation](distillation.md)."""
     pass_reward: float = 1.0
+    """The least reward that passes, in evaluations and [a prompt's history](prompts.md)."""
     return_routed_experts: bool = False
-    every_model_steps: PositiveInt | None = None  # Only for an eval task.
+    """Records each token's experts, on SGLang or vLLM."""
+    every_model_steps: PositiveInt | None = None
+    """An eval task [runs by itself](datasets.md#evaluation) this often."""
     production: TaskProduction = TaskProduction()
+    """Overrides of [production](#production)."""
 
     @property
     def has_dataset(self) -> bool:

@@ -69,8 +69,12 @@ def _of_status(status: GetStatusResponse) -> Iterator[Metric]:
         "rolloutd_waiting_seconds", "How long the trainer has waited so far.", status.waiting_s
     )
     is_failing, lost = bool(status.history_error), status.history_lost_rollouts
-    yield GaugeMetricFamily("rolloutd_history_failing", "1 if it cannot be written.", is_failing)
-    yield CounterMetricFamily("rolloutd_history_lost_rollouts", "Rollouts that it lacks.", lost)
+    yield GaugeMetricFamily(
+        "rolloutd_history_failing", "1 if the history cannot be written.", is_failing
+    )
+    yield CounterMetricFamily(
+        "rolloutd_history_lost_rollouts", "Rollouts not in the history.", lost
+    )
     tasks = status.tasks.items()
     groups = {(name, state): n for name, task in tasks for state, n in task.counts.items()}
     yield _labelled("groups", "Groups held.", "task status", groups)
