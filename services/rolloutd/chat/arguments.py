@@ -1,6 +1,8 @@
 """Gives a call's arguments the types of its tool's JSON schema.
 
 `tokenizer.parse_response` can do this too, but it follows no `$ref` and reads no `enum`.
+
+A `None` for a parameter that cannot be `None` leaves the parameter at its default.
 """
 
 import json

@@ -4,6 +4,8 @@ pytest is asked for two files: a log, which it opens as it begins, and a report 
 it writes as it ends. What is expected of them follows from the tests' own text.
 
 Code under test has pytest's own rights. If it writes a whole report of its own, nothing can tell.
+
+A report counts only if the sandbox's limit for reading a file, 16 MiB, lets it be read whole.
 """
 
 import re

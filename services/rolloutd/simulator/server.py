@@ -1,4 +1,9 @@
-"""The simulated server's routes, and who may call them."""
+"""The simulated server's routes, and who may call them.
+
+Unlike SGLang, it takes exactly one prompt in a request, as token ids, and pauses only in the mode
+`abort`. It scores no sequence from its first token, so the check of new weights cannot compare its
+logprobs with a trainer's.
+"""
 
 import asyncio
 import json

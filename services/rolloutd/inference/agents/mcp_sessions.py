@@ -2,6 +2,9 @@
 
 No two rollouts share a session or a process. A replay gives a new one the earlier calls again. The
 model is told of a broken server only if its own call broke it.
+
+A replay leaves out calls of read-only tools, and a server at a URL that has no sessions gets no
+finished call twice.
 """
 
 import asyncio

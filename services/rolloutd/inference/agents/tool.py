@@ -1,4 +1,7 @@
-"""The `tool` agent: runs the calls in each turn, until the model makes none."""
+"""The `tool` agent: runs the calls in each turn, until the model makes none.
+
+The model gets an error for a call that cannot be read, and for each past `max_calls_per_turn`.
+"""
 
 import copy
 import functools

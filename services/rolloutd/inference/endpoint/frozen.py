@@ -1,6 +1,8 @@
 """The turns of frozen roles. Each comes from another server, and goes only into the journal.
 
 An outage is waited out. Only this module holds a role's key, so no agent can have it.
+
+`<|` is sent as `< |`, which keeps most models' control tokens out.
 """
 
 import asyncio

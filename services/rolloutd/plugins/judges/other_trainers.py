@@ -1,4 +1,7 @@
-"""Knows a reward function of TRL, slime or verl by its parameters, and calls it as they would."""
+"""Knows a reward function of TRL, slime or verl by its parameters, and calls it as they would.
+
+verl's `extra_info` gains `num_turns`. TRL's function gets no `trainer_state`.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping

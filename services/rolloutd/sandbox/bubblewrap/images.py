@@ -8,6 +8,8 @@ The processes of one user share the cache, whose folder holds:
     KEY.failed     Why the last build failed, for those that waited for it.
     slot-N.lock    One for each build that may run at once.
     files/         Hard links to the files that images have in common.
+
+A node runs one build for each eight cores, and at least two.
 """
 
 import asyncio

@@ -1,4 +1,8 @@
-"""Runs buildah, on the user's own store of images, so that a base image is pulled only once."""
+"""Runs buildah, on the user's own store of images, so that a base image is pulled only once.
+
+Its `vfs` storage driver, which older versions choose for a user other than root, is several times
+slower than `overlay`.
+"""
 
 import asyncio
 import hashlib

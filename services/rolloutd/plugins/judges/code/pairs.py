@@ -1,4 +1,8 @@
-"""Reads tests that are data: inputs and outputs, or a function's arguments and results."""
+"""Reads tests that are data: inputs and outputs, or a function's arguments and results.
+
+Results that all stand in lists of one are unwrapped, unless a return annotation fits only the other
+reading. If the row shows no signature, a program may give them in either form.
+"""
 
 import ast
 import contextlib
