@@ -1,4 +1,8 @@
-"""A run's checkpoints on disk. Each is a folder that appears whole or not at all. This blocks."""
+"""A run's checkpoints on disk. Each is a folder that appears whole or not at all. This blocks.
+
+The buffer's half of a trainer's checkpoint is named `step-N`, or `OWNER-step-N` for each further
+folder that the run saves to.
+"""
 
 import logging
 import re

@@ -1,4 +1,8 @@
-"""Finds the messages of a rollout that came without any, where its text alone would mislead."""
+"""Finds the messages of a rollout that came without any, where its text alone would mislead.
+
+The model's turns are read from the tokens. The tokens with mask 0 between two turns become one user
+message.
+"""
 
 from rolloutd.chat import TurnReader
 from rolloutd.core import packing

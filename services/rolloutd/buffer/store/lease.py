@@ -1,4 +1,8 @@
-"""The right to schedule a run. Its token fences every write."""
+"""The right to schedule a run. Its token fences every write.
+
+Redis times it by the wall clock, so a jump forward on Redis's machine ends it. A buffer then takes
+it again at once, and loses nothing.
+"""
 
 import secrets
 from typing import Literal

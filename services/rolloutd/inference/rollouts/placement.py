@@ -3,6 +3,8 @@
 Rollouts of one group share their prompt's prefill if they share a worker. But they also tend to be
 long or short together, so whole groups load the workers unevenly. The first matters when the prompt
 is a fair part of the work, and the second when it is not.
+
+Within a data-parallel server each rank has its own cache, so a rollout also stays on one rank.
 """
 
 from collections.abc import Sequence

@@ -3,6 +3,8 @@
 A rollout fails only by requests to workers that then prove sound, and only once a second worker has
 had a try, on this service or another. A group that keeps being there when workers die is tried
 apart from other such groups, and fails if that worker dies too.
+
+A group's count of such deaths is only in the buffer's memory, so a restart of the buffer resets it.
 """
 
 import asyncio

@@ -1,4 +1,8 @@
-"""The bodies of SGLang's HTTP API, as far as rolloutd uses them. They suit 0.5.23 and 1.0."""
+"""The bodies of SGLang's HTTP API, as far as rolloutd uses them. They suit 0.5.23 and 1.0.
+
+A seed has a cost: SGLang then uses a sampler that it compiles on first use, and that works in
+float64 over the whole vocabulary. With top-p or top-k, it uses a still slower one.
+"""
 
 import math
 from collections.abc import Sequence
