@@ -37,6 +37,9 @@ def test_they_are_imitated_with_no_logprobs_and_never_go_stale(cluster):
         {"messages": said("Hm?", "A", "So?", text), "reward": n} for n, text in enumerate("BC")
     ]
     cluster.api("POST", "groups", {"groups": [{"rollouts": judged}]})
+    mixed = [rolloutd.Rollout(messages=said("Hm?", "A"), reward=r) for r in (5, 2, None)]
+    with pytest.raises(rolloutd.InvalidRequest, match="must have a reward, or none"):
+        buffer.put_groups([rolloutd.Group(rollouts=mixed)])
     buffer.start(model_step=0)
     buffer.save("put")
     buffer.resume("put", replace=True)
@@ -96,6 +99,8 @@ def test_the_tokens_are_those_of_the_template_and_only_the_turns_are_trained_on(
         ([said("Hm?", "A"), said("So?", "A")], "rollout 1: .* are not the group's"),
         ([said("Hm?", "A") + said("", "B")[1:]], "follow each other"),
         ([[{"content": "Hm?"}]], "with a role"),
+        ([[{"role": "asistant", "content": "A"}, *said("Hm?", "B")]], "did you mean 'assistant'"),
+        ([said("Hm?", "A", "So?", " ")], "an assistant's message is empty"),
     ],
 )
 def test_messages_that_are_no_rollout_are_refused(model, conversations, words):

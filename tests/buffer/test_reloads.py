@@ -98,3 +98,31 @@ def test_a_standby_and_a_node_that_missed_a_reload_catch_up(cluster):
     with rolloutd.Client(standby) as other:
         batch = other.produce_batch(train_step=1, batch_size=1)
     assert (batch.groups[0].messages[0]["content"], rewards(batch)) == ("New 0", {2})
+
+
+@pytest.mark.slow
+def test_a_judge_or_filter_that_raises_is_refused_and_a_mended_one_gets_the_failed_groups(cluster):
+    def reload(score, keep="return True"):
+        source = f"import rolloutd\ndef score(context): {score}\ndef keep(context): {keep}\n"
+        (cluster.folder / "rewards.py").write_text(source)
+        return buffer.reload()
+
+    (cluster.folder / "rewards.py").write_text("score = keep = lambda context: True")
+    spec = task(rows=5, dataset={"epochs": 1}, judge="rewards:score", filter="rewards:keep")
+    buffer = cluster.start(spec, max_staleness=None)
+
+    with pytest.raises(rolloutd.SetupError, match=r"nothing was .* judge .* attribute 'rolout'"):
+        reload("return context.rolout.answer")
+    with pytest.raises(rolloutd.SetupError, match=r"nothing was .* filter .* KeyError: 'b'"):
+        reload("return {'reward': 1, 'a': 1}", "return context.group.rollouts[0].reward_parts['b']")
+    assert rewards(cluster.batch(1, size=1)) == {1}
+    assert reload("raise rolloutd.Unavailable('busy')")
+    assert reload("return 1 / (context.group.row < 3)")  # Only the first three rows are tried.
+    with pytest.raises(rolloutd.Error):
+        cluster.batch(2, size=5)
+    until(lambda: len(buffer.query({"status": "failed"})))
+
+    reload("return 2")
+
+    batch = cluster.batch(2, size=4)
+    assert (rewards(batch), len({group.row for group in batch.groups})) == ({2}, 4)

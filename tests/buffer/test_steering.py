@@ -5,7 +5,7 @@ import pytest
 import rolloutd
 from rolloutd.buffer.rules.shares import apportion, limit_to_supply
 from rolloutd.config import Config
-from rolloutd.config.steering import ConfigPatch, steered
+from rolloutd.config.steering import ConfigPatch, ProductionPatch, read_patch, steered
 from tests.project.test_docs import example
 from tests.support.cluster import outside_group, rollouts_of, task
 
@@ -106,3 +106,19 @@ def test_a_patch_is_refused_for_what_the_file_would_be(change, words):
 
     with pytest.raises(rolloutd.InvalidRequest, match=words):
         steered(config, ConfigPatch(tasks=[change]).settings(config))
+
+
+@pytest.mark.parametrize(
+    "patch",
+    [
+        '{"tasks": [{"group_size": X}]}',
+        '{"tasks": [{"weight": X}]}',
+        '{"tasks": [{"sampling": {"max_tokens": X}}]}',
+        *(f'{{"production": {{"{key}": X}}}}' for key in ProductionPatch.model_fields),
+    ],
+)
+def test_a_number_in_a_patch_is_no_flag_and_no_text(patch):
+    read_patch(patch.replace("X", "2"))
+    for value in "true", '"2"':
+        with pytest.raises(rolloutd.InvalidRequest):
+            read_patch(patch.replace("X", value))

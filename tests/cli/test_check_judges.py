@@ -123,6 +123,14 @@ def test_a_failure_that_a_real_rollout_may_not_have_is_a_warning(check):
     assert ("may reach a server" in of_server, of_server.endswith("ok\n")) == (True, True)
 
 
+def test_a_judge_that_needs_a_sandbox_gets_a_warning_unless_its_task_has_none(check):
+    source = "async def f(context): return (await context.sandbox.run('true')).exit_code"
+
+    assert "a made-up answer has no sandbox" in check("rewards:f", source=source)
+    with pytest.raises(rolloutd.Error, match="its task has sandbox: false"):
+        check("rewards:f", source=source, sandbox=False)
+
+
 def test_a_function_that_does_not_get_the_whole_solution_gets_a_warning(check):
     source = "def f(completions, solution, **kwargs): return [1, 0]"
     row = {"label": None, "solution": "So $\\boxed{2\\sqrt{3}}$."}

@@ -54,6 +54,24 @@ def test_a_search_dates_a_phrase_on_the_line_of_one_branch(past):
         find(past, branch=OLD[:-1])
 
 
+def test_a_search_finds_what_a_frozen_role_said(tmp_path):
+    group = group_of(1, 0, ["Yes\nNo", "Maybe"], [1, 0])
+    turns = ("pro", "Yes"), ("con", "No"), ("referee", 'I say "gewiß" to that')
+    said = [{"role": role, "content": content} for role, content in turns]
+    group.rollouts[0].metadata_json = json.dumps({"role_turns": said})
+    write(str(tmp_path), [(Stamp("e", OLD, 1), group)], [])
+
+    with Reading(str(tmp_path)) as reading:
+
+        def excerpts(**asked):
+            return [(one.before, one.match, one.after) for one in find(reading, **asked).rollouts]
+
+        assert excerpts(text='"gewiß"') == [("I say ", '"gewiß"', " to that")]
+        assert excerpts(text="Yes", regex="th.t$") == [('I say "gewiß" to ', "that", "")]
+        assert excerpts(text="No") == [("Yes\n", "No", "")]
+        assert excerpts(regex="referee|^$") == []
+
+
 def test_pages_join_into_all_the_matches(past):
     everything = find(past, "no idea", limit=1000).rollouts
 

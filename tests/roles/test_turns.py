@@ -62,7 +62,7 @@ def said(rollout):
 def test_a_zero_sum_game_is_kept_counted_put_saved_and_shown(cluster, referee):
     (cluster.folder / "game.py").write_text(example("docs/roles.md", "async def debate"))
     spec = yaml.safe_load(blocks("docs/roles.md", "yaml")[0]) | {"roles": referee.roles()}
-    referee.verdicts = ["pro", "con", "con", "con"]
+    referee.verdicts = ["pro", "con", "con", "draw"]
     buffer = cluster.start(task(**spec, filter="mixed_rewards", group_size=4), max_staleness=2)
     cluster.simulator.script(["Hear me"])
     cluster.ready_groups(1, 1)
@@ -72,16 +72,19 @@ def test_a_zero_sum_game_is_kept_counted_put_saved_and_shown(cluster, referee):
 
     (group,) = batch.groups
     for rollout in group.rollouts:
-        winner = max(rollout.role_rewards, key=rollout.role_rewards.get)
+        winner = {1: "pro", -1: "con", 0: "draw"}[rollout.role_rewards["pro"]]
         assert said(rollout) == [("pro", "Hear me"), ("con", "Hear me"), ("referee", winner)]
         assert [(one.role, one.cause) for one in rollout.sequences] == [("pro", ""), ("con", "")]
     tensors, stats = batch.padded(advantages="dr_grpo"), batch.stats
     found = sorted(
         zip(tensors.roles, tensors.advantages.sum(1) / tensors.loss_mask.sum(1), strict=True)
     )
-    assert found == [("con", -1.5), *[("con", 0.5)] * 3, *[("pro", -0.5)] * 3, ("pro", 1.5)]
+    assert found == [
+        *[("con", -1.25), ("con", -0.25), ("con", 0.75), ("con", 0.75)],
+        *[("pro", -0.75), ("pro", -0.75), ("pro", 0.25), ("pro", 1.25)],
+    ]
     assert (stats.reward_mean, stats.uniform_group_share, stats.filtered_samples) == (0, 0, 0)
-    assert stats.role_rewards_mean == {"pro": -0.5, "con": 0.5}
+    assert stats.role_rewards_mean == {"pro": -0.25, "con": 0.25}
     shown = cluster.api("GET", f"groups/{group.group_id}")["rollouts"]
     assert [one["role_rewards"] for one in shown] == [r.role_rewards for r in group.rollouts]
 
@@ -93,6 +96,40 @@ def test_a_zero_sum_game_is_kept_counted_put_saved_and_shown(cluster, referee):
     group.rollouts[0].sequences[1].role = "referee"
     with pytest.raises(rolloutd.InvalidRequest, match="'referee' is none of the task's policy"):
         buffer.put_groups([group])
+
+
+CARELESS = """
+import itertools
+GAMES = itertools.count()
+
+async def play(context):
+    game, messages = next(GAMES), context.group.messages
+    await context.ask("pro", messages)
+    question = {"role": "user", "content": "So?" if game > 1 else "forbidden"}
+    verdict = await context.ask("referee", [question])
+    if game:  # This turn comes after the refusal.
+        await context.ask("con", messages)
+    context.metadata["role_rewards"] = {"pro": 3 * game - 8, "con": 8 - 3 * game}
+    verdict.message["content"].split()[-1]
+"""
+
+
+def test_an_agent_that_raises_after_a_refusal_is_scored_and_counted_as_it_is_trained(
+    cluster, referee
+):
+    (cluster.folder / "careless.py").write_text(CARELESS)
+    cluster.start(task(agent="careless:play", roles=referee.roles(), judge="agent", group_size=4))
+
+    batch = cluster.batch(1, size=1)
+
+    rollouts, tensors = rollouts_of(batch), batch.padded()
+    assert [one.replaced for one in rollouts] == [[]] * 4
+    assert sum("IndexError" in one.metadata.get("error", "") for one in rollouts) == 2
+    assert sorted(zip(tensors.roles, tensors.rewards, strict=True)) == [
+        *[("con", -1), ("con", -1), ("con", 2)],
+        *[("pro", -2), ("pro", -2), ("pro", -2), ("pro", 1)],
+    ]
+    assert batch.stats.role_rewards_mean == {"con": 0, "pro": -1.25}
 
 
 def test_the_model_names_a_role_which_has_its_own_sequences_and_budget(cluster, referee):

@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoProcessor, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer
 
 import rolloutd
 from rolloutd import losses
@@ -267,6 +267,23 @@ def test_distillation_runs_while_the_trainer_takes_turns_with_the_engines(cluste
 
     assert (len(released), all(released), cluster.client.status().released) == (2, True, [])
     assert not torch.equal(weights(out / "final"), weights(model_dir))
+
+
+def test_a_step_on_messages_alone_makes_them_likelier(cluster, model_dir):
+    buffer = start(cluster, {"name": "shown"})
+    messages = [{"role": "user", "content": "Hm?"}, {"role": "assistant", "content": "Yes."}]
+    buffer.put_groups([rolloutd.Group(rollouts=[rolloutd.Rollout(messages=messages)])])
+
+    out = train_here(cluster, steps=1, batch_size=1)
+
+    ids = torch.tensor(
+        [AutoTokenizer.from_pretrained(model_dir).apply_chat_template(messages, return_dict=False)]
+    )
+    before, after = (
+        AutoModelForCausalLM.from_pretrained(folder)(ids, labels=ids).loss.item()
+        for folder in (model_dir, out / "final")
+    )
+    assert after < before
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # The loggers' own.

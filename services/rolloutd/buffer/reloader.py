@@ -1,23 +1,32 @@
 """Reloads the tasks' datasets, judges and filters on every node, or on none.
 
 The buffer and each service first load the new files beside the running ones, while the run goes on.
-Only if all have the same are the groups recalled. One commit then brings the files into force, so
-no group is judged by both the old judge and the new.
+Only if all have the same, and the judges and filters pass their trials, are the groups recalled.
+One commit then brings the files into force, so no group is judged by both the old and the new.
 """
 
+import asyncio
 import logging
+import math
 import secrets
 from contextlib import aclosing
 
+from rolloutd.buffer.datasets.files.generated_rows import FIRST_ROWS
+from rolloutd.buffer.datasets.source import PromptSource
 from rolloutd.buffer.inputs import Inputs
 from rolloutd.buffer.loop.nodes import Service
 from rolloutd.buffer.loop.scheduler import Scheduler
 from rolloutd.buffer.operations.service_stream import unlike
 from rolloutd.buffer.rules import config_drift
 from rolloutd.errors import Conflict, SetupError, Stalled
+from rolloutd.plugins.judges.label_check import LabelCheck
+from rolloutd.plugins.trials import is_worth_a_trial
+from rolloutd.v1.rollout_pb2 import Group
 from rolloutd.v1.worker_pb2 import Offer
 
 log = logging.getLogger(__name__)
+
+_SAMPLED_ROWS = 1000
 
 
 class Reloader:
@@ -48,6 +57,9 @@ class Reloader:
             return all(s.offer_reply.offer_id == offer.offer_id or not s.outbox for s in asked)
 
         async with aclosing(await self._inputs.read_anew()) as fresh:
+            for name, source in fresh.datasets.sources.items():
+                if fresh.datasets.fingerprints[name] != ledger.fingerprints[name]:
+                    offer.trials.extend(await asyncio.to_thread(_trials_of, source))
             asked = await mailbox.apply(send)
             try:
                 await mailbox.until(all_replied, limit_s)
@@ -89,3 +101,27 @@ class Reloader:
 
     def _connected(self) -> list[Service]:
         return [service for service in self._scheduler.fleet.services.values() if service.outbox]
+
+
+def _trials_of(source: PromptSource) -> list[Group]:
+    """Prompts for the nodes to try. Raises SetupError if the judge can read no sampled label."""
+    task, count = source.maker.task, len(source.files)
+    count = min(count, FIRST_ROWS) if task.dataset.generator else count
+    numbers = range(0, count, math.ceil(count / _SAMPLED_ROWS))
+    check, faults = LabelCheck(task.judge), []
+    trials: list[Group] = []
+    for number in numbers:
+        try:
+            row = source.row_of(number, ())
+            read = check.read(row.label, row.data_source, row.metadata, row.messages)
+        except ValueError as error:  # One bad row fails only its own group.
+            faults.append(f"{source.files.where(number)}: the judge of task {task.name} {error}")
+            continue
+        if is_worth_a_trial(task, read, row.data_source, [one.data_source for one in trials]):
+            made = (one for one in source.prompts([number], epoch=0) if not one.error)
+            trials += [Group.FromString(prompt.payload) for prompt in made]
+    if len(faults) == len(numbers):
+        raise SetupError(faults[0])
+    for trial in trials:
+        trial.task_name = task.name
+    return trials

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from pydantic import Field, ValidationError
+from pydantic import Field, StrictFloat, StrictInt, ValidationError, field_validator
 
 from rolloutd.config.loading import describe_problem
 from rolloutd.config.production import OverSample
@@ -25,19 +25,26 @@ class ProductionPatch(Section):
     """A key that is left out stays as it is."""
 
     over_sample_threshold: OverSample = 0
-    max_staleness: int | None = Field(None, ge=0, le=_LARGE)
-    max_token_staleness: int | None = Field(None, ge=0, le=_LARGE)
-    max_buffered_batches: int = Field(1, gt=0, le=_LARGE)
+    max_staleness: StrictInt | None = Field(None, ge=0, le=_LARGE)
+    max_token_staleness: StrictInt | None = Field(None, ge=0, le=_LARGE)
+    max_buffered_batches: StrictInt = Field(1, gt=0, le=_LARGE)
+
+    @field_validator("over_sample_threshold", mode="before")
+    @classmethod
+    def _strictly(cls, value: Any) -> Any:
+        if isinstance(value, bool | str) and value != "auto":
+            raise ValueError("must be auto, or a number that is at least 0")
+        return value
 
 
 class SamplingPatch(Section):
-    max_tokens: int = Field(1, gt=0, le=limits.ROLLOUT_TOKENS)
+    max_tokens: StrictInt = Field(1, gt=0, le=limits.ROLLOUT_TOKENS)
 
 
 class TaskPatch(Section):
     name: str = Field("", description="It may be left out if the run has only one task.")
-    weight: float = Field(1, ge=0, le=_LARGE)
-    group_size: int = Field(1, gt=0, le=limits.GROUP_SIZE)
+    weight: StrictFloat = Field(1, ge=0, le=_LARGE)
+    group_size: StrictInt = Field(1, gt=0, le=limits.GROUP_SIZE)
     sampling: SamplingPatch = SamplingPatch()
     production: ProductionPatch = ProductionPatch()
 

@@ -85,6 +85,10 @@ def is_truncated(rollout: pb.Rollout) -> bool:
     return rollout.finish_reason not in (pb.FINISH_REASON_UNSPECIFIED, pb.FINISH_REASON_STOP)
 
 
+def role_names(roles: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted(set(roles) - {""}))
+
+
 def cause_names(causes: Iterable[str]) -> tuple[str, ...]:
     return tuple([cause.partition(":")[0][:40] for cause in causes if cause])
 

@@ -5,6 +5,7 @@ They are named as in an export. But an export's `conversation_json` would hold t
 so a history has `replies_json`: the messages after the prompt, which may point into `response`.
 """
 
+import json
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from rolloutd.core.messages import stored_answer
+from rolloutd.core.nesting import texts_in
 from rolloutd.core.packing import ID_BYTES
 from rolloutd.core.sequence import wire_sequences
 from rolloutd.formats import arrow
@@ -61,6 +63,7 @@ _TYPES: dict[str, Any] = {
     "at": pa.float64(),
     "weight": pa.float64(),  # How many rollouts it stands for: 1 until its step is thinned.
     "answer": pa.string(),
+    "other_turns": pa.string(),
     **{column: arrow.types_of(pb.Group)[name] for column, name in _OF_GROUP.items()},
     **{column: arrow.types_of(pb.Rollout)[name] for column, name in _OF_ROLLOUT.items()},
 }
@@ -88,6 +91,7 @@ def to_table(stamped: Sequence[Stamped]) -> pa.Table:
         **{column: of_rollouts[name] for column, name in _OF_ROLLOUT.items()},
         "group_images": [[] if n else of_groups["images"][i] for i, n in owners],
         "answer": list(map(stored_answer, rollouts)),
+        "other_turns": list(map(_other_turns, rollouts)),
         "response_tokens": [
             sum(len(one.response_ids) for one in wire_sequences(rollout)) // ID_BYTES
             for rollout in rollouts
@@ -96,6 +100,24 @@ def to_table(stamped: Sequence[Stamped]) -> pa.Table:
     }
     columns["prompt_tokens"] = list(map(len, columns["prompt_ids"]))
     return arrow.to_table(columns, _TYPES)
+
+
+def _other_turns(rollout: pb.Rollout) -> str | None:
+    """What roles said that `response` lacks. A search would be slow if it had to parse JSON."""
+    if '"role_turns"' not in (text := rollout.metadata_json):
+        return None
+    turns, response = json.loads(text).get("role_turns"), rollout.response
+    said = []
+    for turn in turns if isinstance(turns, list) else ():
+        if isinstance(turn, dict):
+            calls = turn.get("tool_calls")
+            if not isinstance(calls, list):  # A producer may have put anything here.
+                calls = []
+            functions = [call.get("function") for call in calls if isinstance(call, dict)]
+            said += [
+                one for one in texts_in([turn.get("content"), functions]) if one not in response
+            ]
+    return "\n".join(said).encode(errors="replace").decode() or None
 
 
 def to_groups(table: pa.Table) -> list[Stamped]:

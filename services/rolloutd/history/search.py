@@ -18,7 +18,7 @@ _AROUND, _MATCH = 120, 500  # The characters of an excerpt.
 
 @dataclass(frozen=True)
 class Search:
-    """A rollout matches if its `response` has the text and the regex. "" asks for nothing."""
+    """A rollout matches if its turns have the text and the regex. "" asks for nothing."""
 
     text: str = ""
     regex: str = ""
@@ -35,10 +35,12 @@ class Search:
     def words(self, reading: Reading) -> Condition:
         found = Condition()
         if self.text:
-            found &= Condition("contains(response, $text)", {"text": self.text}, True)
+            sql = "contains(response, $text) OR contains(other_turns, $text)"
+            found &= Condition(sql, {"text": self.text}, True)
         if self.regex:
             reading.database.check_regex(self.regex)
-            found &= Condition("regexp_matches(response, $regex)", {"regex": self.regex}, True)
+            sql = "regexp_matches(response, $regex) OR regexp_matches(other_turns, $regex)"
+            found &= Condition(sql, {"regex": self.regex}, True)
         return found
 
 
@@ -81,19 +83,21 @@ def search(reading: Reading, asked: Search, limit: int, offset: int) -> pb.Searc
 def _page(
     reading: Reading, asked: Search, both: Condition, page: dict[str, int], files: list[File]
 ) -> list[dict[str, Any]]:
-    match, start = ("$text", "instr(response, $text)") if asked.text else ("''", "1")
+    match, start = ("$text", "instr(said, $text)") if asked.text else ("''", "1")
+    in_response = f"contains(response, {match})"
     if asked.regex:
         # The matched words may also stand earlier, where an anchor does not let them match.
-        match = "regexp_extract(response, $regex)"
-        start = f"if({match} = '', 1, 1 + length(string_split_regex(response, $regex)[1]))"
+        match, in_response = "regexp_extract(said, $regex)", "regexp_matches(response, $regex)"
+        start = f"if({match} = '', 1, 1 + length(string_split_regex(said, $regex)[1]))"
     return reading.database.select(
         f"""SELECT entry, branch, outcome, train_step AS step, {TRAIN_STEP} AS train_step,
             task_name, "row", group_id, rollout_id, group_status, reward, finish_reason,
             left(response, {limits.FOUND_CHARACTERS}) AS response,
-            right(left(response, start - 1), {_AROUND}) AS before,
+            right(left(said, start - 1), {_AROUND}) AS before,
             left(words, {_MATCH}) AS "match",
-            substr(response, start + least(length(words), {_MATCH}), {_AROUND}) AS "after"
+            substr(said, start + least(length(words), {_MATCH}), {_AROUND}) AS "after"
         FROM (SELECT *, {match} AS words, {start} AS start FROM (
+            SELECT *, if({in_response}, response, other_turns) AS said
             FROM stored WHERE {both.sql} ORDER BY file, place LIMIT $limit OFFSET $offset))
         ORDER BY file, place""",
         {**both.parameters, **page},

@@ -219,7 +219,10 @@ class BufferStream:
 
     async def _reply(self, offer: pb.Offer) -> None:
         workers = self._resources.workers
-        reply = await (self._reloads.prepare() if offer.reload else reply_to(offer, workers))
+        if offer.reload:
+            reply = await self._reloads.prepare(offer.trials)
+        else:
+            reply = await reply_to(offer, workers)
         reply.offer_id = offer.offer_id
         self._offer_replies.append(reply)
         self._dirty.set()

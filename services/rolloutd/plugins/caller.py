@@ -15,7 +15,7 @@ import msgspec
 from rolloutd.config.own_code import OwnFile
 from rolloutd.plugins import host
 from rolloutd.plugins.judges.base import Evidence, Traits
-from rolloutd.plugins.process import PluginError, ServerError
+from rolloutd.plugins.process import PluginError, PossibleOutage, ServerError
 from rolloutd.plugins.protocol import Call, Outcome, Spec, overran
 from rolloutd.v1 import rollout_pb2 as pb
 
@@ -53,6 +53,8 @@ class Caller:
             if not outcome.error or (outcome.timed_out and accepts_timeout):
                 return outcome
         failure = ServerError if traits.only_waits else PluginError
+        if outcome.retry_after_s is not None or (outcome.server_failed and not outcome.refused):
+            failure = PossibleOutage
         raise failure(f"the {self.spec.kind} '{self.spec.plugin['name']}' {outcome.error}")
 
 

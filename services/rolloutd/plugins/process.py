@@ -31,6 +31,10 @@ class ServerError(PluginError):
     """A judge that asks a server gave no result."""
 
 
+class PossibleOutage(ServerError):
+    """What a judge or filter depends on may only be down or busy."""
+
+
 class Process:
     """Takes a call whenever none of its calls is computing, and is killed if it falls silent."""
 

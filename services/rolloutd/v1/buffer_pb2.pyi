@@ -615,7 +615,7 @@ class BatchStats(_message.Message):
 
     @_builtins.property
     def role_rewards_mean(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
-        """For each role, over the delivered rollouts that have a reward for it."""
+        """For each role: the mean reward that it is trained on, over the rollouts in which it took a turn."""
 
     @_builtins.property
     def task_batch_sizes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:

@@ -267,6 +267,7 @@ class Offer(_message.Message):
     BASE_FIELD_NUMBER: _builtins.int
     PATH_FIELD_NUMBER: _builtins.int
     RELOAD_FIELD_NUMBER: _builtins.int
+    TRIALS_FIELD_NUMBER: _builtins.int
     offer_id: _builtins.str
     path: _builtins.str
     """In place of a broadcast: a delta update. The service fetches it, and then replies."""
@@ -280,6 +281,10 @@ class Offer(_message.Message):
     def buckets(self) -> _containers.RepeatedCompositeFieldContainer[_buffer_pb2.Bucket]: ...
     @_builtins.property
     def base(self) -> Global___Base: ...
+    @_builtins.property
+    def trials(self) -> _containers.RepeatedCompositeFieldContainer[_rollout_pb2.Group]:
+        """For a reload: prompts on which the service first tries their tasks' judges and filters."""
+
     def __init__(
         self,
         *,
@@ -289,10 +294,11 @@ class Offer(_message.Message):
         base: Global___Base | None = ...,
         path: _builtins.str = ...,
         reload: _builtins.bool = ...,
+        trials: _abc.Iterable[_rollout_pb2.Group] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["base", b"base"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "base", b"base", "buckets", b"buckets", "offer_id", b"offer_id", "path", b"path", "reload", b"reload"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "base", b"base", "buckets", b"buckets", "offer_id", b"offer_id", "path", b"path", "reload", b"reload", "trials", b"trials"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -794,6 +800,7 @@ class Summary(_message.Message):
     REWARD_PARTS_FIELD_NUMBER: _builtins.int
     REPLACED_FIELD_NUMBER: _builtins.int
     ROLE_REWARDS_FIELD_NUMBER: _builtins.int
+    ROLES_FIELD_NUMBER: _builtins.int
     tokens: _builtins.int
     """In the responses of all its sequences."""
     oldest_step: _builtins.int
@@ -827,6 +834,10 @@ class Summary(_message.Message):
 
     @_builtins.property
     def role_rewards(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
+    @_builtins.property
+    def roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The roles of its sequences."""
+
     def __init__(
         self,
         *,
@@ -844,10 +855,11 @@ class Summary(_message.Message):
         reward_parts: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         replaced: _abc.Iterable[_builtins.str] | None = ...,
         role_rewards: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        roles: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_newest_step", b"_newest_step", "_oldest_step", b"_oldest_step", "_reward", b"_reward", "newest_step", b"newest_step", "oldest_step", b"oldest_step", "reward", b"reward"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_newest_step", b"_newest_step", "_oldest_step", b"_oldest_step", "_reward", b"_reward", "causes", b"causes", "finished", b"finished", "lengths", b"lengths", "newest_step", b"newest_step", "oldest_step", b"oldest_step", "replaced", b"replaced", "reward", b"reward", "reward_parts", b"reward_parts", "role_rewards", b"role_rewards", "tokens", b"tokens", "tool_seconds", b"tool_seconds", "trainable", b"trainable", "truncated", b"truncated", "turns", b"turns"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_newest_step", b"_newest_step", "_oldest_step", b"_oldest_step", "_reward", b"_reward", "causes", b"causes", "finished", b"finished", "lengths", b"lengths", "newest_step", b"newest_step", "oldest_step", b"oldest_step", "replaced", b"replaced", "reward", b"reward", "reward_parts", b"reward_parts", "role_rewards", b"role_rewards", "roles", b"roles", "tokens", b"tokens", "tool_seconds", b"tool_seconds", "trainable", b"trainable", "truncated", b"truncated", "turns", b"turns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__newest_step: _TypeAlias = _typing.Literal["newest_step"]  # noqa: Y015
     _WhichOneofArgType__newest_step: _TypeAlias = _typing.Literal["_newest_step", b"_newest_step"]  # noqa: Y015

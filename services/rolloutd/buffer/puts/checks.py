@@ -4,12 +4,15 @@ import json
 import math
 from typing import NoReturn
 
+import numpy as np
+
 from rolloutd.buffer.puts.token_checks import check_ids, check_tokens
 from rolloutd.config import Config
 from rolloutd.config.task import Task
 from rolloutd.core import limits
 from rolloutd.core.group import FINISH_REASONS
 from rolloutd.core.nesting import MAX_DEPTH, is_too_deep
+from rolloutd.core.packing import unpack_logprobs
 from rolloutd.core.rewards import for_roles
 from rolloutd.core.sequence import wire_sequences
 from rolloutd.model.files import ModelFiles
@@ -45,6 +48,13 @@ def check_group(group: pb.Group, config: Config, model: ModelFiles) -> None:
                 raise ValueError("it has no routed_experts, which the task returns")
         except ValueError as error:
             raise ValueError(f"rollout {place}: {error}") from None
+    if 0 < sum(one.HasField("reward") for one in group.rollouts) < count:
+        sequences = (one for rollout in group.rollouts for one in wire_sequences(rollout))
+        if any(np.isnan(unpack_logprobs(one.logprobs)).any() for one in sequences):
+            raise ValueError(
+                "it has a rollout of messages alone, so all of its rollouts must have a reward, or "
+                "none. Put a demonstration with no reward in a group of its own."
+            )
 
 
 def _check_roles(rollout: pb.Rollout, task: Task) -> None:

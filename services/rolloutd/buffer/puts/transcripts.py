@@ -11,6 +11,7 @@ import numpy as np
 
 from rolloutd.buffer.datasets.messages import Message, read_messages
 from rolloutd.chat import Chat
+from rolloutd.config.section import suggest
 from rolloutd.config.task import Dataset
 from rolloutd.core import packing
 from rolloutd.core.group import to_json
@@ -19,12 +20,19 @@ from rolloutd.core.nesting import is_too_deep
 from rolloutd.model.files import ModelFiles
 from rolloutd.v1 import rollout_pb2 as pb
 
+_ROLES = "system", "developer", "user", "assistant", "tool"
+
 
 def lacks_tokens(rollout: pb.Rollout) -> bool:
     # Reading a field of bytes copies it, so the one that is most often short comes first.
     return not (
         rollout.response_model_steps.lengths or rollout.sequences or rollout.response_ids
     ) and bool(rollout.messages_json)
+
+
+def _is_empty(message: Message) -> bool:
+    has_more = message.get("tool_calls") or message.get("reasoning_content")
+    return not (message["content"].strip() or has_more)
 
 
 class Transcriber:
@@ -67,6 +75,8 @@ class Transcriber:
         messages = read_messages(unpack_messages(text, response)) if given else []
         if any("images" in one for one in messages):
             raise ValueError("it has images, so it needs its tokens")
+        for role in (one["role"] for one in messages if one["role"] not in _ROLES):
+            raise ValueError(f"a message has the role {role!r:.60}; {suggest(role, _ROLES)}")
         return messages
 
     def _write(self, rollout: pb.Rollout, prompt: list[Message], messages: list[Message]) -> None:
@@ -78,6 +88,8 @@ class Transcriber:
         roles = [one["role"] for one in messages]
         if ("assistant", "assistant") in pairwise(roles):
             raise ValueError("two of the assistant's messages follow each other")
+        if any(one["role"] == "assistant" and _is_empty(one) for one in messages):
+            raise ValueError("an assistant's message is empty, which would teach saying nothing")
         whole, done = [*prompt, *plain], 0
         for end in (len(prompt) + n for n, role in enumerate(roles, 1) if role == "assistant"):
             replies = whole[done : end - 1]

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from rolloutd.buffer.rules import draws, lifecycle, prompts
+from rolloutd.buffer.rules import draws, edits, lifecycle, prompts
 from rolloutd.buffer.state.lanes import TRAINER_LANE, task_lane
 from rolloutd.buffer.state.ledger import Ledger
 from rolloutd.buffer.state.records import Cursor, GroupRecord, Weights
@@ -65,7 +65,7 @@ def review(ledger: Ledger) -> None:
                     prompts.forget_history(ledger, name)
                 parts.clear()
         if not parts:
-            task.fingerprint = dict(current)
+            _follow(ledger, name, current)
         unsound |= _UNSOUND in parts
         if READING in parts:
             reread.append(f"task {name} (rolloutd check shows its prompts and labels)")
@@ -112,7 +112,7 @@ def accept(ledger: Ledger, now: float, void: lifecycle.VoidLease) -> None:
             prompts.forget_history(ledger, name)
         if "dataset order" in parts:  # The position would point at other rows.
             task.cursor = replace(task.cursor, position=0)
-        task.fingerprint = dict(current)
+        _follow(ledger, name, current)
     review(ledger)
 
 
@@ -146,6 +146,17 @@ def reload(
     accept(ledger, now, void)
     draws.lift_suspensions(ledger)
     return changed
+
+
+def _follow(ledger: Ledger, name: str, current: Mapping[str, str]) -> None:
+    """A new judge or filter may mend what groups failed of, unless their rows are gone."""
+    task = ledger.task(name)
+    parts = set(map(_kind, differences(task.fingerprint, current)))
+    if parts & _JUDGE_AGAIN and "dataset" not in parts:
+        for group in list(ledger.queue(task_lane(name), Status.FAILED)):
+            if edits.allows(group, "requeue"):
+                lifecycle.requeue(ledger, group)
+    task.fingerprint = dict(current)
 
 
 def _kind(part: str) -> str:

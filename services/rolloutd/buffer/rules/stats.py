@@ -11,7 +11,7 @@ from rolloutd.buffer.state.records import GroupRecord
 from rolloutd.buffer.state.staleness import first_trainable_step, staleness
 from rolloutd.buffer.state.status import Status
 from rolloutd.core.results import NAMED_FIGURES
-from rolloutd.core.rewards import are_mixed
+from rolloutd.core.rewards import are_mixed, filled_in
 from rolloutd.v1.buffer_pb2 import BatchStats
 
 _MOST_PARTS = 64
@@ -103,7 +103,7 @@ def _stats(
         stats.replaced_share = sum(stats.replaced_rollouts.values()) / len(rollouts)
         stats.truncated_share = fmean([r.truncated for r in rollouts])
         stats.reward_parts_mean.update(_means(r.parts for r in rollouts))
-        stats.role_rewards_mean.update(_means(r.role_rewards for r in rollouts))
+        stats.role_rewards_mean.update(_means(map(_trained_role_rewards, groups)))
         if uniform := [_is_uniform(group) for group in groups if group.reward_mean is not None]:
             stats.uniform_group_share = fmean(uniform)
         stats.new_sequences.update(Counter([cause for r in rollouts for cause in r.causes]))
@@ -119,9 +119,21 @@ def _is_uniform(group: GroupRecord) -> bool:
     return not are_mixed([r.reward for r in rollouts], [dict(r.role_rewards) for r in rollouts])
 
 
-def _means(by_rollout: Iterable[Iterable[tuple[str, float]]]) -> dict[str, float]:
+def _trained_role_rewards(group: GroupRecord) -> list[tuple[str, float]]:
+    """As in the tensors, also for a rollout that has no `role_rewards`."""
+    judged = [r for r in group.rollouts if r.roles]
+    filled = filled_in([r.reward for r in judged], [dict(r.role_rewards) for r in judged])
+    return [
+        (role, own.get(role, r.reward))
+        for r, own in zip(judged, filled, strict=True)
+        if r.reward is not None
+        for role in r.roles
+    ]
+
+
+def _means(pairs: Iterable[Iterable[tuple[str, float]]]) -> dict[str, float]:
     by_name = defaultdict(list)
-    for named in by_rollout:
+    for named in pairs:
         for name, value in named:
             by_name[name].append(value)
     return {name: fmean(by_name[name]) for name in sorted(by_name)[:_MOST_PARTS]}

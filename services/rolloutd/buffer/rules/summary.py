@@ -9,7 +9,7 @@ from rolloutd.buffer.state.records import RolloutRecord
 from rolloutd.buffer.state.status import Status
 from rolloutd.core.group import UNPENALIZED
 from rolloutd.core.packing import ID_BYTES
-from rolloutd.core.payloads import cause_names, count_tokens, is_truncated
+from rolloutd.core.payloads import cause_names, count_tokens, is_truncated, role_names
 from rolloutd.core.sessions import next_session
 from rolloutd.v1 import rollout_pb2 as pb
 from rolloutd.v1 import worker_pb2
@@ -43,6 +43,7 @@ def summarize(rollout: pb.Rollout, status: Status, prompt_tokens: int) -> Rollou
         truncated=is_truncated(rollout),
         parts=_kept(parts),
         role_rewards=_kept(rollout.role_rewards),
+        roles=role_names(one.role for one in sequences or [rollout]),
         replaced=tuple(rollout.replaced),
         unpenalized=parts.get(UNPENALIZED) if parts else None,
     )
@@ -89,6 +90,7 @@ def as_reported(record: RolloutRecord, report: worker_pb2.RolloutReport) -> Roll
         truncated=summary.truncated,
         parts=_kept(summary.reward_parts),
         role_rewards=_kept(summary.role_rewards),
+        roles=tuple(summary.roles),
         replaced=tuple(summary.replaced),
         unpenalized=summary.reward_parts.get(UNPENALIZED),
     )

@@ -55,6 +55,7 @@ class RolloutRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     replaced: tuple[str, ...] = ()  # What raised in each earlier attempt.
     unpenalized: float | None = None  # The reward before a length penalty, if it has one.
     role_rewards: tuple[tuple[str, float], ...] = ()
+    roles: tuple[str, ...] = ()  # Those of its sequences.
 
     @property
     def score(self) -> float | None:

@@ -6,21 +6,17 @@ so they score made-up answers to a few rows.
 
 from collections.abc import Iterable, Mapping
 
-import numpy as np
-
 from rolloutd.buffer.datasets.layout import Row
 from rolloutd.cli.check.code import check_code
 from rolloutd.cli.check.rows import Rows
 from rolloutd.config import Config
-from rolloutd.core.group import Group, Rollout, write_group
 from rolloutd.errors import SetupError
 from rolloutd.model.files import ModelFiles
 from rolloutd.plugins.judges.label_check import LabelCheck
-from rolloutd.plugins.pool import PluginError, ServerError, open_plugins
+from rolloutd.plugins.pool import ServerError, open_plugins
+from rolloutd.plugins.trials import is_worth_a_trial, try_plugins
 from rolloutd.v1 import rollout_pb2 as pb
 
-_FIRST_TRIALS = 3  # Rows. After these, only the first row of each data source is tried.
-_MOST_TRIALS = 20
 _MOST_FORMULAS = 1000  # Distinct labels that math-verify parses, at some milliseconds each.
 
 Trials = dict[int, Row]  # By their numbers: the rows to make up answers to.
@@ -41,11 +37,11 @@ def check_labels(config: Config, rows: Rows, judged: Iterable[tuple[int, Row]]) 
             continue
         if "code" in read:
             code_rows.append(number)
-            del read["code"]  # It has trials of its own.
         for formula in read.get("math") or ():
             if len(formulas) < _MOST_FORMULAS:
                 formulas.setdefault(formula, number)
-        if None in read.values() and _is_worth_a_trial(row, trials):
+        tried = [one.data_source for one in trials.values()]
+        if is_worth_a_trial(rows.task, read, row.data_source, tried):
             trials[number] = row
     if faults:
         (where, cause), *others = faults
@@ -58,11 +54,6 @@ def check_labels(config: Config, rows: Rows, judged: Iterable[tuple[int, Row]]) 
     if code_rows:
         check_code(config, rows, code_rows)
     return trials
-
-
-def _is_worth_a_trial(row: Row, trials: Trials) -> bool:
-    is_new = all(tried.data_source != row.data_source for tried in trials.values())
-    return len(trials) < (_MOST_TRIALS if is_new else _FIRST_TRIALS)
 
 
 def _warn_of_spelling(rows: Rows, first_rows: dict[str, int]) -> None:
@@ -91,46 +82,13 @@ async def try_judges(config: Config, model: ModelFiles, trials: Mapping[Rows, Tr
     """Loads every judge, and stops trying one at its first failure."""
     async with open_plugins(config, on_outage=None) as pool:
         for rows, own in trials.items():
-            task = rows.task
-            size = task.group_size if task.name in pool.judged_whole else min(2, task.group_size)
-            for number in own:
-                try:
-                    await pool.judge(task.name, _made_up_group(rows, number, model, size))
-                except PluginError as error:
-                    _report(rows, rows.where(number), error)
-                    break
-
-
-def _made_up_group(rows: Rows, number: int, model: ModelFiles, size: int) -> pb.Group:
-    """Its rollouts give the label and no answer, in turn."""
-    group = pb.Group.FromString(rows.source.prompts([number], epoch=0)[0].payload)
-    no_answer, label = "I cannot tell.", rows.read(number).label
-    answer = "" if label is None else str(label).encode(errors="replace").decode()
-    texts = [answer or no_answer, no_answer]
-    rollouts = []
-    for place in range(size):
-        ids = model.tokenizer.encode(text := texts[place % 2], add_special_tokens=False)
-        rollouts.append(
-            Rollout(
-                rollout_id=place + 1,
-                response=text,
-                response_ids=np.array(ids, np.int32),
-                logprobs=np.full(len(ids), -1, np.float32),
-                model_step=0,
-            )
-        )
-    answered = Group(task_name=rows.task.name, prompt_ids=np.array([], np.int32), rollouts=rollouts)
-    group.rollouts.extend(pb.Group.FromString(b"".join(write_group(answered))).rollouts)
-    group.task_name = rows.task.name
-    return group
-
-
-def _report(rows: Rows, where: str, error: PluginError) -> None:
-    """It is a fault only if a real rollout could fail in the same way."""
-    cause = f"on a made-up answer, {error}"
-    if isinstance(error, ServerError):
-        rows.warn(f"{cause}. The inference nodes may reach a server that this host cannot.", where)
-    elif rows.task.agent.name != "single_turn":
-        rows.warn(f"{cause}. That answer lacks the turns and metadata of the task's agent.", where)
-    else:
-        raise SetupError(f"{where}: in task {rows.task.name}, {cause}") from None
+            task, made = rows.task, rows.source.prompts(own, epoch=0)
+            prompts = [pb.Group.FromString(prompt.payload) for prompt in made]
+            if not (failure := await try_plugins(pool, task, model, prompts)):
+                continue
+            if isinstance(failure.error, ServerError):
+                excuse = "The inference nodes may reach a server that this host cannot."
+                failure = failure._replace(excuse=excuse)
+            if not failure.excuse:
+                raise SetupError(f"{rows.where(failure.row)}: in task {task.name}, {failure}")
+            rows.warn(str(failure), rows.where(failure.row))

@@ -34,6 +34,7 @@ from rolloutd.inference.rollouts.builder import RolloutBuilder
 from rolloutd.inference.rollouts.generation import GroupContext
 from rolloutd.inference.rollouts.recorder import Recorder
 from rolloutd.inference.sandboxes.lazy import LazySandbox
+from rolloutd.redaction import redact
 from rolloutd.sandbox.base import SandboxError
 from rolloutd.sandbox.steps import Result, Step, SteppedSandbox
 from rolloutd.v1 import rollout_pb2 as pb
@@ -121,6 +122,11 @@ class Session(AgentContext):
     def ran_out(self) -> bool:
         """The rollout has turns, and has run out of tokens, turns, context or time."""
         return self.recorder.ending != "stop"
+
+    @property
+    def was_thwarted(self) -> bool:
+        """It ran out, or a role's request was refused. The policy's words can cause either."""
+        return self.ran_out or bool(self._context.task.roles and self.recorder.refusal)
 
     def note_timeout(self) -> None:
         if not self.ran_out:
@@ -228,10 +234,20 @@ class Session(AgentContext):
             if error and not any(isinstance(e, type(broken)) for e in (error, error.__cause__)):
                 log.warning("an agent that was being stopped raised %s", with_place(error))
             raise broken
-        if isinstance(error, Exception):
+        if error is not None and self._is_models_doing(error):
+            self.metadata = {"error": redact(f"the agent raised {with_place(error)}")}
+        elif isinstance(error, Exception):
             raise error
-        if error is not None:
+        elif error is not None:
             raise AgentError(f"the agent raised {with_place(error)}")
+
+    def _is_models_doing(self, error: BaseException) -> bool:
+        """A new try would then let the policy escape a bad reward."""
+        is_ours = isinstance(error, AgentError | Interrupted | SandboxError | Unavailable)
+        return (
+            bool(self._context.task.roles and self.recorder.kept and self.was_thwarted)
+            and not is_ours
+        )
 
     def _finish_rollout(self) -> None:
         recorder, turns = self.recorder, self._turns

@@ -211,6 +211,7 @@ class RolloutBuilder:
             truncated=payloads.is_truncated(self.rollout),
             reward_parts=self.rollout.reward_parts,
             role_rewards=self.rollout.role_rewards,
+            roles=payloads.role_names(one.role for one in self.sequences),
             replaced=self.rollout.replaced,
         )
 

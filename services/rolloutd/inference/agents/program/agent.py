@@ -51,10 +51,12 @@ class Program:
             no_turn = f"got no turn, as {refusal}" if refusal else "got no turn from the endpoint"
         faults = " and ".join(filter(None, (ended.failure, no_turn)))
         stderr = ended.stderr and f"Its stderr ends: {ended.stderr}"
-        advice = "" if context.ran_out else ended.advice
+        advice = "" if context.was_thwarted else ended.advice
         error = ". ".join(filter(None, (f"the program {faults}", advice, stderr)))
         # Most programs crash on the error that says that their budget is used up.
-        is_scored = ended.is_models_doing or context.ran_out or self._options.on_failure == "judge"
+        is_scored = (
+            ended.is_models_doing or context.was_thwarted or self._options.on_failure == "judge"
+        )
         if no_turn or (ended.failure and not is_scored):
             raise AgentError(error)
         context.metadata = {"error": redact(error)} if ended.failure else ended.result
