@@ -108,7 +108,12 @@ def test_a_judge_or_filter_that_raises_is_refused_and_a_mended_one_gets_the_fail
         return buffer.reload()
 
     (cluster.folder / "rewards.py").write_text("score = keep = lambda context: True")
-    spec = task(rows=5, dataset={"epochs": 1}, judge="rewards:score", filter="rewards:keep")
+    spec = task(
+        rows=5,
+        dataset={"epochs": 1, "shuffle": False},
+        judge="rewards:score",
+        filter="rewards:keep",
+    )
     buffer = cluster.start(spec, max_staleness=None)
 
     with pytest.raises(rolloutd.SetupError, match=r"nothing was .* judge .* attribute 'rolout'"):
@@ -118,11 +123,9 @@ def test_a_judge_or_filter_that_raises_is_refused_and_a_mended_one_gets_the_fail
     assert rewards(cluster.batch(1, size=1)) == {1}
     assert reload("raise rolloutd.Unavailable('busy')")
     assert reload("return 1 / (context.group.row < 3)")  # Only the first three rows are tried.
-    with pytest.raises(rolloutd.Error):
-        cluster.batch(2, size=5)
-    until(lambda: len(buffer.query({"status": "failed"})))
+    assert {group.row for group in cluster.batch(2, size=5).groups} == {1, 2}
 
     reload("return 2")
 
-    batch = cluster.batch(2, size=4)
-    assert (rewards(batch), len({group.row for group in batch.groups})) == ({2}, 4)
+    batch = cluster.batch(3, size=2)
+    assert (rewards(batch), {group.row for group in batch.groups}) == ({2}, {3, 4})
