@@ -96,7 +96,7 @@ def test_the_column_answer_is_what_a_client_reads():
     answers = rows.to_table([(Stamp("one", "b", 1), group)])["answer"].to_pylist()
 
     assert answers == [one.answer for one in read_group(group).rollouts]
-    assert Counter(answers) == {"b": 4, "": 60}
+    assert Counter(answers) == {"b": 6, "": 58}
 
 
 def test_small_writes_share_a_file_that_others_read_as_it_is(tmp_path):

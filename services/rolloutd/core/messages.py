@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import dropwhile
 from typing import Any
 
-from rolloutd.core.packing import NOT_SAMPLED
+from rolloutd.core.packing import unpack_runs
 from rolloutd.core.sequence import by_the_model, own_prompt, wire_sequences
 from rolloutd.core.shortcuts import Sequences
 from rolloutd.errors import InvalidRequest
@@ -63,12 +63,14 @@ class WithMessages:
 
 
 def stored_answer(rollout: pb.Rollout) -> str:
-    """The `answer` that it would have once read, without the cost of reading its arrays."""
+    """The `answer` that it would have once read, with no cost of reading its tokens."""
     if (text := rollout.messages_json) and (messages := unpack_messages(text, rollout.response)):
         return _last_answer(messages)
     first, *others = wire_sequences(rollout)
-    mask = first.response_mask.values[:]  # Only a run of stale tokens, which is first, may have 0.
-    is_the_models = NOT_SAMPLED not in first.response_model_steps.values and mask == sorted(mask)
+    mask, steps = first.response_mask, first.response_model_steps
+    is_the_models = 0 not in mask.values or (
+        by_the_model(unpack_runs(mask), unpack_runs(steps)).all()
+    )
     is_one_turn = is_the_models and not (others or own_prompt(first))
     return text_of(_as_one_turn(rollout.response)) if is_one_turn else ""
 
