@@ -4,8 +4,8 @@
 
 DATA holds `gsm8k/test.jsonl`, from openai/grade-school-math, and a folder `qwen-math-eval` with
 these files of QwenLM/Qwen2.5-Math's `evaluation`: olympiadbench.jsonl, minerva_math.jsonl,
-svamp.jsonl, mmlu_stem.jsonl and math_cot_100.jsonl. It prints the tables of docs/datasets.md and
-docs/judges.md, and fails if a target is missed.
+svamp.jsonl, mmlu_stem.jsonl and math_cot_100.jsonl. It prints how well rows are read and answers
+judged, and fails if a target is missed.
 """
 
 import argparse
