@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from rolloutd.doctor.checks import Doctor
-from tests.support.cluster import ADMIN_KEY, free_port
+from tests.support.cluster import ADMIN_KEY, free_port, task
 
 ALWAYS = 10**9
 CHECKS = [
@@ -70,6 +70,16 @@ def test_a_server_that_takes_no_adapter_or_ignores_it_fails(cluster, enabled, wo
     failure = the_failure(examine(cluster))
 
     assert (failure.check, words in failure.detail) == ("adapter", True)
+
+
+def test_a_server_that_cannot_keep_a_tasks_masks_fails(cluster):
+    simulator = cluster.add_simulator(sampling_mask_max_tokens=16)
+    masked = task(sampling={"top_p": 0.9, "keep_mask": True})
+    cluster.configure(masked, inference={"urls": [simulator.url]})
+
+    failure = the_failure(examine(cluster))
+
+    assert (failure.check, "keep_mask" in failure.detail) == ("start", True)
 
 
 @pytest.mark.parametrize("lora", [False, True])

@@ -13,7 +13,7 @@ from rolloutd.doctor.findings import Failed, Finding, Result, Skipped
 from rolloutd.errors import Error, SetupError
 from rolloutd.inference.engines.base import EngineError
 from rolloutd.inference.engines.gpus import visible_gpus
-from rolloutd.inference.engines.selection import select_engines
+from rolloutd.inference.engines.selection import sampling_fault, select_engines
 from rolloutd.model.files import ModelFiles
 from rolloutd.system.aio import run_side_by_side, run_together
 
@@ -72,6 +72,8 @@ class Doctor:
         config = self._config
         if run := await machine.run_using_engines(config):
             raise Failed(f"the live run '{run}' is using these engines", STOP_THE_RUN)
+        if fault := sampling_fault(config, self._model):
+            raise Failed(fault, "Change that task, or inference.engine.")
         engines = await asyncio.to_thread(select_engines, config, self._model)
         self._examinations = [Examination(engine, config, self._model) for engine in engines]
         if config.inference.urls:

@@ -65,6 +65,8 @@ class Examination:
                 if time.monotonic() > deadline:
                     raise
             await asyncio.sleep(0.2)
+        if self.info.mask_obstacle and any(t.sampling.keep_mask for t in self._config.all_tasks):
+            raise Failed(f"a task sets sampling.keep_mask, but it {self.info.mask_obstacle}")
         if not await self.engine.reserve(by_force=False):
             raise Failed("a live run is using it", STOP_THE_RUN)
         return f"{self.info.max_running} requests at once, of up to {self.info.max_length} tokens"

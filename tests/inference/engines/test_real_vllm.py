@@ -39,7 +39,7 @@ def test_a_launched_server_listens_on_loopback_and_its_control_routes_need_the_k
     [
         (False, {"sampling": {"top_p": 0.9}}, "with --logprobs-mode raw_logprobs"),
         (False, {"sampling": {"top_p": 0.9, "temperature": 0.7}}, "Set sampling.keep_mask"),
-        (False, {"sampling": MASKED}, "was not started with --return-sampling-mask"),
+        (False, {"sampling": MASKED}, "with --return-sampling-mask"),
         (False, {"sampling": {"top_logprobs": 21}}, "with --max-logprobs 21"),
         (False, {"return_routed_experts": True}, "with --enable-return-routed-experts"),
         (True, {}, "without --return-sampling-mask"),

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import rolloutd
+from rolloutd.cli.check import check_all
 from rolloutd.config.task import Sampling
 from rolloutd.errors import SetupError
 from rolloutd.inference.engines.base import EngineError, Request
@@ -64,6 +65,8 @@ def test_a_server_is_launched_in_the_mode_that_is_exact(cluster, samplings, eval
 def test_what_no_mode_gives_exactly_is_refused(cluster, samplings, evaluation, fault):
     with pytest.raises(SetupError, match=fault):
         launch(cluster, *samplings, evaluation=evaluation)
+    with pytest.raises(SetupError, match=fault):
+        check_all(cluster.config(inference={"engine": "vllm"}), 0, None, None)
 
 
 def test_raw_logprobs_do_not_suit_a_model_whose_placeholders_are_banned(cluster):

@@ -19,6 +19,7 @@ from rolloutd.inference.engines.sglang.scorer import SGLangScorer
 from rolloutd.inference.engines.vllm import launch as vllm
 from rolloutd.inference.engines.vllm.attach import AttachedVLLM, answers_at
 from rolloutd.inference.engines.vllm.scorer import VLLMScorer
+from rolloutd.inference.engines.vllm.settings import task_fault
 from rolloutd.model.files import ModelFiles
 from rolloutd.system.aio import run_side_by_side
 
@@ -69,6 +70,12 @@ class _EitherScorer:
 
 def scorer_at(url: str, settings: Teacher, session: aiohttp.ClientSession) -> Scorer:
     return cast(Scorer, _EitherScorer(url, settings, session))
+
+
+def sampling_fault(config: Config, model: ModelFiles) -> str:
+    """Why the engine that the config names could not sample some task exactly, or nothing."""
+    bans_ids = bool(model.vision.media_ids)
+    return task_fault(config, bans_ids=bans_ids) if config.inference.engine == "vllm" else ""
 
 
 def select_engines(config: Config, model: ModelFiles) -> list[Engine]:

@@ -28,7 +28,7 @@ from rolloutd.inference.engines.base import (
 )
 from rolloutd.inference.engines.remote import SCORE_S, Remote
 from rolloutd.inference.engines.vllm import wire
-from rolloutd.inference.engines.vllm.settings import ServerSettings, task_fault
+from rolloutd.inference.engines.vllm.settings import ServerSettings, sampling_flags, task_fault
 from rolloutd.model.adapters import JOINED
 from rolloutd.v1.buffer_pb2 import Broadcast
 
@@ -198,8 +198,12 @@ class VLLM(Remote):
         except Refused as refusal:
             if "answered 404" not in str(refusal):
                 raise
+        if fault := task_fault(self._config, bans_ids=self.bans_ids):
+            raise SetupError(fault)
+        flags = " ".join(sampling_flags(self._config, bans_ids=self.bans_ids))
         raise SetupError(
-            f"cannot use the vLLM at {self._url}. Start 0.36 with VLLM_SERVER_DEV_MODE=1."
+            f"cannot use the vLLM at {self._url}. Start 0.36 with VLLM_SERVER_DEV_MODE=1 and "
+            f"{flags}, on a private network: whoever reaches it can then replace its weights."
         )
 
     async def _write_label(self, label: str) -> None:

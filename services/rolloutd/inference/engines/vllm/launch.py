@@ -50,18 +50,16 @@ class LaunchedVLLM(Launched, VLLM):
 
 
 def _flags(config: Config, *, bans_ids: bool) -> list[str]:
-    inference, top_k = config.inference, settings.most_top_logprobs(config)
+    inference = config.inference
     wants_experts = any(task.return_routed_experts for task in config.all_tasks)
     # Updates bring no weights for a draft model, so its own must survive a release.
     sleep = ["--sleep-preserve-parameter-names", "draft.*", "--enable-sleep-mode"]
     return [
         *("--tensor-parallel-size", str(inference.tensor_parallel_size)),
-        *("--logprobs-mode", settings.exact_modes(config, bans_ids=bans_ids)[0]),
+        *settings.sampling_flags(config, bans_ids=bans_ids),
         *("--middleware", "rolloutd.inference.engines.vllm.guard.Guard"),
         *settings.BROADCAST_FLAGS,
         *("--enable-prompt-tokens-details", "--disable-uvicorn-access-log"),
-        *["--max-logprobs", str(top_k)] * bool(top_k),
-        *["--return-sampling-mask"] * settings.keeps_masks(config),
         *["--trust-remote-code"] * config.trust_remote_code,
         *["--enable-return-routed-experts"] * wants_experts,
         *sleep * inference.saves_memory,

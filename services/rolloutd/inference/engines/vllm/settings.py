@@ -100,19 +100,32 @@ class ServerSettings(msgspec.Struct):
     def remedy(self, run: Config, *, bans_ids: bool) -> str:
         """How the server must be started to serve this run, or nothing if it does."""
         model, experts = self.config.model_config, self.config.aux_output_config
-        if model.logprobs_mode not in (modes := exact_modes(run, bans_ids=bans_ids)):
-            return f"with --logprobs-mode {modes[0]}, as its {model.logprobs_mode} would be wrong"
+        needs, mode = [], model.logprobs_mode
+        if mode not in (modes := exact_modes(run, bans_ids=bans_ids)):
+            needs.append(f"with --logprobs-mode {modes[0]}, as its {mode} would be wrong")
         if model.return_sampling_mask and not keeps_masks(run):
-            return "without --return-sampling-mask, as no task sets sampling.keep_mask"
+            needs.append("without --return-sampling-mask, as no task sets sampling.keep_mask")
+        if keeps_masks(run) and not model.return_sampling_mask:
+            needs.append("with --return-sampling-mask, as a task sets sampling.keep_mask")
         if 0 <= model.max_logprobs < (k := most_top_logprobs(run)):
-            return f"with --max-logprobs {k}"
+            needs.append(f"with --max-logprobs {k}")
         gives_experts = experts.enable_return_routed_experts and not experts.compact_layers
         if any(task.return_routed_experts for task in run.all_tasks) and not gives_experts:
-            return "with --enable-return-routed-experts, and without compact_layers"
+            needs.append("with --enable-return-routed-experts, and without compact_layers")
         takes_adapters = self.config.lora_config and self.variables.vllm_allow_runtime_lora_updating
         if run.inference.lora and not takes_adapters:
-            return "with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
-        return ""
+            needs.append("with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1")
+        return "; and ".join(needs)
+
+
+def sampling_flags(run: Config, *, bans_ids: bool) -> list[str]:
+    """Those with which a server gives this run's logprobs. The run must have no `task_fault`."""
+    top_k = most_top_logprobs(run)
+    return [
+        *("--logprobs-mode", exact_modes(run, bans_ids=bans_ids)[0]),
+        *["--max-logprobs", str(top_k)] * bool(top_k),
+        *["--return-sampling-mask"] * keeps_masks(run),
+    ]
 
 
 def keeps_masks(run: Config) -> bool:
