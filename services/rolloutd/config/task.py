@@ -251,7 +251,7 @@ class Task(Section):
     pass_reward: float = 1.0
     """The least reward that passes, in evaluations and [a prompt's history](prompts.md)."""
     return_routed_experts: bool = False
-    """Records each token's experts, on SGLang or vLLM."""
+    """Records each token's experts. The `transformers` engine cannot."""
     every_model_steps: PositiveInt | None = None
     """An eval task [runs by itself](datasets.md#evaluation) this often."""
     production: TaskProduction = TaskProduction()

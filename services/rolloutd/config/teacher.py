@@ -10,7 +10,7 @@ class Teacher(Section):
     """Servers of one model, which scores every sampled token."""
 
     urls: ServerUrls = Field(min_length=1)
-    """SGLang or vLLM servers that hold the teacher."""
+    """Engine servers that hold the teacher."""
     top_k: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)
     """How many of its likeliest tokens are kept at each position, up to 256."""
     api_key: SecretStr | None = None
