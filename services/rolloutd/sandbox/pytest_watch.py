@@ -5,7 +5,7 @@ it writes as it ends. What is expected of them follows from the tests' own text.
 
 Code under test has pytest's own rights. If it writes a whole report of its own, nothing can tell.
 
-A report counts only if the sandbox's limit for reading a file, 16 MiB, lets it be read whole.
+The judge needs the whole report, which may have up to 16 MiB.
 """
 
 import re
