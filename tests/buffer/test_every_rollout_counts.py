@@ -45,6 +45,7 @@ class World:
         self.random, self.size, self.slots = random.Random(seed), size, slots
         tasks = [
             {"name": name, "weight": weight, "dataset": {"path": "-", "epochs": 1}}
+            | {"group_size": GROUP_SIZE}
             for name, weight in weights.items()
         ]
         self.config = Config(model="m", production=production, tasks=tasks)

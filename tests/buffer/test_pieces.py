@@ -142,6 +142,7 @@ def test_pieces_that_redis_lost_before_they_were_reported_are_written_again(
 
 
 def test_a_piece_that_a_standby_cannot_find_is_read_from_the_leader(cluster, monkeypatch):
+    monkeypatch.setattr("rolloutd.buffer.loop.fleet._SHORT_BYTES", 0)  # So that prompts are read.
     cluster.start(workers=0)
     read, readers = PieceServicer.ReadPieces, []
 

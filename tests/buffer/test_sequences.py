@@ -24,7 +24,7 @@ from tests.support.loop import until
 TOP = [[[1, 2], [3, 4]], [[5, 6], [7, 8]]]
 
 
-def forked(step=0):
+def forked(step=0, role="referee"):
     """One rollout with a tool's reply and then a compacted history, and one plain rollout."""
     first = Sequence(
         response_ids=[10, 11, 12, 13],
@@ -41,7 +41,7 @@ def forked(step=0):
         columns={"value": [3.5, 4.5], "top": np.array(TOP, np.int16)},
         routed_experts=np.full((4, 2, 1), 300),
         cause="compacted",
-        role="referee",
+        role=role,
     )
     turns = [(0, 0, 1), (0, 1, 2), (1, 0, 2), (0, 3, 4)]
     plain = Rollout(
@@ -102,7 +102,7 @@ def test_a_put_comes_back_whole_from_a_batch_a_query_and_a_checkpoint(cluster, b
 
 
 def test_tensors_have_a_row_for_each_sequence(cluster, buffer):
-    buffer.put_groups([forked()])
+    buffer.put_groups([forked(role="")])
     batch = cluster.batch(1, size=1)
     one, other = (rollout.rollout_id for rollout in batch.groups[0].rollouts)
 

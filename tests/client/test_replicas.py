@@ -177,7 +177,8 @@ def test_a_malformed_group_is_named_by_a_standby_too(pair):
 
 def test_a_standby_with_other_rules_lets_no_group_past_the_leaders(cluster, served):
     cluster.start({"name": "ext"}, workers=0)
-    other = cluster.start_buffer(buffer={"grpc_port": 0}, tasks=[{"name": "ext", "group_size": 1}])
+    unlike = {"name": "ext", "dataset": {"chat_template_kwargs": {"thinking": True}}}
+    other = cluster.start_buffer(buffer={"grpc_port": 0}, tasks=[unlike])
 
     with rolloutd.Client([cluster.address, other.grpc_address]) as client:
         assert client.put_groups(long_groups(4)).group_ids == [1, 2, 3, 4]
