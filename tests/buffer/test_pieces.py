@@ -16,6 +16,8 @@ from tests.support.cluster import free_port, rollouts_of, rows_of, task
 from tests.support.loop import until
 
 LONG = task(sampling={"min_tokens": 10, "max_tokens": 200})
+# Only the task has a short lease, as the buffer would lose its own on a busy machine.
+STORED_OFTEN = LONG | {"production": {"lease_s": 1}}
 AHEAD = {"strategy": "continuous", "max_staleness": 3}
 
 
@@ -96,7 +98,7 @@ def test_an_update_touches_no_lease(cluster):
 def test_a_node_that_is_lost_leaves_the_tokens_that_the_leader_never_heard_of(
     cluster, store, proxy, unreported
 ):
-    cluster.start(LONG, workers=0, lease_s=1)
+    cluster.start(STORED_OFTEN, workers=0)
     cluster.start_inference(cluster.add_simulator(), address=proxy.address)
     call = hold_one_group(cluster, store)
     assert tokens(cluster) == [0, 0]
@@ -113,7 +115,7 @@ def test_a_node_that_is_lost_leaves_the_tokens_that_the_leader_never_heard_of(
 
 @pytest.mark.parametrize("reader", ["a checkpoint", "a look at the group"])
 def test_those_tokens_are_in(cluster, store, unreported, reader):
-    cluster.start(LONG, lease_s=1)
+    cluster.start(STORED_OFTEN)
     hold_one_group(cluster, store)
 
     if reader == "a checkpoint":
@@ -127,7 +129,7 @@ def test_those_tokens_are_in(cluster, store, unreported, reader):
 def test_pieces_that_redis_lost_before_they_were_reported_are_written_again(
     cluster, store, unreported
 ):
-    cluster.start(LONG, lease_s=1)
+    cluster.start(STORED_OFTEN)
     call, group = hold_one_group(cluster, store), cluster.records()[1]
     key = key_of(cluster, group)
     store.hdel(key, *(set(store.hkeys(key)) - {group["prompt"]}))
@@ -161,7 +163,7 @@ def test_a_piece_that_a_standby_cannot_find_is_read_from_the_leader(cluster, mon
 
 
 def test_a_job_that_parks_as_its_lease_is_voided_is_dropped(cluster, store, monkeypatch):
-    cluster.start(LONG, lease_s=1)
+    cluster.start(STORED_OFTEN)
     hold_one_group(cluster, store)
     writing, jobs, settle = threading.Event(), [], Jobs.settle
 
@@ -211,7 +213,7 @@ def test_a_run_without_faults_leaves_nothing_for_the_collector(cluster):
 
 def test_pieces_that_no_record_names_are_collected(cluster, store, monkeypatch, unreported):
     monkeypatch.setattr(sweeper, "COLLECT_EVERY_S", 0.05)
-    cluster.start(LONG, lease_s=1)
+    cluster.start(STORED_OFTEN)
     call, key = hold_one_group(cluster, store), key_of(cluster, cluster.records()[1])
     running = set(store.hkeys(key))
 
