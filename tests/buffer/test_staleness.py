@@ -222,8 +222,8 @@ def test_keys_and_memory_level_off_over_500_steps(cluster, start_redis, monkeypa
         for step in range(1, 501):
             stats.append(cluster.step(step, size=1).stats)
             if step % 100 == 0:
-                keys = client.keys()
-                sizes[step] = len(keys), sum(client.memory_usage(key, samples=0) for key in keys)
+                used = [client.memory_usage(key, samples=0) for key in client.keys()]  # noqa: SIM118
+                sizes[step] = len(used), sum(filter(None, used))  # The sweeper deletes meanwhile.
 
     for counter in "filtered_samples", "failed_samples", "leftover_expired":
         assert sum(getattr(s, counter) for s in stats[250:]) > 10

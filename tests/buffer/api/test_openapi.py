@@ -25,4 +25,4 @@ def test_no_request_gets_a_5xx_reply(cluster, caplog):
     )
 
     assert run.returncode == 0, caplog.text[-3000:] or run.stdout[-5000:] + run.stderr
-    assert "Tested: 36" in run.stdout
+    assert "Tested: 37" in run.stdout
