@@ -427,6 +427,16 @@ def test_agents_find_their_turns_cached_unless_a_fixed_number_crowds_them(
 
 
 @every_engine
+def test_the_first_and_the_last_id_of_the_vocabulary_are_scored(driver, cluster):
+    ids = [*PROMPT, models.VOCAB_SIZE - 1, 0, models.VOCAB_SIZE - 1, 7]
+
+    scores = driver.call(driver.engine.score(ids))
+
+    reference = models.forward_logprobs(models.load(cluster.model_dir), ids[:1], ids[1:])
+    assert scores == pytest.approx(reference, abs=1e-3)
+
+
+@every_engine
 @pytest.mark.parametrize("lora", [False, True])
 def test_the_doctor_finds_nothing_wrong(cluster, servers, kind, lora):
     cluster.configure(

@@ -270,7 +270,11 @@ def decode_scores(
     meta = read(body, _Reply).meta_info
     scored = meta.input_token_logprobs or []
     was_aborted = meta.finish_reason and meta.finish_reason.type == "abort"
-    if was_aborted or (scored and [entry.token_id for entry in scored] != list(ids[start - 1 :])):
+    # SGLang scores the vocabulary's last id like any other, but names it 0 in the reply.
+    sent, largest = list(ids[start - 1 :]), max(ids)
+    named = [entry.token_id for entry in scored]
+    is_faithful = named in ([], sent, [0 if token == largest else token for token in sent])
+    if was_aborted or not is_faithful:
         raise EngineError("SGLang did not score the ids that it was sent")
     logprobs = [math.nan if entry.logprob is None else entry.logprob for entry in scored[1:]]
     return logprobs, _top((meta.input_top_logprobs or [])[1:], len(ids) - start, top_k)
