@@ -10,7 +10,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
@@ -25,7 +26,7 @@ ROOT = Path(__file__).parents[1]
 DATA = ROOT / "examples/grpo"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYSTEM_PROMPT = "Answer briefly."
-STEPS, EVALUATE_EVERY = 6, 2
+STEPS, RACE_STEPS, EVALUATE_EVERY = 6, 4, 2
 BATCH_SIZE, GROUP_SIZE, EVAL_GROUP_SIZE, MAX_TOKENS = 4, 8, 4, 12
 LEARNING_RATE = 1e-5
 SEEDS = 1, 2, 3
@@ -43,7 +44,7 @@ class Point(NamedTuple):
 Curve = list[Point]
 
 
-def _config(strategy: str, seed: int, folder: Path) -> dict[str, object]:
+def _config(strategy: str, seed: int, steps: int, folder: Path) -> dict[str, object]:
     def task(name: str, group_size: int) -> dict[str, object]:
         path = str(DATA / f"{name}.jsonl")
         return {
@@ -63,7 +64,7 @@ def _config(strategy: str, seed: int, folder: Path) -> dict[str, object]:
         "eval_tasks": [task("held_out", EVAL_GROUP_SIZE) | {"every_model_steps": EVALUATE_EVERY}],
         "train": {
             "out": str(folder / "out"),
-            "steps": STEPS,
+            "steps": steps,
             "batch_size": BATCH_SIZE,
             "learning_rate": LEARNING_RATE,
             "micro_batch_tokens": 1_024,
@@ -84,11 +85,10 @@ def _timed_lines(*arguments: str) -> Iterator[tuple[float, str]]:
         raise subprocess.CalledProcessError(process.returncode, command)
 
 
-def _ours(strategy: str, seed: int) -> Curve:
+def _ours(strategy: str, steps: int, seed: int) -> Curve:
     with tempfile.TemporaryDirectory(dir="/dev/shm") as name:
-        (path := Path(name, "run.yaml")).write_text(
-            yaml.safe_dump(_config(strategy, seed, Path(name)))
-        )
+        path = Path(name, "run.yaml")
+        path.write_text(yaml.safe_dump(_config(strategy, seed, steps, Path(name))))
         ready = {
             0 if found[1] == "step" else int(found[1]): seconds
             for seconds, line in _timed_lines("rolloutd", "train", str(path))
@@ -141,23 +141,34 @@ def draw(runs: dict[str, list[Curve]]) -> None:
     figure.savefig(ROOT / "docs/curves.png", dpi=100)
 
 
-def learning() -> Iterator[Row]:
-    runs: dict[str, list[Curve]] = {"sync": [], "async": [], "continuous": [], "TRL": []}
+def _over_seeds(trainers: dict[str, Callable[[int], Curve]]) -> dict[str, list[Curve]]:
+    runs: dict[str, list[Curve]] = {name: [] for name in trainers}
     for seed in SEEDS:  # Interleaved, so that a machine's slow minutes hit every trainer.
-        for name, curves in runs.items():
-            curves.append(_trl(seed) if name == "TRL" else _ours(name, seed))
-            print(name, seed, json.dumps(curves[-1]), file=sys.stderr, flush=True)
+        for name, train in trainers.items():
+            runs[name].append(train(seed))
+            print(name, seed, json.dumps(runs[name][-1]), file=sys.stderr, flush=True)
+    return runs
+
+
+def learning() -> Iterator[Row]:
+    strategies = "sync", "async", "continuous"
+    runs = _over_seeds({name: partial(_ours, name, STEPS) for name in strategies})
     draw(runs)
     for name, curves in runs.items():
         first, *_, last = _mean(curves)
         gain = min(curve[-1].reward - curve[0].reward for curve in curves)
-        measured = f"{last.reward:.2f} after {last.seconds:.0f} s"
-        limit = None if name == "TRL" else 0.15  # A point is uncertain by about 0.06.
-        name = f"The least gain of a seed: {name}"
-        yield Row(name, measured, f"At first: {first.reward:.2f}", gain, limit, "", at_least=True)
-    ours, theirs = (seconds_to(GOAL, _mean(runs[name])) for name in ("sync", "TRL"))
-    yield compared(f"To a mean held-out reward of {GOAL}", ours, "TRL", theirs, 1)
+        measured = f"{last.reward:.2f} after {last.seconds:.0f} s", f"At first: {first.reward:.2f}"
+        # A point is uncertain by about 0.06.
+        yield Row(f"The least gain of a seed: {name}", *measured, gain, 0.15, "", at_least=True)
+
+
+def race() -> Iterator[Row]:
+    runs = _over_seeds({"rolloutd": partial(_ours, "sync", RACE_STEPS), "TRL": _trl})
+    ours, theirs = (_mean(curves) for curves in runs.values())
+    name = f"To a mean held-out reward of {GOAL}"
+    yield compared(name, seconds_to(GOAL, ours), "TRL", seconds_to(GOAL, theirs), 1)
+    yield compared(f"To step {RACE_STEPS}", ours[-1].seconds, "TRL", theirs[-1].seconds, None)
 
 
 if __name__ == "__main__":
-    run(learning)
+    run(learning, race)

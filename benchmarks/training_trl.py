@@ -63,7 +63,7 @@ def main(seed: int) -> None:
         settings = GRPOConfig(
             out,
             seed=seed,
-            max_steps=ours.STEPS,
+            max_steps=ours.RACE_STEPS,
             per_device_train_batch_size=ours.BATCH_SIZE * ours.GROUP_SIZE // 2,
             gradient_accumulation_steps=2,
             num_generations=ours.GROUP_SIZE,

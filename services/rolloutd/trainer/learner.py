@@ -50,7 +50,10 @@ class Learner:
         self._packed = policy.should_pack(self.model, settings, ranks.device, images=images)
         self._trained = {n: own for n, own in self.model.named_parameters() if own.requires_grad}
         self._optimizer = torch.optim.AdamW(
-            self._trained.values(), betas=settings.betas, weight_decay=settings.weight_decay
+            self._trained.values(),
+            betas=settings.betas,
+            weight_decay=settings.weight_decay,
+            fused=ranks.device.type == "cpu" or None,  # There, torch's default is 20 times slower.
         )
         for own in self._trained.values():  # A checkpoint is loaded in place, so these must exist.
             moments = {name: torch.zeros_like(own) for name in _MOMENTS}
