@@ -360,6 +360,7 @@ def test_a_crash_in_the_middle_of_a_resume_leaves_the_old_state(cluster, monkeyp
     cluster.ready_groups(1, 2)
     buffer.save("a")
     cluster.step(1)
+    until(lambda: not cluster.unnamed())
     before, write = cluster.stored(), Pieces.write
 
     async def write_and_lose_the_run(self, pieces, **options):

@@ -10,6 +10,7 @@ import itertools
 import os
 import signal
 import sys
+from asyncio.subprocess import PIPE
 from collections.abc import Callable
 from typing import Self
 
@@ -17,7 +18,7 @@ import msgspec
 
 from rolloutd.errors import Error
 from rolloutd.plugins.protocol import Answer, Call, Outcome, Ready, Setup, frame, overran, receive
-from rolloutd.system.child import tethered
+from rolloutd.system.child import start_tethered
 
 _START_TIMEOUT_S = 300  # A judge's module may load a model.
 _PIPES_CLOSED = (asyncio.IncompleteReadError, ConnectionError, RuntimeError)
@@ -59,12 +60,7 @@ class Process:
         """Raises PluginError with the cause."""
         command = (sys.executable, "-P", "-m", f"{__package__}.host")
         try:
-            child = await asyncio.create_subprocess_exec(
-                *tethered(command, grace_s=0, share_input=True),
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
-                start_new_session=True,
-            )
+            child = await start_tethered(command, 0, share_input=True, stdout=PIPE)
         except OSError as error:
             raise PluginError(f"cannot start a judge process: {error}") from None
         process = cls(child)

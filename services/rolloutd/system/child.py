@@ -1,6 +1,7 @@
 """A long-running child, such as Redis or a model server."""
 
 import asyncio
+import contextlib
 import os
 import sys
 from asyncio.subprocess import PIPE
@@ -24,7 +25,18 @@ async def start_tethered(
 ) -> asyncio.subprocess.Process:
     """In a session of its own, so Ctrl-C reaches only the parent, which stops in order."""
     words, options = tethered(command, grace_s, share_input=share_input), {"stdin": PIPE} | options
-    return await asyncio.create_subprocess_exec(*words, start_new_session=True, **options)
+    starting = asyncio.create_task(
+        asyncio.create_subprocess_exec(*words, start_new_session=True, **options)
+    )
+    try:
+        return await asyncio.shield(starting)
+    except asyncio.CancelledError:  # asyncio would kill the tether, and so orphan its command.
+        with contextlib.suppress(OSError):  # It never started, or has ended.
+            (process := await starting).terminate()
+            if process.stdin:
+                process.stdin.close()
+            await process.communicate()
+        raise
 
 
 def open_log(log: Path) -> IO[bytes]:

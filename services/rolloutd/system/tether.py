@@ -28,6 +28,8 @@ def main(grace_s: float, command: list[str]) -> int:
     command = command[shares_input:]
     if sys.platform == "linux":  # Orphans become this process's children, whatever their session.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    early_signals = []  # SIGTERM must not end this process once the command may be running.
+    signal.signal(signal.SIGTERM, lambda number, _: early_signals.append(number))
     try:
         stdin = None if shares_input else subprocess.DEVNULL
         child = subprocess.Popen(command, stdin=stdin, process_group=0)
@@ -55,6 +57,8 @@ def main(grace_s: float, command: list[str]) -> int:
         stop()
 
     signal.signal(signal.SIGTERM, stop)
+    if early_signals:
+        stop()
     threading.Thread(target=stop_at_end_of_input, daemon=True).start()
     while (ended := os.wait())[0] != child.pid:
         pass  # An orphan has ended.
