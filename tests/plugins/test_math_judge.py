@@ -98,6 +98,30 @@ def test_math_reads_the_whole_final_answer(answer, right, wrong):
     assert (is_correct(answer, right), is_correct(answer, wrong)) == (True, False)
 
 
+@pytest.mark.parametrize(
+    ("label", "right", "wrong"),
+    [
+        ("5 m", r"\boxed{500\text{ cm}}", r"\boxed{5\text{ cm}}"),
+        ("5 m", "The answer is 5.", "The answer is 5 kg."),
+        ("5 cm", "There are 5 in all.", "It is 5 in."),
+        ("5cm", "It is 5 centimeters.", "It is 5 meters."),
+        (r"5 \mathrm{~m}", r"$\boxed{5}$ metres", r"$\boxed{5}$ feet"),
+        (r"So $s=\boxed{1.6} \mathrm{~cm}$", "<answer>16 mm</answer>", "<answer>1.6 mm</answer>"),
+        (r"25 \text{ cm}^2", "It is 25 square centimeters.", r"\boxed{25 \text{ cm}^{3}}"),
+        ("36 km/h", r"\boxed{v = 10 \text{ m/s}}", "Answer: 36 miles per hour"),
+        ("90 minutes", r"\boxed{\frac{3}{2}} hours", "#### 90 seconds"),
+        (r"100^\circ C", "It is 212 degrees Fahrenheit.", "It is 100\N{DEGREE SIGN}F."),
+        ("18 dollars", "She has 1,800 cents.", "She has 18 cents."),
+        ("12 apples", "She has 12 fruits.", "She has 13 apples."),
+        ("2ab", r"\boxed{2ba}", r"\boxed{2}"),
+        (r"2\pi \text{ m}", r"\boxed{2\pi} meters", r"\boxed{2\pi \text{ km}}"),
+    ],
+)
+def test_units_count_where_the_label_and_the_answer_both_have_one(label, right, wrong):
+    assert is_correct(right, label)
+    assert not is_correct(wrong, label)
+
+
 def test_strict_math_takes_no_answer_from_a_sentence():
     assert not is_correct("The answer is 7.", 7, strict=True)
     assert is_correct("<answer>7</answer>", 7, strict=True)

@@ -4,6 +4,7 @@ import logging
 import math
 import re
 from decimal import Decimal
+from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
@@ -18,6 +19,7 @@ logging.getLogger("math_verify").setLevel(logging.ERROR)
 _DIGITS = r"[-+]?(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)"
 _TIMES_TEN = r"\s*(?:\\times|\\cdot|\*)\s*10\^"
 _NUMBER = re.compile(rf"({_DIGITS})(?:{_TIMES_TEN}\{{?([-+]?\d{{1,3}})\}}?)?")
+_FRACTION = re.compile(r"(-?\d{1,20})/([1-9]\d{0,20})|\\frac\{(\d{1,20})\}\{([1-9]\d{0,20})\}")
 _MANTISSA = re.compile(rf"(?<![\d^_/])(\d*)\.(\d+)(?={_TIMES_TEN})")
 _SPACE = r"(?:\s|~|\\[,;! ])"
 _AND = r"\\text\s*\{\s*,?\s*(?:and|or)\s*\}"
@@ -28,7 +30,8 @@ _UNIT = re.compile(
     rf"|(?<=\d)(?: (?!(?:{FUNCTIONS})\b)[A-Za-z]{{3,}})+$"
 )
 _SQUARE_METRES = re.compile(r" m\^\{?[23]\}?$")  # Or cubic. Only if the label is a bare number.
-_QUANTITY = re.compile(rf"{_DIGITS}(?: [a-z]+|[a-z]{{2,}})")
+# math-verify's list of units has products of variables too, such as ab.
+_QUANTITY = re.compile(rf"{_DIGITS}(?: [mgshl]| ?(?:[kcdm][mgl]|ft|in|yd|mi|lb|oz|hr|[a-z]{{3,}}))")
 _TEXT = re.compile(r"\\(?:text[a-z]*|mathrm)\s*\{([^{}]*)\}")
 _VARIABLE = re.compile(r"(?<![\\A-Za-z])[A-Za-z]")
 _LETTER = re.compile(r"\\[A-Za-z]+|([A-Za-z])")
@@ -77,6 +80,15 @@ def is_formula(label: str) -> bool:
     has_words = re.search(r"(?<![\\A-Za-z{])[A-Za-z][a-z]{3}", _with_commands(label))
     parsed = [] if has_words else _parse(label, units=False, timeout_s=_LABEL_TIMEOUT_S)
     return any(not isinstance(one, str) for one in parsed)
+
+
+def rational(formula: str) -> Fraction | None:
+    """The value of a number or a fraction, also after an equals sign."""
+    formula = formula.rpartition("=")[2].strip()
+    if found := _FRACTION.fullmatch(_spelling(formula)):
+        return Fraction(int(found[1] or found[3]), int(found[2] or found[4]))
+    number = _number(formula) if len(formula) < _LONGEST else None
+    return None if number is None else Fraction(number)
 
 
 def _tidy(text: str) -> str:
