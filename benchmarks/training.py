@@ -1,11 +1,13 @@
 """Trains the 135M model with `rolloutd train` under each strategy, and with TRL's `GRPOTrainer`.
 
-A run's clock starts with its command. Ours runs on during evaluations, and TRL's is stopped.
+A run's clock starts with its command. In the race, one function evaluates both trainers' models,
+off the clock.
 """
 
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -15,12 +17,15 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 import yaml
 from matplotlib.figure import Figure
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.report import Row, compared, run
+from rolloutd.plugins.judges.math import is_correct
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "examples/grpo"
@@ -44,7 +49,7 @@ class Point(NamedTuple):
 Curve = list[Point]
 
 
-def _config(strategy: str, seed: int, steps: int, folder: Path) -> dict[str, object]:
+def _config(strategy: str, seed: int, steps: int, folder: Path) -> dict[str, Any]:
     def task(name: str, group_size: int) -> dict[str, object]:
         path = str(DATA / f"{name}.jsonl")
         return {
@@ -85,18 +90,60 @@ def _timed_lines(*arguments: str) -> Iterator[tuple[float, str]]:
         raise subprocess.CalledProcessError(process.returncode, command)
 
 
-def _ours(strategy: str, steps: int, seed: int) -> Curve:
+def _steps(config: dict[str, Any], folder: Path) -> Iterator[tuple[int, float]]:
+    """Runs `rolloutd train`. Gives each step as its weights are ready, with the time."""
+    (path := folder / "run.yaml").write_text(yaml.safe_dump(config))
+    for seconds, line in _timed_lines("rolloutd", "train", str(path)):
+        if found := re.match(r" *(step|\d+) ", line):
+            yield 0 if found[1] == "step" else int(found[1]), seconds
+
+
+def _ours(strategy: str, seed: int) -> Curve:
     with tempfile.TemporaryDirectory(dir="/dev/shm") as name:
-        path = Path(name, "run.yaml")
-        path.write_text(yaml.safe_dump(_config(strategy, seed, steps, Path(name))))
-        ready = {
-            0 if found[1] == "step" else int(found[1]): seconds
-            for seconds, line in _timed_lines("rolloutd", "train", str(path))
-            if (found := re.match(r" *(step|\d+) ", line))
-        }
+        ready = dict(_steps(_config(strategy, seed, STEPS, Path(name)), Path(name)))
         entries = map(json.loads, Path(name, "out/metrics.jsonl").read_text().splitlines())
     key = "eval/held_out/reward_mean"
     return sorted(Point(e["step"], ready[e["step"]], e[key]) for e in entries if key in e)
+
+
+def _ours_in_the_race(seed: int) -> Curve:
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as name:
+        folder, kept = Path(name), []
+        for step, seconds in _steps(
+            _config("sync", seed, RACE_STEPS, folder) | {"eval_tasks": []}, folder
+        ):
+            if step == 0:
+                kept.append((step, seconds, MODEL))
+            elif step % EVALUATE_EVERY == 0:  # The trainer deletes the folder after its next step.
+                update, copy = folder / f"weights/default/update-{step}", f"{name}/step-{step}"
+                shutil.copytree(update, copy, copy_function=os.link)
+                kept.append((step, seconds, copy))
+        load = partial(AutoModelForCausalLM.from_pretrained, dtype="float32")
+        return [Point(step, at, held_out_reward(load(path), seed)) for step, at, path in kept]
+
+
+def rows(name: str) -> list[dict[str, Any]]:
+    system = {"role": "system", "content": SYSTEM_PROMPT}
+    return [
+        {"prompt": [system, {"role": "user", "content": row["question"]}], "answer": row["answer"]}
+        for row in map(json.loads, (DATA / f"{name}.jsonl").read_text().splitlines())
+    ]
+
+
+def held_out_reward(model: Any, seed: int) -> float:
+    tokenizer: Any = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
+    held_out = rows("held_out") * EVAL_GROUP_SIZE
+    prompts = [row["prompt"] for row in held_out]
+    inputs = tokenizer.apply_chat_template(
+        prompts, add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
+    with torch.no_grad(), torch.random.fork_rng():
+        torch.manual_seed(seed)
+        ids = model.generate(
+            **inputs, max_new_tokens=MAX_TOKENS, do_sample=True, top_k=0, use_cache=True
+        )
+    texts = tokenizer.batch_decode(ids[:, inputs["input_ids"].shape[1] :], True)
+    return fmean(is_correct(text, row["answer"]) for text, row in zip(texts, held_out, strict=True))
 
 
 def _trl(seed: int) -> Curve:
@@ -152,7 +199,7 @@ def _over_seeds(trainers: dict[str, Callable[[int], Curve]]) -> dict[str, list[C
 
 def learning() -> Iterator[Row]:
     strategies = "sync", "async", "continuous"
-    runs = _over_seeds({name: partial(_ours, name, STEPS) for name in strategies})
+    runs = _over_seeds({name: partial(_ours, name) for name in strategies})
     draw(runs)
     for name, curves in runs.items():
         first, *_, last = _mean(curves)
@@ -163,7 +210,7 @@ def learning() -> Iterator[Row]:
 
 
 def race() -> Iterator[Row]:
-    runs = _over_seeds({"rolloutd": partial(_ours, "sync", RACE_STEPS), "TRL": _trl})
+    runs = _over_seeds({"rolloutd": _ours_in_the_race, "TRL": _trl})
     ours, theirs = (_mean(curves) for curves in runs.values())
     name = f"To a mean held-out reward of {GOAL}"
     yield compared(name, seconds_to(GOAL, ours), "TRL", seconds_to(GOAL, theirs), 1)

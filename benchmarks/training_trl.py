@@ -4,10 +4,8 @@ import json
 import sys
 import tempfile
 import time
-from statistics import fmean
 from typing import Any
 
-import torch
 from datasets import Dataset  # type: ignore[import-untyped]
 from transformers import TrainerCallback
 from trl.trainer.grpo_config import GRPOConfig
@@ -15,14 +13,6 @@ from trl.trainer.grpo_trainer import GRPOTrainer
 
 from benchmarks import training as ours
 from rolloutd.plugins.judges.math import is_correct
-
-
-def rows(name: str) -> list[dict[str, Any]]:
-    system = {"role": "system", "content": ours.SYSTEM_PROMPT}
-    return [
-        {"prompt": [system, {"role": "user", "content": row["question"]}], "answer": row["answer"]}
-        for row in map(json.loads, (ours.DATA / f"{name}.jsonl").read_text().splitlines())
-    ]
 
 
 def judge(
@@ -36,22 +26,8 @@ class Evaluate(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if state.global_step % ours.EVALUATE_EVERY:
             return
-        began, tokenizer = time.perf_counter(), given["processing_class"]
-        held_out = rows("held_out") * ours.EVAL_GROUP_SIZE
-        inputs = tokenizer.apply_chat_template(
-            [row["prompt"] for row in held_out],
-            add_generation_prompt=True,
-            padding=True,
-            tokenizer_kwargs={"padding_side": "left"},
-            return_tensors="pt",
-        )
-        with torch.no_grad():
-            ids = given["model"].generate(
-                **inputs, max_new_tokens=ours.MAX_TOKENS, do_sample=True, top_k=0, use_cache=True
-            )
-        texts = tokenizer.batch_decode(ids[:, inputs["input_ids"].shape[1] :], True)
-        pairs = zip(texts, held_out, strict=True)
-        reward = fmean(is_correct(text, row["answer"]) for text, row in pairs)
+        began = time.perf_counter()
+        reward = ours.held_out_reward(given["model"], args.seed)
         took_s = time.perf_counter() - began
         print("evaluated", json.dumps([state.global_step, reward, took_s]), flush=True)
 
@@ -80,7 +56,7 @@ def main(seed: int) -> None:
             report_to="none",
             disable_tqdm=True,
         )
-        data = Dataset.from_list(rows("train"))
+        data = Dataset.from_list(ours.rows("train"))
         GRPOTrainer(ours.MODEL, judge, settings, data, callbacks=[Evaluate()]).train()
 
 

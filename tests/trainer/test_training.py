@@ -117,7 +117,9 @@ def test_the_update_is_the_same_on_two_ranks_and_for_any_micro_batch(cluster, mo
 
     for run, settings in (
         (train_here, {"micro_batch_tokens": 1}),
+        (train_here, {"share_prefixes": False}),
         (train_here, {"packed": True, "activation_checkpointing": True}),
+        (train_apart, {"ranks": 2, "activation_checkpointing": True}),
         (train_apart, {"ranks": 2, "micro_batch_tokens": 1, "activation_checkpointing": True}),
     ):
         go_back(out, 1)

@@ -88,6 +88,8 @@ class Train(Section):
     packed: bool | None = None
     """Packs sequences into one row, if a trial shows that the model keeps them apart, but never for
     a model with images. If unset, it is on under flash or flex attention."""
+    share_prefixes: bool = True
+    """Computes [a shared prompt once](train.md#a-step) in a micro-batch."""
 
     broadcast: bool = False
     """Sends weights [by broadcast](weights.md#broadcasts)."""

@@ -8,12 +8,14 @@ and ranks is the same however the batch is split.
 """
 
 from rolloutd.losses.policy import Loss, Options, cispo, dapo, grpo, gspo, importance_weights
+from rolloutd.losses.prefix_tree import can_share_prefixes
 from rolloutd.losses.scoring import Scores, score, score_hidden
 
 __all__ = [
     "Loss",
     "Options",
     "Scores",
+    "can_share_prefixes",
     "cispo",
     "dapo",
     "grpo",

@@ -18,6 +18,7 @@ from rolloutd.client.tensors import Tensors
 from rolloutd.client.weights.unwrapping import runnable
 from rolloutd.core.columns import SAMPLING_MASK
 from rolloutd.errors import InvalidRequest
+from rolloutd.losses.prefix_tree import PrefixTree
 from rolloutd.model.vision import media_ids
 
 _GREEDY_BELOW = 1e-6  # There, the engines report logprobs at temperature 1.
@@ -37,6 +38,7 @@ def score(
     temperature: float | list[float],
     processor: Any = None,
     chunk_tokens: int = 512,
+    share_prefixes: bool = False,
 ) -> Scores:
     """Runs a transformers model on a micro-batch.
 
@@ -49,6 +51,8 @@ def score(
         temperature: The task's, or one for each sequence if the tasks' differ.
         processor: The model's own. Only a `part` with images needs it.
         chunk_tokens: How many tokens' logits exist at once.
+        share_prefixes: Computes once the tokens that sequences of a padded `part` begin alike with,
+            if that saves work. Set it only if `can_share_prefixes(model)`.
 
     Raises:
         InvalidRequest: The model does more to its head's output than scale or cap it as Gemma,
@@ -57,19 +61,24 @@ def score(
     inner = runnable(model)
     head, config = inner.get_output_embeddings(), inner.config.get_text_config()
     found: dict[str, Any] = {}
+    inputs, tree = _inputs(part, processor), None
+    if share_prefixes and part.cu_seqlens is None and not any(part.images):
+        whole = PrefixTree.of(part.input_ids, part.attention_mask)
+        if whole.saves_work(config.hidden_size):
+            inputs, tree = whole.model_inputs(), whole
 
     # The work is done inside the head's call, and the scores leave as the output of the head and of
     # the model. FSDP2 gathers weights, and DDP finds the used ones, only along that way.
-    def before_head(_: Any, inputs: tuple[Tensor]) -> Tensor:
+    def before_head(_: Any, states: tuple[Tensor]) -> Tensor:
         found["scores"] = score_hidden(
-            inputs[0],
+            tree.padded(states[0]) if tree else states[0],
             lambda chunk: _finished(head.forward(chunk), config),
             part,
             temperature=temperature,
             chunk_tokens=chunk_tokens,
             banned_ids=media_ids(inner.config.to_dict()),
         )
-        return inputs[0][:1, :1]  # The model goes on with one token, which shows what it does.
+        return states[0][:1, :1]  # The model goes on with one token, which shows what it does.
 
     def leave_head(_: Any, __: Any, logits: Tensor) -> tuple[Tensor, Tensor]:
         found["expected"] = _finished(logits.detach().clone(), config).float()
@@ -90,7 +99,7 @@ def score(
         hooks.enter_context(head.register_forward_hook(leave_head, prepend=True))
         hooks.enter_context(head.register_forward_hook(lambda _, __, both: both[0]))
         hooks.enter_context(inner.register_forward_hook(leave_model, prepend=True))
-        return Scores(*model(**_inputs(part, processor), use_cache=False))
+        return Scores(*model(**inputs, use_cache=False))
 
 
 def score_hidden(

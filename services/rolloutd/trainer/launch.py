@@ -62,9 +62,11 @@ def launch(path: Path, config: Config, settings: Train, address: str | None, tls
     if gpus.is_shared:
         env["ROLLOUTD_INFERENCE__MEMORY_SAVER"] = "true"
     cores = usable_cores()
-    if with_engines and not gpus.trainer and not STRATEGIES[config.production.strategy].shares_gpus:
-        cores = max(1, cores // 2)  # Both compute at once, and torch's idle threads spin.
-        env.setdefault("OMP_NUM_THREADS", str(cores))
+    if with_engines and not gpus.trainer:  # torch's idle threads spin, on cores that both need.
+        env.setdefault("GOMP_SPINCOUNT", "5000")
+        if not STRATEGIES[config.production.strategy].shares_gpus:  # Both compute all the time.
+            cores = max(1, cores // 2)
+            env.setdefault("OMP_NUM_THREADS", str(cores))
     with ExitStack() as stack:
         started = None
         if not address:

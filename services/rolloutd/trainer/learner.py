@@ -48,6 +48,12 @@ class Learner:
             first = policy.load_model(config, settings, images=images)
             self._reference = policy.prepare(first, settings, ranks, images=images, frozen=True)
         self._packed = policy.should_pack(self.model, settings, ranks.device, images=images)
+        self._shares_prefixes = (
+            settings.share_prefixes
+            and not (self._packed or images)
+            and losses.can_share_prefixes(self.model)
+        )
+        policy.reshard(self.model)
         self._trained = {n: own for n, own in self.model.named_parameters() if own.requires_grad}
         self._optimizer = torch.optim.AdamW(
             self._trained.values(),
@@ -90,7 +96,8 @@ class Learner:
 
         def score(model: Any, part: Tensors) -> losses.Scores:
             own = [by_rollout.get(number, 1.0) for number in part.rollout_ids.tolist()]
-            return losses.score(model, part, temperature=own, processor=self.processor)
+            options = {"processor": self.processor, "share_prefixes": self._shares_prefixes}
+            return losses.score(model, part, temperature=own, **options)
 
         @torch.no_grad()
         def fixed(model: Any, steps: list[list[Tensors]]) -> dict[Tensors, Tensor]:

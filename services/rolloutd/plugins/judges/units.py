@@ -24,7 +24,8 @@ _MARKUP = [
 _FACTOR = r"[A-Za-z]{1,20}(?:\^-?\d)?"
 # A unit ends its clause, unlike the "in" of "5 in all". One letter next to a number is a variable.
 _UNIT = re.compile(
-    rf"(?:(?<=[\d}}]) |(?<=\\pi) |(?<=\d)(?=[A-Za-z]{{2}}))({_FACTOR}(?:(?: ?/ ?| ){_FACTOR}){{0,3}})"
+    rf"(?:(?<=[\d}}]) |(?<=\\pi) |(?<=\d)(?=[A-Za-z]{{2}}))"
+    rf"({_FACTOR}(?:(?: ?/ ?| ){_FACTOR}){{0,3}})"
     r" ?(?=[.,;!<)}\n]|$)"
 )
 _LONGEST_UNIT = 120  # Characters, with the markup.
