@@ -54,7 +54,8 @@ class PrefixTree(NamedTuple):
     def padded(self, states: Tensor) -> Tensor:
         """From [1, nodes, ...] to [sequences, longest, ...]."""
         # Unlike that of plain indexing, this gradient is summed in a fixed order on a CPU.
-        return states[0].index_select(0, self.nodes.flatten()).unflatten(0, self.nodes.shape)
+        taken = states[0].index_select(0, self.nodes.flatten())
+        return taken.view(*self.nodes.shape, *states.shape[2:])
 
 
 @torch.no_grad()

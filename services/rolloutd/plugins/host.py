@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import math
 import os
 import signal
@@ -159,9 +160,6 @@ def main() -> None:
     with contextlib.suppress(asyncio.IncompleteReadError):  # The service has closed the pipe.
         # Modules load outside the loop, since one may call asyncio.run() as it is imported.
         host.set_up(loop.run_until_complete(protocol.receive(calls, Setup)))
+        gc.set_threshold(2_000)  # As Python 3.13 has it.
         asyncio.set_event_loop(loop)
         loop.run_until_complete(host.serve(calls))
-
-
-if __name__ == "__main__":
-    main()

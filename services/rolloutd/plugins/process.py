@@ -21,6 +21,8 @@ from rolloutd.plugins.protocol import Answer, Call, Outcome, Ready, Setup, frame
 from rolloutd.system.child import start_tethered
 
 _START_TIMEOUT_S = 300  # A judge's module may load a model.
+# The collector would take a third of the start, and find nothing. `main` undoes this.
+_HOST = f"import gc; gc.set_threshold(100_000); import {__package__}.host as host; host.main()"
 _PIPES_CLOSED = (asyncio.IncompleteReadError, ConnectionError, RuntimeError)
 
 
@@ -58,7 +60,7 @@ class Process:
     @classmethod
     async def start(cls, setup: Setup) -> Self:
         """Raises PluginError with the cause."""
-        command = (sys.executable, "-P", "-m", f"{__package__}.host")
+        command = sys.executable, "-P", "-c", _HOST
         try:
             child = await start_tethered(command, 0, share_input=True, stdout=PIPE)
         except OSError as error:
