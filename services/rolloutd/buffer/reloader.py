@@ -8,13 +8,13 @@ One commit then brings the files into force, so no group is judged by both the o
 import asyncio
 import logging
 import math
-import secrets
 from contextlib import aclosing
 
 from rolloutd.buffer.datasets.files.generated_rows import FIRST_ROWS
 from rolloutd.buffer.datasets.source import PromptSource
 from rolloutd.buffer.inputs import Inputs
 from rolloutd.buffer.loop.nodes import Service
+from rolloutd.buffer.loop.offers import answers_to, offered
 from rolloutd.buffer.loop.scheduler import Scheduler
 from rolloutd.buffer.operations.service_stream import unlike
 from rolloutd.buffer.rules import config_drift
@@ -45,24 +45,13 @@ class Reloader:
 
     async def _reload(self) -> list[str]:
         ledger, mailbox = self._ledger, self._mailbox
-        offer = Offer(offer_id=secrets.token_hex(4), reload=True)
-        limit_s = ledger.config.production.stall_timeout_s
-
-        def send() -> list[Service]:
-            for service in self._connected():
-                service.pending.offers.append(offer)
-            return self._connected()
-
-        def all_replied() -> bool:
-            return all(s.offer_reply.offer_id == offer.offer_id or not s.outbox for s in asked)
-
+        offer, limit_s = Offer(reload=True), ledger.config.production.stall_timeout_s
         async with aclosing(await self._inputs.read_anew()) as fresh:
             for name, source in fresh.datasets.sources.items():
                 if fresh.datasets.fingerprints[name] != ledger.fingerprints[name]:
                     offer.trials.extend(await asyncio.to_thread(_trials_of, source))
-            asked = await mailbox.apply(send)
+            await answers_to(offer, lambda: offered(offer, self._connected()), mailbox, limit_s)
             try:
-                await mailbox.until(all_replied, limit_s)
                 self._check_replies(offer, fresh)
                 with self._scheduler.recalling():
                     if not await mailbox.until(lambda: not ledger.running(), limit_s):
@@ -88,7 +77,7 @@ class Reloader:
         new = fresh.datasets
         for service in self._connected():
             reply, name = service.offer_reply, f"inference service {service.service_id}"
-            if reply.offer_id != offer.offer_id:
+            if not service.has_answered(offer):
                 raise SetupError(f"{name} has not loaded its files in time, or has just connected")
             if reply.refusal:
                 raise SetupError(f"{name}: {reply.refusal}")

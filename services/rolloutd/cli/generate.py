@@ -28,7 +28,7 @@ from rolloutd.config.production import OnePassProduction, TaskProduction
 from rolloutd.config.services import Buffer, Checkpoints
 from rolloutd.config.task import Dataset, Task, UntilPassed
 from rolloutd.core import limits, rewards
-from rolloutd.core.group import UNPENALIZED, Group
+from rolloutd.core.group import Group
 from rolloutd.errors import Conflict, DatasetExhausted, Error, InvalidRequest, SetupError
 from rolloutd.model.files import load_model_files
 from rolloutd.system.aio import run_together
@@ -190,10 +190,9 @@ def _settle_status(group: Group) -> str:
 
 def _is_short(group: Group, config: Config) -> bool:
     task = config.task_by_name[group.task_name]
-    judged = [(one.reward_parts, one.reward) for one in group.rollouts if one.reward is not None]
-    scores = [parts.get(UNPENALIZED, reward) for parts, reward in judged]
-    passed = [rewards.passes(score, task.pass_reward) for score in scores]
-    return isinstance(task, UntilPassed) and sum(passed) < task.passes
+    scores = ((one.reward, one.reward_parts) for one in group.rollouts if one.reward is not None)
+    passed = rewards.count_passes(scores, task.pass_reward)
+    return isinstance(task, UntilPassed) and passed < task.passes
 
 
 def _open_marker(out: Path, state: Path, goal: str) -> Marker:

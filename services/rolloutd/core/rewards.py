@@ -16,6 +16,11 @@ def passes(reward: float, pass_reward: float) -> bool:
     return reward >= pass_reward - _ROUNDING * max(1, abs(pass_reward))
 
 
+def count_passes(scores: Iterable[tuple[float, Mapping[str, float]]], pass_reward: float) -> int:
+    """Takes each reward with its parts. A penalty for length does not cost a pass."""
+    return sum(passes(parts.get(UNPENALIZED, reward), pass_reward) for reward, parts in scores)
+
+
 def for_roles(given: ByRole, roles: Iterable[str]) -> dict[str, float]:
     """Keeps the rewards of the roles that have a sequence. Raises ValueError if one is missing."""
     if "" in (roles := sorted(set(roles))):

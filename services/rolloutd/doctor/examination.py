@@ -111,14 +111,14 @@ class Examination:
 
     async def check_release(self) -> str:
         self.require_loads()
-        if self._config.inference.saves_memory and not self.info.can_release:
-            raise Failed("it frees nothing", "Start it with the flag that lets it free memory.")
+        if self._config.inference.saves_memory and (obstacle := self.info.release_obstacle):
+            raise Failed(f"it frees nothing, as it {obstacle}", "Start it with that flag.")
         await self.engine.release(MEMORY_PARTS)
         await self.engine.restore(MEMORY_PARTS)
         await self.load()
         if self.scores and not gap(await self.score(), self.scores) <= self._tolerance:
             raise Failed("its logprobs are not what they were before the release")
-        frees = "" if self.info.can_release else "; without inference.memory_saver it frees nothing"
+        frees = self.info.release_obstacle and "; without inference.memory_saver it frees nothing"
         return f"released, restored and loaded again{frees}"
 
     def require_loads(self) -> None:

@@ -49,6 +49,9 @@ class Service:
             self._capacity = self.workers, version, total
         return self._capacity[2]
 
+    def has_answered(self, offer: pb.Offer) -> bool:
+        return self.offer_reply.offer_id == offer.offer_id
+
     def hang_up(self) -> None:
         if self.outbox:
             self.outbox.put_nowait(None)

@@ -1,10 +1,11 @@
-"""Asks the inference services about a broadcast or a delta update before it is ordered.
+"""Asks the inference services about a broadcast, a delta update or a reload before it is ordered.
 
 A worker that is told to join a process group blocks until all members have come, and has lost its
 weights if the tensors turn out not to fit. So whatever can be refused is refused here.
 """
 
 import secrets
+from collections.abc import Callable, Iterable
 
 from rolloutd.buffer.loop.fleet import Fleet
 from rolloutd.buffer.loop.mailbox import Mailbox
@@ -17,27 +18,40 @@ from rolloutd.v1.buffer_pb2 import Address, BroadcastWeightsRequest
 from rolloutd.v1.worker_pb2 import Offer
 
 
+def offered(offer: Offer, services: Iterable[Service]) -> list[Service]:
+    """Call it inside a tick."""
+    offer.offer_id = secrets.token_hex(4)
+    for service in (asked := list(services)):
+        service.pending.offers.append(offer)
+    return asked
+
+
+async def answers_to(
+    offer: Offer, send: Callable[[], list[Service]], mailbox: Mailbox, timeout_s: float
+) -> list[Service]:
+    """Runs `send` in a tick. Gives its services once each has answered, left or run out of time."""
+    asked = await mailbox.apply(send)
+    await mailbox.until(
+        lambda: all(s.has_answered(offer) or not s.outbox for s in asked), timeout_s
+    )
+    return asked
+
+
 async def have_fetched(ledger: Ledger, fleet: Fleet, mailbox: Mailbox, path: str) -> None:
     """Waits while the services fetch a delta update. They generate meanwhile.
 
     One that is behind already, fails, or takes over `load_timeout_s` is left to catch up by itself.
     """
-    offer = Offer(offer_id=secrets.token_hex(4), path=path)
+    offer, timeout_s = Offer(path=path), ledger.config.inference.load_timeout_s
 
     def send() -> list[Service]:
-        services = [service for service in fleet.services.values() if service.workers]
-        for service in services:
-            service.pending.offers.append(offer)
+        services = offered(offer, (one for one in fleet.services.values() if one.workers))
         version = ledger.run.weights.version
         return [s for s in services if any(holds(w, version) for w in s.workers)] or services
 
-    def has_replied(service: Service) -> bool:
-        return service.offer_reply.offer_id == offer.offer_id
-
-    asked, timeout_s = await mailbox.apply(send), ledger.config.inference.load_timeout_s
-    await mailbox.until(lambda: all(has_replied(s) or not s.outbox for s in asked), timeout_s)
+    asked = await answers_to(offer, send, mailbox, timeout_s)
     late = f"the fetch took over {timeout_s:g} s (inference.load_timeout_s)"
-    faults = [s.offer_reply.refusal if has_replied(s) else late for s in asked if s.outbox]
+    faults = [s.offer_reply.refusal if s.has_answered(offer) else late for s in asked if s.outbox]
     if faults and all(faults):
         raise WeightsRejected(f"no worker was told to load, so the old weights stay: {faults[0]}")
 
@@ -48,7 +62,7 @@ async def agree_on_address(
     """Gives the first address that all workers reach, if they all accept the tensors."""
     broadcast = request.broadcast
     addresses = [Address(host=broadcast.host, port=broadcast.port), *request.other_addresses]
-    offer = Offer(offer_id=secrets.token_hex(4), addresses=addresses, buckets=broadcast.buckets)
+    offer = Offer(addresses=addresses, buckets=broadcast.buckets)
     gone = Unavailable("a worker of the process group is gone")
 
     def send() -> list[Service]:
@@ -57,20 +71,10 @@ async def agree_on_address(
             raise gone
         offer.base.version = ledger.run.weights.version
         offer.base.names = steps.updated_names(ledger)
-        services = list({homes[instance] for instance in broadcast.first_ranks})
-        for service in services:
-            service.pending.offers.append(offer)
-        return services
+        return offered(offer, {homes[instance] for instance in broadcast.first_ranks})
 
-    def has_replied(service: Service) -> bool:
-        return service.offer_reply.offer_id == offer.offer_id
-
-    asked = await mailbox.apply(send)
-    await mailbox.until(
-        lambda: all(has_replied(service) or not service.outbox for service in asked),
-        ledger.config.production.stall_timeout_s,
-    )
-    if not all(map(has_replied, asked)):
+    asked = await answers_to(offer, send, mailbox, ledger.config.production.stall_timeout_s)
+    if not all(service.has_answered(offer) for service in asked):
         raise gone
     if refusal := next((s.offer_reply.refusal for s in asked if s.offer_reply.refusal), ""):
         raise WeightsRejected(f"nothing was sent: {refusal}")

@@ -56,7 +56,7 @@ class ServerInfo:
     max_length: int  # Of prompt and response together, in tokens.
     max_running: int  # Requests at once.
     ranks: int = 1  # In a broadcast.
-    can_release: bool = True
+    release_obstacle: str = ""  # Why it frees no memory. It follows the server's name.
     broadcast_obstacle: str = ""  # Why it cannot take one. It follows the server's name.
     cache_tokens: int = 0  # For running requests and cached prefixes. 0 with no prefix cache.
     folder_obstacle: str = ""  # Why it cannot load one. It follows the server's name.

@@ -8,8 +8,7 @@ round completed, or with a later one begun, has passed that round.
 from collections.abc import Sequence
 
 from rolloutd.config.task import Task, UntilPassed
-from rolloutd.core.group import UNPENALIZED
-from rolloutd.core.rewards import passes
+from rolloutd.core.rewards import count_passes
 from rolloutd.inference.rollouts.builder import RolloutBuilder
 
 
@@ -30,5 +29,5 @@ def rounds_left(task: Task, builders: Sequence[RolloutBuilder], *, has_filter: b
 
 def has_enough(task: UntilPassed, builders: Sequence[RolloutBuilder]) -> bool:
     judged = (one.rollout for one in builders if one.rollout.HasField("reward"))
-    scores = (one.reward_parts.get(UNPENALIZED, one.reward) for one in judged)
-    return sum(passes(score, task.pass_reward) for score in scores) >= task.passes
+    scores = ((one.reward, one.reward_parts) for one in judged)
+    return count_passes(scores, task.pass_reward) >= task.passes

@@ -135,7 +135,7 @@ class Reconciler:
         return worker_pb2.WorkerClaim(
             status=status,
             released=sorted(self._loader.released),
-            can_release=bool(self.info and self.info.can_release),
+            can_release=bool(self.info and not self.info.release_obstacle),
             failed_order_id=self._failed_order_id or "",
             loading_path=self._loader.path,
             check_logprobs=self._scores if is_scored else (),
@@ -206,7 +206,7 @@ class Reconciler:
             self._is_overdue &= info.version != UNLABELLED
         if info.version == UNLABELLED:  # A server that has released its weights has a label.
             self._loader.released.clear()
-        elif info.version == RELEASED and self.info is None and info.can_release:
+        elif info.version == RELEASED and self.info is None and not info.release_obstacle:
             # An earlier service has left the server released.
             self._loader.released.update(("weights", "kv_cache"))
         self.info = info

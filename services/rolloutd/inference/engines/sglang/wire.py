@@ -124,7 +124,9 @@ class ServerSettings(msgspec.Struct):
             max_length=self.max_req_input_len + 1,
             max_running=effective or self.max_running_requests or _DEFAULT_MAX_RUNNING,
             ranks=self.tp_size,
-            can_release=self.enable_memory_saver,
+            release_obstacle=""
+            if self.enable_memory_saver
+            else "was not started with --enable-memory-saver",
             broadcast_obstacle=self.broadcast_obstacle,
             cache_tokens=0 if self.disable_radix_cache else self.max_total_num_tokens * dp_ranks,
             folder_obstacle=self.folder_obstacle,

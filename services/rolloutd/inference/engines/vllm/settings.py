@@ -89,12 +89,11 @@ class ServerSettings(msgspec.Struct):
             max_length=model.max_model_len,
             max_running=config.scheduler_config.max_num_seqs * dp_ranks,
             ranks=config.parallel_config.world_size * dp_ranks,
-            can_release=model.enable_sleep_mode,
+            release_obstacle="" if model.enable_sleep_mode else lacks("--enable-sleep-mode"),
             broadcast_obstacle="" if can_receive else lacks(" ".join(BROADCAST_FLAGS)),
             cache_tokens=(cache.kv_cache_size_tokens or 0) * dp_ranks * cache.enable_prefix_caching,
             dp_ranks=dp_ranks,
             started_with=model.model,
-            mask_obstacle="" if model.return_sampling_mask else lacks("--return-sampling-mask"),
         )
 
     def remedy(self, run: Config, *, bans_ids: bool) -> str:
