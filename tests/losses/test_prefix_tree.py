@@ -105,3 +105,10 @@ def without_positions():
 )
 def test_a_model_that_would_give_other_scores_is_found_out(make):
     assert not losses.can_share_prefixes(make())
+
+
+def test_score_refuses_to_share_under_a_sliding_window():
+    part = batch_of(groups_of([5, 6])).padded().to_torch()
+
+    with pytest.raises(rolloutd.InvalidRequest, match="can_share_prefixes"):
+        losses.score(tiny("Mistral", sliding_window=2), part, temperature=1, share_prefixes=True)

@@ -58,18 +58,22 @@ class PrefixTree(NamedTuple):
         return taken.view(*self.nodes.shape, *states.shape[2:])
 
 
+def takes_any_mask(model: Any) -> bool:
+    """Whether its config says that it uses torch's own attention, with no window."""
+    config = model.config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or ())
+    has_window = kinds - {"full_attention"} if kinds else getattr(config, "sliding_window", None)
+    is_plain: bool = config._attn_implementation == "sdpa" and model.is_backend_compatible()
+    return is_plain and not has_window
+
+
 @torch.no_grad()
 def can_share_prefixes(model: Any) -> bool:
     """Whether `score` may be given `share_prefixes`. Under FSDP2, every rank calls this.
 
-    The model must use torch's own attention over whole sequences, with no window. It is then tried,
-    since a recurrent layer or a convolution would mix the sequences with no error.
+    It tries the model, since a recurrent layer or a convolution would mix sequences with no error.
     """
-    inner = runnable(model)
-    config = inner.config.get_text_config()
-    kinds = set(getattr(config, "layer_types", None) or ())
-    has_window = kinds - {"full_attention"} if kinds else getattr(config, "sliding_window", None)
-    if has_window or config._attn_implementation != "sdpa" or not inner.is_backend_compatible():
+    if not takes_any_mask(inner := runnable(model)):
         return False
 
     def logits(*branches: list[int]) -> Tensor:

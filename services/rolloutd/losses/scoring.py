@@ -18,7 +18,7 @@ from rolloutd.client.tensors import Tensors
 from rolloutd.client.weights.unwrapping import runnable
 from rolloutd.core.columns import SAMPLING_MASK
 from rolloutd.errors import InvalidRequest
-from rolloutd.losses.prefix_tree import PrefixTree
+from rolloutd.losses.prefix_tree import PrefixTree, takes_any_mask
 from rolloutd.model.vision import media_ids
 
 _GREEDY_BELOW = 1e-6  # There, the engines report logprobs at temperature 1.
@@ -56,12 +56,17 @@ def score(
 
     Raises:
         InvalidRequest: The model does more to its head's output than scale or cap it as Gemma,
-            Granite and Cohere do. Use `score_hidden` for it.
+            Granite and Cohere do. Use `score_hidden` for it. Or its attention rules out
+            `share_prefixes`.
     """
     inner = runnable(model)
     head, config = inner.get_output_embeddings(), inner.config.get_text_config()
     found: dict[str, Any] = {}
     inputs, tree = _inputs(part, processor), None
+    if share_prefixes and not takes_any_mask(inner):
+        raise InvalidRequest(
+            "share_prefixes needs sdpa attention with no window; ask can_share_prefixes(model)"
+        )
     if share_prefixes and part.cu_seqlens is None and not any(part.images):
         whole = PrefixTree.of(part.input_ids, part.attention_mask)
         if whole.saves_work(config.hidden_size):

@@ -11,7 +11,7 @@ from typing import Any
 import math_verify
 import sympy  # type: ignore[import-untyped]
 
-from rolloutd.plugins.judges.notation import FUNCTIONS, undelimited
+from rolloutd.plugins.judges.notation import FUNCTIONS, TOUCHING_UNIT, undelimited
 
 # math-verify warns that its timeouts, which need signals, are off. The pool bounds each call.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
@@ -30,8 +30,7 @@ _UNIT = re.compile(
     rf"|(?<=\d)(?: (?!(?:{FUNCTIONS})\b)[A-Za-z]{{3,}})+$"
 )
 _SQUARE_METRES = re.compile(r" m\^\{?[23]\}?$")  # Or cubic. Only if the label is a bare number.
-# math-verify's list of units has products of variables too, such as ab.
-_QUANTITY = re.compile(rf"{_DIGITS}(?: [mgshl]| ?(?:[kcdm][mgl]|ft|in|yd|mi|lb|oz|hr|[a-z]{{3,}}))")
+_QUANTITY = re.compile(rf"{_DIGITS}(?: [mgshl]| ?{TOUCHING_UNIT})")
 _TEXT = re.compile(r"\\(?:text[a-z]*|mathrm)\s*\{([^{}]*)\}")
 _VARIABLE = re.compile(r"(?<![\\A-Za-z])[A-Za-z]")
 _LETTER = re.compile(r"\\[A-Za-z]+|([A-Za-z])")

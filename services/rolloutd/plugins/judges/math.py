@@ -28,12 +28,15 @@ def _matches(wanted: str, label: str, given: str, answer: str) -> bool:
     """`wanted` and `given` are the formulas that the texts `label` and `answer` end in."""
     from rolloutd.plugins.judges import formulas  # The service itself does without sympy.
 
-    right = units.stated(wanted, label)
-    found = right and units.stated(given, answer)
-    if right and found and units.differ(right.unit, found.unit):
+    def is_same(right: units.Quantity, found: units.Quantity) -> bool:
+        if right.unit == found.unit and not (right.is_sum or found.is_sum):
+            return formulas.equal(wanted, given) or formulas.equal(right.value, found.value)
         number = formulas.rational(found.value)
         value = None if number is None else units.converted(number, found.unit, right.unit)
         return value is not None and formulas.equal(right.value, str(value))
+
+    if (rights := units.quantities(wanted, label)) and (read := units.quantities(given, answer)):
+        return any(is_same(rights[0], one) for one in read)
     if re.fullmatch("[A-J]", wanted) and choice.chosen(answer) == wanted:
         return True
     return formulas.equal(wanted, given)

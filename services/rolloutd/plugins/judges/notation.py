@@ -4,6 +4,8 @@ import re
 import unicodedata
 
 FUNCTIONS = "sqrt|pi|arcsin|arccos|arctan|sin|cos|tan|log|ln|exp"
+# What may be a unit right after a number. Other short runs of letters are variables, as in 2ab.
+TOUCHING_UNIT = "(?:[kcdm][mgl]|ft|in|yd|mi|lb|oz|hr|[a-z]{3,})"
 
 _SIGNS = {
     "MINUS SIGN": "-",

@@ -6,9 +6,10 @@ A word that is no unit of measure, such as "apples", counts as no unit.
 import re
 from fractions import Fraction
 from functools import cache, lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
-from rolloutd.plugins.judges.notation import as_latex
+from rolloutd.plugins.judges.notation import TOUCHING_UNIT, as_latex
 
 _MARKUP = [
     (re.compile(pattern), replacement)
@@ -21,45 +22,58 @@ _MARKUP = [
         (r"[ \t]+", " "),
     ]
 ]
-_FACTOR = r"[A-Za-z]{1,20}(?:\^-?\d)?"
-# A unit ends its clause, unlike the "in" of "5 in all". One letter next to a number is a variable.
+_NAME = r"(?:(?:square|sq|cubic) )?[A-Za-z]{1,20}(?:\^-?\d| squared| cubed)?"
+_SYMBOL = r"[A-Za-z]{1,3}\^-?\d|(?![aI])[A-Za-z]"
+_PROSE = r"(?:a|am|are|as|at|has|in|us) \w"  # Pint would read the "in" of "5 in all" as inches.
 _UNIT = re.compile(
-    rf"(?:(?<=[\d}}]) |(?<=\\pi) |(?<=\d)(?=[A-Za-z]{{2}}))"
-    rf"({_FACTOR}(?:(?: ?/ ?| ){_FACTOR}){{0,3}})"
-    r" ?(?=[.,;!<)}\n]|$)"
+    rf"(?:(?<=[\d}}]) |(?<=\\pi) |(?<=\d)(?={TOUCHING_UNIT}))(?!{_PROSE})"
+    rf"({_NAME}(?:(?: ?/ ?| per ){_NAME}| (?:{_SYMBOL})){{0,3}})(?![\w'])"
 )
-_LONGEST_UNIT = 120  # Characters, with the markup.
+_PART = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ([A-Za-z]{1,20})\b")
+_PARTS = re.compile(rf"(?<![\d.,/]){_PART.pattern}(?:,? (?:and )?{_PART.pattern}){{1,3}}")
+_REACH = 120  # Characters on either side of a formula, with their markup.
 
 
-class Stated(NamedTuple):
+class Quantity(NamedTuple):
     value: str  # In LaTeX.
-    unit: str
+    unit: Any
+    is_sum: bool = False  # As "1 hour and 30 minutes" is.
 
 
-def stated(formula: str, text: str) -> Stated | None:
-    """`formula` is the final answer of `text`. Its unit may be inside it, or follow it."""
-    _, found, rest = as_latex(text).rpartition(formula)
+def quantities(formula: str, text: str) -> list[Quantity]:
+    """The ways to read `formula`, the final answer of `text`, with a unit in it or after it.
+
+    "5 miles per day" may answer a question for miles, so that is its second reading.
+    """
+    before, found, after = as_latex(text).rpartition(formula)
     value = _plain(formula).strip()
-    whole = _plain(formula + rest[:_LONGEST_UNIT] * bool(found)).strip()
+    lead = _plain(before[-_REACH:])
+    whole = _plain(formula + after[:_REACH] * bool(found)).strip()
+    for parts in _PARTS.finditer(lead + whole):
+        holds_formula = parts.start() <= len(lead) and len(lead + value) <= parts.end()
+        if holds_formula and (total := _sum(_PART.findall(parts[0]))):
+            return [total]
     for unit in _UNIT.finditer(whole):
         if unit.end() >= len(value) and not whole[len(value) : unit.start()].strip("} "):
-            return Stated(value[: unit.start()].strip(), unit[1])
-    return None
+            units = map(_unit, dict.fromkeys([unit[1], unit[1].partition(" per ")[0]]))
+            return [Quantity(value[: unit.start()].strip(), own) for own in units if own]
+    return []
 
 
-def differ(one: str, other: str) -> bool:
-    """Whether these are two different units of measure."""
-    if one.isalpha() and sorted(one) == sorted(other):  # As the products of variables ab and ba.
-        return False
-    units = {_unit(one), _unit(other)} if one != other else {None}
-    return None not in units and len(units) == 2
-
-
-def converted(value: Fraction, unit: str, to: str) -> Fraction | None:
+def converted(value: Fraction, unit: Any, to: Any) -> Fraction | None:
     """None if the two measure different things."""
-    quantity = _registry().Quantity(value, _unit(unit))
-    is_alike = quantity.is_compatible_with(_unit(to))
-    return Fraction(quantity.to(_unit(to)).magnitude) if is_alike else None
+    quantity = _registry().Quantity(value, unit)
+    return Fraction(quantity.to(to).magnitude) if quantity.is_compatible_with(to) else None
+
+
+def _sum(parts: list[tuple[str, str]]) -> Quantity | None:
+    """None unless each unit is larger than the next."""
+    units = [_unit(name) for _, name in parts]
+    if not all(units) or any((converted(Fraction(1), *two) or 0) <= 1 for two in pairwise(units)):
+        return None
+    values = (Fraction(value) for value, _ in parts)
+    total = sum(converted(*one, units[-1]) or 0 for one in zip(values, units, strict=True))
+    return Quantity(str(total), units[-1], is_sum=True)
 
 
 def _plain(text: str) -> str:
