@@ -43,7 +43,7 @@ class Checkpoints:
                         "experiment its own train.out and run."
                     )
             dcp.load(state, checkpoint_id=folder / "state")
-        except (OSError, ValueError, dcp.CheckpointException) as error:
+        except (OSError, ValueError, KeyError, dcp.CheckpointException) as error:
             raise CheckpointError(f"cannot load {folder}: {_cause(error)}") from error
 
         def rewind() -> None:
