@@ -4,10 +4,12 @@ import json
 import socket
 import subprocess
 import sys
+from urllib.request import Request, urlopen
 
 import pytest
 
 from rolloutd.doctor.checks import Doctor
+from rolloutd.inference.engines.remote import Attached
 from tests.support.cluster import ADMIN_KEY, free_port, task
 
 ALWAYS = 10**9
@@ -164,7 +166,8 @@ def test_a_server_that_does_not_start_fails(cluster, how):
 
 
 @pytest.mark.parametrize("config", ["its own", "another"])
-def test_the_engines_of_a_live_run_are_refused_and_left_alone(cluster, config):
+def test_the_engines_of_a_live_run_are_refused_and_left_alone(cluster, config, monkeypatch):
+    monkeypatch.setattr(Attached, "reservation_lapse_s", 3.0)
     cluster.start()
     cluster.step(1)
     before = cluster.simulator.paths
@@ -176,6 +179,15 @@ def test_the_engines_of_a_live_run_are_refused_and_left_alone(cluster, config):
     assert "live run" in the_failure(findings).detail
     assert cluster.simulator.paths == before
     cluster.step(2)
+
+
+def test_the_reservation_of_a_dead_service_is_waited_out(cluster, simulator):
+    session = {"session_id": "rolloutd-reservation-a", "capacity_of_str_len": 0, "timeout": 1.5}
+    headers = {"Content-Type": "application/json"}
+    opening = Request(f"{simulator.url}/open_session", json.dumps(session).encode(), headers)
+    urlopen(opening, timeout=10).close()
+
+    assert examine(cluster)["start"].result == "ok"
 
 
 def test_the_json_report_has_the_failure_and_no_secret(cluster, simulator):

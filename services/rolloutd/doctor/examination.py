@@ -67,8 +67,11 @@ class Examination:
             await asyncio.sleep(0.2)
         if self.info.mask_obstacle and any(t.sampling.keep_mask for t in self._config.all_tasks):
             raise Failed(f"a task sets sampling.keep_mask, but it {self.info.mask_obstacle}")
-        if not await self.engine.reserve(by_force=False):
-            raise Failed("a live run is using it", STOP_THE_RUN)
+        deadline = time.monotonic() + 1.5 * self.engine.reservation_lapse_s
+        while not await self.engine.reserve(by_force=False):  # A dead service's reservation lapses.
+            if time.monotonic() > deadline:
+                raise Failed("a live run is using it", STOP_THE_RUN)
+            await asyncio.sleep(0.5)
         return f"{self.info.max_running} requests at once, of up to {self.info.max_length} tokens"
 
     async def check_generation(self) -> str:

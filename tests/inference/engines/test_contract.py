@@ -176,6 +176,11 @@ def test_a_server_tells_its_kind_its_context_and_what_it_had_cached(driver, kind
 
 
 @every_server
+def test_a_load_alone_reserves_nothing(driver, cluster, servers, kind):
+    assert driver.call(Driver(cluster, servers.settings(kind)).engine.reserve(by_force=False))
+
+
+@every_server
 def test_a_reserved_server_is_kept_from_others_until_its_service_stops(
     driver, cluster, servers, kind
 ):

@@ -68,7 +68,7 @@ class AttachedVLLM(Attached, VLLM):
 
     async def _write_label(self, label: str) -> None:
         async with self._labelling:
-            await super()._write_label(self._marked(label))
+            await super()._write_label(self._marked(label) if self._is_reserved else label)
 
     def _marked(self, label: str) -> str:
         return f"{label}{_HELD}{self._holder}-{time.time() + self.reservation_lapse_s:.1f}"
