@@ -141,7 +141,8 @@ async def _measure(rig: Rig, setting: Setting) -> Figures:
         trainer = asyncio.create_task(_train(rig, buffer, setting))
         before, after = await mark(setting.warm_up_s), await mark(setting.window_s)
         trainer.cancel()
-    gained = {key: after[key] - before[key] for key in after if key != "samples"}
+    counters = "clock_s", "cpu_s", "generated_tokens", "input_tokens", "cached_tokens"
+    gained = {key: after[key] - before[key] for key in counters}
     return Figures(
         tokens_per_s=gained["generated_tokens"] / gained["clock_s"],
         cached=gained["cached_tokens"] / gained["input_tokens"],
