@@ -126,6 +126,8 @@ def test_math_reads_the_whole_final_answer(answer, right, wrong):
             r"\boxed{7 \text{ cm}}",
         ),
         ("2 m g h", r"\boxed{2 h g m}", r"\boxed{2 m g}"),
+        ("5 m", r"\boxed{5} m, with 25 cm to spare.", r"\boxed{5} cm, from a roll of 25 m."),
+        ("5 m", r"\boxed{5} m, and not 5 cm.", "The answer is 5 cm. It is not 5 m."),
         ("12 apples", "She has 12 fruits.", "She has 13 apples."),
         ("2ab", r"\boxed{2ba}", r"\boxed{2}"),
         (r"2\pi \text{ m}", r"\boxed{2\pi} meters", r"\boxed{2\pi \text{ km}}"),

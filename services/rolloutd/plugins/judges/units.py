@@ -31,6 +31,7 @@ _UNIT = re.compile(
 )
 _PART = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ([A-Za-z]{1,20})\b")
 _PARTS = re.compile(rf"(?<![\d.,/]){_PART.pattern}(?:,? (?:and )?{_PART.pattern}){{1,3}}")
+_MARK = re.compile(r"(?i)(?:box(?:ed)?\s*\{|####|answer(?:>|:| is))[\s$]*$")
 _REACH = 120  # Characters on either side of a formula, with their markup.
 
 
@@ -45,10 +46,10 @@ def quantities(formula: str, text: str) -> list[Quantity]:
 
     "5 miles per day" may answer a question for miles, so that is its second reading.
     """
-    before, found, after = as_latex(text).rpartition(formula)
+    before, after = _around(formula, as_latex(text))
     value = _plain(formula).strip()
-    lead = _plain(before[-_REACH:])
-    whole = _plain(formula + after[:_REACH] * bool(found)).strip()
+    lead = _plain(before)
+    whole = _plain(formula + after).strip()
     for parts in _PARTS.finditer(lead + whole):
         holds_formula = parts.start() <= len(lead) and len(lead + value) <= parts.end()
         if holds_formula and (total := _sum(_PART.findall(parts[0]))):
@@ -64,6 +65,16 @@ def converted(value: Fraction, unit: Any, to: Any) -> Fraction | None:
     """None if the two measure different things."""
     quantity = _registry().Quantity(value, unit)
     return Fraction(quantity.to(to).magnitude) if quantity.is_compatible_with(to) else None
+
+
+def _around(formula: str, text: str) -> tuple[str, str]:
+    """The text on either side of the place where the formula is marked, or else of its last."""
+    places = re.finditer(rf"(?<![\d.]){re.escape(formula)}(?!\.?\d)", text)
+    sides = [
+        (text[max(0, one.start() - _REACH) : one.start()], text[one.end() : one.end() + _REACH])
+        for one in places
+    ]
+    return ([own for own in sides if _MARK.search(own[0])] or sides or [("", "")])[-1]
 
 
 def _sum(parts: list[tuple[str, str]]) -> Quantity | None:
