@@ -70,5 +70,5 @@ def _by_rollout(estimate: Callable[[Table], Floats], group: Group) -> Any:
     values, firsts = estimate(table), estimators.firsts(table)
     if firsts.sum() == len(group.rollouts):
         return values[firsts]
-    arrays = map(np.full, map(len, table.response_ids), values)
+    arrays = map(np.full, table.sizes, values)
     return [[next(arrays) for _ in rollout.sequences] for rollout in group.rollouts]

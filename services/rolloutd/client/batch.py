@@ -150,7 +150,7 @@ class Batch(_Delivered):
         for index in range(min(count, len(shard.groups) if shard else held)):
             own, places = shard.dealt(index, count) if shard else (None, range(index, held, count))
             groups: Any = self._held.take(places)
-            total = totals(own.groups)[0] if own else _count(groups.table().response_mask)
+            total = totals(own.groups)[0] if own else int(groups.table().trainable_tokens.sum())
             made.append(replace(self, groups=groups, trainable_tokens=total, _shard=own))
         return made
 
@@ -169,7 +169,7 @@ class Batch(_Delivered):
             table = self._held.table()
             values = BY_NAME[advantages](table)
             if isinstance(values, list):
-                values = list(map(_for_each_token, values, table.response_mask))
+                values = list(map(_for_each_token, values, table.response_mask.arrays))
             return table, values
         if not advantages:
             return self._held.table(), None
@@ -191,7 +191,7 @@ class Batch(_Delivered):
         if not self._held.are_read:
             return self._delivered_total
         rollouts = (rollout for group in self.groups for rollout in group.rollouts)
-        own = _count(one.response_mask for rollout in rollouts for one in rollout.sequences)
+        own = sum(int(np.count_nonzero(one.response_mask)) for r in rollouts for one in r.sequences)
         if self._shard and own != (came := totals(self._shard.own)[0]):
             raise InvalidRequest(
                 f"this shard came with {came} trainable tokens and now "
@@ -224,10 +224,6 @@ def _for_each_token(given: Any, mask: Any) -> Any:
     if own.ndim > 1 or not np.isfinite(own).all():
         raise InvalidRequest("an advantage must be one finite number for each trainable token")
     return own
-
-
-def _count(masks: Iterable[Any]) -> int:
-    return sum(int(np.count_nonzero(mask)) for mask in masks)
 
 
 def warn_of_replacements(stats: BatchStats) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, replace
+from itertools import takewhile
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +12,7 @@ from rolloutd.core.columns import Columns, filled, joined
 from rolloutd.core.group import Group, Rollout
 from rolloutd.core.packing import NOT_SAMPLED
 from rolloutd.core.ragged import Ragged
+from rolloutd.core.runs import Runs
 from rolloutd.core.table import Table
 from rolloutd.errors import InvalidRequest
 
@@ -114,14 +116,19 @@ def to_tensors(
     """
     # Each role has its own count, or a talkative role would drown the others in a rollout's loss.
     owners = table.split_by_role(table.rollout)
-    counts = np.bincount(owners, list(map(np.count_nonzero, table.response_mask))).astype(np.int64)
+    counts = np.bincount(owners, table.trainable_tokens).astype(np.int64)
     step: tuple[int | None, int | None] = int(counts.sum()), len(set(table.rollout))
     if shard:
         step = totals(shard.groups) if step == totals(shard.own) else (None, None)
-    kinds, made = _kinds_of_columns(table), []
+    kinds, made, every_row = _kinds_of_columns(table), [], list(range(len(owners)))
     for rows in parts:
-        own = table.take(rows) if rows else _padding(table, pad_id)
-        values = None if advantages is None else [advantages[row] for row in rows] or [0]
+        own, values = table, advantages
+        if not rows:
+            own, values = _padding(table, pad_id), None if advantages is None else [0]
+        elif rows != every_row:
+            own = table.take(rows)
+            if advantages is not None:
+                values = [advantages[row] for row in rows]
         part = _tensors(own, values, kinds, packed=packed, pad_id=pad_id)
         tokens = counts[owners[rows]] if rows else np.zeros(1, np.int64)
         made.append(
@@ -133,18 +140,26 @@ def to_tensors(
 def _tensors(
     table: Table, advantages: Any, kinds: Columns, *, packed: bool, pad_id: int
 ) -> Tensors:
-    lengths = np.array(table.lengths)
-    edges = np.cumsum([0, *lengths], dtype=np.int32)
+    mask, steps = table.response_mask, table.response_model_steps
+    sizes = np.array(table.sizes)
+    for name, own in ("response_mask", mask), ("response_model_steps", steps):
+        if not np.array_equal(own.sums(1), sizes):
+            raise InvalidRequest(f"a sequence's {name} is not as long as its response_ids")
+    lengths = sizes + list(map(len, table.prompt_ids))
+    edges = np.cumsum(np.append(0, lengths), dtype=np.int32)
     shape = (1, int(edges[-1])) if packed else (len(lengths), int(lengths.max()))
     # These are places in an array whose rows lie end to end.
     starts = edges[:-1] if packed else np.arange(len(lengths)) * shape[1]
-    middles, ends = starts + list(map(len, table.prompt_ids)), starts + lengths
-    prompts, responses = _spans(starts, middles), _spans(middles, ends)
-    wholes = _spans(starts, ends)
+    middles, ends = starts + lengths - sizes, starts + lengths
+    responses, wholes = _spans(middles, ends), _spans(starts, ends)
+    gaps = np.append(middles, shape[0] * shape[1]) - np.append(0, ends)
 
     def lay(values: Iterable[Any], spans: list[slice], dtype: Any, fill: int = 0) -> Any:
         # Zeros cost nothing until they are written.
         return _laid(np.full(shape, fill, dtype) if fill else np.zeros(shape, dtype), values, spans)
+
+    def expand(runs: Runs, values: Any, dtype: Any, fill: int = 0) -> Any:
+        return runs.laid(np.asarray(values, dtype), gaps, fill).reshape(shape)
 
     def column(name: str, like: Any) -> Any:
         own = [columns[name] for columns in table.columns if name in columns]
@@ -154,25 +169,28 @@ def _tensors(
             return Ragged(joined([like, *own]).values, counts)
         return _laid(filled(shape, like), own, spans)
 
-    ids = lay(table.prompt_ids + table.response_ids, prompts + responses, np.int64, pad_id)
-    mask, positions = lay(table.response_mask, responses, np.float32), np.arange(lengths.max())
-    if advantages is not None:
+    ids = lay(table.prompt_ids, _spans(starts, middles), np.int64, 0 if packed else pad_id)
+    loss_mask, positions = expand(mask, mask.values, np.float32), np.arange(lengths.max())
+    if advantages is not None and all(isinstance(own, float) for own in advantages):
+        advantages = expand(mask, np.take(advantages, mask.rows) * mask.values, np.float32)
+    elif advantages is not None:
         advantages = lay(advantages, responses, np.float32)
-        advantages *= mask
-    turn_ids = np.full(shape, -1, np.int32)
+        advantages *= loss_mask
+    is_one_turn = np.array([turns is None for turns in table.turns])
+    turn_ids = expand(mask, np.where(is_one_turn[mask.rows], 0, -1), np.int32, -1)
     for turns, response in zip(table.turns, responses, strict=True):
-        for place, turn in turns:
+        for place, turn in turns or ():
             turn_ids.reshape(-1)[response][turn.start : turn.end] = place
     return Tensors(
-        input_ids=ids,
-        position_ids=lay([positions[:length] for length in lengths], wholes, np.int64),
+        input_ids=_laid(ids, table.read("response_ids"), responses),
+        position_ids=lay([positions[:length] for length in lengths.tolist()], wholes, np.int64),
         attention_mask=None if packed else lay([1] * len(wholes), wholes, np.int64),
         cu_seqlens=edges if packed else None,
-        loss_mask=mask,
-        old_logprobs=lay(table.logprobs, responses, np.float32),
-        model_steps=lay(table.response_model_steps, responses, np.int32, NOT_SAMPLED),
+        loss_mask=loss_mask,
+        old_logprobs=lay(table.read("logprobs"), responses, np.float32),
+        model_steps=expand(steps, steps.values, np.int32, NOT_SAMPLED),
         advantages=advantages,
-        routed_experts=_experts(table.routed_experts, shape, _spans(starts, ends - 1)),
+        routed_experts=_experts(table, shape, wholes),
         rewards=np.array(table.reward, np.float32),
         rollout_ids=np.array(table.rollout_id, np.int64),
         turn_ids=turn_ids,
@@ -193,12 +211,14 @@ def _laid(array: Any, values: Iterable[Any], spans: list[slice]) -> Any:
     return array
 
 
-def _experts(chosen: list[Any], shape: tuple[int, int], spans: list[slice]) -> Any:
-    if any(own is None for own in chosen):
+def _experts(table: Table, shape: tuple[int, int], spans: list[slice]) -> Any:
+    chosen = list(takewhile(lambda own: own is not None, table.read("routed_experts")))
+    if len(chosen) < len(spans):
         return None
     # torch can hardly compute with unsigned types wider than a byte.
     dtype = np.uint8 if all(own.dtype == np.uint8 for own in chosen) else np.int32
-    return _laid(np.zeros((*shape, *chosen[0].shape[1:]), dtype), chosen, spans)
+    but_last = [slice(span.start, span.stop - 1) for span in spans]
+    return _laid(np.zeros((*shape, *chosen[0].shape[1:]), dtype), chosen, but_last)
 
 
 def _kinds_of_columns(table: Table) -> Columns:
@@ -220,7 +240,7 @@ def _kinds_of_columns(table: Table) -> Columns:
 
 
 def _padding(table: Table, pad_id: int) -> Table:
-    like = table.routed_experts[0] if table.routed_experts else None
+    like = next(table.read("routed_experts"), None)
     rollout = Rollout(
         response_ids=np.array([pad_id]),
         logprobs=np.zeros(1, np.float32),

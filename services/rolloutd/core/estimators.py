@@ -29,8 +29,9 @@ def _or_imitated(
     @wraps(compare)
     def estimate(table: Table, /, *args: P.args, **kwargs: P.kwargs) -> Floats:
         rewards, groups = np.array(table.reward, np.float64), np.array(table.group, int)
-        apart = np.flatnonzero(np.isnan(rewards) | (np.bincount(groups)[groups] == 1))
-        if not (shown := {row for row in apart.tolist() if np.isnan(table.logprobs[row]).any()}):
+        apart = np.flatnonzero(np.isnan(rewards) | (np.bincount(groups)[groups] == 1)).tolist()
+        logprobs = zip(apart, table.take(apart).read("logprobs"), strict=True) if apart else ()
+        if not (shown := {row for row, own in logprobs if np.isnan(own).any()}):
             return compare(table, *args, **kwargs)
         values = np.nan_to_num(rewards, nan=1)
         if others := [row for row in range(len(groups)) if row not in shown]:
@@ -59,7 +60,7 @@ def rloo(table: Table) -> Floats:
 
 @_or_imitated
 def opo(table: Table) -> Floats:
-    return _less_baseline(table, np.array([np.sum(mask) for mask in table.response_mask], float))
+    return _less_baseline(table, table.trainable_tokens)
 
 
 @_or_imitated
@@ -82,7 +83,7 @@ def reverse_kl(table: Table) -> list[NDArray[np.float32]]:
             raise InvalidRequest(
                 f"group {group_id} has no column {_TEACHER}; give its task a teacher"
             )
-    rows = zip(table.response_mask, table.columns, table.logprobs, strict=True)
+    rows = zip(table.response_mask.arrays, table.columns, table.read("logprobs"), strict=True)
     return [np.where(mask, columns[_TEACHER] - logprobs, 0) for mask, columns, logprobs in rows]
 
 

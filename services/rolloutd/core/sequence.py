@@ -158,7 +158,7 @@ def by_sequence(values: Any, sequences: list[Sequence], what: str) -> list[Any]:
 
 def wire_sequences(rollout: pb.Rollout) -> list[WireSequence]:
     """The messages that hold the rollout's arrays."""
-    return list(rollout.sequences) or [rollout]
+    return list(own) if (own := rollout.sequences) else [rollout]
 
 
 def own_prompt(message: WireSequence) -> bytes:
