@@ -36,7 +36,9 @@ _RUNS = _Form(
     _IDS.type, packing.unpack_runs, lambda own: packing.pack_runs(own) if len(own) else None
 )
 _NUMBERS = _Form(
-    pa.map_(pa.string(), pa.float64()), lambda own: sorted(own.items()), lambda own: dict(own or ())
+    pa.map_(pa.string(), pa.float64()),
+    lambda own: sorted(own.items()) if own else [],
+    lambda own: dict(own or ()),
 )
 _BY_NAME = {
     "prompt_ids": _IDS,
@@ -125,6 +127,8 @@ def _array(values: Sequence[Any], kind: Any) -> Any:
     if not (pa.types.is_list(kind) or pa.types.is_struct(kind)):
         return pa.array(values, kind)
     nulls = pa.array([own is None for own in values], pa.bool_())
+    if nulls.true_count == len(values):
+        return pa.nulls(len(values), kind)
     if pa.types.is_struct(kind):
         inner = [_array([own and own[one.name] for own in values], one.type) for one in kind]
         return pa.StructArray.from_arrays(inner, fields=list(kind), mask=nulls)
@@ -139,11 +143,17 @@ def _array(values: Sequence[Any], kind: Any) -> Any:
 
 def _rows(structs: Any, described: Any) -> list[Any]:
     """For each struct, the arguments that make its message. None for a null."""
-    fields = [field for field in described.fields if field.name in structs.type.names]
-    names = [field.name for field in fields]
-    rows = zip(*(_values(structs.field(field.name), field) for field in fields), strict=True)
-    pairs = zip(rows, structs.is_valid().to_pylist(), strict=True)
-    return [dict(zip(names, row, strict=True)) if is_set else None for row, is_set in pairs]
+    arrays = {name: structs.field(name) for name in structs.type.names}
+    fields = [one for one in described.fields if one.name in arrays and _is_used(arrays[one.name])]
+    names, columns = [one.name for one in fields], [_values(arrays[f.name], f) for f in fields]
+    rows = zip(structs.is_valid().to_pylist(), *columns, strict=True)
+    return [dict(zip(names, row, strict=True)) if is_set else None for is_set, *row in rows]
+
+
+def _is_used(array: Any) -> bool:
+    """Most runs never set most fields, and each would cost time for every rollout."""
+    is_list = pa.types.is_list(array.type) or pa.types.is_map(array.type)
+    return bool(array.null_count < len(array) and (not is_list or len(array.values)))
 
 
 def _values(array: Any, field: Any) -> list[Any]:

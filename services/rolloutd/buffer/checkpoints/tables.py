@@ -4,8 +4,9 @@ Each is written and read a row group at a time. A group's rollouts may lie in se
 """
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from itertools import chain, groupby
+from itertools import chain, groupby, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,11 @@ _WHOLE_GROUPS_BYTES = 4 << 20
 
 
 class TableWriter:
+    """Parquet encodes one part in a thread of its own, while the caller converts the next.
+
+    So a call may raise the error of the part before, and `close` that of the last.
+    """
+
     def __init__(self, folder: Path) -> None:
         options: Any = {"compression": "lz4", "use_dictionary": ["task_name", "status"]}
         options["write_statistics"] = ["group_id", "task_name", "status"]
@@ -46,6 +52,9 @@ class TableWriter:
                 stack.enter_context(pq.ParquetWriter(folder / name, pa.schema(types), **options))
                 for name, types in ((GROUPS_FILE, _GROUPS), (ROLLOUTS_FILE, _ROLLOUTS))
             )
+            self._thread = stack.enter_context(ThreadPoolExecutor(1))
+            self._writing: Future[None] | None = None
+            stack.callback(self._finish_part)
             self.close = stack.pop_all().close
 
     def write_groups(self, groups: Sequence[tuple[GroupRecord, pb.Group]]) -> None:
@@ -53,13 +62,22 @@ class TableWriter:
         columns = arrow.columns_of([group for _, group in groups], pb.Group)
         columns |= {name: [getattr(record, name) for record, _ in groups] for name in _OF_RECORD}
         columns["response_tokens"] = [record.tokens for record, _ in groups]
-        self._groups.write_table(arrow.to_table(columns, _GROUPS), len(groups))
+        self._write(self._groups, arrow.to_table(columns, _GROUPS))
 
     def write_rollouts(self, groups: Sequence[pb.Group]) -> None:
         rollouts = [rollout for group in groups for rollout in group.rollouts]
         columns = arrow.columns_of(rollouts, pb.Rollout)
         columns["group_id"] = [group.group_id for group in groups for _ in group.rollouts]
-        self._rollouts.write_table(arrow.to_table(columns, _ROLLOUTS), len(rollouts))
+        self._write(self._rollouts, arrow.to_table(columns, _ROLLOUTS))
+
+    def _write(self, file: pq.ParquetWriter, part: pa.Table) -> None:
+        self._finish_part()
+        self._writing = self._thread.submit(file.write_table, part, len(part))
+
+    def _finish_part(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
 
 
 def read_groups(folder: Path) -> Iterator[list[tuple[Row, pb.Group]]]:
@@ -92,6 +110,9 @@ def read_whole_groups(folder: Path) -> Iterator[list[pb.Group]]:
 
 
 def _parts(path: Path) -> Iterator[pa.Table]:
-    with pq.ParquetFile(path) as file:
-        for part in range(file.num_row_groups):
-            yield file.read_row_group(part, use_threads=False)
+    """Parquet decodes the next part in a thread, while the caller converts this one."""
+    with pq.ParquetFile(path) as file, ThreadPoolExecutor(1) as thread:
+        numbers = range(file.num_row_groups)
+        reads = (thread.submit(file.read_row_group, n, use_threads=False) for n in numbers)
+        for read, _ in pairwise(chain(reads, [None])):
+            yield read.result()
