@@ -6,6 +6,7 @@ import re
 import secrets
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -54,6 +55,17 @@ def _spare_serving_folder(status: pb.GetStatusResponse, model_step: int, path: F
         raise Conflict('there is no room for weights; call restore_memory(parts=["weights"]) first')
 
 
+@dataclass
+class _Update:
+    """What an update has, whichever way it takes."""
+
+    model_step: int
+    timeout: float | None = None
+    host: str | None = None
+    logprobs: Sequence[float] = ()  # The trainer's own, which the workers must agree with.
+    replace: bool = False
+
+
 class Updates:
     """It imports torch only for the calls that need it."""
 
@@ -70,7 +82,7 @@ class Updates:
         model: Any,
         host: str | None,
         timeout: float | None,
-        delta: bool = False,
+        delta: bool,
     ) -> WeightsResult:
         if delta and (model is None or not path):
             raise InvalidRequest("delta=True needs both a model and a path")
@@ -81,17 +93,18 @@ class Updates:
             )
         if (tensors is None) == (path is None and model is None):
             raise InvalidRequest("update_weights needs a model, a path or both; or else tensors")
+        update = _Update(model_step, timeout, host)
         if model is not None:
-            return self._from_model(model_step, model, path, host, timeout, delta)
+            return self._from_model(update, model, path, delta=delta)
         if tensors is not None:
             from rolloutd.client.weights.sources import GivenTensors
 
-            return self._broadcast(model_step, GivenTensors(dict(tensors)), (), host, timeout)
-        return self._from_folder(model_step, path, (), timeout)
+            return _result(self._broadcast(update, GivenTensors(dict(tensors))))
+        return _result(self._load(update, path).weights)
 
     def replace(self, model_step: int, path: Folder) -> WeightsResult:
         """Loads a folder, even if the weights of this step came from another."""
-        return self._from_folder(model_step, path, (), None, replace=True)
+        return _result(self._load(_Update(model_step, replace=True), path).weights)
 
     def close(self) -> None:
         self._deltas = None  # It holds a copy of the model.
@@ -99,13 +112,7 @@ class Updates:
             self._broadcaster.close()
 
     def _from_model(
-        self,
-        model_step: int,
-        model: Any,
-        path: Folder | None,
-        host: str | None,
-        timeout: float | None,
-        delta: bool,
+        self, update: _Update, model: Any, path: Folder | None, *, delta: bool
     ) -> WeightsResult:
         from rolloutd.client.weights.adapters import as_tensors
         from rolloutd.client.weights.folders import require_own, write_folder
@@ -114,100 +121,69 @@ class Updates:
 
         weights = ModelWeights(model)
 
-        def update() -> WeightsResult:
+        def send() -> pb.WeightsResult:
             asked = pb.GetWeightsCheckRequest(update_follows=True)
-            ids = self._connection.call("GetWeightsCheck", asked, timeout).ids
-            logprobs = weights.score(ids) if ids else []
-            status = self._connection.call("GetStatus", pb.GetStatusRequest(), timeout)
-            lora = status.lora
+            if ids := self._connection.call("GetWeightsCheck", asked, update.timeout).ids:
+                update.logprobs = weights.score(ids)
+            status = self._connection.call("GetStatus", pb.GetStatusRequest(), update.timeout)
             if path is None:
                 weights.check_numbers()
-                source = GivenTensors(as_tensors(weights.adapter())) if lora else weights
-                return self._broadcast(model_step, source, logprobs, host, timeout)
+                source = GivenTensors(as_tensors(weights.adapter())) if status.lora else weights
+                return self._broadcast(update, source)
             if delta:
-                return self._as_delta(model_step, weights, path, status, logprobs, timeout)
-            require_own(Path(path), lora=lora)
-            _spare_serving_folder(status, model_step, path)
-            write_folder(weights, Path(path), lora=lora)
-            return self._from_folder(model_step, path, logprobs, timeout)
+                return self._as_delta(update, weights, path, status)
+            require_own(Path(path), lora=status.lora)
+            _spare_serving_folder(status, update.model_step, path)
+            write_folder(weights, Path(path), lora=status.lora)
+            return self._load(update, path).weights
 
-        def announced_update() -> WeightsResult:
+        def send_or_withdraw() -> WeightsResult:
             try:
-                return update()
+                return _result(send())
             except Exception:
                 with contextlib.suppress(Error):  # The update's own error is the one to raise.
                     self._connection.call("GetWeightsCheck", pb.GetWeightsCheckRequest(), _NOTICE_S)
                 raise
 
-        return weights.on_first_rank(announced_update)
+        return weights.on_first_rank(send_or_withdraw)
 
     def _as_delta(
-        self,
-        model_step: int,
-        weights: "ModelWeights",
-        place: Folder,
-        status: pb.GetStatusResponse,
-        logprobs: Sequence[float],
-        timeout: float | None,
-    ) -> WeightsResult:
+        self, update: _Update, weights: "ModelWeights", place: Folder, status: pb.GetStatusResponse
+    ) -> pb.WeightsResult:
         from rolloutd.client.weights.deltas import Deltas
 
         deltas = self._deltas = self._deltas or Deltas()
-        path, size = deltas.write(weights, model_step, place, status)
-        response = self._load(model_step, path, logprobs, timeout)
+        path, size = deltas.write(weights, update.model_step, place, status)
+        response = self._load(update, path)
         deltas.prune(response.needed_paths)
         response.weights.bytes_sent = size
-        result: WeightsResult = from_wire(response.weights)
-        return result
+        return response.weights
 
-    def _from_folder(
-        self,
-        model_step: int,
-        path: Folder | None,
-        logprobs: Sequence[float],
-        timeout: float | None,
-        *,
-        replace: bool = False,
-    ) -> WeightsResult:
-        response = self._load(model_step, path, logprobs, timeout, replace=replace)
-        result: WeightsResult = from_wire(response.weights)
-        return result
-
-    def _load(
-        self,
-        model_step: int,
-        path: Folder | None,
-        logprobs: Sequence[float],
-        timeout: float | None,
-        *,
-        replace: bool = False,
-    ) -> pb.UpdateWeightsResponse:
+    def _load(self, update: _Update, path: Folder | None) -> pb.UpdateWeightsResponse:
         request = pb.UpdateWeightsRequest(
-            model_step=model_step,
+            model_step=update.model_step,
             path=for_workers(path),
-            check_logprobs=logprobs,
+            check_logprobs=update.logprobs,
             request_id=secrets.token_hex(16),
-            replace=replace,
+            replace=update.replace,
         )
         response: pb.UpdateWeightsResponse = self._connection.call(
-            "UpdateWeights", request, timeout
+            "UpdateWeights", request, update.timeout
         )
         return response
 
-    def _broadcast(
-        self,
-        model_step: int,
-        source: "Source",
-        logprobs: Sequence[float],
-        host: str | None,
-        timeout: float | None,
-    ) -> WeightsResult:
+    def _broadcast(self, update: _Update, source: "Source") -> pb.WeightsResult:
         from rolloutd.client.weights.broadcast import Broadcaster
 
         self._broadcaster = self._broadcaster or Broadcaster(self._connection)
-        message = self._broadcaster.update(model_step, source, logprobs, host, timeout)
-        result: WeightsResult = from_wire(message)
-        return result
+        return self._broadcaster.update(
+            update.model_step, source, update.logprobs, update.host, update.timeout
+        )
+
+
+def _result(message: pb.WeightsResult) -> WeightsResult:
+    result: WeightsResult = from_wire(message)
+    return result
 
 
 def checked_path(path: str | os.PathLike[str] | None, name: str) -> str:
