@@ -1,12 +1,11 @@
 """Sends the engines zeros, sees that they take effect, and loads the model back."""
 
 import asyncio
-import secrets
 from collections.abc import Sequence
 
 import torch
 
-from rolloutd.client.weights.broadcast import open_store
+from rolloutd.client.weights.broadcast import group_of, open_store
 from rolloutd.config import Config
 from rolloutd.core.weights_check import gap
 from rolloutd.doctor.examination import LABEL, NO_CHANGE, Examination
@@ -29,19 +28,13 @@ async def check_broadcast(examinations: Sequence[Examination], config: Config) -
     shapes = await asyncio.to_thread(_shapes_to_send, config.model, is_whole=is_whole)
     receivers, device = _choose_ends(examinations)
     host = await asyncio.to_thread(own_address, receivers[0].engine.host or "127.0.0.1")
-    broadcast = Broadcast(
-        group_name=f"rolloutd-{secrets.token_hex(4)}",
-        backend="gloo" if device == "cpu" else "nccl",
-        host=host,
-        world_size=1,
-    )
+    members = [(receiver.engine.name, receiver.info.ranks) for receiver in receivers]
+    broadcast = group_of(members, torch.device(device).type)
+    broadcast.host = host
     for index, (name, shape) in enumerate(shapes.items()):
         if index % _BUCKET_TENSORS == 0:
             broadcast.buckets.add()
         broadcast.buckets[-1].tensors.add(name=name, dtype="bfloat16", shape=shape)
-    for receiver in receivers:
-        broadcast.first_ranks[receiver.engine.name] = broadcast.world_size
-        broadcast.world_size += receiver.info.ranks
     try:
         await _send(broadcast, receivers, device)
         changed = [await receiver.score() for receiver in receivers]

@@ -4,7 +4,7 @@ import contextlib
 import secrets
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 
 from torch._C._distributed_c10d import TCPStore
@@ -95,22 +95,14 @@ class Broadcaster:
     def _prepare(
         self, workers: Sequence[pb.WorkerStatus], source: Source, host: str | None
     ) -> None:
-        first_ranks, world_size = {}, 1
-        for worker in sorted(workers, key=lambda worker: worker.instance):
-            first_ranks[worker.instance], world_size = world_size, world_size + worker.ranks
-        backend = "nccl" if source.device.type == "cuda" else "gloo"
+        members = group_of(sorted((w.instance, w.ranks) for w in workers), source.device.type)
         had = (dict(self._members.first_ranks), self._members.backend, self._host)
-        if self._group and had == (first_ranks, backend, host):
+        if self._group and had == (dict(members.first_ranks), members.backend, host):
             return
         self.close()
         hosts = [host] if host else _own_addresses(self._connection.address, workers)
-        self._host, self._stores = host, [open_store(own, world_size) for own in hosts]
-        self._members = pb.Broadcast(
-            group_name=f"rolloutd-{secrets.token_hex(4)}",
-            backend=backend,
-            world_size=world_size,
-            first_ranks=first_ranks,
-        )
+        self._host, self._stores = host, [open_store(own, members.world_size) for own in hosts]
+        self._members = members
 
     def _send(
         self, source: Source, runs: list[list[str]], address: pb.Address, timeout_s: float
@@ -133,6 +125,16 @@ class Broadcaster:
                 else f"If the workers cannot reach {address.host}, give another address as host=."
             )
             raise WeightsRejected(f"the broadcast broke off ({brief(error)}). {advice}") from error
+
+
+def group_of(receivers: Iterable[tuple[str, int]], device_type: str) -> pb.Broadcast:
+    """A new group, with the sender as rank 0. Takes each receiver's name and number of ranks."""
+    name, backend = f"rolloutd-{secrets.token_hex(4)}", "nccl" if device_type == "cuda" else "gloo"
+    group = pb.Broadcast(group_name=name, backend=backend, world_size=1)
+    for receiver, ranks in receivers:
+        group.first_ranks[receiver] = group.world_size
+        group.world_size += ranks
+    return group
 
 
 def _own_addresses(buffer_address: str, workers: Sequence[pb.WorkerStatus]) -> list[str]:
