@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import safetensors.torch
 import torch
@@ -26,6 +26,7 @@ from rolloutd.client.checkpoint_sets import (
     is_complete,
     step_of,
 )
+from rolloutd.client.weights.first_rank import on_first_rank
 from rolloutd.client.weights.folders import has_tensors_of, require_own, write_folder
 from rolloutd.client.weights.models import ModelWeights
 from rolloutd.client.weights.sources import non_finite, require_numbers
@@ -35,7 +36,6 @@ from rolloutd.core.results import RunStatus
 from rolloutd.errors import (
     CheckpointError,
     Conflict,
-    Error,
     InvalidRequest,
     NotFound,
     WeightsRejected,
@@ -45,6 +45,7 @@ from rolloutd.errors import (
 __all__ = ["resume_checkpoint", "save_checkpoint", "save_model"]
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 def save_checkpoint(
@@ -79,7 +80,7 @@ def save_checkpoint(
     step, keep = _whole("step", step, least=0), _whole("keep", keep, least=1)
     sets = CheckpointSets(_root(folder))
 
-    def save() -> int:
+    def save() -> None:
         run = buffer.status()
         if not run.model_step <= step <= run.train_step:
             raise Conflict(
@@ -105,7 +106,6 @@ def save_checkpoint(
                 step, saved.name, saved.weights_version, saved.weights_path if served else ""
             )
         sets.prune(keep, buffer.status().weights_paths)
-        return step
 
     _on_first_rank(save, model)
     return sets.path(step)
@@ -242,19 +242,8 @@ def _candidates(sets: CheckpointSets, asked: int | None, buffer: Client) -> list
     return sets.current_branch()
 
 
-def _on_first_rank(work: Callable[[], int], model: Any) -> int:
-    """The other ranks wait for the result, and fail if the first does."""
-    if not dist.is_initialized():
-        return work()
-    result = torch.tensor([-1], device=next(model.parameters()).device)
-    try:
-        if dist.get_rank() == 0:
-            result[0] = work()
-    finally:
-        dist.broadcast(result, src=0)
-    if result < 0:
-        raise Error("rank 0 failed to save or resume; see its error")
-    return int(result)
+def _on_first_rank(work: Callable[[], T], model: Any) -> T:
+    return on_first_rank(work, next(model.parameters()).device) if dist.is_initialized() else work()
 
 
 def _unwrapped(model: Any) -> Any:

@@ -6,7 +6,6 @@ first. So a kill at any moment leaves the newest whole checkpoint in force.
 """
 
 import json
-import os
 import shutil
 from pathlib import Path
 
@@ -14,6 +13,7 @@ import torch.distributed.checkpoint as dcp
 
 from rolloutd import Client
 from rolloutd.errors import CheckpointError, Conflict, brief
+from rolloutd.system.disk import sync, write_whole
 from rolloutd.trainer.learner import Learner
 from rolloutd.trainer.ranks import Ranks
 from rolloutd.training import save_model
@@ -66,13 +66,10 @@ class Checkpoints:
 
     def _complete(self, step: int) -> None:
         saved, folder = self._buffer.save(f"train-{step}", step), self._folder(step)
-        mark = folder / f"{_MARK}.new"
+        for path in *(folder / "model").iterdir(), folder / "model":  # The machine may go down.
+            sync(path)
         named = {"name": saved.name, "weights_version": saved.weights_version}
-        mark.write_text(json.dumps(named | {"basis": self._learner.basis}))
-        for path in mark, *(folder / "model").iterdir():  # The machine itself may go down.
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-        mark.replace(folder / _MARK)
+        write_whole(folder / _MARK, json.dumps(named | {"basis": self._learner.basis}).encode())
         kept = {self._folder(own) for own in self._steps()[-_KEEP:]}
         kept |= {Path(path).parent for path in self._buffer.status().weights_paths}
         for old in set(self._folders().values()) - kept:

@@ -17,9 +17,8 @@ from rolloutd.config.strategy import STRATEGIES
 from rolloutd.config.train import Train
 from rolloutd.errors import Error, SetupError
 from rolloutd.inference.engines.gpus import showing_only, visible_gpus
-from rolloutd.system.child import tethered
 from rolloutd.system.cores import usable_cores
-from rolloutd.trainer.services import ROLLOUTD, Services, last_words, services
+from rolloutd.trainer.services import Services, last_words, services, start
 
 _STOP_GRACE_S = 10
 
@@ -75,17 +74,13 @@ def launch(path: Path, config: Config, settings: Train, address: str | None, tls
             address = started.address
             print(f"The buffer is at {address}, and the services' log is {log}", flush=True)
         meeting = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "ranks"
-        command = [*ROLLOUTD, "train", str(path), "--address", address, "--meet", str(meeting)]
+        command = ["train", str(path), "--address", address, "--meet", str(meeting)]
         env |= showing_only(gpus.trainer) | {"WORLD_SIZE": str(world)}
         env["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // world))
         ranks = []
         for rank in map(str, range(world)):
-            process = subprocess.Popen(
-                tethered(command + ["--tls"] * tls, _STOP_GRACE_S),
-                env=env | {"RANK": rank, "LOCAL_RANK": rank},
-                stdin=subprocess.PIPE,  # Leaving the block closes it, which stops the rank.
-                start_new_session=True,
-            )
+            own_env = env | {"RANK": rank, "LOCAL_RANK": rank}
+            process = start(command + ["--tls"] * tls, _STOP_GRACE_S, own_env)
             ranks.append(stack.enter_context(process))
         _watch(ranks, started)
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from rolloutd import Batch, Tensors, losses
+from rolloutd.client.weights.unwrapping import reshard
 from rolloutd.config import Config
 from rolloutd.config.train import Train
 from rolloutd.errors import Error
@@ -53,7 +54,7 @@ class Learner:
             and not (self._packed or images)
             and losses.can_share_prefixes(self.model)
         )
-        policy.reshard(self.model)
+        reshard(self.model)
         self._trained = {n: own for n, own in self.model.named_parameters() if own.requires_grad}
         self._optimizer = torch.optim.AdamW(
             self._trained.values(),
@@ -103,7 +104,7 @@ class Learner:
         def fixed(model: Any, steps: list[list[Tensors]]) -> dict[Tensors, Tensor]:
             parts = [part for parts in steps for part in parts]
             found = {part: score(model, part.to_torch(device)).logprobs for part in parts}
-            policy.reshard(model)
+            reshard(model)
             return found
 
         device, rate = self._ranks.device, learning_rate(settings, batch.train_step)

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 import transformers
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
+from rolloutd.client.weights.unwrapping import reshard
 from rolloutd.config import Config
 from rolloutd.config.train import Lora, Train
 from rolloutd.errors import SetupError, brief
@@ -84,12 +85,6 @@ def prepare(model: Any, settings: Train, ranks: Ranks, *, images: bool, frozen: 
     for module in *reversed(layers), model:  # One at a time, so no rank holds it all in float32.
         fully_shard(module.float(), mesh=mesh, mp_policy=mixed)
     return model.eval()
-
-
-def reshard(model: Any) -> None:
-    """After a forward pass with no backward one, FSDP2's root keeps its gathered weights."""
-    if isinstance(model, FSDPModule):
-        model.reshard()
 
 
 def should_pack(model: Any, settings: Train, device: torch.device, *, images: bool) -> bool:

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
-from rolloutd.errors import Error, brief
+from rolloutd.client.weights.first_rank import on_first_rank
 
 T = TypeVar("T")
 
@@ -26,19 +26,7 @@ class Ranks:
 
     def first(self, work: Callable[[], T]) -> T:
         """Only the first rank does the work. All get its result, or fail with it."""
-        box: list[Any] = [None, None]
-        try:
-            if self.rank == 0:
-                box[0] = work()
-        except Exception as error:
-            box[1] = str(error) if isinstance(error, Error) else brief(error)
-            raise
-        finally:
-            dist.broadcast_object_list(box, src=0, device=torch.device("cpu"))
-        if box[1] is not None:
-            raise Error(f"rank 0 failed: {box[1]}")
-        result: T = box[0]
-        return result
+        return on_first_rank(work, torch.device("cpu"))
 
     def sums(self, values: Mapping[str, torch.Tensor]) -> dict[str, float]:
         stacked = torch.stack(list(values.values()))

@@ -13,6 +13,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from rolloutd import Batch, Client
 from rolloutd.config.train import Train
+from rolloutd.system.disk import write_whole
 
 Writer = Callable[[int, Mapping[str, float]], None]
 
@@ -72,8 +73,7 @@ def open_report(settings: Train, buffer: Client, run: str, done: int) -> Iterato
     lines = path.read_text().splitlines(keepends=True) if path.exists() else []
     entries = [json.loads(line) for line in lines if line.endswith("\n")]
     entries = [entry for entry in entries if entry["step"] <= done]
-    (kept := path.with_suffix(".new")).write_text("".join(f"{json.dumps(e)}\n" for e in entries))
-    kept.replace(path)
+    write_whole(path, "".join(f"{json.dumps(entry)}\n" for entry in entries).encode())
     with ExitStack() as stack:
         file = stack.enter_context(path.open("a", buffering=1))
         writers: list[Writer] = [lambda n, own: print(json.dumps({"step": n, **own}), file=file)]

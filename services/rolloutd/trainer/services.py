@@ -4,15 +4,14 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from rolloutd.errors import SetupError
 from rolloutd.system.child import end_of_log, open_log, tethered
-
-ROLLOUTD = sys.executable, "-m", "rolloutd"
 
 _START_TIMEOUT_S = 600  # The first start downloads the tokenizer, and perhaps Valkey.
 _STOP_GRACE_S = 15
@@ -25,19 +24,22 @@ class Services:
     log: Path
 
 
+def start(
+    arguments: Sequence[str], grace_s: float, env: Mapping[str, str], log: IO[bytes] | None = None
+) -> subprocess.Popen[bytes]:
+    """Runs a command of rolloutd's. Leaving its block closes its input, which stops it."""
+    words = tethered([sys.executable, "-m", "rolloutd", *arguments], grace_s)
+    return subprocess.Popen(
+        words, env=env, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
+    )
+
+
 @contextmanager
 def services(config: Path, env: Mapping[str, str], log: Path) -> Iterator[Services]:
     """They stop when the block ends, or when this process is killed."""
     with open_log(log) as output:
         begin = log.stat().st_size
-        with subprocess.Popen(
-            tethered([*ROLLOUTD, "up", str(config)], _STOP_GRACE_S),
-            env=env,
-            stdin=subprocess.PIPE,  # Leaving this block closes it, which stops the services.
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        ) as process:
+        with start(["up", str(config)], _STOP_GRACE_S, env, output) as process:
             yield Services(_address(process, log, begin), process, log)
 
 

@@ -13,14 +13,14 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from rolloutd.client.weights import first_rank
 from rolloutd.client.weights.adapters import Adapter
 from rolloutd.client.weights.sources import first_values, non_finite, require_numbers, sampled_names
-from rolloutd.client.weights.unwrapping import plain_model, runnable, weights_of
-from rolloutd.errors import Error, InvalidRequest, brief
+from rolloutd.client.weights.unwrapping import plain_model, reshard, runnable, weights_of
+from rolloutd.errors import InvalidRequest, brief
 from rolloutd.model.scores import score
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ class ModelWeights:
     def __init__(self, model: Any) -> None:
         self.plain = plain_model(model)
         self._model = runnable(model)
-        self._reshard()
+        reshard(self._model)
         self._weights = weights_of(self.plain)
         stored = [weight.stored for weight in self._weights.values()]
         sharded = [tensor for tensor in stored if isinstance(tensor, DTensor)]
@@ -62,12 +62,12 @@ class ModelWeights:
 
     def check_numbers(self) -> None:
         """Raises `InvalidRequest` for a NaN or an infinity. Each rank looks at its own shards."""
-        require_numbers(self._together("_find_non_finite", None))
+        require_numbers(self._together("_find_non_finite"))
 
     def adapter(self) -> dict[str, bytes]:
         """The files of the model's LoRA adapter, by name."""
         Adapter(self.plain)  # A refusal must come before the other ranks begin to gather.
-        files: dict[str, bytes] = self._together("_gather_adapter", None)
+        files: dict[str, bytes] = self._together("_gather_adapter")
         return files
 
     def score(self, ids: Sequence[int]) -> list[float]:
@@ -84,40 +84,21 @@ class ModelWeights:
         """Every rank of a sharded model gets the result of rank 0's `work`, or its error."""
         if not self.is_sharded:
             return work()
-        if dist.get_rank() != 0:
-            return self._follow()  # type: ignore[no-any-return]
-        try:
-            result = work()
-        except Exception as error:
-            ours = isinstance(error, Error)
-            self._share(("raise", error if ours else Error(f"rank 0 failed: {brief(error)}")))
-            raise
-        self._share(("return", result))
-        return result
+        return first_rank.on_first_rank(work, self.device, lambda order: self._take(*order))
 
-    def _follow(self) -> Any:
-        while True:
-            step, value = self._share(None)
-            if step == "return":
-                return value
-            if step == "raise":
-                raise value
-            getattr(self, step)(value)
-
-    def _together(self, step: str, value: object) -> Any:
+    def _together(self, step: str, *arguments: object) -> Any:
+        """Has every rank call the method of this name."""
         if self.is_sharded:
-            self._share((step, value))
-        return getattr(self, step)(value)
+            first_rank.share((step, *arguments), self.device)
+        return self._take(step, *arguments)
 
-    def _share(self, message: tuple[str, object] | None) -> tuple[str, Any]:
-        box: list[Any] = [message]
-        dist.broadcast_object_list(box, src=0, device=self.device)
-        return box[0][0], box[0][1]
+    def _take(self, step: str, *arguments: object) -> Any:
+        return getattr(self, step)(*arguments)
 
     def _converted(self, index: int) -> dict[str, torch.Tensor]:
         return dict(revert_weight_conversion(self.plain, self._together("_gather", index)))
 
-    def _find_non_finite(self, _: None) -> list[str]:
+    def _find_non_finite(self) -> list[str]:
         names = non_finite(self.plain.state_dict())
         if not self.is_sharded:
             return names
@@ -128,20 +109,14 @@ class ModelWeights:
     def _gather(self, index: int) -> dict[str, torch.Tensor]:
         return {name: self._weights[name].whole() for name in self._parts[index][0]}
 
-    def _gather_adapter(self, _: None) -> dict[str, bytes]:
+    def _gather_adapter(self) -> dict[str, bytes]:
         return Adapter(self.plain).files()
 
     def _score(self, ids: list[int]) -> list[float]:
         try:
             return score(self._model, ids, self.device)
         finally:
-            self._reshard()
-
-    def _reshard(self) -> None:
-        """After a forward pass with no backward one, FSDP2's root still shows gathered copies."""
-        for module in self._model.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()
+            reshard(self._model)
 
     @cached_property
     def _parts(self) -> list[tuple[list[str], dict[str, torch.Tensor]]]:

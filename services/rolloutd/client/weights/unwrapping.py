@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
@@ -64,6 +65,13 @@ def plain_model(model: Any) -> Any:
 def can_gather(model: Module) -> bool:
     fsdp1 = any("_fsdp_wrapped_module" in module._modules for module in model.modules())
     return not fsdp1 and not any(hasattr(parameter, "ds_id") for parameter in model.parameters())
+
+
+def reshard(model: Module) -> None:
+    """After a forward pass with no backward one, FSDP2's root still shows gathered copies."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
 
 
 def weights_of(plain: Module) -> dict[str, Weight]:
