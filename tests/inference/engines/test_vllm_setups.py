@@ -72,7 +72,7 @@ def test_what_no_mode_gives_exactly_is_refused(cluster, samplings, evaluation, f
 def test_raw_logprobs_do_not_suit_a_model_whose_placeholders_are_banned(cluster):
     cluster.configure(task(sampling=NUCLEUS))
 
-    assert settings.exact_modes(cluster.config(), bans_ids=True) == []
+    assert settings.Needs(cluster.config(), banned_ids=[7]).exact_modes == []
 
 
 def test_each_server_gets_the_gpus_of_its_flags_and_tells_nobody(cluster, monkeypatch):

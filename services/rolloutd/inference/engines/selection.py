@@ -11,7 +11,7 @@ import aiohttp
 from rolloutd.config import Config
 from rolloutd.config.teacher import Teacher
 from rolloutd.errors import SetupError, missing_extra
-from rolloutd.inference.engines.base import Engine, EngineError, Scorer, ServerInfo, Unreachable
+from rolloutd.inference.engines.base import Engine, Scorer, ServerInfo, Unreachable
 from rolloutd.inference.engines.gpus import visible_gpus
 from rolloutd.inference.engines.sglang import launch as sglang
 from rolloutd.inference.engines.sglang.attach import AttachedSGLang
@@ -19,7 +19,7 @@ from rolloutd.inference.engines.sglang.scorer import SGLangScorer
 from rolloutd.inference.engines.vllm import launch as vllm
 from rolloutd.inference.engines.vllm.attach import AttachedVLLM, answers_at
 from rolloutd.inference.engines.vllm.scorer import VLLMScorer
-from rolloutd.inference.engines.vllm.settings import task_fault
+from rolloutd.inference.engines.vllm.settings import Needs
 from rolloutd.model.files import ModelFiles
 from rolloutd.system.aio import run_side_by_side
 
@@ -46,36 +46,17 @@ class _EitherEngine:
         return await self._chosen.probe()
 
 
-class _EitherScorer:
-    """Likewise for a teacher, whose server may also come back as the other kind."""
-
-    def __init__(self, url: str, settings: Teacher, session: aiohttp.ClientSession) -> None:
-        self._place, self._is_known = (url, settings.api_key), False
-        self._both = SGLangScorer(url, settings, session), VLLMScorer(url, settings, session)
-        self._chosen: Scorer = self._both[0]
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._chosen, name)
-
-    async def model(self, timeout_s: float) -> str:
-        if not self._is_known:
-            with suppress(Unreachable):  # The next call fails too, in a teacher's words.
-                self._chosen, self._is_known = self._both[await answers_at(*self._place)], True
-        try:
-            return await self._chosen.model(timeout_s)
-        except EngineError:
-            self._is_known = False
-            raise
-
-
-def scorer_at(url: str, settings: Teacher, session: aiohttp.ClientSession) -> Scorer:
-    return cast(Scorer, _EitherScorer(url, settings, session))
+async def scorer_at(url: str, settings: Teacher, session: aiohttp.ClientSession) -> Scorer:
+    """The one that suits the server that answers there now."""
+    with suppress(Unreachable):  # The scorer's first call fails too, in a teacher's words.
+        if await answers_at(url, settings.api_key):
+            return VLLMScorer(url, settings, session)
+    return SGLangScorer(url, settings, session)
 
 
 def sampling_fault(config: Config, model: ModelFiles) -> str:
     """Why the engine that the config names could not sample some task exactly, or nothing."""
-    bans_ids = bool(model.vision.media_ids)
-    return task_fault(config, bans_ids=bans_ids) if config.inference.engine == "vllm" else ""
+    return Needs(config, model.vision.media_ids).fault if config.inference.engine == "vllm" else ""
 
 
 def select_engines(config: Config, model: ModelFiles) -> list[Engine]:

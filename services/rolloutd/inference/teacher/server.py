@@ -10,7 +10,7 @@ import aiohttp
 
 from rolloutd.config.teacher import Teacher
 from rolloutd.errors import SetupError
-from rolloutd.inference.engines.base import EngineError, QueueFull, Refused, Top
+from rolloutd.inference.engines.base import EngineError, QueueFull, Refused, Scorer, Top
 from rolloutd.inference.engines.selection import scorer_at
 from rolloutd.inference.teacher.vocabulary import OtherVocabulary, check_vocabulary
 from rolloutd.model.files import ModelFiles
@@ -33,6 +33,8 @@ class TeacherServer:
     fails every request keeps its reason.
     """
 
+    _scorer: Scorer  # Chosen anew after each failure, as the server may come back as another kind.
+
     def __init__(
         self,
         url: str,
@@ -47,7 +49,7 @@ class TeacherServer:
         self.in_flight = 0
         self._settings = settings
         self._student = student
-        self._scorer = scorer_at(url, settings, session)
+        self._session = session
         self._on_change = on_change
         self._checked_model: str | None = None
         self._rest_s = 0.0  # Before it is used again. It doubles while scoring keeps failing.
@@ -101,6 +103,7 @@ class TeacherServer:
     async def _probe(self) -> None:
         if not self.is_usable:
             await asyncio.sleep(self._rest_s)
+            self._scorer = await scorer_at(self.url, self._settings, self._session)
         if (model := await self._scorer.model(_PROBE_TIMEOUT_S)) != self._checked_model:
             self.is_usable = False
             await check_vocabulary(self._student, self._scorer.decode)

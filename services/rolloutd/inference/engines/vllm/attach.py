@@ -17,6 +17,7 @@ from rolloutd.inference.engines.base import Unreachable
 from rolloutd.inference.engines.remote import CONTROL_TIMEOUT_S, Attached
 from rolloutd.inference.engines.replies import headers_for, key_in
 from rolloutd.inference.engines.vllm.engine import VLLM
+from rolloutd.inference.engines.vllm.settings import Needs
 from rolloutd.model.files import ModelFiles
 
 _HELD = "+held-"
@@ -39,7 +40,7 @@ async def answers_at(url: str, api_key: SecretStr | None) -> bool:
 class AttachedVLLM(Attached, VLLM):
     def __init__(self, url: str, config: Config, model: ModelFiles) -> None:
         super().__init__(url, config)
-        self.bans_ids = bool(model.vision.media_ids)
+        self._needs = Needs(config, model.vision.media_ids)
         self._holder = secrets.token_hex(4)
         self._labelling = asyncio.Lock()  # A renewal must not bring back an older label.
 

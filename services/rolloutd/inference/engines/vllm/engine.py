@@ -28,7 +28,7 @@ from rolloutd.inference.engines.base import (
 )
 from rolloutd.inference.engines.remote import SCORE_S, Remote
 from rolloutd.inference.engines.vllm import wire
-from rolloutd.inference.engines.vllm.settings import ServerSettings, sampling_flags, task_fault
+from rolloutd.inference.engines.vllm.settings import Needs, ServerSettings
 from rolloutd.model.adapters import JOINED
 from rolloutd.v1.buffer_pb2 import Broadcast
 
@@ -41,7 +41,7 @@ class VLLM(Remote):
 
     kind = "vLLM"
     takes_some_tensors = False
-    bans_ids: bool  # Every request bans some, as the model sees images.
+    _needs: Needs
 
     def __init__(self, name: str, url: str, config: Config) -> None:
         super().__init__(name, url, config)
@@ -49,6 +49,8 @@ class VLLM(Remote):
         self._is_in_doubt = True  # It may have restarted with other flags.
 
     async def probe(self) -> ServerInfo:
+        if fault := self._needs.fault:
+            raise SetupError(fault)
         is_in_doubt, self._is_in_doubt = self._is_in_doubt, True
         self._note_label(label := await self._read_label())
         if is_in_doubt or label == UNLABELLED:
@@ -184,10 +186,8 @@ class VLLM(Remote):
         return self._settings
 
     async def _checked_settings(self) -> ServerSettings:
-        if fault := task_fault(self._config, bans_ids=self.bans_ids):
-            raise SetupError(fault)
         settings = await self._get("/server_info?config_format=json", ServerSettings, _BUSY_S)
-        if remedy := settings.remedy(self._config, bans_ids=self.bans_ids):
+        if remedy := self._needs.remedy(settings):
             raise SetupError(f"cannot use the vLLM at {self._url}. Start it {remedy}.")
         self.max_stop_strings = settings.variables.vllm_max_stop_strings
         return settings
@@ -198,9 +198,7 @@ class VLLM(Remote):
         except Refused as refusal:
             if "answered 404" not in str(refusal):
                 raise
-        if fault := task_fault(self._config, bans_ids=self.bans_ids):
-            raise SetupError(fault)
-        flags = " ".join(sampling_flags(self._config, bans_ids=self.bans_ids))
+        flags = " ".join(self._needs.sampling_flags)
         raise SetupError(
             f"cannot use the vLLM at {self._url}. Start 0.36 with VLLM_SERVER_DEV_MODE=1 and "
             f"{flags}, on a private network: whoever reaches it can then replace its weights."

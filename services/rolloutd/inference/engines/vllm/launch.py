@@ -15,8 +15,8 @@ from rolloutd.inference.engines import replies
 from rolloutd.inference.engines.base import Engine
 from rolloutd.inference.engines.gpus import split_gpus
 from rolloutd.inference.engines.launched import Launched
-from rolloutd.inference.engines.vllm import settings
 from rolloutd.inference.engines.vllm.engine import VLLM
+from rolloutd.inference.engines.vllm.settings import BROADCAST_FLAGS, Needs
 from rolloutd.model.files import ModelFiles
 
 _SIZES = {"tensor": "-tp", "pipeline": "-pp", "data": "-dp", "prefill-context": "-pcp"}
@@ -32,15 +32,15 @@ class LaunchedVLLM(Launched, VLLM):
     _ready_route = "/health"
 
     def __init__(self, config: Config, model: ModelFiles, gpus: Sequence[str]) -> None:
-        self.bans_ids = bool(model.vision.media_ids)
-        if fault := settings.task_fault(config, bans_ids=self.bans_ids):
+        self._needs = Needs(config, model.vision.media_ids)
+        if fault := self._needs.fault:
             raise SetupError(fault)
         super().__init__(config, gpus)
         key = replies.key_in(config.inference.api_key) or secrets.token_urlsafe()
         self._user = self._admin = replies.headers_for(key)
         program = config.inference.vllm_command
         program = program or (sys.executable, "-m", "vllm.entrypoints.cli.main", "serve")
-        self._command = [*program, config.model, *_flags(config, bans_ids=self.bans_ids)]
+        self._command = [*program, config.model, *_flags(config, self._needs)]
         # The key goes in the environment, as every user of the machine can read a command line.
         self._env |= _variables(config) | {"VLLM_API_KEY": key}
         self._env["VLLM_MAX_STOP_STRINGS"] = str(self.max_stop_strings)
@@ -49,19 +49,18 @@ class LaunchedVLLM(Launched, VLLM):
         return ["--host", "127.0.0.1", "--port", ports[0]]
 
 
-def _flags(config: Config, *, bans_ids: bool) -> list[str]:
+def _flags(config: Config, needs: Needs) -> list[str]:
     inference = config.inference
-    wants_experts = any(task.return_routed_experts for task in config.all_tasks)
     # Updates bring no weights for a draft model, so its own must survive a release.
     sleep = ["--sleep-preserve-parameter-names", "draft.*", "--enable-sleep-mode"]
     return [
         *("--tensor-parallel-size", str(inference.tensor_parallel_size)),
-        *settings.sampling_flags(config, bans_ids=bans_ids),
+        *needs.sampling_flags,
         *("--middleware", "rolloutd.inference.engines.vllm.guard.Guard"),
-        *settings.BROADCAST_FLAGS,
+        *BROADCAST_FLAGS,
         *("--enable-prompt-tokens-details", "--disable-uvicorn-access-log"),
         *["--trust-remote-code"] * config.trust_remote_code,
-        *["--enable-return-routed-experts"] * wants_experts,
+        *["--enable-return-routed-experts"] * needs.experts,
         *sleep * inference.saves_memory,
         *["--enable-lora", "--max-lora-rank", "64"] * inference.lora,
         *inference.vllm_args,

@@ -5,6 +5,9 @@ processed logprobs are after both, and its raw ones before both, and a server ha
 requests. So a mode is exact for a task only if the task does not use what sets the two apart.
 """
 
+from collections.abc import Sequence
+from functools import cached_property
+
 import msgspec
 
 from rolloutd.config import Config
@@ -96,73 +99,69 @@ class ServerSettings(msgspec.Struct):
             started_with=model.model,
         )
 
-    def remedy(self, run: Config, *, bans_ids: bool) -> str:
+
+class Needs:
+    """What a run asks of its servers. Every request bans `banned_ids`, if the model has any."""
+
+    def __init__(self, run: Config, banned_ids: Sequence[int]) -> None:
+        self._run = run
+        self._keeps_masks = any(task.sampling.keep_mask for task in run.all_tasks)
+        self._top_logprobs = max(task.sampling.top_logprobs for task in run.all_tasks)
+        self.experts = any(task.return_routed_experts for task in run.all_tasks)
+        # The better one first. Nothing is trained on an evaluation, so any mode will do for that.
+        samplings = [task.sampling for task in run.tasks]
+        suits_raw = all(map(_suits_raw, samplings)) and not (banned_ids or self._keeps_masks)
+        self.exact_modes = [PROCESSED] * all(map(_suits_processed, samplings)) + [RAW] * suits_raw
+
+    @cached_property
+    def fault(self) -> str:
+        """Why no server could sample one of the run's tasks exactly, or nothing."""
+        for task in self._run.all_tasks:
+            sampling, is_trained, fault = task.sampling, task in self._run.tasks, ""
+            if not (sampling.greedy or _COLDEST <= sampling.temperature <= _HOTTEST):
+                fault = f"vLLM takes a temperature of 0, or from {_COLDEST} to {_HOTTEST}"
+            elif sampling.keep_mask and sampling.top_logprobs:
+                fault = "vLLM gives no top_logprobs over the whole vocabulary beside keep_mask"
+            elif self._keeps_masks and not sampling.keep_mask and is_trained:
+                fault = "vLLM keeps the mask for every task or for none. Set keep_mask here too."
+            elif self._keeps_masks and not (sampling.top_k or sampling.greedy):
+                fault = "vLLM needs a top_k in every task once one of them sets keep_mask"
+            elif not self.exact_modes and is_trained and not _suits_processed(sampling):
+                fault = (
+                    "vLLM cannot give these logprobs from before top_p and top_k. Set "
+                    "sampling.keep_mask: true, or leave out top_p and top_k."
+                )
+            if fault:
+                return f"task {task.name}: {fault}"
+        return ""
+
+    @property
+    def sampling_flags(self) -> list[str]:
+        """Those with which a server gives this run's logprobs. There must be no `fault`."""
+        return [
+            *("--logprobs-mode", self.exact_modes[0]),
+            *["--max-logprobs", str(self._top_logprobs)] * bool(self._top_logprobs),
+            *["--return-sampling-mask"] * self._keeps_masks,
+        ]
+
+    def remedy(self, server: ServerSettings) -> str:
         """How the server must be started to serve this run, or nothing if it does."""
-        model, experts = self.config.model_config, self.config.aux_output_config
-        needs, mode = [], model.logprobs_mode
-        if mode not in (modes := exact_modes(run, bans_ids=bans_ids)):
-            needs.append(f"with --logprobs-mode {modes[0]}, as its {mode} would be wrong")
-        if model.return_sampling_mask and not keeps_masks(run):
-            needs.append("without --return-sampling-mask, as no task sets sampling.keep_mask")
-        if keeps_masks(run) and not model.return_sampling_mask:
-            needs.append("with --return-sampling-mask, as a task sets sampling.keep_mask")
-        if 0 <= model.max_logprobs < (k := most_top_logprobs(run)):
-            needs.append(f"with --max-logprobs {k}")
-        gives_experts = experts.enable_return_routed_experts and not experts.compact_layers
-        if any(task.return_routed_experts for task in run.all_tasks) and not gives_experts:
-            needs.append("with --enable-return-routed-experts, and without compact_layers")
-        takes_adapters = self.config.lora_config and self.variables.vllm_allow_runtime_lora_updating
-        if run.inference.lora and not takes_adapters:
-            needs.append("with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1")
-        return "; and ".join(needs)
-
-
-def sampling_flags(run: Config, *, bans_ids: bool) -> list[str]:
-    """Those with which a server gives this run's logprobs. The run must have no `task_fault`."""
-    top_k = most_top_logprobs(run)
-    return [
-        *("--logprobs-mode", exact_modes(run, bans_ids=bans_ids)[0]),
-        *["--max-logprobs", str(top_k)] * bool(top_k),
-        *["--return-sampling-mask"] * keeps_masks(run),
-    ]
-
-
-def keeps_masks(run: Config) -> bool:
-    return any(task.sampling.keep_mask for task in run.all_tasks)
-
-
-def most_top_logprobs(run: Config) -> int:
-    return max(task.sampling.top_logprobs for task in run.all_tasks)
-
-
-def exact_modes(run: Config, *, bans_ids: bool) -> list[str]:
-    """The better one first. Nothing is trained on an evaluation, so any mode will do for that."""
-    samplings = [task.sampling for task in run.tasks]
-    modes = [PROCESSED] * all(map(_suits_processed, samplings))
-    return modes + [RAW] * (all(map(_suits_raw, samplings)) and not (bans_ids or keeps_masks(run)))
-
-
-def task_fault(run: Config, *, bans_ids: bool) -> str:
-    """Why no server could sample one of the run's tasks exactly, or nothing."""
-    has_mode = bool(exact_modes(run, bans_ids=bans_ids))
-    for task in run.all_tasks:
-        sampling, fault = task.sampling, ""
-        if not (sampling.greedy or _COLDEST <= sampling.temperature <= _HOTTEST):
-            fault = f"vLLM takes a temperature of 0, or from {_COLDEST} to {_HOTTEST}"
-        elif sampling.keep_mask and sampling.top_logprobs:
-            fault = "vLLM gives no top_logprobs over the whole vocabulary beside keep_mask"
-        elif keeps_masks(run) and not sampling.keep_mask and task in run.tasks:
-            fault = "vLLM keeps the mask for every task or for none. Set keep_mask here too."
-        elif keeps_masks(run) and not (sampling.top_k or sampling.greedy):
-            fault = "vLLM needs a top_k in every task once one of them sets keep_mask"
-        elif not has_mode and task in run.tasks and not _suits_processed(sampling):
-            fault = (
-                "vLLM cannot give these logprobs from before top_p and top_k. Set "
-                "sampling.keep_mask: true, or leave out top_p and top_k."
-            )
-        if fault:
-            return f"task {task.name}: {fault}"
-    return ""
+        model, experts = server.config.model_config, server.config.aux_output_config
+        ways, mode = [], model.logprobs_mode
+        if mode not in self.exact_modes:
+            ways.append(f"with --logprobs-mode {self.exact_modes[0]}, as its {mode} would be wrong")
+        if model.return_sampling_mask and not self._keeps_masks:
+            ways.append("without --return-sampling-mask, as no task sets sampling.keep_mask")
+        if self._keeps_masks and not model.return_sampling_mask:
+            ways.append("with --return-sampling-mask, as a task sets sampling.keep_mask")
+        if 0 <= model.max_logprobs < self._top_logprobs:
+            ways.append(f"with --max-logprobs {self._top_logprobs}")
+        if self.experts and (experts.compact_layers or not experts.enable_return_routed_experts):
+            ways.append("with --enable-return-routed-experts, and without compact_layers")
+        has_lora = server.config.lora_config and server.variables.vllm_allow_runtime_lora_updating
+        if self._run.inference.lora and not has_lora:
+            ways.append("with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1")
+        return "; and ".join(ways)
 
 
 def _suits_processed(sampling: Sampling) -> bool:
