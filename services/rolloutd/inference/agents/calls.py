@@ -10,7 +10,6 @@ the sandbox also has its steps, under "sandbox", from which a new sandbox is reb
 
 import asyncio
 import json
-import logging
 import time
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
@@ -28,8 +27,6 @@ from rolloutd.inference.rollouts.builder import RolloutBuilder
 from rolloutd.inference.rollouts.generation import GroupContext
 from rolloutd.inference.sandboxes.lazy import LazySandbox, Taken
 from rolloutd.sandbox.steps import Other, Result, Run, Step
-
-log = logging.getLogger(__name__)
 
 _GRACE_S = 1.0  # How long an interrupt waits for a call. The next node makes it again.
 _SHORTEST_WAIT_S = 0.01
@@ -159,14 +156,8 @@ class Calls:
     def _log_once(self, function: Callable[..., Any], error: BaseException) -> None:
         """A model may make the same mistake in every rollout."""
         name = getattr(function, "__name__", type(function).__name__)
-        if (kind := (name, type(error))) not in self._agent.logged_errors:
-            self._agent.logged_errors.add(kind)
-            log.warning(
-                "task %s: a call of %s failed with %s. More of this kind are not logged.",
-                self._group.task.name,
-                name,
-                with_place(error),
-            )
+        text = f"a call of {name} failed with {with_place(error)}"
+        self._agent.notices.log_once(f"{name} {type(error)}", text)
 
 
 def _steps_of(entry: dict[str, Any]) -> list[Taken]:

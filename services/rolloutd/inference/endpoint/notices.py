@@ -1,6 +1,6 @@
-"""Tells the user what a task's agent does at the endpoint that they may not expect.
+"""Tells the user what a task's agent does that they may not expect.
 
-That is a parameter that is not honoured, or a request that begins a new sequence.
+At the endpoint, that is a parameter that is not honoured, or a request that begins a new sequence.
 """
 
 import logging
@@ -43,12 +43,12 @@ class Notices:
         for name, value in parameters.items():
             if value != self._sampling.get(name):
                 metrics.IGNORED_PARAMETERS.labels(self._task_name, name).inc()
-                self._log_once(name, f"the parameter '{name}' ({value!r:.80}) is not honoured")
+                self.log_once(name, f"the parameter '{name}' ({value!r:.80}) is not honoured")
 
     def of_new_sequence(self, cause: Cause) -> None:
-        self._log_once(cause.name, f"a request began a new sequence ({cause.name}): {cause.detail}")
+        self.log_once(cause.name, f"a request began a new sequence ({cause.name}): {cause.detail}")
 
-    def _log_once(self, kind: str, text: str) -> None:
+    def log_once(self, kind: str, text: str) -> None:
         if kind not in self._logged:
             self._logged.add(kind)
             log.warning("task %s: %s. More of this kind are not logged.", self._task_name, text)

@@ -4,7 +4,6 @@ The result of a program that failed is never read. A failure that the model caus
 any other replaces the rollout.
 """
 
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,10 +16,9 @@ from rolloutd.inference.agents.program.in_sandbox import InSandbox
 from rolloutd.inference.agents.program.on_node import OnNode
 from rolloutd.inference.agents.program.options import Options
 from rolloutd.inference.agents.session import Session
+from rolloutd.inference.endpoint.notices import Notices
 from rolloutd.redaction import redact
 from rolloutd.sandbox.needs import SCRIPT
-
-log = logging.getLogger(__name__)
 
 
 class Program:
@@ -29,7 +27,7 @@ class Program:
     ) -> None:
         """Raises ValueError."""
         self._options, self._task = read_options(Options, options), task
-        self._logged: set[str] = set()
+        self._notices = Notices(task)
         try:
             _check_scripts(self._options, held.original)
             self._place = (
@@ -60,13 +58,11 @@ class Program:
         if no_turn or (ended.failure and not is_scored):
             raise AgentError(error)
         context.metadata = {"error": redact(error)} if ended.failure else ended.result
-        kind = ended.failure.partition(":")[0]
-        if ended.is_models_doing and kind not in self._logged:
-            self._logged.add(kind)
-            log.warning(
-                "task %s: a program %s. That counts as the model's doing, so such a rollout is "
-                "scored without a result",
-                *(self._task.name, ended.failure),
+        if ended.is_models_doing:
+            self._notices.log_once(
+                ended.failure.partition(":")[0],
+                f"a program {ended.failure}. That counts as the model's doing, so such a rollout "
+                "is scored without a result",
             )
 
 
