@@ -1,25 +1,22 @@
 """The loader under `inference.lora`: a version is an adapter over the config's model, or none."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import cached_property
 from importlib.util import find_spec
 
-from rolloutd.config import Config
 from rolloutd.inference.engines.base import (
     BASE,
     MIXED,
     RELEASED,
     UNLABELLED,
-    Engine,
     Refused,
     ServerInfo,
 )
 from rolloutd.inference.workers import adapter_inbox
 from rolloutd.inference.workers.adapter_names import check_adapter
 from rolloutd.inference.workers.contents import Contents, hinting_at_sharing
-from rolloutd.inference.workers.copies import Copies
 from rolloutd.inference.workers.loader import Loader, folder_fault, missed
-from rolloutd.inference.workers.tensor_names import TensorNames
 from rolloutd.v1.buffer_pb2 import Bucket
 from rolloutd.v1.worker_pb2 import Base, WeightsOrder
 
@@ -27,18 +24,12 @@ from rolloutd.v1.worker_pb2 import Base, WeightsOrder
 class AdapterLoader(Loader):
     """Loads the base model too, but only where it may be missing or spoiled."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        config: Config,
-        names: TensorNames,
-        copies: Copies,
-        on_change: Callable[[], None],
-    ) -> None:
-        super().__init__(engine, config, names, copies, on_change)
-        self._inbox = adapter_inbox.AdapterInbox(config.state_dir / "adapters")
-        self._has_base = False
-        self._is_as_launched = False  # Nothing has touched the base since the server started.
+    _has_base = False
+    _is_as_launched = False  # Nothing has touched the base since the server started.
+
+    @cached_property
+    def _inbox(self) -> adapter_inbox.AdapterInbox:
+        return adapter_inbox.AdapterInbox(self._config.state_dir / "adapters")
 
     def ranks(self, info: ServerInfo) -> int:
         return 1

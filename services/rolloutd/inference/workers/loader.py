@@ -59,7 +59,7 @@ class Loader:
         self.keeps_cache = config.production.keep_cache
         self.cache_salt = self._new_salt()  # All that is cached under it is of the weights held.
         self._engine = engine
-        self._settings = config.inference
+        self._config, self._settings = config, config.inference
         self._names, self._copies = names, copies
         self._model = config.model
         self._as_started: str | None = None  # A version that is only a label on its first weights.
