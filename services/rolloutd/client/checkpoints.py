@@ -3,15 +3,11 @@
 import os
 import secrets
 from collections.abc import Iterable
+from typing import Any
 
 from rolloutd.client.connection import Connection
-from rolloutd.client.requests import build
 from rolloutd.client.weights.updates import checked_path
-from rolloutd.core.results import (
-    Checkpoint,
-    from_wire,
-)
-from rolloutd.v1 import buffer_pb2 as pb
+from rolloutd.core.results import Checkpoint, from_wire
 
 
 class CheckpointCalls:
@@ -37,11 +33,7 @@ class CheckpointCalls:
                 Or `name` belongs to a set that `save_checkpoint` saved at another moment.
             CheckpointError: It could not be written. Older checkpoints are intact.
         """
-        request = build(pb.SaveCheckpointRequest, name=name, train_step=train_step)
-        saved: Checkpoint = from_wire(
-            self._connection.call("SaveCheckpoint", request, timeout).checkpoint
-        )
-        return saved
+        return self._checkpoint_of("SaveCheckpoint", timeout, name=name, train_step=train_step)
 
     def resume(
         self,
@@ -71,24 +63,23 @@ class CheckpointCalls:
             Conflict: The run is not empty, or has another tokenizer.
             WeightsRejected: Workers are up, and none loaded the weights.
         """
-        request = build(
-            pb.ResumeCheckpointRequest,
+        resumed = self._checkpoint_of(
+            "ResumeCheckpoint",
+            timeout,
             name=name,
             replace=replace,
             weights_path=checked_path(weights_path, "weights_path"),
             weights_version=weights_version,
             request_id=secrets.token_hex(8),
         )
-        resumed: Checkpoint = from_wire(
-            self._connection.call("ResumeCheckpoint", request, timeout).checkpoint
-        )
         self._knows_step = True
         return resumed
 
     def _save_set(self, name: str, step: int, owner: str, needed: Iterable[str]) -> Checkpoint:
         """For `rolloutd.training`: saves the buffer's half of a set, perhaps under another name."""
-        request = pb.SaveCheckpointRequest(name=name, train_step=step, owner=owner, needed=needed)
-        saved: Checkpoint = from_wire(
-            self._connection.call("SaveCheckpoint", request, None).checkpoint
-        )
-        return saved
+        of_set = {"owner": owner, "needed": needed}
+        return self._checkpoint_of("SaveCheckpoint", None, name=name, train_step=step, **of_set)
+
+    def _checkpoint_of(self, method: str, timeout: float | None, **arguments: Any) -> Checkpoint:
+        found: Checkpoint = from_wire(self._connection.ask(method, timeout, **arguments).checkpoint)
+        return found

@@ -16,10 +16,7 @@ from rolloutd.client.requests import build
 from rolloutd.client.steering import SteeringCalls
 from rolloutd.client.weights.updates import Updates
 from rolloutd.core.group import Group
-from rolloutd.core.results import (
-    PutResult,
-    from_wire,
-)
+from rolloutd.core.results import PutResult, from_wire
 from rolloutd.system.channels import Target, split_addresses
 from rolloutd.v1 import buffer_pb2 as pb
 

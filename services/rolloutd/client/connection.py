@@ -16,9 +16,10 @@ import grpc
 from google.protobuf.message import Message
 
 from rolloutd import errors
+from rolloutd.client.requests import build
 from rolloutd.core.version import VERSION, VERSION_KEY
 from rolloutd.system.channels import Target, hosts_behind
-from rolloutd.v1.buffer_pb2 import PutGroupsResponse, StageGroupsResponse
+from rolloutd.v1 import buffer_pb2 as pb
 from rolloutd.v1.buffer_pb2_grpc import BufferServiceStub
 
 log = logging.getLogger(__name__)
@@ -64,9 +65,10 @@ class _Stub(BufferServiceStub):
     def __init__(self, channel: grpc.Channel) -> None:
         super().__init__(channel)  # type: ignore[call-arg]
         self.channel = channel
-        for name, kind in ("PutGroups", PutGroupsResponse), ("StageGroups", StageGroupsResponse):
+        for name in "PutGroups", "StageGroups":
             path = f"/rolloutd.v1.BufferService/{name}"  # Their requests come serialized.
-            setattr(self, name, channel.unary_unary(path, response_deserializer=kind.FromString))
+            read = getattr(pb, f"{name}Response").FromString
+            setattr(self, name, channel.unary_unary(path, response_deserializer=read))
 
 
 class Connection:
@@ -122,6 +124,11 @@ class Connection:
             return _result(rpc.future(*arguments)) if CANCELLATION.get() else rpc(*arguments)
 
         return self._retry(attempt, timeout)
+
+    def ask(self, method: str, timeout: float | None, /, **arguments: Any) -> Any:
+        """Calls `method` with a request of these arguments, which `build` checks."""
+        request = build(getattr(pb, f"{method}Request"), **arguments)
+        return self.call(method, request, timeout)
 
     def begin(
         self, method: str, request: Message | bytes, timeout: float | None, *, spread: bool = False

@@ -8,10 +8,7 @@ from typing import Any
 from rolloutd.client.connection import Connection
 from rolloutd.client.requests import build
 from rolloutd.client.weights.updates import Updates, checked_path, warn_of_failures
-from rolloutd.core.results import (
-    WeightsResult,
-    from_wire,
-)
+from rolloutd.core.results import WeightsResult, from_wire
 from rolloutd.v1 import buffer_pb2 as pb
 
 
@@ -45,10 +42,10 @@ class ControlCalls:
         Raises:
             WeightsRejected: No worker loaded the weights, so nothing changed.
         """
-        request = build(
-            pb.StartRequest, model_step=model_step, path=checked_path(path, "path"), fresh=fresh
+        path = checked_path(path, "path")
+        response = self._connection.ask(
+            "Start", timeout, model_step=model_step, path=path, fresh=fresh
         )
-        response = self._connection.call("Start", request, timeout)
         self._knows_step = True
         if response.warning:
             warnings.warn(response.warning, stacklevel=2)
@@ -97,8 +94,7 @@ class ControlCalls:
 
     def release_memory(self, *, timeout: float | None = None) -> None:
         """Interrupts generation, and returns once the workers have given up their GPU memory."""
-        response = self._connection.call("ReleaseMemory", pb.ReleaseMemoryRequest(), timeout)
-        for worker in response.ineffective_workers:
+        for worker in self._connection.ask("ReleaseMemory", timeout).ineffective_workers:
             warnings.warn(
                 f"worker {worker} freed nothing; see inference.memory_saver", stacklevel=2
             )
@@ -113,13 +109,12 @@ class ControlCalls:
                 unless an update comes first, the old ones are loaded again with the last part.
             timeout: Seconds.
         """
-        request = build(pb.RestoreMemoryRequest, parts=[parts] if isinstance(parts, str) else parts)
-        self._connection.call("RestoreMemory", request, timeout)
+        parts = [parts] if isinstance(parts, str) else parts
+        self._connection.ask("RestoreMemory", timeout, parts=parts)
 
     def pause_produce(self, *, timeout: float | None = None) -> None:
         """Interrupts generation and stores it. Returns once the engines are idle."""
-        request = pb.PauseProduceRequest()
-        self._connection.call("PauseProduce", request, timeout)
+        self._connection.ask("PauseProduce", timeout)
 
     def continue_produce(
         self, *, model_step: int | None = None, timeout: float | None = None
@@ -131,8 +126,7 @@ class ControlCalls:
                 during the pause. None if it loaded none.
             timeout: Seconds.
         """
-        request = build(pb.ContinueProduceRequest, model_step=model_step)
-        self._connection.call("ContinueProduce", request, timeout)
+        self._connection.ask("ContinueProduce", timeout, model_step=model_step)
 
     def _load_set(self, step: int, path: os.PathLike[str]) -> None:
         """For `rolloutd.training`: has the workers load a set, whatever they have of its step."""

@@ -16,11 +16,7 @@ from rolloutd.client.progress import ProgressBar
 from rolloutd.client.prompts import as_json
 from rolloutd.client.reads import read_batch
 from rolloutd.client.requests import build, listed, wire_shard
-from rolloutd.core.results import (
-    Evaluation,
-    RunStatus,
-    from_wire,
-)
+from rolloutd.core.results import Evaluation, RunStatus, from_wire
 from rolloutd.errors import Conflict, DatasetExhausted, InvalidRequest, Timeout
 from rolloutd.v1 import buffer_pb2 as pb
 
@@ -155,8 +151,7 @@ class ProducingCalls:
 
     def status(self, *, timeout: float | None = None) -> RunStatus:
         """Describes the run, and says in words what the next batch waits for."""
-        request = pb.GetStatusRequest()
-        status: RunStatus = from_wire(self._connection.call("GetStatus", request, timeout))
+        status: RunStatus = from_wire(self._connection.ask("GetStatus", timeout))
         return status
 
     def _wait_for(

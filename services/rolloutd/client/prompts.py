@@ -35,10 +35,8 @@ class PromptCalls:
             offset: How many rows come before the page.
             timeout: Seconds.
         """
-        request = build(
-            pb.ListPromptsRequest, task_name=task_name, order=order, limit=limit, offset=offset
-        )
-        page: PromptPage = from_wire(self._connection.call("ListPrompts", request, timeout))
+        asked = {"task_name": task_name, "order": order, "limit": limit, "offset": offset}
+        page: PromptPage = from_wire(self._connection.ask("ListPrompts", timeout, **asked))
         return page
 
     def add_prompts(
@@ -62,13 +60,9 @@ class PromptCalls:
             InvalidRequest: A row cannot be used. The message names it.
             Conflict: The `request_id` has added other rows, or the config has changed.
         """
-        request = build(
-            pb.AddPromptsRequest,
-            task_name=task_name,
-            rows_json=[as_json(row, f"row {n}") for n, row in enumerate(listed(rows, "rows"))],
-            request_id=request_id,
-        )
-        added: AddedPrompts = from_wire(self._connection.call("AddPrompts", request, timeout))
+        texts = [as_json(row, f"row {n}") for n, row in enumerate(listed(rows, "rows"))]
+        asked = {"task_name": task_name, "rows_json": texts, "request_id": request_id}
+        added: AddedPrompts = from_wire(self._connection.ask("AddPrompts", timeout, **asked))
         return added
 
     def retire_prompts(
@@ -87,10 +81,8 @@ class PromptCalls:
             retired: False brings the rows back.
             timeout: Seconds.
         """
-        request = build(
-            pb.RetirePromptsRequest, task_name=task_name, rows=listed(rows, "rows"), retired=retired
-        )
-        self._connection.call("RetirePrompts", request, timeout)
+        asked = {"task_name": task_name, "rows": listed(rows, "rows"), "retired": retired}
+        self._connection.ask("RetirePrompts", timeout, **asked)
 
     def evaluations(
         self, task_name: str | None = None, *, timeout: float | None = None

@@ -5,7 +5,6 @@ from typing import Any
 
 from rolloutd.client.connection import Connection
 from rolloutd.client.prompts import as_json
-from rolloutd.v1 import buffer_pb2 as pb
 
 
 class SteeringCalls:
@@ -51,8 +50,7 @@ class SteeringCalls:
         patch: dict[str, Any] = {"tasks": [task] if task else []}
         if production is not None:
             (task if task_name else patch)["production"] = production
-        request = pb.SteerRequest(patch_json=as_json(patch, "a setting"))
-        self._connection.call("Steer", request, timeout)
+        self._connection.ask("Steer", timeout, patch_json=as_json(patch, "a setting"))
 
     def reload(self, *, timeout: float | None = None) -> list[str]:
         """Reads each task's dataset, judge and filter again, on every node. No engine restarts.
@@ -66,7 +64,7 @@ class SteeringCalls:
             SetupError: Some node cannot use its files, or they differ from the buffer's, or the
                 change needs a restart. The message says which. The run goes on as it was.
         """
-        return list(self._connection.call("Reload", pb.ReloadRequest(), timeout).changed)
+        return list(self._connection.ask("Reload", timeout).changed)
 
     def accept_changes(self, *, timeout: float | None = None) -> None:
         """Keeps what the run holds, after a restart with a changed dataset, agent or judge.
@@ -76,4 +74,4 @@ class SteeringCalls:
         Raises:
             Conflict: The tokenizer has changed, so nothing can be kept.
         """
-        self._connection.call("AcceptChanges", pb.AcceptChangesRequest(), timeout)
+        self._connection.ask("AcceptChanges", timeout)
