@@ -183,7 +183,7 @@ class Fleet:
         assignment = service.pending.assignments.add(
             lease=lease_of(group),
             open_rollouts=group.lease.open_rollouts if group.lease else 0,
-            skip_filter=not group.policy.filtered,
+            skip_filter=group.policy.of_call,
             fixed_weights=group.policy.of_call or not goes_on,
             setbacks=setbacks,
             may_hand_back=has_others and not setbacks.handed_back,
@@ -205,11 +205,6 @@ class Fleet:
                 # Nobody may ask for an evaluation again, so its agents are not kept.
                 orders = service.pending.recalled if is_trained else service.pending.dropped
                 orders.append(lease_of(group))
-
-    def void_leases(self) -> None:
-        """Tells every service to forget its leases. Call it just before the ledger drops them."""
-        for group in self._ledger.running():
-            self.void_lease(group)
 
     def void_lease(self, group: GroupRecord) -> None:
         if group.lease is not None:

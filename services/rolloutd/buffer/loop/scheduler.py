@@ -134,7 +134,8 @@ class Scheduler:
 
     def abort_all(self, reason: str) -> None:
         """Voids all leases and ends all waiting calls. Use it inside a tick, before a rewind."""
-        self.fleet.void_leases()
+        for group in self.ledger.running():
+            self.fleet.void_lease(group)
         self._end_calls(Conflict(reason))
 
     @property
@@ -166,13 +167,14 @@ class Scheduler:
             yield
         finally:
             self._wants_all_back = False
-        self._wake()
+        self.mailbox.wake()
 
     def follow_sources(self) -> None:
         """Forgets the prompts that were read ahead, as `sources` has changed."""
         for ahead in self.read_ahead.values():
             ahead.close()
-        self.read_ahead = {n: ReadAhead(n, own, self._wake) for n, own in self.sources.items()}
+        wake = self.mailbox.wake
+        self.read_ahead = {n: ReadAhead(n, own, wake) for n, own in self.sources.items()}
 
     def skip_evaluation(self, task_name: str) -> None:
         """The task is not due again until the weights change."""
@@ -229,9 +231,6 @@ class Scheduler:
     async def _reports_of(self, groups: Sequence[GroupRecord]) -> list[worker_pb2.Report]:
         found = await self.store.pieces.get((g.key, [g.lease.token]) for g in groups if g.lease)
         return [worker_pb2.Report.FromString(data) for (data,) in found if data]
-
-    def _wake(self) -> None:
-        self.mailbox.wake()
 
     def _wake_calmly(self, *, awaited: bool = False) -> None:
         count = len(self.fleet.services)

@@ -120,12 +120,8 @@ class Ledger:
         return self.task(group.task_name) if group.policy.trained else TaskRecord()
 
     @property
-    def task_names(self) -> list[str]:
-        """Includes the tasks that have left the config."""
-        return list(self.run.tasks)
-
-    @property
     def task_lanes(self) -> list[Lane]:
+        """Includes the tasks that have left the config."""
         return [task_lane(name) for name in self.run.tasks]
 
     @property
