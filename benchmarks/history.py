@@ -14,6 +14,7 @@ import rolloutd
 from benchmarks.report import Row, run
 from benchmarks.rig import Layout, open_rig
 from rolloutd.core.group import write_group
+from rolloutd.history.reading import Reading
 from rolloutd.history.rows import Stamp
 from rolloutd.history.store import Store
 from rolloutd.history.writer import write
@@ -49,9 +50,9 @@ def _generate(*, history: bool) -> tuple[float, float]:
             (time.monotonic(), rig.generated_tokens(), rig.cpu_s("buffer") + rig.cpu_s("redis"))
             for _ in rig.buffer.batches(_BATCH_SIZE, last_step=_STEPS)
         ]
-        store = Store(rig.folder / ".rolloutd" / "history" / "default")
-        rig.until(lambda: not history or len(store.notes().steps) == _STEPS)
-        if store.notes().losses:
+        reading = Reading(str(rig.folder / ".rolloutd" / "history" / "default"))
+        rig.until(lambda: not history or len(reading.notes().steps) == _STEPS)
+        if reading.notes().losses:
             raise RuntimeError("the history did not keep up")
     seconds, tokens, cpu_s = np.subtract(marks[-1], marks[1])
     return tokens / seconds, cpu_s / tokens
@@ -77,7 +78,7 @@ def _write_batches(settings: dict[str, float]) -> tuple[int, float, float]:
     phrases = ids[starts + np.arange(_PHRASE)].reshape(_LARGE_BATCH, -1)
     groups, marks = [_group(tokenizer, own, draw) for own in phrases], []
     with open_rig(layout) as rig:
-        store = Store(rig.folder / ".rolloutd" / "history" / "default")
+        reading = Reading(str(rig.folder / ".rolloutd" / "history" / "default"))
         for step in range(1, _LARGE_STEPS + 1):
             rig.buffer.put_groups(groups)
             rig.buffer.produce_batch(batch_size=_LARGE_BATCH, train_step=step)
@@ -86,7 +87,7 @@ def _write_batches(settings: dict[str, float]) -> tuple[int, float, float]:
             writers = [p for p in rig.processes("buffer") if ".writing." in p.cmdline()[-1]]
             spent = {p.cmdline()[-1].rpartition(".")[2]: sum(p.cpu_times()[:2]) for p in writers}
             marks.append((spent["process"], sum(sum(p.cpu_times()[:2]) for p in writers)))
-        if store.notes().losses:
+        if reading.notes().losses:
             raise RuntimeError("the history did not keep up")
     first_s, all_s = np.subtract(marks[-1], marks[_WARM_UP - 1])
     return (_LARGE_STEPS - _WARM_UP) * _LARGE_BATCH * _GROUP_SIZE * _RESPONSE_TOKENS, first_s, all_s

@@ -15,6 +15,7 @@ from rolloutd.config import Config
 from rolloutd.core.group import read_group, write_group
 from rolloutd.history import rows
 from rolloutd.history.layout import Branch, Evaluation, Notes, Step
+from rolloutd.history.reading import Reading
 from rolloutd.history.retention import shrunk
 from rolloutd.history.rows import Stamp
 from rolloutd.history.store import Store
@@ -137,7 +138,7 @@ def test_a_kill_at_any_rename_leaves_no_rollout_twice_and_none_out(
         add_all()
 
         assert [row["train_step"] for row in rows_in(folder)] == [1, 1, 2, 2, 3, 3]
-        assert [note.train_step for note in Store(folder).notes().steps] == [1, 2, 3]
+        assert [note.train_step for note in Reading(str(folder)).notes().steps] == [1, 2, 3]
 
 
 @pytest.mark.parametrize("last", range(1, 4))

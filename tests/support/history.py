@@ -3,8 +3,10 @@
 import contextlib
 
 import psutil
+import pyarrow.parquet as pq
 import redis
 
+from rolloutd.history.reading import Reading
 from rolloutd.history.store import Store
 from tests.support.loop import until
 
@@ -20,7 +22,8 @@ def writing_processes(module="process"):
 
 def rows_in(location, *columns):
     store = Store(location)
-    tables = (store.table(file, list(columns) or None) for file in store.files())
+    options = {"columns": list(columns) or None, "filesystem": store.filesystem}
+    tables = (pq.read_table(file.path, **options) for file in store.files())
     return [row for table in tables for row in table.to_pylist()]
 
 
@@ -29,4 +32,4 @@ def settled(cluster):
     with redis.Redis.from_url(cluster.redis_url) as client:
         until(lambda: not client.exists(f"rolloutd:{{{cluster.run}}}:backlog"), 60)
     location = cluster.config().history_location
-    return rows_in(location), Store(location).notes()
+    return rows_in(location), Reading(location).notes()

@@ -1,6 +1,7 @@
 """`rolloutd plan`: which strategy, and which split of the GPUs, should be fastest."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -20,12 +21,12 @@ from rolloutd.simulator.settings import Settings
 
 if TYPE_CHECKING:
     from rolloutd.cli.held import InCheckpoint, InRun
-    from rolloutd.planner import candidates
-    from rolloutd.planner.candidates import Candidate
+    from rolloutd.planner.candidates import Candidate, Job
 
 _DEFAULT = Settings()
 _GROUPS_READ = 256  # For each task.
-_LENGTHS, _ENGINE = "Lengths: give one of the first three", "One engine"
+_of_lengths = partial(Option, rich_help_panel="Lengths: give one of the first three")
+_of_engine = partial(Option, rich_help_panel="One engine")
 
 
 @dataclass(frozen=True)
@@ -43,35 +44,28 @@ def plan(
         float, Option(min=0, max=1e6, help="The trainer's time for a step, on all the GPUs.")
     ],
     max_staleness: Annotated[int, Option(min=0, max=100, help="The most that you accept.")] = 2,
-    address: Annotated[str | None, Option(help="Of a live run.", rich_help_panel=_LENGTHS)] = None,
-    checkpoint: Annotated[Path | None, Option(help="A folder.", rich_help_panel=_LENGTHS)] = None,
+    address: Annotated[str | None, _of_lengths(help="Of a live run.")] = None,
+    checkpoint: Annotated[Path | None, _of_lengths(help="A folder.")] = None,
     median_tokens: Annotated[
-        float | None,
-        Option(min=1, max=limits.ROLLOUT_TOKENS, help="Of a response.", rich_help_panel=_LENGTHS),
+        float | None, _of_lengths(min=1, max=limits.ROLLOUT_TOKENS, help="Of a response.")
     ] = None,
     prompt_sigma: Annotated[
-        float,
-        Option(min=0, max=5, help="Of log length, between prompts.", rich_help_panel=_LENGTHS),
+        float, _of_lengths(min=0, max=5, help="Of log length, between prompts.")
     ] = _DEFAULT.prompt_sigma,
     rollout_sigma: Annotated[
-        float, Option(min=0, max=5, help="Of log length, in a group.", rich_help_panel=_LENGTHS)
+        float, _of_lengths(min=0, max=5, help="Of log length, in a group.")
     ] = _DEFAULT.rollout_sigma,
-    prompt_tokens: Annotated[
-        int, Option(min=1, max=limits.ROLLOUT_TOKENS, rich_help_panel=_LENGTHS)
-    ] = 150,
+    prompt_tokens: Annotated[int, _of_lengths(min=1, max=limits.ROLLOUT_TOKENS)] = 150,
     decode_ms: Annotated[
-        float,
-        Option(min=0.01, max=1e4, help="For a token of a lone request.", rich_help_panel=_ENGINE),
+        float, _of_engine(min=0.01, max=1e4, help="For a token of a lone request.")
     ] = 1000 * _DEFAULT.step_s,
     slots: Annotated[
-        int, Option(min=1, max=512, help="Requests at once.", rich_help_panel=_ENGINE)
+        int, _of_engine(min=1, max=512, help="Requests at once.")
     ] = _DEFAULT.max_running_requests,
     kv_cache_tokens: Annotated[
-        int, Option(min=1, help="Its KV cache.", rich_help_panel=_ENGINE)
+        int, _of_engine(min=1, help="Its KV cache.")
     ] = _DEFAULT.max_total_tokens,
-    load_s: Annotated[
-        float, Option(min=0, max=1e6, help="To load weights.", rich_help_panel=_ENGINE)
-    ] = _DEFAULT.load_s,
+    load_s: Annotated[float, _of_engine(min=0, max=1e6, help="To load weights.")] = _DEFAULT.load_s,
     as_json: AsJson = False,
     tls: Tls = False,
     tls_ca: TlsCa = None,
@@ -123,7 +117,7 @@ def _finished(holder: "InRun | InCheckpoint", task_name: str) -> list[Group]:
     return groups
 
 
-def _print(found: _Plan, job: "candidates.Job") -> None:
+def _print(found: _Plan, job: "Job") -> None:
     for name, own in job.lengths.items():
         sizes = f"prompts of {own.prompt_tokens:,} tokens, responses of {own.median_tokens:,.0f}"
         output.console.print(f"Task {name}: {sizes} at the median.")
@@ -139,7 +133,7 @@ def _print(found: _Plan, job: "candidates.Job") -> None:
     )
 
 
-def _row(candidate: "candidates.Candidate", gpus: int, sync_s: float) -> tuple[str, ...]:
+def _row(candidate: "Candidate", gpus: int, sync_s: float) -> tuple[str, ...]:
     figures = candidate.figures
     return (
         candidate.production["strategy"],
@@ -152,7 +146,7 @@ def _row(candidate: "candidates.Candidate", gpus: int, sync_s: float) -> tuple[s
     )
 
 
-def _split(candidate: "candidates.Candidate", gpus: int) -> str:
+def _split(candidate: "Candidate", gpus: int) -> str:
     if candidate.generating_gpus == gpus:
         return f"{gpus} shared"
     return f"{candidate.generating_gpus} generating + {candidate.training_gpus} training"

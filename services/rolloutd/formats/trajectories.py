@@ -1,7 +1,6 @@
 """Writes groups to JSONL or Parquet, with one row for each rollout. This blocks."""
 
 import json
-import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -59,8 +58,7 @@ def open_trajectories(path: Path) -> Iterator[Write]:
             else:
                 with pq.ParquetWriter(file, pa.schema(_TYPES)) as writer:
                     yield lambda groups: writer.write_table(_table(groups))
-            file.flush()
-            os.fsync(file.fileno())
+        sync(unfinished)
         unfinished.replace(path)
         sync(path.parent)
     finally:

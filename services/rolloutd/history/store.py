@@ -7,11 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
-import pyarrow as pa
-import pyarrow.parquet as pq
 from pyarrow import fs
 
-from rolloutd.history.layout import NOTES, ROLLOUTS, SUFFIXES, Note, Notes
+from rolloutd.history.layout import ROLLOUTS, SUFFIXES, Note
 from rolloutd.system.disk import sync
 from rolloutd.system.object_store import open_location
 
@@ -57,21 +55,11 @@ class Store:
         with self.filesystem.open_input_stream(file.path) as stream:
             return bytes(stream.read())
 
-    def table(self, file: File, columns: list[str] | None = None) -> pa.Table:
-        with self.filesystem.open_input_file(file.path) as source:
-            return pq.ParquetFile(source).read(columns, use_threads=False)
-
     def notes_in(self, file: File) -> list[Note]:
         try:
             return _decode_notes(self.read(file))
         except msgspec.DecodeError as error:
             raise OSError(f"{file.path} is damaged: {error}") from None
-
-    def notes(self) -> Notes:
-        notes = Notes()
-        for file in self.files(NOTES):
-            notes.add(self.notes_in(file))
-        return notes
 
     def put(self, path: str, content: bytes) -> None:
         """The file appears, or is replaced, whole or not at all."""

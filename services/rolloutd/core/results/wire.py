@@ -9,34 +9,26 @@ from typing import Any
 from google.protobuf.message import Message
 
 from rolloutd.core.group import STATUSES
-from rolloutd.core.results.batches import BatchStats, EvalMetrics, PastEvaluation
-from rolloutd.core.results.groups import (
-    FoundRollout,
-    GroupSummary,
-    PutResult,
-    SearchResult,
-)
-from rolloutd.core.results.prompts import AddedPrompts, PromptHistory, PromptPage
-from rolloutd.core.results.run import Checkpoint, RunStatus, TaskStatus, WeightsResult, WorkerStatus
+from rolloutd.core.results import batches, groups, prompts, run
 from rolloutd.v1 import buffer_pb2 as pb
 from rolloutd.v1.rollout_pb2 import Status
 
 _CLASSES: dict[type[Message], type[Any]] = {
-    pb.BatchStats: BatchStats,
-    pb.WeightsResult: WeightsResult,
-    pb.Checkpoint: Checkpoint,
-    pb.PutGroupsResponse: PutResult,
-    pb.GroupSummary: GroupSummary,
-    pb.FoundRollout: FoundRollout,
-    pb.SearchResponse: SearchResult,
-    pb.EvalMetrics: EvalMetrics,
-    pb.PastEvaluation: PastEvaluation,
-    pb.PromptHistory: PromptHistory,
-    pb.ListPromptsResponse: PromptPage,
-    pb.AddPromptsResponse: AddedPrompts,
-    pb.TaskStatus: TaskStatus,
-    pb.WorkerStatus: WorkerStatus,
-    pb.GetStatusResponse: RunStatus,
+    pb.BatchStats: batches.BatchStats,
+    pb.WeightsResult: run.WeightsResult,
+    pb.Checkpoint: run.Checkpoint,
+    pb.PutGroupsResponse: groups.PutResult,
+    pb.GroupSummary: groups.GroupSummary,
+    pb.FoundRollout: groups.FoundRollout,
+    pb.SearchResponse: groups.SearchResult,
+    pb.EvalMetrics: batches.EvalMetrics,
+    pb.PastEvaluation: batches.PastEvaluation,
+    pb.PromptHistory: prompts.PromptHistory,
+    pb.ListPromptsResponse: prompts.PromptPage,
+    pb.AddPromptsResponse: prompts.AddedPrompts,
+    pb.TaskStatus: run.TaskStatus,
+    pb.WorkerStatus: run.WorkerStatus,
+    pb.GetStatusResponse: run.RunStatus,
 }
 
 
