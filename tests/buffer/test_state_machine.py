@@ -20,7 +20,6 @@ from hypothesis.stateful import (
 )
 
 import rolloutd
-from rolloutd.buffer.api.grpc.eval_stream import eval_stream
 from rolloutd.buffer.query import syntax
 from rolloutd.buffer.state.status import UNDELIVERED, Status
 from rolloutd.client import streams
@@ -266,7 +265,7 @@ class Run(CheckedRun):
                 service.work(token, outcome if own else "complete")
             return outcome
 
-        messages = eval_stream(self.run, pb.EvaluateRequest(task_name=name))
+        messages = self.run.evaluator.evaluate(name, None)
         try:
             result = streams.as_evaluation(
                 self.buffer.call(read(messages, pb.EvaluateResponse), work)

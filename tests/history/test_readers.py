@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from contextlib import aclosing
 
 import aiohttp
 import psutil
@@ -13,7 +14,7 @@ from rolloutd.buffer.api.rest.app import http_server
 from rolloutd.buffer.query.past import Past
 from rolloutd.config import Config
 from rolloutd.config.services import History
-from rolloutd.history.readers import open_readers
+from rolloutd.history.readers import Readers
 from rolloutd.history.reading import Reading
 from tests.support.past import HACK, NEW, OLD, strip_tokens, write_past
 
@@ -28,14 +29,14 @@ class Calls:
 @pytest.mark.slow
 async def test_a_query_that_overruns_or_dies_ends_only_its_own_process(tmp_path):
     before = set(psutil.Process().children(recursive=True))
-    async with open_readers(str(write_past(tmp_path)), History()) as readers:
+    async with aclosing(Readers(str(write_past(tmp_path)), History())) as readers:
         with pytest.raises(rolloutd.Conflict, match="ended with status 3"):
             await readers.ask(Reading.branch, Calls(os._exit, 3))
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(readers.ask(Reading.branch, Calls(time.sleep, 600)), 0.5)
         answers = await asyncio.gather(*(readers.ask(Reading.branch, "") for _ in range(5)))
         assert {answer.branch for answer in answers} == {NEW}
-    async with open_readers(str(tmp_path), History(search_timeout_s=0.5)) as readers:
+    async with aclosing(Readers(str(tmp_path), History(search_timeout_s=0.5))) as readers:
         with pytest.raises(rolloutd.LimitExceeded, match="search_timeout_s"):
             await readers.ask(Reading.branch, Calls(time.sleep, 600))
         assert set(psutil.Process().children(recursive=True)) <= before
@@ -47,7 +48,7 @@ async def test_a_history_is_served_with_no_run_and_no_tokenizer(tmp_path):
     tokens = {"token": "a" * 32, "read_token": "b" * 32}
     config = Config(model="none", tasks=[{}], buffer={"http_port": 0}, **tokens)
     async with (
-        open_readers(str(tmp_path), None) as readers,
+        aclosing(Readers(str(tmp_path), None)) as readers,
         http_server(config, None, Past(readers), None) as port,
         aiohttp.ClientSession(f"http://127.0.0.1:{port}") as session,
     ):

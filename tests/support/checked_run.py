@@ -7,6 +7,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant
 
 import rolloutd
 from rolloutd.buffer.api.grpc.batch_stream import delivery_messages
+from rolloutd.buffer.api.grpc.group_stream import on_the_wire
 from rolloutd.buffer.rules import undelivered
 from rolloutd.buffer.rules.delivery import BatchRequest
 from rolloutd.buffer.state.backlog import end_of
@@ -20,8 +21,9 @@ ROWS = 6
 TALLIES = ("produced_tokens", "produced_samples", "failed_samples", "filtered_samples")
 
 
-async def read(messages, response):
-    return streams.receive([response.FromString(message) async for message in messages])
+async def read(items, response):
+    sent = [message async for item in items for message in on_the_wire(item)]
+    return streams.receive(map(response.FromString, sent))
 
 
 class CheckedRun(RuleBasedStateMachine):

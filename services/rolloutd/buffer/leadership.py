@@ -87,15 +87,15 @@ class Leadership:
             *(self._config.run, run.next_step, run.weights.model_step),
             run.weights.path or "the trainer",
         )
-        self._current = Run(scheduler, self._inputs)
+        self._current = current = Run(scheduler, self._inputs)
         self._why_not = "the buffer has stopped scheduling this run"
         self.changed.set()
         try:
-            jobs = [scheduler.run(), scheduler.sweeper.run(), self._current.follow_schedule()]
-            if exporter := self._current.exporter:
+            jobs = [scheduler.run(), scheduler.sweeper.run(), current.evaluator.follow_schedule()]
+            if exporter := current.exporter:
                 jobs.append(exporter.run())
             if config.history:
-                self._historian = self._current.historian
+                self._historian = current.historian
                 jobs.append(self._historian.run())
             await run_together(*jobs)
         finally:

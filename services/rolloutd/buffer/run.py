@@ -11,7 +11,7 @@ from rolloutd.buffer.loop.scheduler import Scheduler
 from rolloutd.buffer.operations.checkpointer import Checkpointer
 from rolloutd.buffer.operations.control import Control
 from rolloutd.buffer.operations.describe import describe_run
-from rolloutd.buffer.operations.evaluate import EvalEvent, Evaluator
+from rolloutd.buffer.operations.evaluate import Evaluator
 from rolloutd.buffer.operations.exporter import Exporter
 from rolloutd.buffer.operations.group_admin import GroupAdmin
 from rolloutd.buffer.operations.historian import Historian
@@ -34,8 +34,8 @@ from rolloutd.v1 import worker_pb2
 class Run:
     """One run, for one unbroken stretch of holding its lease in Redis.
 
-    - A transport knows only this class and its five parts: `control`, `checkpoints`, `groups`,
-      `prompts` and `puts`. None of them hands out the ledger, the loop or the store.
+    - A transport knows only this class and its parts, such as `control` and `groups`. None of them
+      hands out the ledger, the loop or the store.
     - A command goes through the scheduler's mailbox, and returns once its change is committed.
       When the lease is lost, commands raise `Unavailable`, and the next lease gets a new `Run`.
     - A query changes nothing. Those that do not await read the ledger as it is, so they may show a
@@ -46,8 +46,8 @@ class Run:
         self._scheduler = scheduler
         self._ledger = scheduler.ledger
         self._datasets = datasets = inputs.datasets
-        self._reloader = Reloader(scheduler, inputs)
-        self._evaluator = Evaluator(scheduler, datasets)
+        self.reloader = Reloader(scheduler, inputs)
+        self.evaluator = Evaluator(scheduler, datasets)
         export = scheduler.ledger.config.export
         self.exporter = Exporter(scheduler, export) if export else None
         self.historian = Historian(scheduler)
@@ -64,16 +64,9 @@ class Run:
         """Asks for a batch. Cancel the future to leave."""
         return self._scheduler.ask(request)
 
-    def evaluate(self, task_name: str, pass_reward: float | None) -> AsyncGenerator[EvalEvent]:
-        return self._evaluator.evaluate(task_name, pass_reward)
-
-    async def reload(self) -> list[str]:
-        """Reads the tasks' files again on every node. Gives what has changed."""
-        return await self._reloader.reload()
-
-    async def follow_schedule(self) -> None:
-        """Runs the eval tasks as they fall due, until it is cancelled."""
-        await self._evaluator.follow_schedule()
+    def weights_check_ids(self, *, update_follows: bool) -> list[int]:
+        self._scheduler.weight_sync.expect(update_follows, self._scheduler.clock())
+        return self._scheduler.weight_sync.agreement.ids
 
     def connect(self, first: worker_pb2.WorkRequest) -> ServiceStream:
         """Takes the first message of an inference service, unless its config differs."""
@@ -98,13 +91,6 @@ class Run:
     def redis_full(self) -> bool:
         return self._ledger.redis_full
 
-    def expect_weights(self, are_coming: bool) -> None:
-        self._scheduler.weight_sync.expect(are_coming, self._scheduler.clock())
-
-    @property
-    def weights_check_ids(self) -> list[int]:
-        return self._scheduler.weight_sync.agreement.ids
-
     @property
     def last_batch(self) -> BatchRecord | None:
         return self._ledger.batches.get(self._ledger.run.train_step)
@@ -114,10 +100,6 @@ class Run:
         status.history_error = self.historian.error
         status.history_lost_rollouts = self.historian.lost_rollouts
         return status
-
-    async def history_written(self, timeout_s: float) -> str:
-        """Waits until the history has all that has ended so far. Otherwise gives the reason."""
-        return await self.historian.catch_up(timeout_s)
 
     def held_groups(self) -> dict[str, int]:
         """Counts by status, with the groups of evaluations."""

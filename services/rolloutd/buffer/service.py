@@ -19,7 +19,7 @@ from rolloutd.buffer.store.connection import connect
 from rolloutd.buffer.store.embedded import embedded_redis
 from rolloutd.buffer.store.store import Store
 from rolloutd.config import Config
-from rolloutd.history.readers import open_readers
+from rolloutd.history.readers import Readers
 from rolloutd.model.files import ModelFiles
 from rolloutd.plugins.pool import open_plugins
 from rolloutd.serving import access
@@ -63,11 +63,9 @@ async def open_buffer(config: Config, model: ModelFiles) -> AsyncIterator[Buffer
         inputs = await stack.enter_async_context(aclosing(Inputs(datasets, filters)))
         leadership = Leadership(config, store, inputs)
         replica = Replica(store, inputs.preparer)
-        readers = open_readers(config.history_location, config.history)
-        past = Past(
-            await stack.enter_async_context(readers),
-            lambda timeout_s: leadership.current_run.history_written(timeout_s),
-        )
+        readers = Readers(config.history_location, config.history)
+        stack.push_async_callback(readers.aclose)
+        past = Past(readers, lambda limit_s: leadership.current_run.historian.catch_up(limit_s))
         grpc = await stack.enter_async_context(grpc_server(config, leadership, replica, past))
         http_port = await stack.enter_async_context(http_server(config, leadership, past, model))
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import warnings
+from contextlib import aclosing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -168,7 +169,7 @@ def dashboard(
 async def _serve(config: Config, location: str, given: str, noted: str) -> None:
     from rolloutd.buffer.api.rest.app import http_server
     from rolloutd.buffer.query.past import Past
-    from rolloutd.history.readers import open_readers
+    from rolloutd.history.readers import Readers
     from rolloutd.model.files import load_model_files
 
     model = None
@@ -181,7 +182,7 @@ async def _serve(config: Config, location: str, given: str, noted: str) -> None:
             raise
         log.warning("%s Text is shown, but not token by token, unless you give --model.", error)
     async with (
-        open_readers(location, config.history) as readers,
+        aclosing(Readers(location, config.history)) as readers,
         http_server(config, None, Past(readers), model) as port,
     ):
         scheme = "https" if config.tls else "http"

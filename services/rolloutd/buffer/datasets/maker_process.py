@@ -5,22 +5,22 @@ raises or warns, which the leader then makes itself. It ends with its socket.
 """
 
 import logging
+import os
 import pickle
-import select
-import socket
-import subprocess
 import sys
 import tempfile
 import time
-import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from rolloutd.buffer.datasets.files.base import Columns
 from rolloutd.buffer.datasets.maker import PromptMaker
 from rolloutd.buffer.state.records import Prompt
 from rolloutd.errors import brief
+from rolloutd.system.helper import Helper, serve
 
 log = logging.getLogger(__name__)
 
@@ -40,10 +40,8 @@ class MakerProcess:
         self.made: dict[Place, Prompt] = {}  # They lack their sessions.
         self._maker = maker
         self._spent_s, self._since = 0.0, time.monotonic()
-        self._socket: socket.socket | None = None
+        self._helper: Helper | None = None
         self._is_ready = self._has_failed = False
-        self._stack = ExitStack()
-        self.close = weakref.finalize(self, self._stack.close)
 
     @contextmanager
     def making(self, wanted: Wanted) -> Iterator[None]:
@@ -58,50 +56,49 @@ class MakerProcess:
             self._spent_s += time.thread_time() - began
 
     def _make(self, wanted: Wanted) -> dict[Place, Prompt]:
-        if self._has_failed or not (self._socket or self._spent_s >= _BUSY_S):
+        if self._has_failed or not (self._helper or self._spent_s >= _BUSY_S):
             return {}
         rows = list(wanted) if self._is_ready else []
         try:
-            if self._socket is None:
-                self._socket = self._start()
+            self._helper = self._helper or self._start()
             if self._is_ready:
-                self._socket.sendall(pickle.dumps(rows))
-            elif not _is_readable(self._socket):
+                self._helper.send(rows)
+            elif not self._helper.has_answered:
                 return {}
-            made: dict[Place, Prompt] = pickle.load(self._replies)
+            made: dict[Place, Prompt] = self._helper.receive()
         except Exception as error:  # noqa: BLE001 - pickling a model's own code may raise anything
             name = self._maker.task.name
             log.warning("the leader alone makes the prompts of task %s: %s", name, brief(error))
             self._has_failed = True
-            self.close()
+            if self._helper:
+                self._helper.close()
             return {}
         self._is_ready = True
         return made
 
-    def _start(self) -> socket.socket:
-        own, theirs = socket.socketpair()
-        self._stack.enter_context(own).settimeout(_TIMEOUT_S)
-        self._replies = self._stack.enter_context(own.makefile("rb"))
-        with theirs, tempfile.TemporaryFile() as copy:
+    def _start(self) -> Helper:
+        """The copy goes through a file, so that no draw waits for the process to come up."""
+        with tempfile.TemporaryFile() as copy:
             pickle.dump(self._maker, copy)
             copy.seek(0)
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                stdin=copy,
-                pass_fds=[theirs.fileno()],
+            helper = Helper(
+                *(__name__, str(copy.fileno())),
+                timeout_s=_TIMEOUT_S,
+                pass_fds=[copy.fileno()],
                 start_new_session=True,  # Ctrl-C reaches only the buffer, which stops in order.
             )
-        self._stack.callback(self._stack.enter_context(process).kill)
-        return own
+        helper.send([])  # The answer says that it is ready.
+        return helper
 
 
-def _is_readable(own: socket.socket) -> bool:
-    (poller := select.poll()).register(own, select.POLLIN)
-    return bool(poller.poll(0))
+@cache
+def _copy() -> Any:
+    with os.fdopen(int(sys.argv[1]), "rb") as file:
+        return pickle.load(file)
 
 
-def _make_all(maker: PromptMaker, wanted: Wanted) -> dict[Place, Prompt]:
-    made = {}
+def _make_all(wanted: Wanted) -> dict[Place, Prompt]:
+    maker, made = _copy(), {}
     for (number, epoch), columns, folder in wanted:
         remarks = len(maker.remarks)
         with suppress(Exception):  # The leader meets the same error, and reports it.
@@ -111,15 +108,6 @@ def _make_all(maker: PromptMaker, wanted: Wanted) -> dict[Place, Prompt]:
     return made
 
 
-def _serve(link: socket.socket) -> None:
-    logging.disable()
-    maker = pickle.load(sys.stdin.buffer)
-    wanted: Wanted = []
-    with link.makefile("rb") as requests, suppress(EOFError, ConnectionError):
-        while True:  # The first reply is empty, and says that the process is ready.
-            link.sendall(pickle.dumps(_make_all(maker, wanted)))
-            wanted = pickle.load(requests)
-
-
 if __name__ == "__main__":
-    _serve(socket.socket(fileno=int(sys.argv[1])))
+    logging.disable()
+    serve(_make_all)

@@ -26,8 +26,6 @@ log = logging.getLogger(__name__)
 
 _PROGRESS_S = 0.5
 
-EvalEvent = pb.Progress | SerializedGroups | pb.EvalSummary
-
 
 class Evaluator:
     """Holds `WeightSync.serial` while it generates, so all of its tokens have one version."""
@@ -41,7 +39,7 @@ class Evaluator:
 
     async def evaluate(
         self, task_name: str, pass_reward: float | None
-    ) -> AsyncGenerator[EvalEvent]:
+    ) -> AsyncGenerator[pb.EvaluateResponse | SerializedGroups]:
         """Gives progress, then the groups, then the summary. Close the generator to leave."""
         ledger = self._ledger
         with ExitStack() as sending:
@@ -49,7 +47,7 @@ class Evaluator:
                 asked = await asyncio.to_thread(self._datasets.evaluation_of, task_name)
                 async with aclosing(self._generate(asked)) as reports:
                     async for progress in reports:
-                        yield progress
+                        yield pb.EvaluateResponse(progress=progress)
                 summary = await self._summarize(asked.task_name, pass_reward)
                 # The next operation may discard these groups while they are still being sent.
                 limit_s = ledger.config.production.stall_timeout_s
@@ -59,7 +57,7 @@ class Evaluator:
             async with aclosing(read_groups(self._pieces, records, serialize)) as parts:
                 async for part in parts:
                     yield part
-            yield summary
+            yield pb.EvaluateResponse(summary=summary)
 
     async def follow_schedule(self) -> None:
         """Runs the eval tasks as they fall due. One that fails is tried again under new weights.

@@ -127,4 +127,4 @@ class Exporter:
         self, path: Path, groups: list[GroupRecord], step: int, trainable_from: dict[str, int]
     ) -> None:
         limit_s = _WRITE_S + sum(group.size for group in groups) / _SLOWEST_BYTES_A_S
-        await self._link.call(WriteExport(str(path), groups, step, trainable_from), limit_s)
+        await self._link.write(WriteExport(str(path), groups, step, trainable_from), limit_s)

@@ -17,9 +17,10 @@ from rolloutd.v1 import buffer_pb2, rollout_pb2
 
 
 @dataclass
-class EditCounts:
+class Edited:
+    dry_run: bool
     matched: int
-    changed: int = 0
+    changed: int
 
 
 class GroupAdmin:
@@ -58,10 +59,10 @@ class GroupAdmin:
                 async for part in parts:
                     yield part
 
-    async def edit(self, query: Query, action: edits.Action, *, dry_run: bool) -> EditCounts:
+    async def edit(self, query: Query, action: edits.Action, *, dry_run: bool) -> Edited:
         ledger, group_ids = self._ledger, await self.find(query)
         clock, void = self._scheduler.clock, self._scheduler.fleet.void_lease
-        edited = EditCounts(matched=len(group_ids))
+        edited = Edited(dry_run, matched=len(group_ids), changed=0)
 
         def change() -> Iterator[None]:
             getter = record_getter(ledger.run.next_step)  # The run has moved on meanwhile.

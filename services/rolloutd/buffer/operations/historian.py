@@ -101,7 +101,7 @@ class Historian:
     async def _write(self) -> Reply:
         self._being_written = names = self._oldest(self._writers)
         job = WriteHistory(self._location, self._max_bytes, names, PART_BYTES, self._writers)
-        return await self._link.call(job, _JOB_S)
+        return await self._link.write(job, _JOB_S)
 
     def _oldest(self, parts: int) -> list[str]:
         oldest = islice(history.in_parts(self._backlog.entries.values(), PART_BYTES), parts)

@@ -23,28 +23,19 @@ class Past:
 
         It gives the reason if they are not.
         """
-        self._ask, self._written = readers.ask, written
+        self.ask, self._written = readers.ask, written
         self.is_kept = readers.location is not None
 
     async def catch_up(self) -> str:
         """Lets a trainer find the batch that it has just taken. Gives the reason if it cannot."""
         return await self._written(_CATCH_UP_S) if self._written and self.is_kept else ""
 
-    async def outline(self) -> dict[str, Any]:
-        return await self._ask(Reading.outline)
-
-    async def steps_json(self, branch: str) -> str:
-        return await self._ask(Reading.steps_json, branch)
-
-    async def evaluations_json(self, branch: str) -> str:
-        return await self._ask(Reading.evaluations_json, branch)
-
     async def search(
         self, text: str, regex: str, query: Query, branch: str, limit: int, offset: int
     ) -> pb.SearchResponse:
         asked = Search(text, regex, as_condition(query), branch)
         behind = await self.catch_up()
-        found = await self._ask(search, asked, limit, offset)
+        found = await self.ask(search, asked, limit, offset)
         found.incomplete = behind or found.incomplete
         return found
 
@@ -52,7 +43,7 @@ class Past:
         self, query: Query, branch: str, order: str, limit: int | None, offset: int
     ) -> tuple[int, list[pb.GroupSummary]]:
         by, where = parse_order(order, (*FIELDS, "step")), as_condition(query)
-        total, page = await self._ask(Reading.summaries, where, branch, by, limit, offset)
+        total, page = await self.ask(Reading.summaries, where, branch, by, limit, offset)
         return total, list(pb.GroupSummaries.FromString(page).groups)
 
     async def group(
@@ -60,7 +51,7 @@ class Past:
     ) -> tuple[pb.GroupSummary, bytes] | None:
         """With no `entry`, the group as it last ended."""
         query = parse({"group_id": group_id} | ({"entry": entry} if entry else {}), of_history=True)
-        found = await self._ask(Reading.one_group, as_condition(query), branch)
+        found = await self.ask(Reading.one_group, as_condition(query), branch)
         return found and (pb.GroupSummaries.FromString(found[0]).groups[0], found[1])
 
     async def whole(
@@ -68,5 +59,5 @@ class Past:
     ) -> AsyncGenerator[list[list[bytes]]]:
         """Serialized groups, by `entry`, or by `group_id` as they last ended. A file at a time."""
         where = as_condition(parse({field: {"$in": list(values)}}, of_history=True))
-        for part in await self._ask(Reading.locate, where, branch, only_last=field == "group_id"):
-            yield [[group] for group in await self._ask(Reading.serialized, part)]
+        for part in await self.ask(Reading.locate, where, branch, only_last=field == "group_id"):
+            yield [[group] for group in await self.ask(Reading.serialized, part)]

@@ -1,4 +1,4 @@
-"""What the leader and its writing process say to each other, as a line of JSON each way."""
+"""What the leader and its writing process say to each other."""
 
 from msgspec import Struct
 
@@ -6,7 +6,7 @@ from rolloutd.buffer.state.records import GroupRecord
 
 
 class Connect(Struct, frozen=True):
-    """The first line, which has no reply. The URL may hold a password, so it is in no argument."""
+    """It goes with each job. The URL may hold a password, so it is on no command line."""
 
     redis_url: str
     run: str
@@ -32,7 +32,6 @@ Job = WriteHistory | WriteExport
 
 
 class Reply(Struct, frozen=True):
-    error: str = ""
     written: list[str] = []  # The entries that are done with. Any others are not committed yet.
     lost_rollouts: int = 0  # Of those entries. They could not be read.
     why_lost: str = ""

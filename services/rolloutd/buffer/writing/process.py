@@ -1,7 +1,5 @@
-"""Takes jobs on standard input, and writes the files. Its helpers encode those of a large job."""
+"""Takes the leader's jobs, and writes the files. Its helpers encode those of a large job."""
 
-import os
-import sys
 from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
@@ -10,14 +8,14 @@ import msgspec
 
 from rolloutd.buffer.rules import history
 from rolloutd.buffer.store import codec
-from rolloutd.buffer.writing.helpers import FAILURES, Helpers
+from rolloutd.buffer.writing.helpers import Helpers, attempt
 from rolloutd.buffer.writing.jobs import Connect, Job, Reply, WriteExport, WriteHistory
 from rolloutd.buffer.writing.source import Lost, prepare_part, source_of
 from rolloutd.core.group import read_group
-from rolloutd.errors import brief
 from rolloutd.formats.trajectories import open_trajectories
 from rolloutd.history.store import Store
 from rolloutd.history.writer import Prepared, Writer
+from rolloutd.system.helper import serve
 
 _EXPORTED_BYTES, _EXPORTED_GROUPS = 8 << 20, 500  # At a time.
 
@@ -71,20 +69,13 @@ class Process:
         )
 
 
-def main() -> None:
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # What a library prints must not pass for a reply.
-    settings, process = msgspec.json.decode(sys.stdin.buffer.readline(), type=Connect), None
-    for job in map(msgspec.json.Decoder(Job).decode, sys.stdin.buffer):
-        try:
-            process = process or Process(settings)
-            reply = process.keep(job) if isinstance(job, WriteHistory) else process.export(job)
-        except FAILURES as error:
-            reply = Reply(error=brief(error))
-        replies.write(msgspec.json.encode(reply) + b"\n")
-        replies.flush()
-    os._exit(0)  # Nothing is left to write, and the connections need no goodbye.
+_process = cache(Process)
+
+
+def _do(settings: Connect, encoded: bytes) -> Reply:
+    job, process = msgspec.json.Decoder(Job).decode(encoded), _process(settings)
+    return process.keep(job) if isinstance(job, WriteHistory) else process.export(job)
 
 
 if __name__ == "__main__":
-    main()
+    serve(partial(attempt, _do))

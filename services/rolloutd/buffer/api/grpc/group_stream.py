@@ -1,12 +1,23 @@
 """Sends stored groups without parsing them, in messages that any gRPC client accepts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+
+from google.protobuf.message import Message
 
 from rolloutd.core.packing import as_field
 from rolloutd.core.payloads import in_pieces
 from rolloutd.v1 import buffer_pb2 as pb
 
 _MAX_MESSAGE_BYTES = 3 << 20  # Below the 4 MiB that any client accepts.
+
+Streamed = Message | bytes | list[list[bytes]]
+"""What a method that streams may yield: a response, one that is serialized, or stored groups."""
+
+
+def on_the_wire(item: Streamed) -> Iterable[bytes]:
+    if isinstance(item, list):
+        return group_messages(item)
+    return [item if isinstance(item, bytes) else item.SerializeToString()]
 
 
 def group_messages(serialized: Sequence[list[bytes]]) -> Iterator[bytes]:

@@ -12,6 +12,7 @@ from google.protobuf import message_factory
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError
 
+from rolloutd.buffer.api.grpc.group_stream import on_the_wire
 from rolloutd.config import Config
 from rolloutd.core import limits
 from rolloutd.core.version import VERSION_KEY, check_client
@@ -39,7 +40,7 @@ _MAX_DETAILS = 2_000  # Details travel escaped in a header, and clients limit he
 def add_service(
     server: grpc.aio.Server, service: ServiceDescriptor, servicer: object, config: Config
 ) -> None:
-    """A method that streams yields serialized messages, so that stored bytes need no parsing."""
+    """A method that streams yields `Streamed`, so that stored bytes need no parsing."""
     handlers = {m.name: _handler(m, getattr(servicer, m.name), config) for m in service.methods}
     generic = grpc.method_handlers_generic_handler(service.full_name, handlers)
     server.add_generic_rpc_handlers([generic])
@@ -87,9 +88,10 @@ def _handler(
         return response
 
     async def streaming(_: object, context: Context) -> None:
-        async with guarded(context), aclosing(serve(await receive(context))) as messages:
-            async for message in messages:
-                await context.write(message)
+        async with guarded(context), aclosing(serve(await receive(context))) as items:
+            async for item in items:
+                for message in on_the_wire(item):
+                    await context.write(message)
 
     async def two_way(_: object, context: Context) -> None:
         async def requests() -> AsyncIterator[Any]:

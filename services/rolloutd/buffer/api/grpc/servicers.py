@@ -6,7 +6,7 @@ from contextlib import aclosing
 from typing import Any
 
 from rolloutd.buffer.api.grpc.batch_stream import batch_stream, part_stream
-from rolloutd.buffer.api.grpc.eval_stream import eval_stream
+from rolloutd.buffer.api.grpc.group_stream import Streamed
 from rolloutd.buffer.api.grpc.handlers import seconds_left
 from rolloutd.buffer.api.grpc.query_stream import history_stream, query_stream, search_stream
 from rolloutd.buffer.leadership import Leadership
@@ -29,14 +29,15 @@ class BufferServicer:
     def _run(self) -> Run:
         return self._leadership.current_run
 
-    def ProduceBatch(self, request: pb.ProduceBatchRequest) -> AsyncGenerator[bytes]:
+    def ProduceBatch(self, request: pb.ProduceBatchRequest) -> AsyncGenerator[Streamed]:
         return batch_stream(self._run, request)
 
-    def ReadBatch(self, request: pb.ReadBatchRequest) -> AsyncGenerator[bytes]:
+    def ReadBatch(self, request: pb.ReadBatchRequest) -> AsyncGenerator[Streamed]:
         return part_stream(self._replica, request)
 
-    def Evaluate(self, request: pb.EvaluateRequest) -> AsyncGenerator[bytes]:
-        return eval_stream(self._run, request)
+    def Evaluate(self, request: pb.EvaluateRequest) -> AsyncGenerator[Streamed]:
+        pass_reward = request.pass_reward if request.HasField("pass_reward") else None
+        return self._run.evaluator.evaluate(request.task_name, pass_reward)
 
     async def Start(self, request: pb.StartRequest) -> pb.StartResponse:
         return await self._run.control.start(request.model_step, request.path, request.fresh)
@@ -52,7 +53,9 @@ class BufferServicer:
         needed = await self._run.checkpoints.needed_weights() if is_delta(request.path) else ()
         return pb.UpdateWeightsResponse(weights=result, needed_paths=needed)
 
-    async def BroadcastWeights(self, request: pb.BroadcastWeightsRequest) -> AsyncGenerator[bytes]:
+    async def BroadcastWeights(
+        self, request: pb.BroadcastWeightsRequest
+    ) -> AsyncGenerator[Streamed]:
         ordered: asyncio.Future[pb.Address] = asyncio.Future()
         control = self._run.control
         update = asyncio.create_task(control.broadcast_weights(request, ordered.set_result))
@@ -60,16 +63,16 @@ class BufferServicer:
             either: list[asyncio.Future[Any]] = [ordered, update]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if ordered.done():
-                yield pb.BroadcastWeightsResponse(address=ordered.result()).SerializeToString()
-            yield pb.BroadcastWeightsResponse(weights=await update).SerializeToString()
+                yield pb.BroadcastWeightsResponse(address=ordered.result())
+            yield pb.BroadcastWeightsResponse(weights=await update)
         finally:
             update.cancel()
 
     async def GetWeightsCheck(
         self, request: pb.GetWeightsCheckRequest
     ) -> pb.GetWeightsCheckResponse:
-        self._run.expect_weights(request.update_follows)
-        return pb.GetWeightsCheckResponse(ids=self._run.weights_check_ids)
+        ids = self._run.weights_check_ids(update_follows=request.update_follows)
+        return pb.GetWeightsCheckResponse(ids=ids)
 
     async def ReleaseMemory(self, _: pb.ReleaseMemoryRequest) -> pb.ReleaseMemoryResponse:
         return pb.ReleaseMemoryResponse(
@@ -100,7 +103,7 @@ class BufferServicer:
         return pb.SteerResponse()
 
     async def Reload(self, _: pb.ReloadRequest) -> pb.ReloadResponse:
-        return pb.ReloadResponse(changed=await self._run.reload())
+        return pb.ReloadResponse(changed=await self._run.reloader.reload())
 
     async def SaveCheckpoint(self, request: pb.SaveCheckpointRequest) -> pb.SaveCheckpointResponse:
         train_step = request.train_step if request.HasField("train_step") else None
@@ -129,13 +132,13 @@ class BufferServicer:
     async def StageGroups(self, request: pb.StageGroupsRequest) -> pb.StageGroupsResponse:
         return await self._replica.stage(request)
 
-    def QueryGroups(self, request: pb.QueryGroupsRequest) -> AsyncGenerator[bytes]:
+    def QueryGroups(self, request: pb.QueryGroupsRequest) -> AsyncGenerator[Streamed]:
         run = self._run  # A standby refuses, since the history may lie on the leader's disk.
         if request.history or request.branch:
             return history_stream(self._past, request)
         return query_stream(run, self._past, request)
 
-    def Search(self, request: pb.SearchRequest) -> AsyncGenerator[bytes]:
+    def Search(self, request: pb.SearchRequest) -> AsyncGenerator[Streamed]:
         _ = self._run
         return search_stream(self._past, request)
 
@@ -153,9 +156,9 @@ class BufferServicer:
         await self._run.prompts.retire(request.task_name, rows, retired=retired)
         return pb.RetirePromptsResponse()
 
-    async def ListEvaluations(self, request: pb.ListEvaluationsRequest) -> AsyncGenerator[bytes]:
+    async def ListEvaluations(self, request: pb.ListEvaluationsRequest) -> AsyncGenerator[Streamed]:
         for evaluation in self._run.evaluations(request.task_name):
-            yield pb.ListEvaluationsResponse(evaluation=evaluation).SerializeToString()
+            yield pb.ListEvaluationsResponse(evaluation=evaluation)
 
     async def GetStatus(self, _: pb.GetStatusRequest) -> pb.GetStatusResponse:
         return self._run.status()

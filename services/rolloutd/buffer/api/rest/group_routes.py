@@ -1,6 +1,5 @@
 """Routes that find, show, add and change groups."""
 
-from dataclasses import dataclass
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query
@@ -8,6 +7,7 @@ from pydantic import Field
 
 from rolloutd.buffer.api.rest.common import Body, CurrentRun, Destructive
 from rolloutd.buffer.api.rest.put_bodies import PutBody
+from rolloutd.buffer.operations.group_admin import Edited
 from rolloutd.buffer.query import syntax
 from rolloutd.buffer.rules.edits import Action
 from rolloutd.core.group import write_group
@@ -40,13 +40,6 @@ class QueryBody(Page):
 
 class Edit(Destructive):
     where: dict[str, Any]
-
-
-@dataclass
-class Edited:
-    dry_run: bool
-    matched: int
-    changed: int
 
 
 @router.get("")
@@ -94,5 +87,4 @@ async def _find(run: CurrentRun, query: syntax.Query, page: Page) -> QueryResult
 
 async def _edit(run: CurrentRun, body: Edit, action: Action) -> Edited:
     body.check()
-    edited = await run.groups.edit(syntax.parse(body.where), action, dry_run=body.dry_run)
-    return Edited(body.dry_run, edited.matched, edited.changed)
+    return await run.groups.edit(syntax.parse(body.where), action, dry_run=body.dry_run)

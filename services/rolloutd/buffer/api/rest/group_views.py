@@ -63,20 +63,24 @@ class SequenceTokens(Arrays):
 
 
 @dataclass(kw_only=True)
-class RolloutText:
+class JudgedRollout:
     rollout_id: int
-    session_id: int
     status: str
     finish_reason: str | None
     reward: float | None
     reward_parts: dict[str, float]
     role_rewards: dict[str, float]
+    response: str
+    turns: list[TurnView]
+
+
+@dataclass(kw_only=True)
+class RolloutText(JudgedRollout):
+    session_id: int
     metadata: dict[str, Any]
     error: str | None
-    response: str
     answer: str
     segments: list[Segment]
-    turns: list[TurnView]
     tool_seconds: float
 
 
@@ -105,15 +109,7 @@ class GroupView(GroupSummary):
 
 
 @dataclass(kw_only=True)
-class TrainedRollout:
-    rollout_id: int
-    status: str
-    finish_reason: str | None
-    reward: float | None
-    reward_parts: dict[str, float]
-    role_rewards: dict[str, float]
-    response: str
-    turns: list[TurnView]
+class TrainedRollout(JudgedRollout):
     sequences: list[SequenceTokens]
 
 

@@ -11,6 +11,7 @@ from rolloutd.buffer.api.rest.group_routes import BY_ID, QueryParameters
 from rolloutd.buffer.query.syntax import parse_json
 from rolloutd.core import limits
 from rolloutd.core.results import BatchStats, PastEvaluation, QueryResult, SearchResult, from_wire
+from rolloutd.history.reading import Reading
 
 router = APIRouter(tags=["history"])
 
@@ -79,24 +80,23 @@ async def search(past: History, asked: Annotated[SearchParameters, Query()]) -> 
     return found
 
 
-@router.get("/history")
-async def get_outline(past: History, request: Request) -> Outline:
+@router.get("/history", response_model=Outline)
+async def get_outline(past: History, request: Request) -> dict[str, Any]:
     """The branches, oldest first, and what could not be written. `branch` is the present one."""
-    outline = await past.outline()
-    outline["branches"] = [BranchView(**own) for own in outline["branches"]]
-    return Outline(live=request.app.state.leadership is not None, **outline)
+    return await past.ask(Reading.outline) | {"live": request.app.state.leadership is not None}
 
 
 @router.get("/history/steps", response_model=Steps)
 async def list_steps(past: History, branch: OfBranch = "") -> Response:
     """The statistics of every step, oldest first."""
-    return Response(await past.steps_json(branch), media_type="application/json")
+    return Response(await past.ask(Reading.steps_json, branch), media_type="application/json")
 
 
 @router.get("/history/evaluations", response_model=BranchEvaluations)
 async def list_past_evaluations(past: History, branch: OfBranch = "") -> Response:
     """By model step. Their answers are the groups with that `model_step` and `task_name`."""
-    return Response(await past.evaluations_json(branch), media_type="application/json")
+    text = await past.ask(Reading.evaluations_json, branch)
+    return Response(text, media_type="application/json")
 
 
 @router.get("/history/groups")

@@ -139,7 +139,7 @@ async def accept_changes(run: CurrentRun) -> RunStatus:
 @router.post("/config/reload")
 async def reload(run: CurrentRun) -> Reloaded:
     """Reads the datasets, judges and filters again on every node, or on none, and accepts them."""
-    return Reloaded(await run.reload())
+    return Reloaded(await run.reloader.reload())
 
 
 @router.post("/reset")
