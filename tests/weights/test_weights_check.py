@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ import rolloutd
 from rolloutd.buffer.loop.agreement import Agreement
 from rolloutd.errors import SetupError
 from rolloutd.inference.engines.base import Refused
+from rolloutd.inference.engines.sglang.attach import AttachedSGLang
 from rolloutd.inference.workers.tensor_names import TensorNames
 from rolloutd.v1.buffer_pb2 import WorkerStatus
 from rolloutd.v1.worker_pb2 import WeightsCheck, WorkerClaim
@@ -229,6 +231,27 @@ def test_a_second_run_is_refused_an_engine_until_the_first_has_left_it(cluster, 
     cluster.services.pop().stop()
     second.start_inference(cluster.simulator)
     second.step(1)
+
+
+def test_each_foreign_reservation_is_waited_out_anew(cluster, monkeypatch):
+    refused_at, granted = [], [True]
+
+    async def reserve(self, *, by_force):
+        is_due = not refused_at or time.monotonic() > refused_at[0] + 0.5
+        if is_refused := is_due and len(refused_at) < 2 and granted[-1]:
+            refused_at.append(time.monotonic())
+        granted.append(not is_refused)
+        return not is_refused
+
+    monkeypatch.setattr(AttachedSGLang, "reserve", reserve)
+    monkeypatch.setattr(AttachedSGLang, "reservation_lapse_s", 0.1)
+    cluster.start(workers=0)
+    service = cluster.start_inference(cluster.add_simulator())
+
+    until(lambda: (len(refused_at) == 2 and granted[-1]) or service.task.done())
+
+    assert not service.task.done()
+    cluster.step(1)
 
 
 @pytest.mark.slow

@@ -56,7 +56,7 @@ class Reconciler:
         self.info: ServerInfo | None = None  # From the last probe that was answered.
         self.instance = ""  # New whenever it may have restarted, and empty while it is down.
         self.error = ""  # The last failure of a probe, an order or an abort.
-        self.in_use_since: float | None = None  # When another service was first found holding it.
+        self.in_use_since: float | None = None  # Since when another service has been holding it.
         self._engine = engine
         self._settings = settings
         self._loader = loader
@@ -218,6 +218,7 @@ class Reconciler:
         """Waits out another service's reservation, and gives up on one that is renewed."""
         # A server with this run's weights is the run's, whoever reserved it before a crash.
         if await self._engine.reserve(by_force=held == self.order.version):
+            self.in_use_since = None
             return
         self.in_use_since = self.in_use_since or time.monotonic()
         run = held.partition(".")[2].rpartition("-")[0]
