@@ -80,7 +80,8 @@ class Train(Section):
     micro_batch_tokens: PositiveInt = 8_192
     """Tokens in a rank's forward pass. A longer sequence raises it for its batch."""
     precision: Literal["auto", "bfloat16", "float32"] = "auto"
-    """The precision of the passes; weights stay in float32. `auto` is `bfloat16` on GPUs."""
+    """The precision of the passes; weights stay in float32. `auto` is `bfloat16` on GPUs.
+    Keep it that of the engines: rounding hides most of a small step from only one of the two."""
     activation_checkpointing: bool | None = None
     """Recomputes layers to save memory. If unset, it is on with GPUs."""
     attention: str | None = None
