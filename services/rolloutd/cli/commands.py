@@ -1,6 +1,7 @@
 """The commands. Each imports what it runs, so that `--help` and a bad config answer at once."""
 
 import asyncio
+import gc
 import logging
 from collections.abc import Callable, Coroutine
 from importlib.util import find_spec
@@ -140,4 +141,6 @@ def _run(serve: Callable[[Config], Coroutine[Any, Any, None]], path: Path) -> No
 async def _prepare(config: Config) -> ModelFiles:
     for warning in config.warnings():
         log.warning("%s", warning)
-    return await asyncio.to_thread(load_model_files, config.model, config.trust_remote_code)
+    model = await asyncio.to_thread(load_model_files, config.model, config.trust_remote_code)
+    gc.freeze()  # Otherwise each full collection would stall the service to visit all its imports.
+    return model

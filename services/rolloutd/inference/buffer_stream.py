@@ -166,7 +166,7 @@ class BufferStream:
                 worker.health.typical_pace = deepcopy(message.typical_pace)
         for lease in message.settled:
             job = self._jobs.leased.get(lease.token)
-            if job and job.parked and not self._uploads.has_returned(job):
+            if job and job.parked and not self._uploads.has_returned(lease.token):
                 # Only a buffer that knows of a parked job will ever drop it.
                 self._notices.append(pb.Report(lease=lease, parked=job.parked))
                 self._dirty.set()
@@ -262,7 +262,8 @@ class BufferStream:
         message.reports.extend(self._uploads.take_reports())
         message.reports.extend(self._notices)
         self._notices.clear()
-        jobs = [job for job in self._jobs.leased.values() if not self._uploads.has_returned(job)]
+        leased = self._jobs.leased.items()
+        jobs = [job for token, job in leased if not self._uploads.has_returned(token)]
         counts = message.rollouts
         counts.in_tools = sum([job.in_tools for job in jobs])
         counts.in_judges = sum([job.in_judges for job in jobs])

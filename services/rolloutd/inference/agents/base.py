@@ -40,8 +40,6 @@ class Agent:
     takes_slot: bool  # It counts for `inference.max_programs`.
     notices: Notices
     uses_sandbox: bool  # As far as the config tells.
-    # The name of each called function that has failed, with the type of its error.
-    logged_errors: set[tuple[str, type]] = field(default_factory=set)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from weakref import WeakMethod
 
 from rolloutd.config import Config
 from rolloutd.config.task import UntilPassed
@@ -79,7 +80,7 @@ class Job:
         prompt_ids = unpack_ids(group.prompt_ids).tolist()
         self._footprint = resources.footprints[group.task_name]
         self._footprint.allow(most)
-        self._gate = Gate(self.interrupt, self._park_when_quiet)
+        self._gate = Gate(self.interrupt, _weakly(self._park_when_quiet))
         self._context = GroupContext(
             group_id=group.group_id,
             task=self._task,
@@ -91,7 +92,7 @@ class Job:
             placement=Placement(len(prompt_ids), self._footprint.response_tokens),
             footprint=self._footprint,
             setbacks=Setbacks(),
-            on_change=partial(on_change, self),
+            on_change=_weakly(self._note_change),
         )
         self._prompt = pb.Group()
         new_sandbox = partial(LazySandbox, resources.sandboxes, self._task, self._prompt)
@@ -164,7 +165,7 @@ class Job:
 
     async def run(self) -> None:
         if self.ended:
-            self._on_change(self)  # Other groups can have the room of its later rounds.
+            self._note_change()  # Other groups can have the room of its later rounds.
         try:
             for size in tuple(self._rounds):
                 if size != self._rounds[0] or self.interrupt.is_set:
@@ -177,7 +178,7 @@ class Job:
                     await self._answer_all(places, judge=True)
         finally:  # However it ends, a final report returns the lease.
             self._stopped = True
-            self._on_change(self)
+            self._note_change()
             await self._tries.clean_up(self._builders)
 
     def recall(self) -> None:
@@ -193,7 +194,7 @@ class Job:
 
     def resume(self, assignment: worker_pb2.Assignment, weights: worker_pb2.InForce) -> None:
         self._begin_lease(assignment, weights)
-        self._on_change(self)
+        self._note_change()
 
     def report(self, *, progress: bool) -> dict[str, bytes] | None:
         """Brings `reporter.report` up to date, and gives the new pieces. None if it stays as it is.
@@ -232,6 +233,9 @@ class Job:
         self.reporter.write_replaced_again()
         self.reporter.report.final = False
         self.reporter.report.ClearField("parked")
+        self._note_change()
+
+    def _note_change(self) -> None:
         self._on_change(self)
 
     def _begin_lease(self, assignment: worker_pb2.Assignment, weights: worker_pb2.InForce) -> None:
@@ -264,7 +268,7 @@ class Job:
             self._may_park = True
             if self._grace:
                 self._grace.cancel()
-            self._on_change(self)
+            self._note_change()
         elif self._grace is None:
             park = partial(self._park_when_quiet, or_now=True)
             self._grace = asyncio.get_running_loop().call_later(_GRACE_S, park)
@@ -302,7 +306,7 @@ class Job:
             sizes = (len(one.ids) + len(one.own_prompt) // ID_BYTES for one in builder.sequences)
             self._footprint.add_rollout(builder.tokens, max(sizes, default=0))
             self._open.discard(place)
-            self._on_change(self)  # Its room on the worker is free, however long its judge takes.
+            self._note_change()  # Its room on the worker is free, however long its judge takes.
         if teacher := self._resources.teachers.get(self._task.name):
             self._teacher_calls += 1
             try:
@@ -336,7 +340,7 @@ class Job:
                 return  # They keep their sandboxes, to be judged again beside the next round.
         for builder in builders:
             builder.complete()
-        self._on_change(self)
+        self._note_change()
         self._park_when_quiet()
         await self._tries.clean_up(builders)
 
@@ -349,6 +353,17 @@ class Job:
             is_last = True
         filtered = self._has_filter and not await self._judging.filter_keeps(self._in_play)
         return is_last or filtered, filtered
+
+
+def _weakly(method: Callable[[], None]) -> Callable[[], None]:
+    """A job in a reference cycle would keep its tokens until a collection, which stalls a node."""
+    reference = WeakMethod(method)
+
+    def call() -> None:
+        if own := reference():
+            own()
+
+    return call
 
 
 def _check_images(builder: RolloutBuilder, model: ModelFiles) -> None:

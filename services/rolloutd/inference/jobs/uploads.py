@@ -69,10 +69,9 @@ class Uploads:
         """Earlier reports may have been lost with their stream."""
         self._unsent = dict.fromkeys(self._stored)
 
-    def has_returned(self, job: Job) -> bool:
-        """Its final report has been taken for sending."""
-        token = job.lease.token
-        return token in self._stored and self._stored[token].final and token not in self._unsent
+    def has_returned(self, token: str) -> bool:
+        """The lease's final report has been taken for sending."""
+        return token not in self._unsent and token in self._stored and self._stored[token].final
 
     def take_reports(self) -> list[pb.Report]:
         """All final reports, and as many others as `pacing` allows."""

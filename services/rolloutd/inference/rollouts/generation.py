@@ -112,6 +112,7 @@ class Generation:
                     await self._try_a_request()
                 except Interrupted:
                     gate.close()  # If one rollout cannot go on here, the whole group is parked.
+        del self._goal  # It leads back to the recorder, and a cycle would outlast the rollout.
         self._turn_ended_at, sampled = gate.clock(), len(goal.sequence.ids) - goal.start
         if self._group.footprint.has_turns:
             size = self._allocation.own_tokens
