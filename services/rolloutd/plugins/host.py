@@ -1,4 +1,4 @@
-"""The main loop of a plugin process. It answers the calls that come on its standard input."""
+"""The main loop of a plugin process. It answers the calls that come on its socket."""
 
 import asyncio
 import contextlib
@@ -6,10 +6,11 @@ import gc
 import math
 import os
 import signal
+import socket
 import traceback
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import IO, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
@@ -75,8 +76,8 @@ async def run(serve: Serve, call: Call) -> Outcome:
 
 
 class _Host:
-    def __init__(self, answers: IO[bytes]) -> None:
-        self._answers = answers
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
         self._pid = os.getpid()
         self._plugins: dict[int, Serve] = {}
         self._unanswered: dict[int, Call] = {}
@@ -93,7 +94,8 @@ class _Host:
                 break
         self._send(ready)
 
-    async def serve(self, calls: asyncio.StreamReader) -> NoReturn:
+    async def serve(self) -> NoReturn:
+        calls, _writer = await asyncio.open_unix_connection(sock=self._connection)
         while True:
             call = await protocol.receive(calls, Call)
             self._unanswered[call.id] = call
@@ -139,8 +141,9 @@ class _Host:
         if os.getpid() != self._pid:  # A fork of the judge's must not answer too.
             os._exit(0)
         self._set_alarm()
-        self._answers.write(protocol.frame(message))
-        self._answers.flush()
+        self._connection.setblocking(True)  # The next call may hold up the loop.
+        self._connection.sendall(protocol.frame(message))
+        self._connection.setblocking(False)
 
     def _set_alarm(self) -> None:
         """The service kills a process that is stuck. If the service is frozen, the alarm does."""
@@ -148,18 +151,12 @@ class _Host:
         signal.alarm(math.ceil(call.silence_s) + 5 if call else 0)
 
 
-def main() -> None:
-    # Keep the pipes to ourselves, so that a plugin's print() or input() cannot corrupt them.
-    pipe, host = os.fdopen(os.dup(0), "rb"), _Host(os.fdopen(os.dup(1), "wb"))
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
-    loop = asyncio.new_event_loop()
-    calls = asyncio.StreamReader(loop=loop)
-    reading = asyncio.StreamReaderProtocol(calls, loop=loop)
-    loop.run_until_complete(loop.connect_read_pipe(lambda: reading, pipe))
-    with contextlib.suppress(asyncio.IncompleteReadError):  # The service has closed the pipe.
+def main(connection: socket.socket, setup: Setup) -> None:
+    connection.set_inheritable(False)
+    host, loop = _Host(connection), asyncio.new_event_loop()
+    with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):  # The service has gone.
         # Modules load outside the loop, since one may call asyncio.run() as it is imported.
-        host.set_up(loop.run_until_complete(protocol.receive(calls, Setup)))
+        host.set_up(setup)
         gc.set_threshold(2_000)  # As Python 3.13 has it.
         asyncio.set_event_loop(loop)
-        loop.run_until_complete(host.serve(calls))
+        loop.run_until_complete(host.serve())

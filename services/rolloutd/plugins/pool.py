@@ -13,6 +13,7 @@
 
 import asyncio
 import contextlib
+import os
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping
 from functools import partial
@@ -185,7 +186,7 @@ class PluginPool:
     async def _start(self, callers: list[Caller]) -> Process:
         spare, self._spare = self._spare, None
         specs = {caller.number: caller.spec for caller in callers}
-        setup = Setup(str(self._config.folder), specs, self._config.own_sources)
+        setup = Setup(str(self._config.folder), specs, self._config.own_sources, dict(os.environb))
         return spare or await Process.start(setup)
 
     def _connect(self, caller: Caller, ask: Ask, most_calls: int) -> None:

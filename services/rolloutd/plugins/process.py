@@ -1,29 +1,28 @@
-"""The service's end of one plugin process.
-
-A process is started with exec and never forked, since a fork would inherit gRPC's threads and
-locks. It runs under a tether, so whatever a judge started ends with it.
-"""
+"""The service's end of one plugin process, which `launcher` forks."""
 
 import asyncio
 import contextlib
 import itertools
 import os
-import signal
-import sys
-from asyncio.subprocess import PIPE
+import site
+import socket
 from collections.abc import Callable
+from pathlib import Path
 from typing import Self
 
 import msgspec
 
 from rolloutd.errors import Error
 from rolloutd.plugins.protocol import Answer, Call, Outcome, Ready, Setup, frame, overran, receive
-from rolloutd.system.child import start_tethered
+from rolloutd.system.launcher import Launcher, hand_over, socket_pair
 
 _START_TIMEOUT_S = 300  # A judge's module may load a model.
-# The collector would take a third of the start, and find nothing. `main` undoes this.
-_HOST = f"import gc; gc.set_threshold(100_000); import {__package__}.host as host; host.main()"
+_END_TIMEOUT_S = 30
+# The collector would take a third of the start, and find nothing. Each host undoes this.
+_MAIN = f"import gc; gc.set_threshold(100_000); import {__package__}.launcher as l; l.main()"
 _PIPES_CLOSED = (asyncio.IncompleteReadError, ConnectionError, RuntimeError)
+
+_launcher = Launcher("-P", "-c", _MAIN)
 
 
 class PluginError(Error):
@@ -41,10 +40,10 @@ class PossibleOutage(ServerError):
 class Process:
     """Takes a call whenever none of its calls is computing, and is killed if it falls silent."""
 
-    def __init__(self, child: asyncio.subprocess.Process) -> None:
-        assert child.stdin is not None
-        assert child.stdout is not None
-        self._child, self._writer, self._reader = child, child.stdin, child.stdout
+    def __init__(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, leash: socket.socket
+    ) -> None:
+        self._reader, self._writer, self._leash = reader, writer, leash
         self.ready = Ready()
         self.on_change: Callable[[], None] = lambda: None
         self._is_usable = True
@@ -60,14 +59,14 @@ class Process:
     @classmethod
     async def start(cls, setup: Setup) -> Self:
         """Raises PluginError with the cause."""
-        command = sys.executable, "-P", "-c", _HOST
         try:
-            child = await start_tethered(command, 0, share_input=True, stdout=PIPE)
+            process = cls(*await _forked())
         except OSError as error:
             raise PluginError(f"cannot start a judge process: {error}") from None
-        process = cls(child)
         try:
             await process._set_up(setup)
+        except _PIPES_CLOSED:
+            raise PluginError(f"a judge, as it loaded, {await process._kill()}") from None
         except BaseException:
             await process._kill()
             raise
@@ -111,8 +110,6 @@ class Process:
                 self.ready = await receive(self._reader, Ready)
         except TimeoutError:
             raise PluginError(f"a judge process did not start in {_START_TIMEOUT_S} s") from None
-        except _PIPES_CLOSED:
-            raise PluginError(f"a judge, as it loaded, {await self._kill()}") from None
         if self.ready.error:
             raise PluginError(self.ready.error)
         self._listening = asyncio.create_task(self._listen())
@@ -154,12 +151,42 @@ class Process:
 
     def _terminate(self) -> None:
         self._is_usable = False
-        if self._child.returncode is None:
-            with contextlib.suppress(ProcessLookupError):  # The process has just exited.
-                os.kill(self._child.pid, signal.SIGTERM)  # The tether kills all beneath it.
-        self._writer.close()
+        with contextlib.suppress(OSError):  # The tether has ended.
+            self._leash.shutdown(socket.SHUT_WR)
+        self._writer.transport.abort()
 
     async def _kill(self) -> str:
         """Gives the words for how the process ended."""
         self._terminate()
-        return f"ended its process with status {await self._child.wait()}"
+        with self._leash, contextlib.suppress(OSError):  # TimeoutError is one too.
+            async with asyncio.timeout(_END_TIMEOUT_S):
+                if status := await asyncio.get_running_loop().sock_recv(self._leash, 1):
+                    return f"ended its process with status {status[0]}"
+        return "lost its process"
+
+
+async def _forked() -> tuple[asyncio.StreamReader, asyncio.StreamWriter, socket.socket]:
+    """Gives the streams to a new process, and its leash. Raises OSError."""
+    with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
+        calls, leash = pairs = socket_pair(), socket_pair()
+        for own, other in pairs:
+            ours.enter_context(own)
+            theirs.enter_context(other)
+        theirs.callback(os.close, folder := os.open(".", getattr(os, "O_PATH", os.O_RDONLY)))
+        control = _launcher.control(os.environ, _what_python_starts_from())
+        await hand_over(control, [calls[1].fileno(), leash[1].fileno(), 2, folder])
+        ours.pop_all()
+    opening = asyncio.create_task(asyncio.open_unix_connection(sock=calls[0]))
+    try:
+        return *await asyncio.shield(opening), leash[0]
+    except asyncio.CancelledError:  # uvloop would close the socket's descriptor behind its back.
+        leash[0].close()
+        (await opening)[1].close()
+        raise
+
+
+def _what_python_starts_from() -> object:
+    """It changes when a package is installed, so that a reload can use that."""
+    folders = map(Path, [*site.getsitepackages(), site.getusersitepackages()])
+    variables = {name: os.environ[name] for name in os.environ if name.startswith("PYTHON")}
+    return variables, [folder.stat().st_mtime_ns for folder in folders if folder.exists()]

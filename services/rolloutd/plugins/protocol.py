@@ -1,7 +1,9 @@
 """The messages between the service and a plugin process: msgpack, each after its length."""
 
 import asyncio
+import socket
 import struct
+from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 import msgspec
@@ -24,11 +26,12 @@ class Spec(msgspec.Struct):
 
 
 class Setup(msgspec.Struct):
-    """The first message."""
+    """The first message, which the launcher reads."""
 
     folder: str
     specs: dict[int, Spec]  # By the number that calls give.
     sources: dict[str, bytes]  # The user's files as the service first read them, by path.
+    env: dict[bytes, bytes]
 
 
 class _MayFail(msgspec.Struct):
@@ -79,6 +82,14 @@ def overran(timeout_s: float) -> Outcome:
 def frame(message: Setup | Ready | Call | Answer) -> bytes:
     body = msgspec.msgpack.encode(message)
     return _HEADER.pack(len(body)) + body
+
+
+def read_setup(connection: socket.socket) -> Setup | None:
+    """None if the other side has gone."""
+    with connection.makefile("rb") as stream, suppress(OSError, struct.error, msgspec.DecodeError):
+        (length,) = _HEADER.unpack(stream.read(_HEADER.size))
+        return msgspec.msgpack.decode(stream.read(length), type=Setup)
+    return None
 
 
 async def receive(reader: asyncio.StreamReader, shape: type[T]) -> T:

@@ -17,55 +17,64 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 _PR_SET_CHILD_SUBREAPER = 36
 _ORPHANS_END_S = 10  # A process that is stuck in a driver cannot be killed.
 
 
+class Tether:
+    """Make it before the child starts, so that no signal ends this process and leaves the child."""
+
+    def __init__(self, grace_s: float) -> None:
+        self._grace_s, self._is_stopped = grace_s, False
+        if sys.platform == "linux":  # Orphans become its children, whatever their session.
+            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_is_stopped", True))
+
+    def hold(self, pid: int, until: Callable[[], object]) -> int:
+        """Stops the child, which leads a process group, once `until` returns. Gives its status."""
+
+        def signal_group(number: int) -> None:
+            with contextlib.suppress(ProcessLookupError):  # Already gone, as wanted.
+                os.killpg(pid, number)
+
+        def stop(*_: object) -> None:
+            signal_group(signal.SIGTERM)
+            killer = threading.Timer(self._grace_s, signal_group, [signal.SIGKILL])
+            killer.daemon = True
+            killer.start()
+
+        def stop_in_time() -> None:
+            until()
+            stop()
+
+        signal.signal(signal.SIGTERM, stop)
+        if self._is_stopped:
+            stop()
+        threading.Thread(target=stop_in_time, daemon=True).start()
+        while (ended := os.wait())[0] != pid:
+            pass  # An orphan has ended.
+        signal_group(signal.SIGKILL)  # Whatever the command left behind.
+        _end_orphans()
+        status = os.waitstatus_to_exitcode(ended[1])
+        return status if status >= 0 else 128 - status
+
+
 def main(grace_s: float, command: list[str]) -> int:
     shares_input = command[0] == "--share-input"
-    command = command[shares_input:]
-    if sys.platform == "linux":  # Orphans become this process's children, whatever their session.
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-    early_signals = []  # SIGTERM must not end this process once the command may be running.
-    signal.signal(signal.SIGTERM, lambda number, _: early_signals.append(number))
+    command, tether = command[shares_input:], Tether(grace_s)
     try:
         stdin = None if shares_input else subprocess.DEVNULL
         child = subprocess.Popen(command, stdin=stdin, process_group=0)
     except OSError as error:
         print(f"cannot run {command[0]}: {error.strerror}", file=sys.stderr)
         return 127
-
-    def signal_group(number: int) -> None:
-        with contextlib.suppress(ProcessLookupError):  # Already gone, as wanted.
-            os.killpg(child.pid, number)
-
-    def stop(*_: object) -> None:
-        signal_group(signal.SIGTERM)
-        killer = threading.Timer(grace_s, signal_group, [signal.SIGKILL])
-        killer.daemon = True
-        killer.start()
-
-    def stop_at_end_of_input() -> None:
-        if shares_input:
-            watch = select.poll()
-            watch.register(0, select.POLLHUP)
-            watch.poll()
-        else:
-            os.read(0, 1)
-        stop()
-
-    signal.signal(signal.SIGTERM, stop)
-    if early_signals:
-        stop()
-    threading.Thread(target=stop_at_end_of_input, daemon=True).start()
-    while (ended := os.wait())[0] != child.pid:
-        pass  # An orphan has ended.
-    status = child.returncode = os.waitstatus_to_exitcode(ended[1])
-    signal_group(signal.SIGKILL)  # Whatever the command left behind.
-    _end_orphans()
-    return status if status >= 0 else 128 - status
+    watch = select.poll()
+    watch.register(0, select.POLLHUP)
+    child.returncode = tether.hold(child.pid, watch.poll if shares_input else lambda: os.read(0, 1))
+    return child.returncode
 
 
 def _end_orphans() -> None:

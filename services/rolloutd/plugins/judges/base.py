@@ -120,6 +120,10 @@ class BuiltIn(Section):
         return each_rollout(self.score)
 
     @classmethod
+    def warm_up(cls) -> None:
+        """Loads what is slow to load, once for all judge processes. It must start no thread."""
+
+    @classmethod
     def build_in_service(cls, judge: Judge, task: Task, folder: Path) -> Scorer | None:
         """For a judge that drives the rollout's sandbox itself, which no judge process can."""
         return None

@@ -35,7 +35,7 @@ def texts(label: Any) -> list[str]:
 
 def formulas(label: Any) -> list[str]:
     """The answers that a label accepts, in LaTeX. A worked solution gives its marked answer."""
-    return [_formula(text) for text in texts(label)]
+    return [formula(text) for text in texts(label)]
 
 
 def letters(label: Any) -> list[str]:
@@ -46,9 +46,9 @@ def letters(label: Any) -> list[str]:
     return [letter[1].upper() for letter in found if letter]
 
 
-def _formula(text: str) -> str:
-    formula = final_answer(text, strict=True) or as_latex(text)
-    bare = undelimited(formula)
+def formula(text: str) -> str:
+    found = final_answer(text, strict=True) or as_latex(text)
+    bare = undelimited(found)
     if not bare:
         raise BadLabel(text, "is empty")
     if len(re.findall(r"(?<!\S)[A-Za-z]{2,}(?!\S)", bare)) >= _WORDS_OF_A_SOLUTION:
@@ -56,4 +56,4 @@ def _formula(text: str) -> str:
     for cause, pattern in _NO_NUMBERS.items():
         if pattern.fullmatch(bare):
             raise BadLabel(text, cause)
-    return formula
+    return found

@@ -12,14 +12,19 @@ from rolloutd.plugins.judges.base import BuiltIn, Place, Scorer, each_rollout
 class MathJudge(BuiltIn):
     strict: bool = False
 
+    @classmethod
+    def warm_up(cls) -> None:
+        """So that sympy, its parser and Pint load now, and not on a call's clock."""
+        is_correct("\\boxed{1 + x}", "x + 1")
+        is_correct("100 cm", "1 m")
+
     def build(self, judge: Judge, place: Place) -> Scorer:
-        is_correct("1", "1")  # So that sympy loads now, and not on a call's clock.
         return each_rollout(lambda one, row: is_correct(one.answer, row.label, strict=self.strict))
 
 
 def is_correct(answer: str, label: Any, *, strict: bool = False) -> bool:
     """Raises BadLabel for a label that no answer could equal."""
-    accepted = zip(labels.formulas(label), labels.texts(label), strict=True)
+    accepted = [(labels.formula(text), text) for text in labels.texts(label)]
     given = final_answer(answer, strict=strict)
     return bool(given) and any(_matches(*one, given, answer) for one in accepted)
 

@@ -105,7 +105,7 @@ def _unit(name: str) -> Any:
 
 @cache
 def _registry() -> Any:
-    import pint  # Most labels have no unit, and this takes half a second.
+    import pint  # It takes half a second, and the service itself does without it.
 
     registry: Any = pint.UnitRegistry(non_int_type=Fraction)
     registry.define("dollar = [money] = USD")

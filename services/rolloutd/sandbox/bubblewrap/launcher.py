@@ -1,69 +1,26 @@
 """This process's side of the sockets to the launcher and the keepers. See `keeper`."""
 
 import asyncio
-import atexit
 import marshal
 import os
 import socket
-import subprocess
-import sys
-import threading
-from collections.abc import Sequence
 from pathlib import Path
-from subprocess import DEVNULL
 from typing import Any
 
 from rolloutd.sandbox.base import SandboxLost
 from rolloutd.sandbox.bubblewrap.keeper.wire import LENGTH
+from rolloutd.system.launcher import Launcher, hand_over, socket_pair
 
 _MAIN = "import sys; sys.path.append(sys.argv.pop()); import keeper.launcher as l; l.main()"
 _READ_BYTES = 1 << 20
-_RETRY_S = 0.005
-_EXIT_S = 5
+
+_launcher = Launcher("-I", "-S", "-Xutf8", "-c", _MAIN, str(Path(__file__).parent))
 
 
-class _Launcher:
-    """One for the process. It is started when first needed, and again if it has been killed."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
-        atexit.register(self._stop)
-
-    @property
-    def control(self) -> socket.socket:
-        with self._lock:
-            if self._running and self._running[0].poll() is not None:
-                self._stop()
-            self._running = self._running or self._start()
-            return self._running[1]
-
-    def _start(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
-        command = [sys.executable, "-I", "-S", "-Xutf8", "-c", _MAIN, str(Path(__file__).parent)]
-        # A Python that was built as a shared library may need this one variable.
-        env = {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
-        ours, theirs = control_pair()
-        with theirs:
-            process = subprocess.Popen(
-                command, stdin=theirs.fileno(), stdout=DEVNULL, env=env, start_new_session=True
-            )
-        return process, ours
-
-    def _stop(self) -> None:
-        if self._running:
-            (process, control), self._running = self._running, None
-            control.close()
-            process.kill()  # Its keepers do not need it.
-            process.wait(_EXIT_S)
-
-
-launcher = _Launcher()
-
-
-def control_pair() -> tuple[socket.socket, socket.socket]:
-    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    ours.setblocking(False)
-    return ours, theirs
+def launchers_socket() -> socket.socket:
+    # A Python that was built as a shared library may need this one variable.
+    env = {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
+    return _launcher.control(env)
 
 
 async def ask(
@@ -71,11 +28,10 @@ async def ask(
 ) -> tuple[Any, list[int]]:
     """Gives the reply and its descriptors. Raises `SandboxLost`, or the OSError that it holds."""
     loop, body = asyncio.get_running_loop(), marshal.dumps(request)  # type: ignore[arg-type]
-    ours, theirs = socket.socketpair()
+    ours, theirs = socket_pair()
     with ours, theirs:
-        ours.setblocking(False)
         try:
-            await _hand_over(control, [theirs, passing] if passing else [theirs])
+            await hand_over(control, [one.fileno() for one in (theirs, passing) if one])
             theirs.close()
             await loop.sock_sendall(ours, LENGTH.pack(len(body)) + body)
             await readable(ours)
@@ -90,16 +46,6 @@ async def ask(
     if number:
         raise OSError(number, value)
     return value, descriptors
-
-
-async def _hand_over(control: socket.socket, sockets: Sequence[socket.socket]) -> None:
-    while True:
-        try:
-            socket.send_fds(control, [b"."], [one.fileno() for one in sockets])
-        except BlockingIOError:  # A loop can wake only one of the many that may wait for it.
-            await asyncio.sleep(_RETRY_S)
-        else:
-            return
 
 
 async def readable(connection: socket.socket) -> None:

@@ -32,8 +32,9 @@ from rolloutd.sandbox.base import (
 from rolloutd.sandbox.bubblewrap import view
 from rolloutd.sandbox.bubblewrap.images import Image, image_for, remove_leftovers
 from rolloutd.sandbox.bubblewrap.keeper.commands import RunRequest
-from rolloutd.sandbox.bubblewrap.launcher import ask, control_pair, launcher, readable
+from rolloutd.sandbox.bubblewrap.launcher import ask, launchers_socket, readable
 from rolloutd.system import conda
+from rolloutd.system.launcher import socket_pair
 
 _REMEDY = (
     "Sandboxes need Linux 5.14 or newer, and the right to make user namespaces. Under Compose, add "
@@ -73,11 +74,11 @@ class Bubblewrap(Provider):
             plan = await asyncio.to_thread(view.plan_for, spec, image, self._program)
             with contextlib.ExitStack() as unless_started:
                 try:
-                    control, theirs = control_pair()
+                    control, theirs = socket_pair()
                     unless_started.enter_context(control)
                     with theirs:
                         async with asyncio.timeout(_ANSWER_S):
-                            pid, _ = await ask(launcher.control, plan, passing=theirs)
+                            pid, _ = await ask(launchers_socket(), plan, passing=theirs)
                 except (OSError, SandboxLost) as error:
                     cause = getattr(error, "strerror", None) or str(error) or "it took too long"
                     raise SandboxUnavailable(f"no sandbox can start: {cause}") from None
