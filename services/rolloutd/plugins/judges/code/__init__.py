@@ -15,12 +15,16 @@ from rolloutd.core.group import Group, Rollout
 from rolloutd.errors import SetupError, Unavailable
 from rolloutd.plugins.judges.base import BuiltIn, Place, Scorer, each_rollout
 from rolloutd.plugins.judges.code.grader import Grader
-from rolloutd.plugins.judges.code.runner import Options, Runner
+from rolloutd.plugins.judges.code.runner import Options, Runner, compiled_harness
 from rolloutd.plugins.judges.code.suite import read_suite
 from rolloutd.plugins.judges.results import Score
 
 
 class CodeJudge(Options, BuiltIn):
+    @classmethod
+    def warm_up(cls) -> None:
+        compiled_harness()
+
     def build(self, judge: Judge, place: Place) -> Scorer:
         grader = open_grader(judge, list(map(Path, place.hidden)))
 

@@ -5,14 +5,19 @@ Nothing that a program does makes this raise `Unavailable`.
 
 import asyncio
 import contextlib
+import importlib.util
+import io
 import json
+import marshal
 import math
 import os
 import signal
 import sys
 import tempfile
+import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from subprocess import PIPE
 from typing import Any
@@ -27,7 +32,7 @@ from rolloutd.sandbox.base import Command, Output, Spec
 from rolloutd.sandbox.bubblewrap import Bubblewrap
 
 _HARNESS = Path(__file__).with_name("harness")
-_INSIDE = Path("/run/judge")
+_INSIDE = Path("/run/judge/harness.zip")
 _MAIN = """import sys
 sys.path.append(sys.argv.pop())
 from harness.supervisor import main
@@ -85,9 +90,7 @@ class Runner:
     def __init__(self, options: Options, total_s: float | None, hidden: Sequence[Path]) -> None:
         self._options, self._total_s, self._hidden = options, total_s or _TOTAL_S, hidden
         self._provider = Bubblewrap() if options.sandbox else None
-        self._files = {
-            _INSIDE / "harness" / path.name: path.read_bytes() for path in _HARNESS.glob("*.py")
-        }
+        self._files = {_INSIDE: compiled_harness()}
 
     async def open(self) -> None:
         """Raises SetupError."""
@@ -131,6 +134,20 @@ class Runner:
             return await instance.run(command)
         finally:
             await instance.stop()
+
+
+@cache
+def compiled_harness() -> bytes:
+    """A zip file. Compiling the modules, and mounting each, would take a third of a quick run."""
+    header = importlib.util.MAGIC_NUMBER + bytes(
+        12
+    )  # With no source beside it, the rest is unread.
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+        for path in _HARNESS.glob("*.py"):
+            name = f"harness/{path.name}"
+            code = compile(path.read_bytes(), _INSIDE / name, "exec", dont_inherit=True, optimize=0)
+            archive.writestr(zipfile.ZipInfo(f"{name}c"), header + marshal.dumps(code))
+    return packed.getvalue()
 
 
 async def _bare(command: Command) -> Output:

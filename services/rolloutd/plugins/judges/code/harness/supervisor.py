@@ -3,6 +3,7 @@
 Its first line says that it has started, and its last why it ended.
 """
 
+import gc
 import json
 import os
 import signal
@@ -62,8 +63,11 @@ def _write(line: bytes) -> None:
 
 
 def _run_script(job: Job, script: Script, reply: Reply) -> int:
+    gc.disable()  # It would find nothing among the modules.
     from .under_pytest import run  # pytest is slow to import, and other tests do without it.
 
+    gc.freeze()
+    gc.enable()
     return run(job, script, reply)
 
 
