@@ -11,6 +11,7 @@ import hashlib
 import json
 from collections.abc import Callable, Mapping
 from copy import deepcopy
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -139,7 +140,7 @@ def _of_files(task: Task, config: Config) -> dict[str, str]:
 def _of_file(file: OwnFile) -> str:
     with contextlib.suppress(SyntaxError, ValueError):  # Loading the module will say why.
         if file.path.suffix == ".py":
-            return digest(_tree(ast.parse(file.text)))
+            return _of_python(file.text)
     return hashlib.sha256(file.text).hexdigest()[:12]
 
 
@@ -197,9 +198,14 @@ def _code(name: str, folder: Path) -> str:
     module, _, attribute = name.rpartition(":")
     path = folder / (module if module.endswith(".py") else f"{module.replace('.', '/')}.py")
     try:
-        return digest(_tree(ast.parse(path.read_bytes()))) if module and attribute else ""
+        return _of_python(path.read_bytes()) if module and attribute else ""
     except (OSError, SyntaxError, ValueError):  # Installed elsewhere, or loading it will say why.
         return ""
+
+
+@lru_cache(maxsize=256)
+def _of_python(text: bytes) -> str:
+    return digest(_tree(ast.parse(text)))
 
 
 def _tree(node: object) -> object:

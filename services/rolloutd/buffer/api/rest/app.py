@@ -48,6 +48,18 @@ class _Server(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         yield  # Signals belong to the command, which stops the services in order.
 
+    async def stop(self, serving: asyncio.Task[None]) -> None:
+        """uvicorn's own way takes a fifth of a second, even if it has nobody to wait for."""
+        self.should_exit = True
+        if self.started:
+            for listener in self.servers:
+                listener.close()
+            await asyncio.sleep(0)  # A connection that was just accepted is not yet listed.
+            if not (self.server_state.connections or self.server_state.tasks) and serving.cancel():
+                await asyncio.wait([serving])
+                return
+        await serving
+
 
 @contextlib.asynccontextmanager
 async def http_server(
@@ -74,8 +86,7 @@ async def http_server(
         try:
             yield socket.getsockname()[1]
         finally:
-            server.should_exit = True
-            await serving
+            await server.stop(serving)
 
 
 def _make_app(
