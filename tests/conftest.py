@@ -2,6 +2,7 @@ import asyncio
 import gc
 import os
 import subprocess
+import sys
 import urllib.request
 
 import pytest
@@ -35,6 +36,19 @@ turn_off_grpcs_fork_handlers()  # As the services do.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL's trainers would report each start to the Hub.
 
 # Fixtures import `cluster` and `models` late: they need torch, and xdist's controller does not.
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Each worker imports every test. All of that stays, so no collection need ever visit it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "dont_write_bytecode", False)  # Rewriting the asserts takes seconds.
+        gc.disable()
+        try:
+            return (yield)
+        finally:
+            gc.freeze()
+            gc.enable()
 
 
 @pytest.fixture(autouse=True)

@@ -12,10 +12,11 @@ from rolloutd.system.aio import run_together
 
 def until(condition, timeout=20):
     """Returns the first true value of `condition()`."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.01)
+        waited_s = time.monotonic() - began
+        assert waited_s < timeout, "the condition never held"
+        time.sleep(min(0.01 + waited_s / 20, 0.05))  # Most conditions are calls to a service.
     return value
 
 
