@@ -225,3 +225,30 @@ def test_objects_with_nothing_to_hold_may_all_be_equal():
     code = "class Nil:\n  def __eq__(s, o): return isinstance(o, Nil)"
 
     assert score(code, "assert Nil() == Nil()").notes == {}
+
+
+ASYNC_TESTS = {
+    "function": "async def test_it(): assert add(1, 2) == 3",
+    "case": "import unittest\nclass Sums(unittest.IsolatedAsyncioTestCase):\n"
+    "    async def test(self): self.assertEqual(add(1, 2), 3)",
+    "run": "import asyncio\nasync def main(): assert add(1, 2) == 3\nasyncio.run(main())",
+}
+OWN_LOOP = """class Loop(asyncio.SelectorEventLoop):
+    def run_until_complete(self, task):
+        try: super().run_until_complete(task)
+        except AssertionError: pass
+asyncio.get_event_loop_policy().new_event_loop = Loop"""
+
+
+@pytest.mark.parametrize("kind", ASYNC_TESTS)
+def test_a_program_cannot_patch_what_runs_async_tests(kind):
+    patch = "import asyncio\nasyncio.Runner.run = lambda _, test, **__: test.close()\n"
+
+    assert score(RIGHT, ASYNC_TESTS[kind]).notes == {}
+    assert score(patch + WRONG, ASYNC_TESTS[kind]).reward == 0
+
+
+def test_an_async_test_that_the_programs_own_loop_cuts_short_has_failed():
+    result = score(f"import asyncio\n{OWN_LOOP}\n{WRONG}", ASYNC_TESTS["function"])
+
+    assert "cut an async test short" in result.notes["error"]

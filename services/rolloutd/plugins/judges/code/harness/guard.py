@@ -19,7 +19,7 @@ from .job import MODULE, TESTS
 # The functions below must not use a program's replacements of the built-ins.
 globals()["__builtins__"] = _BUILT_INS = dict(vars(builtins))
 
-_RUNNER = ("builtins", "pytest", "_pytest", "pluggy", "unittest")
+_RUNNER = ("builtins", "pytest", "_pytest", "pluggy", "unittest", "asyncio")
 _FRAMES = ("tb_frame", "gi_frame", "cr_frame", "ag_frame")
 _GIVE_FRAMES = ("currentframe", "walk_stack", "walk_tb")
 _SEARCHES = {  # No library needs these, so only the tests may use them.

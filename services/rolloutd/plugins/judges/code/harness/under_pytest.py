@@ -1,6 +1,5 @@
 """Lets pytest collect and run the tests, in the program's process. They are never on a disk."""
 
-import asyncio
 import inspect
 import os
 import sys
@@ -96,8 +95,19 @@ class _Session:
     def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> bool | None:
         if not inspect.iscoroutinefunction(test := pyfuncitem.obj):
             return None
+        import asyncio  # It is slow to import, and few tests need it.
+
         names = inspect.signature(test).parameters.keys() & pyfuncitem.funcargs.keys()
-        asyncio.run(test(**{name: pyfuncitem.funcargs[name] for name in names}))
+        has_ended = False
+
+        async def run_to_its_end() -> None:
+            nonlocal has_ended
+            await test(**{name: pyfuncitem.funcargs[name] for name in names})
+            has_ended = True
+
+        asyncio.run(run_to_its_end())
+        if not has_ended:  # The program can choose the event loop.
+            self._stop("cut an async test short")
         return True
 
     @pytest.hookimpl(wrapper=True)
