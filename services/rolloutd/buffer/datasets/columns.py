@@ -14,6 +14,8 @@ def find(columns: Columns, keys: Iterable[str]) -> tuple[str | None, Any]:
     """The first key with a value, as the row spells it. NaN is how pandas writes an empty cell."""
     for key in keys:
         own = spelling(columns, key)
+        if not own and "." not in key:
+            continue
         value: Any = columns
         for part in [own] if own else key.split("."):
             value = value.get(spelling(value, part)) if isinstance(value, dict) else None
