@@ -117,11 +117,13 @@ def loop():
 
 @pytest.fixture
 def cluster(loop, tmp_path, redis_url, model_dir, model):
+    from tests.support.audit import forget
     from tests.support.cluster import Cluster
 
     cluster = Cluster(loop, tmp_path, redis_url, model_dir, model)
     yield cluster
     cluster.close()
+    forget(redis_url, cluster.run)
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+from functools import cache
 from pathlib import Path
 from typing import get_args
 
@@ -40,9 +41,14 @@ def test_only_the_rules_and_the_state_assign_the_fields_of_a_run():
     assert [line for own in outside for line in own] == []
 
 
+@cache
 def writes(source):
     """Each attribute that is assigned or deleted, whole or by item, as its holder and its name."""
-    for node in ast.walk(ast.parse(source)):
+    return list(_writes(ast.parse(source)))
+
+
+def _writes(tree):
+    for node in ast.walk(tree):
         if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):
             while isinstance(node, ast.Subscript):
                 node = node.value
@@ -52,6 +58,7 @@ def writes(source):
             yield ast.unparse(node.args[0]), ast.unparse(node.args[1]).strip("'")
 
 
+@cache
 def fields_of(owner):
     return {name for holder, name in writes(inspect.getsource(owner)) if holder == "self"}
 

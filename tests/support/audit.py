@@ -39,6 +39,13 @@ def unnamed(redis_url, run, shards=()):
     return _audit(redis_url, run, shards)[1]
 
 
+def forget(redis_url, run):
+    """Every search of a server that tests share would visit the keys of all earlier runs."""
+    with redis.Redis.from_url(redis_url) as client:
+        if keys := client.keys(f"rolloutd:*{run}[}}:]*"):
+            client.unlink(*keys)
+
+
 def names_of(group):
     rollouts = [rollout for rollout in group["rollouts"] if "payload" in rollout]
     later = (f"{r['payload']}+{n}" for r in rollouts for n in range(r.get("pieces", 0)))

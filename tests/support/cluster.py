@@ -214,7 +214,7 @@ class Cluster:
         settings = dict(self.settings)
         for key, value in changes.items():
             settings[key] = (settings.get(key) or {}) | value if isinstance(value, dict) else value
-        (self.folder / "run.yaml").write_text(yaml.safe_dump(settings))
+        (self.folder / "run.yaml").write_text(yaml.dump(settings, Dumper=yaml.CSafeDumper))
         return self.folder / "run.yaml"
 
     def config(self, **changes):
@@ -393,4 +393,4 @@ class Cluster:
             raise failures[0]
         if self.unnamed():  # The services were stopped in the middle of their work.
             self.loop.run(collect(self.redis_url, self.run))
-        assert not self.unnamed()
+            assert not self.unnamed()
