@@ -87,7 +87,8 @@ class _Session:
             self._stop(f"the tests cannot be collected: {report.longreprtext[-200:]}")
 
     @pytest.hookimpl(trylast=True)
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+    def pytest_collection_modifyitems(self, config: Any, items: list[pytest.Item]) -> None:
+        config.option.tbstyle = "no"  # Nobody reads a test's traceback, and it is slow to make.
         items[:] = [item for item in items if _name(item) not in self._script.left_out]
         self._reply(count=len(items))
 
@@ -192,6 +193,7 @@ def run(job: Job, script: Script, reply: Reply) -> int:
     folder = tempfile.mkdtemp()
     (empty := Path(folder, "test_row.py")).touch()
     options = ["-s", "--assert=plain", "--noconftest", "-c", os.devnull, "--rootdir", folder]
+    options += ["--confcutdir", folder]  # Or pytest would look through all the folders above.
     options += [f"-pno:{plugin}" for plugin in _UNUSED]
     status = pytest.main([*options, str(empty)], plugins=[_Session(job, script, reply)])
     return 0 if status in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED) else int(status)
