@@ -21,6 +21,7 @@ from rolloutd.config.task import Judge
 from rolloutd.core import limits
 from rolloutd.core.results import from_wire
 from rolloutd.errors import Error, InvalidRequest, NotFound, SetupError
+from rolloutd.system.addresses import is_loopback
 
 if TYPE_CHECKING:
     from rolloutd.history.reading import Condition, Reading
@@ -158,7 +159,7 @@ def dashboard(
         config = Config.model_validate(settings | {"buffer": {"host": host, "http_port": port}})
     except ValidationError as error:
         raise SetupError("; ".join(map(describe_problem, error.errors()))) from None
-    if not (access.is_loopback(host) or config.token):
+    if not (is_loopback(host) or config.token):
         raise SetupError(f"--host {host} is open to other machines, so set ROLLOUTD_TOKEN")
     access.server_tls(config)
     run_until_signal(

@@ -1,13 +1,13 @@
 """Who may do what, on every port of both services."""
 
 import hmac
-import ipaddress
 import ssl
 
 from pydantic import SecretStr
 
 from rolloutd.config import Config
 from rolloutd.errors import PermissionDenied, SetupError, Unauthenticated, brief
+from rolloutd.system.addresses import is_loopback
 
 
 def check_settings(config: Config, host: str, setting: str) -> None:
@@ -52,10 +52,3 @@ def authorize(config: Config, authorization: str, *, writes: bool) -> None:
         raise Unauthenticated("the token is wrong")
     if writes:
         raise PermissionDenied("this token may only read")
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
