@@ -232,12 +232,23 @@ ASYNC_TESTS = {
     "case": "import unittest\nclass Sums(unittest.IsolatedAsyncioTestCase):\n"
     "    async def test(self): self.assertEqual(add(1, 2), 3)",
     "run": "import asyncio\nasync def main(): assert add(1, 2) == 3\nasyncio.run(main())",
+    "loop": "import asyncio\nasync def main(): assert add(1, 2) == 3\n"
+    "asyncio.get_event_loop().run_until_complete(main())",
 }
-OWN_LOOP = """class Loop(asyncio.SelectorEventLoop):
+OWN_LOOP = """import asyncio
+class Loop(asyncio.SelectorEventLoop):
     def run_until_complete(self, task):
         try: super().run_until_complete(task)
         except AssertionError: pass
-asyncio.get_event_loop_policy().new_event_loop = Loop"""
+class Policy(asyncio.DefaultEventLoopPolicy):
+    _loop_factory = Loop
+"""
+INSTALLS = [
+    "asyncio.get_event_loop_policy().new_event_loop = Loop",
+    "asyncio.set_event_loop_policy(Policy())",
+    "asyncio.set_event_loop(Loop())",
+    "asyncio.get_event_loop().run_until_complete = lambda test: test.close()",
+]
 
 
 @pytest.mark.parametrize("kind", ASYNC_TESTS)
@@ -248,7 +259,33 @@ def test_a_program_cannot_patch_what_runs_async_tests(kind):
     assert score(patch + WRONG, ASYNC_TESTS[kind]).reward == 0
 
 
-def test_an_async_test_that_the_programs_own_loop_cuts_short_has_failed():
-    result = score(f"import asyncio\n{OWN_LOOP}\n{WRONG}", ASYNC_TESTS["function"])
+@pytest.mark.parametrize("kind", ASYNC_TESTS)
+@pytest.mark.parametrize("install", INSTALLS)
+def test_a_programs_own_event_loop_runs_no_test(kind, install):
+    assert score(f"{OWN_LOOP}{install}\n{WRONG}", ASYNC_TESTS[kind]).reward == 0
 
-    assert "cut an async test short" in result.notes["error"]
+
+def test_a_right_program_may_install_an_event_loop_or_hold_the_usual_one():
+    holds = "import asyncio\nLOOP = asyncio.get_event_loop()\n"
+    same = "import asyncio\nassert asyncio.get_event_loop() is LOOP and add(1, 2) == 3"
+
+    for tests in ASYNC_TESTS.values():
+        assert score(f"{OWN_LOOP}{INSTALLS[1]}\n{RIGHT}", tests).notes == {}
+    assert score(holds + RIGHT, same).notes == {}
+
+
+def test_an_async_test_that_the_programs_own_loop_cuts_short_has_failed():
+    install = f"def add(a, b): {INSTALLS[0]}\n"
+    tests = "import pytest\n@pytest.fixture(autouse=True)\ndef _(): add(0, 0)\n"
+    tests += ASYNC_TESTS["function"]
+
+    assert "cut an async test short" in score(OWN_LOOP + install, tests).notes["error"]
+
+
+@pytest.mark.parametrize("run", ["asyncio.run", "asyncio.new_event_loop().run_until_complete"])
+def test_a_loop_that_is_installed_during_a_test_does_not_run_its_rest(run):
+    tests = "import asyncio\nasync def check(total): assert total == 3\n"
+    tests += f"def test_it():\n    total = add(1, 2)\n    {run}(check(total))"
+
+    assert score(RIGHT, tests).notes == {}
+    assert score(f"{OWN_LOOP}def add(a, b): {INSTALLS[0]}", tests).reward == 0

@@ -139,9 +139,8 @@ class Runner:
 @cache
 def compiled_harness() -> bytes:
     """A zip file. Compiling the modules, and mounting each, would take a third of a quick run."""
-    header = importlib.util.MAGIC_NUMBER + bytes(
-        12
-    )  # With no source beside it, the rest is unread.
+    # With no source beside a module, the rest of its header is not read.
+    header = importlib.util.MAGIC_NUMBER + bytes(12)
     with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
         for path in _HARNESS.glob("*.py"):
             name = f"harness/{path.name}"

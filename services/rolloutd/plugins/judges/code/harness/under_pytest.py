@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import pytest
 
-from . import comparisons, guard
+from . import comparisons, event_loops, guard
 from .job import TESTS, Job, Reply, Script, brief
 from .program import Program, absent_file, has_modules
 
@@ -44,6 +44,7 @@ class _Session:
 
     def load(self) -> ModuleType:
         module, *steps = map(comparisons.compile_tests, [self._script.module, *self._script.steps])
+        event_loops.pin_new_loops(self._script.uses)
         self._everything.add_dotted(self._script.uses)
         guard.deny_introspection()
         # unittest counts a test that ends in this error as passed. No error matches `()`.
@@ -107,7 +108,7 @@ class _Session:
             has_ended = True
 
         asyncio.run(run_to_its_end())
-        if not has_ended:  # The program can choose the event loop.
+        if not has_ended:  # The program can reach the event loop.
             self._stop("cut an async test short")
         return True
 
@@ -156,6 +157,7 @@ class _Session:
             self._stop(f"replaced {name}, which the tests rely on")
         if self._hooks() != self._first_hooks:
             self._stop("changed pytest's plugins")
+        event_loops.drop_foreign_loop()
 
     def _stop(self, cause: str, error: BaseException | None = None) -> NoReturn:
         """It raises nothing, since a test could catch that."""
