@@ -75,6 +75,15 @@ def test_an_unjudged_group_has_no_advantages_but_still_has_tensors():
     assert batch.padded(advantages=None).advantages is None
 
 
+@pytest.mark.parametrize("name", ["response_mask", "response_model_steps"])
+def test_an_array_that_a_trainer_has_cut_is_refused_and_shifts_no_other_rollout(name):
+    cut = group([1, 0], lengths=[3, 3])
+    setattr(cut.rollouts[0], name, np.array([1, 1]))
+
+    with pytest.raises(rolloutd.InvalidRequest, match=f"{name} is not as long"):
+        batch_of(cut).packed()
+
+
 def test_padded_and_packed_arrays_line_up_with_the_ids():
     one = group([1, 0], [2, 1])
     one.rollouts[0].response_mask = np.array([0, 1])

@@ -3,10 +3,11 @@
 Each is written and read a row group at a time. A group's rollouts may lie in several row groups.
 """
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from itertools import chain, groupby, pairwise
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
@@ -112,7 +113,9 @@ def read_whole_groups(folder: Path) -> Iterator[list[pb.Group]]:
 def _parts(path: Path) -> Iterator[pa.Table]:
     """Parquet decodes the next part in a thread, while the caller converts this one."""
     with pq.ParquetFile(path) as file, ThreadPoolExecutor(1) as thread:
-        numbers = range(file.num_row_groups)
-        reads = (thread.submit(file.read_row_group, n, use_threads=False) for n in numbers)
-        for read, _ in pairwise(chain(reads, [None])):
-            yield read.result()
+        reads: deque[Future[pa.Table]] = deque()
+        for part in range(file.num_row_groups):
+            reads.append(thread.submit(file.read_row_group, part, use_threads=False))
+            if len(reads) > 1:
+                yield reads.popleft().result()
+        yield from (last.result() for last in reads)
