@@ -19,10 +19,9 @@ demo: $(INSTALLED)
 	$(BIN)/rolloutd demo $(if $(ADDRESS),--address $(ADDRESS))
 
 # The tests start many processes. Under PYTHONDONTWRITEBYTECODE, each would compile the source again.
-# They also wait for leases and timeouts, so it takes six workers to keep two cores busy.
 test: $(INSTALLED)
 	$(BIN)/python -m compileall -q services
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 6 --dist worksteal $(if $(COVERAGE),-p pytest_cov --cov)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 4 --dist worksteal $(if $(COVERAGE),-p pytest_cov --cov)
 
 test-slow: $(INSTALLED)
 	$(BIN)/python -m compileall -q services

@@ -82,12 +82,31 @@ def test_it_holds_the_weights_and_goes_ahead_of_background_production(cluster):
     assert buffer.evaluate().model_step == 2
 
 
+def leave_before_the_last_group(cluster):
+    cluster.simulator.faults(hold_next_at=[1])
+    with grpc.insecure_channel(cluster.address) as channel:
+        request = EvaluateRequest(task_name="held-out")
+        stream = BufferServiceStub(channel).Evaluate(request, timeout=60)
+        assert any(one.progress.waiting_for.startswith("1 more groups") for one in stream)
+        stream.cancel()
+    cluster.simulator.until_held(0)
+
+
+def test_an_evaluation_that_times_out_says_what_it_waits_for(cluster):
+    buffer = cluster.start(eval_tasks=[HELD_OUT])
+    cluster.simulator.faults(hold_all_at=0)
+
+    def says_so():
+        with pytest.raises(rolloutd.Timeout) as timeout:
+            buffer.evaluate(timeout=1)
+        return "waiting for 5 more groups" in str(timeout.value)
+
+    assert until(says_so)
+
+
 def test_a_repeat_goes_on_from_where_the_last_call_stopped(cluster):
     buffer = cluster.start(eval_tasks=[HELD_OUT])
-    cluster.simulator.faults(hold_next_at=[1])
-    with pytest.raises(rolloutd.Timeout, match="1 more groups"):
-        buffer.evaluate(timeout=2.5)
-    cluster.simulator.until_held(0)
+    leave_before_the_last_group(cluster)
     cluster.restart_buffer()
 
     assert buffer.evaluate().metrics.rollouts == 20
@@ -107,12 +126,9 @@ def test_two_evaluations_at_once_each_cost_what_they_cost_alone(cluster):
     assert len(cluster.simulator.requests) == 600
 
 
-def test_another_evaluation_leaves_the_progress_of_one_that_timed_out(cluster):
+def test_another_evaluation_leaves_the_progress_of_one_whose_caller_left(cluster):
     buffer = cluster.start(eval_tasks=[HELD_OUT, task("other", rows=1, group_size=1)])
-    cluster.simulator.faults(hold_next_at=[1])
-    with pytest.raises(rolloutd.Timeout, match="1 more groups"):
-        buffer.evaluate("held-out", timeout=2.5)
-    cluster.simulator.until_held(0)
+    leave_before_the_last_group(cluster)
 
     assert buffer.evaluate("other").metrics.rollouts == 1
 
