@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
-from rolloutd.buffer.api.grpc.group_stream import group_messages
+from rolloutd.buffer.api.grpc.group_stream import Streamed
 from rolloutd.buffer.replica import Replica, parts_of
 from rolloutd.buffer.rules import shards
 from rolloutd.buffer.rules.delivery import BatchRequest, Delivery
@@ -21,7 +21,7 @@ _PROGRESS_CHECK_S = 0.2
 _PROGRESS_REPEAT_S = 5.0
 
 
-async def batch_stream(run: Run, request: pb.ProduceBatchRequest) -> AsyncGenerator[bytes]:
+async def batch_stream(run: Run, request: pb.ProduceBatchRequest) -> AsyncGenerator[Streamed]:
     shard = request.shard if request.HasField("shard") else None
     if shard is not None:
         shards.check_shard(shard.rank, shard.world)
@@ -31,7 +31,7 @@ async def batch_stream(run: Run, request: pb.ProduceBatchRequest) -> AsyncGenera
         while (await asyncio.wait([outcome], timeout=_PROGRESS_CHECK_S))[1]:
             if run.progress != shown or time.monotonic() - shown_at > _PROGRESS_REPEAT_S:
                 shown, shown_at = run.progress, time.monotonic()
-                yield pb.ProduceBatchResponse(progress=shown).SerializeToString()
+                yield pb.ProduceBatchResponse(progress=shown)
     finally:
         outcome.cancel()
 
@@ -56,7 +56,7 @@ async def _read(run: Run, request: pb.ProduceBatchRequest) -> BatchRequest:
 
 async def delivery_messages(
     run: Run, delivery: Delivery, shard: pb.Shard | None = None, *, names_only: bool = False
-) -> AsyncGenerator[bytes]:
+) -> AsyncGenerator[Streamed]:
     batch, own = delivery.batch, delivery.groups
     if shard is not None:
         parts = shards.split(delivery.groups, shard.world, shard.mini_batches or 1)
@@ -65,12 +65,11 @@ async def delivery_messages(
             yield message
     if names_only:
         for part in parts_of(batch, own):
-            yield pb.ProduceBatchResponse(part=part).SerializeToString()
+            yield pb.ProduceBatchResponse(part=part)
     else:
         async with aclosing(run.read_batch(batch, own)) as reads:
             async for groups in reads:
-                for message in group_messages(groups):
-                    yield message
+                yield groups
     summary = pb.BatchSummary(
         train_step=batch.train_step,
         model_step=batch.model_step,
@@ -79,17 +78,18 @@ async def delivery_messages(
         stats=pb.BatchStats.FromString(batch.stats),
         trainable_tokens=shards.trainable_tokens(batch, delivery.groups),
     )
-    yield pb.ProduceBatchResponse(summary=summary).SerializeToString()
+    yield pb.ProduceBatchResponse(summary=summary)
 
 
-async def part_stream(replica: Replica, part: pb.ReadBatchRequest) -> AsyncGenerator[bytes]:
+async def part_stream(replica: Replica, part: pb.ReadBatchRequest) -> AsyncGenerator[Streamed]:
     async with aclosing(await replica.open_part(part)) as reads:
         async for groups in reads:
-            for message in group_messages(groups):
-                yield message
+            yield groups
 
 
-def _length_messages(batch: BatchRecord, parts: Sequence[Sequence[GroupRecord]]) -> Iterator[bytes]:
+def _length_messages(
+    batch: BatchRecord, parts: Sequence[Sequence[GroupRecord]]
+) -> Iterator[pb.ProduceBatchResponse]:
     places = {group_id: place for place, group_id in enumerate(batch.group_ids)}
     for rank, part in enumerate(parts):
         lengths, groups = [], []
@@ -102,4 +102,4 @@ def _length_messages(batch: BatchRecord, parts: Sequence[Sequence[GroupRecord]])
             some = pb.ShardLengths(
                 rank=rank, lengths=pack_ids(lengths[span]), groups=pack_ids(groups[span])
             )
-            yield pb.ProduceBatchResponse(shard_lengths=some).SerializeToString()
+            yield pb.ProduceBatchResponse(shard_lengths=some)

@@ -10,14 +10,12 @@ from rolloutd.v1 import buffer_pb2 as pb
 
 _MAX_MESSAGE_BYTES = 3 << 20  # Below the 4 MiB that any client accepts.
 
-Streamed = Message | bytes | list[list[bytes]]
-"""What a method that streams may yield: a response, one that is serialized, or stored groups."""
+Streamed = Message | list[list[bytes]]
+"""What a method that streams may yield: a response, or stored groups."""
 
 
 def on_the_wire(item: Streamed) -> Iterable[bytes]:
-    if isinstance(item, list):
-        return group_messages(item)
-    return [item if isinstance(item, bytes) else item.SerializeToString()]
+    return group_messages(item) if isinstance(item, list) else [item.SerializeToString()]
 
 
 def group_messages(serialized: Sequence[list[bytes]]) -> Iterator[bytes]:
