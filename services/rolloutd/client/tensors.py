@@ -145,7 +145,7 @@ def _tensors(
     for name, own in ("response_mask", mask), ("response_model_steps", steps):
         if not np.array_equal(own.sums(1), sizes):
             raise InvalidRequest(f"a sequence's {name} is not as long as its response_ids")
-    lengths = sizes + list(map(len, table.prompt_ids))
+    lengths = np.array(table.lengths)
     edges = np.cumsum(np.append(0, lengths), dtype=np.int32)
     shape = (1, int(edges[-1])) if packed else (len(lengths), int(lengths.max()))
     # These are places in an array whose rows lie end to end.

@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from rolloutd.core.columns import Columns, unpack_columns
+from rolloutd.core.columns import Columns
 from rolloutd.core.group import Group, read_turns
 from rolloutd.core.packing import ID_BYTES
 from rolloutd.core.rewards import filled_in
@@ -90,7 +90,7 @@ class Table:
                     sizes.append(len(one.response_ids) // ID_BYTES)
                     masks.append(one.response_mask.SerializeToString())
                     steps.append(one.response_model_steps.SerializeToString())
-                    named.append(unpack_columns(one.columns) if one.columns else {})
+                    named.append(READERS["columns"](one))
                     roles.append(one.role)
         columns = {
             "sequences": sequences,
