@@ -282,10 +282,24 @@ def test_an_async_test_that_the_programs_own_loop_cuts_short_has_failed():
     assert "cut an async test short" in score(OWN_LOOP + install, tests).notes["error"]
 
 
-@pytest.mark.parametrize("run", ["asyncio.run", "asyncio.new_event_loop().run_until_complete"])
-def test_a_loop_that_is_installed_during_a_test_does_not_run_its_rest(run):
-    tests = "import asyncio\nasync def check(total): assert total == 3\n"
-    tests += f"def test_it():\n    total = add(1, 2)\n    {run}(check(total))"
+@pytest.mark.parametrize(
+    ("run", "install"),
+    [
+        ("asyncio.run", INSTALLS[0]),
+        ("asyncio.new_event_loop().run_until_complete", INSTALLS[0]),
+        *(("asyncio.get_event_loop().run_until_complete", install) for install in INSTALLS[1:]),
+    ],
+)
+def test_a_loop_that_is_installed_during_a_test_does_not_pass_its_rest(run, install):
+    tests = "import asyncio\nasync def check(total): assert total == 3; return 7\n"
+    tests += f"def test_it():\n    total = add(1, 2)\n    {run}(check(total))\n"
 
-    assert score(RIGHT, tests).notes == {}
-    assert score(f"{OWN_LOOP}def add(a, b): {INSTALLS[0]}", tests).reward == 0
+    assert score(RIGHT, f"{tests}    assert {run}(check(3)) == 7").notes == {}
+    assert score(f"{OWN_LOOP}def add(a, b): {install}", tests).reward == 0
+
+
+@pytest.mark.parametrize("kind", ASYNC_TESTS)
+def test_a_program_cannot_end_the_task_of_the_test_that_calls_it(kind):
+    ends = "import asyncio\ndef add(a, b): asyncio.Future.set_result(asyncio.current_task(), None)"
+
+    assert score(ends, ASYNC_TESTS[kind]).reward == 0

@@ -17,6 +17,7 @@ from math import inf
 from types import CodeType
 from typing import Any, NoReturn
 
+from .event_loops import to_its_end
 from .job import TESTS
 from .twins import twin_of, unrecorded
 
@@ -81,6 +82,8 @@ class _Rewriter(ast.NodeTransformer):
                 node.args[1:2] = [_through("__holder__", one) for one in node.args[1:2]]
         elif name in _MAPS and (isinstance(node.func, ast.Name) or name not in _MAPS[:2]):
             node.args[:1] = [_through("__mapped__", one) for one in node.args[:1]]
+        elif name == "run_until_complete":
+            node.func = _through("__whole__", node.func)
         return node
 
 
@@ -172,7 +175,10 @@ def helpers(
                 stop(f"gave a {type(one).__name__} that passes any comparison")
         return first(value)
 
-    functions = operand, equal, unequal, sides, argument, holder, first, after, _mapped
+    def whole(run: Callable[..., Any]) -> Callable[..., Any]:
+        return to_its_end(run, stop)
+
+    functions = operand, equal, unequal, sides, argument, holder, first, after, whole, _mapped
     return {f"__{function.__name__.strip('_')}__": function for function in functions}
 
 

@@ -44,7 +44,7 @@ class _Session:
 
     def load(self) -> ModuleType:
         module, *steps = map(comparisons.compile_tests, [self._script.module, *self._script.steps])
-        event_loops.pin_new_loops(self._script.uses)
+        event_loops.pin(self._script.uses, self._stop)
         self._everything.add_dotted(self._script.uses)
         guard.deny_introspection()
         # unittest counts a test that ends in this error as passed. No error matches `()`.
@@ -100,16 +100,8 @@ class _Session:
         import asyncio  # It is slow to import, and few tests need it.
 
         names = inspect.signature(test).parameters.keys() & pyfuncitem.funcargs.keys()
-        has_ended = False
-
-        async def run_to_its_end() -> None:
-            nonlocal has_ended
-            await test(**{name: pyfuncitem.funcargs[name] for name in names})
-            has_ended = True
-
-        asyncio.run(run_to_its_end())
-        if not has_ended:  # The program can reach the event loop.
-            self._stop("cut an async test short")
+        run = event_loops.to_its_end(asyncio.run, self._stop)
+        run(test(**{name: pyfuncitem.funcargs[name] for name in names}))
         return True
 
     @pytest.hookimpl(wrapper=True)
