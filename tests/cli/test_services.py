@@ -1,6 +1,5 @@
 """The commands, as real processes."""
 
-import contextlib
 import json
 import signal
 import socket
@@ -14,6 +13,7 @@ import rolloutd
 from rolloutd.demo import run_demo_against
 from tests.support.cluster import ADMIN_KEY, free_port, questions, rows_of, task
 from tests.support.loop import until
+from tests.support.processes import are_gone
 
 pytestmark = pytest.mark.slow
 
@@ -39,15 +39,6 @@ def launch(tmp_path):
         process.wait()
 
 
-def gone(processes):
-    def ended(process):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return process.status() == psutil.STATUS_ZOMBIE
-        return True
-
-    return all(map(ended, processes))
-
-
 def test_up_keeps_its_data_through_ctrl_c_and_sigkill_and_leaves_no_orphans(cluster, launch):
     cluster.configure(task(judge="plugins:constant"), lease_s=2, stall_timeout_s=600)
     cluster.write_config(redis_url=None, inference={"urls": [cluster.add_simulator().url]})
@@ -61,7 +52,7 @@ def test_up_keeps_its_data_through_ctrl_c_and_sigkill_and_leaves_no_orphans(clus
         up.send_signal(ending)
 
         assert up.wait(30) == (-ending if ending == signal.SIGKILL else 0)
-        until(lambda children=children: gone(children))
+        until(lambda children=children: are_gone(children))
         assert "Traceback" not in up.log.read_text()
         assert "WARNING" not in up.log.read_text().partition("batch ")[2]
 

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import os
 import signal
 import socket
@@ -13,6 +14,7 @@ import pytest
 from rolloutd.sandbox.base import Command, File, SandboxError, SandboxLost
 from tests.sandbox.contract import SLEEPERS, Contract, sh, until_prints
 from tests.support.loop import until
+from tests.support.processes import are_gone
 
 
 @pytest.fixture
@@ -23,10 +25,6 @@ def shared(tmp_path):
 
 def family(pid):
     return [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
-
-
-def are_gone(processes):
-    return not any(one.is_running() and one.status() != "zombie" for one in processes)
 
 
 class TestContract(Contract):
@@ -171,8 +169,9 @@ async def test_a_kill_from_outside_is_never_a_result(start, victim):
     await until_prints(sandbox, SLEEPERS, b"1")
     members = family(sandbox.keeper_pid)
     for member in members:
-        if member.is_running() and member.name() == victim:
-            member.kill()
+        with contextlib.suppress(psutil.NoSuchProcess):  # One kill may end the others.
+            if member.name() == victim:
+                member.kill()
     with pytest.raises(SandboxLost):
         await running
     await sandbox.stop()

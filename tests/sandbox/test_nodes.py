@@ -12,10 +12,11 @@ import pytest
 
 from rolloutd.sandbox.base import Spec
 from rolloutd.sandbox.bubblewrap import Bubblewrap
-from tests.cli.test_services import gone, launch  # noqa: F401 - a fixture
+from tests.cli.test_services import launch  # noqa: F401 - a fixture
 from tests.sandbox.contract import sh
 from tests.sandbox.test_rollouts import bash, held_in_turn, sandboxed
 from tests.support.loop import until
+from tests.support.processes import are_gone
 
 ROOT = Path(__file__).parents[2]
 OPEN = "import asyncio, rolloutd.sandbox.bubblewrap as b; asyncio.run(b.Bubblewrap().open())"
@@ -45,7 +46,7 @@ def test_an_episode_outlives_the_sigkill_of_its_node_which_leaves_nothing(
 
     node.kill()
 
-    until(lambda: gone(family))
+    until(lambda: are_gone(family))
     assert Path("/proc/self/mountinfo").read_text() == mounts
     assert not list(scratch.rglob("*out*"))
     (successor := cluster.add_simulator()).script(*turns)
@@ -87,7 +88,8 @@ def test_all_holds_for_a_plain_user_and_for_the_root_of_a_container(rights):
     view += [word for folder in sorted(closed) for word in ("--tmpfs", folder)]
     view += [word for path in needed for word in ("--dir", path.parent, "--bind", path, path)]
     tests = ["tests/sandbox/test_bubblewrap.py", "tests/sandbox/test_verifier.py"]
-    pytest_words = [sys.executable, "-m", "pytest", "-q", "-pno:cacheprovider", *tests]
+    options = ["-q", "-pno:cacheprovider", "-m", "sweep or not slow"]
+    pytest_words = [sys.executable, "-m", "pytest", *options, *tests]
     with tempfile.TemporaryDirectory() as home:
         Path(home).chmod(0o777)
         done = subprocess.run(

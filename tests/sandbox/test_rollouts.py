@@ -3,7 +3,6 @@
 import shutil
 from pathlib import Path
 
-import psutil
 import pytest
 
 import rolloutd
@@ -12,6 +11,7 @@ from rolloutd.sandbox.running import Sandboxes
 from tests.inference.agents.test_agents import call, one_rollout, replies
 from tests.support.cluster import outside_group, task
 from tests.support.loop import until
+from tests.support.processes import descendants
 
 ROWS = [{"prompt": "Write the word to out.", "word": "it's {x}", "answer": "LABEL-77"}] * 20
 SETUP = ["sh", "-c", 'printf %s "$1" > word', "sh", "{word}"]
@@ -35,8 +35,7 @@ def bash(*commands):
 
 
 def inits():
-    family = psutil.Process().children(recursive=True)
-    return [one for one in family if one.is_running() and one.name() == "sandbox-init"]
+    return descendants(lambda one: one.name() == "sandbox-init")
 
 
 def held_in_turn(cluster, turns, number):

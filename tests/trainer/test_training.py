@@ -24,6 +24,7 @@ from rolloutd.trainer.ranks import join_ranks
 from tests.support import models, vision
 from tests.support.cluster import free_port, task
 from tests.support.loop import until
+from tests.support.processes import is_alive
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
@@ -155,12 +156,6 @@ def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(cluster):
     assert [step for step, _ in logged(out, "train/loss")] == [1, 2, 3, 4, 5, 6]
     assert sorted(path.name for path in (out / "checkpoints").iterdir()) == ["step-4", "step-6"]
     assert AutoTokenizer.from_pretrained(out / "final").chat_template == models.TEMPLATE
-
-
-def is_alive(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def test_a_save_that_breaks_off_leaves_the_one_before_in_force(cluster, monkeypatch):

@@ -11,6 +11,7 @@ from rolloutd.errors import SetupError
 from rolloutd.sandbox.base import SandboxError, SandboxLost, SandboxUnavailable, Spec
 from tests.sandbox.contract import sh
 from tests.support.loop import until
+from tests.support.processes import are_gone, descendants
 
 SERVICE = """
 import asyncio, pathlib, sys
@@ -38,15 +39,8 @@ def service(python, engine, tmp_path):
 
 def worker_of(process):
     """The tether, and the worker under it."""
-    return [
-        one
-        for one in process.children(recursive=True)
-        if one.status() != "zombie" and "".join(one.cmdline()).endswith("harbor_provider/worker.py")
-    ]
-
-
-def are_gone(processes):
-    return not any(one.is_running() and one.status() != "zombie" for one in processes)
+    script = "harbor_provider/worker.py"
+    return descendants(lambda one: "".join(one.cmdline()).endswith(script), process)
 
 
 def owners(tmp_path):

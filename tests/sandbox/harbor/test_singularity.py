@@ -5,7 +5,6 @@ import os
 import shlex
 import shutil
 
-import psutil
 import pytest
 
 import rolloutd
@@ -19,6 +18,7 @@ from tests.sandbox.harbor.conftest import CACHE
 from tests.sandbox.test_rollouts import bash
 from tests.support.harbor import EXAMPLES
 from tests.support.loop import until
+from tests.support.processes import descendants
 
 pytestmark = pytest.mark.sandboxes
 
@@ -60,8 +60,7 @@ async def start(options, image, tmp_path):
 
 
 def inits():
-    family = psutil.Process().children(recursive=True)
-    return [one for one in family if one.is_running() and one.name() == "appinit"]
+    return descendants(lambda one: one.name() == "appinit")
 
 
 class TestContract(Contract):
