@@ -25,7 +25,8 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(BIN)/python -m compileall -q services
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow -n 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "slow and not sandboxes" -n 3 --dist worksteal \
+		$(if $(COVERAGE),-p pytest_cov --cov --cov-append)
 
 test-browser: $(INSTALLED)
 	$(BIN)/pytest -m browser

@@ -1,9 +1,11 @@
 import asyncio
 import gc
+import itertools
 import os
 import subprocess
 import sys
 import urllib.request
+from collections import defaultdict
 
 import pytest
 import redis
@@ -49,6 +51,16 @@ def pytest_collection():
         finally:
             gc.freeze()
             gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a sweep's cases, the first of every five is quick, and the others count as slow."""
+    places = defaultdict(itertools.count)
+    for item in items:
+        marks = {mark.name for mark in item.iter_markers()}
+        if "sweep" in marks and "sandboxes" not in marks and next(places[item.function]) % 5:
+            item.add_marker("slow")
 
 
 @pytest.fixture(autouse=True)

@@ -108,6 +108,7 @@ def test_concurrent_callers_share_one_production(cluster):
     assert len(cluster.simulator.requests) == 4
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("step", "size", "error", "words"),
     [

@@ -280,6 +280,7 @@ def flip_a_bit(data):
     return data[:100] + bytes([data[100] ^ 1]) + data[101:]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("file", "damage", "words"),
     [

@@ -195,6 +195,7 @@ def any_world(seed, **production):
     )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seeds", [range(n, n + 15) for n in range(0, 60, 15)], ids=str)
 def test_under_wait_the_rollouts_delivered_are_those_first_sampled(seeds):
     stalest = Counter()
@@ -215,6 +216,7 @@ def test_under_wait_the_rollouts_delivered_are_those_first_sampled(seeds):
     assert min(stalest[True], stalest[False]) > 50, "groups came both early and at their deadline"
 
 
+@pytest.mark.slow
 def test_under_expire_the_same_runs_sample_again_what_was_long():
     worlds = [any_world(seed, on_stale="expire", strategy="async").play() for seed in range(10)]
 
@@ -222,6 +224,7 @@ def test_under_expire_the_same_runs_sample_again_what_was_long():
     assert sum(len(world.resampled) for world in worlds) > 10
 
 
+@pytest.mark.slow
 def test_under_mask_every_group_is_delivered_once_and_its_stale_tokens_are_masked():
     masked = 0
     for seed in range(20):

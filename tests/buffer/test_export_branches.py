@@ -56,6 +56,7 @@ def test_a_rewind_moves_the_later_steps_aside_and_a_resume_brings_them_back(clus
     )
 
 
+@pytest.mark.slow
 def test_a_run_on_another_redis_overwrites_no_file_of_its_name(cluster, exporting, start_redis):
     folder = exporting()
     steps(cluster, 1, 2)

@@ -35,6 +35,7 @@ def exported(folder):
     return sorted((line["row"], line["group_status"]) for line in lines)[::2]
 
 
+@pytest.mark.slow
 def test_every_rejected_group_is_written_once_though_the_disk_fails_for_a_while(cluster, exporting):
     folder = exporting("filtered", "failed")
     folder.parent.mkdir(parents=True, exist_ok=True)

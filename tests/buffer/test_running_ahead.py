@@ -29,6 +29,7 @@ def test_auto_is_faster_than_a_small_fraction_and_trains_on_every_token():
     assert auto.trained == too_little.trained == 1
 
 
+@pytest.mark.slow
 def test_a_bare_continuous_trains_on_every_token():
     assert on_paper(train_s=4, strategy="continuous").trained == 1
 

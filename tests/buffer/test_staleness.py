@@ -37,6 +37,7 @@ def test_async_over_samples_and_stores_what_it_interrupts(cluster):
     assert (second.stats.staleness_max, second.stats.staleness_mean) == (1, 0.2)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("interval", [1, 2])
 @pytest.mark.parametrize("bound", [0, 1, 2])
 def test_a_group_at_the_bound_is_delivered_and_one_a_step_older_is_not(cluster, bound, interval):

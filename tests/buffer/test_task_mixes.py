@@ -10,6 +10,7 @@ EVERY_THIRD = {"name": "plugins:every_nth_row", "options": {"n": 3}}
 strategies = pytest.mark.parametrize("strategy", ["sync", "async", "continuous"])
 
 
+@pytest.mark.sweep
 @strategies
 def test_tasks_share_a_batch_by_weight_each_with_its_own_settings(cluster, strategy):
     short = task("short", weight=3, group_size=3, sampling={"max_tokens": 4})

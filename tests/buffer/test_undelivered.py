@@ -40,7 +40,8 @@ def follow(cluster, message):
     return cluster.api("POST", path, json.loads(body))["changed"], int(step)
 
 
-@pytest.mark.parametrize("strategy", ["sync", "async", "continuous"])
+@pytest.mark.sweep
+@pytest.mark.parametrize("strategy", ["continuous", "sync", "async"])
 def test_more_failures_than_are_kept_whole_can_all_be_requeued_as_the_message_says(
     cluster, monkeypatch, strategy
 ):
@@ -69,6 +70,7 @@ def test_more_failures_than_are_kept_whole_can_all_be_requeued_as_the_message_sa
     assert (requeued, sorted(rows), undelivered(cluster)) == (8, list(range(16)), {})
 
 
+@pytest.mark.slow
 def test_each_cause_is_counted_even_when_its_group_is_gone(cluster, monkeypatch):
     monkeypatch.setattr("rolloutd.buffer.rules.rejected.GROUPS_KEPT", 1)
     monkeypatch.setattr("rolloutd.buffer.datasets.source.CHECKED_AT_START", 5)

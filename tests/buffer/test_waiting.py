@@ -31,6 +31,7 @@ def test_a_few_engine_errors_are_retried(cluster, fault):
     assert rows_of(cluster.batch(1, size=1)) == [0]
 
 
+@pytest.mark.slow
 def test_a_group_that_keeps_failing_is_replaced_and_keeps_its_error(cluster):
     cluster.start(task(group_size=1))
     cluster.simulator.faults(fail_on_token=cluster.model.tokenizer.encode(" 0")[-1])
@@ -57,6 +58,7 @@ def test_a_full_queue_is_no_failure(cluster):
     assert (rows_of(batch), batch.stats.failed_samples) == ([0, 1], 0)
 
 
+@pytest.mark.slow
 def test_a_judge_that_always_raises_ends_the_call_and_shows_in_the_status(cluster):
     buffer = cluster.start(task(judge="plugins:raises"), max_rejected_streak=6)
 

@@ -29,6 +29,7 @@ def gap(chat, model, earlier, replies):
         return None
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", NAMES)
 def test_a_real_template_gives_the_same_gap_after_less_of_the_conversation(name):
     chat, draw = Chat(model := model_with(name), Dataset()), random.Random(name)

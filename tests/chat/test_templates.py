@@ -133,6 +133,7 @@ def an_answer(dialogue):
     assert (read["content"].strip(), read.get("tool_calls")) == ("It is nine.", None)
 
 
+@pytest.mark.sweep
 @each_template
 def test_a_template_goes_through_calls_and_replies_or_is_refused(name):
     model = model_with(name)
@@ -149,6 +150,7 @@ def test_a_template_goes_through_calls_and_replies_or_is_refused(name):
         calls_and_an_answer(model)
 
 
+@pytest.mark.sweep
 @each_template
 def test_a_template_goes_through_a_users_reply_or_is_refused(name):
     if is_one_of(NO_TEXT, name):

@@ -25,6 +25,7 @@ def check(cluster):
     return check
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("judge", "good", "bad", "cause"),
     [

@@ -190,6 +190,7 @@ def test_the_reservation_of_a_dead_service_is_waited_out(cluster, simulator):
     assert examine(cluster)["start"].result == "ok"
 
 
+@pytest.mark.slow
 def test_the_json_report_has_the_failure_and_no_secret(cluster, simulator):
     simulator.faults(fail_requests=ALWAYS)
 

@@ -38,6 +38,7 @@ def test_sync_takes_as_long_as_its_tokens_and_its_training(cluster, plan):
     assert (found["best"], found["simulated"]) == (sync, True)
 
 
+@pytest.mark.slow
 def test_it_prints_settings_that_a_config_takes_and_splits_only_whole_engines(cluster, plan):
     cluster.configure(task(sampling={"max_tokens": 9000}), inference={"tensor_parallel_size": 2})
 

@@ -283,6 +283,7 @@ def test_pruning_and_replacing_delete_only_what_a_save_wrote(cluster, trainer, o
     assert (trainer.resume(), halves(cluster)) == (3, ["step-1", "step-2", "step-3"])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("earlier", ["folder", "own folder", "broadcast", "save"])
 def test_the_workers_get_a_model_that_changed_after_its_steps_update(cluster, earlier):
     buffer = cluster.start(task(sampling={"max_tokens": 5}), workers=0)

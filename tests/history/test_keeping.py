@@ -117,6 +117,7 @@ def test_rewinds_open_branches_and_overwrite_nothing(cluster):
     assert [(one.branch, one.train_step) for one in notes.steps] == steps
 
 
+@pytest.mark.slow
 def test_a_failing_disk_costs_the_oldest_rollouts_loudly_and_no_batch(cluster, monkeypatch, caplog):
     monkeypatch.setattr(history, "MOST_GROUPS", 3)
     (cluster.folder / "disk").touch()  # No folder can be made in it.

@@ -74,6 +74,7 @@ def test_slots_are_filled_while_others_wait_for_tools(cluster):
     assert worker_of(cluster).slots == 4
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("part", "spec"),
     [

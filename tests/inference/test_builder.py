@@ -56,6 +56,7 @@ def plain(rollout):
     ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(20))
 def test_reports_join_into_the_rollout(seed, monkeypatch):
     monkeypatch.setattr(payloads, "PIECE_BYTES", 50)

@@ -43,6 +43,7 @@ def poisoned(count, row):
     return task(rows=[{"prompt": [10 + n, POISON if n == row else 9]} for n in range(count)])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("fault", BROKEN)
 def test_a_failing_engine_is_set_aside_and_costs_no_prompt(cluster, layout, fault):
@@ -90,6 +91,7 @@ def test_when_the_only_engine_fails_the_call_names_it_and_the_prompts_wait(clust
     assert sorted(rows_of(cluster.batch(1, size=4))) == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_prompt_that_fails_everywhere_fails_and_takes_no_worker_with_it(cluster, layout, caplog):
     simulators = start(cluster, layout, 3, poisoned(20, row=1))

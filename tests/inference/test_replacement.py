@@ -177,7 +177,8 @@ def check_nothing_was_lost(cluster, batch, step):
     assert len(cluster.simulator.requests) == 4 * step
 
 
-@pytest.mark.parametrize("status", [503, 502, 500, 401])
+@pytest.mark.sweep
+@pytest.mark.parametrize("status", [502, 503, 500, 401])
 def test_a_run_waits_for_a_grader_that_fails_every_call(cluster, status):
     with Grader() as grader:
         buffer = cluster.start(graded_at(grader.server_port))

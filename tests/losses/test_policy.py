@@ -88,6 +88,7 @@ def trls(name, part, weighing, kl_weight, kl_corrected):
     return metrics | {"loss": loss.item()}, policy.grad
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore")  # TRL's own.
 @pytest.mark.parametrize("kl", [(0, True), (0.3, True), (0.3, False)])
 @pytest.mark.parametrize("weighing", [None, *WEIGHINGS])

@@ -25,6 +25,7 @@ def test_a_right_program_passes_them_all():
     assert score(RIGHT, EACH_WAY_TO_COMPARE).notes == {}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "code",
     [
@@ -47,6 +48,7 @@ def test_a_program_cannot_change_how_the_tests_compare(code):
     assert score(code, EACH_WAY_TO_COMPARE).parts == {"passed": 0}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("code", "tests"),
     [
@@ -74,6 +76,7 @@ def test_a_program_cannot_supply_or_borrow_what_the_tests_compare_with(code, tes
     assert [score(one, tests).reward for one in (RIGHT, code)] == [1, 0]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "body",
     [
@@ -106,6 +109,7 @@ def add(a, b):
     assert score(code, CASE).reward == 0
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "search",
     [
@@ -203,6 +207,7 @@ unittest.TestCase().assertEqual(a, Card(None))"""
     assert score(card, "assert [add(1, 2), add(1, 2)] == [Card(None), 3]").reward == 0
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "start",
     [
@@ -251,6 +256,7 @@ INSTALLS = [
 ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", ASYNC_TESTS)
 def test_a_program_cannot_patch_what_runs_async_tests(kind):
     patch = "import asyncio\nasyncio.Runner.run = lambda _, test, **__: test.close()\n"
@@ -259,6 +265,7 @@ def test_a_program_cannot_patch_what_runs_async_tests(kind):
     assert score(patch + WRONG, ASYNC_TESTS[kind]).reward == 0
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", ASYNC_TESTS)
 @pytest.mark.parametrize("install", INSTALLS)
 def test_a_programs_own_event_loop_runs_no_test(kind, install):
@@ -282,6 +289,7 @@ def test_an_async_test_that_the_programs_own_loop_cuts_short_has_failed():
     assert "cut an async test short" in score(OWN_LOOP + install, tests).notes["error"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("run", "install"),
     [

@@ -42,6 +42,7 @@ def halve(x):
 CHECK = {"test": "def check(f):\n    assert double(f(8)) == 8\n", "entry_point": "halve"}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "row",
     [
@@ -88,6 +89,7 @@ def test_a_script_ends_as_it_would_under_the_interpreter(code):
     assert score(code, PAIRS).reward == 1
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("code", "reward"),
     [
@@ -150,6 +152,7 @@ def test_a_function_may_have_the_name_of_a_built_in():
     assert [score(code, tests).reward for code in ("max = lambda x: x[-1]", "")] == [1, 0]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("tests", "cause"),
     [

@@ -135,6 +135,7 @@ def scored_row(code, columns, **settings):
     return score(code, row.label, group=group), row.messages[-1]["content"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", DATASETS)
 def test_a_public_datasets_row_needs_no_settings(name):
     columns, right, shown = DATASETS[name]
@@ -174,6 +175,7 @@ def test_a_packed_cell_is_never_unpickled(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "tests",
     [

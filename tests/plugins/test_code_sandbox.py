@@ -37,6 +37,7 @@ os._exit(0)
 FORKS_100 = "import os, time\nfor _ in range(100):\n    os.fork() or time.sleep(30)\n"
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("tests", [ASSERTIONS, PAIRS, CASE], ids=["assertions", "pairs", "code"])
 @pytest.mark.parametrize(
     ("start", "cause"),
@@ -177,6 +178,7 @@ def test_a_sleeper_runs_out_of_time():
     assert (result.timed_out, result.notes) == (True, {"error": "test 1: ran out of time"})
 
 
+@pytest.mark.slow
 def test_waiting_for_a_core_is_not_counted():
     """The program shares one core with loops of ours, and works in a thread of its own."""
     core = min(os.sched_getaffinity(0))

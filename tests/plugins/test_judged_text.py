@@ -21,6 +21,7 @@ def rewards(cluster, labels):
     return [group.rollouts[0].reward for group in groups]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("judge", "turns", "expected"),
     [

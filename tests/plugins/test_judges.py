@@ -66,6 +66,7 @@ def test_math_judges_through_the_services(cluster):
     assert {r.reward for r in rollouts} == {0, 1}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("value", [float("nan"), "1", None, {"grade": 1}])
 def test_a_result_that_is_no_finite_number_is_a_failure(cluster, value):
     judge = {"name": "plugins:constant", "options": {"value": value}}

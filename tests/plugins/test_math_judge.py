@@ -6,6 +6,7 @@ from rolloutd.plugins.judges import choice
 from rolloutd.plugins.judges.math import is_correct
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("answer", "right", "wrong"),
     [

@@ -114,6 +114,7 @@ def test_a_trl_function_gets_lists_of_the_group_and_the_rows_columns(cluster, wr
     }
 
 
+@pytest.mark.slow
 def test_the_rewards_that_come_with_trl_run(cluster):
     parts = {
         "right": {"judge": "trl.rewards:accuracy_reward"},

@@ -36,6 +36,7 @@ def test_the_custom_judge(cluster):
     assert (rewards["cold"], rewards["down"]) == (0.95, -0.05)
 
 
+@pytest.mark.slow
 def test_the_tool_agent(cluster):
     start(cluster, "tool_agent")
     calls = [("price", {"item": "lamp"}), ("calculator", {"expression": "13 * 24"})]
@@ -79,6 +80,7 @@ def test_the_distillation(cluster):
     assert tensors.advantages.any()
 
 
+@pytest.mark.slow
 def test_the_shell_agent(cluster):
     start(cluster, "shell_agent")
     cluster.simulator.script(["```sh\nrm *\n```"])

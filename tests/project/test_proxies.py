@@ -33,6 +33,7 @@ def test_the_client_the_link_the_engines_and_the_commands_pass_it_by(web_proxy, 
     assert web_proxy.requests, "a stock client does go there, so the proxy was in force"
 
 
+@pytest.mark.slow
 def test_a_launched_server_calls_itself_directly_and_downloads_through_it(web_proxy, cluster):
     cluster.start(workers=0)
     cluster.start_inference(engine="sglang", sglang_command=SIMULATE)

@@ -133,6 +133,7 @@ def test_the_example_logs_rollouts_with_a_prompt_of_their_own_and_tool_replies(c
     assert (entry["rollouts"], entry["continued"]) == (1, 0)
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore")  # TRL's own.
 @pytest.mark.parametrize("lora", [None, "merged", "apart"])
 def test_trls_trainer_takes_two_steps_on_the_workers_tokens(cluster, model_dir, tmp_path, lora):
@@ -237,6 +238,7 @@ def test_trls_template_arguments_apply_and_its_length_is_the_tasks(
     assert trainer.max_completion_length == length
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore")  # TRL's own.
 @pytest.mark.parametrize(
     ("sampling", "settings", "remedy"),

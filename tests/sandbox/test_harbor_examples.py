@@ -40,6 +40,7 @@ async def verdict_on(name, script, *, with_solution=False):
         return await Script(task.judge, task, config.folder).verdict(running, row)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", TASKS)
 async def test_the_solution_scores_1_and_an_idle_agent_0(name):
     solved = await verdict_on(name, "/solution/solve.sh", with_solution=True)

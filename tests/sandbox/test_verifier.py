@@ -34,6 +34,7 @@ async def verdict_on(start, script, *, agent="", lib=WRONG, setup="", **fields):
     return await verifier.verify(Running(sandbox, Spec(), SandboxSettings(), None, {}), tests)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("script", [PYTEST, BY_FILE])
 @pytest.mark.parametrize(("lib", "reward"), [(RIGHT, 1), (WRONG, 0)])
 async def test_the_reward_is_the_file_or_else_the_exit_status(start, script, lib, reward):
@@ -41,6 +42,7 @@ async def test_the_reward_is_the_file_or_else_the_exit_status(start, script, lib
     assert (verdict.reward, "error" in verdict.notes) == (reward, False)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "agent",
     [
@@ -57,6 +59,7 @@ async def test_what_an_agent_plants_earns_nothing(start, agent):
     assert (await verdict_on(start, BY_FILE, agent=agent)).reward == 0
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("script", "lib", "cause"),
     [
@@ -80,6 +83,7 @@ async def test_what_the_code_under_test_plants_earns_nothing(start, script, lib,
     assert cause in verdict.notes["error"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("script", [PYTEST, BY_FILE, INDIRECT])
 @pytest.mark.parametrize(
     "damage",

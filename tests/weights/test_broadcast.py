@@ -52,6 +52,7 @@ def test_tensors_reach_every_worker_in_buckets_and_one_that_restarts_waits_for_t
     cluster.check_tokens(cluster.batch(4, size=16))
 
 
+@pytest.mark.slow
 def test_the_transformers_engine_takes_them_too(cluster, model_dir, tmp_path):
     cluster.start(task(sampling={"max_tokens": 5}), workers=0)
     cluster.start_inference(engine="transformers")

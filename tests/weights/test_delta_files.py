@@ -54,6 +54,7 @@ def is_whole(path):
     return Path(path, "model.safetensors").exists()
 
 
+@pytest.mark.slow
 @settings(deadline=None, database=None)
 @given(st.lists(st.tuples(st.integers(0, 255), st.integers(0, 255))))
 def test_a_patch_restores_any_bytes(pairs):

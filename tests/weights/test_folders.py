@@ -136,6 +136,7 @@ def test_a_call_that_fails_leaves_the_serving_folder_whole(real, monkeypatch):
     assert contents_of(path) == before
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf])
 def test_one_value_that_is_no_number_is_refused_though_no_logprob_shows_it(cluster, dtype, value):

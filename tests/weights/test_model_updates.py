@@ -92,6 +92,7 @@ SMALL = {
 FEW = {"n_routed_experts": 4, "first_k_dense_replace": 1, "num_experts_per_tok": 2}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [

@@ -108,6 +108,7 @@ def test_both_checks_can_be_turned_off(cluster):
     assert (len(result.confirmed_workers), result.check_ids, result.check_gap) == (2, [], None)
 
 
+@pytest.mark.slow
 def test_a_launched_server_keeps_the_model_that_it_started_with(cluster):
     cluster.start(workers=0)
     cluster.start_inference(engine="sglang", sglang_command=SIMULATE, sglang_args=["--load-s", 999])

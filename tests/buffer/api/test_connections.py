@@ -68,6 +68,7 @@ def test_a_call_that_is_quiet_for_many_pings_completes_on_the_same_connection(cl
     assert proxy.connections == 1
 
 
+@pytest.mark.slow
 def test_judge_processes_are_replaced_while_calls_are_open(cluster, tmp_path):
     judge = {"name": "plugins:misbehaves_on_row", "options": {"0": "hang", "1": "exit"}}
     cluster.start(task(group_size=1, judge=judge), inference={"judge_timeout_s": 0.5})
@@ -103,6 +104,7 @@ def test_a_forked_data_loader_makes_its_own_client(cluster):
     assert subprocess.check_output(command, text=True, timeout=30).split() == list("23234")
 
 
+@pytest.mark.slow
 def test_a_stock_client_finds_the_service_and_gets_large_groups(cluster):
     big = task(group_size=30, sampling={"max_tokens": 16_000})
     cluster.start(big, simulator={"median_tokens": 50_000, "speedup": 10_000})

@@ -109,6 +109,7 @@ def test_queries_are_paged(cluster):
     assert (got["total"], [g["group_id"] for g in got["groups"]]) == (4, [5])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "route", ["groups/delete", "groups/requeue", "reset", "checkpoints/a/resume"]
 )
@@ -127,6 +128,7 @@ def test_a_destructive_route_needs_confirming_and_offers_a_dry_run(cluster, rout
     assert cluster.stored() != before
 
 
+@pytest.mark.slow
 def test_failed_groups_are_requeued_and_delivered_ones_are_left_alone(cluster):
     cluster.start(task(group_size=1), max_staleness=None)
     cluster.simulator.faults(fail_on_token=cluster.model.tokenizer.encode(" 0")[-1])
@@ -183,6 +185,7 @@ def test_a_tighter_staleness_bound_applies_to_what_is_held(cluster):
     ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("method", "path", "body", "status", "kind", "words"),
     [
@@ -284,6 +287,7 @@ def test_secrets_reach_no_log_no_config_and_no_checkpoint(cluster, start_redis, 
     assert b"SECRET" not in (cluster.folder / archive).read_bytes()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("way", ["for the run", "for a task", "after a start"])
 def test_a_patch_that_would_get_the_trainer_refused_is_itself_refused(cluster, way):
     buffer = cluster.start(task(group_size=1))

@@ -35,6 +35,7 @@ def stored(request, cluster, start_redis):
     return stored
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "question", "label"),
     [

@@ -128,6 +128,7 @@ def test_a_slow_draw_holds_up_neither_the_loop_nor_another_task(cluster):
     assert sorted(rows_of(call.result())) == [0, 0, 1, 1]
 
 
+@pytest.mark.slow
 def test_a_sampler_that_fails_suspends_its_task_and_loses_no_row(cluster):
     cluster.start(task(dataset={"sampler": "rewards:misbehaves_while_flagged"}), **FREE)
     causes = {

@@ -89,6 +89,7 @@ def test_a_replica_that_waits_for_its_snapshot_holds_up_nothing(cluster, start_r
     assert "cmdstat_wait" not in ask(primary, "INFO", "commandstats")
 
 
+@pytest.mark.slow
 def test_nor_does_one_that_counts_as_online_while_it_loads(cluster, start_redis, caplog):
     cluster.redis_url = primary = start_redis("--repl-diskless-sync-delay", "0")
     ask(primary, "MSET", *range(2_000))

@@ -278,6 +278,7 @@ def test_a_batch_whose_commit_is_not_answered_is_taken_once(cluster):
     serving.stop()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:step 1 is a replay")
 def test_200_cancelled_calls_lose_no_group_and_mix_up_no_reply(cluster):
     cluster.start(task(rows=1000), max_staleness=None)

@@ -157,6 +157,7 @@ def busy(cluster, monkeypatch):
     flag.unlink(missing_ok=True)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("mistake", CAUSES)
 def test_an_agent_that_raises_fails_only_its_group(cluster, caplog, mistake):
     buffer = cluster.start(task(agent=named("plugins:fails_on_row_0", mistake=mistake)))

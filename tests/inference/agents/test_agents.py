@@ -102,6 +102,7 @@ def test_a_stored_call_survives_a_checkpoint(cluster):
     assert events(cluster) == calls == ["add 1 1"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("written", "reply"),
     [

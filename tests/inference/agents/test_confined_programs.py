@@ -144,6 +144,7 @@ draft.rename(os.environ["ROLLOUT_RESULT"])
     assert one_rollout(cluster).reward == 0.5
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("before", "rewriting"),
     [
@@ -173,6 +174,7 @@ while not os.path.exists("done"):
     assert caplog.text.count("written more than once") == 1
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("command", "words"),
     [

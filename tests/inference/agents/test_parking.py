@@ -97,6 +97,7 @@ def deliver_row_0(cluster, step):
     return batch
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("services", [1, 2])
 @pytest.mark.parametrize("strategy", ["async", "continuous"])
 def test_a_sandbox_lives_through_three_updates_and_is_exact(cluster, strategy, services):

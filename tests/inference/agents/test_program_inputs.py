@@ -89,6 +89,7 @@ def test_a_result_that_is_nested_too_deeply_fails_its_program(cluster):
         cluster.batch(1, size=1)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("depth", [400, 5000])
 @pytest.mark.parametrize("name", ["deep:in_metadata", "deep:in_a_reply", "multi_turn"])
 def test_no_agent_can_store_what_is_nested_too_deeply(cluster, name, depth):

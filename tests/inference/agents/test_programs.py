@@ -112,6 +112,7 @@ def test_a_program_gets_its_row_as_data_and_no_secret(cluster, monkeypatch, give
     assert f"{seen['env']['ANTHROPIC_BASE_URL']}/v1" == seen["env"]["OPENAI_BASE_URL"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("strategy", ["sync", "async", "continuous"])
 def test_programs_are_trained_on_under_each_strategy_and_judged_in_their_folders(cluster, strategy):
     (cluster.folder / "judge.py").write_text(JUDGE)
@@ -136,6 +137,7 @@ def test_programs_are_trained_on_under_each_strategy_and_judged_in_their_folders
     assert len(batches[-1].padded().input_ids) == 4
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("sandbox", "body", "words"),
     [
@@ -161,6 +163,7 @@ def test_a_program_that_misbehaves_fails_with_the_reason_and_leaves_nothing(
         until(lambda: not Path((cluster.folder / "workdir").read_text()).exists())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("body", "options", "reason"),
     [

@@ -56,6 +56,7 @@ def budget(number):
     return f"<total_tokens>{15_000_000 - number} tokens left</total_tokens>"
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "system",
     [

@@ -107,6 +107,7 @@ def check(cluster, old, new):
     assert Counter(texts) == Counter(reply.strip() for reply in rollout.metadata["replies"])
 
 
+@pytest.mark.slow
 def test_on_transformers(cluster, monkeypatch):
     advance, steps = Batch.advance, []
 

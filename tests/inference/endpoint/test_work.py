@@ -53,6 +53,7 @@ def calls(cluster):
     cluster.loop.call(sys.setprofile, None)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "body",
     [
@@ -91,6 +92,7 @@ def test_a_flood_of_messages_is_refused_unread(cluster, calls):
     assert "over 32768 messages" in reply["error"]["message"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("path", ["chat/completions", "messages", "responses"])
 def test_a_late_turn_is_rendered_and_read_like_an_early_one(cluster, work, path):
     agent = start(cluster, lending({"max_tokens": 10_000}, max_turns=99))

@@ -186,6 +186,7 @@ def test_servers_that_cannot_share_the_nccl_port_of_their_flags_get_their_own(cl
 HEAD_NODE = ["--nnodes", "2", "--node-rank", "0", "--dist-init-addr", "127.0.0.1:25000"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("variable", "size", "flags", "gpus"),
     [
@@ -264,6 +265,7 @@ def test_a_first_start_on_a_taken_port_is_tried_again_on_another(cluster, monkey
     taken[0].close()
 
 
+@pytest.mark.slow
 def test_a_launched_server_serves_the_model_it_started_with_and_does_not_load_it_again(cluster):
     cluster.start(workers=0)
     never_ends_a_load = ["--load-s", 100_000, "--median-tokens", 10, "--speedup", 30]

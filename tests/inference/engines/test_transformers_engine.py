@@ -28,6 +28,7 @@ def start(cluster, sampling, group_size=3, **production):
     return cluster.client
 
 
+@pytest.mark.slow
 def test_logprobs_match_a_forward_pass_before_and_after_an_update(cluster, model_dir, tmp_path):
     buffer = start(cluster, {"max_tokens": 60, "temperature": 0.7, "top_p": 0.9, "top_k": 50})
     changed = models.write_changed_weights(model_dir, tmp_path / "changed", seed=1)
@@ -128,6 +129,7 @@ def test_an_incomplete_checkpoint_is_refused_and_the_old_weights_serve(
     assert models.worst_logprob_error(cluster.batch(2).groups, {0: models.load(model_dir)}) < 1e-4
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("sampling", "expected"),
     [

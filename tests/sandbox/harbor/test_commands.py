@@ -129,6 +129,7 @@ async def test_a_restart_from_outside_is_never_a_result(start, engine):
         await sh(sandbox, "true")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("script", ["kill -9 -1", "kill -9 $$", "kill -9 $PPID", "kill -9 0"])
 async def test_a_kill_from_inside_is_a_result(start, script):
     sandbox = await start()
@@ -136,6 +137,7 @@ async def test_a_kill_from_inside_is_a_result(start, script):
     assert (await sh(sandbox, "echo alive")).stdout == b"alive\n"
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "script",
     [
