@@ -33,18 +33,17 @@ _ROUNDS = 5
 
 
 class Trainer:
+    """Every step takes the same gradient, since a CPU needs half a minute for one in bfloat16."""
+
     def __init__(self, dtype: torch.dtype) -> None:
         self.model: Any = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
         self._optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-6)
         text = (Path(__file__).parents[1] / "LICENSE").read_text()
-        self._ids = AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt").input_ids[
-            :, :64
-        ]
+        ids = AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt").input_ids[:, :64]
+        self.model(ids, labels=ids).loss.backward()
 
     def step(self) -> None:
-        self.model(self._ids, labels=self._ids).loss.backward()
         self._optimizer.step()
-        self._optimizer.zero_grad()
 
 
 def size() -> Iterator[Row]:
