@@ -97,14 +97,24 @@ def run_trial(setting: Setting, seed: int) -> Trial:
         began, steps = rig.engine_stats(), []
         for step in range(1, setting.warm_up + setting.steps + 1):
             batch = rig.buffer.produce_batch(batch_size=workload.batch_size, train_step=step)
-            time.sleep(setting.train_s / setting.speedup)
-            trained = rig.engine_stats()
+            trained = _train(rig, setting)
             rig.buffer.update_weights(model_step=step, path=rig.weights(step))
             host_load = psutil.cpu_percent() / 100
             steps.append((batch, host_load, began, trained, began := rig.engine_stats()))
         samples = [engine["samples"] for engine in rig.engine_stats("samples")]
         longest = _longest_answers(rig, [batch for batch, *_ in steps], steps[setting.warm_up][2])
     return Trial([_step(*step, samples) for step in steps[setting.warm_up :]], *longest)
+
+
+def _train(rig: Rig, setting: Setting) -> Marks:
+    """Waits by the engines' clocks, which are not sped up while idle or as work begins."""
+    began = now = rig.engine_stats()
+    while True:
+        passed_s = max(b["clock_s"] - a["clock_s"] for a, b in zip(began, now, strict=True))
+        if passed_s >= setting.train_s:
+            return now
+        time.sleep(max((setting.train_s - passed_s) / setting.speedup, 0.02))
+        now = rig.engine_stats()
 
 
 def _longest_answers(rig: Rig, batches: list[Batch], since: Marks) -> tuple[int, int]:
