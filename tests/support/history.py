@@ -1,23 +1,17 @@
 """Reads a history as a user would, and finds the process that writes it."""
 
-import contextlib
-
-import psutil
 import pyarrow.parquet as pq
 import redis
 
 from rolloutd.history.reading import Reading
 from rolloutd.history.store import Store
 from tests.support.loop import until
+from tests.support.processes import descendants
 
 
 def writing_processes(module="process"):
-    found = []
-    for child in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):  # It has just ended.
-            if child.cmdline()[1:] == ["-P", "-m", f"rolloutd.buffer.writing.{module}"]:
-                found.append(child)
-    return found
+    words = ["-P", "-m", f"rolloutd.buffer.writing.{module}"]
+    return descendants(lambda one: one.cmdline()[1:] == words)
 
 
 def rows_in(location, *columns):

@@ -16,10 +16,10 @@ def are_gone(processes):
 
 
 def descendants(condition, process=None):
-    """The living processes below this one, or below `process`, that meet the condition."""
+    """The processes below this one, or below `process`, that meet the condition."""
     found = []
     for one in (process or psutil.Process()).children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
-            if is_alive(one) and condition(one):
+            if condition(one):
                 found.append(one)
     return found

@@ -1,11 +1,9 @@
 """Launching and supervising SGLang servers. The simulator plays the server."""
 
-import contextlib
 import json
 import socket
 import sys
 
-import psutil
 import pytest
 
 from rolloutd.errors import SetupError
@@ -14,16 +12,13 @@ from rolloutd.inference.engines.ports import hold_port
 from rolloutd.inference.engines.selection import select_engines
 from tests.support.cluster import task
 from tests.support.loop import until
+from tests.support.processes import descendants
 
 SIMULATE = [sys.executable, "-m", "rolloutd", "simulate"]
 
 
 def servers():
-    def is_server(child):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return child.cmdline()[: len(SIMULATE)] == SIMULATE
-
-    return list(filter(is_server, psutil.Process().children(recursive=True)))
+    return descendants(lambda one: one.cmdline()[: len(SIMULATE)] == SIMULATE)
 
 
 def failure_of(cluster, *tasks, **settings):
